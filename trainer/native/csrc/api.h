@@ -1,0 +1,125 @@
+// What the bindings see of the kernels. Each instruction set implements `Kernels` once.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace trainer {
+
+using Index = std::int64_t;
+
+enum class Function { none, relu, leaky_relu, sigmoid, tanh, gelu, dropout };
+enum class Rule { sgd, adam, adagrad, adadelta, rmsprop };
+enum class LossKind { cross_entropy, binary_cross_entropy, squared_error };
+
+struct Elementwise {
+  Function function = Function::none;
+  double setting = 0;  // leaky_relu's slope, or dropout's p
+};
+
+// One parameter group's settings, less its rate.
+struct Group {
+  Rule rule = Rule::sgd;
+  double weight_decay = 0, eps = 0, lr_decay = 0;
+  double momentum = 0;     // also Adam's first beta
+  double memory = 0;       // Adam's second beta, Adadelta's rho, RMSprop's alpha
+  bool variant = false;    // nesterov, amsgrad or centered
+  bool decoupled = false;  // AdamW's weight decay
+};
+
+struct Parameter {
+  float* value = nullptr;     // null: a layer without a bias
+  float* gradient = nullptr;  // null: frozen
+  std::array<float*, 3> state{};
+  float* step = nullptr;
+  Index size = 0;
+  int group = 0;
+};
+
+// A dense layer and the elementwise layers up to the next one. Stage 0 is the input: no weight.
+struct Stage {
+  Index width = 0;
+  Parameter weight, bias;
+  std::vector<Elementwise> after;
+};
+
+template <class T>
+struct Loss {
+  LossKind kind = LossKind::cross_entropy;
+  const T* weights = nullptr;  // per class; for binary_cross_entropy, of the positives
+  double smoothing = 0;
+  Index ignore = -100;
+};
+
+// Row-major samples, with either `labels` or `targets`.
+template <class T>
+struct Samples {
+  const T* inputs = nullptr;
+  const Index* labels = nullptr;
+  const T* targets = nullptr;
+  const Index* order = nullptr;  // null: rows 0, 1, 2, ...
+  Index count = 0;
+  Index row(Index i) const { return order ? order[i] : i; }
+};
+
+struct Recipe {
+  Loss<float> loss;
+  std::vector<Group> groups;
+  double clip_norm = 0, clip_value = 0;  // 0: off
+  std::uint64_t seed = 0;
+};
+
+// Consecutive steps over `samples`, `batch` rows each.
+struct Stretch {
+  Samples<float> samples;
+  Index batch = 0, first_step = 0, steps = 0;
+  const double* rates = nullptr;    // [group]
+  const double* factors = nullptr;  // [steps], or null for 1
+  float* losses = nullptr;          // [steps], written
+  double seconds = 0;
+};
+
+class Chain {
+ public:
+  virtual ~Chain() = default;
+  // Returns the steps finished. A step whose loss is not finite is written down but not finished.
+  virtual Index train(const Recipe&, const Stretch&, int threads) = 0;
+  // The two halves of a split step.
+  virtual float gradients(const Recipe&, const Samples<float>&, Index step, int threads) = 0;
+  virtual void apply(const Recipe&, const double* rates, int threads) = 0;
+  virtual void predict(const float* inputs, Index count, float* outputs, int threads) = 0;
+  // The last batch's values after `layer` elementwise layers of a stage, row-major.
+  virtual void read(Index stage, Index layer, Index count, float* out) = 0;
+};
+
+// y = activation(x weight' + bias), all row-major.
+template <class T>
+struct DenseCall {
+  Index rows, inputs, outputs;
+  Function activation;
+  const T *x, *weight;
+};
+
+template <class T>
+struct Ops {
+  void (*dense_forward)(const DenseCall<T>&, const T* bias, T* y, int threads);
+  void (*dense_backward)(const DenseCall<T>&, const T* y, const T* dy, T* dx, T* dweight, T* dbias,
+                         int threads);
+  // The mean loss. With `dlogits`, also its gradient times `scale`.
+  double (*cross_entropy)(const Samples<T>&, Index classes, T scale, T* dlogits, int threads);
+};
+
+struct Kernels {
+  Ops<float> f32;
+  Ops<double> f64;
+  std::unique_ptr<Chain> (*chain)(std::vector<Stage>, Index capacity);
+  double (*peak_flops)(int threads);
+};
+
+namespace portable { const Kernels& kernels(); }
+namespace avx2 { const Kernels& kernels(); }
+namespace avx512 { const Kernels& kernels(); }
+
+}  // namespace trainer

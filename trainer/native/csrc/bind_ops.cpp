@@ -1,0 +1,73 @@
+// Bindings for trainer.ops, in float32 and float64.
+#include "binding.h"
+
+namespace trainer {
+namespace {
+
+template <class T>
+const Ops<T>& ops() {
+  if constexpr (sizeof(T) == 4) return chosen_kernels().f32;
+  else return chosen_kernels().f64;
+}
+
+template <class T>
+DenseCall<T> dense_call(Array<const T, 2> x, Array<const T, 2> weight, Function activation) {
+  require(x.shape(1) == weight.shape(1), "x and weight differ in their number of inputs");
+  return {Index(x.shape(0)), Index(x.shape(1)), Index(weight.shape(0)), activation, x.data(), weight.data()};
+}
+
+template <class T>
+void dense_forward(Array<const T, 2> x, Array<const T, 2> weight, Optional<const T, 1> bias,
+                   Function activation, Array<T, 2> y, int threads) {
+  const DenseCall<T> call = dense_call(x, weight, activation);
+  require(!bias || Index(bias->size()) == call.outputs, "bias has the wrong size");
+  require(has_shape(y, call.rows, call.outputs), "y has the wrong shape");
+  nb::gil_scoped_release released;
+  ops<T>().dense_forward(call, data_or_null(bias), y.data(), threads);
+}
+
+template <class T>
+void dense_backward(Array<const T, 2> x, Array<const T, 2> weight, Function activation,
+                    Array<const T, 2> y, Array<const T, 2> dy, Optional<T, 2> dx,
+                    Optional<T, 2> dweight, Optional<T, 1> dbias, int threads) {
+  const DenseCall<T> call = dense_call(x, weight, activation);
+  require(has_shape(y, call.rows, call.outputs) && has_shape(dy, call.rows, call.outputs) &&
+              (!dx || has_shape(*dx, call.rows, call.inputs)) &&
+              (!dweight || has_shape(*dweight, call.outputs, call.inputs)) &&
+              (!dbias || Index(dbias->size()) == call.outputs),
+          "a gradient has the wrong shape");
+  nb::gil_scoped_release released;
+  ops<T>().dense_backward(call, y.data(), dy.data(), data_or_null(dx), data_or_null(dweight),
+                          data_or_null(dbias), threads);
+}
+
+template <class T>
+double cross_entropy(Array<const T, 2> logits, Array<const Index, 1> labels, double scale,
+                     Optional<T, 2> dlogits, int threads) {
+  const Index rows = logits.shape(0), classes = logits.shape(1);
+  require(classes > 0 && Index(labels.size()) == rows, "need one label for each row of logits");
+  require(!dlogits || has_shape(*dlogits, rows, classes), "dlogits has the wrong shape");
+  nb::gil_scoped_release released;
+  return ops<T>().cross_entropy({logits.data(), labels.data(), nullptr, nullptr, rows}, classes,
+                                T(scale), data_or_null(dlogits), threads);
+}
+
+template <class T>
+void bind(nb::module_& m) {
+  m.def("dense_forward", dense_forward<T>, exact("x"), exact("weight"), exact("bias").none(),
+        nb::arg("activation"), exact("y"), nb::arg("threads"));
+  m.def("dense_backward", dense_backward<T>, exact("x"), exact("weight"), nb::arg("activation"),
+        exact("y"), exact("dy"), exact("dx").none(), exact("dweight").none(), exact("dbias").none(),
+        nb::arg("threads"));
+  m.def("cross_entropy", cross_entropy<T>, exact("logits"), exact("labels"), nb::arg("scale"),
+        exact("dlogits").none(), nb::arg("threads"));
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& m) {
+  bind<float>(m);
+  bind<double>(m);
+}
+
+}  // namespace trainer

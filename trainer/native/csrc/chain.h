@@ -1,0 +1,225 @@
+// Whole training steps of a chain of dense and elementwise layers.
+#pragma once
+
+#include <chrono>
+
+#include "losses.h"
+#include "optimizers.h"
+#include "product.h"
+
+namespace trainer::TRAINER_ISA {
+
+class DenseChain final : public Chain {
+ public:
+  DenseChain(std::vector<Stage> stages, Index capacity)
+      : stages_(std::move(stages)), values_(stages_.size()), capacity_(capacity),
+        partial_(ceil_div(capacity, kLanes<float>)) {
+    Index widest = 0;
+    for (std::size_t s = 0; s < stages_.size(); ++s) {
+      const Stage& stage = stages_[s];
+      widest = std::max(widest, stage.width);
+      weights_ += stage.weight.size;
+      for (std::size_t i = 0; i <= stage.after.size(); ++i)
+        values_[s].push_back(memory_.emplace_back().panels(stage.width, capacity));
+      for (const Parameter* p : {&stage.weight, &stage.bias})
+        if (p->gradient) {
+          trained_.push_back(p);
+          lowest_ = std::min(lowest_, s);
+        }
+    }
+    if (trained_.empty()) return;
+    for (float*& gradient : gradients_) gradient = memory_.emplace_back().panels(widest, capacity).data;
+    by_sample_ = memory_.emplace_back().panels(capacity, widest).data;
+    for (const Parameter* p : trained_) squares_.resize(squares_.size() + ceil_div(p->size, kPiece));
+  }
+
+  Index train(const Recipe& recipe, const Stretch& stretch, int threads) override {
+    using Clock = std::chrono::steady_clock;
+    std::vector<double> rates(recipe.groups.size());
+    Index done = 0;
+    with_team(stretch.batch, threads, [&](Team& team) {
+      const auto began = Clock::now();
+      while (done < stretch.steps) {
+        for (std::size_t g = 0; g < rates.size(); ++g)
+          rates[g] = stretch.rates[g] * (stretch.factors ? stretch.factors[done] : 1);
+        Samples<float> batch = stretch.samples;
+        batch.order += done * stretch.batch;
+        batch.count = std::min(stretch.batch, batch.count - done * stretch.batch);
+        stretch.losses[done] = measure(team, recipe, batch, stretch.first_step + done);
+        if (!std::isfinite(stretch.losses[done])) return;
+        const bool fused = recipe.clip_norm == 0;  // a norm needs every gradient first
+        backward(team, recipe, batch.count, fused ? rates.data() : nullptr);
+        if (!fused) update(team, recipe, rates.data());
+        const double spent = std::chrono::duration<double>(Clock::now() - began).count();
+        if (++done, spent + spent / done > stretch.seconds) return;
+      }
+    });
+    return done;
+  }
+
+  float gradients(const Recipe& recipe, const Samples<float>& batch, Index step, int threads) override {
+    float loss = 0;
+    with_team(batch.count, threads, [&](Team& team) {
+      loss = measure(team, recipe, batch, step);
+      if (std::isfinite(loss)) backward(team, recipe, batch.count, nullptr);
+    });
+    return loss;
+  }
+
+  void apply(const Recipe& recipe, const double* rates, int threads) override {
+    with_team(1, threads, [&](Team& team) { update(team, recipe, rates); });
+  }
+
+  void predict(const float* inputs, Index count, float* outputs, int threads) override {
+    with_team(std::min(count, capacity_), threads, [&](Team& team) {
+      for (Index first = 0; first < count; first += capacity_) {
+        Samples<float> batch;
+        batch.inputs = inputs + first * stages_.front().width;
+        batch.count = std::min(capacity_, count - first);
+        forward(team, batch);
+        scatter(team, values_.back().back(), batch.count, outputs + first * stages_.back().width);
+      }
+    });
+  }
+
+  void read(Index stage, Index layer, Index count, float* out) override {
+    with_team(1, 1, [&](Team& team) { scatter(team, values_[stage][layer], count, out); });
+  }
+
+ private:
+  static constexpr Index kPiece = 8192;  // elements of a parameter in one task
+
+  template <class F>
+  void with_team(Index rows, int offered, F lead) {
+    const int threads = Team::threads_for(3 * weights_ * std::max<Index>(rows, 16), offered);
+    if (int(scratch_.size()) < threads) scratch_.resize(threads);
+    Team::assemble<FlushDenormals>(threads, lead);
+  }
+
+  MaskKey key(std::size_t stage, std::size_t layer) const { return {seed_, step_, Index(stage << 20 | layer)}; }
+
+  void elementwise_forward(std::size_t s, Block block) {
+    for (std::size_t i = 0; i < stages_[s].after.size(); ++i) {
+      const Elementwise layer = stages_[s].after[i];
+      const Panels<float> from = values_[s][i], to = values_[s][i + 1];
+      if (layer.function == Function::dropout) drop(layer.setting, key(s, i), from, to, block);
+      else activate(layer, from, to, block);
+    }
+  }
+
+  void elementwise_backward(std::size_t s, Panels<float> gradient, Block block) {
+    for (std::size_t i = stages_[s].after.size(); i-- > 0;) {
+      const Elementwise layer = stages_[s].after[i];
+      if (layer.function == Function::dropout) drop(layer.setting, key(s, i), gradient, gradient, block);
+      else pull_back(layer, values_[s][i], values_[s][i + 1], gradient, block);
+    }
+  }
+
+  void forward(Team& team, const Samples<float>& batch) {
+    for_sample_vectors<float>(team, batch.count, stages_[0].width, [&](Index first) {
+      gather(batch.inputs, batch.order, batch.count, first, values_[0][0]);
+      elementwise_forward(0, {0, stages_[0].width, first, first + 1});
+    });
+    for (std::size_t s = 1; s < stages_.size(); ++s)
+      dense_outputs(team, scratch_.data(), stages_[s].weight.value, stages_[s].bias.value,
+                    values_[s - 1].back(), values_[s][0], batch.count,
+                    [&](Block block) { elementwise_forward(s, block); });
+  }
+
+  Panels<float> gradient_at(std::size_t s) const { return {gradients_[s % 2], stages_[s].width}; }
+
+  float measure(Team& team, const Recipe& recipe, const Samples<float>& batch, Index step) {
+    seed_ = recipe.seed;
+    step_ = step;
+    forward(team, batch);
+    return mean_loss(team, recipe.loss, batch, values_.back().back(),
+                     gradient_at(stages_.size() - 1), 1.f, partial_.data());
+  }
+
+  // With `rates`, each piece of a gradient updates its parameter at once and never reaches memory.
+  void backward(Team& team, const Recipe& recipe, Index count, const double* rates) {
+    const std::size_t top = stages_.size() - 1;
+    elementwise_backward(top, gradient_at(top), {0, stages_[top].width, 0, count});
+    for (std::size_t s = top; s >= lowest_; --s) {
+      const Parameter &weight = stages_[s].weight, &bias = stages_[s].bias;
+      const Panels<float> dy = gradient_at(s), dx = gradient_at(s - 1);
+      if (s > lowest_)
+        dense_input_gradient(team, scratch_.data(), weight.value, dy, dx, count,
+                             [&](Block block) { elementwise_backward(s - 1, dx, block); });
+      if (bias.gradient) {
+        dense_bias_gradient(team, dy, count, bias.gradient);
+        if (rates) Update(recipe, bias, rates[bias.group], 1)(0, bias.gradient, bias.size);
+      }
+      if (!weight.gradient) continue;
+      const Panels<float> x{by_sample_, count};
+      by_sample(team, values_[s - 1].back(), x);
+      // Short rows would leave most of each vector idle, so they are updated as one run.
+      if (rates && dx.rows >= 128) {
+        auto fetch = [&](Block block) {
+          for (const float* tensor : {weight.value, weight.state[0], weight.state[1]})
+            for (Index row = block.top; tensor && row < block.bottom; ++row)
+              for (Index column = block.left; column < block.right; column += 16)
+                __builtin_prefetch(tensor + row * dx.rows + column, 1, 2);
+        };
+        dense_weight_gradient(team, scratch_.data(), dy, x, dx.rows, fetch,
+                              Update(recipe, weight, rates[weight.group], 1));
+        continue;
+      }
+      dense_weight_gradient(team, scratch_.data(), dy, x, dx.rows, [](Block) {},
+                            [&](Index at, const float* values, Index n) {
+                              std::memcpy(weight.gradient + at, values, n * sizeof(float));
+                            });
+      if (rates) update(team, recipe, weight, rates, 1);
+    }
+  }
+
+  template <class F>
+  static void for_pieces(Team& team, const Parameter& p, F visit) {
+    team.share(ceil_div(p.size, kPiece), 16 * p.size, [&](Index piece, int) {
+      visit(piece, piece * kPiece, std::min(kPiece, p.size - piece * kPiece));
+    });
+  }
+
+  void update(Team& team, const Recipe& recipe, const Parameter& p, const double* rates, float scale) {
+    const Update step(recipe, p, rates[p.group], scale);
+    for_pieces(team, p, [&](Index, Index at, Index n) { step(at, p.gradient + at, n); });
+  }
+
+  void update(Team& team, const Recipe& recipe, const double* rates) {
+    const float scale = recipe.clip_norm > 0 ? std::min(recipe.clip_norm / (norm(team) + 1e-6), 1.0) : 1;
+    for (const Parameter* p : trained_) update(team, recipe, *p, rates, scale);
+  }
+
+  double norm(Team& team) {
+    double* squares = squares_.data();
+    for (const Parameter* p : trained_) {
+      for_pieces(team, *p, [&](Index piece, Index at, Index n) {
+        Vec<float> sum{};
+        for (Index i = 0; i < n; i += kLanes<float>) {
+          const float* from = p->gradient + at + i;
+          const Vec<float> g = n - i >= kLanes<float> ? load(from) : load(from, n - i);
+          sum = multiply_add(g, g, sum);
+        }
+        squares[piece] = total(sum);
+      });
+      squares += ceil_div(p->size, kPiece);
+    }
+    double sum = 0;
+    for (double square : squares_) sum += square;
+    return std::sqrt(sum);
+  }
+
+  std::vector<Stage> stages_;
+  std::vector<std::vector<Panels<float>>> values_;  // [stage][elementwise layers applied]
+  Index capacity_, weights_ = 0, step_ = 0;
+  std::uint64_t seed_ = 0;
+  std::size_t lowest_ = stages_.size();  // the first stage that learns
+  std::vector<const Parameter*> trained_;
+  std::vector<double> partial_, squares_;
+  std::vector<Buffer<float>> memory_;
+  std::vector<Scratch<float>> scratch_;
+  std::array<float*, 2> gradients_{};  // at the output and at the input of the stage in hand
+  float* by_sample_ = nullptr;
+};
+
+}  // namespace trainer::TRAINER_ISA

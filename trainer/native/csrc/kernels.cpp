@@ -1,0 +1,44 @@
+// Compiled once for each instruction set, with TRAINER_ISA and TRAINER_BYTES set.
+#include "chain.h"
+#include "ops.h"
+
+namespace trainer::TRAINER_ISA {
+namespace {
+
+// Independent multiply-adds in registers: the rate that no kernel of this width can pass.
+double peak_flops(int threads) {
+  constexpr Index kSums = 12, kRounds = 200'000, kTasksEach = 32;
+  std::vector<float> results(threads * kTasksEach);
+  const auto began = std::chrono::steady_clock::now();
+  Team::assemble<FlushDenormals>(std::min(threads, Team::kMostThreads), [&](Team& team) {
+    team.share(results.size(), Team::kWorthSharing, [&](Index task, int) {
+      const Vec<float> keep = splat(0.5f + results[task]), add = splat(float(task));
+      Vec<float> sums[kSums];
+      for (Index i = 0; i < kSums; ++i) sums[i] = splat(float(i));
+      for (Index round = 0; round < kRounds; ++round)
+#pragma GCC unroll 16
+        for (Index i = 0; i < kSums; ++i) sums[i] = multiply_add(sums[i], keep, add);
+#pragma GCC unroll 16
+      for (Index i = 1; i < kSums; ++i) sums[0] += sums[i];
+      results[task] = total(sums[0]);
+    });
+  });
+  const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - began;
+  return 2.0 * kLanes<float> * kSums * kRounds * results.size() / spent.count();
+}
+
+std::unique_ptr<Chain> make_chain(std::vector<Stage> stages, Index capacity) {
+  return std::make_unique<DenseChain>(std::move(stages), capacity);
+}
+
+template <class T>
+constexpr Ops<T> kOps{dense_forward<T>, dense_backward<T>, softmax_cross_entropy<T>};
+
+}  // namespace
+
+const Kernels& kernels() {
+  static const Kernels all{kOps<float>, kOps<double>, make_chain, peak_flops};
+  return all;
+}
+
+}  // namespace trainer::TRAINER_ISA

@@ -1,0 +1,140 @@
+// Vectors of TRAINER_BYTES bytes, and the few operations that differ between instruction sets.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "api.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#if TRAINER_BYTES == 64 && defined(__AVX512F__)
+#define TRAINER_X86(name) _mm512_##name
+#elif TRAINER_BYTES == 32 && defined(__AVX2__)
+#define TRAINER_X86(name) _mm256_##name
+#elif TRAINER_BYTES == 16 && defined(__x86_64__)
+#define TRAINER_X86(name) _mm_##name
+#endif
+
+#define TRAINER_INLINE inline __attribute__((always_inline))
+
+namespace trainer::TRAINER_ISA {
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(TRAINER_BYTES)));
+};
+template <class T> using Vec = typename VectorOf<T>::type;
+template <class T> using Int = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T> constexpr Index kLanes = TRAINER_BYTES / sizeof(T);
+template <class V> using Lane = std::decay_t<decltype(V{}[0])>;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Subtracting zero, unlike adding it, is exact for -0, so the compiler emits a bare broadcast.
+template <class T> TRAINER_INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }
+
+template <class T>
+TRAINER_INLINE Vec<T> load(const T* from, Index count = kLanes<T>) {
+  Vec<T> v{};
+  std::memcpy(&v, from, count * sizeof(T));
+  return v;
+}
+
+template <class T>
+TRAINER_INLINE void store(T* to, Vec<T> v, Index count = kLanes<T>) {
+  std::memcpy(to, &v, count * sizeof(T));
+}
+
+// Fused where the processor can. Spelt out, because a compiler left to choose may fuse one tile
+// shape and not another, and results would then depend on how rows are shared among threads.
+template <class V>
+TRAINER_INLINE V multiply_add(V a, V b, V c) {
+#if defined(TRAINER_X86) && TRAINER_BYTES > 16
+  if constexpr (sizeof(Lane<V>) == 4) return TRAINER_X86(fmadd_ps)(a, b, c);
+  else return TRAINER_X86(fmadd_pd)(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (sizeof(Lane<V>) == 4) return vfmaq_f32(c, a, b);
+  else return vfmaq_f64(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+TRAINER_INLINE Vec<float> square_root(Vec<float> x) {
+#if defined(TRAINER_X86)
+  return TRAINER_X86(sqrt_ps)(x);
+#elif defined(__aarch64__)
+  return vsqrtq_f32(x);
+#else
+  for (Index i = 0; i < kLanes<float>; ++i) x[i] = std::sqrt(x[i]);
+  return x;
+#endif
+}
+
+// These pass a NaN in `x` through.
+template <class V> TRAINER_INLINE V at_least(V x, V low) { return x < low ? low : x; }
+template <class V> TRAINER_INLINE V at_most(V x, V high) { return x > high ? high : x; }
+template <class V> TRAINER_INLINE V magnitude(V x) { return x < 0 ? -x : x; }
+
+template <class V>
+TRAINER_INLINE Lane<V> total(V v) {
+  Lane<V> sum = 0;
+  for (Index i = 0; i < kLanes<Lane<V>>; ++i) sum += v[i];
+  return sum;
+}
+
+// Swaps the odd runs of S lanes in `a` with the even runs in `b`.
+template <int S, class V, int... I>
+TRAINER_INLINE void swap_runs(V& a, V& b, std::integer_sequence<int, I...>) {
+  constexpr int n = sizeof...(I);
+#if defined(__clang__)
+  V low = __builtin_shufflevector(a, b, ((I & S) ? n + I - S : I)...);
+  b = __builtin_shufflevector(a, b, ((I & S) ? n + I : I + S)...);
+#else
+  using Mask = Vec<Int<Lane<V>>>;
+  V low = __builtin_shuffle(a, b, Mask{((I & S) ? n + I - S : I)...});
+  b = __builtin_shuffle(a, b, Mask{((I & S) ? n + I : I + S)...});
+#endif
+  a = low;
+}
+
+template <class T, int S = 1>
+TRAINER_INLINE void transpose(Vec<T>* square) {
+  if constexpr (S < kLanes<T>) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes<T>; ++i)
+      if (!(i & S))
+        swap_runs<S>(square[i], square[i + S], std::make_integer_sequence<int, kLanes<T>>{});
+    transpose<T, 2 * S>(square);
+  }
+}
+
+// Treats denormals as zero while it lives: optimizer moments decay into them, and they are slow.
+class FlushDenormals {
+ public:
+#if defined(__x86_64__)
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+#elif defined(__aarch64__)
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" : : "r"(saved_ | (1u << 24)));
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+#endif
+
+ private:
+  std::uint64_t saved_ = 0;
+};
+
+}  // namespace trainer::TRAINER_ISA
