@@ -1,0 +1,25 @@
+"""The `trainer` command. Commands import the library when they run, so `--help` needs no torch."""
+
+import click
+
+from trainer.cli import control, examples, inspecting, models, training
+from trainer.cli.console import Commands
+
+__all__ = ["main"]
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="hooktrainer")
+def main() -> None:
+    """Train PyTorch networks from a TOML config.
+
+    Start with: trainer init demo && trainer fit demo/config.toml
+    """
+
+
+for _command in (
+    examples.init, training.fit, inspecting.describe, inspecting.check, models.score, models.predict,
+    models.merge, models.maximise, control.get, control.set_, control.pause, control.continue_,
+    control.stop, inspecting.report,
+):  # fmt: skip
+    main.add_command(_command)

@@ -1,0 +1,118 @@
+"""How every command logs, fails and prints tables."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trainer.errors import TrainerError, UsageError
+
+PATH = click.Path(path_type=Path)
+overrides = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override one value of the config.",
+)
+
+
+def log_to_terminal(level: str = "INFO") -> None:
+    from loguru import logger
+
+    def write(message: Any) -> None:
+        name = message.record["level"].name
+        colour = {"WARNING": "yellow", "ERROR": "red"}.get(name)
+        label = click.style(f"{name.lower()}: ", fg=colour) if colour else ""
+        text = label + message.record["message"]
+        print(
+            text if sys.stderr.isatty() else click.unstyle(text), file=sys.stderr
+        )  # as a live display has set it
+
+    logger.remove()
+    logger.add(write, level=level)
+
+
+def _users_frames(error: BaseException) -> list[str]:
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("trainer", "torch")
+        and not frame.f_code.co_filename.startswith((*libraries, "<"))
+    ]
+    return traceback.StackSummary.extract(iter(frames)).format()
+
+
+def guarded(work: Callable[[], object]) -> int:
+    """The exit code. A mistake gets its message, and the user's own code its frames."""
+    try:
+        work()
+    except KeyboardInterrupt as interrupt:
+        if interrupt.args:  # a second Ctrl-C: threads and loaders are not waited for
+            sys.stderr.flush()
+            os._exit(130)
+        return 130
+    except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+        raise
+    except Exception as error:
+        is_ours = isinstance(error, TrainerError)
+        frames = _users_frames((error.__cause__ or error) if is_ours else error)
+        if frames:
+            click.echo(
+                "Traceback (your code, most recent call last):\n" + "".join(frames),
+                err=True,
+                nl=False,
+            )
+        if is_ours:
+            click.echo(click.style("error: ", fg="red") + str(error), err=True)
+        elif frames or isinstance(error, SyntaxError):
+            click.echo("".join(traceback.format_exception_only(error)), err=True, nl=False)
+        else:
+            traceback.print_exception(error)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, {"maximize": "maximise"}.get(cmd_name, cmd_name))
+
+    def invoke(self, ctx: click.Context) -> None:
+        ctx.exit(guarded(lambda: super(Commands, self).invoke(ctx)))
+
+
+def print_table(
+    head: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()
+) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, show_header=any(head), header_style="bold")
+    for position, name in enumerate(head):
+        table.add_column(name, justify="right" if position in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_values(values: dict[str, Any], as_json: bool) -> None:
+    import json
+
+    from trainer.registry.plain import shown
+
+    width = max(map(len, values), default=0)
+    lines = (f"{path:{width}}  {shown(value)}" for path, value in values.items())
+    click.echo(json.dumps(values, indent=2) if as_json else "\n".join(lines))

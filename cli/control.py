@@ -1,0 +1,79 @@
+"""The commands that talk to a live run. None imports torch."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trainer.cli.console import PATH, print_values
+from trainer.errors import RunError, UsageError
+
+_run = click.argument("run", type=PATH)
+
+
+def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None:
+    from trainer.storage.channel import ask
+
+    reply = ask(
+        run,
+        [command, argument],
+        lambda: click.echo("waiting for a step or a hook to finish", err=True),
+    )
+    if reply and "error" in reply:
+        raise UsageError(reply["error"])
+    return reply
+
+
+def _order(run: Path, command: str, argument: Any = None) -> dict[str, Any]:
+    if (reply := _ask(run, command, argument)) is None:
+        raise RunError(
+            f"the run in {run} is not alive; go on with: trainer fit CONFIG --out {run} --resume"
+        )
+    return reply
+
+
+@click.command(short_help="Show a run's registry values.")
+@_run
+@click.argument("pattern")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def get(run: Path, pattern: str, as_json: bool) -> None:
+    """Show the values that PATTERN matches in a live RUN, or the last ones of one that has ended."""
+    if reply := _ask(run, "get", pattern):
+        return print_values(reply["values"], as_json)
+    from trainer.storage.records import last_values
+
+    click.echo(f"the run in {run} is not alive; these are its last saved values", err=True)
+    print_values(last_values(run, pattern), as_json)
+
+
+@click.command("set", short_help="Change values in a live run.")
+@_run
+@click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
+def set_(run: Path, settings: tuple[str, ...]) -> None:
+    """Change values in a live RUN, all at one step or none. KEY may be a pattern."""
+    from trainer.config.document import setting
+
+    reply = _order(run, "set", dict(map(setting, settings)))
+    for path, value in reply["values"].items():
+        click.echo(f"step {reply['step']}: {path} = {value}")
+
+
+@click.command()
+@_run
+def pause(run: Path) -> None:
+    """Pause a live run between two steps."""
+    click.echo(f"paused at step {_order(run, 'pause')['step']}")
+
+
+@click.command("continue")
+@_run
+def continue_(run: Path) -> None:
+    """Let a paused run go on."""
+    click.echo(f"continuing from step {_order(run, 'continue')['step']}")
+
+
+@click.command()
+@_run
+def stop(run: Path) -> None:
+    """End a live run, with a checkpoint and a model."""
+    click.echo(f"stopping at step {_order(run, 'stop')['step']}")

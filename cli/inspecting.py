@@ -1,0 +1,91 @@
+"""`trainer describe`, `check` and `report`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values
+
+
+@click.command(short_help="Show a config's layers, engine, hook order and registry keys.")
+@click.argument("config", type=PATH)
+@click.argument("pattern", required=False)
+@overrides
+def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> None:
+    """Check CONFIG, and show its layers, its engine, its hooks' order and its registry keys.
+
+    With PATTERN, show only the registry values that it matches. Nothing is trained or written.
+    """
+    from trainer.config.description import described_run
+    from trainer.config.document import Config
+    from trainer.registry.plain import described
+
+    log_to_terminal("WARNING")
+    with described_run(Config(config, settings)) as run:
+        if pattern:
+            values = run.select(pattern)
+            return print_values(
+                {path: described(value) for path, value in values.items()}, as_json=False
+            )
+        print_table(("layer", "type", "input", "output", "parameters"), run.layers, right=(4,))
+        click.echo(f"\ndata: {run.data}\nengine: {run.engine}\n")
+        print_table(("hook", "type", "runs", "writes"), run.hooks)
+        click.echo()
+        print_table(("registry", "keys"), run.keys)
+
+
+@click.command(short_help="Check the network's gradients; exit 1 on a failure.")
+@click.argument("config", type=PATH)
+@overrides
+@click.option(
+    "--rows",
+    type=click.IntRange(1),
+    default=4,
+    show_default=True,
+    help="Training rows to check on.",
+)
+@click.option(
+    "--only", multiple=True, metavar="PATTERN", help="Check these parameters, and not all."
+)
+@click.option(
+    "--skip", multiple=True, type=click.Choice(["feedback", "learning", "activations", "frozen", "alive"]),
+    help="Leave a part out.",
+)  # fmt: skip
+@click.option(
+    "--verbose", is_flag=True, help="Add the implemented, measured and difference matrices."
+)
+@click.option("--out", type=PATH, metavar="FILE", help="Also write the report as .md or .json.")
+def check(
+    config: Path, settings: tuple[str, ...], rows: int, only: tuple[str, ...], skip: tuple[str, ...],
+    verbose: bool, out: Path | None,
+) -> None:  # fmt: skip
+    """Compare the derivatives of CONFIG's network and loss with finite differences."""
+    if out and out.suffix not in (".md", ".json"):
+        raise click.BadParameter(f"{out} should end in .md or .json", param_hint="--out")
+    from trainer.facade import Trainer
+    from trainer.hooks.gradient_check import check_run
+    from trainer.storage.atomic import write_text
+
+    log_to_terminal("WARNING")
+    options: dict[str, Any] = dict.fromkeys(skip, False) | {
+        "parameters": only or "layers.**",
+        "verbose": verbose,
+    }
+    result = check_run(Trainer.from_config(config, settings).registry, rows, **options)
+    click.echo(repr(result))
+    if out:
+        write_text(out, result.to_json() if out.suffix == ".json" else result.to_markdown())
+    raise click.exceptions.Exit(0 if result.passed else 1)
+
+
+@click.command(short_help="Write one HTML page about one run or several.")
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.option("--out", type=PATH, required=True, metavar="FILE", help="The page to write.")
+def report(runs: tuple[Path, ...], out: Path) -> None:
+    """Write a self-contained page: curves, scores, time per hook, and how the configs differ."""
+    from trainer.report import page
+    from trainer.storage.atomic import write_text
+
+    write_text(out, page(runs))
+    click.echo(f"wrote {out}")

@@ -1,0 +1,267 @@
+"""The commands that work on saved models: `score`, `predict`, `merge` and `maximise`."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values
+from trainer.errors import UsageError, at
+
+if TYPE_CHECKING:
+    from trainer.storage.models import Model
+
+_own_code = click.option(
+    "--config",
+    type=PATH,
+    metavar="CONFIG",
+    help="Needed if the network or a preprocessor is your own code.",
+)
+
+
+def _need_suffix(out: Path, *suffixes: str) -> None:
+    if out.suffix.lower() not in suffixes:
+        raise click.BadParameter(f"{out} should end in {' or '.join(suffixes)}", param_hint="--out")
+
+
+def _load(model: Path, config: Path | None) -> "Model":
+    from trainer.config.document import Config
+    from trainer.storage.models import load_model
+
+    log_to_terminal("WARNING")
+    if config is None:
+        return load_model(model)
+    from trainer.config.build import load_with
+
+    return load_with(Config(config), model)
+
+
+@click.command(short_help="Run a config's scorers on saved weights.")
+@click.argument("config", type=PATH)
+@click.argument("model", type=PATH)
+@overrides
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -> None:
+    """Run CONFIG's scorers on MODEL: a .safetensors file, a checkpoint or a run folder."""
+    from trainer.config.build import scoring
+    from trainer.config.document import Config
+    from trainer.registry.plain import plain_values
+
+    log_to_terminal("WARNING")
+    if not (scores := scoring(Config(config, settings), model).validate()):
+        raise UsageError(f"{config} has no data to score on; add a set such as [data.validation]")
+    print_values(plain_values(scores), as_json)
+
+
+@click.command(short_help="Write a model's predictions for new data.")
+@click.argument("model", type=PATH)
+@click.argument("input", type=PATH)
+@click.option(
+    "--out",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help="The .csv, .tsv or .parquet file to write.",
+)
+@_own_code
+@click.option(
+    "--id",
+    "ids",
+    multiple=True,
+    metavar="COLUMN",
+    help="Copy this column of INPUT into the result.",
+)
+@click.option("--delimiter", help="What separates INPUT's cells, if that is unclear.")
+@click.option(
+    "--decimal", type=click.Choice([".", ","]), help="INPUT's decimal mark, if that is unclear."
+)
+@click.option(
+    "--skip",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The lines above INPUT's header, if that is unclear.",
+)
+@click.option("--encoding", default="utf-8", show_default=True, help="INPUT's encoding.")
+@click.option("--header/--no-header", default=True, help="Whether INPUT names its columns.")
+def predict(
+    model: Path, input: Path, out: Path, config: Path | None, ids: tuple[str, ...], **format: Any
+) -> None:
+    """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, .npy or IDX file."""
+    _need_suffix(out, ".csv", ".tsv", ".parquet")
+    if out.exists() and input.exists() and out.samefile(input):
+        raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
+    from trainer.storage.predictions import prediction_columns, write_table
+
+    loaded = _load(model, config)
+    source = loaded.read(input, ids, **format)
+    predictions = loaded.predict(source)
+    write_table([*(source.carried or ()), *prediction_columns(loaded, predictions)], out)
+    click.echo(f"wrote {len(predictions.values):,} predictions to {out}")
+
+
+def _numbers(text: str, option: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(
+            f"{text!r} should be numbers with commas between them", param_hint=option
+        ) from None
+
+
+@click.command(short_help="Merge saved weights.")
+@click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="FILE",
+    help="The .safetensors file to write; for Hugging Face folders, a new folder.",
+)
+@click.option(
+    "--method",
+    metavar="M",
+    help="average (the default), weighted, max, slerp, task_arithmetic, ties, dare, or file.py:Name.",
+)
+@click.option("--weights", metavar="3,8", help="A weight for each model.")
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="PATTERN",
+    help="Merge these tensors, and keep the first model's others.",
+)
+@click.option("--base", type=PATH, metavar="MODEL", help="What the models were fine-tuned from.")
+@click.option("--align", is_flag=True, help="First match each model's hidden units to the first's.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="An argument of the method, such as density=0.3.",
+)
+@click.option("--dry-run", is_flag=True, help="List each tensor's rule, and write nothing.")
+def merge(
+    models: tuple[Path, ...], out: Path | None, method: str | None, weights: str | None, only: tuple[str, ...],
+    base: Path | None, align: bool, settings: tuple[str, ...], dry_run: bool,
+) -> None:  # fmt: skip
+    """Merge MODELs, each a .safetensors file, a checkpoint, a run folder or a Hugging Face folder.
+
+    Tensors are named layers.<key>. Memory follows the largest tensor, not the models' size.
+    """
+    if out is None and not dry_run:
+        raise click.UsageError("give --out FILE, or --dry-run")
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from trainer.config.document import setting
+    from trainer.mergers import merge_files
+    from trainer.mergers.choosing import merger_from
+
+    log_to_terminal("WARNING")
+    method = "weighted" if weights and method in (None, "average") else method or "average"
+    spec = {"type": method, **dict(map(setting, settings))} | (
+        {"weights": _numbers(weights, "--weights")} if weights else {}
+    )
+    with at(f"--method {method}"):
+        merger = merger_from(spec, only or None)
+    with Progress(
+        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task("merging")
+        plan = merge_files(
+            merger, models, None if dry_run else out, base=base, align=align,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )  # fmt: skip
+    if dry_run:
+        print_table(
+            ("tensor", "rule"),
+            (
+                (f"layers.{name}", method if rule else "kept from the first")
+                for name, rule in plan.items()
+            ),
+        )
+    count = f"{sum(map(bool, plan.values()))} of {len(plan)} tensors"
+    click.echo(f"would merge {count}" if dry_run else f"merged {count} into {out}")
+
+
+def _target(text: str, model: "Model") -> Any:
+    """Numbers with commas are one output vector. Anything else is left for `maximise` to place."""
+    with suppress(ValueError):
+        if text not in map(str, model.labels or ()) and not text.isdecimal():
+            numbers = [float(part) for part in text.split(",")]
+            return numbers if len(numbers) > 1 else numbers[0]
+    return text
+
+
+@click.command(short_help="Find an input that gives a wanted output.")
+@click.argument("model", type=PATH)
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    required=True,
+    metavar="T",
+    help="A class, a label, all, an output such as 0.9,0.1, or a unit such as activations.hidden:3. Repeat it for several.",
+)
+@click.option(
+    "--out", type=PATH, required=True, metavar="FILE", help="The .npy, .csv or .png file to write."
+)
+@_own_code
+@click.option(
+    "--desired-cost",
+    default=0.05,
+    show_default=True,
+    help="The summed squared difference that counts as reached.",
+)
+@click.option("--max-steps", default=1024, show_default=True, help="Of each attempt.")
+@click.option("--attempts", default=2, show_default=True, help="Fresh starts, at most.")
+@click.option("--lr", type=float, help="Adam's rate.  [default: 2% of the data's range]")
+@click.option("--l2", default=0.0, help="A penalty on the input's size.")
+@click.option("--total-variation", default=0.0, help="A penalty on differences between neighbours.")
+@click.option(
+    "--bounds",
+    default="data",
+    show_default=True,
+    metavar="data|none|LOW,HIGH",
+    help="Where the input must stay.",
+)
+@click.option("--seed", default=0, show_default=True)
+def maximise(
+    model: Path,
+    targets: tuple[str, ...],
+    out: Path,
+    config: Path | None,
+    bounds: str,
+    **settings: Any,
+) -> None:
+    """Find an input that makes MODEL give each target. Exit 1 if any is not reached."""
+    _need_suffix(out, ".npy", ".csv", ".png")
+    import numpy as np
+
+    from trainer import maximisation, pictures
+    from trainer.storage.atomic import replacing
+    from trainer.storage.predictions import found_columns, write_table
+
+    loaded = _load(model, config)
+    wanted = [_target(text, loaded) for text in targets]
+    limits: Any = bounds if bounds in ("data", "none") else _numbers(bounds, "--bounds")
+    found = maximisation.maximise(
+        loaded, wanted if len(wanted) > 1 else wanted[0], bounds=limits, **settings
+    )
+    if out.suffix.lower() == ".csv":
+        write_table(found_columns(loaded, found), out)
+    else:
+        with replacing(out) as partial, partial.open("wb") as file:
+            if out.suffix.lower() == ".npy":
+                np.save(file, np.stack([each.input for each in found]))
+            else:
+                samples = np.stack([each.network_input for each in found])
+                pictures.sample_grid(samples, maximisation.titles(found)).savefig(
+                    file, format="png"
+                )
+    print_table(
+        ("target", "cost", "result"),
+        ((each.target, f"{each.cost:.4g}", each.reason or "reached") for each in found),
+    )
+    click.echo(f"wrote {out}")
+    raise click.exceptions.Exit(0 if all(each.success for each in found) else 1)

@@ -1,0 +1,115 @@
+"""Shows how the run is going."""
+
+import sys
+from time import monotonic
+
+from loguru import logger
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from trainer.arguments import NonNegative, checked
+from trainer.registry.plain import shown
+from trainer.registry.tree import Registry
+from trainer.scheduling.hook import Hook
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+        if minutes >= 60
+        else f"{minutes}:{rest:02d}"
+    )
+
+
+class Progress(Hook):
+    """A live display on a terminal. Elsewhere, a log line at most once in `seconds`."""
+
+    every = ("0.25 s", "1 epoch")
+    always = ("start", "resume", "pause", "continue", "finish")
+    priority = 120
+    reads = ("train.loss", "scores.**")
+
+    @checked
+    def __init__(self, seconds: NonNegative = 5.0) -> None:
+        self.seconds = seconds
+        self._live: Live | None = None
+        self._began = self._logged_at = 0.0
+        self._from = (0, 0, 0)  # step, samples and epoch when this fit began
+
+    def invoke(self, registry: Registry) -> None:
+        due, now = registry["run.due"], monotonic()
+        if {"start", "resume", "continue"} & set(due) or not self._began:
+            self._began = self._logged_at = now
+            self._from = (registry["run.step"], registry["run.samples"], registry["run.epoch"])
+            if self._live is None and sys.stderr.isatty():
+                self._live = Live(
+                    console=Console(stderr=True),
+                    auto_refresh=False,
+                    transient=True,
+                    redirect_stdout=sys.stdout.isatty(),
+                )
+                self._live.start()
+            return
+        if "finish" in due:
+            self.teardown(registry)
+            exported = (
+                f"; the model is {registry['run.exported']}" if registry["run.exported"] else ""
+            )
+            took = f"{now - self._began:.1f} s"
+            logger.info(
+                f"{registry['run.stop_reason']}, at step {registry['run.step']:,} after {took}{exported}"
+            )
+            logger.info("  ".join(self._scores(registry)))
+            return
+        if self._live and "1 epoch" not in due:
+            self._live.update(self._display(registry, now), refresh=True)
+        # Lines are best at an epoch's end, where the scores are fresh.
+        is_first = "1 epoch" in due and registry["run.epoch"] == self._from[2] + 1
+        waited = now - self._logged_at >= self.seconds * (1 if "1 epoch" in due else 4)
+        is_shown = not self._live and not registry["run.paused"] and (is_first or waited)
+        if is_shown or "1 epoch" in due:
+            line = "  ".join(
+                [*self._place(registry), *self._scores(registry), *self._pace(registry, now)]
+            )
+            logger.log("INFO" if is_shown else "TRACE", line)
+            self._logged_at = now if is_shown else self._logged_at
+
+    def _place(self, registry: Registry) -> list[str]:
+        parts = []
+        for unit in ("epoch", "step"):
+            total = registry[f"run.total_{unit}s"]
+            parts.append(f"{unit} {registry[f'run.{unit}']:,}" + (f"/{total:,}" if total else ""))
+        return parts
+
+    def _scores(self, registry: Registry) -> list[str]:
+        values = {"loss": registry.get("train.epoch_loss")} | registry.select("scores.**")
+        return [
+            f"{k.removeprefix('scores.')} {shown(v)}"
+            for k, v in values.items()
+            if isinstance(v, int | float)
+        ]
+
+    def _pace(self, registry: Registry, now: float) -> list[str]:
+        steps, total = registry["run.step"] - self._from[0], registry["run.total_steps"]
+        if registry["run.paused"] or not steps:
+            return ["paused"] * registry["run.paused"]
+        spent = max(now - self._began, 1e-9)
+        pace = [f"{(registry['run.samples'] - self._from[1]) / spent:,.0f} samples/s"]
+        return pace + (
+            [f"{_clock((total - registry['run.step']) * spent / steps)} left"] if total else []
+        )
+
+    def _display(self, registry: Registry, now: float) -> Group:
+        top = Table.grid(padding=(0, 2))
+        bar = ProgressBar(registry["run.total_steps"], registry["run.step"], width=16)
+        top.add_row(bar, Text("  ".join([*self._place(registry), *self._pace(registry, now)])))
+        return Group(top, Text("  ".join(self._scores(registry)), style="cyan"))
+
+    def teardown(self, registry: Registry) -> None:
+        if self._live:
+            self._live.stop()
+        self._live = None

@@ -1,0 +1,143 @@
+"""Hooks that end a run."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor
+
+from trainer.arguments import Count, NonNegative, checked
+from trainer.errors import UsageError
+from trainer.hooks.export import Export
+from trainer.registry.tree import Registry
+from trainer.scheduling.conditions import improves
+from trainer.scheduling.hook import Hook
+
+_BETTER = {
+    "min": ("loss", "mae", "rmse", "error"),
+    "max": ("accuracy", "precision", "recall", "f1", "auc", "auroc", "r2"),
+}
+
+
+class Stop(Hook):
+    """Ends the run when its schedule or its `when` says so."""
+
+    writes = ("run.stop_reason",)
+
+    def __init__(self, reason: str | None = None) -> None:
+        self.reason = reason
+        self._verdict: tuple[int, str, str] | None = None  # the step, the condition, the reason
+
+    def setup(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def invoke(self, registry: Registry) -> None:
+        if registry["run.stop_reason"] is None:
+            cause = self.when if isinstance(self.when, str) else ", ".join(registry["run.due"])
+            reason = registry["run.stop_reason"] = self.reason or f"{self.name}: {cause}"
+            self._verdict = (registry["run.step"], cause, reason)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"verdict": self._verdict}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run that reached its score is done. One stopped by a count or a clock goes on."""
+        self._verdict = state["verdict"]
+        step, cause, reason = self._verdict or (None, "", "")
+        if (
+            self.enabled
+            and step == self._registry["run.step"]
+            and cause == self.when
+            and "scores." in cause
+        ):
+            self._registry["run.stop_reason"] = reason
+
+
+class EarlyStop(Hook):
+    """Ends the run after `patience` values of `key` that do not beat the best by `min_delta`.
+
+    It publishes `shared.<name>.best` and `.best_step`. With `restore_best`, the weights that gave
+    the best value are the run's model, whatever ends the run.
+    """
+
+    every = "write"
+    always = ("resume",)
+
+    @checked
+    def __init__(
+        self,
+        key: str = "scores.validation.loss",
+        patience: Count = 5,
+        mode: Literal["min", "max"] | None = None,
+        min_delta: NonNegative = 0.0,
+        restore_best: bool = False,
+    ) -> None:
+        words = key.rpartition(".")[2].split("_")
+        usual = [way for way, known in _BETTER.items() if set(known) & set(words)]
+        if mode is None and len(usual) != 1:
+            raise UsageError(f'say whether {key} is best low or high: mode = "min" or "max"')
+        self._key, self._mode, self._restores = key, mode or usual[0], restore_best
+        self.patience, self.min_delta = patience, min_delta
+        self._state: dict[str, Any] = {
+            "of": (key, self._mode),
+            "best": None,
+            "step": 0,
+            "waited": 0,
+            "weights": None,
+        }
+        self.requires = [Export(self._best_weights)] if restore_best else []
+
+    def setup(self, registry: Registry) -> None:
+        self.reads = (self._key, "network.self") if self._restores else (self._key,)
+        self.writes = (
+            "run.stop_reason",
+            f"shared.{self.name}.best",
+            f"shared.{self.name}.best_step",
+        )
+
+    def invoke(self, registry: Registry) -> None:
+        state = self._state
+        if "resume" not in registry["run.due"] and self._key in registry:
+            self._observe(registry)
+        if state["waited"] >= self.patience and registry["run.stop_reason"] is None:
+            registry["run.stop_reason"] = (
+                f"{self.name}: {self._key} has not improved since step {state['step']}"
+            )
+
+    def _observe(self, registry: Registry) -> None:
+        state, value = self._state, float(registry[self._key])
+        if not improves(value, state["best"], self._mode, self.min_delta):
+            state["waited"] += 1
+            return
+        late = registry["run.late"].get(self._key)
+        state |= {"best": value, "step": late.step if late else registry["run.step"], "waited": 0}
+        registry[f"shared.{self.name}.best"], registry[f"shared.{self.name}.best_step"] = (
+            value,
+            state["step"],
+        )
+        if self._restores:
+            weights = (
+                late.weights
+                if late and late.weights
+                else scored_network(registry, self._key).state_dict()
+            )
+            state["weights"] = {
+                name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()
+            }
+
+    def _best_weights(self, registry: Registry) -> tuple[str, Mapping[str, Tensor]] | None:
+        weights = self._state["weights"]
+        return weights and (f"the best {self._key}, from step {self._state['step']}", weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["of"] == self._state["of"]:
+            self._state = state
+
+
+def scored_network(registry: Registry, key: str) -> Any:
+    """The network that the validation run behind `key` scores."""
+    top, run, *_ = [*key.split("."), ""]
+    validation = registry.get(f"hooks.{run}") if top == "scores" else None
+    return registry[getattr(validation, "network", "network.self")]

@@ -1,0 +1,150 @@
+"""Hooks that log values, or derive new ones from them."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, Literal
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from trainer.arguments import Count, checked
+from trainer.errors import UsageError
+from trainer.registry.patterns import as_patterns, overlap
+from trainer.registry.plain import shown
+from trainer.registry.tree import Registry, select_all
+from trainer.scheduling.hook import Hook
+from trainer.scheduling.intervals import intervals
+
+_MEASURES: dict[str, Callable[[Tensor], Any]] = {
+    "norm": torch.linalg.vector_norm, "mean": torch.mean, "std": lambda t: t.std(correction=0),
+    "min": torch.min, "max": torch.max, "abs_max": lambda t: t.abs().max(), "sparsity": lambda t: (t == 0).double().mean(),
+}  # fmt: skip
+
+
+class Log(Hook):
+    """Writes the values that `keys` match to the log, and the plain ones to metrics.jsonl."""
+
+    writes = ("run.logged",)
+
+    @checked
+    def __init__(self, keys: str | Sequence[str] = "train.loss", quiet: bool = False) -> None:
+        self.reads, self.quiet = as_patterns(keys), quiet
+
+    def invoke(self, registry: Registry) -> None:
+        values = registry["run.logged"] = select_all(registry, self.reads)
+        if values and not self.quiet:
+            logger.info(
+                f"step {registry['run.step']}: "
+                + "  ".join(f"{k} {shown(v)}" for k, v in values.items())
+            )
+
+
+class RunningMean(Hook):
+    """Publishes `shared.<name>.mean`, of the last `window` values of `key`.
+
+    It sees every step's `train.loss` however seldom it runs, and any other key whenever it is written.
+    """
+
+    @checked
+    def __init__(self, key: str = "train.loss", window: Count = 100) -> None:
+        self._key, self._step = key, 0
+        self._values: deque[float] = deque(maxlen=window)
+        self.reads = ("train.losses" if key == "train.loss" else key,)
+        if key != "train.loss":
+            self.every = "1 step" if overlap(key, "{grads,activations,layers}") else "write"
+        self._window = window
+
+    def setup(self, registry: Registry) -> None:
+        self.writes = (f"shared.{self.name}.mean",)
+        if (
+            self._key == "train.loss" and self.every is not None
+        ):  # each epoch's losses are gone after it
+            self.scheduled(
+                every=tuple(dict.fromkeys([*(i.text for i in intervals(self.every)), "1 epoch"]))
+            )
+
+    def invoke(self, registry: Registry) -> None:
+        if self._key == "train.loss":
+            fresh, self._step = (
+                min(registry["run.step"] - self._step, self._window),
+                registry["run.step"],
+            )
+            self._values.extend(registry["train.losses"][-fresh:].tolist() if fresh else ())
+        elif self._key in registry:
+            value = registry[self._key]
+            self._values.append(
+                float(value.detach().double().mean() if isinstance(value, Tensor) else value)
+            )
+        if self._values:
+            registry[self.writes[0]] = sum(self._values) / len(self._values)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"key": self._key, "values": list(self._values), "step": self._step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["key"] == self._key:
+            self._values, self._step = deque(state["values"], self._window), state["step"]
+
+
+class Metric(Hook):
+    """Publishes a `measure` of each tensor that `keys` match, as `shared.<name>.<its path>`."""
+
+    @checked
+    def __init__(
+        self,
+        keys: str | Sequence[str],
+        measure: Literal["norm", "mean", "std", "min", "max", "abs_max", "sparsity"]
+        | Callable[[Tensor], Any] = "norm",
+    ) -> None:
+        self.reads = as_patterns(keys)
+        self._measure = _MEASURES[measure] if isinstance(measure, str) else measure
+
+    def setup(self, registry: Registry) -> None:
+        self.writes = tuple(f"shared.{self.name}.{pattern}" for pattern in self.reads)
+        known = select_all(registry, self.reads).values()
+        if known and not any(isinstance(value, Tensor) for value in known):
+            raise UsageError(
+                f"{', '.join(self.reads)} matches no tensor; try {self.reads[0]}.weight"
+            )
+
+    def invoke(self, registry: Registry) -> None:
+        for path, value in select_all(registry, self.reads).items():
+            if isinstance(value, Tensor) and value.numel():
+                registry[f"shared.{self.name}.{path}"] = float(
+                    self._measure(value.detach().double())
+                )
+
+
+class Timing(Hook):
+    """Publishes, since its last firing, `shared.<name>.samples_per_second`, `.step_seconds` and
+    `.hook_share`: the part of the wall time that was not training."""
+
+    reads = ("run.train_seconds",)
+    always = ("start", "resume")
+    _last: tuple[float, ...] = ()
+
+    def setup(self, registry: Registry) -> None:
+        self.writes = tuple(
+            f"shared.{self.name}.{key}"
+            for key in ("samples_per_second", "step_seconds", "hook_share")
+        )
+        self._last = ()
+
+    def invoke(self, registry: Registry) -> None:
+        now = (
+            perf_counter(),
+            registry["run.train_seconds"],
+            registry["run.step"],
+            registry["run.samples"],
+        )
+        if self._last and now[2] > self._last[2]:
+            wall, training, steps, samples = (a - b for a, b in zip(now, self._last, strict=True))
+            for key, value in zip(
+                self.writes,
+                (samples / training, training / steps, 1 - training / wall),
+                strict=True,
+            ):
+                registry[key] = value
+        self._last = now

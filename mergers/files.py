@@ -1,0 +1,198 @@
+"""Merges saved models without loading them."""
+
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+from torch import Tensor
+
+from trainer.errors import UsageError
+from trainer.mergers.alignment import align as align_networks
+from trainer.mergers.averaging import is_blendable, widened
+from trainer.mergers.merger import Merger, combined, planned
+from trainer.names import suggestion
+from trainer.registry.patterns import parse
+from trainer.storage.atomic import replacing, replacing_folder
+from trainer.storage.folders import is_run
+from trainer.storage.headers import KEY, metadata_of
+from trainer.storage.streaming import (
+    Stored,
+    StoredModel,
+    memory_of,
+    start_writing_back,
+    write_header,
+)
+
+_SLICE = 1 << 19  # elements: a few of these stay in the processor's cache
+_OTHER_WEIGHTS = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".onnx",
+    ".gguf",
+    ".tflite",
+    ".mlmodel",
+)
+
+
+class _InTurn(Sequence[Tensor]):
+    def __init__(self, stored: list[Stored], *part: int) -> None:
+        self._stored, self._part = stored, part
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, position: Any) -> Any:
+        return widened(self._stored[position].read(*self._part))
+
+
+def _matching(model: Any, pattern: str) -> dict[str, Any]:
+    """Our own files know their layers' tags. Any other is `layers.<key>`, without tags."""
+    header, parsed = model.header or {}, parse(pattern)
+    buffers, layer_tags = (
+        {f"layers.{name}" for name in header.get("buffers", ())},
+        header.get("tags", {}),
+    )
+    paths = {f"layers.{name}": stored for name, stored in model.tensors.items()}
+
+    def tags(path: str) -> Any:
+        if path in paths and header:
+            return ["buffer" if path in buffers else "parameter"]
+        return layer_tags.get(path, ())
+
+    if found := {path: stored for path, stored in paths.items() if parsed.matches(path, tags)}:
+        return found
+    hint = "this file has no tags" if "<" in pattern and not header else suggestion(pattern, paths)
+    raise UsageError(f"{pattern} matches no tensor; {hint}")
+
+
+def merge_files(
+    merger: Merger,
+    models: Sequence[Path | str],
+    out: Path | str | None,
+    *,
+    base: Path | str | None = None,
+    align: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Merger | None]:
+    """Writes the first model, with the merger's entries merged, and returns each tensor's rule.
+
+    A Hugging Face folder gives a folder, unless `out` ends in .safetensors. Without `out`, nothing
+    is written. `progress` gets bytes.
+    """
+    opened, rules = [StoredModel(Path(path)) for path in models], merger.rules()
+    origin = None if base is None else StoredModel(Path(base))
+    if origin and not any(each.needs_base for _, each in rules):
+        raise UsageError("a base is only for task_arithmetic, ties and dare")
+    bases: Any = {each: origin for _, each in rules if origin}
+    found = planned(rules, opened, bases, _matching, list(map(str, models)))  # type: ignore[arg-type]
+    first = opened[0]
+    plan = {
+        name: found.get(f"layers.{name}") if is_blendable(s.dtype) else None
+        for name, s in first.tensors.items()
+    }
+    for path, other in zip(models[1:], opened[1:], strict=True):
+        for key, what in (("labels", "labels"), ("preprocess", "fitted preprocessing")):
+            if first.header and other.header and first.header[key] != other.header[key]:
+                logger.warning(f"{path} has other {what} than {models[0]}, whose are kept")
+    with ExitStack() as stack:
+        if align:
+            opened[1:] = _aligned(opened, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        if out is None:
+            return plan
+        done, total = 0, sum(stored.bytes for stored in first.tensors.values())
+        for source, target, names in _outputs(stack, Path(models[0]), first, Path(out)):
+            with target.open("wb") as file:
+                write_header(
+                    file, [(name, first.tensors[name]) for name in names], _metadata(source, first)
+                )
+                for name in names:
+                    rule = plan[name]
+                    sources = [origin, *opened] if rule and rule.needs_base and origin else opened
+                    for piece in _pieces(
+                        rule,
+                        name,
+                        [m.tensors[name] for m in sources] if rule else [],
+                        first.tensors[name],
+                    ):
+                        before, done = done, done + file.write(memory_of(piece.contiguous()))
+                        if before >> 25 != done >> 25:
+                            start_writing_back(file)
+                        progress(done, total)
+    return plan
+
+
+def _pieces(rule: Merger | None, name: str, stored: list[Stored], own: Stored) -> Iterator[Tensor]:
+    size = math.prod(own.shape)
+    is_sliced = rule is None or rule.is_elementwise
+    for part in (
+        [(start, min(_SLICE, size - start)) for start in range(0, size, _SLICE)]
+        if is_sliced
+        else [()]
+    ):
+        if rule is None:
+            yield own.read(*part)
+        else:
+            tensors = _InTurn(stored, *part)
+            shape = type(own.shape)(part[1:]) if part else own.shape
+            yield combined(
+                rule, f"layers.{name}", tensors if rule.reads_in_turn else list(tensors), shape
+            ).to(own.dtype)
+
+
+def _metadata(source: Path, first: StoredModel) -> dict[str, str]:
+    if first.header is None:
+        return metadata_of(source)
+    header = {key: value for key, value in first.header.items() if key != "values"}
+    return {"format": "pt", KEY: json.dumps(header)}  # of a checkpoint, only the model goes on
+
+
+def _outputs(
+    stack: ExitStack, given: Path, first: StoredModel, out: Path
+) -> list[tuple[Path, Path, list[str]]]:
+    """Each file to write: the one that it stands for, its temporary place, and its tensors."""
+    if out.suffix == ".safetensors":
+        # Widest type first, which keeps every tensor aligned.
+        names = sorted(first.tensors, key=lambda name: -first.tensors[name].dtype.itemsize)
+        return [(first.files[0], stack.enter_context(replacing(out)), names)]
+    if not (first.index or given.is_dir()) or is_run(given):
+        raise UsageError(f"{out} should end in .safetensors")
+    folder = stack.enter_context(replacing_folder(out))
+    for file in first.files[0].parent.iterdir():
+        if (
+            file.is_file()
+            and file.suffix not in _OTHER_WEIGHTS
+            and not file.name.endswith(".bin.index.json")
+        ):
+            shutil.copyfile(file, folder / file.name)
+    return [
+        (file, folder / file.name, [n for n, s in first.tensors.items() if s.file == file])
+        for file in first.files
+    ]
+
+
+def _aligned(opened: list[StoredModel], scratch: Path) -> list[StoredModel]:
+    from trainer.storage.models import load_model
+    from trainer.storage.tensors import write_tensors
+
+    if odd := [model for model in opened if not (model.header and model.header["layers"])]:
+        raise UsageError(
+            f"cannot align {odd[0].files[0]}: it does not list its layers; "
+            "load the networks in Python and call trainer.mergers.align"
+        )
+    reference, aligned = load_model(opened[0].files[0]).network, []
+    for position, model in enumerate(opened[1:]):
+        align_networks(network := load_model(model.files[0]).network, reference)
+        write_tensors(path := scratch / f"{position}.safetensors", network.state_dict(), {})
+        aligned.append(StoredModel(path))
+    return aligned

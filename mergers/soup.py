@@ -1,0 +1,37 @@
+"""The greedy soup of Wortsman et al., 2022."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from torch import nn
+
+from trainer.errors import UsageError
+from trainer.mergers.basic import AverageMerger
+from trainer.scheduling.conditions import improves
+
+
+def greedy_soup(
+    networks: Sequence[nn.Module],
+    score: Callable[[nn.Module], float],
+    mode: Literal["max", "min"] = "max",
+) -> tuple[nn.Module, list[int]]:
+    """Starts from the best network, and averages each next best in only if `score` improves.
+
+    Returns a new network and the positions of those in it. None of `networks` is changed.
+    """
+    if mode not in ("max", "min") or not networks:
+        raise UsageError('a soup needs at least one network, and mode "max" or "min"')
+    scores = {
+        i: value for i, network in enumerate(networks) if (value := float(score(network))) == value
+    }
+    if not scores:
+        raise UsageError("every network scores NaN")
+    first, *rest = sorted(scores, key=scores.__getitem__, reverse=mode == "max")
+    soup, kept, best = copy.deepcopy(networks[first]), [first], scores[first]
+    for position in rest:
+        trial = copy.deepcopy(networks[position])
+        AverageMerger().add_entry("layers.**").merge(trial, *(networks[i] for i in kept))
+        if improves(value := float(score(trial)), best, mode):
+            soup, kept, best = trial, [*kept, position], value
+    return soup, kept

@@ -1,0 +1,36 @@
+"""Batch norm's running statistics, which no merge of weights gets right."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.networks.activations import evaluating
+from trainer.networks.objective import call
+from trainer.randomness import private_randomness
+
+
+def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
+    """Replaces them with the means over batches of `inputs`, by sample, with dropout off."""
+    norms = [
+        m
+        for m in network.modules()
+        if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats
+    ]
+    if not norms:
+        return
+    momenta, seen = [norm.momentum for norm in norms], 0
+    with torch.no_grad(), private_randomness(0), evaluating(network):
+        try:
+            for batch in inputs:
+                rows = len(batch) if isinstance(batch, Tensor) else 1
+                if rows == 1 and isinstance(batch, Tensor) and seen:  # it has no variance
+                    continue
+                seen += rows
+                for norm in norms:
+                    norm.training, norm.momentum = True, rows / seen
+                call(network, batch)
+        finally:
+            for norm, momentum in zip(norms, momenta, strict=True):
+                norm.momentum = momentum

@@ -1,0 +1,11 @@
+"""`Scorer`, and the built-in scorers. Each is exact over the whole set, whatever the batches."""
+
+from trainer.scorers.accuracy import Accuracy, BinaryAccuracy
+from trainer.scorers.classification import F1, ConfusionMatrix, Precision, Recall, RocAuc
+from trainer.scorers.regression import MAE, R2, RMSE
+from trainer.scorers.scorer import Scorer
+
+__all__ = [
+    "F1", "MAE", "R2", "RMSE", "Accuracy", "BinaryAccuracy", "ConfusionMatrix", "Precision",
+    "Recall", "RocAuc", "Scorer",
+]  # fmt: skip

@@ -1,0 +1,61 @@
+"""A torchmetrics metric as a `Scorer`."""
+
+from typing import Any, Self
+
+from torch import Tensor
+
+from trainer.errors import UsageError
+from trainer.scorers.scorer import Scorer
+
+
+def _is_from(value: object, package: str) -> bool:
+    return any(kind.__module__.startswith(package) for kind in type(value).__mro__)
+
+
+class _Metric(Scorer):
+    def __init__(self, metric: Any) -> None:
+        self._metric = metric
+        self.raw, self.class_axis = (
+            getattr(metric, "raw", False),
+            getattr(metric, "class_axis", None),
+        )
+        self._classifies = any(
+            _is_from(each, "torchmetrics.classification") for each in metric.modules()
+        )
+        for each in self._stateful():
+            each.sync_on_compute = each._to_sync = False  # workers are merged by us
+
+    def _stateful(self) -> list[Any]:
+        return [each for each in self._metric.modules() if hasattr(each, "merge_state")]
+
+    def reset(self) -> None:
+        self._metric.reset()
+
+    def update(self, predictions: Tensor, targets: Tensor) -> None:
+        if predictions.numel() == targets.numel() == len(targets):
+            predictions, targets = predictions.flatten(), targets.flatten()
+        elif self._classifies and predictions.ndim > targets.ndim:
+            predictions = predictions.movedim(self.class_axis or -1, 1)
+        self._metric.to(predictions.device).update(
+            predictions, targets.long() if self._classifies else targets
+        )
+
+    def compute(self) -> Any:
+        return self._metric.compute()
+
+    def merge(self, other: Self) -> None:
+        for mine, theirs in zip(self._stateful(), other._stateful(), strict=True):
+            if not mine.update_called:  # no rows came this way
+                vars(mine).update(vars(theirs))
+            elif theirs.update_called:
+                mine.merge_state(theirs.to(mine.device))
+
+
+def as_scorer(thing: Any) -> Scorer:
+    if isinstance(thing, Scorer):
+        return thing
+    if _is_from(thing, "torchmetrics"):
+        return _Metric(thing)
+    raise UsageError(
+        f"{thing!r} is not a scorer; give an instance of a Scorer, or a torchmetrics metric"
+    )

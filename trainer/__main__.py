@@ -1,0 +1,6 @@
+"""`python -m trainer`."""
+
+from trainer.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="trainer")

@@ -1,0 +1,102 @@
+"""The `[data.<name>]` tables."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset
+
+from trainer.arguments import Natural, conformed
+from trainer.construction import construct, located, made
+from trainer.data.arrays import read_array
+from trainer.data.prepare import SeededShare
+from trainer.data.sets import Samples
+from trainer.data.source import Schema, Source
+from trainer.errors import UsageError, at
+from trainer.names import suggestion
+
+_KINDS = ("path", "inputs", "type", "split")
+_FORMAT = ("delimiter", "decimal", "encoding", "header")
+
+
+def _arrays(inputs: Path, targets: Path) -> Source:
+    x, y = read_array(inputs), read_array(targets)
+    if len(x) != len(y):
+        raise UsageError(f"{inputs.name} has {len(x)} rows but {targets.name} has {len(y)}")
+    return Source(x[:, np.newaxis] if x.ndim == 1 else x, y)
+
+
+def _share(split: float, seed: Natural | None = None) -> float:
+    if seed is None:
+        return split
+    share = SeededShare(split)
+    share.seed = seed
+    return share
+
+
+def _takes(loss: Any) -> Any:
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        return "classes"
+    if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss):
+        return "binary"
+    return "numbers" if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss) else "any"
+
+
+def read_sources(
+    tables: dict[str, Any], config_folder: Path, loss: Any, schema: Schema | None
+) -> dict[str, Any]:
+    """What the `Trainer` takes as `data`. A `folder` key says where the sets' files are."""
+    folder = config_folder
+    if isinstance(tables.get("folder"), str):
+        folder = located(tables.pop("folder"), config_folder)
+        if not folder.is_dir():
+            raise UsageError(
+                f"data.folder: there is no folder {folder}; name it with --set data.folder=PATH"
+            )
+    if not isinstance(tables.get("train"), dict):
+        raise UsageError('it needs a [data.train] table, with path = "…" and target = "…"')
+    sources: dict[str, Any] = {}
+    for name in sorted(tables, key=lambda name: name != "train"):
+        spec = tables[name]
+        with at(f"data.{name}"):
+            if not isinstance(spec, dict):
+                raise UsageError(f"it should be a table, [data.{name}]")
+            if "type" in spec:
+                sources[name] = _own(spec, config_folder)
+            elif "path" in spec:
+                known = schema or getattr(sources.get("train"), "schema", None)
+                sources[name] = _table(spec, folder, loss, tables["train"], known)
+            elif "inputs" in spec or ("split" in spec and name != "train"):
+                sources[name] = construct(_arrays if "inputs" in spec else _share, spec, folder)
+            else:
+                hint = (
+                    f"; for {next(iter(spec))}, {suggestion(next(iter(spec)), _KINDS)}"
+                    if spec
+                    else ""
+                )
+                raise UsageError(f"it needs path, inputs, type or (except for train) split{hint}")
+    return {name: sources[name] for name in tables}
+
+
+def _table(
+    spec: dict[str, Any], folder: Path, loss: Any, first: dict[str, Any], known: Schema | None
+) -> Source:
+    from trainer.data.tables import Table  # Polars takes a while to import
+
+    for key in (*_FORMAT, *(() if known else ("target", "features"))) if "path" in first else ():
+        if key in first:
+            spec.setdefault(key, first[key])
+    table: Table = construct(Table, spec, folder)
+    return table.read(_takes(loss), known)
+
+
+def _own(spec: dict[str, Any], folder: Path) -> Any:
+    data = made("data", spec, folder, less=("loader_workers",))
+    if workers := conformed("loader_workers", spec.get("loader_workers", 0), Natural):
+        if not isinstance(data, Dataset) or isinstance(data, IterableDataset):
+            raise UsageError(
+                "loader_workers is for a map-style Dataset; return a DataLoader of your own"
+            )
+        return Samples(data, num_workers=workers)
+    return data

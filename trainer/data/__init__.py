@@ -1,0 +1,1 @@
+"""From files and arrays, through preprocessing, to the batches of each step."""

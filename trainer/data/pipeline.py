@@ -1,0 +1,223 @@
+"""Applies preprocessors in order, each to the features that it chose."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer import catalogue
+from trainer.data.source import Column, Schema, chosen
+from trainer.errors import UsageError, at
+from trainer.names import snake_case
+from trainer.preprocessors import OneHot, Preprocessor, Rearrangement, Shuffle
+
+
+@dataclass
+class _Step:
+    preprocessor: Preprocessor
+    chosen: list[int]
+    width: int  # of its input, on the feature axis
+    widths: list[int]  # of what it makes of each chosen feature
+
+    @property
+    def name(self) -> str:
+        return snake_case(type(self.preprocessor).__name__)
+
+    @property
+    def takes_all(self) -> bool:
+        return self.chosen == list(range(self.width))
+
+    def apply(self, values: Tensor, undo: bool = False) -> Tensor:
+        step = self.preprocessor
+        function = step.inverse if undo else step.transform
+        if isinstance(step, Rearrangement):
+            return function(values)
+        values = values.movedim(step.axis, -1)
+        if self.takes_all:
+            return function(values).movedim(-1, step.axis)
+        made = dict(zip(self.chosen, self.widths, strict=True))
+        before, after = [1] * self.width, [made.get(i, 1) for i in range(self.width)]
+        pieces = list(values.split(after if undo else before, -1))  # type: ignore[no-untyped-call]
+        result = function(torch.cat([pieces[i] for i in self.chosen], -1))
+        parts = result.split([1] * len(self.chosen) if undo else self.widths, -1)  # type: ignore[no-untyped-call]
+        for position, part in zip(self.chosen, parts, strict=True):
+            pieces[position] = part
+        return torch.cat(pieces, -1).movedim(-1, step.axis)
+
+
+class Pipeline:
+    """The fitted preprocessing of a run or a saved model, as `preprocess.self`."""
+
+    def __init__(self, schema: Schema | None = None) -> None:
+        self.schema = schema
+        self.sample_shape: tuple[int, ...] | None = None  # of an input, before preprocessing
+        self._steps: list[_Step] = []
+
+    def named(self) -> dict[str, Preprocessor]:
+        found: dict[str, Preprocessor] = {}
+        for step in self._steps:
+            repeats = sum(name.startswith(step.name) for name in found)
+            found[f"{step.name}_{repeats + 1}" if repeats else step.name] = step.preprocessor
+        return found
+
+    def fit(
+        self, preprocessors: Sequence[Preprocessor], inputs: Tensor, targets: Any
+    ) -> tuple[Tensor, Any]:
+        """Fits each on what those before it give, and returns the result."""
+        self.sample_shape = tuple(inputs.shape[1:])
+        values = {"inputs": inputs, "targets": targets}
+        columns = {"inputs": self.schema.columns if self.schema else None, "targets": None}
+        for step in [*preprocessors, None]:
+            if step is None:  # whatever text is left becomes one-hot
+                if not any(column.categories for column in columns["inputs"] or ()):
+                    break
+                step = OneHot()
+            if not isinstance(step, Preprocessor):
+                raise UsageError(f"preprocess takes instances of Preprocessor, not {step!r}")
+            if not isinstance(step, Shuffle):
+                with at(f"preprocess {snake_case(type(step).__name__)}"):
+                    values[step.on], columns[step.on] = self._fit(
+                        step, values[step.on], columns[step.on]
+                    )
+        return values["inputs"], values["targets"]
+
+    def _fit(
+        self, step: Preprocessor, values: Tensor, columns: list[Column] | None
+    ) -> tuple[Tensor, Any]:
+        if not isinstance(values, Tensor):
+            raise UsageError(f"the {step.on} are not one array")
+        table = _with_features(values)
+        if not -table.ndim < step.axis < table.ndim or step.axis == 0:
+            raise UsageError(f"axis = {step.axis} is no feature axis of shape {tuple(table.shape)}")
+        columns = columns if columns and table.ndim == 2 else _numbered(table.shape[step.axis])
+        if isinstance(step, Rearrangement):
+            if text := [column.name for column in columns if column.categories]:
+                raise UsageError(f"column {text[0]} is text; put one_hot before this")
+            picked = list(range(len(columns)))
+        elif step.features is None:
+            picked = [i for i, column in enumerate(columns) if step.takes(column, columns)]
+        else:
+            picked = chosen(step.features, [column.name for column in columns])
+            for column in (columns[i] for i in picked):
+                if column.categories and not step.takes(column, columns):
+                    raise UsageError(f"column {column.name} is text; put one_hot before this")
+        if not picked:
+            return values, columns
+        step.columns = [columns[i] for i in picked]
+        fitted = _Step(step, picked, len(columns), [])
+        moved = table.movedim(step.axis, -1)
+        step.fit(moved if fitted.takes_all else moved[..., picked])
+        made = {i: step.outputs(position) for position, i in enumerate(picked)}
+        fitted.widths = [len(each) for each in made.values()]
+        self._steps.append(fitted)
+        result = fitted.apply(table)
+        after = [new for i, column in enumerate(columns) for new in made.get(i, [column])]
+        return _like(result, values), after if result.shape[1:] == (len(after),) else None
+
+    def inputs(self, values: Tensor, schema: Schema | None = None) -> Tensor:
+        """From the user's units to the network's. `schema` is that of the table they came from."""
+        if self._steps and tuple(values.shape[1:]) != self.sample_shape:
+            self._check_shape(values)
+        seen = {column.name: column for column in schema.columns} if schema else {}
+        for step in self._on("inputs"):
+            columns = step.preprocessor.columns  # a later table may have more categories
+            step.preprocessor.columns = [
+                seen.get(c.name, c) if c.categories else c for c in columns
+            ]
+            try:
+                values = _like(step.apply(_with_features(values)), values)
+            finally:
+                step.preprocessor.columns = columns
+        return values
+
+    def _check_shape(self, values: Tensor) -> None:
+        """Axes other than the features', such as time, may differ from the training data's."""
+        shape, first = self.sample_shape or (), next(iter(self._on("inputs")), None)
+        is_free = first is None or (
+            values.ndim == len(shape) + 1 > 2
+            and not isinstance(first.preprocessor, Rearrangement)
+            and values.shape[first.preprocessor.axis] == first.width
+        )
+        if not is_free:
+            raise UsageError(
+                f"samples have shape {tuple(values.shape[1:])}, but training's had {shape}"
+            )
+
+    def targets(self, values: Any) -> Any:
+        for step in self._on("targets"):
+            values = _like(step.apply(_with_features(values)), values)
+        return values
+
+    def restore_inputs(self, values: Tensor) -> Tensor:
+        for step in reversed(self._on("inputs")):
+            values = step.apply(values, undo=True)
+        return values
+
+    def restore_targets(self, values: Any) -> Any:
+        """Targets or predictions in the user's units. One-hot ones stay so: they are scores."""
+        for step in reversed(self._on("targets")):
+            if isinstance(step.preprocessor, OneHot):
+                break
+            values = _like(step.apply(_with_features(values), undo=True), values)
+        return values
+
+    def _on(self, side: str) -> list[_Step]:
+        return [step for step in self._steps if step.preprocessor.on == side]
+
+    def state_dict(self) -> dict[str, Any]:
+        def saved(step: _Step) -> dict[str, Any]:
+            state = {k: v for k, v in vars(step.preprocessor).items() if not k.startswith("_")}
+            kind = type(step.preprocessor)
+            return vars(step) | {
+                "preprocessor": catalogue.name_of("preprocess", kind) or f"custom:{kind.__name__}",
+                "state": state
+                | {"columns": [asdict(column) for column in step.preprocessor.columns]},
+            }
+
+        schema = self.schema and asdict(self.schema)
+        return {
+            "schema": schema,
+            "sample_shape": self.sample_shape,
+            "steps": list(map(saved, self._steps)),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], custom: Sequence[Preprocessor] = ()) -> "Pipeline":
+        """A name in the file never imports anything: a user's own classes come from `custom`."""
+        schema = state["schema"]
+        pipeline = cls(schema and Schema(**schema | {"columns": _columns(schema["columns"])}))
+        pipeline.sample_shape = state["sample_shape"]
+        spare = list(custom)
+        for saved in state["steps"]:
+            name = saved["preprocessor"]
+            if name.startswith("custom:"):
+                step = next((each for each in spare if type(each).__name__ == name[7:]), None)
+                if step is None:
+                    raise UsageError(
+                        f"it was trained with your own preprocessor {name[7:]}; "
+                        "give its config (--config), or in Python preprocess=[...]"
+                    )
+                spare.remove(step)
+            else:
+                step = object.__new__(catalogue.built_in("preprocess", name))
+            vars(step).update(saved["state"], columns=_columns(saved["state"]["columns"]))
+            pipeline._steps.append(_Step(step, saved["chosen"], saved["width"], saved["widths"]))
+        return pipeline
+
+
+def _columns(saved: list[dict[str, Any]]) -> list[Column]:
+    return [Column(**column) for column in saved]
+
+
+def _numbered(count: int) -> list[Column]:
+    return [Column(str(position)) for position in range(count)]
+
+
+def _with_features(values: Tensor) -> Tensor:
+    return values.unsqueeze(1) if values.ndim == 1 else values
+
+
+def _like(result: Tensor, before: Tensor) -> Tensor:
+    return result.squeeze(1) if before.ndim == 1 and result.shape[1:] == (1,) else result

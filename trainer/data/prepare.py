@@ -1,0 +1,321 @@
+"""Turns what the user gave as `data` into data sets: split, preprocessed and checked."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import data as torch_data
+from torch.utils._pytree import tree_leaves, tree_map
+
+from trainer.data.batches import split_batch
+from trainer.data.pipeline import Pipeline
+from trainer.data.sets import Arrays, Data, Mapped, Samples, Stream
+from trainer.data.source import Source
+from trainer.errors import UsageError, at
+from trainer.names import suggestion
+from trainer.preprocessors import Preprocessor, Shuffle
+from trainer.randomness import generator
+from trainer.scheduling.roster import check_name
+
+MOST_IN_MEMORY = 2**29  # elements of a memory-mapped array that are simply loaded
+_MOST_FITTED = 2**25  # elements of a larger one that preprocessors are fitted on
+_LOADER_OPTIONS = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
+
+
+@dataclass(frozen=True)
+class Wants:
+    """What the network and the loss need of the data."""
+
+    dtype: torch.dtype = torch.float32
+    integers: bool = False  # whether integer inputs are indices, and so stay integers
+    whole: bool = False
+    batch_size: int = 32
+
+    @classmethod
+    def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "Wants":
+        is_double = any(p.dtype is torch.float64 for p in network.parameters())
+        embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in network.modules())
+        return cls(torch.float64 if is_double else torch.float32, embeds, whole, batch_size)
+
+
+@dataclass
+class Prepared:
+    sets: dict[str, Data]
+    pipeline: Pipeline
+
+
+class SeededShare(float):
+    """A share of train that is drawn with a seed of its own, and not the run's."""
+
+    seed: int
+
+
+def prepare(
+    given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, wants: Wants, seed: int
+) -> Prepared:
+    """`steps` are fitted on the training rows, unless they are a saved model's, already fitted."""
+    fitted, steps = (steps, ()) if isinstance(steps, Pipeline) else (None, steps)
+    if not isinstance(given, Mapping) or "train" not in given:
+        names = f" ({suggestion('train', given)})" if isinstance(given, Mapping) and given else ""
+        raise UsageError(f"data needs a set named train, as in data={{'train': (x, y)}}{names}")
+    shares = {name: item for name, item in given.items() if isinstance(item, float | int)}
+    sources: dict[str, Any] = {}
+    for name, item in given.items():
+        check_name(name, "a data set")
+        if name not in shares or name == "train":
+            with at(f"data.{name}"):
+                sources[name] = _source(item, wants.batch_size)
+    train, rows = sources["train"], _split(sources["train"], shares, seed)
+    for step in steps:
+        if isinstance(step, Shuffle):
+            order = rows.get("train", torch.arange(_length(train)))
+            own_seed = seed if step.seed is None else step.seed
+            rows["train"] = order[
+                torch.randperm(len(order), generator=generator(own_seed, "shuffle"))
+            ]
+    pipeline = fitted or Pipeline(getattr(train, "schema", None))
+    sets: dict[str, Data] = {}
+    for name in sorted(given, key=lambda name: name != "train"):
+        with at(f"data.{name}"):
+            source = sources.get(name, train)
+            if isinstance(source, Source):
+                fit = steps if name == "train" and not fitted else None
+                sets[name] = _arrays(source, rows.get(name), pipeline, fit, wants)
+            elif steps:
+                raise UsageError("preprocess needs arrays or a table; transform in your Dataset")
+            else:
+                sets[name] = _subset(source, rows[name]) if name in rows else source
+            sets[name].whole = wants.whole
+    return Prepared(sets, pipeline)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) or hasattr(value, "to_numpy")
+
+
+def _source(item: Any, batch_size: int) -> Source | Data:
+    if isinstance(item, Source | Data):
+        return item
+    if _is_array(item) or (
+        isinstance(item, tuple | dict) and all(map(_is_array, tree_leaves(item)))
+    ):
+        item = tree_map(lambda a: a.to_numpy() if hasattr(a, "to_numpy") else a, item)
+        if len(sizes := {a.shape[:1] for a in tree_leaves(item)}) != 1 or () in sizes:
+            shapes = " and ".join(str(tuple(a.shape)) for a in tree_leaves(item))
+            raise UsageError(f"its arrays have shapes {shapes}, but need the same number of rows")
+        return Source(item, None)
+    if isinstance(item, torch_data.DataLoader):
+        return _loader(item)
+    if isinstance(item, torch_data.IterableDataset):
+        return Stream(torch_data.DataLoader(item, batch_size=batch_size))
+    if (
+        isinstance(item, Sized)
+        and hasattr(item, "__getitem__")
+        and not isinstance(item, list | tuple | str)
+    ):
+        return Samples(item)
+    if isinstance(item, Iterable) and not isinstance(item, str | tuple):
+        return Stream(item)
+    raise UsageError(
+        f"a {type(item).__name__} is not data; give a tuple (inputs, targets) of tensors or arrays, "
+        "a Dataset, a DataLoader, an iterable of batches, or a share of train such as 0.2"
+    )
+
+
+def _loader(loader: Any) -> Data:
+    """A loader with torch's usual sampling is taken apart, so that its order can be resumed."""
+    sampler = loader.sampler
+    is_usual = type(sampler) is torch_data.SequentialSampler or (
+        type(sampler) is torch_data.RandomSampler
+        and not sampler.replacement
+        and not sampler._num_samples
+    )
+    if not is_usual or loader.batch_size is None:
+        return Stream(loader)
+    options = {
+        name: getattr(loader, name) for name in (*_LOADER_OPTIONS, "multiprocessing_context")
+    }
+    data = Samples(loader.dataset, loader.collate_fn, **options)
+    data.batch_size, data.drop_last = loader.batch_size, loader.drop_last
+    data.shuffle = isinstance(sampler, torch_data.RandomSampler)
+    return data
+
+
+def _subset(data: Data, rows: Tensor) -> Data:
+    assert isinstance(data, Samples)
+    part = Samples(torch_data.Subset(data.dataset, rows.tolist()), data.collate, **data.loader)
+    for name in ("labels", "batch_size", "shuffle", "drop_last"):
+        setattr(part, name, getattr(data, name))
+    return part
+
+
+def _length(source: Source | Data) -> int:
+    size = len(tree_leaves(source.inputs)[0]) if isinstance(source, Source) else source.size
+    if size is None:
+        raise UsageError("a stream cannot be split or shuffled; give each set its own data")
+    return size
+
+
+def _pair(source: Source, whole: bool) -> tuple[Any, Any]:
+    """Arrays from Python arrive unsplit, in `inputs`."""
+    return (
+        split_batch(source.inputs, whole)
+        if source.targets is None
+        else (source.inputs, source.targets)
+    )
+
+
+def _split(train: Source | Data, shares: Mapping[str, float], seed: int) -> dict[str, Tensor]:
+    """The rows of each set. Each class is spread over the sets in proportion, to within a row."""
+    if not shares:
+        return {}
+    size = _length(train)
+    counts = {name: round(share * size) if 0 < share < 1 else 0 for name, share in shares.items()}
+    if min(counts.values()) < 1 or sum(counts.values()) >= size:
+        given = ", ".join(f"data.{name}: split = {share}" for name, share in shares.items())
+        raise UsageError(
+            f"{given} must leave each set some of the {size} rows; use a share such as 0.2"
+        )
+    own_seeds = [share.seed for share in shares.values() if isinstance(share, SeededShare)]
+    random = generator(own_seeds[0] if own_seeds else seed, "split")
+    order = torch.randperm(size, generator=random)
+    if isinstance(train, Source) and (classes := _classes(_pair(train, True)[1])) is not None:
+        order = order[classes[order].argsort(stable=True)]
+    rows = {}
+    for name, count in counts.items():  # evenly spaced picks from rows that are grouped by class
+        start = float(torch.rand((), generator=random))
+        picks = ((torch.arange(count, dtype=torch.float64) + start) * (len(order) / count)).long()
+        rest = torch.ones(len(order), dtype=torch.bool).index_fill_(0, picks, False)
+        rows[name], order = order[picks].sort().values, order[rest]
+    return rows | {"train": order.sort().values}
+
+
+def _classes(targets: Any) -> Tensor | None:
+    if not _is_array(targets) or targets.ndim > 2 or math.prod(targets.shape) > MOST_IN_MEMORY:
+        return None
+    values = _tensor(targets).cpu().reshape(len(targets), -1).double()
+    if not bool((values == values.round()).all()):
+        return None
+    return values[:, 0] if values.shape[1] == 1 else values.argmax(1)
+
+
+def _tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach()
+    if values.dtype.kind not in "biuf":
+        raise UsageError(
+            f"an array holds {values.dtype}, not numbers; turn labels into class numbers"
+        )
+    is_odd = values.dtype.kind == "u" and values.dtype.itemsize > 1  # torch has few ops for these
+    return torch.from_numpy(
+        np.require(values, np.int64 if is_odd else values.dtype.newbyteorder("="), "CW")
+    )
+
+
+def converted(values: Any, wants: Wants, is_input: bool) -> Tensor:
+    """A tensor of the type that the network takes. The user's own integer tensors stay as they are."""
+    tensor = _tensor(values)
+    if tensor.dtype is torch.float64 or (
+        tensor.is_floating_point() and not isinstance(values, Tensor)
+    ):
+        return tensor.to(wants.dtype)
+    if is_input and not isinstance(values, Tensor):
+        return tensor.long() if wants.integers else tensor.to(wants.dtype)
+    return tensor
+
+
+def _arrays(
+    source: Source,
+    rows: Tensor | None,
+    pipeline: Pipeline,
+    fit: Sequence[Preprocessor] | None,
+    wants: Wants,
+) -> Data:
+    is_pair = source.targets is not None or (
+        isinstance(source.inputs, tuple) and len(source.inputs) == 2
+    )
+    inputs, targets = _pair(source, wants.whole and not is_pair)
+    if _length(source) == 0:
+        raise UsageError("it has no rows")
+
+    def pick(values: Any, which: Tensor | None, is_input: bool) -> Any:
+        def one(array: Any) -> Any:
+            part = array if which is None or array is None else array[which.numpy()]
+            return (
+                None
+                if part is None
+                else converted(part, wants, is_input and (is_pair or not wants.whole))
+            )
+
+        return tree_map(one, values)
+
+    def finish(
+        x: Any, which: Tensor | None, fitting: Sequence[Preprocessor] | None = None
+    ) -> tuple[Any, Any]:
+        x, y = pick(x, None, True), pick(targets, which, False)
+        if isinstance(x, Tensor):
+            x, y = (
+                pipeline.fit(fitting, x, y)
+                if fitting is not None
+                else (pipeline.inputs(x, source.schema), pipeline.targets(y))
+            )
+        elif fitting:
+            raise UsageError("preprocess needs the inputs as one array")
+        return x, y
+
+    data: Data
+    if isinstance(inputs, np.memmap) and inputs.size > MOST_IN_MEMORY:
+        rows = torch.arange(len(inputs)) if rows is None else rows
+        if fit is not None:
+            count = max(2, _MOST_FITTED // inputs[0].size)
+            sample = rows[torch.randperm(len(rows), generator=generator(0))[:count]].sort().values
+            finish(inputs[sample.numpy()], sample, fit)
+        data = Mapped(inputs, rows, finish)
+    else:
+        x, y = finish(
+            inputs if rows is None else tree_map(lambda a: a[rows.numpy()], inputs), rows, fit
+        )
+        check_finite(x, source, rows, "input", inputs)
+        check_finite(y, source, rows, "target", targets)
+        data = Arrays((x, y) if wants.whole and is_pair else x, y)
+    data.labels = source.schema.labels if source.schema else None
+    return data
+
+
+def check_finite(values: Any, source: Source, rows: Tensor | None, what: str, raw: Any) -> None:
+    """Names the first cell that is still missing after preprocessing."""
+    # Outside a table, the user's loss may give NaN targets a meaning.
+    if (
+        not isinstance(values, Tensor)
+        or not values.is_floating_point()
+        or (what == "target" and not source.schema)
+    ):
+        return
+    if (
+        math.isfinite(values.sum())
+        or not (bad := ~values.isfinite().reshape(len(values), -1).all(1)).any()
+    ):
+        return
+    row = int(bad.nonzero()[0])
+    row = row if rows is None else int(rows[row])
+    cells = _tensor(raw[row : row + 1]).flatten()
+    faults = (~cells.isfinite()).nonzero().flatten().tolist()
+    if not faults:
+        raise UsageError(f"{source.place(row)}: preprocessing gave an {what} that is not finite")
+    schema = source.schema
+    names = (
+        ([column.name for column in schema.columns] if what == "input" else schema.targets)
+        if schema
+        else None
+    )
+    where = f"{source.place(row)}, " + (
+        f"column {names[faults[0]]}" if names else f"element {faults[0]}"
+    )
+    if cells[faults[0]].isinf():
+        raise UsageError(f"{where}: the value is infinite, or too large for float32; mend it")
+    remedy = 'train with [[preprocess]] type = "impute"' if what == "input" else "remove the row"
+    raise UsageError(f"{where}: the value is missing; fill it in, or {remedy}")

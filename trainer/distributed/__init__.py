@@ -1,0 +1,1 @@
+"""Several workers on torch.distributed."""

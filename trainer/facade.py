@@ -1,0 +1,281 @@
+"""`Trainer`: puts a run together, and gives it its default hooks."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from trainer.arguments import Natural, conformed
+from trainer.construction import construct, resolve
+from trainer.data.feed import Feed, RowFeed, StreamFeed
+from trainer.data.prepare import Prepared, Wants, prepare
+from trainer.data.sets import Data, Indexed
+from trainer.distributed.workers import Workers
+from trainer.errors import UsageError, at
+from trainer.hooks import Checkpoint, Progress, TorchSchedule, Validation
+from trainer.hooks.control import Control
+from trainer.hooks.files import MetricsFile, RunFiles, summary_of
+from trainer.hooks.rounds import MergeWorkers
+from trainer.hooks.signals import Signals, raise_if_signalled
+from trainer.loop.parts import Parts
+from trainer.loop.rates import Rates
+from trainer.loop.schedules import FunctionSchedule, Schedule
+from trainer.loop.session import Session
+from trainer.loop.state import RunState
+from trainer.names import suggestion
+from trainer.networks.graph import Graph
+from trainer.networks.objective import BatchLoss, Link, Objective
+from trainer.options import DistributedOptions, RunOptions, device_of
+from trainer.preprocessors import Preprocessor
+from trainer.registry.patterns import as_patterns
+from trainer.registry.tree import Registry
+from trainer.registry.views import set_frozen, unwrapped
+from trainer.scheduling.hook import Hook
+
+
+class Trainer:
+    """Trains plain PyTorch objects.
+
+    `data` maps names to `(inputs, targets)`, a `Dataset`, a `DataLoader`, an iterable of batches,
+    or a share of `train` such as 0.2. `options` are the keys of a config's `[run]` table.
+    Without `out`, nothing is written to disk.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        optimizer: Optimizer,
+        loss: Callable[[Any, Any], Tensor] | BatchLoss,
+        data: Mapping[str, Any],
+        *,
+        out: Path | str | None = None,
+        preprocess: Sequence[Preprocessor] = (),
+        schedule: Mapping[str, Any]
+        | Schedule
+        | LRScheduler
+        | Callable[[int, int], float]
+        | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        link: Link | None = None,
+        distributed: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(network, nn.Module) or not isinstance(optimizer, Optimizer):
+            given = f"{type(network).__name__} and {type(optimizer).__name__}"
+            raise UsageError(
+                f"a Trainer starts with an nn.Module and a torch optimizer, not {given}"
+            )
+        self._options: RunOptions = construct(RunOptions, options, None)
+        with at("distributed"):
+            sharing: DistributedOptions = construct(
+                DistributedOptions, dict(distributed or {}), None
+            )
+        self._options.compile |= "_orig_mod" in network._modules
+        network, self._out = unwrapped(network), None if out is None else Path(out)
+        wants = Wants.of(network, isinstance(loss, BatchLoss), self._options.batch_size)
+        prepared = (
+            data
+            if isinstance(data, Prepared)
+            else prepare(data, preprocess, wants, self._options.seed)
+        )
+        parts = _parts(network, optimizer, Objective(loss, link), prepared, self._options, sharing)
+        with at("schedule"):
+            factors, scheduler = _schedule(schedule, optimizer)
+        self._session = Session(
+            parts, prepared, self._options.engine, factors, self._options.threads
+        )
+        self.registry: Registry = self._session.registry
+        self.registry["optimizer.clip_norm"], self.registry["optimizer.clip_value"] = (
+            clip_norm,
+            clip_value,
+        )
+        with at("frozen"):
+            _freeze(self.registry, as_patterns(self._options.frozen))
+        self._files = RunFiles()
+        self._add_defaults(scheduler, sharing)
+
+    def _add_defaults(self, scheduler: Hook | None, sharing: DistributedOptions) -> None:
+        defaults: dict[str, Hook | None] = {"signals": Signals(), "schedule": scheduler}
+        if sharing.strategy == "merge":
+            with at("distributed"):
+                rounds = MergeWorkers(sharing.merger, sharing.only, sharing.outer)
+            defaults["merge_workers"] = rounds.scheduled(every=sharing.every or "50 steps")
+        defaults |= {name: Validation(name) for name in self._session.sets if name != "train"}
+        defaults["progress"] = Progress()
+        if self._out is not None:
+            autosave = Checkpoint(keep=3).scheduled(
+                every=("3 min", "write", "stop"), reads=("run.edited",)
+            )
+            defaults |= {
+                "control": Control(),
+                "autosave": autosave,
+                "metrics": MetricsFile(),
+                "files": self._files,
+            }
+        for name, hook in defaults.items():
+            if hook is not None:
+                self._session.roster.add(hook, name, default=True)
+
+    @classmethod
+    def from_config(
+        cls,
+        path: Path | str,
+        overrides: Mapping[str, Any] | Sequence[str] = (),
+        *,
+        out: Path | str | None = None,
+    ) -> "Trainer":
+        """`overrides` are values by their dotted keys, or texts as `--set` takes them."""
+        from trainer.config.build import build
+        from trainer.config.document import Config
+
+        return build(cls, Config(Path(path), overrides), out)
+
+    def add_hook(
+        self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any
+    ) -> Hook:
+        """`options` override the hook's own scheduling. A default hook's name replaces that hook."""
+        return self._session.roster.add(hook, name, **options)
+
+    def add_scorer(
+        self,
+        scorer: Any,
+        on: str | Sequence[str] = "validation",
+        name: str | None = None,
+        every: Any = None,
+    ) -> None:
+        """Attaches a `Scorer` or a torchmetrics metric to one validation run or several."""
+        runs = self._validations()
+        for position, each in enumerate([on] if isinstance(on, str) else on):
+            if each == "train" and each not in runs:
+                runs[each] = validation = Validation("train")
+                self.add_hook(validation, "train")
+            if each not in runs:
+                hint = suggestion(each, runs) if runs else "add a data set of that name"
+                raise UsageError(f"on = {each!r} is no validation run; {hint}")
+            runs[each].add(copy.deepcopy(scorer) if position else scorer, name, every)
+
+    def _validations(self) -> dict[str, Validation]:
+        return {
+            name: hook
+            for name, hook in self.registry["hooks"].items()
+            if isinstance(hook, Validation)
+        }
+
+    def fit(
+        self, epochs: int | None = None, steps: int | None = None, resume: bool = False
+    ) -> dict[str, Any]:
+        """Trains until `epochs` or `steps` are finished in total, and returns the summary."""
+        if epochs is None and steps is None:
+            epochs, steps = self._options.epochs, self._options.steps
+        if epochs is None and steps is None:
+            raise UsageError("the run needs a length; give epochs or steps")
+        limits = [
+            math.inf if value is None else conformed(name, value, Natural)
+            for name, value in (("steps", steps), ("epochs", epochs))
+        ]
+        self._session.fit(limits[0], limits[1], resume, self._out)
+        raise_if_signalled(self.registry)
+        return summary_of(self.registry)
+
+    def validate(self) -> dict[str, Any]:
+        """Runs every scorer on the weights as they are, and returns the scores by registry key."""
+        with self._session.threaded():
+            for hook in self._validations().values():
+                if hook.enabled and hook.network in self.registry:
+                    with at(f"validation run {hook.name}"):
+                        hook.score(self.registry)
+        return self.registry.select("scores.**")
+
+
+def _parts(
+    network: nn.Module, optimizer: Optimizer, objective: Objective, prepared: Prepared,
+    options: RunOptions, sharing: DistributedOptions,
+) -> Parts:  # fmt: skip
+    own = set(network.parameters())
+    if not any(
+        parameter in own for group in optimizer.param_groups for parameter in group["params"]
+    ):
+        raise UsageError(
+            "the optimizer has none of this network's parameters; make it from network.parameters()"
+        )
+    device = device_of(options.device, network)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    for thing in (network, objective.loss, *prepared.sets.values()):
+        if isinstance(thing, nn.Module | Data):
+            thing.to(device)
+    if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
+        for module in network.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    workers = Workers.joined(sharing.timeout)
+    feed = _feed(prepared.sets["train"], options, workers)
+    together = workers.count > 1 and sharing.strategy == "ddp"
+    return Parts(
+        network, objective, Rates(optimizer), feed, RunState(), workers, options.seed, device,
+        options.precision, options.compile, together, sharing.find_unused_parameters,
+    )  # fmt: skip
+
+
+def _feed(data: Any, options: RunOptions, workers: Workers) -> Feed:
+    common = (
+        data,
+        data.batch_size or options.batch_size,
+        options.accumulate,
+        options.seed,
+        workers,
+    )
+    if not isinstance(data, Indexed):
+        return StreamFeed(*common)
+    shuffle = next(choice for choice in (options.shuffle, data.shuffle, True) if choice is not None)
+    return RowFeed(
+        *common, shuffle, bool(data.drop_last if options.drop_last is None else options.drop_last)
+    )
+
+
+def _schedule(given: Any, optimizer: Optimizer) -> tuple[Schedule | None, Hook | None]:
+    """Ours is a function of the step. One of torch's has state, and so is a hook."""
+    if isinstance(given, Mapping):
+        given = schedule_from(dict(given), optimizer, None)
+    if isinstance(given, LRScheduler):
+        given = TorchSchedule(given)
+    if given is None or isinstance(given, Hook):
+        return None, given
+    if not isinstance(given, Schedule) and not callable(given):
+        raise UsageError(
+            f'{given!r} should be a table such as {{"type": "cosine"}}, a function or a torch scheduler'
+        )
+    return given if isinstance(given, Schedule) else FunctionSchedule(given), None
+
+
+def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | None) -> Any:
+    maker = resolve("schedule", spec, folder)
+    arguments = {key: value for key, value in spec.items() if key != "type"}
+    if not isinstance(maker, type):
+        return lambda step, total: maker(step, total, **arguments)
+    if not issubclass(maker, LRScheduler):
+        return construct(maker, arguments, folder)
+    every, key = arguments.pop("every", None), arguments.pop("key", None)
+    hook = TorchSchedule(construct(maker, arguments, folder, optimizer), key)
+    return hook.scheduled(every=every) if every else hook
+
+
+def _freeze(registry: Registry, patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        found = [
+            value
+            for value in registry.select(pattern).values()
+            if isinstance(value, nn.Module | nn.Parameter)
+        ]
+        if not found:
+            raise registry.no_match(pattern)
+        for each in found:
+            for parameter in each.parameters() if isinstance(each, nn.Module) else [each]:
+                set_frozen(parameter, True)

@@ -1,0 +1,1 @@
+"""Compares implemented derivatives with finite differences, and names the layer at fault."""

@@ -1,0 +1,1 @@
+"""Layers, the graph that wires them, initialisers and losses."""

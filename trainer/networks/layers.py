@@ -1,0 +1,276 @@
+"""The layer types: torch's modules, made from the shape of one sample of their input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainer import ops
+from trainer.arguments import Count, Natural, Positive, Share
+from trainer.errors import UsageError
+
+Shape = tuple[int, ...]
+Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "tanh", "gelu"]
+Window = Count | tuple[Count, ...]
+Padding = Natural | tuple[Natural, ...]
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x, "relu": torch.relu, "leaky_relu": functional.leaky_relu,
+    "sigmoid": torch.sigmoid, "tanh": torch.tanh, "gelu": functional.gelu,
+}  # fmt: skip
+_FUSED = ("none", "relu", "sigmoid", "tanh")
+# Where `make bench-ops` shows the kernels ahead of torch: multiply-adds, and rows.
+_KERNEL_WORK, _KERNEL_ROWS = 4_000_000, 32
+
+
+class Dense(nn.Linear):
+    """An `nn.Linear` and its activation, on the C++ kernels where they are faster."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        activation: Activation = "none",
+        bias: bool = True,
+    ) -> None:
+        if activation not in _FUNCTIONS:
+            raise UsageError(
+                f"activation = {activation!r} should be one of {', '.join(_FUNCTIONS)}"
+            )
+        super().__init__(in_features, out_features, bias)
+        self.activation = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and type(input) is Tensor and input.is_cpu:
+            size = input.numel()
+            if size * self.out_features >= _KERNEL_WORK and size >= _KERNEL_ROWS * self.in_features:
+                if self.activation in _FUSED:
+                    return ops.dense(input, self.weight, self.bias, self.activation)
+                return _FUNCTIONS[self.activation](ops.dense(input, self.weight, self.bias))
+        return _FUNCTIONS[self.activation](functional.linear(input, self.weight, self.bias))
+
+
+class _Activated(nn.Module):
+    """Follows a torch layer with its `activation`."""
+
+    activation: str
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _FUNCTIONS[self.activation](super().forward(input))
+
+    def then(self, activation: str) -> nn.Module:
+        self.activation = activation
+        return self
+
+
+class Conv1d(_Activated, nn.Conv1d): ...
+
+
+class Conv2d(_Activated, nn.Conv2d): ...
+
+
+class BatchNorm1d(_Activated, nn.BatchNorm1d): ...
+
+
+class BatchNorm2d(_Activated, nn.BatchNorm2d): ...
+
+
+class Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.long())  # a table's whole numbers arrive as floats
+
+
+class Elementwise(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, input, self.weight)
+
+
+class _Recurrent(nn.Module):
+    """Gives one tensor: every time step's output, or the last state of each direction."""
+
+    output: str
+    hidden_size: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        steps: Tensor = super().forward(input)[0]
+        if self.output == "all":
+            return steps
+        return torch.cat([steps[:, -1, : self.hidden_size], steps[:, 0, self.hidden_size :]], -1)
+
+
+class RNN(_Recurrent, nn.RNN): ...  # type: ignore[misc]
+
+
+class GRU(_Recurrent, nn.GRU): ...  # type: ignore[misc]
+
+
+class LSTM(_Recurrent, nn.LSTM): ...  # type: ignore[misc]
+
+
+class Attention(nn.MultiheadAttention):
+    causal: bool
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        steps = input.shape[1]
+        mask = input.new_ones(steps, steps, dtype=torch.bool).triu(1) if self.causal else None
+        return super().forward(input, input, input, need_weights=False, attn_mask=mask)[0]
+
+
+class Reshape(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.flatten(1).unflatten(1, self.shape)  # type: ignore[no-any-return]
+
+
+class GlobalAvgPool(nn.Module):
+    def __init__(self, axes: Shape) -> None:
+        super().__init__()
+        self.axes = axes
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.mean(self.axes)
+
+
+def _need(input_shape: Shape, *forms: str) -> None:
+    if len(input_shape) not in [form.count(",") + 1 for form in forms]:
+        wanted = " or ".join(f"({form})" for form in forms)
+        raise UsageError(f"it needs samples of {wanted}; put a reshape layer before it")
+
+
+def dense(
+    input_shape: Shape, size: Count, activation: Activation = "none", bias: bool = True
+) -> nn.Module:
+    if not input_shape:
+        _need(input_shape, "features")
+    return Dense(input_shape[-1], size, activation, bias)
+
+
+def dropout(p: Share = 0.5) -> nn.Module:
+    return nn.Dropout(p)
+
+
+def flatten() -> nn.Module:
+    return nn.Flatten()
+
+
+def reshape(shape: Sequence[int]) -> nn.Module:
+    return Reshape(tuple(shape))
+
+
+def _convolution(kind: Any, form: str) -> Callable[..., nn.Module]:
+    def make(
+        input_shape: Shape, channels: Count, kernel: Window = 3, stride: Window = 1,
+        padding: Padding | Literal["same", "valid"] = 0, dilation: Window = 1, groups: Count = 1,
+        bias: bool = True, activation: Activation = "none",
+    ) -> nn.Module:  # fmt: skip
+        _need(input_shape, form)
+        made: _Activated = kind(
+            input_shape[0], channels, kernel, stride, padding, dilation, groups, bias
+        )
+        return made.then(activation)
+
+    return make
+
+
+def _pool(one: Any, two: Any) -> Callable[..., nn.Module]:
+    def make(
+        input_shape: Shape, kernel: Window = 2, stride: Window | None = None, padding: Padding = 0
+    ) -> nn.Module:
+        _need(input_shape, "channels, length", "channels, height, width")
+        return (one if len(input_shape) == 2 else two)(kernel, stride, padding)  # type: ignore[no-any-return]
+
+    return make
+
+
+def _recurrent(kind: Any) -> Callable[..., nn.Module]:
+    def make(
+        input_shape: Shape, size: Count, layers: Count = 1, bidirectional: bool = False,
+        output: Literal["all", "last"] = "all",
+    ) -> nn.Module:  # fmt: skip
+        _need(input_shape, "time, features")
+        made: _Recurrent = kind(
+            input_shape[1], size, layers, batch_first=True, bidirectional=bidirectional
+        )
+        made.output = output
+        return made
+
+    return make
+
+
+conv1d = _convolution(Conv1d, "channels, length")
+conv2d = _convolution(Conv2d, "channels, height, width")
+max_pool, avg_pool = _pool(nn.MaxPool1d, nn.MaxPool2d), _pool(nn.AvgPool1d, nn.AvgPool2d)
+rnn, gru, lstm = _recurrent(RNN), _recurrent(GRU), _recurrent(LSTM)
+
+
+def global_avg_pool(input_shape: Shape, over: Literal["space", "time"] = "space") -> nn.Module:
+    _need(input_shape, "channels, length", "channels, height, width")
+    return GlobalAvgPool((1,) if over == "time" else tuple(range(2, len(input_shape) + 1)))
+
+
+def batch_norm(
+    input_shape: Shape, momentum: Share = 0.1, eps: Positive = 1e-5, activation: Activation = "none"
+) -> nn.Module:
+    _need(input_shape, "features", "channels, length", "channels, height, width")
+    kind = BatchNorm2d if len(input_shape) == 3 else BatchNorm1d
+    return kind(input_shape[0], eps, momentum).then(activation)
+
+
+def layer_norm(input_shape: Shape, eps: Positive = 1e-5) -> nn.Module:
+    return nn.LayerNorm(list(input_shape[-1:]), eps)
+
+
+def embedding(count: Count, size: Count) -> nn.Module:
+    return Embedding(count, size)
+
+
+def elementwise(input_shape: Shape) -> nn.Module:
+    return Elementwise(input_shape)
+
+
+def attention(
+    input_shape: Shape, heads: Count = 1, dropout: Share = 0.0, causal: bool = False
+) -> nn.Module:
+    _need(input_shape, "time, features")
+    if input_shape[1] % heads:
+        raise UsageError(f"heads = {heads} does not divide the {input_shape[1]} features")
+    made = Attention(input_shape[1], heads, dropout, batch_first=True)
+    made.causal = causal
+    return made
+
+
+def leaky_relu(negative_slope: float = 0.01) -> nn.Module:
+    return nn.LeakyReLU(negative_slope)
+
+
+def identity() -> nn.Module:
+    return nn.Identity()
+
+
+def spec_of(module: nn.Module) -> dict[str, Any] | None:
+    """The built-in layer that does what `module` does, for the kinds that dense networks have."""
+    kind = type(module)
+    if isinstance(module, nn.Linear) and kind in (nn.Linear, Dense):
+        settings = {
+            "activation": getattr(module, "activation", "none"),
+            "bias": module.bias is not None,
+        }
+        return {"type": "dense", "size": module.out_features, **settings}
+    plain: dict[type, tuple[str, *tuple[str, ...]]] = {
+        nn.ReLU: ("relu",), nn.Sigmoid: ("sigmoid",), nn.Tanh: ("tanh",), nn.Identity: ("identity",),
+        nn.GELU: ("gelu", "approximate"), nn.LeakyReLU: ("leaky_relu", "negative_slope"),
+        nn.Dropout: ("dropout", "p"),
+    }  # fmt: skip
+    if kind in plain:
+        return {"type": plain[kind][0], **{key: getattr(module, key) for key in plain[kind][1:]}}
+    is_flatten = kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1)
+    return {"type": "flatten"} if is_flatten else None

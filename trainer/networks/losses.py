@@ -1,0 +1,120 @@
+"""The three built-in losses, and the shapes that targets must have for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer import ops
+from trainer.arguments import NonNegative, Share, checked
+from trainer.errors import UsageError
+
+_POINTWISE = (
+    nn.MSELoss,
+    nn.BCEWithLogitsLoss,
+    nn.BCELoss,
+    nn.L1Loss,
+    nn.SmoothL1Loss,
+    nn.HuberLoss,
+)
+_KERNEL_FROM = 2048  # logits; below this, torch's loss has less overhead
+
+
+class CrossEntropy(nn.CrossEntropyLoss):
+    """On logits whose last axis is the classes, so time steps are flattened."""
+
+    class_axis = -1
+
+    @checked
+    def __init__(
+        self,
+        weight: Sequence[NonNegative] | None = None,
+        label_smoothing: Share = 0.0,
+        ignore_index: int = -100,
+    ) -> None:
+        weights = None if weight is None else torch.tensor(weight)
+        super().__init__(weights, ignore_index=ignore_index, label_smoothing=label_smoothing)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if input.ndim > 2:
+            input, target = input.flatten(0, -2), target.flatten(0, input.ndim - 2)
+        is_plain = self.weight is None and not self.label_smoothing and self.ignore_index == -100
+        if (
+            is_plain
+            and target.ndim == 1
+            and input.numel() >= _KERNEL_FROM
+            and self.reduction == "mean"
+        ):
+            return ops.softmax_cross_entropy(input, target)
+        return super().forward(input, target)
+
+
+class BinaryCrossEntropy(nn.BCEWithLogitsLoss):
+    """On logits. `pos_weight` weighs the positive class of each output."""
+
+    @checked
+    def __init__(
+        self,
+        pos_weight: NonNegative | Sequence[NonNegative] | None = None,
+        label_smoothing: Share = 0.0,
+    ) -> None:
+        super().__init__(pos_weight=None if pos_weight is None else torch.tensor(pos_weight))
+        self.label_smoothing = label_smoothing
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if self.label_smoothing:
+            target = target * (1 - self.label_smoothing) + self.label_smoothing / 2
+        return super().forward(input, target)
+
+
+class SquaredError(nn.MSELoss):
+    """The mean over samples and outputs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+def class_axis(loss: Any) -> int:
+    default = 1 if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else -1
+    return getattr(loss, "class_axis", default)
+
+
+def conformed_targets(loss: Any, outputs: Any, targets: Any) -> Any:
+    """Targets in the type and shape that a known loss takes. It never broadcasts them."""
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        return targets
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        if targets.dtype is torch.int64 and targets.ndim == outputs.ndim - 1 == 1:
+            return targets
+        rows = list(outputs.shape)
+        classes = rows.pop(class_axis(loss)) if outputs.ndim > 1 else 1
+        if classes == 1:
+            raise UsageError(
+                "cross-entropy needs an output for each class; for one output, use binary_cross_entropy"
+            )
+        if targets.shape != outputs.shape and _sizes(targets.shape) == _sizes(rows):
+            if (
+                targets.is_floating_point()
+                and targets.is_cpu
+                and not bool((targets == targets.round()).all())
+            ):
+                raise UsageError(
+                    "the targets are not whole class numbers; to predict numbers, use squared_error"
+                )
+            return targets.reshape(rows).long()
+    elif not isinstance(loss, _POINTWISE):
+        return targets
+    if targets.shape != outputs.shape:
+        if _sizes(targets.shape) != _sizes(outputs.shape):
+            raise UsageError(
+                f"the network gives outputs of shape {tuple(outputs.shape[1:])} for a sample, but the "
+                f"targets have shape {tuple(targets.shape[1:])}; change the last layer's size, or the loss"
+            )
+        targets = targets.reshape(outputs.shape)
+    wanted = torch.float64 if outputs.dtype is torch.float64 else torch.float32
+    return targets if targets.dtype in (outputs.dtype, wanted) else targets.to(wanted)
+
+
+def _sizes(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,0 +1,1 @@
+"""One tree of names for everything in a run, and the patterns that address it."""

@@ -1,0 +1,52 @@
+"""Registry values as JSON holds them, and as people read them. Needs no torch."""
+
+import math
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from trainer.registry.nodes import is_plain
+
+
+def plain_values(values: Mapping[str, Any], most: int = 1) -> dict[str, Any]:
+    """Those that are plain, or arrays of at most `most` elements. NaN and infinity become None."""
+    found = {}
+    for path, value in values.items():
+        if hasattr(value, "tolist") and hasattr(value, "shape") and math.prod(value.shape) <= most:
+            value = value.tolist()
+        value = str(value) if isinstance(value, PurePath) else value
+        if is_plain(value):
+            found[path] = _finite(value)
+    return found
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def described(value: Any) -> Any:
+    """Any value for JSON: an array as its shape and statistics, and an object as its type."""
+    if plain := plain_values({"": value}):
+        return plain[""]
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        return f"<{type(value).__name__}>"
+    found = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+    if not math.prod(value.shape):
+        return found
+    numbers = value.detach().float().cpu().numpy() if hasattr(value, "detach") else value
+    statistics = {name: getattr(numbers, name)() for name in ("mean", "std", "min", "max")}
+    return found | {name: _finite(float(number)) for name, number in statistics.items()}
+
+
+def shown(value: Any) -> str:
+    """A short text for a log line or a table."""
+    value = value if isinstance(value, dict | float) else described(value)
+    if isinstance(value, dict) and "shape" in value:
+        numbers = "".join(
+            f"  {k} {shown(v)}" for k, v in value.items() if k not in ("shape", "dtype")
+        )
+        return f"{value['dtype']} {value['shape']}{numbers}"
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= 200 else text[:199] + "…"

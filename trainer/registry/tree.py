@@ -1,0 +1,291 @@
+"""The registry: look-ups, writes and pattern searches on a live tree."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from trainer.errors import UnknownKeyError, UsageError
+from trainer.names import listed, respelt, suggestion
+from trainer.registry.nodes import Branch, Entry, Item, Link, Node, Table
+from trainer.registry.patterns import Pattern, States, parse
+
+if TYPE_CHECKING:
+    import torch
+
+MAX_DEPTH = 100
+_BRANCHING = (Node, dict)
+
+
+class Registry:
+    """A tree of live values, addressed by dotted paths and by patterns.
+
+    >>> registry = Registry({"a": {"b": 1, "c": 2}})
+    >>> registry["a.b"] += 4
+    >>> registry.select("a.*")
+    {'a.b': 5, 'a.c': 2}
+
+    With `open_under`, new keys can be made only below those top-level names.
+    """
+
+    def __init__(
+        self, tree: dict[str, Any] | None = None, *, open_under: Collection[str] | None = None
+    ) -> None:
+        self._root = Table({} if tree is None else tree)
+        self._open_under = open_under
+        # path: (the links to its node, the node, its table and key if it is a plain value, path)
+        self._routes: dict[str, tuple[tuple[Link, ...], Any, Any, str, str]] = {}
+        self._listeners: list[Callable[[str], None]] = []
+        for key in [key for key in self._root.names() if "." in key]:
+            self[key] = self._root.items.pop(key)
+
+    @classmethod
+    def of(cls, *objects: "torch.nn.Module | torch.optim.Optimizer") -> "Registry":
+        """A live view of a module under `layers`, an optimizer under `optimizer`, or both."""
+        from trainer.registry.views import tree_of
+
+        return cls(tree_of(*objects), open_under=("shared", "scores"))
+
+    def __getitem__(self, path: str) -> Any:
+        try:
+            links, node, table, key, _ = self._routes[path]
+            for holder, name, child in links:
+                if holder[name] is not child:
+                    break
+            else:
+                if table is None:
+                    return node.read() if type(node) is Entry else node.get()
+                value = table[key]
+                if not isinstance(value, _BRANCHING):
+                    return value
+        except KeyError:
+            pass
+        return self._find(path)[0].get()
+
+    def __setitem__(self, path: str, value: Any) -> None:
+        try:
+            node, path = self._cached(path) or self._find(path)
+        except UnknownKeyError as missing:
+            self._create(path, value, missing)
+        else:
+            self._write(path, node, value)
+        self._announce(path)
+
+    def __delitem__(self, path: str) -> None:
+        path = self._find(path)[1]
+        del self._parent_table(path)[path.rpartition(".")[2]]
+        self._announce(path)
+
+    def __contains__(self, path: str) -> bool:
+        return self.get(path, _ABSENT) is not _ABSENT
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.select("**"))
+
+    def __repr__(self) -> str:
+        return f"<Registry of {listed(self._root.names(), 16)}>"
+
+    def get(self, path: str, default: Any = None) -> Any:
+        try:
+            return self[path]
+        except UnknownKeyError:
+            return default
+
+    def select(self, pattern: str) -> dict[str, Any]:
+        """Every match by its path, depth first, in insertion order."""
+        found = {}
+        for path, node in self._nodes(pattern):
+            try:
+                found[path] = node.get()
+            except UnknownKeyError:  # an entry that has no value yet
+                continue
+        return found
+
+    def assign(self, pattern: str, value: Any) -> list[str]:
+        """Sets every match and returns the paths. A refusal leaves all of them as they were."""
+        from trainer.registry.undo import undoing
+
+        found = self._nodes(pattern)
+        if not found:
+            raise self.no_match(pattern)
+        with undoing(self, [path for path, _ in found]):
+            for path, node in found:
+                self._write(path, node, value)
+                self._announce(path)
+        return [path for path, _ in found]
+
+    def declare(self, path: str, value: Any, kind: Any = None, *, read_only: bool = False) -> None:
+        """Adds an entry that takes only values of `kind`, a type annotation, or none at all."""
+        cell = Item({"": None}, "")
+        Entry(cell.read, cell.write, kind).set(path, value)
+        self[path] = Entry(cell.read, None if read_only else cell.write, kind)
+
+    def tags(self, path: str) -> frozenset[str]:
+        return frozenset(self._find(path)[0].tags())
+
+    def subscribe(self, listener: Callable[[str], None]) -> Callable[[], None]:
+        """Calls `listener(path)` after each write or removal, until the result is called."""
+        self._listeners.append(listener)
+        return lambda: self._listeners.remove(listener)
+
+    def no_match(self, pattern: str) -> UnknownKeyError:
+        """The error for a pattern that matches nothing, with the nearest names."""
+        parts = pattern.split(".")
+        for depth in range(len(parts) - 1, -1, -1):
+            head = ".".join(parts[:depth])
+            try:
+                parents = self._nodes(head) if depth else [("", self._root)]
+            except UsageError:  # cut inside braces
+                continue
+            names = [n for _, node in parents if isinstance(node, Branch) for n in node.names()]
+            if parents and (names or depth == 0 or isinstance(parents[0][1], Branch)):
+                break
+        rest = "".join("." + part for part in parts[depth + 1 :])
+        hint = suggestion(parts[depth], names, head and head + ".", rest)
+        deeper = pattern.replace(".*.", ".**.", 1)
+        if deeper != pattern and self._nodes(deeper):
+            hint = f"* does not reach nested entries; did you mean {deeper}?"
+        verb = "is no key" if parse(pattern).is_literal else "is no match for"
+        return UnknownKeyError(f"there {verb} {pattern}; {hint}")
+
+    def _announce(self, path: str) -> None:
+        for listener in self._listeners:
+            listener(path)
+
+    def _cached(self, path: str) -> tuple[Node, str] | None:
+        links, node, table, key, real = self._routes.get(path, ((), None, None, "", ""))
+        for holder, name, child in links:
+            if holder.get(name, _ABSENT) is not child:
+                return None
+        if node is None or (table is not None and isinstance(table.get(key, {}), _BRANCHING)):
+            return None
+        return node, real
+
+    def _find(self, path: str) -> tuple[Node, str]:
+        """The one node at `path`, and its path in our spelling."""
+        if not parse(path).is_literal:
+            matches = self._nodes(path)
+            if len(matches) == 1:
+                return matches[0][1], matches[0][0]
+            if not matches:
+                raise _Missing(self, path)
+            names = listed(name for name, _ in matches)
+            raise UsageError(f"{path} matches {names}; use select() or assign() for several")
+        node: Node = self._root
+        links, real = [], []
+        for name in path.split("."):
+            found = None
+            if isinstance(node, Branch):
+                found = node.child(name) or node.child(name := respelt(name))
+            if found is None:
+                raise _Missing(self, path)
+            node = found[0]
+            links.append(found[1])
+            real.append(name)
+        table, key = (node.table, node.key) if isinstance(node, Item) else (None, "")
+        needed = links if table is None else links[:-1]
+        # Another spelling is not remembered, because the absent name may appear.
+        if ".".join(real) == path and all(needed):
+            if len(self._routes) > 100_000:
+                self._routes.clear()
+            self._routes[path] = (tuple(filter(None, needed)), node, table, key, path)
+        return node, ".".join(real)
+
+    def _nodes(self, text: str) -> list[tuple[str, Node]]:
+        pattern, found = parse(text), list[tuple[str, Node]]()
+        _walk(pattern, pattern.start, self._root, "", found)
+        return found
+
+    def _write(self, path: str, node: Node, value: Any) -> None:
+        if isinstance(node, Entry) and not isinstance(value, Node):
+            node.set(path, value)
+        elif isinstance(node, Table | Entry):
+            self._parent_table(path)[path.rpartition(".")[2]] = value
+        else:
+            raise UsageError(f"{path} cannot be replaced; set the entries under it")
+
+    def _parent_table(self, path: str) -> dict[str, Any]:
+        head = path.rpartition(".")[0]
+        parent = self._find(head)[0] if head else self._root
+        table = parent.table() if isinstance(parent, Branch) else None
+        if table is None or not self._is_open(path):
+            raise UsageError(f"{path} cannot be replaced or removed")
+        return table
+
+    def _is_open(self, path: str) -> bool:
+        top, dot, _ = path.partition(".")
+        return self._open_under is None or (top in self._open_under and bool(dot))
+
+    def _create(self, path: str, value: Any, missing: UnknownKeyError) -> None:
+        if not parse(path).is_literal:
+            raise missing from None
+        if not self._is_open(path):
+            places = " and ".join(f"{name}." for name in self._open_under or ())
+            raise UnknownKeyError(f"{missing} (new keys go under {places})") from None
+        *parents, last = path.split(".")
+        table = self._root.items
+        for depth, name in enumerate(parents):
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                holder = ".".join(parents[: depth + 1])
+                raise UsageError(f"cannot make {path}: {holder} is a value, not a group") from None
+        table[last] = value
+
+
+class _Missing(UnknownKeyError):
+    """Works out its suggestions only when read: most are caught by `get` and `in`."""
+
+    def __init__(self, registry: Registry, path: str) -> None:
+        super().__init__(_Hint(registry, path))
+
+
+class _Hint:
+    def __init__(self, registry: Registry, path: str) -> None:
+        self._registry, self._path = registry, path
+
+    def __str__(self) -> str:
+        return str(self._registry.no_match(self._path))
+
+    __repr__ = __str__
+
+
+_ABSENT = object()
+
+
+def _walk(
+    pattern: Pattern, states: States, branch: Branch, prefix: str, found: list[tuple[str, Node]]
+) -> None:
+    if prefix.count(".") > MAX_DEPTH:
+        raise UsageError(f"{prefix[:60]}… is nested over {MAX_DEPTH} deep; does it contain itself?")
+    wanted = pattern.wanted(states)
+    if wanted is not None and len(wanted) <= 1:
+        names: Any = dict.fromkeys([*wanted, *map(respelt, wanted)])
+    else:
+        names = branch.names()
+    for name in names:
+        child = branch.child(name)
+        if child is None:
+            continue
+        node = child[0]
+        reached = pattern.advance(states, name, node.tags, branch.child)
+        if not reached:
+            continue
+        if pattern.accepts(reached, leaf=not isinstance(node, Branch)):
+            found.append((prefix + name, node))
+        if isinstance(node, Branch):
+            _walk(pattern, reached, node, prefix + name + ".", found)
+
+
+def select_all(registry: Registry, patterns: Collection[str]) -> dict[str, Any]:
+    return {path: value for text in patterns for path, value in registry.select(text).items()}
+
+
+def nodes_of(registry: Registry, pattern: str) -> dict[str, Node]:
+    """For the core, which needs to know more about an entry than its value."""
+    return dict(registry._nodes(pattern))
+
+
+def nested(flat: Mapping[str, Any]) -> Registry:
+    """A registry of values given by their paths."""
+    registry = Registry()
+    for path, value in flat.items():
+        registry[path] = value
+    return registry

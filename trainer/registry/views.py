@@ -1,0 +1,184 @@
+"""Live registry views of modules, and of any object's plain settings."""
+
+import functools
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from loguru import logger
+from torch import Tensor, nn
+
+from trainer.arguments import Share, annotations
+from trainer.errors import UsageError
+from trainer.names import squashed
+from trainer.registry.nodes import Branch, Entry, Link, Node, is_plain
+from trainer.registry.tree import Registry
+
+_ALWAYS: Link = ({"": None}, "", None)
+
+
+def tree_of(*objects: object) -> dict[str, Any]:
+    from trainer.loop.rates import Rates
+
+    tree: dict[str, Any] = {"shared": {}, "scores": {}}
+    for item in objects:
+        if isinstance(item, nn.Module):
+            tree |= {
+                "layers": ModuleView(unwrapped(item)),
+                "network": {"self": Entry.constant(item)},
+            }
+        elif isinstance(item, torch.optim.Optimizer):
+            tree["optimizer"] = Rates(item).entries()
+        else:
+            raise UsageError(f"expected a module or an optimizer, not {type(item).__name__}")
+    return tree
+
+
+def as_registry(network: nn.Module | Registry) -> Registry:
+    return network if isinstance(network, Registry) else Registry.of(network)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The network inside `torch.compile` and data-parallel wrappers, which add to every name."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def tensors_matching(registry: Registry, pattern: str) -> dict[str, Tensor]:
+    """The tensors among a pattern's matches. There must be some."""
+    matches = registry.select(pattern)
+    tensors = {path: value for path, value in matches.items() if isinstance(value, Tensor)}
+    if not matches:
+        raise registry.no_match(pattern)
+    if not tensors:
+        raise UsageError(f"{pattern} matches no tensor; did you mean {pattern}.**?")
+    return tensors
+
+
+def log_coverage(what: str, count: int, registry: Registry, level: str = "DEBUG") -> None:
+    total = sum(isinstance(value, Tensor) for value in registry.select("layers.**").values())
+    logger.log(level, f"{what} covers {count} of the network's {total} tensors")
+
+
+def kind_like(value: object) -> Any:
+    """The type of a setting that has no annotation."""
+    if isinstance(value, bool | str):
+        return type(value)
+    if isinstance(value, int | float):
+        return int | float
+    if isinstance(value, tuple | list):
+        return tuple if isinstance(value, tuple) else list
+    return None
+
+
+class Settings(Branch):
+    """An object's public, plain attributes, typed as its constructor's arguments are."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+
+    def get(self) -> Any:
+        return self.owner
+
+    def names(self) -> Iterable[str]:
+        return [name for name in vars(self.owner) if self._is_setting(name)]
+
+    def child(self, name: str) -> tuple[Node, Link | None] | None:
+        if not self._is_setting(name):
+            return None
+        owner, value = self.owner, vars(self.owner)[name]
+        write = functools.partial(setattr, owner, name) if self._is_writable(name) else None
+        entry = Entry(lambda: getattr(owner, name), write, self._kind(name), lambda: ("setting",))
+        return entry, (vars(owner), name, value)
+
+    def _is_setting(self, name: str) -> bool:
+        return name[:1] != "_" and name in vars(self.owner) and is_plain(vars(self.owner)[name])
+
+    def _is_writable(self, name: str) -> bool:
+        return True
+
+    def _kind(self, name: str) -> Any:
+        return annotations(type(self.owner)).get(name) or kind_like(vars(self.owner)[name])
+
+
+@functools.cache
+def _type_tags(kind: type) -> frozenset[str]:
+    names = {squashed(base.__name__) for base in kind.__mro__[:-2]}  # less Module and object
+    names |= {re.sub(r"[123]d$", "", name) for name in names}
+    return frozenset(names | {"dense"} if "linear" in names else names)
+
+
+class ModuleView(Settings):
+    """A module's parameters, buffers, settings and submodules, under their `state_dict` names."""
+
+    owner: nn.Module
+
+    def names(self) -> Iterable[str]:
+        module = self.owner
+        tensors = (module._parameters | module._buffers).items()
+        present = [name for name, tensor in tensors if tensor is not None]
+        return dict.fromkeys([*present, *super().names(), "frozen", *module._modules])
+
+    def child(self, name: str) -> tuple[Node, Link | None] | None:
+        module = self.owner
+        if (inner := module._modules.get(name)) is not None:
+            return ModuleView(inner), (module._modules, name, inner)
+        for tag, table in (("parameter", module._parameters), ("buffer", module._buffers)):
+            if (tensor := table.get(name)) is not None:
+                return _tensor_entry(tensor, name, tag), (table, name, tensor)
+        if name == "frozen":
+            return Entry(self._is_frozen, self._freeze, bool, lambda: ("setting",)), _ALWAYS
+        return super().child(name)
+
+    def tags(self) -> Collection[str]:
+        tags = _type_tags(type(self.owner))
+        return tags | {"frozen"} if self._is_frozen() else tags
+
+    def _is_frozen(self) -> bool:
+        trained = [parameter.requires_grad for parameter in self.owner.parameters()]
+        return bool(trained) and not any(trained)
+
+    def _freeze(self, frozen: bool) -> None:
+        for parameter in self.owner.parameters():
+            set_frozen(parameter, frozen)
+
+    def _is_writable(self, name: str) -> bool:
+        # In torch's own layers the integers are sizes, which are fixed once the tensors exist.
+        ours_or_torch = type(self.owner).__module__.startswith(("torch.", "trainer."))
+        is_size = type(vars(self.owner)[name]) in (int, tuple) and name != "p"
+        return not (ours_or_torch and is_size)
+
+    def _kind(self, name: str) -> Any:
+        if name == "p" and isinstance(self.owner, nn.modules.dropout._DropoutNd):
+            return Share
+        return super()._kind(name)
+
+
+def set_frozen(parameter: Tensor, frozen: bool) -> None:
+    parameter.requires_grad_(
+        not frozen and (parameter.is_floating_point() or parameter.is_complex())
+    )
+    if frozen:
+        parameter.grad = None
+
+
+def copy_into(tensor: Tensor, value: Any, name: str) -> None:
+    """Writes a tensor of the same shape, or one number for all elements."""
+    try:
+        source = torch.as_tensor(value, dtype=tensor.dtype)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{name} takes a tensor or a number, not {value!r:.60}") from None
+    if source.ndim and source.shape != tensor.shape:
+        raise UsageError(f"{name} has shape {tuple(tensor.shape)}, not {tuple(source.shape)}")
+    with torch.no_grad():
+        tensor.copy_(source)
+
+
+def _tensor_entry(tensor: Tensor, name: str, tag: str) -> Entry:
+    def tags() -> tuple[str, ...]:
+        return (tag, "frozen") if tag == "parameter" and not tensor.requires_grad else (tag,)
+
+    return Entry(lambda: tensor, lambda value: copy_into(tensor, value, name), labels=tags)

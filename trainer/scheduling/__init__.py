@@ -1,0 +1,1 @@
+"""Hooks, and the rules for when and in which order they run."""

@@ -1,0 +1,121 @@
+"""Runs a hook on a thread, on a copy of what it reads."""
+
+import contextvars
+import copy
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.distributed.workers import Workers
+from trainer.randomness import BackgroundThread
+from trainer.registry.nodes import Entry, is_plain
+from trainer.registry.tree import Registry, select_all
+from trainer.registry.views import ModuleView
+from trainer.scheduling.slot import Slot
+
+_NEVER_CHANGE = ("data", "preprocess", "run")
+
+
+@dataclass
+class LateResult:
+    """What one background firing wrote. `run.late` maps each of its keys to it."""
+
+    step: int
+    epoch: int
+    weights: dict[str, Tensor] | None = None  # of the network that it scored
+    values: dict[str, Any] = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def snapshot(registry: Registry, reads: tuple[str, ...]) -> tuple[Registry, nn.Module | None]:
+    """A registry of copies, and the first network among them."""
+    values = {path: v for path, v in registry.select("run.*").items() if is_plain(v)}
+    values |= {"run.folder": registry["run.folder"]}
+    for path, value in select_all(registry, reads).items():
+        values[path] = value if path.split(".")[0] in _NEVER_CHANGE else _copied(value)
+    values["run.workers"] = Workers()  # only this worker runs it
+    tree: dict[str, Any] = {"shared": {}, "scores": {}}
+    builder, modules = Registry(tree), []
+    for path, value in values.items():
+        if any(path.startswith(module + ".") for module in modules):
+            continue
+        if isinstance(value, nn.Module) and path.startswith("layers"):
+            modules.append(path)
+            value = ModuleView(value)
+        elif not path.startswith(("shared.", "scores.")) and not isinstance(value, dict):
+            value = Entry.constant(value)
+        builder[path] = value
+    networks = (v for k, v in values.items() if isinstance(v, nn.Module) and k != "loss.self")
+    return Registry(tree, open_under=("shared", "scores")), next(networks, None)
+
+
+class Background:
+    """A hook's one job in flight, and the result of the one before."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self._thread: BackgroundThread | None = None
+        self._error: Exception | None = None
+        self.running: LateResult | None = None
+        self.delivered: LateResult | None = None
+
+    def start(self, registry: Registry) -> None:
+        seen, network = snapshot(registry, self.slot.reads)
+        result = self.running = LateResult(registry["run.step"], registry["run.epoch"])
+        if network is not None and self.slot.touches("scores"):
+            result.weights = network.state_dict()
+        # What the hook wrote before is there for it to replace or remove.
+        for path, value in select_all(registry, self.slot.writes).items():
+            if path not in seen:
+                seen[path] = _copied(value)
+        self._thread = BackgroundThread(
+            target=contextvars.copy_context().run,
+            args=(self._work, seen, result),
+            name=self.slot.name,
+            daemon=True,
+        )
+        self._thread.start()
+
+    def _work(self, seen: Registry, result: LateResult) -> None:
+        written: list[str] = []
+        seen.subscribe(written.append)
+        try:
+            self.slot.hook.invoke(seen)
+        except Exception as error:
+            self.slot.blame(error, f"in the background, for step {result.step}")
+            self._error = error
+        result.values = {path: seen[path] for path in written if path in seen}
+        result.removed = [path for path in written if path not in result.values]
+
+    def wait(self, quietly: bool = False) -> None:
+        if self._thread:
+            self._thread.join()
+        error, self._thread, self._error = self._error, None, None
+        if error and not quietly:
+            raise error
+
+    def deliver(self, registry: Registry) -> None:
+        self.wait()
+        if self.running is None:
+            return
+        self.delivered, self.running = self.running, None
+        for path in self.delivered.removed:
+            if path in registry:
+                del registry[path]
+        for path, value in self.delivered.values.items():
+            registry[path] = value
+
+    def state_dict(self) -> dict[str, Any]:
+        self.wait()
+        results = {"running": self.running, "delivered": self.delivered}
+        return {name: result and asdict(result) for name, result in results.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.running, self.delivered = (
+            state[name] and LateResult(**state[name]) for name in ("running", "delivered")
+        )

@@ -1,0 +1,81 @@
+"""The check before step 1: everything that a hook declares must exist or be provided."""
+
+from trainer.errors import UsageError, at
+from trainer.registry.nodes import Entry
+from trainer.registry.patterns import overlap, parse
+from trainer.registry.tree import Registry, nodes_of
+from trainer.scheduling.ordering import PatternIndex
+from trainer.scheduling.slot import Slot
+
+_OPEN = ("shared", "scores")
+_WRITABLE_IN = {"batch": ("batch", "loss"), "grads": ("gradients",), "activations": ()}
+
+
+def check_slots(slots: list[Slot], registry: Registry, later: Registry) -> None:
+    """`later` has the keys that exist only inside a step."""
+    slots = [slot for slot in slots if slot.enabled]
+    declared = [pattern for slot in slots for pattern in slot.writes if _is_new(pattern)]
+    provided = PatternIndex(declared)
+    for slot in slots:
+        with at(f"hook {slot.name}"):
+            _check_options(slot)
+            for pattern in slot.writes:
+                _check_write(slot, pattern, registry, later)
+            for pattern in slot.reads:
+                # A wildcard under scores or shared means "whatever is there".
+                if pattern in ("scores.**", "shared.**") or provided.overlapping(pattern):
+                    continue
+                if not (registry.select(pattern) or later.select(pattern)):
+                    raise _unprovided(pattern, declared, registry, later)
+
+
+def _is_new(pattern: str) -> bool:
+    return any(overlap(pattern, top) for top in _OPEN)
+
+
+def _unprovided(
+    pattern: str, declared: list[str], registry: Registry, later: Registry
+) -> UsageError:
+    if not _is_new(pattern):
+        known = later if pattern.split(".")[0] in later else registry
+        return UsageError(f"it reads {pattern}, but {known.no_match(pattern)}")
+    expected = Registry({top: {} for top in _OPEN})
+    for path in sorted([*declared, *registry.select("{shared,scores}.**")], key=len, reverse=True):
+        if parse(path).is_literal and path not in expected:
+            expected[path] = None
+    return UsageError(
+        f"it reads {pattern}, which no hook declares that it writes: {expected.no_match(pattern)}"
+    )
+
+
+def _check_write(slot: Slot, pattern: str, registry: Registry, later: Registry) -> None:
+    if _is_new(pattern):
+        return
+    if slot.background:
+        raise UsageError(
+            f"in the background it can write only shared.* and scores.*, not {pattern}"
+        )
+    top = pattern.split(".")[0]
+    if slot.phase not in _WRITABLE_IN.get(top, (slot.phase,)):
+        phases = " or ".join(_WRITABLE_IN[top])
+        raise UsageError(
+            f"{pattern} is " + (f"writable only in phase {phases}" if phases else "read-only")
+        )
+    known = later if top in _WRITABLE_IN else registry
+    nodes = nodes_of(known, pattern).values()
+    if not nodes:
+        raise UsageError(f"it writes {pattern}, but {known.no_match(pattern)}")
+    is_object = pattern.endswith(".self") or pattern == "run.saves"  # changed in place
+    if not is_object and all(isinstance(node, Entry) and node.write is None for node in nodes):
+        raise UsageError(f"it writes {pattern}, which is read-only")
+
+
+def _check_options(slot: Slot) -> None:
+    if slot.background and not slot.declared_reads:
+        raise UsageError("a background hook sees only its reads; list them")
+    if slot.phase != "update" and (slot.background or slot.scope != "worker"):
+        raise UsageError(f'in phase {slot.phase} it needs scope = "worker", and no background')
+    early = {"batch": ("grads", "activations", "batch.outputs", "batch.loss"), "loss": ("grads",)}
+    for pattern in slot.reads:
+        if any(pattern.startswith(key) for key in early.get(slot.phase, ())):
+            raise UsageError(f"{pattern} does not exist yet in phase {slot.phase}; use a later one")

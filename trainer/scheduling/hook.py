@@ -1,0 +1,82 @@
+"""The class that users subclass."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from trainer.errors import UsageError
+from trainer.names import suggestion
+from trainer.registry.tree import Registry
+
+OPTIONS = (
+    "every", "after", "until", "times", "when", "phase", "reads", "writes", "requires",
+    "priority", "background", "scope", "enabled", "options",
+)  # fmt: skip
+RESERVED = (*OPTIONS, "name", "type", "generator")
+
+
+class Hook:
+    """Anything in a run that is not the gradient step. Subclass it and write `invoke`.
+
+    The class attributes say when it runs and what it touches; `docs/hooks.md` has each in full.
+    Public attributes that hold plain values appear as `hooks.<name>.<attribute>`, and are
+    checkpointed. Other state goes through `state_dict`.
+    """
+
+    every: str | Sequence[str] | None = None
+    after: str | None = None
+    until: str | None = None
+    times: int | None = None
+    when: str | Callable[[Registry], bool] | None = None
+    phase: str = "update"
+    reads: Sequence[str] = ()
+    writes: Sequence[str] = ()
+    requires: Sequence["Hook"] = ()
+    priority: float = 0
+    background: bool = False
+    scope: str | None = None
+    enabled: bool = True
+    # Events at which the hook runs as well, whatever schedule the user gives it.
+    always: Sequence[str] = ()
+
+    name: str = ""
+    generator: torch.Generator
+
+    def setup(self, registry: Registry) -> None:
+        """Called at the start of each `fit`, before the check. It may set `reads` and `writes`."""
+
+    def invoke(self, registry: Registry) -> None:
+        raise NotImplementedError
+
+    def teardown(self, registry: Registry) -> None:
+        """Called at the end of each `fit`, also after an error, in reverse order."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs: tensors, arrays and plain values, nested in any way."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called after `setup` when a run resumes from a checkpoint."""
+
+    def scheduled(self, **options: Any) -> Self:
+        """Overrides the class's own options for this instance, and returns it."""
+        for option in options:
+            if option not in OPTIONS:
+                raise UsageError(f"{option} is not a hook option; {suggestion(option, OPTIONS)}")
+        if later := options.pop("options", None):
+            raise UsageError(f"options = {later!r}: this version has none for that table")
+        vars(self).setdefault("_overrides", {}).update(options)
+        vars(self).update(options)
+        return self
+
+
+class FunctionHook(Hook):
+    """A plain function of the registry. Attributes on it, such as `every`, are its options."""
+
+    def __init__(self, function: Callable[[Registry], object]) -> None:
+        self._function = function
+        self.scheduled(**{o: getattr(function, o) for o in OPTIONS if hasattr(function, o)})
+
+    def invoke(self, registry: Registry) -> None:
+        self._function(registry)

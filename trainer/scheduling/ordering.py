@@ -1,0 +1,138 @@
+"""Orders hooks from what they say they read and write."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor, nn
+
+from trainer.errors import UsageError
+from trainer.registry.patterns import overlap, parse
+from trainer.registry.tree import Registry
+from trainer.scheduling.slot import Slot
+
+_CHANGES_WEIGHTS, _VALIDATES, _OTHER = range(3)
+
+
+class PatternIndex:
+    """Finds which of many patterns overlap a given one, without trying every pair."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._at: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self._below: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for text in dict.fromkeys(patterns):
+            stem = parse(text).stem
+            self._at[stem].append(text)
+            for depth in range(len(stem)):
+                self._below[stem[:depth]].append(text)
+
+    def overlapping(self, text: str) -> list[str]:
+        stem = parse(text).stem
+        above = [p for depth in range(len(stem) + 1) for p in self._at.get(stem[:depth], ())]
+        return [other for other in above + self._below.get(stem, []) if overlap(text, other)]
+
+
+def _one_name(pattern: str) -> str:
+    """`network.self` and `layers` are the same weights."""
+    return "layers.**" if pattern == "network.self" else pattern
+
+
+def names_weights(registry: Registry, patterns: Iterable[str]) -> bool:
+    return any(
+        isinstance(value, Tensor | nn.Module)
+        for pattern in map(_one_name, patterns)
+        if overlap(pattern, "layers")
+        for value in registry.select(pattern).values()
+    )
+
+
+def _has_scores(patterns: Iterable[str]) -> bool:
+    return any(overlap(pattern, "scores") for pattern in patterns)
+
+
+def _tier(slot: Slot, registry: Registry) -> int:
+    if _has_scores(slot.reads):
+        return _OTHER
+    if names_weights(registry, slot.writes):
+        return _CHANGES_WEIGHTS
+    return _VALIDATES if _has_scores(slot.writes) else _OTHER
+
+
+def ordered(slots: list[Slot], registry: Registry) -> list[Slot]:
+    groups: dict[tuple[float, str], list[Slot]] = defaultdict(list)
+    for slot in slots:
+        groups[slot.priority, slot.phase].append(slot)
+    return [slot for key in sorted(groups) for slot in _ordered_group(groups[key], registry)]
+
+
+def _by_pattern(slots: list[Slot], of: Callable[[Slot], Iterable[str]]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = defaultdict(list)
+    for i, slot in enumerate(slots):
+        for pattern in map(_one_name, of(slot)):
+            found[pattern].append(i)
+    return found
+
+
+def _ordered_group(slots: list[Slot], registry: Registry) -> list[Slot]:
+    tiers = [_tier(slot, registry) for slot in slots]
+    readers, writers = _by_pattern(slots, lambda s: s.reads), _by_pattern(slots, lambda s: s.writes)
+    read_index, write_index = PatternIndex(readers), PatternIndex(writers)
+    needs: list[set[int]] = [set() for _ in slots]  # the hooks that must come before each
+    # Two kinds of edge yield where they would close a cycle: a roll-back's, which changes the
+    # weights that validation read, and the order of adding among hooks that update one key.
+    yielding: list[tuple[int, int]] = []
+    for pattern, mine in writers.items():
+        updaters = {i for other in write_index.overlapping(pattern) for i in writers[other]}
+        waiting = {i for other in read_index.overlapping(pattern) for i in readers[other]}
+        chain = sorted(updaters, key=lambda i: (tiers[i], i))
+        yielding += itertools.pairwise(chain)
+        for writer in mine if waiting - updaters else ():
+            rolls_back = _has_scores(slots[writer].reads) and overlap(pattern, "layers")
+            for reader in waiting - updaters:
+                if not rolls_back:
+                    needs[reader].add(writer)
+                elif tiers[reader] == _OTHER:
+                    yielding.append((writer, reader))
+    needed = set[int]().union(*needs)
+    for first, second in dict.fromkeys(yielding):
+        if second not in needed or second not in _ancestors(needs, [first]):
+            needs[second].add(first)
+            needed.add(first)
+    for tier in (_VALIDATES, _CHANGES_WEIGHTS):  # what a hook waits for is as urgent as it is
+        for i in _ancestors(needs, [i for i, t in enumerate(tiers) if t == tier]):
+            tiers[i] = min(tiers[i], tier)
+    return [slots[i] for i in _topological(slots, needs, tiers)]
+
+
+def _ancestors(needs: list[set[int]], starts: list[int]) -> set[int]:
+    found, stack = set(starts), list(starts)
+    while stack:
+        fresh = needs[stack.pop()] - found
+        found |= fresh
+        stack += fresh
+    return found
+
+
+def _topological(slots: list[Slot], needs: list[set[int]], tiers: list[int]) -> Iterator[int]:
+    followers = defaultdict(list)
+    for i, mine in enumerate(needs):
+        for first in mine:
+            followers[first].append(i)
+    ready = sorted((tiers[i], i) for i, mine in enumerate(needs) if not mine)
+    while ready:
+        _, i = heapq.heappop(ready)
+        yield i
+        for follower in followers[i]:
+            needs[follower].discard(i)
+            if not needs[follower]:
+                heapq.heappush(ready, (tiers[follower], follower))
+    if stuck := [i for i, mine in enumerate(needs) if mine]:
+        path = [stuck[0]]
+        while (earlier := min(needs[path[-1]])) not in path:
+            path.append(earlier)
+        cycle = [slots[i].name for i in reversed(path[path.index(earlier) :])]
+        raise UsageError(
+            f"the hooks {' -> '.join([*cycle, cycle[0]])} each write what the next one reads; "
+            "give the one that should run first a lower priority"
+        )

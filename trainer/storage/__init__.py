@@ -1,0 +1,1 @@
+"""Models, checkpoints and run folders. `docs/runs.md` gives the formats."""

@@ -1,0 +1,65 @@
+"""Replaces a file whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from trainer.errors import RunError, UsageError
+
+PARTIAL = ".partial"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _beside(path: Path) -> Iterator[Path]:
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        sync(partial)
+        os.replace(partial, path)
+        sync(path.parent)
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RunError(f"cannot write {path}: {reason}; earlier files are as they were") from error
+    finally:
+        with suppress(OSError):
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file beside `path` to write, which is then synced and renamed over it."""
+    with _beside(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # from the umask, which some writers ignore
+        yield partial
+        partial.chmod(mode)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder of files, which never takes the place of one that holds any."""
+    if path.is_file() or any(path.glob("*")):
+        raise UsageError(f"{path} already exists; choose a new folder")
+    with _beside(path) as partial:
+        partial.mkdir()
+        yield partial
+        for file in partial.iterdir():
+            sync(file)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")

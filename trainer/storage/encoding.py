@@ -1,0 +1,79 @@
+"""Nested state as JSON and tensors. Decoding makes only the types listed here, and runs no code."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import UsageError
+from trainer.storage.headers import STATE
+
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_INLINE_TYPES = {str(t): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
+
+
+@dataclass
+class SavedModule:
+    """A module's tensors. The module itself is the caller's to supply."""
+
+    weights: dict[str, Tensor]
+
+
+def encode(value: Any, tensors: dict[str, Tensor] | None, place: str) -> Any:
+    """Tensors go into `tensors` under new names or, without it, into the JSON."""
+
+    def inner(item: Any, key: object = "") -> Any:
+        return encode(item, tensors, f"{place}.{key}" if key != "" else place)
+
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return {"numpy": inner(np.asarray(value))}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor) and value.layout is torch.strided:
+        if tensors is None:
+            return {"values": value.tolist(), "dtype": str(value.dtype)}
+        tensors[name := f"{STATE}{len(tensors)}"] = value.detach()
+        return {"tensor": name}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": inner(torch.from_numpy(value.copy()))}
+    if isinstance(value, list):
+        return [inner(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"dict": [[inner(key), inner(item, key)] for key, item in value.items()]}
+    if isinstance(value, deque):
+        return {"deque": [list(map(inner, value)), value.maxlen]}
+    if isinstance(value, nn.Module | SavedModule):
+        return {
+            "module": inner(value.state_dict() if isinstance(value, nn.Module) else value.weights)
+        }
+    if isinstance(value, PurePath | bytes):
+        return {"bytes": value.hex()} if isinstance(value, bytes) else {"path": str(value)}
+    for name, kind in _COLLECTIONS.items():
+        if isinstance(value, kind):
+            return {name: list(map(inner, value))}
+    raise UsageError(
+        f"{place} is a {type(value).__name__}, which cannot be saved; "
+        "use tensors, arrays, numbers and text, in lists, tuples, sets and dicts"
+    )
+
+
+def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(data, list):
+        return [decode(item, tensors) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if "values" in data:
+        return torch.tensor(data["values"], dtype=_INLINE_TYPES[data["dtype"]])
+    ((kind, content),) = data.items()
+    content = decode(content, tensors)
+    makers: dict[str, Any] = {
+        "tensor": tensors.__getitem__, "array": Tensor.numpy, "numpy": lambda array: array[()],
+        "dict": dict, "deque": lambda parts: deque(*parts), "module": SavedModule,
+        "bytes": bytes.fromhex, "path": Path,
+    }  # fmt: skip
+    return (makers | _COLLECTIONS)[kind](content)

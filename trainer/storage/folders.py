@@ -1,0 +1,126 @@
+"""Run folders: numbering them, and letting one process at a time train into each."""
+
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import UsageError
+from trainer.storage.atomic import PARTIAL
+
+ORIGIN = "origin.json"
+_LOCK = ".lock"
+_held: set[int] = set()
+
+
+def _drop_inherited_locks() -> None:
+    """A loader's forked process must not keep a killed run looking alive."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+def _numbered(root: Path) -> list[Path]:
+    folders = [path for path in root.glob("*") if path.name.isdecimal()]
+    return sorted(folders, key=lambda path: int(path.name))
+
+
+def new_run(root: Path) -> Path:
+    """Makes the next numbered folder."""
+    while True:
+        last = _numbered(root)[-1:]
+        path = root / f"{int(last[0].name) + 1 if last else 1:03d}"
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UsageError(
+                f"cannot make {path}: {error.strerror}; choose a folder with --out"
+            ) from None
+        return path
+
+
+def origin_of(run: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((run / ORIGIN).read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def newest_run(root: Path, config: Path) -> Path | None:
+    return next(
+        (p for p in reversed(_numbered(root)) if origin_of(p).get("config") == str(config)), None
+    )
+
+
+def is_run(path: Path) -> bool:
+    return any((path / name).exists() for name in (_LOCK, "metrics.jsonl", "checkpoints"))
+
+
+def is_alive(run: Path) -> bool:
+    try:
+        with (run / _LOCK).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def _lock(path: Path) -> int:
+    descriptor = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    for _ in range(20):  # `is_alive` holds it for an instant
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return descriptor
+        time.sleep(0.02)
+    os.close(descriptor)
+    raise UsageError(f"another process is training into {path}; end it with: trainer stop {path}")
+
+
+@contextmanager
+def claimed(path: Path, continues: bool) -> Iterator[None]:
+    """Holds the folder. One that was empty is removed if the run fails before it starts."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        was_empty = not any(path.iterdir())
+        if not was_empty and not is_run(path):
+            raise UsageError(
+                f"{path} holds files that are not a run's; choose a new or empty folder"
+            )
+        _held.add(descriptor := _lock(path))
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {path}: {error.strerror}; choose another run folder"
+        ) from None
+    try:
+        if not was_empty and not continues:
+            raise UsageError(
+                f"{path} holds an earlier run; continue it with --resume, or choose another folder"
+            )
+        if not os.access(path, os.W_OK):
+            raise UsageError(f"cannot write to {path}; choose another run folder")
+        for leftover in [
+            *path.glob(f".*{PARTIAL}"),
+            *path.glob("checkpoints/.*"),
+            *path.glob(".tmp*"),
+        ]:
+            leftover.unlink()
+        yield
+    except BaseException:
+        if was_empty and not (path / ORIGIN).exists():
+            shutil.rmtree(path, ignore_errors=True)
+        raise
+    finally:
+        if descriptor in _held:
+            _held.remove(descriptor)
+            os.close(descriptor)

@@ -1,0 +1,60 @@
+"""What a run folder says of its run, read without torch."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from trainer.errors import UsageError
+from trainer.names import suggestion
+from trainer.registry.patterns import parse
+from trainer.registry.plain import described
+from trainer.storage.headers import MODEL, STATE, checkpoints_in, header_of, reading
+
+
+def metrics(run: Path) -> Iterator[dict[str, Any]]:
+    """Each whole line."""
+    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if isinstance(row := json.loads(line), dict) and "run.step" in row:
+                    yield row
+
+
+def summary(run: Path) -> dict[str, Any]:
+    """The final values or, while there are none, the last of each in the metrics."""
+    values = {key: value for row in metrics(run) for key, value in row.items()}
+    with suppress(FileNotFoundError, ValueError):
+        values |= json.loads((run / "summary.json").read_bytes())
+    return values
+
+
+def last_values(run: Path, pattern: str) -> dict[str, Any]:
+    newest, parsed = checkpoints_in(run)[:1], parse(pattern + ".**")
+    header = (header_of(newest[0]) if newest else None) or {}
+    saved, logged = header.get("values", {}), summary(run)
+    is_stale = logged.get("run.step", 0) < saved.get("run.step", 0)
+    values = logged | saved if is_stale else saved | logged
+    tags = header.get("tags", {})
+    known, found = list(values), {}
+    for file in [file for file in (run / MODEL, *newest) if file.exists()][:1]:
+        with reading(file), safe_open(file, "numpy") as tensors:
+            for name in [name for name in tensors.offset_keys() if not name.startswith(STATE)]:
+                known.append(path := f"layers.{name}")
+                tags[path] = ["buffer" if name in header.get("buffers", ()) else "parameter"]
+                if parsed.matches(path, lambda prefix: tags.get(prefix, ())):
+                    part = tensors.get_slice(name)
+                    is_numpy = part.get_dtype() != "BF16" and not part.get_dtype().startswith("F8")
+                    outline = {"shape": part.get_shape(), "dtype": part.get_dtype()}
+                    found[path] = described(tensors.get_tensor(name)) if is_numpy else outline
+    found |= {
+        path: value
+        for path, value in values.items()
+        if parsed.matches(path, lambda prefix: tags.get(prefix, ()))
+    }
+    if not found:
+        raise UsageError(f"no saved value matches {pattern}; {suggestion(pattern, known)}")
+    return found
