@@ -14,11 +14,7 @@ from trainer.errors import TrainerError, UsageError
 
 PATH = click.Path(path_type=Path)
 overrides = click.option(
-    "--set",
-    "settings",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="Override one value of the config.",
+    "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override one value of the config."
 )
 
 
@@ -30,9 +26,7 @@ def log_to_terminal(level: str = "INFO") -> None:
         colour = {"WARNING": "yellow", "ERROR": "red"}.get(name)
         label = click.style(f"{name.lower()}: ", fg=colour) if colour else ""
         text = label + message.record["message"]
-        print(
-            text if sys.stderr.isatty() else click.unstyle(text), file=sys.stderr
-        )  # as a live display has set it
+        print(text if sys.stderr.isatty() else click.unstyle(text), file=sys.stderr)  # as a live display has set it
 
     logger.remove()
     logger.add(write, level=level)
@@ -64,11 +58,7 @@ def guarded(work: Callable[[], object]) -> int:
         is_ours = isinstance(error, TrainerError)
         frames = _users_frames((error.__cause__ or error) if is_ours else error)
         if frames:
-            click.echo(
-                "Traceback (your code, most recent call last):\n" + "".join(frames),
-                err=True,
-                nl=False,
-            )
+            click.echo("Traceback (your code, most recent call last):\n" + "".join(frames), err=True, nl=False)
         if is_ours:
             click.echo(click.style("error: ", fg="red") + str(error), err=True)
         elif frames or isinstance(error, SyntaxError):
@@ -90,9 +80,7 @@ class Commands(click.Group):
         ctx.exit(guarded(lambda: super(Commands, self).invoke(ctx)))
 
 
-def print_table(
-    head: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()
-) -> None:
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text

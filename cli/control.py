@@ -14,11 +14,7 @@ _run = click.argument("run", type=PATH)
 def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None:
     from trainer.storage.channel import ask
 
-    reply = ask(
-        run,
-        [command, argument],
-        lambda: click.echo("waiting for a step or a hook to finish", err=True),
-    )
+    reply = ask(run, [command, argument], lambda: click.echo("waiting for a step or a hook to finish", err=True))
     if reply and "error" in reply:
         raise UsageError(reply["error"])
     return reply
@@ -26,9 +22,7 @@ def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None
 
 def _order(run: Path, command: str, argument: Any = None) -> dict[str, Any]:
     if (reply := _ask(run, command, argument)) is None:
-        raise RunError(
-            f"the run in {run} is not alive; go on with: trainer fit CONFIG --out {run} --resume"
-        )
+        raise RunError(f"the run in {run} is not alive; go on with: trainer fit CONFIG --out {run} --resume")
     return reply
 
 

@@ -29,9 +29,7 @@ def init(arguments: tuple[str, ...]) -> None:
         raise UsageError(f"there is no example {example!r}; {suggestion(example, examples)}")
     named = re.findall(r'"(data/[\w.]+|\w+\.py)[":]', examples[example].read_text(encoding="utf-8"))
     credit = ["data/README.md"] * any(name.startswith("data/") for name in named)
-    files = {"config.toml": examples[example]} | {
-        name: source / name for name in ("hooks.py", *named, *credit)
-    }
+    files = {"config.toml": examples[example]} | {name: source / name for name in ("hooks.py", *named, *credit)}
     if taken := [name for name in files if (Path(folder) / name).exists()]:
         raise UsageError(f"{Path(folder) / taken[0]} already exists; choose another folder")
     try:

@@ -25,9 +25,7 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
     with described_run(Config(config, settings)) as run:
         if pattern:
             values = run.select(pattern)
-            return print_values(
-                {path: described(value) for path, value in values.items()}, as_json=False
-            )
+            return print_values({path: described(value) for path, value in values.items()}, as_json=False)
         print_table(("layer", "type", "input", "output", "parameters"), run.layers, right=(4,))
         click.echo(f"\ndata: {run.data}\nengine: {run.engine}\n")
         print_table(("hook", "type", "runs", "writes"), run.hooks)
@@ -38,23 +36,13 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
 @click.command(short_help="Check the network's gradients; exit 1 on a failure.")
 @click.argument("config", type=PATH)
 @overrides
-@click.option(
-    "--rows",
-    type=click.IntRange(1),
-    default=4,
-    show_default=True,
-    help="Training rows to check on.",
-)
-@click.option(
-    "--only", multiple=True, metavar="PATTERN", help="Check these parameters, and not all."
-)
+@click.option("--rows", type=click.IntRange(1), default=4, show_default=True, help="Training rows to check on.")
+@click.option("--only", multiple=True, metavar="PATTERN", help="Check these parameters, and not all.")
 @click.option(
     "--skip", multiple=True, type=click.Choice(["feedback", "learning", "activations", "frozen", "alive"]),
     help="Leave a part out.",
 )  # fmt: skip
-@click.option(
-    "--verbose", is_flag=True, help="Add the implemented, measured and difference matrices."
-)
+@click.option("--verbose", is_flag=True, help="Add the implemented, measured and difference matrices.")
 @click.option("--out", type=PATH, metavar="FILE", help="Also write the report as .md or .json.")
 def check(
     config: Path, settings: tuple[str, ...], rows: int, only: tuple[str, ...], skip: tuple[str, ...],
@@ -68,10 +56,7 @@ def check(
     from trainer.storage.atomic import write_text
 
     log_to_terminal("WARNING")
-    options: dict[str, Any] = dict.fromkeys(skip, False) | {
-        "parameters": only or "layers.**",
-        "verbose": verbose,
-    }
+    options: dict[str, Any] = dict.fromkeys(skip, False) | {"parameters": only or "layers.**", "verbose": verbose}
     result = check_run(Trainer.from_config(config, settings).registry, rows, **options)
     click.echo(repr(result))
     if out:

@@ -14,10 +14,7 @@ if TYPE_CHECKING:
     from trainer.storage.models import Model
 
 _own_code = click.option(
-    "--config",
-    type=PATH,
-    metavar="CONFIG",
-    help="Needed if the network or a preprocessor is your own code.",
+    "--config", type=PATH, metavar="CONFIG", help="Needed if the network or a preprocessor is your own code."
 )
 
 
@@ -58,36 +55,15 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
 @click.command(short_help="Write a model's predictions for new data.")
 @click.argument("model", type=PATH)
 @click.argument("input", type=PATH)
-@click.option(
-    "--out",
-    type=PATH,
-    required=True,
-    metavar="FILE",
-    help="The .csv, .tsv or .parquet file to write.",
-)
+@click.option("--out", type=PATH, required=True, metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
 @_own_code
-@click.option(
-    "--id",
-    "ids",
-    multiple=True,
-    metavar="COLUMN",
-    help="Copy this column of INPUT into the result.",
-)
+@click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
 @click.option("--delimiter", help="What separates INPUT's cells, if that is unclear.")
-@click.option(
-    "--decimal", type=click.Choice([".", ","]), help="INPUT's decimal mark, if that is unclear."
-)
-@click.option(
-    "--skip",
-    type=click.IntRange(0),
-    metavar="N",
-    help="The lines above INPUT's header, if that is unclear.",
-)
+@click.option("--decimal", type=click.Choice([".", ","]), help="INPUT's decimal mark, if that is unclear.")
+@click.option("--skip", type=click.IntRange(0), metavar="N", help="The lines above INPUT's header, if that is unclear.")
 @click.option("--encoding", default="utf-8", show_default=True, help="INPUT's encoding.")
 @click.option("--header/--no-header", default=True, help="Whether INPUT names its columns.")
-def predict(
-    model: Path, input: Path, out: Path, config: Path | None, ids: tuple[str, ...], **format: Any
-) -> None:
+def predict(model: Path, input: Path, out: Path, config: Path | None, ids: tuple[str, ...], **format: Any) -> None:
     """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, .npy or IDX file."""
     _need_suffix(out, ".csv", ".tsv", ".parquet")
     if out.exists() and input.exists() and out.samefile(input):
@@ -105,18 +81,13 @@ def _numbers(text: str, option: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
-        raise click.BadParameter(
-            f"{text!r} should be numbers with commas between them", param_hint=option
-        ) from None
+        raise click.BadParameter(f"{text!r} should be numbers with commas between them", param_hint=option) from None
 
 
 @click.command(short_help="Merge saved weights.")
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
 @click.option(
-    "--out",
-    type=PATH,
-    metavar="FILE",
-    help="The .safetensors file to write; for Hugging Face folders, a new folder.",
+    "--out", type=PATH, metavar="FILE", help="The .safetensors file to write; for Hugging Face folders, a new folder."
 )
 @click.option(
     "--method",
@@ -125,19 +96,12 @@ def _numbers(text: str, option: str) -> list[float]:
 )
 @click.option("--weights", metavar="3,8", help="A weight for each model.")
 @click.option(
-    "--only",
-    multiple=True,
-    metavar="PATTERN",
-    help="Merge these tensors, and keep the first model's others.",
+    "--only", multiple=True, metavar="PATTERN", help="Merge these tensors, and keep the first model's others."
 )
 @click.option("--base", type=PATH, metavar="MODEL", help="What the models were fine-tuned from.")
 @click.option("--align", is_flag=True, help="First match each model's hidden units to the first's.")
 @click.option(
-    "--set",
-    "settings",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="An argument of the method, such as density=0.3.",
+    "--set", "settings", multiple=True, metavar="KEY=VALUE", help="An argument of the method, such as density=0.3."
 )
 @click.option("--dry-run", is_flag=True, help="List each tensor's rule, and write nothing.")
 def merge(
@@ -164,9 +128,7 @@ def merge(
     )
     with at(f"--method {method}"):
         merger = merger_from(spec, only or None)
-    with Progress(
-        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("merging")
         plan = merge_files(
             merger, models, None if dry_run else out, base=base, align=align,
@@ -175,10 +137,7 @@ def merge(
     if dry_run:
         print_table(
             ("tensor", "rule"),
-            (
-                (f"layers.{name}", method if rule else "kept from the first")
-                for name, rule in plan.items()
-            ),
+            ((f"layers.{name}", method if rule else "kept from the first") for name, rule in plan.items()),
         )
     count = f"{sum(map(bool, plan.values()))} of {len(plan)} tensors"
     click.echo(f"would merge {count}" if dry_run else f"merged {count} into {out}")
@@ -203,15 +162,10 @@ def _target(text: str, model: "Model") -> Any:
     metavar="T",
     help="A class, a label, all, an output such as 0.9,0.1, or a unit such as activations.hidden:3. Repeat it for several.",
 )
-@click.option(
-    "--out", type=PATH, required=True, metavar="FILE", help="The .npy, .csv or .png file to write."
-)
+@click.option("--out", type=PATH, required=True, metavar="FILE", help="The .npy, .csv or .png file to write.")
 @_own_code
 @click.option(
-    "--desired-cost",
-    default=0.05,
-    show_default=True,
-    help="The summed squared difference that counts as reached.",
+    "--desired-cost", default=0.05, show_default=True, help="The summed squared difference that counts as reached."
 )
 @click.option("--max-steps", default=1024, show_default=True, help="Of each attempt.")
 @click.option("--attempts", default=2, show_default=True, help="Fresh starts, at most.")
@@ -219,20 +173,11 @@ def _target(text: str, model: "Model") -> Any:
 @click.option("--l2", default=0.0, help="A penalty on the input's size.")
 @click.option("--total-variation", default=0.0, help="A penalty on differences between neighbours.")
 @click.option(
-    "--bounds",
-    default="data",
-    show_default=True,
-    metavar="data|none|LOW,HIGH",
-    help="Where the input must stay.",
+    "--bounds", default="data", show_default=True, metavar="data|none|LOW,HIGH", help="Where the input must stay."
 )
 @click.option("--seed", default=0, show_default=True)
 def maximise(
-    model: Path,
-    targets: tuple[str, ...],
-    out: Path,
-    config: Path | None,
-    bounds: str,
-    **settings: Any,
+    model: Path, targets: tuple[str, ...], out: Path, config: Path | None, bounds: str, **settings: Any
 ) -> None:
     """Find an input that makes MODEL give each target. Exit 1 if any is not reached."""
     _need_suffix(out, ".npy", ".csv", ".png")
@@ -245,9 +190,7 @@ def maximise(
     loaded = _load(model, config)
     wanted = [_target(text, loaded) for text in targets]
     limits: Any = bounds if bounds in ("data", "none") else _numbers(bounds, "--bounds")
-    found = maximisation.maximise(
-        loaded, wanted if len(wanted) > 1 else wanted[0], bounds=limits, **settings
-    )
+    found = maximisation.maximise(loaded, wanted if len(wanted) > 1 else wanted[0], bounds=limits, **settings)
     if out.suffix.lower() == ".csv":
         write_table(found_columns(loaded, found), out)
     else:
@@ -256,12 +199,9 @@ def maximise(
                 np.save(file, np.stack([each.input for each in found]))
             else:
                 samples = np.stack([each.network_input for each in found])
-                pictures.sample_grid(samples, maximisation.titles(found)).savefig(
-                    file, format="png"
-                )
+                pictures.sample_grid(samples, maximisation.titles(found)).savefig(file, format="png")
     print_table(
-        ("target", "cost", "result"),
-        ((each.target, f"{each.cost:.4g}", each.reason or "reached") for each in found),
+        ("target", "cost", "result"), ((each.target, f"{each.cost:.4g}", each.reason or "reached") for each in found)
     )
     click.echo(f"wrote {out}")
     raise click.exceptions.Exit(0 if all(each.success for each in found) else 1)

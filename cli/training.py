@@ -13,9 +13,7 @@ from trainer.cli.console import PATH, guarded, log_to_terminal, overrides
 _RUNS = Path("runs")
 
 
-def _train(
-    address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool
-) -> None:
+def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
     from loguru import logger
 
     from trainer.config.document import Config
@@ -48,9 +46,7 @@ def _train(
         workers.leave()
 
 
-def _worker(
-    address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool
-) -> int:
+def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> int:
     from trainer.distributed.workers import LostWorkerError
     from trainer.errors import UsageError
 
@@ -67,28 +63,11 @@ def _worker(
 
 @click.command(short_help="Train the network that a config describes.")
 @click.argument("config", type=PATH)
-@click.option(
-    "--out",
-    type=PATH,
-    metavar="RUN",
-    help="The run folder.  [default: the next of runs/001, runs/002, ...]",
-)
+@click.option("--out", type=PATH, metavar="RUN", help="The run folder.  [default: the next of runs/001, runs/002, ...]")
 @overrides
-@click.option(
-    "--resume",
-    is_flag=True,
-    help="Go on from the newest checkpoint, or start afresh if there is none.",
-)
-@click.option(
-    "--workers",
-    type=click.IntRange(1, 256),
-    default=1,
-    metavar="N",
-    help="Train in N local processes.",
-)
-def fit(
-    config: Path, out: Path | None, settings: tuple[str, ...], resume: bool, workers: int
-) -> None:
+@click.option("--resume", is_flag=True, help="Go on from the newest checkpoint, or start afresh if there is none.")
+@click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Train in N local processes.")
+def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool, workers: int) -> None:
     """Train the network that CONFIG describes, into a new run folder.
 
     With --resume and no --out, it takes this config's newest run.

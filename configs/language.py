@@ -15,9 +15,7 @@ class Passages(torch.utils.data.Dataset):
 
     def __init__(self, path: Path, tokenizer: str, length: int = 32) -> None:
         text = path.read_text(encoding="utf-8")
-        tokens = torch.tensor(
-            AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False).input_ids
-        )
+        tokens = torch.tensor(AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False).input_ids)
         self.passages = tokens.unfold(0, length, length)
 
     def __len__(self) -> int:

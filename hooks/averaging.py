@@ -37,11 +37,7 @@ class _RunningAverage(Hook):
             self._network = copy.deepcopy(registry["network.self"]).requires_grad_(False).eval()
             self._network.zero_grad()
             own = _tensors(self._network)
-            self._wide = {
-                k: widened(t)
-                for k, t in own.items()
-                if is_blendable(t.dtype) and widened(t) is not t
-            }
+            self._wide = {k: widened(t) for k, t in own.items() if is_blendable(t.dtype) and widened(t) is not t}
         self._own = _tensors(self._network)
         registry[self.writes[0]] = self._network
 
@@ -62,9 +58,7 @@ class _RunningAverage(Hook):
 
     def _final(self, registry: Registry) -> tuple[str, Mapping[str, Tensor]] | None:
         return (
-            (f"the average of hook {self.name}", self._network.state_dict())
-            if self._network and self._count
-            else None
+            (f"the average of hook {self.name}", self._network.state_dict()) if self._network and self._count else None
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,9 +86,7 @@ class EMA(_RunningAverage):
         self.decay, self.warmup = decay, warmup
 
     def _share(self) -> float:
-        return 1 - (
-            min(self.decay, (1 + self._count) / (10 + self._count)) if self.warmup else self.decay
-        )
+        return 1 - (min(self.decay, (1 + self._count) / (10 + self._count)) if self.warmup else self.decay)
 
 
 class SWA(_RunningAverage):

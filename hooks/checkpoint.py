@@ -37,9 +37,7 @@ class Checkpoint(Hook):
         folder, step = registry["run.folder"], registry["run.step"]
         if folder is None:
             if not self._has_warned:
-                logger.warning(
-                    f"hook {self.name} saves nothing, because the Trainer was given no out="
-                )
+                logger.warning(f"hook {self.name} saves nothing, because the Trainer was given no out=")
             self._has_warned = True
             return
         due = [interval(text, events=True).unit for text in registry["run.due"]]
@@ -49,16 +47,8 @@ class Checkpoint(Hook):
         late = next(filter(None, map(registry["run.late"].get, keys)), None)
         if (late and late.weights) or registry["run.phase"] in ("stop", "finish"):
             # The rest of the state is of a later step than the scored weights, or past the stop.
-            path = (
-                folder
-                / "checkpoints"
-                / checkpoint_name(self.name, late.step if late else step, resumable=False)
-            )
-            self._save(
-                path,
-                lambda path: save_model(registry, path, late.weights if late else None),
-                monotonic(),
-            )
+            path = folder / "checkpoints" / checkpoint_name(self.name, late.step if late else step, resumable=False)
+            self._save(path, lambda path: save_model(registry, path, late.weights if late else None), monotonic())
         else:
             began = monotonic()
 

@@ -15,7 +15,7 @@ from trainer.registry.views import kind_like
 from trainer.scheduling.hook import Hook
 from trainer.storage import channel
 
-_SWITCHES = {
+_SWITCHES: dict[str, dict[str, Any]] = {
     "pause": {"run.paused": True},
     "continue": {"run.paused": False},
     "stop": {"run.stop_reason": "trainer stop"},
@@ -43,9 +43,7 @@ class Control(Hook):
             answer(reply | {"step": registry["run.step"]})
 
     def _obey(self, registry: Registry, request: Any) -> dict[str, Any]:
-        command, argument = conformed(
-            "the request", request, tuple[str, str | dict[str, Any] | None]
-        )
+        command, argument = conformed("the request", request, tuple[str, str | dict[str, Any] | None])
         if command == "get" and isinstance(argument, str):
             if not (found := registry.select(argument + ".**") or registry.select(argument)):
                 raise registry.no_match(argument)
@@ -56,9 +54,7 @@ class Control(Hook):
         if command != "set" or not isinstance(argument, dict):
             raise UsageError(f"{command!r} is not a command")
         changed = self._set(registry, argument)
-        logger.info(
-            f"step {registry['run.step']}: set {listed(f'{k} = {v}' for k, v in changed.items())}"
-        )
+        logger.info(f"step {registry['run.step']}: set {listed(f'{k} = {v}' for k, v in changed.items())}")
         registry["run.edited"] = list(changed)
         registry["run.logged"] = changed | {"run.edited": list(changed)}
         return changed
@@ -68,13 +64,9 @@ class Control(Hook):
         with undoing(registry, [path for pattern in values for path in registry.select(pattern)]):
             for pattern, value in values.items():
                 for path, old in registry.select(pattern).items():
-                    if path.startswith(
-                        ("shared", "scores")
-                    ):  # untyped, so held to what they are now
+                    if path.startswith(("shared", "scores")):  # untyped, so held to what they are now
                         if not is_plain(old):
-                            raise UsageError(
-                                f"{path} is a {type(old).__name__}, which a command cannot replace"
-                            )
+                            raise UsageError(f"{path} is a {type(old).__name__}, which a command cannot replace")
                         conformed(path, value, kind_like(old) or Any)
                 paths += registry.assign(pattern, value)
         return {path: described(registry[path]) for path in paths}

@@ -17,9 +17,7 @@ class Export(Hook):
     reads = ("network.self",)
     writes = ("network.self", "run.exported")
 
-    def __init__(
-        self, weights: Callable[[Registry], tuple[str, Mapping[str, Tensor]] | None]
-    ) -> None:
+    def __init__(self, weights: Callable[[Registry], tuple[str, Mapping[str, Tensor]] | None]) -> None:
         self._weights = weights
 
     def invoke(self, registry: Registry) -> None:

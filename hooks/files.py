@@ -22,9 +22,7 @@ _INNER = ("due", "late", "saves", "logged", "edited", "phase", "awaited_step", "
 
 def summary_of(registry: Registry) -> dict[str, Any]:
     values = registry.select("{run.**,train.epoch_loss,scores.**,shared.**}")
-    return plain_values(
-        {path: value for path, value in values.items() if path.removeprefix("run.") not in _INNER}
-    )
+    return plain_values({path: value for path, value in values.items() if path.removeprefix("run.") not in _INNER})
 
 
 class RunFiles(Hook):
@@ -38,9 +36,7 @@ class RunFiles(Hook):
         self._stack = ExitStack()
         if (folder := registry["run.folder"]) is None:
             return
-        file = self._stack.enter_context(
-            (folder / "log.txt").open("a", encoding="utf-8", buffering=1)
-        )
+        file = self._stack.enter_context((folder / "log.txt").open("a", encoding="utf-8", buffering=1))
 
         def write(line: str) -> None:
             with suppress(OSError):  # a full disk must not end the run
@@ -48,9 +44,7 @@ class RunFiles(Hook):
 
         self._stack.enter_context(logger.contextualize(trainer_run=id(self)))
         form = "{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}"
-        sink = logger.add(
-            write, level=0, format=form, filter=lambda r: r["extra"].get("trainer_run") == id(self)
-        )
+        sink = logger.add(write, level=0, format=form, filter=lambda r: r["extra"].get("trainer_run") == id(self))
         self._stack.callback(logger.remove, sink)
 
     def invoke(self, registry: Registry) -> None:
@@ -59,10 +53,7 @@ class RunFiles(Hook):
         if registry["run.phase"] == "finish":
             self._write_results(registry, folder, with_model=True)
             return
-        for stale in (
-            "summary.json",
-            MODEL,
-        ):  # of an earlier stop; the checkpoints are the truth now
+        for stale in ("summary.json", MODEL):  # of an earlier stop; the checkpoints are the truth now
             if stale != MODEL or any(folder.glob("checkpoints/*.safetensors")):
                 (folder / stale).unlink(missing_ok=True)
         for name, text in self.texts.items():
@@ -114,7 +105,7 @@ class MetricsFile(Hook):
     def invoke(self, registry: Registry) -> None:
         step, due = registry["run.step"], registry["run.due"]
         if "write" in due or "1 epoch" in due:
-            late, now = registry["run.late"], {}
+            late, now = registry["run.late"], dict[str, Any]()
             for path in self._written:
                 values = plain_values(registry.select(path + ".**"))
                 if path in late:
@@ -122,12 +113,7 @@ class MetricsFile(Hook):
                 else:
                     now |= values
             if "1 epoch" in due:
-                now = (
-                    plain_values(
-                        {key: registry[key] for key in ("train.epoch_loss", "optimizer.current_lr")}
-                    )
-                    | now
-                )
+                now = plain_values({key: registry[key] for key in ("train.epoch_loss", "optimizer.current_lr")}) | now
             if now or self._logged:
                 self._row(step, registry["run.epoch"]).update(now | self._logged)
             self._written, self._logged = {}, {}
@@ -140,9 +126,7 @@ class MetricsFile(Hook):
     def _flush(self, open_from: int) -> None:
         if self._path is None:
             return
-        lines = {
-            step: (json.dumps(row) + "\n").encode() for step, row in sorted(self._open.items())
-        }
+        lines = {step: (json.dumps(row) + "\n").encode() for step, row in sorted(self._open.items())}
         try:
             with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
                 if file.seek(0, os.SEEK_END) < self._closed_bytes:  # cut short since the checkpoint
@@ -167,11 +151,7 @@ class MetricsFile(Hook):
         if self._path and self._path.exists():
             with suppress(OSError):
                 sync(self._path)
-        return {
-            "closed_bytes": self._closed_bytes,
-            "open": self._open,
-            "written": list(self._written),
-        }
+        return {"closed_bytes": self._closed_bytes, "open": self._open, "written": list(self._written)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._closed_bytes, self._open = state["closed_bytes"], state["open"]

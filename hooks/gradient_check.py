@@ -22,23 +22,14 @@ def check_run(registry: Registry, rows: int, **options: Any) -> Report:
     """Checks the network together with the loss, on the first training rows."""
     data, loss = registry["data.train.self"], registry["loss.self"]
     if not getattr(data, "is_repeatable", True):
-        raise UsageError(
-            "it would use up a batch of the training iterator; give a list or a DataLoader"
-        )
+        raise UsageError("it would use up a batch of the training iterator; give a list or a DataLoader")
     with private_randomness():
         batch = next(data.batches(rows))
-    objective = Objective(
-        copy.deepcopy(loss).cpu().double() if isinstance(loss, nn.Module) else loss
-    )
-    targets = tree_map_only(
-        Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), batch.targets
-    )
+    objective = Objective(copy.deepcopy(loss).cpu().double() if isinstance(loss, nn.Module) else loss)
+    targets = tree_map_only(Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), batch.targets)
     network = registry["network.self"]
     return check_gradients(
-        network,
-        batch.inputs,
-        forward=lambda net, inputs: objective(net, inputs, targets)[1],
-        **options,
+        network, batch.inputs, forward=lambda net, inputs: objective(net, inputs, targets)[1], **options
     )
 
 

@@ -44,31 +44,14 @@ class Maximise(Hook):
     ) -> None:
         if picture:
             import_extra("matplotlib", "plots")
-        self.desired_cost, self.max_steps, self.attempts, self.lr = (
-            desired_cost,
-            max_steps,
-            attempts,
-            lr,
-        )
+        self.desired_cost, self.max_steps, self.attempts, self.lr = (desired_cost, max_steps, attempts, lr)
         self.l2, self.total_variation = l2, total_variation
-        self._target, self._network, self._picture, self._like_run = (
-            target,
-            network,
-            picture,
-            optimizer == "run",
-        )
+        self._target, self._network, self._picture, self._like_run = (target, network, picture, optimizer == "run")
         self._fixed: dict[str, Any] = {"bounds": bounds, "input_shape": input_shape}
-        self.reads = (
-            network,
-            "preprocess.self",
-            "loss.{link,class_axis}",
-            "data.train.{labels,shape,range}",
-        )
+        self.reads = (network, "preprocess.self", "loss.{link,class_axis}", "data.train.{labels,shape,range}")
 
     def setup(self, registry: Registry) -> None:
-        self.writes = tuple(
-            f"shared.{self.name}.{key}" for key in ("success", "cost", "input", "reason")
-        )
+        self.writes = tuple(f"shared.{self.name}.{key}" for key in ("success", "cost", "input", "reason"))
         if self._like_run:
             self._fixed["optimizer"] = kind = type(registry["optimizer.self"])
             if kind is torch.optim.LBFGS:
@@ -91,14 +74,12 @@ class Maximise(Hook):
             registry[reason] = "; ".join(failures)
             logger.info(f"step {registry['run.step']}: hook {self.name}: {failures[0]}")
         else:
-            registry[given] = (
-                torch.stack([each.input for each in found]) if len(found) > 1 else found[0].input
-            )
+            registry[given] = torch.stack([each.input for each in found]) if len(found) > 1 else found[0].input
         if folder := registry["run.folder"]:
             self._save(found, folder / "maximised" / f"{self.name}-{registry['run.step']:09d}")
 
     def _save(self, found: list[Found], stem: Path) -> None:
-        arrays = {
+        arrays: dict[str, Any] = {
             key: np.stack([getattr(each, key) for each in found])
             for key in ("input", "network_input", "success", "cost", "target")
         }

@@ -59,9 +59,7 @@ class Merge(Hook):
         views = [Registry.of(network) for network in (live, *self._others(live))]
         bases = {merger: as_registry(merger.base) for _, merger in rules if merger.base is not None}
         covered = planned(rules, views, bases)
-        logger.info(
-            f"hook {self.name} merges {len(covered)} of the network's {len(live.state_dict())} tensors"
-        )
+        logger.info(f"hook {self.name} merges {len(covered)} of the network's {len(live.state_dict())} tensors")
 
     def invoke(self, registry: Registry) -> None:
         live = registry["network.self"]

@@ -18,11 +18,7 @@ from trainer.scheduling.hook import Hook
 
 def _clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
-        if minutes >= 60
-        else f"{minutes}:{rest:02d}"
-    )
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}" if minutes >= 60 else f"{minutes}:{rest:02d}"
 
 
 class Progress(Hook):
@@ -56,13 +52,9 @@ class Progress(Hook):
             return
         if "finish" in due:
             self.teardown(registry)
-            exported = (
-                f"; the model is {registry['run.exported']}" if registry["run.exported"] else ""
-            )
+            exported = f"; the model is {registry['run.exported']}" if registry["run.exported"] else ""
             took = f"{now - self._began:.1f} s"
-            logger.info(
-                f"{registry['run.stop_reason']}, at step {registry['run.step']:,} after {took}{exported}"
-            )
+            logger.info(f"{registry['run.stop_reason']}, at step {registry['run.step']:,} after {took}{exported}")
             logger.info("  ".join(self._scores(registry)))
             return
         if self._live and "1 epoch" not in due:
@@ -72,9 +64,7 @@ class Progress(Hook):
         waited = now - self._logged_at >= self.seconds * (1 if "1 epoch" in due else 4)
         is_shown = not self._live and not registry["run.paused"] and (is_first or waited)
         if is_shown or "1 epoch" in due:
-            line = "  ".join(
-                [*self._place(registry), *self._scores(registry), *self._pace(registry, now)]
-            )
+            line = "  ".join([*self._place(registry), *self._scores(registry), *self._pace(registry, now)])
             logger.log("INFO" if is_shown else "TRACE", line)
             self._logged_at = now if is_shown else self._logged_at
 
@@ -87,11 +77,7 @@ class Progress(Hook):
 
     def _scores(self, registry: Registry) -> list[str]:
         values = {"loss": registry.get("train.epoch_loss")} | registry.select("scores.**")
-        return [
-            f"{k.removeprefix('scores.')} {shown(v)}"
-            for k, v in values.items()
-            if isinstance(v, int | float)
-        ]
+        return [f"{k.removeprefix('scores.')} {shown(v)}" for k, v in values.items() if isinstance(v, int | float)]
 
     def _pace(self, registry: Registry, now: float) -> list[str]:
         steps, total = registry["run.step"] - self._from[0], registry["run.total_steps"]
@@ -99,9 +85,7 @@ class Progress(Hook):
             return ["paused"] * registry["run.paused"]
         spent = max(now - self._began, 1e-9)
         pace = [f"{(registry['run.samples'] - self._from[1]) / spent:,.0f} samples/s"]
-        return pace + (
-            [f"{_clock((total - registry['run.step']) * spent / steps)} left"] if total else []
-        )
+        return pace + ([f"{_clock((total - registry['run.step']) * spent / steps)} left"] if total else [])
 
     def _display(self, registry: Registry, now: float) -> Group:
         top = Table.grid(padding=(0, 2))

@@ -31,16 +31,9 @@ class MergeWorkers(Hook):
     reads = writes = ("network.self",)
 
     def __init__(
-        self,
-        merger: MergerSpec = None,
-        only: str | Sequence[str] | None = None,
-        outer: Mapping[str, Any] | None = None,
+        self, merger: MergerSpec = None, only: str | Sequence[str] | None = None, outer: Mapping[str, Any] | None = None
     ) -> None:
-        self._by_samples, self._merger, self._outer_spec = (
-            merger is None,
-            merger_from(merger, only),
-            outer,
-        )
+        self._by_samples, self._merger, self._outer_spec = (merger is None, merger_from(merger, only), outer)
         self._round = {"step": 0, "samples": 0, "workers": 0}  # when the last one ended
         self._start: dict[str, Tensor] = {}  # the weights then, if a merger or `outer` needs them
         self._outer: torch.optim.Optimizer | None = None
@@ -49,9 +42,7 @@ class MergeWorkers(Hook):
     def setup(self, registry: Registry) -> None:
         self._registry, self._workers = registry, registry["run.workers"]
         if self.when or any(i.unit not in ("steps", "epochs") for i in intervals(self.every)):
-            raise UsageError(
-                f'every = {self.every!r}: rounds are counted in steps or epochs, such as "50 steps"'
-            )
+            raise UsageError(f'every = {self.every!r}: rounds are counted in steps or epochs, such as "50 steps"')
         count, rules = self._workers.count, self._merger.rules()
         if count == 1:
             rules = [(pattern, Merger()) for pattern, _ in rules]
@@ -59,15 +50,11 @@ class MergeWorkers(Hook):
         unique = {id(registry[path]): path for path in plan if is_blendable(registry[path].dtype)}
         self._plan = {path: plan[path] for path in unique.values()}
         self._round["workers"] = self._round["workers"] or count
-        if not self._start and (
-            self._outer_spec or any(merger.needs_base for merger in plan.values())
-        ):
+        if not self._start and (self._outer_spec or any(merger.needs_base for merger in plan.values())):
             self._start = {path: widened(registry[path].detach()).clone() for path in self._plan}
         if self._outer_spec and self._outer is None:
             with at("outer"):
-                learnt = [
-                    t for p, t in self._start.items() if isinstance(registry[p], nn.Parameter)
-                ]
+                learnt = [t for p, t in self._start.items() if isinstance(registry[p], nn.Parameter)]
                 self._outer = made("optimizer", dict(self._outer_spec), None, learnt)
         self._workers.rounds = self
 
@@ -94,14 +81,10 @@ class MergeWorkers(Hook):
     def _merged(self) -> dict[str, Tensor]:
         registry, workers = self._registry, self._workers
         own = {path: registry[path] for path in self._plan}
-        own = {
-            p: widened(t.detach())
-            for p, t in own.items()
-            if t.requires_grad or not isinstance(t, nn.Parameter)
-        }
+        own = {p: widened(t.detach()) for p, t in own.items() if t.requires_grad or not isinstance(t, nn.Parameter)}
         if workers.count == 1:
             return {path: tensor.clone() for path, tensor in own.items()}
-        merged = {}
+        merged: dict[str, Tensor] = {}
         for merger in dict.fromkeys(self._plan[path] for path in own):
             mine = {path: tensor for path, tensor in own.items() if self._plan[path] is merger}
             if (shares := merger.shares(workers.count)) is not None:
@@ -110,23 +93,16 @@ class MergeWorkers(Hook):
                 continue
             everyone = workers.gather(mine)
             for path, tensor in mine.items():
-                tensors = [self._start[path]] * merger.needs_base + [
-                    each[path].to(tensor.device) for each in everyone
-                ]
+                tensors = [self._start[path]] * merger.needs_base + [each[path].to(tensor.device) for each in everyone]
                 merged[path] = combined(merger, path, tensors)
         return merged
 
     def _mean(self, tensors: dict[str, Tensor], weight: float) -> dict[str, Tensor]:
         """One flat all-reduce, whose last element sums the weights."""
-        flat = torch.cat(
-            [*(t.reshape(-1) for t in tensors.values()), next(iter(tensors.values())).new_ones(1)]
-        )
+        flat = torch.cat([*(t.reshape(-1) for t in tensors.values()), next(iter(tensors.values())).new_ones(1)])
         self._workers.add_up(flat.mul_(weight) if weight else flat.zero_())
-        parts = flat[:-1].div_(flat[-1]).split([tensor.numel() for tensor in tensors.values()])  # type: ignore[no-untyped-call]
-        return {
-            path: part.view(tensor.shape)
-            for (path, tensor), part in zip(tensors.items(), parts, strict=True)
-        }
+        parts = flat[:-1].div_(flat[-1]).split([tensor.numel() for tensor in tensors.values()])
+        return {path: part.view(tensor.shape) for (path, tensor), part in zip(tensors.items(), parts, strict=True)}
 
     def is_merged(self) -> bool:
         return bool(self._round["step"] == self._registry["run.step"])
@@ -134,8 +110,7 @@ class MergeWorkers(Hook):
     def next_step(self) -> float:
         step = self._registry["run.step"]
         return min(
-            (step + i.count - step % i.count for i in intervals(self.every) if i.unit == "steps"),
-            default=math.inf,
+            (step + i.size - step % i.size for i in intervals(self.every) if i.unit == "steps"), default=math.inf
         )
 
     def preview(self) -> None:
@@ -165,11 +140,7 @@ class MergeWorkers(Hook):
             }
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "round": self._round,
-            "start": self._start,
-            "outer": self._outer and self._outer.state_dict()["state"],
-        }
+        return {"round": self._round, "start": self._start, "outer": self._outer and self._outer.state_dict()["state"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._round = state["round"]

@@ -26,9 +26,7 @@ class Signals(Hook):
 
         if self.enabled and threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                if (
-                    signal.getsignal(number) is not None
-                ):  # one set outside Python cannot be put back
+                if signal.getsignal(number) is not None:  # one set outside Python cannot be put back
                     self._before[number] = signal.signal(number, handle)
 
     def invoke(self, registry: Registry) -> None:

@@ -43,12 +43,7 @@ class Stop(Hook):
         """A run that reached its score is done. One stopped by a count or a clock goes on."""
         self._verdict = state["verdict"]
         step, cause, reason = self._verdict or (None, "", "")
-        if (
-            self.enabled
-            and step == self._registry["run.step"]
-            and cause == self.when
-            and "scores." in cause
-        ):
+        if self.enabled and step == self._registry["run.step"] and cause == self.when and "scores." in cause:
             self._registry["run.stop_reason"] = reason
 
 
@@ -77,31 +72,19 @@ class EarlyStop(Hook):
             raise UsageError(f'say whether {key} is best low or high: mode = "min" or "max"')
         self._key, self._mode, self._restores = key, mode or usual[0], restore_best
         self.patience, self.min_delta = patience, min_delta
-        self._state: dict[str, Any] = {
-            "of": (key, self._mode),
-            "best": None,
-            "step": 0,
-            "waited": 0,
-            "weights": None,
-        }
+        self._state: dict[str, Any] = {"of": (key, self._mode), "best": None, "step": 0, "waited": 0, "weights": None}
         self.requires = [Export(self._best_weights)] if restore_best else []
 
     def setup(self, registry: Registry) -> None:
         self.reads = (self._key, "network.self") if self._restores else (self._key,)
-        self.writes = (
-            "run.stop_reason",
-            f"shared.{self.name}.best",
-            f"shared.{self.name}.best_step",
-        )
+        self.writes = ("run.stop_reason", f"shared.{self.name}.best", f"shared.{self.name}.best_step")
 
     def invoke(self, registry: Registry) -> None:
         state = self._state
         if "resume" not in registry["run.due"] and self._key in registry:
             self._observe(registry)
         if state["waited"] >= self.patience and registry["run.stop_reason"] is None:
-            registry["run.stop_reason"] = (
-                f"{self.name}: {self._key} has not improved since step {state['step']}"
-            )
+            registry["run.stop_reason"] = f"{self.name}: {self._key} has not improved since step {state['step']}"
 
     def _observe(self, registry: Registry) -> None:
         state, value = self._state, float(registry[self._key])
@@ -110,19 +93,10 @@ class EarlyStop(Hook):
             return
         late = registry["run.late"].get(self._key)
         state |= {"best": value, "step": late.step if late else registry["run.step"], "waited": 0}
-        registry[f"shared.{self.name}.best"], registry[f"shared.{self.name}.best_step"] = (
-            value,
-            state["step"],
-        )
+        registry[f"shared.{self.name}.best"], registry[f"shared.{self.name}.best_step"] = (value, state["step"])
         if self._restores:
-            weights = (
-                late.weights
-                if late and late.weights
-                else scored_network(registry, self._key).state_dict()
-            )
-            state["weights"] = {
-                name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()
-            }
+            weights = late.weights if late and late.weights else scored_network(registry, self._key).state_dict()
+            state["weights"] = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
 
     def _best_weights(self, registry: Registry) -> tuple[str, Mapping[str, Tensor]] | None:
         weights = self._state["weights"]

@@ -36,9 +36,7 @@ class TensorBoard(Hook):
         folder: Path | None = None,
     ) -> None:
         import_extra("tensorboard", "tensorboard")
-        self._scalars, self._histograms, self._images = map(
-            as_patterns, (scalars, histograms, images)
-        )
+        self._scalars, self._histograms, self._images = map(as_patterns, (scalars, histograms, images))
         self._folder = folder
         self._writer: Any = None
         self.reads = (*self._scalars, *self._histograms, *self._images)
@@ -46,10 +44,7 @@ class TensorBoard(Hook):
     def _open(self, registry: Registry) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
-        if not (
-            folder := self._folder
-            or (registry["run.folder"] and registry["run.folder"] / "tensorboard")
-        ):
+        if not (folder := self._folder or (registry["run.folder"] and registry["run.folder"] / "tensorboard")):
             raise UsageError("it has nowhere to write; give it a folder, or the Trainer out=")
         step = registry["run.step"]  # what a killed run logged after its checkpoint is dropped
         return SummaryWriter(str(folder), purge_step=step + 1 if step else None)
@@ -70,9 +65,7 @@ class TensorBoard(Hook):
                 batch = value.detach().float().cpu().numpy()
                 for i, sample in enumerate(batch[:_MOST_IMAGES] if batch.ndim > 2 else [batch]):
                     image = as_image(sample)
-                    writer.add_image(
-                        f"{path}/{i}", image, step, dataformats="HW" if image.ndim == 2 else "HWC"
-                    )
+                    writer.add_image(f"{path}/{i}", image, step, dataformats="HW" if image.ndim == 2 else "HWC")
 
     def teardown(self, registry: Registry) -> None:
         if self._writer:

@@ -32,12 +32,8 @@ class TorchSchedule(Hook):
         elif key is not None:
             raise UsageError("key is only for ReduceLROnPlateau")
         # Its state holds its arguments too, so loading that would silently undo a changed one.
-        made = {
-            k: v for k, v in scheduler.state_dict().items() if k not in ("base_lrs", "_last_lr")
-        }
-        self._made = {
-            k: copy.copy(v) for k, v in made.items() if is_plain(v) or isinstance(v, Counter)
-        }
+        made = {k: v for k, v in scheduler.state_dict().items() if k not in ("base_lrs", "_last_lr")}
+        self._made = {k: copy.copy(v) for k, v in made.items() if is_plain(v) or isinstance(v, Counter)}
         groups = scheduler.optimizer.param_groups
         self._rates = [(float(g["lr"]), float(g.get("initial_lr", g["lr"]))) for g in groups]
 
@@ -45,9 +41,7 @@ class TorchSchedule(Hook):
         if self._scheduler.optimizer is not registry["optimizer.self"]:
             raise UsageError("the scheduler was made for another optimizer")
         self._paths = list(registry.select(self.writes[0]))
-        vars(self._scheduler.optimizer)["_opt_called"] = (
-            True  # the native engine never calls `step`
-        )
+        vars(self._scheduler.optimizer)["_opt_called"] = True  # the native engine never calls `step`
 
     def invoke(self, registry: Registry) -> None:
         groups = self._scheduler.optimizer.param_groups
@@ -56,10 +50,7 @@ class TorchSchedule(Hook):
             group["lr"] = rate
         try:
             self._scheduler.step(*(registry[key] for key in self.reads))
-            self._rates = [
-                (float(g["lr"]), initial)
-                for g, (_, initial) in zip(groups, self._rates, strict=False)
-            ]
+            self._rates = [(float(g["lr"]), initial) for g, (_, initial) in zip(groups, self._rates, strict=False)]
         finally:
             for group, rate in zip(groups, in_force, strict=True):
                 group["lr"] = rate
@@ -71,8 +62,6 @@ class TorchSchedule(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["made"] != self._made:
-            raise UsageError(
-                "its torch scheduler has other arguments than it had; undo that, or start a new run"
-            )
+            raise UsageError("its torch scheduler has other arguments than it had; undo that, or start a new run")
         self._rates = state["rates"]
         self._scheduler.load_state_dict(state["scheduler"])

@@ -42,17 +42,12 @@ class Validation(Hook):
 
     @checked
     def __init__(
-        self,
-        data: str = "validation",
-        network: str = "network.self",
-        batch_size: Count | None = None,
+        self, data: str = "validation", network: str = "network.self", batch_size: Count | None = None
     ) -> None:
         self._data, self._network, self.batch_size = data, network, batch_size
         self._scorers: dict[str, _Attached] = {}
         self._scored: dict[str, float] = {}  # for each scorer, a fingerprint of the weights it saw
-        self._schedule: tuple[Any, tuple[str, ...]] | None = (
-            None  # the user's, and with the scorers'
-        )
+        self._schedule: tuple[Any, tuple[str, ...]] | None = None  # the user's, and with the scorers'
 
     @property
     def network(self) -> str:
@@ -65,9 +60,7 @@ class Validation(Hook):
         self._scorers[name] = _Attached(as_scorer(scorer), _texts(every))
 
     def _own_every(self) -> Any:
-        return (
-            self._schedule[0] if self._schedule and self._schedule[1] == self.every else self.every
-        )
+        return self._schedule[0] if self._schedule and self._schedule[1] == self.every else self.every
 
     def setup(self, registry: Registry) -> None:
         own, asked = self._own_every(), [each.every for each in self._scorers.values()]
@@ -80,9 +73,7 @@ class Validation(Hook):
         if registry["run.workers"].count > 1 and not self.background:
             for name, each in self._scorers.items():
                 if type(each.scorer).merge is Scorer.merge:
-                    raise UsageError(
-                        f"scorer {name} needs a merge(other) method to run on several workers"
-                    )
+                    raise UsageError(f"scorer {name} needs a merge(other) method to run on several workers")
         # One batch shows which keys the scorers publish. A network that a hook makes may come later.
         network = registry.get(self._network, registry["network.self"])
         batches = registry["run.evaluate"](
@@ -95,18 +86,9 @@ class Validation(Hook):
     def invoke(self, registry: Registry) -> None:
         due, own = registry["run.due"], _texts(self._own_every() or "1 epoch")
         if registry["run.phase"] == "update":
-            is_usual = (
-                not self._schedule
-                or any(cause in own for cause in due)
-                or self.every != self._schedule[1]
-            )
+            is_usual = not self._schedule or any(cause in own for cause in due) or self.every != self._schedule[1]
             self.score(
-                registry,
-                [
-                    n
-                    for n, s in self._scorers.items()
-                    if set(s.every) & set(due) or (is_usual and not s.every)
-                ],
+                registry, [n for n, s in self._scorers.items() if set(s.every) & set(due) or (is_usual and not s.every)]
             )
         elif not is_signalled(registry):
             now = _fingerprint(registry[self._network])
@@ -118,9 +100,7 @@ class Validation(Hook):
         """Runs the named scorers, or all."""
         chosen = {name: self._scorers[name] for name in (self._scorers if names is None else names)}
         network, workers = registry[self._network], registry["run.workers"]
-        batches = registry["run.evaluate"](
-            network, registry[f"data.{self._data}.self"], workers, self.batch_size
-        )
+        batches = registry["run.evaluate"](network, registry[f"data.{self._data}.self"], workers, self.batch_size)
         with closing(batches):
             sums = self._update(chosen, batches)
         if workers.count > 1:
@@ -141,12 +121,8 @@ class Validation(Hook):
             loss, weight, predictions = loss + batch.loss, weight + batch.weight, {}
             for name, scorer in ((name, each.scorer) for name, each in chosen.items()):
                 if batch.outputs is None:
-                    raise UsageError(
-                        f"scorer {name} needs outputs; return (loss, outputs) from the batch loss"
-                    )
-                axis = scorer.class_axis = (
-                    batch.class_axis if scorer.class_axis is None else scorer.class_axis
-                )
+                    raise UsageError(f"scorer {name} needs outputs; return (loss, outputs) from the batch loss")
+                axis = scorer.class_axis = batch.class_axis if scorer.class_axis is None else scorer.class_axis
                 if not scorer.raw and axis not in predictions:
                     predictions[axis] = batch.predictions(axis)
                 with at(f"scorer {name}"):
@@ -172,7 +148,5 @@ class Validation(Hook):
 
 
 def _fingerprint(network: nn.Module) -> float:
-    tensors: list[Tensor] = [
-        t.detach() for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()
-    ]
+    tensors: list[Tensor] = [t.detach() for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]
     return float(sum(torch.sum(t, dtype=torch.float64).nan_to_num(0, 0, 0) for t in tensors))

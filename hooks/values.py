@@ -35,10 +35,7 @@ class Log(Hook):
     def invoke(self, registry: Registry) -> None:
         values = registry["run.logged"] = select_all(registry, self.reads)
         if values and not self.quiet:
-            logger.info(
-                f"step {registry['run.step']}: "
-                + "  ".join(f"{k} {shown(v)}" for k, v in values.items())
-            )
+            logger.info(f"step {registry['run.step']}: " + "  ".join(f"{k} {shown(v)}" for k, v in values.items()))
 
 
 class RunningMean(Hook):
@@ -58,25 +55,16 @@ class RunningMean(Hook):
 
     def setup(self, registry: Registry) -> None:
         self.writes = (f"shared.{self.name}.mean",)
-        if (
-            self._key == "train.loss" and self.every is not None
-        ):  # each epoch's losses are gone after it
-            self.scheduled(
-                every=tuple(dict.fromkeys([*(i.text for i in intervals(self.every)), "1 epoch"]))
-            )
+        if self._key == "train.loss" and self.every is not None:  # each epoch's losses are gone after it
+            self.scheduled(every=tuple(dict.fromkeys([*(i.text for i in intervals(self.every)), "1 epoch"])))
 
     def invoke(self, registry: Registry) -> None:
         if self._key == "train.loss":
-            fresh, self._step = (
-                min(registry["run.step"] - self._step, self._window),
-                registry["run.step"],
-            )
+            fresh, self._step = (min(registry["run.step"] - self._step, self._window), registry["run.step"])
             self._values.extend(registry["train.losses"][-fresh:].tolist() if fresh else ())
         elif self._key in registry:
             value = registry[self._key]
-            self._values.append(
-                float(value.detach().double().mean() if isinstance(value, Tensor) else value)
-            )
+            self._values.append(float(value.detach().double().mean() if isinstance(value, Tensor) else value))
         if self._values:
             registry[self.writes[0]] = sum(self._values) / len(self._values)
 
@@ -95,8 +83,7 @@ class Metric(Hook):
     def __init__(
         self,
         keys: str | Sequence[str],
-        measure: Literal["norm", "mean", "std", "min", "max", "abs_max", "sparsity"]
-        | Callable[[Tensor], Any] = "norm",
+        measure: Literal["norm", "mean", "std", "min", "max", "abs_max", "sparsity"] | Callable[[Tensor], Any] = "norm",
     ) -> None:
         self.reads = as_patterns(keys)
         self._measure = _MEASURES[measure] if isinstance(measure, str) else measure
@@ -105,16 +92,12 @@ class Metric(Hook):
         self.writes = tuple(f"shared.{self.name}.{pattern}" for pattern in self.reads)
         known = select_all(registry, self.reads).values()
         if known and not any(isinstance(value, Tensor) for value in known):
-            raise UsageError(
-                f"{', '.join(self.reads)} matches no tensor; try {self.reads[0]}.weight"
-            )
+            raise UsageError(f"{', '.join(self.reads)} matches no tensor; try {self.reads[0]}.weight")
 
     def invoke(self, registry: Registry) -> None:
         for path, value in select_all(registry, self.reads).items():
             if isinstance(value, Tensor) and value.numel():
-                registry[f"shared.{self.name}.{path}"] = float(
-                    self._measure(value.detach().double())
-                )
+                registry[f"shared.{self.name}.{path}"] = float(self._measure(value.detach().double()))
 
 
 class Timing(Hook):
@@ -126,25 +109,15 @@ class Timing(Hook):
     _last: tuple[float, ...] = ()
 
     def setup(self, registry: Registry) -> None:
-        self.writes = tuple(
-            f"shared.{self.name}.{key}"
-            for key in ("samples_per_second", "step_seconds", "hook_share")
-        )
+        self.writes = tuple(f"shared.{self.name}.{key}" for key in ("samples_per_second", "step_seconds", "hook_share"))
         self._last = ()
 
     def invoke(self, registry: Registry) -> None:
-        now = (
-            perf_counter(),
-            registry["run.train_seconds"],
-            registry["run.step"],
-            registry["run.samples"],
-        )
+        now = (perf_counter(), registry["run.train_seconds"], registry["run.step"], registry["run.samples"])
         if self._last and now[2] > self._last[2]:
             wall, training, steps, samples = (a - b for a, b in zip(now, self._last, strict=True))
             for key, value in zip(
-                self.writes,
-                (samples / training, training / steps, 1 - training / wall),
-                strict=True,
+                self.writes, (samples / training, training / steps, 1 - training / wall), strict=True
             ):
                 registry[key] = value
         self._last = now

@@ -17,28 +17,17 @@ _MOST_SWEEPS = 100
 def _leaves(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
     if type(module) is nn.Sequential or (type(module) is Graph and module.is_chain):
         parts = module._modules.items()
-        return [
-            leaf
-            for key, inner in parts
-            if inner is not None
-            for leaf in _leaves(f"{name}.{key}", inner)
-        ]
+        return [leaf for key, inner in parts if inner is not None for leaf in _leaves(f"{name}.{key}", inner)]
     return [(name, module)]
 
 
 def _dense_chain(network: nn.Module) -> list[nn.Linear]:
     leaves = _leaves("layers", unwrapped(network))
-    dense = [
-        module
-        for _, module in leaves
-        if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Dense)
-    ]
+    dense = [module for _, module in leaves if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Dense)]
     has_begun = False
     for name, module in leaves:
         has_begun = has_begun or module in dense
-        is_inside = (
-            has_begun and module is not leaves[-1][1] or any(True for _ in module.parameters())
-        )
+        is_inside = (has_begun and module is not leaves[-1][1]) or any(True for _ in module.parameters())
         if module not in dense and type(module) not in _UNITWISE and is_inside:
             what = "the network" if name == "layers" else name
             raise UsageError(
@@ -54,14 +43,9 @@ def align(network: nn.Module, reference: nn.Module) -> None:
     """Permutes `network`'s hidden units in place. Its outputs stay the same, to rounding."""
     solve = import_extra("scipy.optimize", "align").linear_sum_assignment
     own, target = _dense_chain(network), _dense_chain(reference)
-    shapes = [
-        [(*layer.weight.shape, layer.bias is not None) for layer in chain]
-        for chain in (own, target)
-    ]
+    shapes = [[(*layer.weight.shape, layer.bias is not None) for layer in chain] for chain in (own, target)]
     if shapes[0] != shapes[1]:
-        raise UsageError(
-            f"cannot align layers of (outputs, inputs, bias) {shapes[0]} with {shapes[1]}"
-        )
+        raise UsageError(f"cannot align layers of (outputs, inputs, bias) {shapes[0]} with {shapes[1]}")
 
     def values(tensor: Tensor) -> Tensor:
         return tensor.detach().cpu().double()

@@ -13,9 +13,7 @@ from trainer.mergers.merger import Merger
 
 
 def weight_problems(weights: Sequence[float], count: int, are_shares: bool = True) -> list[str]:
-    found = (
-        [] if len(weights) == count else [f"there are {len(weights)} weights for {count} networks"]
-    )
+    found = [] if len(weights) == count else [f"there are {len(weights)} weights for {count} networks"]
     if not all(map(math.isfinite, weights)):
         return [*found, f"the weights {list(weights)} are not all finite"]
     if are_shares and abs(math.fsum(weights)) <= 1e-12 * math.fsum(map(abs, weights)):
@@ -68,10 +66,7 @@ class SlerpMerger(Merger):
     def combine(self, tensors: Sequence[Tensor]) -> Tensor:
         a, b = tensors
         pairs = list(zip(a.flatten().split(1 << 20), b.flatten().split(1 << 20), strict=True))
-        aa, ab, bb = (
-            sum(float(p[i].double() @ p[j].double()) for p in pairs)
-            for i, j in ((0, 0), (0, 1), (1, 1))
-        )
+        aa, ab, bb = (sum(float(p[i].double() @ p[j].double()) for p in pairs) for i, j in ((0, 0), (0, 1), (1, 1)))
         cosine = ab / math.sqrt(aa * bb) if aa * bb else 1.0
         if not abs(cosine) < 0.9995 or self.t in (0, 1):  # along one line there is no arc
             return weighted_mean(tensors, [1 - self.t, self.t])

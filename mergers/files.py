@@ -21,13 +21,7 @@ from trainer.registry.patterns import parse
 from trainer.storage.atomic import replacing, replacing_folder
 from trainer.storage.folders import is_run
 from trainer.storage.headers import KEY, metadata_of
-from trainer.storage.streaming import (
-    Stored,
-    StoredModel,
-    memory_of,
-    start_writing_back,
-    write_header,
-)
+from trainer.storage.streaming import Stored, StoredModel, memory_of, start_writing_back, write_header
 
 _SLICE = 1 << 19  # elements: a few of these stay in the processor's cache
 _OTHER_WEIGHTS = (
@@ -59,10 +53,7 @@ class _InTurn(Sequence[Tensor]):
 def _matching(model: Any, pattern: str) -> dict[str, Any]:
     """Our own files know their layers' tags. Any other is `layers.<key>`, without tags."""
     header, parsed = model.header or {}, parse(pattern)
-    buffers, layer_tags = (
-        {f"layers.{name}" for name in header.get("buffers", ())},
-        header.get("tags", {}),
-    )
+    buffers, layer_tags = ({f"layers.{name}" for name in header.get("buffers", ())}, header.get("tags", {}))
     paths = {f"layers.{name}": stored for name, stored in model.tensors.items()}
 
     def tags(path: str) -> Any:
@@ -97,10 +88,7 @@ def merge_files(
     bases: Any = {each: origin for _, each in rules if origin}
     found = planned(rules, opened, bases, _matching, list(map(str, models)))  # type: ignore[arg-type]
     first = opened[0]
-    plan = {
-        name: found.get(f"layers.{name}") if is_blendable(s.dtype) else None
-        for name, s in first.tensors.items()
-    }
+    plan = {name: found.get(f"layers.{name}") if is_blendable(s.dtype) else None for name, s in first.tensors.items()}
     for path, other in zip(models[1:], opened[1:], strict=True):
         for key, what in (("labels", "labels"), ("preprocess", "fitted preprocessing")):
             if first.header and other.header and first.header[key] != other.header[key]:
@@ -113,17 +101,12 @@ def merge_files(
         done, total = 0, sum(stored.bytes for stored in first.tensors.values())
         for source, target, names in _outputs(stack, Path(models[0]), first, Path(out)):
             with target.open("wb") as file:
-                write_header(
-                    file, [(name, first.tensors[name]) for name in names], _metadata(source, first)
-                )
+                write_header(file, [(name, first.tensors[name]) for name in names], _metadata(source, first))
                 for name in names:
                     rule = plan[name]
                     sources = [origin, *opened] if rule and rule.needs_base and origin else opened
                     for piece in _pieces(
-                        rule,
-                        name,
-                        [m.tensors[name] for m in sources] if rule else [],
-                        first.tensors[name],
+                        rule, name, [m.tensors[name] for m in sources] if rule else [], first.tensors[name]
                     ):
                         before, done = done, done + file.write(memory_of(piece.contiguous()))
                         if before >> 25 != done >> 25:
@@ -135,19 +118,15 @@ def merge_files(
 def _pieces(rule: Merger | None, name: str, stored: list[Stored], own: Stored) -> Iterator[Tensor]:
     size = math.prod(own.shape)
     is_sliced = rule is None or rule.is_elementwise
-    for part in (
-        [(start, min(_SLICE, size - start)) for start in range(0, size, _SLICE)]
-        if is_sliced
-        else [()]
-    ):
+    for part in [(start, min(_SLICE, size - start)) for start in range(0, size, _SLICE)] if is_sliced else [()]:
         if rule is None:
             yield own.read(*part)
         else:
             tensors = _InTurn(stored, *part)
             shape = type(own.shape)(part[1:]) if part else own.shape
-            yield combined(
-                rule, f"layers.{name}", tensors if rule.reads_in_turn else list(tensors), shape
-            ).to(own.dtype)
+            yield combined(rule, f"layers.{name}", tensors if rule.reads_in_turn else list(tensors), shape).to(
+                own.dtype
+            )
 
 
 def _metadata(source: Path, first: StoredModel) -> dict[str, str]:
@@ -157,9 +136,7 @@ def _metadata(source: Path, first: StoredModel) -> dict[str, str]:
     return {"format": "pt", KEY: json.dumps(header)}  # of a checkpoint, only the model goes on
 
 
-def _outputs(
-    stack: ExitStack, given: Path, first: StoredModel, out: Path
-) -> list[tuple[Path, Path, list[str]]]:
+def _outputs(stack: ExitStack, given: Path, first: StoredModel, out: Path) -> list[tuple[Path, Path, list[str]]]:
     """Each file to write: the one that it stands for, its temporary place, and its tensors."""
     if out.suffix == ".safetensors":
         # Widest type first, which keeps every tensor aligned.
@@ -169,16 +146,9 @@ def _outputs(
         raise UsageError(f"{out} should end in .safetensors")
     folder = stack.enter_context(replacing_folder(out))
     for file in first.files[0].parent.iterdir():
-        if (
-            file.is_file()
-            and file.suffix not in _OTHER_WEIGHTS
-            and not file.name.endswith(".bin.index.json")
-        ):
+        if file.is_file() and file.suffix not in _OTHER_WEIGHTS and not file.name.endswith(".bin.index.json"):
             shutil.copyfile(file, folder / file.name)
-    return [
-        (file, folder / file.name, [n for n, s in first.tensors.items() if s.file == file])
-        for file in first.files
-    ]
+    return [(file, folder / file.name, [n for n, s in first.tensors.items() if s.file == file]) for file in first.files]
 
 
 def _aligned(opened: list[StoredModel], scratch: Path) -> list[StoredModel]:

@@ -33,9 +33,7 @@ class Merger:
     needs_base = False  # if so, `combine` gets the base's tensor before the networks'
     # What lets `merge_files` keep little in memory:
     is_elementwise = False  # `combine` may be given the same slice of each tensor
-    reads_in_turn = (
-        False  # `combine` may be given a sequence that loads a tensor when it is indexed
-    )
+    reads_in_turn = False  # `combine` may be given a sequence that loads a tensor when it is indexed
 
     _entries: tuple[str, ...] = ()
 
@@ -61,9 +59,7 @@ class Merger:
 
     def remove_entry(self, pattern: str) -> Self:
         if pattern not in self._entries:
-            raise UsageError(
-                f"{pattern} is not an entry of this merger, which has: {listed(self._entries) or 'none'}"
-            )
+            raise UsageError(f"{pattern} is not an entry of this merger, which has: {listed(self._entries) or 'none'}")
         self._entries = tuple(entry for entry in self._entries if entry != pattern)
         return self
 
@@ -86,25 +82,19 @@ class Merger:
                 sources = [bases[merger], *registries] if merger.needs_base else registries
                 own = registries[0][path]
                 if is_blendable(own.dtype):
-                    merged[path] = combined(
-                        merger, path, [widened(r[path].detach().to(own.device)) for r in sources]
-                    )
+                    merged[path] = combined(merger, path, [widened(r[path].detach().to(own.device)) for r in sources])
             for path, tensor in merged.items():
                 registries[0][path].copy_(tensor)
         log_coverage("the merge", len(merged), registries[0])
         return list(merged)
 
 
-def combined(
-    merger: Merger, path: str, tensors: Sequence[Tensor], shape: torch.Size | None = None
-) -> Tensor:
+def combined(merger: Merger, path: str, tensors: Sequence[Tensor], shape: torch.Size | None = None) -> Tensor:
     merger.path = path
     result, shape = merger.combine(tensors), tensors[0].shape if shape is None else shape
     if not isinstance(result, Tensor) or result.shape != shape:
         found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise UsageError(
-            f"{type(merger).__name__}.combine gave {found} for {path}, which has shape {tuple(shape)}"
-        )
+        raise UsageError(f"{type(merger).__name__}.combine gave {found} for {path}, which has shape {tuple(shape)}")
     return result
 
 
@@ -119,14 +109,12 @@ def planned(
     if len(networks) < 2:
         raise UsageError(f"a merge needs two networks or more, not {len(networks)}")
     names = names or [f"network {i + 1}" for i in range(len(networks))]
-    plan, problems = {}, list[str]()
+    plan, problems = dict[str, Merger](), list[str]()
     for pattern, merger in rules:
         problems += merger.problems(len(networks))
         others = list(zip(names[1:], networks[1:], strict=True))
         if merger.needs_base and merger not in bases:
-            problems.append(
-                f"{type(merger).__name__} needs the base that the networks were trained from"
-            )
+            problems.append(f"{type(merger).__name__} needs the base that the networks were trained from")
         elif merger.needs_base:
             others.append(("the base", bases[merger]))
         try:
@@ -141,9 +129,7 @@ def planned(
             except UsageError:
                 theirs = {}
             problems += [f"{name} has no {path}" for path in own if path not in theirs]
-            problems += [
-                f"{name} has {path}, which {names[0]} lacks" for path in theirs if path not in own
-            ]
+            problems += [f"{name} has {path}, which {names[0]} lacks" for path in theirs if path not in own]
             problems += [
                 f"{path} has shape {tuple(tensor.shape)} in {names[0]} but {tuple(theirs[path].shape)} in {name}"
                 for path, tensor in own.items()
@@ -151,9 +137,7 @@ def planned(
             ]
     if problems := list(dict.fromkeys(problems)):
         more = [f"and {len(problems) - 50} more"] if len(problems) > 50 else []
-        raise UsageError(
-            "\n  ".join(["cannot merge, and nothing was changed:", *problems[:50], *more])
-        )
+        raise UsageError("\n  ".join(["cannot merge, and nothing was changed:", *problems[:50], *more]))
     return plan
 
 
@@ -164,9 +148,7 @@ class MultiMerger(Merger):
         self._parts = mergers
 
     def add_entry(self, pattern: str) -> Self:
-        raise UsageError(
-            "a MultiMerger has no entries of its own; add them to the mergers inside it"
-        )
+        raise UsageError("a MultiMerger has no entries of its own; add them to the mergers inside it")
 
     def rules(self) -> list[tuple[str, Merger]]:
         rules = []
@@ -174,7 +156,5 @@ class MultiMerger(Merger):
             if isinstance(part, Merger):
                 rules += part.rules()
             else:
-                rules += [
-                    (text, merger) for texts, merger in part.items() for text in as_patterns(texts)
-                ]
+                rules += [(text, merger) for texts, merger in part.items() for text in as_patterns(texts)]
         return rules

@@ -12,9 +12,7 @@ from trainer.scheduling.conditions import improves
 
 
 def greedy_soup(
-    networks: Sequence[nn.Module],
-    score: Callable[[nn.Module], float],
-    mode: Literal["max", "min"] = "max",
+    networks: Sequence[nn.Module], score: Callable[[nn.Module], float], mode: Literal["max", "min"] = "max"
 ) -> tuple[nn.Module, list[int]]:
     """Starts from the best network, and averages each next best in only if `score` improves.
 
@@ -22,9 +20,7 @@ def greedy_soup(
     """
     if mode not in ("max", "min") or not networks:
         raise UsageError('a soup needs at least one network, and mode "max" or "min"')
-    scores = {
-        i: value for i, network in enumerate(networks) if (value := float(score(network))) == value
-    }
+    scores = {i: value for i, network in enumerate(networks) if (value := float(score(network))) == value}
     if not scores:
         raise UsageError("every network scores NaN")
     first, *rest = sorted(scores, key=scores.__getitem__, reverse=mode == "max")

@@ -13,11 +13,7 @@ from trainer.randomness import private_randomness
 
 def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
     """Replaces them with the means over batches of `inputs`, by sample, with dropout off."""
-    norms = [
-        m
-        for m in network.modules()
-        if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats
-    ]
+    norms = [m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.track_running_stats]
     if not norms:
         return
     momenta, seen = [norm.momentum for norm in norms], 0

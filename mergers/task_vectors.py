@@ -22,18 +22,11 @@ class TaskArithmeticMerger(Merger):
     needs_base = is_elementwise = reads_in_turn = True
 
     @checked
-    def __init__(
-        self,
-        base: Network | None = None,
-        weights: Sequence[float] | None = None,
-        scale: float = 1.0,
-    ) -> None:
+    def __init__(self, base: Network | None = None, weights: Sequence[float] | None = None, scale: float = 1.0) -> None:
         self.base, self.weights, self.scale = base, weights, scale
 
     def problems(self, count: int) -> list[str]:
-        return (
-            [] if self.weights is None else weight_problems(self.weights, count, are_shares=False)
-        )
+        return [] if self.weights is None else weight_problems(self.weights, count, are_shares=False)
 
     def _thinned(self, vector: Tensor, position: int) -> Tensor:
         return vector
@@ -115,7 +108,5 @@ class DareMerger(TaskArithmeticMerger):
 
     def _thinned(self, vector: Tensor, position: int) -> Tensor:
         random = generator(self.seed, self.path, position)
-        kept = torch.empty(vector.shape, dtype=torch.bool).bernoulli_(
-            self.density, generator=random
-        )
+        kept = torch.empty(vector.shape, dtype=torch.bool).bernoulli_(self.density, generator=random)
         return vector.mul_(kept.to(vector.device)).div_(self.density)

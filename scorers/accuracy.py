@@ -40,9 +40,7 @@ class Accuracy(Summing):
         shares = [hit / count if count else math.nan for hit in hits]
         if self.top == (1,):
             return shares[0]
-        return {
-            "" if k == 1 else f"top{k}": share for k, share in zip(self.top, shares, strict=True)
-        }
+        return {"" if k == 1 else f"top{k}": share for k, share in zip(self.top, shares, strict=True)}
 
 
 class BinaryAccuracy(Summing):
@@ -57,9 +55,7 @@ class BinaryAccuracy(Summing):
     def update(self, predictions: Tensor, targets: Tensor) -> None:
         width = predictions.shape[self.class_axis or -1] if predictions.ndim > 1 else 1
         if width != 1:
-            raise UsageError(
-                f"binary_accuracy needs predictions 1 column wide, not {width}; use accuracy"
-            )
+            raise UsageError(f"binary_accuracy needs predictions 1 column wide, not {width}; use accuracy")
         values, targets = predictions.flatten(), targets.flatten()
         if len(strays := values[(values < 0) | (values > 1)]):
             raise UsageError(

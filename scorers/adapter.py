@@ -15,13 +15,8 @@ def _is_from(value: object, package: str) -> bool:
 class _Metric(Scorer):
     def __init__(self, metric: Any) -> None:
         self._metric = metric
-        self.raw, self.class_axis = (
-            getattr(metric, "raw", False),
-            getattr(metric, "class_axis", None),
-        )
-        self._classifies = any(
-            _is_from(each, "torchmetrics.classification") for each in metric.modules()
-        )
+        self.raw, self.class_axis = (getattr(metric, "raw", False), getattr(metric, "class_axis", None))
+        self._classifies = any(_is_from(each, "torchmetrics.classification") for each in metric.modules())
         for each in self._stateful():
             each.sync_on_compute = each._to_sync = False  # workers are merged by us
 
@@ -36,9 +31,7 @@ class _Metric(Scorer):
             predictions, targets = predictions.flatten(), targets.flatten()
         elif self._classifies and predictions.ndim > targets.ndim:
             predictions = predictions.movedim(self.class_axis or -1, 1)
-        self._metric.to(predictions.device).update(
-            predictions, targets.long() if self._classifies else targets
-        )
+        self._metric.to(predictions.device).update(predictions, targets.long() if self._classifies else targets)
 
     def compute(self) -> Any:
         return self._metric.compute()
@@ -56,6 +49,4 @@ def as_scorer(thing: Any) -> Scorer:
         return thing
     if _is_from(thing, "torchmetrics"):
         return _Metric(thing)
-    raise UsageError(
-        f"{thing!r} is not a scorer; give an instance of a Scorer, or a torchmetrics metric"
-    )
+    raise UsageError(f"{thing!r} is not a scorer; give an instance of a Scorer, or a torchmetrics metric")

@@ -17,9 +17,7 @@ class _PerClass(Summing):
     """By default `average` is "binary" (the second class's score) for two classes, else "macro"."""
 
     @checked
-    def __init__(
-        self, average: Literal["binary", "macro", "micro", "weighted"] | None = None
-    ) -> None:
+    def __init__(self, average: Literal["binary", "macro", "micro", "weighted"] | None = None) -> None:
         self.average = average
 
     def _fraction(self, hits: Tensor, predicted: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,9 +26,7 @@ class _PerClass(Summing):
     def update(self, predictions: Tensor, targets: Tensor) -> None:
         rows, labels = rows_and_labels(predictions, targets, self.class_axis)
         if self.average == "binary" and rows.shape[1] != 2:
-            raise UsageError(
-                f'average = "binary" needs 2 classes, not {rows.shape[1]}; use "macro"'
-            )
+            raise UsageError(f'average = "binary" needs 2 classes, not {rows.shape[1]}; use "macro"')
         chosen = rows.argmax(1)
         counted = (labels[chosen == labels], chosen, labels)
         self._add(torch.stack([each.bincount(minlength=rows.shape[1]) for each in counted]))
@@ -69,14 +65,8 @@ class ConfusionMatrix(Summing):
     def update(self, predictions: Tensor, targets: Tensor) -> None:
         rows, labels = rows_and_labels(predictions, targets, self.class_axis)
         if (classes := rows.shape[1]) > MAX_CONFUSED:
-            raise UsageError(
-                f"a confusion matrix takes up to {MAX_CONFUSED} classes, not {classes}"
-            )
-        self._add(
-            (labels * classes + rows.argmax(1))
-            .bincount(minlength=classes**2)
-            .view(classes, classes)
-        )
+            raise UsageError(f"a confusion matrix takes up to {MAX_CONFUSED} classes, not {classes}")
+        self._add((labels * classes + rows.argmax(1)).bincount(minlength=classes**2).view(classes, classes))
 
     def compute(self) -> list[list[int]]:
         return [] if self._total is None else self._total.tolist()
@@ -109,7 +99,5 @@ class RocAuc(Scorer):
 def _area(scores: Tensor, is_positive: Tensor) -> Tensor:
     """The chance that a positive outranks a negative, with ties as halves. NaN if either is absent."""
     negatives, positives = scores[~is_positive].sort().values, scores[is_positive].contiguous()
-    beaten = sum(
-        torch.searchsorted(negatives, positives, right=right).sum() for right in (False, True)
-    )
+    beaten = sum(torch.searchsorted(negatives, positives, right=right).sum() for right in (False, True))
     return torch.as_tensor(beaten).double() / (2 * len(positives) * len(negatives))

@@ -11,9 +11,7 @@ from trainer.scorers.scorer import Scorer
 
 
 class _Errors(Scorer):
-    _sums: Tensor | None = (
-        None  # [count, |error|, error², targets' mean, their squared spread][output]
-    )
+    _sums: Tensor | None = None  # [count, |error|, error², targets' mean, their squared spread][output]
 
     def reset(self) -> None:
         self._sums = None
@@ -30,13 +28,7 @@ class _Errors(Scorer):
         if len(actual):
             self._add(
                 torch.stack(
-                    [
-                        torch.full_like(mean, len(actual)),
-                        errors.abs().sum(0),
-                        errors.square().sum(0),
-                        mean,
-                        spread,
-                    ]
+                    [torch.full_like(mean, len(actual)), errors.abs().sum(0), errors.square().sum(0), mean, spread]
                 )
             )
 
@@ -55,11 +47,7 @@ class _Errors(Scorer):
         self._sums = new
 
     def compute(self) -> float:
-        return (
-            math.nan
-            if self._sums is None
-            else float(self._scores(*self._sums[[0, 1, 2, 4]]).mean())
-        )
+        return math.nan if self._sums is None else float(self._scores(*self._sums[[0, 1, 2, 4]]).mean())
 
     def _scores(self, count: Tensor, absolute: Tensor, squared: Tensor, spread: Tensor) -> Tensor:
         raise NotImplementedError

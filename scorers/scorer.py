@@ -43,17 +43,13 @@ class Summing(Scorer):
 
     def _add(self, amount: Tensor | None) -> None:
         if amount is not None:
-            self._total = (
-                amount if self._total is None else self._total + amount.to(self._total.device)
-            )
+            self._total = amount if self._total is None else self._total + amount.to(self._total.device)
 
     def merge(self, other: Self) -> None:
         self._add(other._total)
 
 
-def rows_and_labels(
-    predictions: Tensor, targets: Tensor, class_axis: int | None
-) -> tuple[Tensor, Tensor]:
+def rows_and_labels(predictions: Tensor, targets: Tensor, class_axis: int | None) -> tuple[Tensor, Tensor]:
     """Scores [row, class] and labels [row], with time steps flattened and any label -100 left out.
 
     One column is the probability of the second of two classes.

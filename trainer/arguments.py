@@ -60,10 +60,7 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
         bound, kinds = signature.bind(*args, **kwargs), annotations(function)
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]
-            if name in kinds and parameter.kind not in (
-                parameter.VAR_POSITIONAL,
-                parameter.VAR_KEYWORD,
-            ):
+            if name in kinds and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 bound.arguments[name] = conformed(name, value, kinds[name])
         return function(*bound.args, **bound.kwargs)
 

@@ -8,10 +8,7 @@ from trainer.names import respelt, squashed, suggestion
 
 
 def _all_in(module: str, *names: str, **renamed: str) -> dict[str, str]:
-    return {
-        name: f"{module}:{attribute}"
-        for name, attribute in ({n: n for n in names} | renamed).items()
-    }
+    return {name: f"{module}:{attribute}" for name, attribute in ({n: n for n in names} | renamed).items()}
 
 
 TYPES: dict[str, dict[str, str]] = {
@@ -65,11 +62,7 @@ def _targets(kind: str) -> dict[str, Any]:
     from torch import optim
 
     classes = {name: getattr(optim, name) for name in dir(optim) if name[0].isupper()}
-    return {
-        name.lower(): f"torch.optim:{name}"
-        for name, c in classes.items()
-        if c is not optim.Optimizer
-    }
+    return {name.lower(): f"torch.optim:{name}" for name, c in classes.items() if c is not optim.Optimizer}
 
 
 def _target(kind: str, name: object) -> str | None:

@@ -4,6 +4,7 @@ import collections.abc
 import importlib
 import importlib.util
 import inspect
+import os
 import re
 import sys
 import typing
@@ -29,13 +30,11 @@ def _forget_modules(folder: Path) -> None:
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         top = name.partition(".")[0].removeprefix("user_")
-        if (
-            file
-            and name != "__main__"
-            and (Path(file) == folder / f"{top}.py" or folder / top in Path(file).parents)
-        ):
-            if top != "trainer":
-                del sys.modules[name]
+        is_theirs = isinstance(file, str) and file.startswith(
+            (f"{folder}{os.sep}{top}.py", f"{folder}{os.sep}{top}{os.sep}")
+        )
+        if is_theirs and top not in ("__main__", "trainer"):
+            del sys.modules[name]
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -45,17 +44,10 @@ def _import_file(path: Path) -> ModuleType:
         raise UsageError(f"there is no file {path}; {suggestion(path.name, siblings)}")
     folder, written = path.parent, path.stat().st_mtime
     # Another folder's `hooks` or `model`, or an edited file's, must not stand in for this one's.
-    names = {
-        file.stem
-        for file in folder.iterdir()
-        if file.suffix == ".py" or (file / "__init__.py").exists()
-    }
+    names = {file.stem for file in folder.iterdir() if file.suffix == ".py" or (file / "__init__.py").exists()}
     for other in list(_folders):
         is_edited = other == folder and _folders[folder].get(path, written) != written
-        if is_edited or (
-            other != folder
-            and any((other / f"{n}.py").exists() or (other / n).is_dir() for n in names)
-        ):
+        if is_edited or (other != folder and any((other / f"{n}.py").exists() or (other / n).is_dir() for n in names)):
             _forget_modules(other)
             del _folders[other]
     _folders.setdefault(folder, {})[path] = written
@@ -79,7 +71,7 @@ def _import_file(path: Path) -> ModuleType:
 def imported(reference: str, folder: Path | None) -> tuple[Any, str]:
     """What "file.py:Name" or "package.module:Name" names, and a reference that holds anywhere."""
     where, _, name = reference.rpartition(":")
-    if not where or where.startswith(".") and not where.endswith(".py"):
+    if not where or (where.startswith(".") and not where.endswith(".py")):
         raise UsageError(f'{reference!r} should be written "file.py:Name" or "package.module:Name"')
     if where.endswith(".py"):
         where = str(located(where, folder))
@@ -88,14 +80,10 @@ def imported(reference: str, folder: Path | None) -> tuple[Any, str]:
         try:
             found = importlib.import_module(where)
         except ModuleNotFoundError as error:
-            raise UsageError(
-                f"{error}; install it, or name a file beside the config as {where}.py:{name}"
-            ) from None
+            raise UsageError(f"{error}; install it, or name a file beside the config as {where}.py:{name}") from None
     for part in name.split("."):
         if not hasattr(found, part):
-            raise UsageError(
-                f"{where} has no {part}; {suggestion(part, [n for n in dir(found) if n[0] != '_'])}"
-            )
+            raise UsageError(f"{where} has no {part}; {suggestion(part, [n for n in dir(found) if n[0] != '_'])}")
         found = getattr(found, part)
     if not callable(found):
         raise UsageError(f"{reference} is a {type(found).__name__}, not a class or a function")
@@ -105,9 +93,7 @@ def imported(reference: str, folder: Path | None) -> tuple[Any, str]:
 def resolve(kind: str, spec: Any, folder: Path | None) -> Any:
     """The class or function that a table's `type` names. The table is left with a full path."""
     if not isinstance(spec, MutableMapping) or "type" not in spec:
-        raise UsageError(
-            f'it should be a table with a type, such as {{ type = "…" }}, not {spec!r:.80}'
-        )
+        raise UsageError(f'it should be a table with a type, such as {{ type = "…" }}, not {spec!r:.80}')
     if callable(name := spec["type"]):
         return name
     if not isinstance(name, str) or ":" not in name:
@@ -127,19 +113,13 @@ def _with_paths(name: str, value: Any, kind: Any, folder: Path | None) -> Any:
         return [_with_paths(name, item, kind, folder) for item in value]
     if not isinstance(value, str) or folder is None or "\0" in value:
         return value
-    if _mentions(kind, Path) or (
-        _PATH_NAMES.search(name) and value and located(value, folder).exists()
-    ):
+    if _mentions(kind, Path) or (_PATH_NAMES.search(name) and value and located(value, folder).exists()):
         return str(located(value, folder))
     return value
 
 
 def checked_arguments(
-    maker: Callable[..., Any],
-    arguments: dict[str, Any],
-    folder: Path | None,
-    skip: int = 0,
-    **offered: Any,
+    maker: Callable[..., Any], arguments: dict[str, Any], folder: Path | None, skip: int = 0, **offered: Any
 ) -> dict[str, Any]:
     """`arguments` as `maker` takes them after `skip` others, with those `offered` that it asks for.
 
@@ -166,19 +146,13 @@ def checked_arguments(
         ):
             value, arguments[key] = imported(value, folder)
         values[name] = value if kind is None else conformed(key, value, kind)
-    if missing := [
-        name for name in known if name not in values and named[name].default is named[name].empty
-    ]:
+    if missing := [name for name in known if name not in values and named[name].default is named[name].empty]:
         raise UsageError(f"it needs the key {missing[0]!r}")
     return values
 
 
 def construct(
-    maker: Callable[..., Any],
-    arguments: dict[str, Any],
-    folder: Path | None,
-    *first: Any,
-    **offered: Any,
+    maker: Callable[..., Any], arguments: dict[str, Any], folder: Path | None, *first: Any, **offered: Any
 ) -> Any:
     values = checked_arguments(maker, arguments, folder, len(first), **offered)
     try:
@@ -191,14 +165,7 @@ def construct(
         raise UsageError(str(error)) from None
 
 
-def made(
-    kind: str,
-    spec: Any,
-    folder: Path | None,
-    *first: Any,
-    less: Collection[str] = (),
-    **offered: Any,
-) -> Any:
+def made(kind: str, spec: Any, folder: Path | None, *first: Any, less: Collection[str] = (), **offered: Any) -> Any:
     """Calls a table's `type` with its keys other than `less`. The table is left with full paths."""
     maker = resolve(kind, spec, folder)
     arguments = {key: value for key, value in spec.items() if key != "type" and key not in less}

@@ -39,6 +39,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(
-            f"this needs {module.partition('.')[0]}; run: pip install 'hooktrainer[{extra}]'"
-        ) from error
+        raise UsageError(f"this needs {module.partition('.')[0]}; run: pip install 'hooktrainer[{extra}]'") from error

@@ -56,11 +56,7 @@ class Trainer:
         *,
         out: Path | str | None = None,
         preprocess: Sequence[Preprocessor] = (),
-        schedule: Mapping[str, Any]
-        | Schedule
-        | LRScheduler
-        | Callable[[int, int], float]
-        | None = None,
+        schedule: Mapping[str, Any] | Schedule | LRScheduler | Callable[[int, int], float] | None = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         link: Link | None = None,
@@ -69,33 +65,20 @@ class Trainer:
     ) -> None:
         if not isinstance(network, nn.Module) or not isinstance(optimizer, Optimizer):
             given = f"{type(network).__name__} and {type(optimizer).__name__}"
-            raise UsageError(
-                f"a Trainer starts with an nn.Module and a torch optimizer, not {given}"
-            )
+            raise UsageError(f"a Trainer starts with an nn.Module and a torch optimizer, not {given}")
         self._options: RunOptions = construct(RunOptions, options, None)
         with at("distributed"):
-            sharing: DistributedOptions = construct(
-                DistributedOptions, dict(distributed or {}), None
-            )
+            sharing: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
         self._options.compile |= "_orig_mod" in network._modules
         network, self._out = unwrapped(network), None if out is None else Path(out)
         wants = Wants.of(network, isinstance(loss, BatchLoss), self._options.batch_size)
-        prepared = (
-            data
-            if isinstance(data, Prepared)
-            else prepare(data, preprocess, wants, self._options.seed)
-        )
+        prepared = data if isinstance(data, Prepared) else prepare(data, preprocess, wants, self._options.seed)
         parts = _parts(network, optimizer, Objective(loss, link), prepared, self._options, sharing)
         with at("schedule"):
             factors, scheduler = _schedule(schedule, optimizer)
-        self._session = Session(
-            parts, prepared, self._options.engine, factors, self._options.threads
-        )
+        self._session = Session(parts, prepared, self._options.engine, factors, self._options.threads)
         self.registry: Registry = self._session.registry
-        self.registry["optimizer.clip_norm"], self.registry["optimizer.clip_value"] = (
-            clip_norm,
-            clip_value,
-        )
+        self.registry["optimizer.clip_norm"], self.registry["optimizer.clip_value"] = (clip_norm, clip_value)
         with at("frozen"):
             _freeze(self.registry, as_patterns(self._options.frozen))
         self._files = RunFiles()
@@ -110,26 +93,15 @@ class Trainer:
         defaults |= {name: Validation(name) for name in self._session.sets if name != "train"}
         defaults["progress"] = Progress()
         if self._out is not None:
-            autosave = Checkpoint(keep=3).scheduled(
-                every=("3 min", "write", "stop"), reads=("run.edited",)
-            )
-            defaults |= {
-                "control": Control(),
-                "autosave": autosave,
-                "metrics": MetricsFile(),
-                "files": self._files,
-            }
+            autosave = Checkpoint(keep=3).scheduled(every=("3 min", "write", "stop"), reads=("run.edited",))
+            defaults |= {"control": Control(), "autosave": autosave, "metrics": MetricsFile(), "files": self._files}
         for name, hook in defaults.items():
             if hook is not None:
                 self._session.roster.add(hook, name, default=True)
 
     @classmethod
     def from_config(
-        cls,
-        path: Path | str,
-        overrides: Mapping[str, Any] | Sequence[str] = (),
-        *,
-        out: Path | str | None = None,
+        cls, path: Path | str, overrides: Mapping[str, Any] | Sequence[str] = (), *, out: Path | str | None = None
     ) -> "Trainer":
         """`overrides` are values by their dotted keys, or texts as `--set` takes them."""
         from trainer.config.build import build
@@ -137,18 +109,12 @@ class Trainer:
 
         return build(cls, Config(Path(path), overrides), out)
 
-    def add_hook(
-        self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any
-    ) -> Hook:
+    def add_hook(self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any) -> Hook:
         """`options` override the hook's own scheduling. A default hook's name replaces that hook."""
         return self._session.roster.add(hook, name, **options)
 
     def add_scorer(
-        self,
-        scorer: Any,
-        on: str | Sequence[str] = "validation",
-        name: str | None = None,
-        every: Any = None,
+        self, scorer: Any, on: str | Sequence[str] = "validation", name: str | None = None, every: Any = None
     ) -> None:
         """Attaches a `Scorer` or a torchmetrics metric to one validation run or several."""
         runs = self._validations()
@@ -162,15 +128,9 @@ class Trainer:
             runs[each].add(copy.deepcopy(scorer) if position else scorer, name, every)
 
     def _validations(self) -> dict[str, Validation]:
-        return {
-            name: hook
-            for name, hook in self.registry["hooks"].items()
-            if isinstance(hook, Validation)
-        }
+        return {name: hook for name, hook in self.registry["hooks"].items() if isinstance(hook, Validation)}
 
-    def fit(
-        self, epochs: int | None = None, steps: int | None = None, resume: bool = False
-    ) -> dict[str, Any]:
+    def fit(self, epochs: int | None = None, steps: int | None = None, resume: bool = False) -> dict[str, Any]:
         """Trains until `epochs` or `steps` are finished in total, and returns the summary."""
         if epochs is None and steps is None:
             epochs, steps = self._options.epochs, self._options.steps
@@ -199,12 +159,8 @@ def _parts(
     options: RunOptions, sharing: DistributedOptions,
 ) -> Parts:  # fmt: skip
     own = set(network.parameters())
-    if not any(
-        parameter in own for group in optimizer.param_groups for parameter in group["params"]
-    ):
-        raise UsageError(
-            "the optimizer has none of this network's parameters; make it from network.parameters()"
-        )
+    if not any(parameter in own for group in optimizer.param_groups for parameter in group["params"]):
+        raise UsageError("the optimizer has none of this network's parameters; make it from network.parameters()")
     device = device_of(options.device, network)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -225,19 +181,11 @@ def _parts(
 
 
 def _feed(data: Any, options: RunOptions, workers: Workers) -> Feed:
-    common = (
-        data,
-        data.batch_size or options.batch_size,
-        options.accumulate,
-        options.seed,
-        workers,
-    )
+    common = (data, data.batch_size or options.batch_size, options.accumulate, options.seed, workers)
     if not isinstance(data, Indexed):
         return StreamFeed(*common)
     shuffle = next(choice for choice in (options.shuffle, data.shuffle, True) if choice is not None)
-    return RowFeed(
-        *common, shuffle, bool(data.drop_last if options.drop_last is None else options.drop_last)
-    )
+    return RowFeed(*common, shuffle, bool(data.drop_last if options.drop_last is None else options.drop_last))
 
 
 def _schedule(given: Any, optimizer: Optimizer) -> tuple[Schedule | None, Hook | None]:
@@ -249,9 +197,7 @@ def _schedule(given: Any, optimizer: Optimizer) -> tuple[Schedule | None, Hook |
     if given is None or isinstance(given, Hook):
         return None, given
     if not isinstance(given, Schedule) and not callable(given):
-        raise UsageError(
-            f'{given!r} should be a table such as {{"type": "cosine"}}, a function or a torch scheduler'
-        )
+        raise UsageError(f'{given!r} should be a table such as {{"type": "cosine"}}, a function or a torch scheduler')
     return given if isinstance(given, Schedule) else FunctionSchedule(given), None
 
 
@@ -269,11 +215,7 @@ def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | Non
 
 def _freeze(registry: Registry, patterns: Sequence[str]) -> None:
     for pattern in patterns:
-        found = [
-            value
-            for value in registry.select(pattern).values()
-            if isinstance(value, nn.Module | nn.Parameter)
-        ]
+        found = [value for value in registry.select(pattern).values() if isinstance(value, nn.Module | nn.Parameter)]
         if not found:
             raise registry.no_match(pattern)
         for each in found:

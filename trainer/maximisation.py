@@ -52,11 +52,7 @@ class _Goal:
         return self._model.labels or list(range(max(2, self._output.numel())))
 
     def _is_unit(self, target: Any) -> bool:
-        return (
-            isinstance(target, str)
-            and target.startswith("activations.")
-            and target not in self._classes()
-        )
+        return isinstance(target, str) and target.startswith("activations.") and target not in self._classes()
 
     def _listed(self, target: Any) -> list[Any]:
         if isinstance(target, str) and target == "all" and target not in self._classes():
@@ -75,9 +71,7 @@ class _Goal:
         is_regression = model.link == "none" and output.numel() == 1 and not model.labels
         if isinstance(target, list | tuple | float | Tensor) or is_regression:
             try:
-                values = torch.as_tensor(float(target) if isinstance(target, str) else target).to(
-                    output
-                )
+                values = torch.as_tensor(float(target) if isinstance(target, str) else target).to(output)
                 return model.preprocess.targets(values.reshape(1, *output.shape))[0]  # type: ignore[no-any-return]
             except (RuntimeError, ValueError, TypeError):
                 raise UsageError(
@@ -85,16 +79,12 @@ class _Goal:
                 ) from None
         names = [str(label) for label in self._classes()]
         if str(target) not in names and not (str(target).isdecimal() and int(target) < len(names)):
-            raise UsageError(
-                f"the target {target!r} is no label or class; {suggestion(str(target), names)}"
-            )
+            raise UsageError(f"the target {target!r} is no label or class; {suggestion(str(target), names)}")
         position = names.index(str(target)) if str(target) in names else int(target)
         if output.numel() == 1:
             return torch.full_like(output, position)
         if output.ndim != 1:
-            raise UsageError(
-                f"outputs have shape {tuple(output.shape)}, so the target must be a whole output"
-            )
+            raise UsageError(f"outputs have shape {tuple(output.shape)}, so the target must be a whole output")
         return nn.functional.one_hot(torch.tensor(position), len(output)).to(output)
 
     def _activations(self, layer: nn.Module, inputs: Tensor) -> Tensor:
@@ -104,9 +94,7 @@ class _Goal:
             call(self._model.network, inputs)
         if not seen:
             raise UsageError("that layer takes no part in the forward pass")
-        values = (
-            seen[0].movedim(1, -1) if seen[0].ndim > 3 or isinstance(layer, nn.Conv1d) else seen[0]
-        )
+        values = seen[0].movedim(1, -1) if seen[0].ndim > 3 or isinstance(layer, nn.Conv1d) else seen[0]
         return values.reshape(len(values), -1, values.shape[-1]).mean(1)  # type: ignore[no-any-return]
 
     def _unit(self, target: str, blank: Tensor) -> tuple[nn.Module, int]:
@@ -121,12 +109,8 @@ class _Goal:
     def costs(self, inputs: Tensor) -> Tensor:
         if not self.is_units:
             return (self._predictions(inputs) - self._wanted).square().flatten(1).sum(1)
-        layers = {
-            layer: self._activations(layer, inputs) for layer in {layer for layer, _ in self._units}
-        }
-        return -torch.stack(
-            [layers[layer][row, unit] for row, (layer, unit) in enumerate(self._units)]
-        )
+        layers = {layer: self._activations(layer, inputs) for layer in {layer for layer, _ in self._units}}
+        return -torch.stack([layers[layer][row, unit] for row, (layer, unit) in enumerate(self._units)])
 
 
 def _plain(target: Any) -> Any:
@@ -172,17 +156,13 @@ def maximise(
     network.to(dtype := torch.promote_types(like.dtype, torch.float32))
     blank = torch.zeros(1, *shape, dtype=dtype, device=like.device)
     goal = _Goal(dataclasses.replace(model, network=network), target, blank)
-    limits = (
-        {"data": model.input_range, "none": None}.get(bounds) if isinstance(bounds, str) else bounds
-    )
+    limits = {"data": model.input_range, "none": None}.get(bounds) if isinstance(bounds, str) else bounds
     low, high = (torch.as_tensor(end).to(blank) for end in limits or (-torch.inf, torch.inf))
     span = float((high - low).mean()) if limits else 1.0
     random, count = torch.Generator().manual_seed(seed), len(goal.names)
 
     def start(scale: float) -> Tensor:
-        return (torch.randn(count, *shape, generator=random).to(blank) * scale * span).clamp(
-            low, high
-        )
+        return (torch.randn(count, *shape, generator=random).to(blank) * scale * span).clamp(low, high)
 
     best, best_costs = start(0), blank.new_full((count,), torch.inf)
     has_slope = torch.zeros_like(best_costs, dtype=torch.bool)
@@ -198,48 +178,29 @@ def maximise(
             with torch.enable_grad():
                 costs = goal.costs(inputs.clone())
                 is_better = (costs < best_costs) & (best_costs > enough)
-                best[is_better], best_costs[is_better] = (
-                    inputs.detach()[is_better],
-                    costs.detach()[is_better],
-                )
-                if (
-                    step == max_steps
-                    or bool((best_costs <= enough).all())
-                    or not costs.requires_grad
-                ):
+                best[is_better], best_costs[is_better] = (inputs.detach()[is_better], costs.detach()[is_better])
+                if step == max_steps or bool((best_costs <= enough).all()) or not costs.requires_grad:
                     break
                 (slope,) = torch.autograd.grad(costs.sum(), inputs)
                 has_slope |= slope.flatten(1).any(1)
-                inputs.grad = (
-                    slope + torch.autograd.grad(_penalty(inputs, l2, total_variation), inputs)[0]
-                )
+                inputs.grad = slope + torch.autograd.grad(_penalty(inputs, l2, total_variation), inputs)[0]
             stepper.step()
             inputs.detach().clamp_(low, high)
         if bool(has_slope.all() if goal.is_units else (best_costs <= enough).all()):
             break
-    return _results(
-        model, goal, best, has_slope, desired_cost, f"{attempts} attempts of {max_steps} steps"
-    )
+    return _results(model, goal, best, has_slope, desired_cost, f"{attempts} attempts of {max_steps} steps")
 
 
-def _results(
-    model: Model, goal: _Goal, best: Tensor, has_slope: Tensor, desired: float, effort: str
-) -> list[Found]:
+def _results(model: Model, goal: _Goal, best: Tensor, has_slope: Tensor, desired: float, effort: str) -> list[Found]:
     restored = model.preprocess.restore_inputs(best.cpu())
     again = model.preprocess.inputs(restored).to(best)
     if not torch.allclose(again, best, atol=1e-4, rtol=1e-4):  # as when one-hot columns are rounded
         best = again
     found = []
-    for row, (name, cost) in enumerate(
-        zip(goal.names, goal.costs(best.clone()).tolist(), strict=True)
-    ):
+    for row, (name, cost) in enumerate(zip(goal.names, goal.costs(best.clone()).tolist(), strict=True)):
         success, reason = bool(has_slope[row]) if goal.is_units else cost <= desired, None
         if not success and not has_slope[row]:
-            reason = (
-                "the unit is dead: no input tried moves it"
-                if goal.is_units
-                else "no input tried moves the output"
-            )
+            reason = "the unit is dead: no input tried moves it" if goal.is_units else "no input tried moves the output"
         elif not success:
             reason = f"not reached: the cost is still {cost:.4g} after {effort}"
         found.append(Found(name, success, cost, restored[row], best[row].cpu(), reason))
@@ -247,7 +208,4 @@ def _results(
 
 
 def titles(found: Sequence[Found]) -> list[str]:
-    return [
-        f"{each.target[:24]}\n{'cost' if each.success else 'failed,'} {each.cost:.3g}"
-        for each in found
-    ]
+    return [f"{each.target[:24]}\n{'cost' if each.success else 'failed,'} {each.cost:.3g}" for each in found]

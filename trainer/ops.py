@@ -25,7 +25,7 @@ _IGNORED = -100
 
 
 def _kernels_can_run(*tensors: Tensor | None) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if is_transformed or torch._C._len_torch_dispatch_stack():
@@ -45,26 +45,17 @@ def _by_torch(
     outputs: Tensor, inputs: tuple[Tensor | None, ...], needed: tuple[bool, ...], gradient: Tensor
 ) -> list[Tensor | None]:
     """A backward pass that can itself be differentiated."""
-    wanted = [
-        tensor for tensor, need in zip(inputs, needed, strict=False) if need and tensor is not None
-    ]
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=False) if need and tensor is not None]
     found = iter(torch.autograd.grad(outputs, wanted, gradient, create_graph=True))
     return [next(found) if need else None for need in needed]
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
         y = x.new_empty(*x.shape[:-1], len(weight))
         core.dense_forward(
-            _rows(x),
-            _memory(weight),
-            _memory(bias),
-            core.Function[activation],
-            _rows(y),
-            torch.get_num_threads(),
+            _rows(x), _memory(weight), _memory(bias), core.Function[activation], _rows(y), torch.get_num_threads()
         )
         # Without an activation `y` is not needed, so the next layer may change it in place.
         ctx.save_for_backward(x, weight, bias, None if activation == "none" else y)
@@ -74,11 +65,7 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight, bias, y = ctx.saved_tensors
-        if (
-            torch.is_grad_enabled()
-            or not _kernels_can_run(dy)
-            or torch._C._functorch.is_legacy_batchedtensor(dy)
-        ):
+        if torch.is_grad_enabled() or not _kernels_can_run(dy) or torch._C._functorch.is_legacy_batchedtensor(dy):
             with torch.enable_grad():
                 again = _ACTIVATIONS[ctx.activation](functional.linear(x, weight, bias))
                 return tuple(_by_torch(again, (x, weight, bias), ctx.needs_input_grad, dy))
@@ -96,14 +83,10 @@ class _Dense(torch.autograd.Function):
 
 def _rows(tensor: Tensor) -> Any:
     values = _memory(tensor)
-    return (
-        values if values.ndim == 2 else values.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
-    )
+    return values if values.ndim == 2 else values.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def dense(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = "none"
-) -> Tensor:
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = "none") -> Tensor:
     """`activation(x @ weight.T + bias)`, with none, relu, sigmoid or tanh.
 
     >>> dense(torch.tensor([[1.0, -3.0]]), torch.eye(2), activation="relu")
@@ -111,20 +94,12 @@ def dense(
     """
     activation = activation or "none"
     if activation not in _ACTIVATIONS:
-        raise UsageError(
-            f"dense has no activation {activation!r}; {suggestion(activation, _ACTIVATIONS)}"
-        )
-    if not isinstance(x, Tensor | torch.fx.Proxy) or not isinstance(
-        weight, Tensor | torch.fx.Proxy
-    ):
+        raise UsageError(f"dense has no activation {activation!r}; {suggestion(activation, _ACTIVATIONS)}")
+    if not isinstance(x, Tensor | torch.fx.Proxy) or not isinstance(weight, Tensor | torch.fx.Proxy):
         raise UsageError(f"dense takes tensors, not {type(x).__name__} and {type(weight).__name__}")
     if not _kernels_can_run(x, weight, bias):
         return _ACTIVATIONS[activation](functional.linear(x, weight, bias))
-    if (
-        weight.ndim != 2
-        or x.shape[-1:] != weight.shape[1:]
-        or (bias is not None and bias.shape != weight.shape[:1])
-    ):
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
         shapes = ", ".join(str(tuple(t.shape)) for t in (x, weight, bias) if t is not None)
         raise UsageError(f"dense needs shapes (..., in), (out, in) and (out,), not {shapes}")
     if weight.dtype is not x.dtype or (bias is not None and bias.dtype is not x.dtype):
@@ -137,9 +112,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
         slopes = logits.new_empty(logits.shape) if ctx.needs_input_grad[0] else None
-        loss = core.cross_entropy(
-            _memory(logits), _memory(labels), 1.0, _memory(slopes), torch.get_num_threads()
-        )
+        loss = core.cross_entropy(_memory(logits), _memory(labels), 1.0, _memory(slopes), torch.get_num_threads())
         if loss != loss:
             check_labels(labels, logits.shape[1])
         ctx.save_for_backward(logits, labels, slopes)
@@ -149,28 +122,17 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         logits, labels, slopes = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return tuple(
-                _by_torch(
-                    functional.cross_entropy(logits, labels), (logits,), (True, False), gradient
-                )
-            )
+            return tuple(_by_torch(functional.cross_entropy(logits, labels), (logits,), (True, False), gradient))
         return slopes * gradient, None
 
 
 def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean cross-entropy of logits [rows, classes] with int64 labels [rows], less any -100."""
-    if not isinstance(logits, Tensor | torch.fx.Proxy) or not isinstance(
-        labels, Tensor | torch.fx.Proxy
-    ):
+    if not isinstance(logits, Tensor | torch.fx.Proxy) or not isinstance(labels, Tensor | torch.fx.Proxy):
         raise UsageError("softmax_cross_entropy takes two tensors")
     if not _kernels_can_run(logits, labels):
         return functional.cross_entropy(logits, labels)
-    if (
-        logits.ndim != 2
-        or not logits.shape[1]
-        or labels.shape != logits.shape[:1]
-        or labels.dtype is not torch.int64
-    ):
+    if logits.ndim != 2 or not logits.shape[1] or labels.shape != logits.shape[:1] or labels.dtype is not torch.int64:
         raise UsageError(
             "softmax_cross_entropy needs logits (rows, classes) and int64 labels (rows,), "
             f"not {tuple(logits.shape)} and {labels.dtype} {tuple(labels.shape)}"

@@ -43,9 +43,7 @@ class DistributedOptions:
     outer: Any = None
 
     def __post_init__(self) -> None:
-        given = [
-            name for name in ("every", "merger", "only", "outer") if getattr(self, name) is not None
-        ]
+        given = [name for name in ("every", "merger", "only", "outer") if getattr(self, name) is not None]
         if given and self.strategy != "merge":
             raise UsageError(f'{given[0]} is only for strategy = "merge"')
 
@@ -58,13 +56,9 @@ def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> to
     try:
         device = (found or torch.device("cpu")) if wanted == "auto" else torch.device(wanted)
     except RuntimeError:
-        raise UsageError(
-            f'device = {wanted!r} is not one; use "cpu", "cuda", "cuda:1" or "auto"'
-        ) from None
+        raise UsageError(f'device = {wanted!r} is not one; use "cpu", "cuda", "cuda:1" or "auto"') from None
     if device.type != "cpu" and (found is None or found.type != device.type):
         raise UsageError(f'device = {wanted!r} is not available here; use "auto" or "cpu"')
     if device.type == "cuda" and device.index is None:
-        device = torch.device(
-            "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-        )
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
     return device

@@ -12,16 +12,7 @@ from trainer.data.source import Column
 from trainer.errors import UsageError
 from trainer.names import listed
 
-__all__ = [
-    "Impute",
-    "Normalise",
-    "OneHot",
-    "Permute",
-    "Preprocessor",
-    "Reshape",
-    "Shuffle",
-    "Standardise",
-]
+__all__ = ["Impute", "Normalise", "OneHot", "Permute", "Preprocessor", "Reshape", "Shuffle", "Standardise"]
 
 MAX_CATEGORIES = 1000
 _CHUNK = 1 << 22  # elements whose statistics are taken at a time, in float64
@@ -69,9 +60,7 @@ def _rows(values: Tensor, per_feature: bool) -> list[Tensor]:
 def _mean(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Of the values that are present, and how many those are."""
     count = torch.stack([(part == part).sum(0) for part in parts]).sum(0).clamp(min=1)
-    return torch.stack([part.nansum(0, dtype=torch.float64) for part in parts]).sum(
-        0
-    ) / count, count
+    return torch.stack([part.nansum(0, dtype=torch.float64) for part in parts]).sum(0) / count, count
 
 
 def _floating(values: Tensor) -> Tensor:
@@ -109,10 +98,7 @@ class Normalise(Preprocessor):
             if given is not None:
                 return _each(given, values.shape[-1], name)
             parts = (sign * _floating(part) for part in _rows(values, self.per_feature))
-            return (
-                sign
-                * torch.stack([p.nan_to_num(-math.inf).amax(0) for p in parts]).amax(0).double()
-            )
+            return sign * torch.stack([p.nan_to_num(-math.inf).amax(0) for p in parts]).amax(0).double()
 
         self.low, self.high = end(self.min, "min", -1), end(self.max, "max", 1)
         if (self.min is not None or self.max is not None) and bool((self.low > self.high).any()):
@@ -134,9 +120,7 @@ class Standardise(Preprocessor):
     """Gives zero mean and unit standard deviation."""
 
     @checked
-    def __init__(
-        self, per_feature: bool = True, features: Features = None, on: On = "inputs", axis: int = -1
-    ) -> None:
+    def __init__(self, per_feature: bool = True, features: Features = None, on: On = "inputs", axis: int = -1) -> None:
         self.per_feature, self.features, self.on, self.axis = per_feature, features, on, axis
 
     def fit(self, values: Tensor) -> None:
@@ -225,9 +209,7 @@ class OneHot(Preprocessor):
     def _codes(self, position: int, like: Tensor) -> Tensor:
         categories, known = self.columns[position].categories, self.known[position]
         if categories is None and any(isinstance(value, str) for value in known):
-            raise UsageError(
-                f"feature {self.columns[position].name} holds numbers, not {known[0]!r}"
-            )
+            raise UsageError(f"feature {self.columns[position].name} holds numbers, not {known[0]!r}")
         places = {name: code for code, name in enumerate(categories or ())}
         return like.new_tensor([places.get(v, -1) for v in known] if categories else known)
 
@@ -238,11 +220,7 @@ class OneHot(Preprocessor):
             hits = feature == self._codes(i, values)
             strays = feature[~hits.any(-1, keepdim=True) & (feature == feature)]
             if len(strays) and self.unknown == "error":
-                stray = (
-                    column.categories[int(strays[0])]
-                    if column.categories
-                    else _text(strays[0].item())
-                )
+                stray = column.categories[int(strays[0])] if column.categories else _text(strays[0].item())
                 raise UsageError(
                     f"feature {column.name} has the value {stray!r}, which is not among "
                     f'{listed(map(_text, self.known[i]))}; mend it, or give one_hot unknown = "zeros"'
@@ -251,7 +229,7 @@ class OneHot(Preprocessor):
         return torch.cat(blocks, -1)
 
     def inverse(self, values: Tensor) -> Tensor:
-        blocks = values.split([len(known) for known in self.known], -1)  # type: ignore[no-untyped-call]
+        blocks = values.split([len(known) for known in self.known], -1)
         return torch.stack([self._codes(i, values)[b.argmax(-1)] for i, b in enumerate(blocks)], -1)
 
     def outputs(self, position: int) -> list[Column]:
@@ -301,9 +279,7 @@ class Reshape(Rearrangement):
         try:
             values[0].reshape(self.shape)
         except RuntimeError:
-            raise UsageError(
-                f"samples of shape {self.before} cannot take the shape {self.shape}"
-            ) from None
+            raise UsageError(f"samples of shape {self.before} cannot take the shape {self.shape}") from None
 
     def transform(self, values: Tensor) -> Tensor:
         return values.reshape(len(values), *self.shape)

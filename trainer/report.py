@@ -47,9 +47,7 @@ def _flat(table: Any, prefix: str = "") -> dict[str, Any]:
         table = {item.get("name", position): item for position, item in enumerate(table)}
     if not isinstance(table, dict):
         return {prefix[:-1]: table}
-    return {
-        path: v for key, item in table.items() for path, v in _flat(item, f"{prefix}{key}.").items()
-    }
+    return {path: v for key, item in table.items() for path, v in _flat(item, f"{prefix}{key}.").items()}
 
 
 def _is_number(value: Any) -> bool:
@@ -60,9 +58,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     def line(cells: Sequence[Any], tag: str) -> str:
         return (
             "<tr>"
-            + "".join(
-                f"<{tag}>{escape('' if cell is None else shown(cell))}</{tag}>" for cell in cells
-            )
+            + "".join(f"<{tag}>{escape('' if cell is None else shown(cell))}</{tag}>" for cell in cells)
             + "</tr>"
         )
 
@@ -70,12 +66,9 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return f"<table>{line(head, 'th')}{body}</table>" if body else ""
 
 
-def _compared(
-    runs: list[_Run], values: list[dict[str, Any]], keys: Iterable[str], what: str
-) -> str:
+def _compared(runs: list[_Run], values: list[dict[str, Any]], keys: Iterable[str], what: str) -> str:
     return _table(
-        [what, *(run.name for run in runs)],
-        ([key, *(v.get(key) for v in values)] for key in dict.fromkeys(keys)),
+        [what, *(run.name for run in runs)], ([key, *(v.get(key) for v in values)] for key in dict.fromkeys(keys))
     )
 
 
@@ -107,9 +100,7 @@ def _curves(runs: list[_Run]) -> str:
             points = points[:-1][:: len(points) // _MOST_POINTS + 1] + points[-1:]
             if points:
                 (lines[run.name],) = axes.plot(
-                    *zip(*points, strict=True),
-                    color=f"C{number}",
-                    marker="." if len(points) < 30 else "",
+                    *zip(*points, strict=True), color=f"C{number}", marker="." if len(points) < 30 else ""
                 )
             for row in (row for row in run.rows if "run.edited" in row):
                 axes.axvline(row["run.step"], color=f"C{number}", linestyle=":")
@@ -130,53 +121,34 @@ def _matrices(run: _Run) -> str:
     pictures = []
     for key, value in run.summary.items():
         is_square = (
-            isinstance(value, list)
-            and value
-            and all(isinstance(r, list) and len(r) == len(value) for r in value)
+            isinstance(value, list) and value and all(isinstance(r, list) and len(r) == len(value) for r in value)
         )
-        if not (
-            key.startswith("scores.")
-            and is_square
-            and all(_is_number(cell) for row in value for cell in row)
-        ):
+        if not (key.startswith("scores.") and is_square and all(_is_number(cell) for row in value for cell in row)):
             continue
         counts, figure = np.array(value), new_figure(5.6, 5)
         axes = figure.add_subplot(xlabel="predicted", ylabel="true")
         axes.imshow(counts, cmap="Blues")
         if len(counts) <= _MOST_NUMBERED:
-            names = [
-                str(name)[:20]
-                for name in (run.labels if len(run.labels) == len(counts) else range(len(counts)))
-            ]
+            names = [str(name)[:20] for name in (run.labels if len(run.labels) == len(counts) else range(len(counts)))]
             slant = {"rotation": 40, "ha": "right"} if max(map(len, names)) > 3 else {}
             axes.set_xticks(range(len(counts)), names, **slant)
             axes.set_yticks(range(len(counts)), names)
             for (y, x), cell in np.ndenumerate(counts):
                 axes.text(
-                    x,
-                    y,
-                    f"{cell:g}",
-                    ha="center",
-                    va="center",
-                    color="white" if 2 * cell > counts.max() else "black",
+                    x, y, f"{cell:g}", ha="center", va="center", color="white" if 2 * cell > counts.max() else "black"
                 )
         pictures.append(_picture(figure, f"{run.name}: {key}"))
     return "".join(pictures)
 
 
 def _maximised(run: _Run) -> str:
-    newest = {
-        path.stem.rpartition("-")[0]: path for path in sorted(run.folder.glob("maximised/*-*.npz"))
-    }
+    newest = {path.stem.rpartition("-")[0]: path for path in sorted(run.folder.glob("maximised/*-*.npz"))}
     pictures = []
     for name, path in newest.items():
         with np.load(path, allow_pickle=False) as saved:
             figure = sample_grid(saved["network_input"][:50], saved["title"][:50].tolist())
         pictures.append(
-            _picture(
-                figure,
-                f"{run.name}: {name}, at step {path.stem.rpartition('-')[2].lstrip('0') or 0}",
-            )
+            _picture(figure, f"{run.name}: {name}, at step {path.stem.rpartition('-')[2].lstrip('0') or 0}")
         )
     return "".join(pictures)
 
@@ -185,10 +157,7 @@ def page(folders: Sequence[Path]) -> str:
     runs = [_Run(folder) for folder in folders]
     summaries, configs = [run.summary for run in runs], [run.config for run in runs]
     scores = [
-        key
-        for each in summaries
-        for key, value in each.items()
-        if key.startswith("scores.") and _is_number(value)
+        key for each in summaries for key, value in each.items() if key.startswith("scores.") and _is_number(value)
     ]
     facts = [
         "train.epoch_loss",
@@ -204,32 +173,17 @@ def page(folders: Sequence[Path]) -> str:
         {"(training)": each.get("run.train_seconds")} | {k.rpartition(".")[2]: v for k, v in each.items() if k.startswith("run.hook_seconds.")}
         for each in summaries
     ]  # fmt: skip
-    times = [
-        {name: f"{value:.3f}" for name, value in each.items() if _is_number(value)}
-        for each in times
-    ]
-    differing = [
-        key
-        for each in configs
-        for key in each
-        if any(other.get(key) != each[key] for other in configs)
-    ]
-    with import_extra("matplotlib", "plots").rc_context(
-        {"text.parse_math": False, "axes.titlesize": 11}
-    ):
+    times = [{name: f"{value:.3f}" for name, value in each.items() if _is_number(value)} for each in times]
+    differing = [key for each in configs for key in each if any(other.get(key) != each[key] for other in configs)]
+    with import_extra("matplotlib", "plots").rc_context({"text.parse_math": False, "axes.titlesize": 11}):
         sections = {
             "Final scores": _compared(runs, summaries, scores + facts, "key"),
             "Curves": _curves(runs),
             "Confusion matrices": "".join(map(_matrices, runs)),
             "Maximised inputs": "".join(map(_maximised, runs)),
-            "Seconds in each hook": _compared(
-                runs, times, (name for each in times for name in each), "hook"
-            ),
-            "Config differences": _compared(runs, configs, differing, "key")
-            or "<p>None.</p>" * (len(runs) > 1),
+            "Seconds in each hook": _compared(runs, times, (name for each in times for name in each), "hook"),
+            "Config differences": _compared(runs, configs, differing, "key") or "<p>None.</p>" * (len(runs) > 1),
         }
     title = escape(", ".join(run.name for run in runs))
-    body = "".join(
-        f"<h2>{heading}</h2>\n{content}\n" for heading, content in sections.items() if content
-    )
+    body = "".join(f"<h2>{heading}</h2>\n{content}\n" for heading, content in sections.items() if content)
     return f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>\n<h1>{title}</h1>\n{body}</html>\n'

@@ -49,19 +49,10 @@ class _Builder:
     def named(self, section: str) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, spec in self.tables.get(section, {}).items():
             if not isinstance(spec, dict):
-                raise UsageError(
-                    f"{section}.{name} should be a table of its own, such as [{section}.mine]"
-                )
+                raise UsageError(f"{section}.{name} should be a table of its own, such as [{section}.mine]")
             yield name, spec
 
-    def make(
-        self,
-        kind: str,
-        spec: dict[str, Any],
-        *first: Any,
-        less: Collection[str] = (),
-        binds: int = 0,
-    ) -> Any:
+    def make(self, kind: str, spec: dict[str, Any], *first: Any, less: Collection[str] = (), binds: int = 0) -> Any:
         """Calls the `type` with the keys other than `less`.
 
         A plain function that needs `binds` arguments from its caller gets the keys bound to it.
@@ -72,17 +63,13 @@ class _Builder:
             return construction.made(kind, spec, self.folder, *first, less=less)
         values = checked_arguments(maker, arguments, self.folder, binds)
         spec |= arguments
-        return (
-            functools.update_wrapper(functools.partial(maker, **values), maker) if values else maker
-        )
+        return functools.update_wrapper(functools.partial(maker, **values), maker) if values else maker
 
     def own_network(self) -> nn.Module | None:
         if ("network" in self.tables) == ("layers" in self.tables):
             raise UsageError("it needs either [[layers]] or a [network], and not both")
         with at("network"):
-            made = (
-                self.make("network", self.tables["network"]) if "network" in self.tables else None
-            )
+            made = self.make("network", self.tables["network"]) if "network" in self.tables else None
             if "network" in self.tables and not isinstance(made, nn.Module):
                 raise UsageError(f"its type gave a {type(made).__name__}, not an nn.Module")
         return made
@@ -102,11 +89,7 @@ class _Builder:
             with at(f"preprocess.{position}"):
                 taken = inspect.signature(resolve("preprocess", spec, self.folder)).parameters
                 is_own = ":" in spec["type"]
-                common = [
-                    key
-                    for key in ("features", "on", "axis")
-                    if key in spec and key not in taken and is_own
-                ]
+                common = [key for key in ("features", "on", "axis") if key in spec and key not in taken and is_own]
                 made.append(self.make("preprocess", spec, less=common))
                 vars(made[-1]).update({key: spec[key] for key in common})
         return made
@@ -115,9 +98,7 @@ class _Builder:
         spec = self.section("optimizer")
         with at("optimizer"):
             groups = spec.get("groups", {})
-            if not isinstance(groups, dict) or not all(
-                isinstance(group, dict) for group in groups.values()
-            ):
+            if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
                 raise UsageError('write each group as groups.<name> = { match = "…", … }')
             parameters = parameter_groups(network, groups)
             if not parameters:
@@ -134,9 +115,7 @@ class _Builder:
     def attach(self, run: Trainer) -> None:
         for name, spec in self.named("validations"):
             with at(f"validations.{name}"):
-                arguments = {"data": name} | {
-                    key: value for key, value in spec.items() if key not in OPTIONS
-                }
+                arguments = {"data": name} | {key: value for key, value in spec.items() if key not in OPTIONS}
                 run.add_hook(construct(Validation, arguments, self.folder), name, **_options(spec))
         for name, spec in self.named("scorers"):
             with at(f"scorers.{name}"):
@@ -152,9 +131,7 @@ class _Builder:
     def _hook(self, run: Trainer, name: str, spec: dict[str, Any]) -> None:
         if "type" not in spec:  # settings for a default hook
             if name not in (known := run.registry["hooks"]):
-                raise UsageError(
-                    f"it needs a type, unless it is one of the run's hooks; {suggestion(name, known)}"
-                )
+                raise UsageError(f"it needs a type, unless it is one of the run's hooks; {suggestion(name, known)}")
             for key, value in spec.items():
                 if key in OPTIONS:
                     known[name].scheduled(**{key: value})
@@ -173,14 +150,8 @@ class _Builder:
         if isinstance(spec.get("merger"), dict):
             resolve("mergers", spec["merger"], self.folder)  # leaves a user's file with a full path
         if "requires" in options:
-            helpers = (
-                options["requires"]
-                if isinstance(options["requires"], list)
-                else [options["requires"]]
-            )
-            options["requires"] = [
-                hook.scheduled(**own) for hook, own in map(self._one_hook, helpers)
-            ]
+            helpers = options["requires"] if isinstance(options["requires"], list) else [options["requires"]]
+            options["requires"] = [hook.scheduled(**own) for hook, own in map(self._one_hook, helpers)]
         return self.make("hooks", spec, less=OPTIONS, binds=1), options
 
 
@@ -190,10 +161,7 @@ def _options(spec: dict[str, Any]) -> dict[str, Any]:
 
 def _needed(function: Callable[..., Any], given: Collection[str]) -> int:
     parameters = inspect.signature(function).parameters.values()
-    return sum(
-        p.default is p.empty and p.name not in given and p.kind < p.VAR_POSITIONAL
-        for p in parameters
-    )
+    return sum(p.default is p.empty and p.name not in given and p.kind < p.VAR_POSITIONAL for p in parameters)
 
 
 def distributed_options(config: Config) -> DistributedOptions:
@@ -228,9 +196,7 @@ def scoring(config: Config, model: Path) -> Trainer:
     return run
 
 
-def build(
-    trainer: type[Trainer], config: Config, out: Path | str | None, fitted: Pipeline | None = None
-) -> Trainer:
+def build(trainer: type[Trainer], config: Config, out: Path | str | None, fitted: Pipeline | None = None) -> Trainer:
     builder, tables = _Builder(config), config.tables
     Workers.joined(distributed_options(config).timeout)
     with at(config.name):
@@ -241,25 +207,16 @@ def build(
             with at("loss"):
                 loss = builder.make("loss", spec, less=("link",), binds=2)
             network, is_whole = builder.own_network(), isinstance(loss, BatchLoss)
-            embeds = any(
-                squashed(str(layer.get("type"))) == "embedding"
-                for layer in tables.get("layers", ())
-            )
+            embeds = any(squashed(str(layer.get("type"))) == "embedding" for layer in tables.get("layers", ()))
             wants = Wants(integers=embeds, whole=is_whole, batch_size=options.batch_size)
             wants = wants if network is None else Wants.of(network, is_whole, options.batch_size)
-            sources = read_sources(
-                tables.get("data", {}), config.folder, loss, fitted and fitted.schema
-            )
+            sources = read_sources(tables.get("data", {}), config.folder, loss, fitted.schema if fitted else None)
             prepared = prepare(sources, fitted or builder.preprocessors(), wants, options.seed)
-            network = (
-                builder.graph(prepared.sets["train"].first_shape()) if network is None else network
-            )
+            network = builder.graph(prepared.sets["train"].first_shape()) if network is None else network
             initialise(network, tables.get("initialisers", {}), folder=config.folder)
             optimizer, settings = builder.optimizer(network), tables["optimizer"]
             with at("optimizer.schedule"):
-                schedule = settings.get("schedule") and schedule_from(
-                    settings["schedule"], optimizer, config.folder
-                )
+                schedule = settings.get("schedule") and schedule_from(settings["schedule"], optimizer, config.folder)
             sharing = tables.get("distributed", {})
             for key, kind in (("merger", "mergers"), ("outer", "optimizer")):
                 with at(f"distributed.{key}"):

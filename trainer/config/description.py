@@ -44,17 +44,10 @@ def described_run(config: Config) -> Iterator[Description]:
     lengths = [config.tables.get("run", {}).get(unit, math.inf) for unit in ("steps", "epochs")]
     with session.checked(*lengths) as (hooks, engines):
         registry, parts = session.registry, session.parts
-        for path in (
-            path
-            for slot in hooks.order
-            for path in slot.writes
-            if path.startswith(("scores.", "shared."))
-        ):
+        for path in (path for slot in hooks.order for path in slot.writes if path.startswith(("scores.", "shared."))):
             if not set(path) & set("*{<") and path not in registry:
                 registry[path] = None
-        sizes = ", ".join(
-            f"{name} {data.size:,}" if data.size else name for name, data in session.sets.items()
-        )
+        sizes = ", ".join(f"{name} {data.size:,}" if data.size else name for name, data in session.sets.items())
         labels = session.sets["train"].labels
         kernels = f" ({core.instruction_set()} kernels)" * (parts.run.engine == "native")
         yield Description(
@@ -74,15 +67,9 @@ def _shapes(parts: Parts) -> dict[str, Any]:
     shapes: dict[str, Any] = {}
 
     def note(name: str, inputs: Any, output: Any) -> None:
-        shapes[name] = [
-            t if (t := main_output(value)) is None else tuple(t.shape[1:])
-            for value in (inputs, output)
-        ]
+        shapes[name] = [t if (t := main_output(value)) is None else tuple(t.shape[1:]) for value in (inputs, output)]
 
-    handles = [
-        m.register_forward_hook(lambda _, i, o, n=n: note(n, i, o))
-        for n, m in network.named_modules()
-    ]
+    handles = [m.register_forward_hook(lambda _, i, o, n=n: note(n, i, o)) for n, m in network.named_modules()]
     with suppress(RuntimeError), torch.no_grad(), evaluating(network), parts.autocast():
         batch = next(parts.feed.data.batches(1))  # a batch hook may be needed to make it fit
         parts.objective(network, batch.inputs, batch.targets)
@@ -94,16 +81,12 @@ def _shapes(parts: Parts) -> dict[str, Any]:
 def _layers(parts: Parts) -> list[tuple[str, ...]]:
     network, shapes = parts.network, _shapes(parts)
     leaves = [
-        (n, m)
-        for n, m in network.named_modules()
-        if not m._modules or next(m.parameters(False), None) is not None
+        (n, m) for n, m in network.named_modules() if not m._modules or next(m.parameters(False), None) is not None
     ]
 
     def count(module: nn.Module) -> str:
         frozen = sum(p.numel() for p in module.parameters() if not p.requires_grad)
-        return f"{sum(p.numel() for p in module.parameters()):,}" + (
-            f" ({frozen:,} frozen)" if frozen else ""
-        )
+        return f"{sum(p.numel() for p in module.parameters()):,}" + (f" ({frozen:,} frozen)" if frozen else "")
 
     rows = []
     for name, module in network.named_children() if isinstance(network, Graph) else leaves:
@@ -122,9 +105,7 @@ def _hook(slot: Slot) -> tuple[str, ...]:
     for option in ("when", "after", "until", "times"):
         if (value := slot.option(option)) is not None:
             runs.append(f"{option} {getattr(value, '__name__', value)}")
-    runs += [f"phase {slot.phase}"] * (slot.phase != "update") + [
-        "in the background"
-    ] * slot.background
+    runs += [f"phase {slot.phase}"] * (slot.phase != "update") + ["in the background"] * slot.background
     schedule = "; ".join(filter(None, runs)) if slot.enabled else "disabled"
     return slot.name, type(slot.hook).__name__, schedule, listed(slot.writes, 3)
 
@@ -132,12 +113,7 @@ def _hook(slot: Slot) -> tuple[str, ...]:
 def _keys(registry: Registry, parts: Parts) -> list[tuple[str, str]]:
     settings = registry.select("{layers,hooks,optimizer.groups,preprocess}.**<setting>")
     groups = defaultdict(list)
-    for path in [
-        *registry.select("**"),
-        "train.loss",
-        "train.epoch_loss",
-        *parts.later_keys().select("**"),
-    ]:
+    for path in [*registry.select("**"), "train.loss", "train.epoch_loss", *parts.later_keys().select("**")]:
         if path not in settings:
             top, _, rest = path.partition(".")
             groups[top].append(rest)

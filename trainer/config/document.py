@@ -36,9 +36,7 @@ def setting(text: str) -> tuple[str, Any]:
     if value.lower() in ("true", "false", "none"):
         return key, {"true": True, "false": False}.get(value.lower())
     with suppress(ValueError, RecursionError):
-        return key, tomllib.loads(f"value = {'0' * bool(re.match(r'[.][0-9]', value))}{value}")[
-            "value"
-        ]
+        return key, tomllib.loads(f"value = {'0' * bool(re.match(r'[.][0-9]', value))}{value}")["value"]
     return key, value
 
 
@@ -50,12 +48,8 @@ class Config:
         self.folder = self.path.parent
         self.tables = self._read()
         self._original = copy.deepcopy(self.tables)
-        self.overrides = dict(
-            overrides if isinstance(overrides, Mapping) else map(setting, overrides)
-        )
-        self.kept: dict[
-            str, Any
-        ] = {}  # overrides that a later resume keeps: the file's value, and ours
+        self.overrides = dict(overrides if isinstance(overrides, Mapping) else map(setting, overrides))
+        self.kept: dict[str, Any] = {}  # overrides that a later resume keeps: the file's value, and ours
         for key, value in self.overrides.items():
             with at(f"--set {key}"):
                 self._set(key, value)
@@ -69,9 +63,7 @@ class Config:
                 raise ValueError(f"it is over {MAX_BYTES:,} bytes")
             tables = tomllib.loads(self.path.read_text(encoding="utf-8-sig"))
         except OSError as error:
-            raise UsageError(
-                f"cannot read {self.name}: {error.strerror}; `trainer init DIR` writes a config"
-            ) from None
+            raise UsageError(f"cannot read {self.name}: {error.strerror}; `trainer init DIR` writes a config") from None
         except UnicodeError:
             raise UsageError(f"{self.name} is not UTF-8 text; save it as UTF-8") from None
         except (ValueError, RecursionError) as error:
@@ -90,11 +82,7 @@ class Config:
         *parents, last = as_spelt_in(top, TABLES), *rest
         holder: Any = self.tables
         for depth, name in enumerate(parents):
-            holder = (
-                holder[_position(holder, name)]
-                if isinstance(holder, list)
-                else holder.setdefault(name, {})
-            )
+            holder = holder[_position(holder, name)] if isinstance(holder, list) else holder.setdefault(name, {})
             if not isinstance(holder, dict | list):
                 raise UsageError(f"{'.'.join(parents[: depth + 1])} is a value, and has no keys")
         if isinstance(holder, list):
@@ -116,16 +104,10 @@ class Config:
 
     def resume_with(self, kept: Mapping[str, Any]) -> dict[str, Any]:
         """A rate set on one resume holds for the next, until the file's own value is edited."""
-        still = {
-            k: v
-            for k, (was, v) in kept.items()
-            if k not in self.overrides and self._in_file(k) == was
-        }
+        still = {k: v for k, (was, v) in kept.items() if k not in self.overrides and self._in_file(k) == was}
         for key, value in still.items():
             self._set(key, value)
-        given = {
-            k: v for k, v in self.overrides.items() if k.startswith(("optimizer.", "optimiser."))
-        }
+        given = {k: v for k, v in self.overrides.items() if k.startswith(("optimizer.", "optimiser."))}
         self.kept = {key: (self._in_file(key), value) for key, value in (still | given).items()}
         return still
 
@@ -134,9 +116,7 @@ class Config:
         for name, content in self.tables.items():
             for table in content if name in LISTS else [content]:
                 is_nested = name in ("data", "scorers", "validations", "hooks")
-                inner = {
-                    key: item for key, item in table.items() if is_nested and isinstance(item, dict)
-                }
+                inner = {key: item for key, item in table.items() if is_nested and isinstance(item, dict)}
                 if len(inner) < len(table):
                     own = {key: item for key, item in table.items() if key not in inner}
                     lines += [f"[[{name}]]" if name in LISTS else f"[{name}]", *_pairs(own), ""]
@@ -147,24 +127,16 @@ class Config:
 
 def _check_section(name: str, content: Any) -> None:
     if name not in TABLES + LISTS:
-        hint = (
-            suggestion(name, TABLES + LISTS)
-            if isinstance(content, dict | list)
-            else "put it under [run]"
-        )
+        hint = suggestion(name, TABLES + LISTS) if isinstance(content, dict | list) else "put it under [run]"
         raise UsageError(f"{name} is not a section of a config; {hint}")
-    if name in LISTS and not (
-        isinstance(content, list) and all(isinstance(item, dict) for item in content)
-    ):
+    if name in LISTS and not (isinstance(content, list) and all(isinstance(item, dict) for item in content)):
         raise UsageError(f"write each of the {name} as [[{name}]], with two brackets")
     if name in TABLES and not isinstance(content, dict):
         raise UsageError(f"write {name} as a table: [{name}], with its keys below")
 
 
 def _position(items: list[Any], name: str) -> int:
-    names = [
-        str(item.get("name", item.get("type"))) if isinstance(item, dict) else "" for item in items
-    ]
+    names = [str(item.get("name", item.get("type"))) if isinstance(item, dict) else "" for item in items]
     if names.count(name) == 1:
         return names.index(name)
     if name.isdecimal() and int(name) < len(items):

@@ -43,17 +43,13 @@ def _takes(loss: Any) -> Any:
     return "numbers" if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss) else "any"
 
 
-def read_sources(
-    tables: dict[str, Any], config_folder: Path, loss: Any, schema: Schema | None
-) -> dict[str, Any]:
+def read_sources(tables: dict[str, Any], config_folder: Path, loss: Any, schema: Schema | None) -> dict[str, Any]:
     """What the `Trainer` takes as `data`. A `folder` key says where the sets' files are."""
     folder = config_folder
     if isinstance(tables.get("folder"), str):
         folder = located(tables.pop("folder"), config_folder)
         if not folder.is_dir():
-            raise UsageError(
-                f"data.folder: there is no folder {folder}; name it with --set data.folder=PATH"
-            )
+            raise UsageError(f"data.folder: there is no folder {folder}; name it with --set data.folder=PATH")
     if not isinstance(tables.get("train"), dict):
         raise UsageError('it needs a [data.train] table, with path = "…" and target = "…"')
     sources: dict[str, Any] = {}
@@ -70,18 +66,12 @@ def read_sources(
             elif "inputs" in spec or ("split" in spec and name != "train"):
                 sources[name] = construct(_arrays if "inputs" in spec else _share, spec, folder)
             else:
-                hint = (
-                    f"; for {next(iter(spec))}, {suggestion(next(iter(spec)), _KINDS)}"
-                    if spec
-                    else ""
-                )
+                hint = f"; for {next(iter(spec))}, {suggestion(next(iter(spec)), _KINDS)}" if spec else ""
                 raise UsageError(f"it needs path, inputs, type or (except for train) split{hint}")
     return {name: sources[name] for name in tables}
 
 
-def _table(
-    spec: dict[str, Any], folder: Path, loss: Any, first: dict[str, Any], known: Schema | None
-) -> Source:
+def _table(spec: dict[str, Any], folder: Path, loss: Any, first: dict[str, Any], known: Schema | None) -> Source:
     from trainer.data.tables import Table  # Polars takes a while to import
 
     for key in (*_FORMAT, *(() if known else ("target", "features"))) if "path" in first else ():
@@ -95,8 +85,6 @@ def _own(spec: dict[str, Any], folder: Path) -> Any:
     data = made("data", spec, folder, less=("loader_workers",))
     if workers := conformed("loader_workers", spec.get("loader_workers", 0), Natural):
         if not isinstance(data, Dataset) or isinstance(data, IterableDataset):
-            raise UsageError(
-                "loader_workers is for a map-style Dataset; return a DataLoader of your own"
-            )
+            raise UsageError("loader_workers is for a map-style Dataset; return a DataLoader of your own")
         return Samples(data, num_workers=workers)
     return data

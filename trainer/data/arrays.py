@@ -23,9 +23,7 @@ def existing(path: Path) -> Path:
             raise UsageError(f"{path} is a folder, and a file is needed")
         if not path.parent.is_dir():
             raise UsageError(f"there is no file {path}: its folder does not exist")
-        raise UsageError(
-            f"there is no file {path}; {suggestion(path.name, [p.name for p in path.parent.iterdir()])}"
-        )
+        raise UsageError(f"there is no file {path}; {suggestion(path.name, [p.name for p in path.parent.iterdir()])}")
     return path
 
 
@@ -41,25 +39,14 @@ def read_array(path: Path) -> NDArray[Any]:
     except (ValueError, OSError, EOFError, OverflowError, SyntaxError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     if values.ndim == 0 or values.dtype.kind not in "biuf":
-        raise UsageError(
-            f"{path} holds {values.dtype} of shape {values.shape}, not rows of numbers"
-        )
+        raise UsageError(f"{path} holds {values.dtype} of shape {values.shape}, not rows of numbers")
     return values
 
 
 def _read_idx(file: Any) -> NDArray[Any]:
     magic = file.read(4)
-    if (
-        len(magic) < 4
-        or magic[:2] != b"\0\0"
-        or magic[2] not in _IDX_TYPES
-        or not 0 < magic[3] <= 16
-    ):
-        hint = (
-            "it is gzipped, so end its name in .gz"
-            if magic[:2] == b"\x1f\x8b"
-            else "for a table, use path"
-        )
+    if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or not 0 < magic[3] <= 16:
+        hint = "it is gzipped, so end its name in .gz" if magic[:2] == b"\x1f\x8b" else "for a table, use path"
         raise ValueError(f"it is not an IDX or .npy file ({hint})")
     header = file.read(4 * magic[3])
     if len(header) < 4 * magic[3]:
@@ -67,9 +54,7 @@ def _read_idx(file: Any) -> NDArray[Any]:
     shape, dtype = struct.unpack(f">{magic[3]}I", header), np.dtype(_IDX_TYPES[magic[2]])
     size = math.prod(shape) * dtype.itemsize
     if size > MAX_IDX_BYTES:
-        raise ValueError(
-            f"its header claims {size:,} bytes, and the limit is {MAX_IDX_BYTES:,}; use .npy"
-        )
+        raise ValueError(f"its header claims {size:,} bytes, and the limit is {MAX_IDX_BYTES:,}; use .npy")
     content = bytearray()  # grows with what is really there, whatever the header claims
     while len(content) <= size and (piece := file.read(min(1 << 24, size + 1 - len(content)))):
         content += piece

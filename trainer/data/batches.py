@@ -45,7 +45,5 @@ def as_batch(raw: Any, whole: bool, device: torch.device) -> Batch:
     if device.type != "cpu":
         raw = tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), raw)
     inputs, targets = split_batch(raw, whole)
-    sized = [
-        leaf for leaf in tree_leaves([targets, inputs]) if isinstance(leaf, Tensor) and leaf.ndim
-    ]
+    sized = [leaf for leaf in tree_leaves([targets, inputs]) if isinstance(leaf, Tensor) and leaf.ndim]
     return Batch(inputs, targets, len(sized[0]) if sized else 1)

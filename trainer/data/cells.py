@@ -38,9 +38,7 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
             continue
         for mark, other in ((".", ","), (",", ".")):
             either = column.str.contains(rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
-            fits = column.str.contains(
-                rf"^[-+]?(?:\d*|\d{{1,3}}(?:[{other}]\d{{3}})+)[{mark}]\d+(?:[eE][-+]?\d+)?$"
-            )
+            fits = column.str.contains(rf"^[-+]?(?:\d*|\d{{1,3}}(?:[{other}]\d{{3}})+)[{mark}]\d+(?:[eE][-+]?\d+)?$")
             for found, mask in ((proof, fits & ~either), (doubt, either)):
                 if (row := _first(mask)) is not None:
                     found.setdefault(mark, (column, row))
@@ -49,9 +47,7 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
         return f"{place(row)}, column {column.name}, has {str(column[row])!r}"
 
     if len(proof) == 2:
-        raise UsageError(
-            f"{cell(*proof[','])} but {cell(*proof['.'])}; use one decimal mark, and set decimal"
-        )
+        raise UsageError(f"{cell(*proof[','])} but {cell(*proof['.'])}; use one decimal mark, and set decimal")
     if not proof and ("," in doubt or ("." in doubt and suspects_commas)):
         raise UsageError(
             f"{cell(*(doubt.get(',') or doubt['.']))}, which may be a fraction or thousands; "
@@ -67,18 +63,14 @@ def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Se
     other = "," if mark == "." else "."
     is_grouped = text.str.contains(_GROUPED.format(f"(?:[{other}]|{_SPACES})", f"[{mark}]"))
     if is_grouped.any():
-        text = text.str.replace_all(f"[{other}]|{_SPACES}", "").zip_with(
-            is_grouped.fill_null(False), text
-        )
+        text = text.str.replace_all(f"[{other}]|{_SPACES}", "").zip_with(is_grouped.fill_null(False), text)
     if mark == ",":
         text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
     values = text.cast(pl.Float64, strict=False)
     row = _first(values.is_null() & text.is_not_null())
     if row is None:
         return values
-    number_like = (
-        values.is_not_null() | text.str.contains(_DRESSED) | column.str.contains(_DRESSED)
-    ).sum()
+    number_like = (values.is_not_null() | text.str.contains(_DRESSED) | column.str.contains(_DRESSED)).sum()
     if required or 2 * number_like >= text.count():
         remedy = "" if required else ", or list the column in categories or ignore"
         raise UsageError(
@@ -86,15 +78,11 @@ def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Se
             f"with decimal = {mark!r}; mend the cell{remedy}"
         )
     if values.count():
-        logger.warning(
-            f"column {column.name} has {values.count()} numbers among its text; all are categories"
-        )
+        logger.warning(f"column {column.name} has {values.count()} numbers among its text; all are categories")
     return None
 
 
-def categories(
-    column: pl.Series, known: Sequence[str] | None, literal: bool
-) -> tuple[pl.Series, tuple[str, ...]]:
+def categories(column: pl.Series, known: Sequence[str] | None, literal: bool) -> tuple[pl.Series, tuple[str, ...]]:
     """Positions in a list of values that starts with `known`. Unless `literal`, case is ignored."""
     counts = column.drop_nulls().alias("value").value_counts(name="rows")
     if len(counts) > MAX_CATEGORIES and known is None:
@@ -112,10 +100,7 @@ def categories(
             f"column {column.name}: {merged[0]!r} is read as {spelling[merged[0]]!r}; "
             "list the column in categories to keep letter case apart"
         )
-    values = (
-        *(known or ()),
-        *sorted(set(spelling.values()) - exact, key=lambda v: (v.casefold(), v)),
-    )
+    values = (*(known or ()), *sorted(set(spelling.values()) - exact, key=lambda v: (v.casefold(), v)))
     code = {value: position for position, value in enumerate(values)}
     codes = {value: code[same] for value, same in spelling.items()}
     if not codes:

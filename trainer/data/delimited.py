@@ -44,16 +44,14 @@ class DelimitedFile:
             start, self._first_line, cells = records[position]
             self.names, self._sample = [cell.strip() for cell in cells], records[position + 1 :]
             if position:
-                logger.info(
-                    f"{path.name}: the header is on line {start}; the lines above are left out"
-                )
+                logger.info(f"{path.name}: the header is on line {start}; the lines above are left out")
         else:
             self.names, self._sample = [str(i + 1) for i in range(len(records[0][2]))], records
 
     def _open(self) -> io.TextIOBase:
         is_utf8 = squashed(self._format.encoding) == "utf8"
         opener = gzip.open if self._path.suffix.lower() == ".gz" else open
-        return opener(self._path, "rt", encoding="utf-8-sig" if is_utf8 else self._format.encoding)  # type: ignore[return-value]
+        return opener(self._path, "rt", encoding="utf-8-sig" if is_utf8 else self._format.encoding)
 
     def _records(self, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
         """The first line, the line after, and the cells of each record that is not blank."""
@@ -61,10 +59,7 @@ class DelimitedFile:
         try:
             with self._open() as file:
                 lines = itertools.islice(file, skip, None)
-                reader, start = (
-                    csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "),
-                    skip + 1,
-                )
+                reader, start = (csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), skip + 1)
                 for cells in reader:
                     if any(cell.strip() for cell in cells):
                         if "\0" in cells[0]:
@@ -92,14 +87,10 @@ class DelimitedFile:
         merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
         best = [delimiter for delimiter, found in merits.items() if found == max(merits.values())]
         if len(best) > 1 and merits[best[0]][1]:
-            raise UsageError(
-                f"{self._path} splits at both {best[0]!r} and {best[1]!r}; set delimiter"
-            )
+            raise UsageError(f"{self._path} splits at both {best[0]!r} and {best[1]!r}; set delimiter")
         return best[0]
 
-    def _find_header(
-        self, records: list[tuple[int, int, list[str]]], expected: Collection[str]
-    ) -> int:
+    def _find_header(self, records: list[tuple[int, int, list[str]]], expected: Collection[str]) -> int:
         filled = [sum(bool(cell.strip()) for cell in cells) for *_, cells in records]
         wide = [i for i, count in enumerate(filled) if 2 * count > max(filled)]
         wanted = set(map(squashed, expected))
@@ -115,11 +106,7 @@ class DelimitedFile:
         )
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        return (
-            (line, cells)
-            for line, _, cells in self._records(self.delimiter)
-            if line >= self._first_line
-        )
+        return ((line, cells) for line, _, cells in self._records(self.delimiter) if line >= self._first_line)
 
     def place(self, row: int) -> str:
         line, _ = next(itertools.islice(self._rows(), row, None))
@@ -137,9 +124,7 @@ class DelimitedFile:
         if frame is None:
             frame = self._read_carefully(keys)
         is_blank = pl.all_horizontal(
-            pl.col(key).is_null()
-            if kind != pl.String
-            else pl.col(key).str.strip_chars().fill_null("") == ""
+            pl.col(key).is_null() if kind != pl.String else pl.col(key).str.strip_chars().fill_null("") == ""
             for key, kind in frame.schema.items()
         )
         may_be_blank = all(column.has_nulls() or column.dtype == pl.String for column in frame)
@@ -162,27 +147,19 @@ class DelimitedFile:
             )  # fmt: skip
         except (pl.exceptions.PolarsError, OSError):
             return None
-        is_short = frame[:, -1].has_nulls() and any(
-            len(cells) < len(schema) for _, cells in self._rows()
-        )
+        is_short = frame[:, -1].has_nulls() and any(len(cells) < len(schema) for _, cells in self._rows())
         is_odd = any(c.str.contains('[\n"]').any() for c in frame if c.dtype == pl.String)
         return None if is_short or is_odd else frame
 
     def _read_carefully(self, keys: list[str]) -> pl.DataFrame:
         def checked() -> Iterator[list[str]]:
             for line, cells in self._rows():
-                swallowed = (
-                    c
-                    for c in cells
-                    if "\n" in c and c.count(self.delimiter) >= max(1, len(keys) - 1)
-                )
+                swallowed = (c for c in cells if "\n" in c and c.count(self.delimiter) >= max(1, len(keys) - 1))
                 if any(swallowed):
-                    raise UsageError(
-                        f'{self._path}, line {line}: a " is not closed, and swallows the rows below'
-                    )
-                if len(cells) < len(keys) - self.names[::-1].index(
-                    next(filter(None, self.names[::-1]))
-                ) or any(cell.strip() for cell in cells[len(keys) :]):
+                    raise UsageError(f'{self._path}, line {line}: a " is not closed, and swallows the rows below')
+                if len(cells) < len(keys) - self.names[::-1].index(next(filter(None, self.names[::-1]))) or any(
+                    cell.strip() for cell in cells[len(keys) :]
+                ):
                     raise UsageError(
                         f"{self._path}, line {line}: it has {counted(len(cells), 'cell')} and the header "
                         f"{len(keys)}, split at {self.delimiter!r}; mend or remove it, or set delimiter"
@@ -191,9 +168,7 @@ class DelimitedFile:
 
         schema, rows = dict.fromkeys(keys, pl.String), checked()
         chunks = iter(lambda: list(itertools.islice(rows, 20_000)), [])
-        return pl.concat(
-            [pl.DataFrame(schema=schema), *(pl.DataFrame(c, schema, orient="row") for c in chunks)]
-        )
+        return pl.concat([pl.DataFrame(schema=schema), *(pl.DataFrame(c, schema, orient="row") for c in chunks)])
 
 
 def _as_tuple(newlines: object) -> tuple[object, ...]:

@@ -26,9 +26,7 @@ class Feed:
     `ready` how many are known to be there.
     """
 
-    def __init__(
-        self, data: Data, batch_size: int, accumulate: int, seed: int, workers: Workers
-    ) -> None:
+    def __init__(self, data: Data, batch_size: int, accumulate: int, seed: int, workers: Workers) -> None:
         self.data, self.batch_size, self.accumulate = data, batch_size, accumulate
         self._seed, self._workers = seed, workers
         self.ready, self.left = 0, 0.0
@@ -61,17 +59,11 @@ class RowFeed(Feed):
         self._per_step = batch_size * accumulate * workers.count
         self._loaded: Iterator[Batch] | None = None
         if self.steps_after(0) == 0:
-            raise UsageError(
-                f"with drop_last, {data.size} samples give no batch of {self._per_step}"
-            )
+            raise UsageError(f"with drop_last, {data.size} samples give no batch of {self._per_step}")
 
     def _samples_after(self, offset: int) -> int:
         samples = max(0, self.data.size - offset)
-        return (
-            samples - samples % (self.batch_size * self._workers.count)
-            if self._drop_last
-            else samples
-        )
+        return samples - samples % (self.batch_size * self._workers.count) if self._drop_last else samples
 
     def steps_after(self, offset: int) -> int:
         return math.ceil(self._samples_after(offset) / self._per_step)
@@ -98,9 +90,7 @@ class RowFeed(Feed):
     def own_rows(self) -> Tensor:
         """All that this worker will take in the rest of the epoch, in order."""
         whole = self._count - self._count % self._per_step
-        steps = self._order[:whole].view(
-            -1, self._workers.count, self._per_step // self._workers.count
-        )
+        steps = self._order[:whole].view(-1, self._workers.count, self._per_step // self._workers.count)
         return torch.cat([steps[:, self._workers.rank].flatten(), self._own(self._order[whole:])])
 
     def _micro_batches(self, at: int) -> Iterator[Tensor]:

@@ -39,9 +39,9 @@ class _Step:
             return function(values).movedim(-1, step.axis)
         made = dict(zip(self.chosen, self.widths, strict=True))
         before, after = [1] * self.width, [made.get(i, 1) for i in range(self.width)]
-        pieces = list(values.split(after if undo else before, -1))  # type: ignore[no-untyped-call]
+        pieces = list(values.split(after if undo else before, -1))
         result = function(torch.cat([pieces[i] for i in self.chosen], -1))
-        parts = result.split([1] * len(self.chosen) if undo else self.widths, -1)  # type: ignore[no-untyped-call]
+        parts = result.split([1] * len(self.chosen) if undo else self.widths, -1)
         for position, part in zip(self.chosen, parts, strict=True):
             pieces[position] = part
         return torch.cat(pieces, -1).movedim(-1, step.axis)
@@ -62,9 +62,7 @@ class Pipeline:
             found[f"{step.name}_{repeats + 1}" if repeats else step.name] = step.preprocessor
         return found
 
-    def fit(
-        self, preprocessors: Sequence[Preprocessor], inputs: Tensor, targets: Any
-    ) -> tuple[Tensor, Any]:
+    def fit(self, preprocessors: Sequence[Preprocessor], inputs: Tensor, targets: Any) -> tuple[Tensor, Any]:
         """Fits each on what those before it give, and returns the result."""
         self.sample_shape = tuple(inputs.shape[1:])
         values = {"inputs": inputs, "targets": targets}
@@ -78,14 +76,10 @@ class Pipeline:
                 raise UsageError(f"preprocess takes instances of Preprocessor, not {step!r}")
             if not isinstance(step, Shuffle):
                 with at(f"preprocess {snake_case(type(step).__name__)}"):
-                    values[step.on], columns[step.on] = self._fit(
-                        step, values[step.on], columns[step.on]
-                    )
+                    values[step.on], columns[step.on] = self._fit(step, values[step.on], columns[step.on])
         return values["inputs"], values["targets"]
 
-    def _fit(
-        self, step: Preprocessor, values: Tensor, columns: list[Column] | None
-    ) -> tuple[Tensor, Any]:
+    def _fit(self, step: Preprocessor, values: Tensor, columns: list[Column] | None) -> tuple[Tensor, Any]:
         if not isinstance(values, Tensor):
             raise UsageError(f"the {step.on} are not one array")
         table = _with_features(values)
@@ -123,9 +117,7 @@ class Pipeline:
         seen = {column.name: column for column in schema.columns} if schema else {}
         for step in self._on("inputs"):
             columns = step.preprocessor.columns  # a later table may have more categories
-            step.preprocessor.columns = [
-                seen.get(c.name, c) if c.categories else c for c in columns
-            ]
+            step.preprocessor.columns = [seen.get(c.name, c) if c.categories else c for c in columns]
             try:
                 values = _like(step.apply(_with_features(values)), values)
             finally:
@@ -141,9 +133,7 @@ class Pipeline:
             and values.shape[first.preprocessor.axis] == first.width
         )
         if not is_free:
-            raise UsageError(
-                f"samples have shape {tuple(values.shape[1:])}, but training's had {shape}"
-            )
+            raise UsageError(f"samples have shape {tuple(values.shape[1:])}, but training's had {shape}")
 
     def targets(self, values: Any) -> Any:
         for step in self._on("targets"):
@@ -172,16 +162,11 @@ class Pipeline:
             kind = type(step.preprocessor)
             return vars(step) | {
                 "preprocessor": catalogue.name_of("preprocess", kind) or f"custom:{kind.__name__}",
-                "state": state
-                | {"columns": [asdict(column) for column in step.preprocessor.columns]},
+                "state": state | {"columns": [asdict(column) for column in step.preprocessor.columns]},
             }
 
         schema = self.schema and asdict(self.schema)
-        return {
-            "schema": schema,
-            "sample_shape": self.sample_shape,
-            "steps": list(map(saved, self._steps)),
-        }
+        return {"schema": schema, "sample_shape": self.sample_shape, "steps": list(map(saved, self._steps))}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], custom: Sequence[Preprocessor] = ()) -> "Pipeline":

@@ -54,9 +54,7 @@ class SeededShare(float):
     seed: int
 
 
-def prepare(
-    given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, wants: Wants, seed: int
-) -> Prepared:
+def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, wants: Wants, seed: int) -> Prepared:
     """`steps` are fitted on the training rows, unless they are a saved model's, already fitted."""
     fitted, steps = (steps, ()) if isinstance(steps, Pipeline) else (None, steps)
     if not isinstance(given, Mapping) or "train" not in given:
@@ -74,9 +72,7 @@ def prepare(
         if isinstance(step, Shuffle):
             order = rows.get("train", torch.arange(_length(train)))
             own_seed = seed if step.seed is None else step.seed
-            rows["train"] = order[
-                torch.randperm(len(order), generator=generator(own_seed, "shuffle"))
-            ]
+            rows["train"] = order[torch.randperm(len(order), generator=generator(own_seed, "shuffle"))]
     pipeline = fitted or Pipeline(getattr(train, "schema", None))
     sets: dict[str, Data] = {}
     for name in sorted(given, key=lambda name: name != "train"):
@@ -100,9 +96,7 @@ def _is_array(value: Any) -> bool:
 def _source(item: Any, batch_size: int) -> Source | Data:
     if isinstance(item, Source | Data):
         return item
-    if _is_array(item) or (
-        isinstance(item, tuple | dict) and all(map(_is_array, tree_leaves(item)))
-    ):
+    if _is_array(item) or (isinstance(item, tuple | dict) and all(map(_is_array, tree_leaves(item)))):
         item = tree_map(lambda a: a.to_numpy() if hasattr(a, "to_numpy") else a, item)
         if len(sizes := {a.shape[:1] for a in tree_leaves(item)}) != 1 or () in sizes:
             shapes = " and ".join(str(tuple(a.shape)) for a in tree_leaves(item))
@@ -112,11 +106,7 @@ def _source(item: Any, batch_size: int) -> Source | Data:
         return _loader(item)
     if isinstance(item, torch_data.IterableDataset):
         return Stream(torch_data.DataLoader(item, batch_size=batch_size))
-    if (
-        isinstance(item, Sized)
-        and hasattr(item, "__getitem__")
-        and not isinstance(item, list | tuple | str)
-    ):
+    if isinstance(item, Sized) and hasattr(item, "__getitem__") and not isinstance(item, list | tuple | str):
         return Samples(item)
     if isinstance(item, Iterable) and not isinstance(item, str | tuple):
         return Stream(item)
@@ -130,15 +120,11 @@ def _loader(loader: Any) -> Data:
     """A loader with torch's usual sampling is taken apart, so that its order can be resumed."""
     sampler = loader.sampler
     is_usual = type(sampler) is torch_data.SequentialSampler or (
-        type(sampler) is torch_data.RandomSampler
-        and not sampler.replacement
-        and not sampler._num_samples
+        type(sampler) is torch_data.RandomSampler and not sampler.replacement and not sampler._num_samples
     )
     if not is_usual or loader.batch_size is None:
         return Stream(loader)
-    options = {
-        name: getattr(loader, name) for name in (*_LOADER_OPTIONS, "multiprocessing_context")
-    }
+    options = {name: getattr(loader, name) for name in (*_LOADER_OPTIONS, "multiprocessing_context")}
     data = Samples(loader.dataset, loader.collate_fn, **options)
     data.batch_size, data.drop_last = loader.batch_size, loader.drop_last
     data.shuffle = isinstance(sampler, torch_data.RandomSampler)
@@ -162,11 +148,7 @@ def _length(source: Source | Data) -> int:
 
 def _pair(source: Source, whole: bool) -> tuple[Any, Any]:
     """Arrays from Python arrive unsplit, in `inputs`."""
-    return (
-        split_batch(source.inputs, whole)
-        if source.targets is None
-        else (source.inputs, source.targets)
-    )
+    return split_batch(source.inputs, whole) if source.targets is None else (source.inputs, source.targets)
 
 
 def _split(train: Source | Data, shares: Mapping[str, float], seed: int) -> dict[str, Tensor]:
@@ -177,9 +159,7 @@ def _split(train: Source | Data, shares: Mapping[str, float], seed: int) -> dict
     counts = {name: round(share * size) if 0 < share < 1 else 0 for name, share in shares.items()}
     if min(counts.values()) < 1 or sum(counts.values()) >= size:
         given = ", ".join(f"data.{name}: split = {share}" for name, share in shares.items())
-        raise UsageError(
-            f"{given} must leave each set some of the {size} rows; use a share such as 0.2"
-        )
+        raise UsageError(f"{given} must leave each set some of the {size} rows; use a share such as 0.2")
     own_seeds = [share.seed for share in shares.values() if isinstance(share, SeededShare)]
     random = generator(own_seeds[0] if own_seeds else seed, "split")
     order = torch.randperm(size, generator=random)
@@ -207,21 +187,16 @@ def _tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     if values.dtype.kind not in "biuf":
-        raise UsageError(
-            f"an array holds {values.dtype}, not numbers; turn labels into class numbers"
-        )
+        raise UsageError(f"an array holds {values.dtype}, not numbers; turn labels into class numbers")
     is_odd = values.dtype.kind == "u" and values.dtype.itemsize > 1  # torch has few ops for these
-    return torch.from_numpy(
-        np.require(values, np.int64 if is_odd else values.dtype.newbyteorder("="), "CW")
-    )
+    dtype = np.dtype(np.int64) if is_odd else values.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(values, dtype, ["C", "W"]))
 
 
 def converted(values: Any, wants: Wants, is_input: bool) -> Tensor:
     """A tensor of the type that the network takes. The user's own integer tensors stay as they are."""
     tensor = _tensor(values)
-    if tensor.dtype is torch.float64 or (
-        tensor.is_floating_point() and not isinstance(values, Tensor)
-    ):
+    if tensor.dtype is torch.float64 or (tensor.is_floating_point() and not isinstance(values, Tensor)):
         return tensor.to(wants.dtype)
     if is_input and not isinstance(values, Tensor):
         return tensor.long() if wants.integers else tensor.to(wants.dtype)
@@ -229,15 +204,9 @@ def converted(values: Any, wants: Wants, is_input: bool) -> Tensor:
 
 
 def _arrays(
-    source: Source,
-    rows: Tensor | None,
-    pipeline: Pipeline,
-    fit: Sequence[Preprocessor] | None,
-    wants: Wants,
+    source: Source, rows: Tensor | None, pipeline: Pipeline, fit: Sequence[Preprocessor] | None, wants: Wants
 ) -> Data:
-    is_pair = source.targets is not None or (
-        isinstance(source.inputs, tuple) and len(source.inputs) == 2
-    )
+    is_pair = source.targets is not None or (isinstance(source.inputs, tuple) and len(source.inputs) == 2)
     inputs, targets = _pair(source, wants.whole and not is_pair)
     if _length(source) == 0:
         raise UsageError("it has no rows")
@@ -245,17 +214,11 @@ def _arrays(
     def pick(values: Any, which: Tensor | None, is_input: bool) -> Any:
         def one(array: Any) -> Any:
             part = array if which is None or array is None else array[which.numpy()]
-            return (
-                None
-                if part is None
-                else converted(part, wants, is_input and (is_pair or not wants.whole))
-            )
+            return None if part is None else converted(part, wants, is_input and (is_pair or not wants.whole))
 
         return tree_map(one, values)
 
-    def finish(
-        x: Any, which: Tensor | None, fitting: Sequence[Preprocessor] | None = None
-    ) -> tuple[Any, Any]:
+    def finish(x: Any, which: Tensor | None, fitting: Sequence[Preprocessor] | None = None) -> tuple[Any, Any]:
         x, y = pick(x, None, True), pick(targets, which, False)
         if isinstance(x, Tensor):
             x, y = (
@@ -276,9 +239,7 @@ def _arrays(
             finish(inputs[sample.numpy()], sample, fit)
         data = Mapped(inputs, rows, finish)
     else:
-        x, y = finish(
-            inputs if rows is None else tree_map(lambda a: a[rows.numpy()], inputs), rows, fit
-        )
+        x, y = finish(inputs if rows is None else tree_map(lambda a: a[rows.numpy()], inputs), rows, fit)
         check_finite(x, source, rows, "input", inputs)
         check_finite(y, source, rows, "target", targets)
         data = Arrays((x, y) if wants.whole and is_pair else x, y)
@@ -289,16 +250,9 @@ def _arrays(
 def check_finite(values: Any, source: Source, rows: Tensor | None, what: str, raw: Any) -> None:
     """Names the first cell that is still missing after preprocessing."""
     # Outside a table, the user's loss may give NaN targets a meaning.
-    if (
-        not isinstance(values, Tensor)
-        or not values.is_floating_point()
-        or (what == "target" and not source.schema)
-    ):
+    if not isinstance(values, Tensor) or not values.is_floating_point() or (what == "target" and not source.schema):
         return
-    if (
-        math.isfinite(values.sum())
-        or not (bad := ~values.isfinite().reshape(len(values), -1).all(1)).any()
-    ):
+    if math.isfinite(values.sum()) or not (bad := ~values.isfinite().reshape(len(values), -1).all(1)).any():
         return
     row = int(bad.nonzero()[0])
     row = row if rows is None else int(rows[row])
@@ -307,14 +261,8 @@ def check_finite(values: Any, source: Source, rows: Tensor | None, what: str, ra
     if not faults:
         raise UsageError(f"{source.place(row)}: preprocessing gave an {what} that is not finite")
     schema = source.schema
-    names = (
-        ([column.name for column in schema.columns] if what == "input" else schema.targets)
-        if schema
-        else None
-    )
-    where = f"{source.place(row)}, " + (
-        f"column {names[faults[0]]}" if names else f"element {faults[0]}"
-    )
+    names = ([column.name for column in schema.columns] if what == "input" else schema.targets) if schema else None
+    where = f"{source.place(row)}, " + (f"column {names[faults[0]]}" if names else f"element {faults[0]}")
     if cells[faults[0]].isinf():
         raise UsageError(f"{where}: the value is infinite, or too large for float32; mend it")
     remedy = 'train with [[preprocess]] type = "impute"' if what == "input" else "remove the row"

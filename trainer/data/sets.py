@@ -131,9 +131,7 @@ class Arrays(_Stored):
 class Mapped(_Stored):
     """Some rows of an array on disk, read and preprocessed a batch at a time."""
 
-    def __init__(
-        self, inputs: NDArray[Any], rows: Tensor, finish: Callable[[NDArray[Any], Tensor], Any]
-    ) -> None:
+    def __init__(self, inputs: NDArray[Any], rows: Tensor, finish: Callable[[NDArray[Any], Tensor], Any]) -> None:
         self._inputs, self._rows, self._finish = inputs, rows, finish
         self.size = len(rows)
 
@@ -168,9 +166,7 @@ def _unchanged(batch: Any) -> Any:
 class Samples(Indexed):
     """A map-style data set, whose order is ours to choose."""
 
-    def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any] = default_collate, **loader: Any
-    ) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] = default_collate, **loader: Any) -> None:
         self.dataset, self.collate, self.loader = dataset, collate, loader
         self.size = len(dataset)
         classes = getattr(dataset, "classes", None)
@@ -204,10 +200,7 @@ class Stream(Data):
 
     def epoch(self, epoch: int, seed: int) -> Iterator[Batch]:
         """Seeded batch by batch, so that a resumed run can replay its way to where it was."""
-        for part in (
-            self._source,
-            *(getattr(self._source, n, None) for n in ("sampler", "dataset")),
-        ):
+        for part in (self._source, *(getattr(self._source, n, None) for n in ("sampler", "dataset"))):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch)
         with private_randomness(derived(seed, epoch)):

@@ -45,9 +45,7 @@ def chosen(wanted: str | int | Sequence[str | int], names: Sequence[str]) -> lis
     for item in [wanted] if isinstance(wanted, str | int) else wanted:
         if isinstance(item, int):
             if not -len(names) <= item < len(names):
-                raise UsageError(
-                    f"there is no feature {item}; they are numbered 0 to {len(names) - 1}"
-                )
+                raise UsageError(f"there is no feature {item}; they are numbered 0 to {len(names) - 1}")
             found = [item % len(names)]
         elif item in exact or squashed(item) in loose:
             found = [exact[item]] if item in exact else loose[squashed(item)]

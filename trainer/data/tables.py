@@ -51,11 +51,9 @@ class Table:
         self._ignore, self._categories = ignore, categories
         self._format = Format(delimiter, decimal, skip, encoding, header)
         self._file: DelimitedFile | None = None
-        self._mark = decimal or "."
+        self._mark: str = decimal or "."
 
-    def read(
-        self, targets: Targets | None, known: Schema | None = None, carry: Names = ()
-    ) -> Source:
+    def read(self, targets: Targets | None, known: Schema | None = None, carry: Names = ()) -> Source:
         """With `known`, columns are matched to it by name. Without `targets`, only features are read."""
         wanted = (self._target or (known.targets if known else [])) if targets else []
         if targets and not wanted:
@@ -73,9 +71,7 @@ class Table:
                 return self._whole_arrays(arrays, inputs, outputs)
             frame = {key: values for key, values in frame.items() if values.ndim == 1}
         if known:
-            literal = [
-                i for i, c in zip(inputs, known.columns, strict=True) if c.categories is not None
-            ]
+            literal = [i for i, c in zip(inputs, known.columns, strict=True) if c.categories is not None]
         has_text_labels = bool(known and known.labels and isinstance(known.labels[0], str))
         as_text = [*literal, *carried, *(outputs if has_text_labels else ())]
         columns = self._columns(names, frame, as_text, outputs)
@@ -84,42 +80,19 @@ class Table:
         open_ended = [column for i, column in used.items() if i not in literal]
         has_text = any(column.dtype == pl.String for column in open_ended)
         suspects_commas = bool(self._file and self._file.delimiter == ";")
-        if (
-            has_text
-            and not self._format.decimal
-            and self._may_have_commas(open_ended, suspects_commas)
-        ):
+        if has_text and not self._format.decimal and self._may_have_commas(open_ended, suspects_commas):
             self._mark = cells.decimal_mark(open_ended, self._place, suspects_commas)
-        read = [
-            self._feature(used[i], i in literal, known.columns[n] if known else None)
-            for n, i in enumerate(inputs)
-        ]
+        read = [self._feature(used[i], i in literal, known.columns[n] if known else None) for n, i in enumerate(inputs)]
         schema = Schema([column for _, column in read], [names[i] for i in outputs])
-        if not known and (
-            text := [f"{c.name} ({len(c.categories)})" for c in schema.columns if c.categories]
-        ):
+        if not known and (text := [f"{c.name} ({len(c.categories)})" for c in schema.columns if c.categories]):
             logger.info(f"{self._path.name}: read as categories: {listed(text)}")
         y = (
-            self._targets(
-                [used[i] for i in outputs],
-                targets,
-                known,
-                schema,
-                literal=bool(set(outputs) & set(literal)),
-            )
+            self._targets([used[i] for i in outputs], targets, known, schema, literal=bool(set(outputs) & set(literal)))
             if targets
             else None
         )
-        x = pl.DataFrame(
-            [values.cast(pl.Float32).alias(str(n)) for n, (values, _) in enumerate(read)]
-        )
-        return Source(
-            x.to_numpy(order="c", writable=True),
-            y,
-            schema,
-            self._place,
-            [columns[i] for i in carried],
-        )
+        x = pl.DataFrame([values.cast(pl.Float32).alias(str(n)) for n, (values, _) in enumerate(read)])
+        return Source(x.to_numpy(order="c", writable=True), y, schema, self._place, [columns[i] for i in carried])
 
     @staticmethod
     def _may_have_commas(columns: list[pl.Series], suspects_commas: bool) -> bool:
@@ -138,25 +111,14 @@ class Table:
                 frame = pl.read_parquet(path, glob=False)
             elif suffix in (".jsonl", ".ndjson"):
                 with path.open("rb") as file:
-                    frame = pl.read_ndjson(
-                        file.read().removeprefix(b"\xef\xbb\xbf"), infer_schema_length=None
-                    )
+                    frame = pl.read_ndjson(file.read().removeprefix(b"\xef\xbb\xbf"), infer_schema_length=None)
             elif suffix == ".npz":
                 with np.load(path, allow_pickle=False) as archive:
                     frame = dict(archive)
-        except (
-            pl.exceptions.PolarsError,
-            OSError,
-            ValueError,
-            EOFError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
+        except (pl.exceptions.PolarsError, OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
         if suffix in (".xls", ".xlsx", ".ods", ".json", ".npy"):
-            raise UsageError(
-                f"{path} is not a table that can be read; save it as CSV, Parquet or JSON Lines"
-            )
+            raise UsageError(f"{path} is not a table that can be read; save it as CSV, Parquet or JSON Lines")
         if frame is None:
             self._file = DelimitedFile(path, self._format, expected if self._format.header else ())
         names = self._file.names if self._file else list(getattr(frame, "columns", frame))
@@ -171,44 +133,27 @@ class Table:
             raise UsageError("no column is left as a feature; check features, ignore and delimiter")
         return inputs
 
-    def _columns(
-        self, names: list[str], frame: Any, as_text: list[int], exact: list[int]
-    ) -> dict[int, pl.Series]:
+    def _columns(self, names: list[str], frame: Any, as_text: list[int], exact: list[int]) -> dict[int, pl.Series]:
         if self._file:
             frame = self._file.read(as_text, exact)
             columns = {i: column.alias(names[i]) for i, column in enumerate(frame)}
         else:
             keys = getattr(frame, "columns", frame)
-            columns = {
-                i: pl.Series(name, frame[name]) for i, name in enumerate(names) if name in keys
-            }
+            columns = {i: pl.Series(name, frame[name]) for i, name in enumerate(names) if name in keys}
         if len(sizes := {len(column) for column in columns.values()}) > 1 or 0 in sizes:
-            raise UsageError(
-                f"{self._path} has "
-                + ("no rows" if sizes == {0} else "columns of different lengths")
-            )
+            raise UsageError(f"{self._path} has " + ("no rows" if sizes == {0} else "columns of different lengths"))
         return columns
 
-    def _drop_unnamed(
-        self, names: list[str], columns: dict[int, pl.Series], inputs: list[int]
-    ) -> None:
+    def _drop_unnamed(self, names: list[str], columns: dict[int, pl.Series], inputs: list[int]) -> None:
         for i in [i for i in inputs if self._file and not self._file.names[i]]:
             if _plain(columns[i], False).count() == 0:
                 inputs.remove(i)
             elif self._features is None:
-                raise UsageError(
-                    f'{self._path}: {names[i]} has no name; name it, or set ignore = ["{names[i]}"]'
-                )
+                raise UsageError(f'{self._path}: {names[i]} has no name; name it, or set ignore = ["{names[i]}"]')
 
     def _whole_arrays(self, arrays: list[Any], inputs: list[int], outputs: list[int]) -> Source:
-        if (
-            len(inputs) != 1
-            or len(outputs) > 1
-            or len({arrays[i].shape[:1] for i in inputs + outputs}) > 1
-        ):
-            raise UsageError(
-                f"{self._path}: choose one array as features, and one as long as target"
-            )
+        if len(inputs) != 1 or len(outputs) > 1 or len({arrays[i].shape[:1] for i in inputs + outputs}) > 1:
+            raise UsageError(f"{self._path}: choose one array as features, and one as long as target")
         return Source(arrays[inputs[0]], arrays[outputs[0]] if outputs else None)
 
     def _numbers(self, column: pl.Series, required: bool) -> pl.Series | None:
@@ -216,35 +161,23 @@ class Table:
             return column
         return cells.numbers(column, self._mark, self._place, required)
 
-    def _feature(
-        self, column: pl.Series, literal: bool, known: Column | None
-    ) -> tuple[pl.Series, Column]:
+    def _feature(self, column: pl.Series, literal: bool, known: Column | None) -> tuple[pl.Series, Column]:
         name = known.name if known else column.name
-        if (
-            not literal
-            and (values := self._numbers(column, required=known is not None)) is not None
-        ):
+        if not literal and (values := self._numbers(column, required=known is not None)) is not None:
             return values, Column(name)
         with at(str(self._path)):
-            codes, values_seen = cells.categories(column, known and known.categories, literal)
+            codes, values_seen = cells.categories(column, known.categories if known else None, literal)
         return codes, Column(name, values_seen)
 
     def _targets(
-        self,
-        columns: list[pl.Series],
-        kind: Targets,
-        known: Schema | None,
-        schema: Schema,
-        literal: bool,
+        self, columns: list[pl.Series], kind: Targets, known: Schema | None, schema: Schema, literal: bool
     ) -> Any:
         labels = known.labels if known else None
         is_text = literal or bool(labels and isinstance(labels[0], str))
         needs_numbers = kind == "numbers" or len(columns) > 1 or known is not None
         read = [None if is_text else self._numbers(column, needs_numbers) for column in columns]
         column, values = columns[0], read[0]
-        if values is not None and (
-            len(columns) > 1 or not (labels or (known is None and _are_classes(values, kind)))
-        ):
+        if values is not None and (len(columns) > 1 or not (labels or (known is None and _are_classes(values, kind)))):
             return pl.DataFrame(read).cast(pl.Float32).to_numpy(order="c", writable=True)
         values = column if values is None else values.cast(pl.Float64).fill_nan(None)
         if values.has_nulls():
@@ -292,14 +225,8 @@ def _are_classes(values: pl.Series, kind: Targets) -> bool:
 
 def _plain(column: pl.Series, as_text: bool) -> pl.Series:
     """Numbers, or text without stray spaces."""
-    if (
-        column.dtype.is_nested()
-        or column.dtype.is_temporal()
-        or column.dtype in (pl.Binary, pl.Object)
-    ):
-        raise UsageError(
-            f"column {column.name} holds {column.dtype}; turn it into numbers, or list it in ignore"
-        )
+    if column.dtype.is_nested() or column.dtype.is_temporal() or column.dtype in (pl.Binary, pl.Object):
+        raise UsageError(f"column {column.name} holds {column.dtype}; turn it into numbers, or list it in ignore")
     if column.dtype.is_numeric() and not as_text:
         return column if column.dtype.is_float() else column.cast(pl.Float64)
     return cells.stripped(column.cast(pl.String))

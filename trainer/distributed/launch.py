@@ -8,19 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import multiprocessing
+from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from trainer.errors import RunError
 
 
-def _work(
-    rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any
-) -> None:
+def _work(rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any) -> None:
     os.setpgrp()  # a terminal's Ctrl-C reaches the launcher alone, which passes it on once
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback
-    )
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
     sys.exit(main(address, *arguments))
 
@@ -30,20 +26,18 @@ def launch(count: int, main: Callable[..., int], *arguments: Any) -> int:
     threads = max(1, torch.get_num_threads() // count)
     with tempfile.TemporaryDirectory() as folder:
         everything = (count, threads, f"file://{folder}/meeting", main, *arguments)
-        context = multiprocessing.start_processes(_work, everything, count, join=False)
+        context = start_processes(_work, everything, count, join=False)
 
         def pass_on(number: int, _: object) -> None:
             for process in context.processes:
                 if process.is_alive():
                     os.kill(process.pid, number)
 
-        before = {
-            number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)
-        }
+        before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             while not context.join(grace_period=10):
                 pass
-        except multiprocessing.ProcessExitedException as ended:
+        except ProcessExitedException as ended:
             codes = [process.exitcode for process in context.processes]
             if ended.signal_name:
                 raise RunError(

@@ -47,9 +47,7 @@ class SharedScheduler(Scheduler):
             self.order = sorted(self.slots, key=lambda slot: slot.priority)
 
     def begin(self, event: str) -> None:
-        self._outbox += [
-            path for path in self._written if path.startswith("shared.") and self._is_global(path)
-        ]
+        self._outbox += [path for path in self._written if path.startswith("shared.") and self._is_global(path)]
         self._meeting = self.run.step
         super().begin(event)
 
@@ -65,9 +63,7 @@ class SharedScheduler(Scheduler):
         return max(self.run.step + 1, 0 if slot.scope == "worker" else self._meeting)
 
     def _mark(self, slot: Slot, step: float, *causes: str) -> None:
-        if slot.scope == "worker" or (
-            self._leads and (self._in_meeting or self._meeting <= self.run.step)
-        ):
+        if slot.scope == "worker" or (self._leads and (self._in_meeting or self._meeting <= self.run.step)):
             super()._mark(slot, step, *causes)
         elif self._leads:
             is_now = step <= self.run.step and "write" not in causes  # an epoch's end or an event
@@ -99,9 +95,7 @@ class SharedScheduler(Scheduler):
             fitting = (run.step - step) * _MEETING_SECONDS / (monotonic() - began)
             self._pace = (monotonic(), run.step, stride := max(1, min(8 * stride, int(fitting))))
         due = [slot.due_at for slot in self.order if slot.scope != "worker"]
-        meeting = min(
-            run.step + stride, *due, rounds.next_step() if rounds and self._waiting else NEVER
-        )
+        meeting = min(run.step + stride, *due, rounds.next_step() if rounds and self._waiting else NEVER)
         self._order("end", (max(run.step + 1, int(meeting)), run.stop_reason, run.paused))
 
     def _turn(self, slot: Slot) -> None:
@@ -117,11 +111,10 @@ class SharedScheduler(Scheduler):
         if writes_weights and rounds and not rounds.is_merged():
             self._waiting[slot] = causes
             return None
-        if not slot.declared_reads or names_weights(self.registry, slot.declared_reads):
-            if not self._is_previewing and (
-                rounds or next(self._network.buffers(), None) is not None
-            ):
-                self._order("preview")
+        sees_weights = not slot.declared_reads or names_weights(self.registry, slot.declared_reads)
+        may_differ = rounds is not None or next(self._network.buffers(), None) is not None
+        if sees_weights and may_differ and not self._is_previewing:
+            self._order("preview")
         versions = self._versions()
         if slot.scope == "together" and not slot.job:
             self._order("invoke", (slot.name, causes))
@@ -147,15 +140,11 @@ class SharedScheduler(Scheduler):
     def _order(self, action: str, argument: Any = None) -> None:
         """Sends what global hooks have written since the last order, and what to do now."""
         registry, paths, self._outbox = self.registry, dict.fromkeys(self._outbox), []
-        weights = [
-            p for p in paths if p.startswith("layers.") and isinstance(registry.get(p), Tensor)
-        ]
+        weights = [p for p in paths if p.startswith("layers.") and isinstance(registry.get(p), Tensor)]
         sent = [path for path in paths if path not in _NOT_SENT and path not in weights]
         values = {path: registry[path] for path in sent if path in registry}
         rates = [group.get("lr") for group in registry["optimizer.self"].param_groups]
-        self._workers.broadcast(
-            (action, argument, values, [p for p in sent if p not in values], rates)
-        )
+        self._workers.broadcast((action, argument, values, [p for p in sent if p not in values], rates))
         self._act(action, argument)
 
     # The others' side, and what all do.
@@ -168,9 +157,7 @@ class SharedScheduler(Scheduler):
                 del self.registry[path]
             for path, value in values.items():
                 self.registry[path] = value
-            for group, rate in zip(
-                self.registry["optimizer.self"].param_groups, rates, strict=True
-            ):
+            for group, rate in zip(self.registry["optimizer.self"].param_groups, rates, strict=True):
                 group["lr"] = rate
             self.has_run = self.has_run or bool(values)
             self._notice(None)

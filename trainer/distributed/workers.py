@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributed, nn
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from trainer.errors import RunError
 
@@ -52,15 +54,11 @@ class Workers:
                 backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
                 limit = datetime.timedelta(seconds=timeout)
                 with cls(rank, count, timeout).in_touch():
-                    store, *_ = next(
-                        distributed.rendezvous(address or "env://", rank, count, timeout=limit)
-                    )
+                    store, *_ = next(rendezvous(address or "env://", rank, count, timeout=limit))
                     # torchrun keeps one store over its restarts, with the dead workers' addresses.
                     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-                    store = distributed.PrefixStore(f"trainer/{attempt}", store)
-                    distributed.init_process_group(
-                        backend, timeout=limit, world_size=count, rank=rank, store=store
-                    )
+                    store = PrefixStore(f"trainer/{attempt}", store)
+                    distributed.init_process_group(backend, timeout=limit, world_size=count, rank=rank, store=store)
         if distributed.is_available() and distributed.is_initialized():
             return cls(distributed.get_rank(), distributed.get_world_size(), timeout)
         return cls()
@@ -78,9 +76,7 @@ class Workers:
         try:
             yield
         except RuntimeError as error:
-            is_transport = isinstance(error, distributed.DistError) or any(
-                s in str(error) for s in _SIGNS_OF_LOSS
-            )
+            is_transport = isinstance(error, distributed.DistError) or any(s in str(error) for s in _SIGNS_OF_LOSS)
             if isinstance(error, RunError) or not is_transport:
                 raise
             raise LostWorkerError(

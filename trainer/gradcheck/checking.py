@@ -32,11 +32,7 @@ def _call(module: nn.Module, *inputs: Any) -> Any:
 
 def _leaf(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
-    return (
-        tensor.to(torch.float64, copy=True).requires_grad_()
-        if tensor.is_floating_point()
-        else tensor
-    )
+    return tensor.to(torch.float64, copy=True).requires_grad_() if tensor.is_floating_point() else tensor
 
 
 class _Subject:
@@ -46,16 +42,8 @@ class _Subject:
         self.module, self._forward, self._seed = module, forward, seed
         self.inputs = tree_map_only(Tensor, _leaf, inputs)
         self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-        named = {
-            f"inputs{keystr(path)}": t
-            for path, t in tree_leaves_with_path(self.inputs)
-            if isinstance(t, Tensor)
-        }
-        self.floats = {
-            name: tensor
-            for name, tensor in named.items()
-            if tensor.requires_grad and tensor.numel()
-        }
+        named = {f"inputs{keystr(path)}": t for path, t in tree_leaves_with_path(self.inputs) if isinstance(t, Tensor)}
+        self.floats = {name: tensor for name, tensor in named.items() if tensor.requires_grad and tensor.numel()}
         self.integers = [name for name, tensor in named.items() if not tensor.requires_grad]
 
     def __call__(self) -> Tensor:
@@ -64,28 +52,18 @@ class _Subject:
             buffer.data.copy_(saved)
         outputs = self._forward(self.module, *tree_map_only(Tensor, torch.clone, self.inputs))
         floats = [
-            t.reshape(-1).double()
-            for t in tree_leaves(outputs)
-            if isinstance(t, Tensor) and t.is_floating_point()
+            t.reshape(-1).double() for t in tree_leaves(outputs) if isinstance(t, Tensor) and t.is_floating_point()
         ]
         return torch.cat(floats) if floats else torch.zeros(0)
 
     def backward(self, trains: bool) -> tuple[list[str], list[str], list[str]]:
         """Of a frozen or unfrozen copy: the parameters with a gradient and without, and the inputs without."""
         twin = _Subject(copy.deepcopy(self.module), self.inputs, self._forward, self._seed)
-        parameters = {
-            n: p.requires_grad_(trains)
-            for n, p in twin.module.named_parameters()
-            if p.is_floating_point()
-        }
+        parameters = {n: p.requires_grad_(trains) for n, p in twin.module.named_parameters() if p.is_floating_point()}
         if (outputs := twin()).requires_grad:
             outputs.backward(torch.ones_like(outputs))
-        given = [
-            f"layers.{name}" for name, parameter in parameters.items() if parameter.grad is not None
-        ]
-        missed = [
-            f"layers.{name}" for name, parameter in parameters.items() if parameter.grad is None
-        ]
+        given = [f"layers.{name}" for name, parameter in parameters.items() if parameter.grad is not None]
+        missed = [f"layers.{name}" for name, parameter in parameters.items() if parameter.grad is None]
         return given, missed, [name for name, tensor in twin.floats.items() if tensor.grad is None]
 
 
@@ -122,21 +100,11 @@ def check_gradients(
         report.skipped = [f"{name} holds whole numbers" for name in subject.integers]
         learnt = _chosen_parameters(twin, parameters) if learning else {}
         tapped = _chosen_layers(twin, layers) if activations else {}
-        _compare(
-            subject,
-            report,
-            subject.floats if feedback else {},
-            learnt,
-            tapped,
-            seed,
-            may_be_full=True,
-        )
+        _compare(subject, report, subject.floats if feedback else {}, learnt, tapped, seed, may_be_full=True)
         has_tensors = bool(subject.floats) or any(p.is_floating_point() for p in twin.parameters())
         if frozen and has_tensors:
             given, _, cut_off = subject.backward(trains=False)
-            report.add_finding(
-                "frozen", {"gets a gradient though frozen": given, "gets no gradient": cut_off}
-            )
+            report.add_finding("frozen", {"gets a gradient though frozen": given, "gets no gradient": cut_off})
         if alive and has_tensors:
             _, missed, cut_off = subject.backward(trains=True)
             report.add_finding("alive", {"gets no gradient": missed + cut_off})
@@ -150,15 +118,9 @@ def _chosen_parameters(module: nn.Module, patterns: str | Sequence[str]) -> dict
         found: dict[str, Tensor] = {f"layers.{name}": p for name, p in module.named_parameters()}
     else:
         registry = Registry.of(module)
-        found = {
-            path: t
-            for text in as_patterns(patterns)
-            for path, t in tensors_matching(registry, text).items()
-        }
+        found = {path: t for text in as_patterns(patterns) for path, t in tensors_matching(registry, text).items()}
     chosen = {
-        path: t
-        for path, t in found.items()
-        if isinstance(t, nn.Parameter) and t.is_floating_point() and t.numel()
+        path: t for path, t in found.items() if isinstance(t, nn.Parameter) and t.is_floating_point() and t.numel()
     }
     return {path: tensor.requires_grad_() for path, tensor in chosen.items()}
 
@@ -166,9 +128,7 @@ def _chosen_parameters(module: nn.Module, patterns: str | Sequence[str]) -> dict
 def _chosen_layers(module: nn.Module, patterns: str | Sequence[str]) -> dict[str, nn.Module]:
     found = layers_matching(module, as_patterns(patterns))
     if not found and patterns != "activations.**":
-        raise UsageError(
-            f"layers = {patterns!r} matches no layer; write it like activations.hidden"
-        )
+        raise UsageError(f"layers = {patterns!r} matches no layer; write it like activations.hidden")
     return found
 
 
@@ -176,25 +136,19 @@ def _compare(
     subject: _Subject, report: Report, inputs: dict[str, Tensor], learnt: dict[str, Tensor],
     tapped: dict[str, nn.Module], seed: int, may_be_full: bool,
 ) -> None:  # fmt: skip
-    size = sum(
-        tensor.numel() for tensor in (*subject.floats.values(), *subject.module.parameters())
-    )
+    size = sum(tensor.numel() for tensor in (*subject.floats.values(), *subject.module.parameters()))
     is_small = may_be_full and size <= MOST_ELEMENTS
     variables = [Variable("feedback", name, tensor, is_small) for name, tensor in inputs.items()]
     variables += [Variable("learning", name, tensor, is_small) for name, tensor in learnt.items()]
     report.comparisons += Differences(subject, report.tolerance, seed, is_small).compare(variables)
     if not tapped:
         return
-    shifts: dict[
-        tuple[str, torch.Size], Tensor
-    ] = {}  # zeros added to each output, which are then probed
+    shifts: dict[tuple[str, torch.Size], Tensor] = {}  # zeros added to each output, which are then probed
 
     def tap(name: str, output: Any) -> Any:
         return shifted(
             output,
-            lambda t: shifts.setdefault(
-                (name, t.shape), torch.zeros(t.shape, dtype=t.dtype, requires_grad=True)
-            ),
+            lambda t: shifts.setdefault((name, t.shape), torch.zeros(t.shape, dtype=t.dtype, requires_grad=True)),
         )
 
     with tapping(tapped, tap):
@@ -231,18 +185,8 @@ def _culprits(subject: _Subject, path: str, tolerance: Tolerance, seed: int) -> 
             _Subject(child, arguments, lambda m, args, kwargs: m(*args, **kwargs), seed),
             Report(tolerance),
         )
-        if all(
-            bool(tensor.isfinite().all()) for tensor in alone.floats.values()
-        ):  # else the fault is earlier
-            _compare(
-                alone,
-                report,
-                alone.floats,
-                _chosen_parameters(child, "layers.**"),
-                {},
-                seed,
-                may_be_full=False,
-            )
+        if all(bool(tensor.isfinite().all()) for tensor in alone.floats.values()):  # else the fault is earlier
+            _compare(alone, report, alone.floats, _chosen_parameters(child, "layers.**"), {}, seed, may_be_full=False)
         if report.failures:
             is_explained = True
             yield from _culprits(alone, name, tolerance, seed)

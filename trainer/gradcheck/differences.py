@@ -21,9 +21,7 @@ class Variable:
 
 
 class Differences:
-    def __init__(
-        self, function: Callable[[], Tensor], tolerance: Tolerance, seed: int, is_small: bool
-    ) -> None:
+    def __init__(self, function: Callable[[], Tensor], tolerance: Tolerance, seed: int, is_small: bool) -> None:
         """`function` gives a flat float64 tensor, the same each time."""
         self._whole, self._tolerance = function, tolerance
         self._random = torch.Generator().manual_seed(seed)
@@ -85,20 +83,12 @@ class Differences:
                 is_kink |= ~tolerance.fails(implemented, (above - below) / (2 * distance))
                 bend = (above + below - 2 * middle).abs() / distance
             if fails.any():
-                is_kink |= bend > ((implemented - measured).abs() / 10).clamp(
-                    min=tolerance.absolute
-                )
+                is_kink |= bend > ((implemented - measured).abs() / 10).clamp(min=tolerance.absolute)
             columns.append((implemented, measured, fails & ~is_kink, fails & is_kink))
-        places = [
-            None if isinstance(probe, Tensor) else _index(probe, tensor.shape) for probe in probes
-        ]
+        places = [None if isinstance(probe, Tensor) else _index(probe, tensor.shape) for probe in probes]
         is_full = len(probes) == tensor.numel() and None not in places and not self.is_projected
         return Comparison(
-            variable.part,
-            variable.name,
-            is_full,
-            places,
-            *(torch.stack(c, 1) for c in zip(*columns, strict=True)),
+            variable.part, variable.name, is_full, places, *(torch.stack(c, 1) for c in zip(*columns, strict=True))
         )
 
 

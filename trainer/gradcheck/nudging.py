@@ -18,15 +18,11 @@ def shifted(output: Any, shift: Callable[[Tensor], Tensor]) -> Any:
     main = main_output(output)
     if main is None or not main.is_floating_point():
         return None
-    return tree_map_only(
-        Tensor, lambda tensor: tensor + shift(tensor) if tensor is main else tensor, output
-    )
+    return tree_map_only(Tensor, lambda tensor: tensor + shift(tensor) if tensor is main else tensor, output)
 
 
 @contextmanager
-def nudge(
-    network: nn.Module, layer: str, epsilon: float, index: int | Sequence[int] | None = None
-) -> Iterator[None]:
+def nudge(network: nn.Module, layer: str, epsilon: float, index: int | Sequence[int] | None = None) -> Iterator[None]:
     """Inside, the element at `index` of that layer's output is larger by `epsilon`.
 
     >>> network = nn.Sequential(nn.Identity())
@@ -41,18 +37,10 @@ def nudge(
 
     def shift(output: Tensor) -> Tensor:
         shape, amount = tuple(output.shape), torch.zeros_like(output)
-        is_inside = len(place) == len(shape) and all(
-            -n <= i < n for i, n in zip(place, shape, strict=True)
-        )
+        is_inside = len(place) == len(shape) and all(-n <= i < n for i, n in zip(place, shape, strict=True))
         if not is_inside and not (index is None and output.numel() == 1):
-            given = (
-                "it needs an index"
-                if index is None
-                else f"index = {index} is not one element of it"
-            )
-            raise UsageError(
-                f"layer {layer}'s output has shape {shape}, so {given}, such as {(0,) * len(shape)}"
-            )
+            given = "it needs an index" if index is None else f"index = {index} is not one element of it"
+            raise UsageError(f"layer {layer}'s output has shape {shape}, so {given}, such as {(0,) * len(shape)}")
         amount[place] = epsilon
         return amount
 

@@ -45,26 +45,16 @@ class Evaluator:
         self._parts, self._pipeline = parts, pipeline
 
     def __call__(
-        self,
-        network: nn.Module,
-        data: Data,
-        workers: Workers | None = None,
-        batch_size: int | None = None,
+        self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
     ) -> Iterator[Evaluated]:
         """In evaluation mode. Close the iterator if you leave it early."""
         parts, objective = self._parts, self._parts.objective
         if isinstance(data, Stream) and not data.is_repeatable:
-            raise UsageError(
-                "its data is an iterator, which can be read only once; give a list or a DataLoader"
-            )
+            raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
         forward, size = None, batch_size or parts.feed.batch_size
         if parts.run.engine == "native" and isinstance(data, Arrays) and data.is_one_pair_in_memory:
             with suppress(UnsupportedError):
-                forward = (
-                    predictor(network, data.inputs.shape[1:])
-                    if data.inputs.dtype is torch.float32
-                    else None
-                )
+                forward = predictor(network, data.inputs.shape[1:]) if data.inputs.dtype is torch.float32 else None
                 size = batch_size or max(size, min(4096, _NATIVE_VALUES // data.inputs[0].numel()))
         with private_randomness(parts.seed), torch.no_grad(), evaluating(network):
             for batch in data.batches(size, workers):
@@ -75,14 +65,10 @@ class Evaluator:
                 if isinstance(weight, Tensor):  # with every target ignored, the mean is NaN
                     total = torch.where(weight == 0, 0, total)
                 targets = self._pipeline.restore_targets(batch.targets)
-                yield Evaluated(
-                    outputs, targets, total, weight, objective.class_axis, self._predict
-                )
+                yield Evaluated(outputs, targets, total, weight, objective.class_axis, self._predict)
 
     def _predict(self, outputs: Any, class_axis: int) -> Any:
-        return self._pipeline.restore_targets(
-            linked(outputs, self._parts.objective.link, class_axis)
-        )
+        return self._pipeline.restore_targets(linked(outputs, self._parts.objective.link, class_axis))
 
 
 def dry_run(parts: Parts, sets: dict[str, Data]) -> None:
@@ -91,13 +77,7 @@ def dry_run(parts: Parts, sets: dict[str, Data]) -> None:
     for name, data in sets.items():
         if not isinstance(data, Arrays | Mapped) or isinstance(objective.loss, BatchLoss):
             continue
-        with (
-            at(f"data.{name}"),
-            private_randomness(),
-            torch.no_grad(),
-            evaluating(parts.network),
-            parts.autocast(),
-        ):
+        with at(f"data.{name}"), private_randomness(), torch.no_grad(), evaluating(parts.network), parts.autocast():
             batch = next(data.batches(min(2, parts.feed.batch_size)))
             try:
                 outputs = call(parts.network, batch.inputs)
@@ -109,27 +89,17 @@ def dry_run(parts: Parts, sets: dict[str, Data]) -> None:
                 shape = getattr(batch.inputs, "shape", None)
                 given = f", of {batch.inputs.dtype} {tuple(shape)}" if shape else ""
                 notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
-                raise UsageError(
-                    f"the network or the loss fails on its first rows{given}: {error}{notes}"
-                ) from error
+                raise UsageError(f"the network or the loss fails on its first rows{given}: {error}{notes}") from error
 
 
 def _check_targets(parts: Parts, data: Data, batch: Batch, outputs: Any) -> None:
     objective, loss = parts.objective, parts.objective.loss
-    if not (
-        objective.takes_labels and isinstance(outputs, Tensor) and isinstance(batch.targets, Tensor)
-    ):
+    if not (objective.takes_labels and isinstance(outputs, Tensor) and isinstance(batch.targets, Tensor)):
         return
     targets = data.targets if isinstance(data, Arrays) else batch.targets
-    labels = conformed_targets(
-        loss, torch.empty(len(targets), *outputs.shape[1:], device="meta"), targets
-    )
+    labels = conformed_targets(loss, torch.empty(len(targets), *outputs.shape[1:], device="meta"), targets)
     classes = outputs.shape[objective.class_axis]
-    if (
-        data.labels
-        and classes != len(data.labels)
-        and not (classes > len(data.labels) and data.labels[0] == 0)
-    ):
+    if data.labels and classes != len(data.labels) and not (classes > len(data.labels) and data.labels[0] == 0):
         raise UsageError(
             f"it has {len(data.labels)} labels but the network {classes} outputs; make the last layer's size {len(data.labels)}"
         )

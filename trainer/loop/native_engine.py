@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.data.batches import Batch
+from trainer.data.feed import RowFeed
 from trainer.data.sets import Arrays
 from trainer.errors import UsageError
 from trainer.loop.diagnosis import non_finite_loss
@@ -39,8 +40,8 @@ class NativeEngine:
         }
         if reason := next((reason for reason, holds in obstacles.items() if holds), None):
             raise UnsupportedError(reason)
-        assert isinstance(data, Arrays)
-        self._parts, self._data = parts, data
+        assert isinstance(data, Arrays) and isinstance(feed, RowFeed)
+        self._parts, self._data, self._feed = parts, data, feed
         self._order: Tensor | None = None
         self._first = 0  # the position in the epoch at which `_order` starts
         self._last = self._epoch_rows = 0  # the latest step's place in `_order`, and its length
@@ -49,9 +50,7 @@ class NativeEngine:
         self._targets: Tensor | None = None
         self._bind()
         if parts.shares_gradients:
-            raise UnsupportedError(
-                '"ddp" needs it; strategy = "merge" would train natively, faster'
-            )
+            raise UnsupportedError('"ddp" needs it; strategy = "merge" would train natively, faster')
 
     # Binding: done once, and again when a hook has replaced something.
 
@@ -103,9 +102,7 @@ class NativeEngine:
         parts, rates = self._parts, self._parts.rates
         seed = hash((parts.seed, parts.workers.rank)) % 2**64
         clips = self._clips = (rates.clip_norm, rates.clip_value)
-        self._chain.set_optimizer(
-            recipes.groups_of(rates.optimizer), clips[0] or 0, clips[1] or 0, seed
-        )
+        self._chain.set_optimizer(recipes.groups_of(rates.optimizer), clips[0] or 0, clips[1] or 0, seed)
         self._settings = core.Watch(rates.optimizer.param_groups, "lr")
 
     def _bind_epoch(self) -> None:
@@ -124,10 +121,7 @@ class NativeEngine:
         """What can change without any dict changing."""
         return (
             list(map(_address, self._held)),
-            [
-                p.requires_grad + 2 * bool(p._backward_hooks or p._post_accumulate_grad_hooks)
-                for p in self._parameters
-            ],
+            [p.requires_grad + 2 * bool(p._backward_hooks or p._post_accumulate_grad_hooks) for p in self._parameters],
             len(self._parts.rates.optimizer.param_groups),
         )
 
@@ -147,7 +141,7 @@ class NativeEngine:
 
     def begin_epoch(self) -> None:
         run = self._parts.run
-        self._order, self._first = self._parts.feed.own_rows(), run.position
+        self._order, self._first = self._feed.own_rows(), run.position
         self._epoch_rows = len(self._order)
         sizes = run.sizes[run.position :]
         sizes[:] = self._capacity
@@ -175,18 +169,12 @@ class NativeEngine:
                 steps = min(steps, _MOST_FACTORS)
                 factors = list(map(rates.factor, range(run.step, run.step + steps)))
             done = self._chain.train(
-                position,
-                steps,
-                run.step,
-                rates.unfactored(),
-                factors,
-                CALL_SECONDS,
-                torch.get_num_threads(),
+                position, steps, run.step, rates.unfactored(), factors, CALL_SECONDS, torch.get_num_threads()
             )
             self._last += done - 1
         _bump_versions(self._written)
         if done:
-            run.count(done, parts.feed.skip(done), max(0, min(rows_left, done * self._capacity)))
+            run.count(done, self._feed.skip(done), max(0, min(rows_left, done * self._capacity)))
         if rates.factor:
             rates.move_to(run.step)
         if done < steps and not math.isfinite(run.losses[run.position]):
@@ -236,14 +224,11 @@ class NativeEngine:
         values.batch |= {"outputs": self._read("", rows), "loss": torch.tensor(loss)}
         names = layers_matching(parts.network, probe.activations)
         values.publish_activations({name: self._read(name, rows) for name in names})
-        if probe.keeps_gradients or "gradients" in probe.phases:
-            if not self._gradients_survive(probe):
-                parts.clip()
-                parts.rates.optimizer.step()
-                return 1
-        self._chain.apply(
-            [g["lr"] for g in parts.rates.optimizer.param_groups], torch.get_num_threads()
-        )
+        if (probe.keeps_gradients or "gradients" in probe.phases) and not self._gradients_survive(probe):
+            parts.clip()
+            parts.rates.optimizer.step()
+            return 1
+        self._chain.apply([g["lr"] for g in parts.rates.optimizer.param_groups], torch.get_num_threads())
         return 1
 
     def _gradients_survive(self, probe: Probe) -> bool:

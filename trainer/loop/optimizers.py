@@ -14,16 +14,14 @@ from trainer.registry.tree import Registry
 from trainer.registry.views import log_coverage, tensors_matching
 
 
-def parameter_groups(
-    network: nn.Module, groups: Mapping[str, Mapping[str, Any]]
-) -> list[dict[str, Any]]:
+def parameter_groups(network: nn.Module, groups: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Named parameter groups for any torch optimizer, after a `default` one for all the rest.
 
     Each has `match` (patterns), and optionally `lr_scale` and the optimizer's own settings.
     A parameter that several groups match goes to the last of them.
     """
     registry = Registry.of(network)
-    owners = {parameter: "default" for parameter in network.parameters()}
+    owners = dict.fromkeys(network.parameters(), "default")
     settings: dict[str, dict[str, Any]] = {"default": {}}
     for name, group in groups.items():
         with at(f"group {name}"):

@@ -32,9 +32,7 @@ def _short(value: object) -> str:
 
 
 class Resumption:
-    def __init__(
-        self, parts: Parts, registry: Registry, roster: Roster, facts: dict[str, str]
-    ) -> None:
+    def __init__(self, parts: Parts, registry: Registry, roster: Roster, facts: dict[str, str]) -> None:
         """`facts` are further things, by their description, that a resumed run cannot change."""
         self._parts, self._registry, self._roster, self.extra_facts = parts, registry, roster, facts
         self._configured: dict[str, Any] = {}
@@ -46,16 +44,10 @@ class Resumption:
         members = [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
         kinds = {
             f"layers.{name}".rstrip("."): type(module).__name__
-            + (
-                f" wired as {_short([wire[:3] for wire in module._wires])}"
-                if isinstance(module, Graph)
-                else ""
-            )
+            + (f" wired as {_short([wire[:3] for wire in module._wires])}" if isinstance(module, Graph) else "")
             for name, module in network.named_modules()
         }
-        sets = {
-            path[:-5]: data.digest for path, data in self._registry.select("data.*.self").items()
-        }
+        sets = {path[:-5]: data.digest for path, data in self._registry.select("data.*.self").items()}
         return {
             **sets,
             **kinds,
@@ -69,14 +61,9 @@ class Resumption:
     def _settings(self) -> dict[str, Any]:
         found = self._registry.select("{layers,optimizer,hooks}.**<setting>")
         kept = {
-            k: v
-            for k, v in found.items()
-            if is_plain(v) and not (k.startswith("layers.") and k.endswith(".frozen"))
+            k: v for k, v in found.items() if is_plain(v) and not (k.startswith("layers.") and k.endswith(".frozen"))
         }
-        frozen = {
-            f"layers.{n}.frozen": not p.requires_grad
-            for n, p in self._parts.network.named_parameters()
-        }
+        frozen = {f"layers.{n}.frozen": not p.requires_grad for n, p in self._parts.network.named_parameters()}
         return copy.deepcopy(kept) | frozen
 
     def note_configuration(self) -> None:
@@ -109,7 +96,7 @@ class Resumption:
         parts, registry = self._parts, self._registry
         is_first = parts.workers.rank == 0
         hooks = {s.name: s.state_dict() for s in self._roster if is_first or s.scope != "global"}
-        own = {
+        own: dict[str, Any] = {
             "run": parts.run.state_dict(),
             "random": randomness.get_state(),
             "hooks": self._saveable(hooks, "hooks."),
@@ -131,16 +118,12 @@ class Resumption:
         parameters = parts.network.named_parameters()
         broken = next((name for name, parameter in parameters if parameter.isnan().any()), None)
         header = describe_model(registry) | {"values": values}
-        return Snapshot(
-            header, parts.network.state_dict(), state, broken and f"layers.{broken} holds NaN"
-        )
+        return Snapshot(header, parts.network.state_dict(), state, broken and f"layers.{broken} holds NaN")
 
     def restore(self, snapshot: Snapshot) -> None:
         parts, state = self._parts, snapshot.state
         before = state["settings"] | state["configured"]
-        changed = {
-            k: v for k, v in self._configured.items() if k in before and not _same(before[k], v)
-        }
+        changed = {k: v for k, v in self._configured.items() if k in before and not _same(before[k], v)}
         self._refuse_changes(snapshot, changed, before)
         saved, count = state["workers"], parts.workers.count
         own = saved[0] | saved[parts.workers.rank % len(saved)]
@@ -161,9 +144,7 @@ class Resumption:
         if parts.workers.rank < len(saved):
             randomness.set_state(own["random"])
         for path, value in changed.items():
-            logger.info(
-                f"resuming with {path} = {value!r}, which was configured as {before[path]!r}"
-            )
+            logger.info(f"resuming with {path} = {value!r}, which was configured as {before[path]!r}")
         if len(saved) != count:
             logger.warning(
                 f"the checkpoint is from {counted(len(saved), 'worker')} and this run has {count}: a step now "
@@ -171,21 +152,12 @@ class Resumption:
                 f"sample {parts.run.offset}, and results will differ from an unbroken run's"
             )
 
-    def _refuse_changes(
-        self, snapshot: Snapshot, changed: dict[str, Any], before: dict[str, Any]
-    ) -> None:
+    def _refuse_changes(self, snapshot: Snapshot, changed: dict[str, Any], before: dict[str, Any]) -> None:
         old, new = snapshot.state["facts"], self._facts()
         found = differences(snapshot.weights, self._parts.network.state_dict())
-        found += [
-            f"{what} was {old[what]} and is now {now}"
-            for what, now in new.items()
-            if old.get(what, now) != now
-        ]
+        found += [f"{what} was {old[what]} and is now {now}" for what, now in new.items() if old.get(what, now) != now]
         for path, value in changed.items():
-            if any(
-                isinstance(n, Entry) and n.write is None
-                for n in nodes_of(self._registry, path).values()
-            ):
+            if any(isinstance(n, Entry) and n.write is None for n in nodes_of(self._registry, path).values()):
                 found.append(f"{path} was {before[path]} and is now {value}")
         if found:
             raise UsageError(
@@ -197,10 +169,7 @@ class Resumption:
         optimizer = self._parts.rates.optimizer
         optimizer.load_state_dict(copy.deepcopy(saved))
         for parameter, state in optimizer.state.items():
-            for (
-                key,
-                value,
-            ) in state.items():  # files are row-major, and fused kernels assume a match
+            for key, value in state.items():  # files are row-major, and fused kernels assume a match
                 if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim > 1:
                     state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
@@ -214,9 +183,7 @@ class Resumption:
                 module = now if isinstance(now, nn.Module) else copy.deepcopy(self._parts.network)
                 with at(f"cannot resume {path}"):
                     if differences(value.weights, module.state_dict()):
-                        raise UsageError(
-                            "it is not like the network, so make it in your hook's setup"
-                        )
+                        raise UsageError("it is not like the network, so make it in your hook's setup")
                 module.load_state_dict(value.weights)
                 value = module
             elif isinstance(value, Tensor) and isinstance(now, Tensor):

@@ -20,7 +20,7 @@ def _length(text: str) -> Interval:
 def _steps(length: Interval, per_epoch: int | None) -> int:
     if length.unit == "epochs" and per_epoch is None:
         raise UsageError(f"the data has no length, so give the schedule {length.text!r} in steps")
-    return int(length.count) * (per_epoch or 1 if length.unit == "epochs" else 1)
+    return int(length.size) * (per_epoch or 1 if length.unit == "epochs" else 1)
 
 
 class Schedule:

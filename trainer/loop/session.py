@@ -34,12 +34,7 @@ from trainer.storage.folders import claimed
 
 class Session:
     def __init__(
-        self,
-        parts: Parts,
-        prepared: Prepared,
-        engine: str,
-        schedule: Schedule | None,
-        threads: int | None,
+        self, parts: Parts, prepared: Prepared, engine: str, schedule: Schedule | None, threads: int | None
     ) -> None:
         self.parts, self.sets, self._engine = parts, prepared.sets, engine
         self._schedule, self._threads = schedule, threads
@@ -57,9 +52,7 @@ class Session:
             "layers": ModuleView(parts.network),
             "network": {"self": fixed(parts.network)},
             "optimizer": parts.rates.entries(),
-            "loss": {
-                name: fixed(getattr(parts.objective, name)) for name in ("link", "class_axis")
-            },
+            "loss": {name: fixed(getattr(parts.objective, name)) for name in ("link", "class_axis")},
             "data": {name: _data_entries(data) for name, data in prepared.sets.items()},
             "preprocess": {"self": fixed(prepared.pipeline), **steps},
             **parts.values.entries(),
@@ -87,9 +80,7 @@ class Session:
             torch.set_num_threads(before)
 
     @contextmanager
-    def checked(
-        self, steps: float, epochs: float, resume: bool = False
-    ) -> Iterator[tuple[Scheduler, Engines]]:
+    def checked(self, steps: float, epochs: float, resume: bool = False) -> Iterator[tuple[Scheduler, Engines]]:
         """Everything up to step 1. On leaving, hooks are torn down and the host has its own back."""
         parts, run = self.parts, self.parts.run
         run.stop_reason = run.failure = run.exported = None
@@ -108,9 +99,7 @@ class Session:
             if not any(slot.phase == "batch" for slot in self.roster):  # one may reshape the batch
                 dry_run(parts, self.sets)
             self._check_last_batch()
-            parts.workers.copy_from_first(
-                [] if run.has_started else parts.network.state_dict().values()
-            )
+            parts.workers.copy_from_first([] if run.has_started else parts.network.state_dict().values())
             self._measure(steps, epochs)
             stack.enter_context(hooks.set_up())
             try:
@@ -137,11 +126,7 @@ class Session:
 
     def _check_last_batch(self) -> None:
         feed = self.parts.feed
-        if (
-            not isinstance(feed, RowFeed)
-            or feed.smallest_batch > 1
-            or len(feed.data.shape or (0, 0)) > 1
-        ):
+        if not isinstance(feed, RowFeed) or feed.smallest_batch > 1 or len(feed.data.shape or (0, 0)) > 1:
             return
         if any(isinstance(m, nn.BatchNorm1d) and m.training for m in self.parts.network.modules()):
             raise UsageError(
@@ -156,14 +141,10 @@ class Session:
         if per_epoch is not None and epochs < math.inf:
             rest = feed.steps_after(run.offset) if run.mid_epoch else per_epoch
             rest = per_epoch - run.position if rest is None else rest
-            total = min(
-                steps, max(run.step, run.step + rest + (epochs - run.epoch - 1) * per_epoch)
-            )
+            total = min(steps, max(run.step, run.step + rest + (epochs - run.epoch - 1) * per_epoch))
         run.total_steps = int(total) if total < math.inf else None
         run.total_epochs = int(epochs) if epochs < math.inf else None
-        self.parts.rates.factor = self._schedule and self._schedule.bound(
-            run.total_steps, per_epoch
-        )
+        self.parts.rates.factor = self._schedule.bound(run.total_steps, per_epoch) if self._schedule else None
         self.parts.rates.move_to(run.step)
 
     def _resume(self) -> None:

@@ -15,17 +15,7 @@ if TYPE_CHECKING:
     from trainer.scheduling.scheduler import Scheduler
 
 INTERRUPTED = "interrupted"  # as `run.failure`: the user wants out, so nothing more is written
-_SAVED = (
-    "step",
-    "epoch",
-    "samples",
-    "own_samples",
-    "position",
-    "offset",
-    "mid_epoch",
-    "train_seconds",
-    "fell_back",
-)
+_SAVED = ("step", "epoch", "samples", "own_samples", "position", "offset", "mid_epoch", "train_seconds", "fell_back")
 
 
 class RunState:

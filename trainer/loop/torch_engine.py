@@ -38,9 +38,7 @@ class TorchEngine:
         self._unsettled: list[Tensor] = []  # losses still on an accelerator
         self._learning: list[bool] = []
         self._shared: Any = None
-        self._forward: Callable[..., tuple[Any, Tensor]] = _Forward(
-            parts.network, parts.objective
-        ).forward
+        self._forward: Callable[..., tuple[Any, Tensor]] = _Forward(parts.network, parts.objective).forward
         self._is_wrapped = False
 
     def _wrap(self) -> None:
@@ -51,9 +49,7 @@ class TorchEngine:
         self._shared, self._learning, self._is_wrapped = None, learning, True
         self._forward = _Forward(parts.network, parts.objective)
         if parts.shares_gradients:
-            self._forward = self._shared = parts.workers.data_parallel(
-                self._forward, parts.find_unused
-            )
+            self._forward = self._shared = parts.workers.data_parallel(self._forward, parts.find_unused)
         if parts.compile:
             self._forward = torch.compile(self._forward)
 
@@ -112,9 +108,7 @@ class TorchEngine:
         parts = self._parts
         if len(batches) == 1 and batches[0].rows and not parts.shares_gradients:
             return None
-        workers = (
-            parts.workers.count if parts.shares_gradients else 1
-        )  # their gradients are averaged
+        workers = parts.workers.count if parts.shares_gradients else 1  # their gradients are averaged
         if parts.objective.is_summed:
             return [workers * bool(batch.rows) for batch in batches]
         weights = [parts.objective.weight(batch) for batch in batches]
@@ -123,14 +117,9 @@ class TorchEngine:
             total = samples
         elif parts.shares_gradients:
             total = parts.workers.add_up(torch.as_tensor(total, dtype=torch.float64).clone())
-        return [
-            workers * weight / total if batch.rows else 0
-            for weight, batch in zip(weights, batches, strict=True)
-        ]
+        return [workers * weight / total if batch.rows else 0 for weight, batch in zip(weights, batches, strict=True)]
 
-    def _gradients(
-        self, parameters: list[Tensor], batches: list[Batch], shares: Any, probe: Probe | None
-    ) -> Tensor:
+    def _gradients(self, parameters: list[Tensor], batches: list[Batch], shares: Any, probe: Probe | None) -> Tensor:
         for parameter in parameters:
             parameter.grad = None
         if shares is None:
@@ -142,7 +131,7 @@ class TorchEngine:
         total = torch.stack(losses).sum()
         if self._parts.objective.is_summed or not any(batch.rows for batch in batches):
             return total
-        return total / sum(shares)  # type: ignore[no-any-return]
+        return total / sum(shares)
 
     def _backward(self, batch: Batch, share: Any, probe: Probe | None) -> Tensor:
         parts = self._parts
@@ -159,7 +148,7 @@ class TorchEngine:
             loss.backward()
         if isinstance(values["outputs"], Tensor):
             values["outputs"] = values["outputs"].detach()
-        return values["loss"] if share is None else loss.detach()  # type: ignore[no-any-return]
+        return values["loss"] if share is None else loss.detach()
 
     def _probed_forward(self, batch: Batch, probe: Probe | None) -> Tensor:
         parts, values = self._parts, self._parts.values.batch
@@ -176,9 +165,7 @@ class TorchEngine:
             is_stale = values["outputs"] is not outputs or values["targets"] is not batch.targets
             if is_stale and values["loss"] is loss:
                 with parts.autocast():
-                    values["loss"] = parts.objective.of_outputs(
-                        values["outputs"], values["targets"]
-                    )
+                    values["loss"] = parts.objective.of_outputs(values["outputs"], values["targets"])
         parts.values.publish_activations({name: v.detach() for name, v in activations.items()})
         return values["loss"]  # type: ignore[no-any-return]
 

@@ -45,9 +45,7 @@ def dense_backward(
     dbias: _Array | None,
     threads: int,
 ) -> None: ...
-def cross_entropy(
-    logits: _Array, labels: _Array, scale: float, dlogits: _Array | None, threads: int
-) -> float: ...
+def cross_entropy(logits: _Array, labels: _Array, scale: float, dlogits: _Array | None, threads: int) -> float: ...
 
 class Watch:
     def __init__(self, dicts: Sequence[dict[Any, Any]], ignored: str, /) -> None: ...
@@ -69,21 +67,12 @@ class Group:
 
 class Parameter:
     def __init__(
-        self,
-        value: _Array,
-        gradient: _Array | None,
-        step: _Array | None,
-        state: Sequence[_Array | None],
-        group: int,
+        self, value: _Array, gradient: _Array | None, step: _Array | None, state: Sequence[_Array | None], group: int
     ) -> None: ...
 
 class Stage:
     def __init__(
-        self,
-        width: int,
-        weight: Parameter | None,
-        bias: Parameter | None,
-        after: Sequence[tuple[Function, float]],
+        self, width: int, weight: Parameter | None, bias: Parameter | None, after: Sequence[tuple[Function, float]]
     ) -> None: ...
 
 class Samples:
@@ -91,12 +80,8 @@ class Samples:
 
 class Chain:
     def __init__(self, stages: Sequence[Stage], capacity: int, /) -> None: ...
-    def set_loss(
-        self, kind: LossKind, weights: _Array | None, smoothing: float, ignore: int
-    ) -> None: ...
-    def set_optimizer(
-        self, groups: Sequence[Group], clip_norm: float, clip_value: float, seed: int, /
-    ) -> None: ...
+    def set_loss(self, kind: LossKind, weights: _Array | None, smoothing: float, ignore: int) -> None: ...
+    def set_optimizer(self, groups: Sequence[Group], clip_norm: float, clip_value: float, seed: int, /) -> None: ...
     def set_epoch(self, samples: Samples, order: _Array, batch: int, losses: _Array) -> None: ...
     def train(
         self,

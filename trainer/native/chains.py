@@ -92,8 +92,13 @@ class ChainPlan:
             if (activation := getattr(module, "activation", "none")) not in Function.__members__:
                 raise UnsupportedError(f"{what} has the activation {activation}")
             if activation != "none":
-                self.stages[-1].after.append((Function[activation], 0.01))
-        elif kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1) and self._shape:
+                self.stages[-1].after.append((Function.__members__[activation], 0.01))
+        elif (
+            isinstance(module, nn.Flatten)
+            and kind is nn.Flatten
+            and (module.start_dim, module.end_dim) == (1, -1)
+            and self._shape
+        ):
             self._shape = (math.prod(self._shape),)
         elif kind is not nn.Identity:
             self.stages[-1].after += self._elementwise(what, module)

@@ -24,7 +24,7 @@ _MODELLED = {
 def optimizer_hooks(optimizer: Optimizer) -> list[dict[Any, Any]]:
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    hooks: list[dict[Any, Any]] = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     return [*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
@@ -44,7 +44,7 @@ def groups_of(optimizer: Optimizer) -> list[core.Group]:
         get = group.get
         momentum, memory = get("betas") or (get("momentum", 0), get("rho", get("alpha", 0)))
         variant = bool(get("nesterov") or get("amsgrad") or get("centered"))
-        settings = (get("weight_decay"), get("eps", 0), get("lr_decay", 0), momentum, memory)
+        settings = (group["weight_decay"], get("eps", 0), get("lr_decay", 0), momentum, memory)
         decoupled = bool(get("decoupled_weight_decay"))
         made.append(core.Group(_RULES[type(optimizer)], *settings, variant, decoupled))
     return made

@@ -18,14 +18,13 @@ def layers_matching(network: nn.Module, patterns: Iterable[str]) -> dict[str, nn
     return {
         name: module
         for name, module in (network.named_modules(remove_duplicate=False) if parsed else ())
-        if name
-        and any(p.matches(f"activations.{name}{end}") for p in parsed for end in ("", ".self"))
+        if name and any(p.matches(f"activations.{name}{end}") for p in parsed for end in ("", ".self"))
     }
 
 
 def layer_named(network: nn.Module, name: str) -> nn.Module:
     """`name` may start with `layers.` or `activations.`."""
-    layers = {key: module for key, module in network.named_modules(remove_duplicate=False) if key}
+    layers: dict[str, nn.Module] = {key: module for key, module in network.named_modules(remove_duplicate=False) if key}
     short = name if name in layers else name.removeprefix("activations.").removeprefix("layers.")
     if short not in layers:
         raise UsageError(f"the network has no layer {short!r}; {suggestion(short, layers)}")
@@ -42,9 +41,7 @@ def tapping(layers: dict[str, nn.Module], tap: Callable[[str, Any], Any]) -> Ite
     """Calls `tap(name, output)` for each. A result other than None replaces the output."""
     with ExitStack() as stack:
         for name, module in layers.items():
-            stack.enter_context(
-                module.register_forward_hook(lambda _, __, out, name=name: tap(name, out))
-            )
+            stack.enter_context(module.register_forward_hook(lambda _, __, out, name=name: tap(name, out)))
         yield
 
 

@@ -45,11 +45,7 @@ class Graph(nn.Module):
     """
 
     def __init__(
-        self,
-        layers: Sequence[Mapping[str, Any]],
-        input_shape: Sequence[int],
-        *,
-        folder: Path | None = None,
+        self, layers: Sequence[Mapping[str, Any]], input_shape: Sequence[int], *, folder: Path | None = None
     ) -> None:
         """`folder` is what a `type` such as "mine.py:Block" is relative to."""
         super().__init__()
@@ -60,23 +56,17 @@ class Graph(nn.Module):
         values = {INPUT: torch.zeros(2, *input_shape)}
         for wire in self._wires:
             with at(f"layer {wire.name}"):
-                values[wire.name] = self._add(
-                    wire, specs[wire.name], [values[n] for n in wire.inputs], folder
-                )
+                values[wire.name] = self._add(wire, specs[wire.name], [values[n] for n in wire.inputs], folder)
             for name in wire.last_uses:
                 del values[name]
         for spec in self._specs:  # a module given from Python is kept once, as a submodule
             spec["type"] = spec["type"] if isinstance(spec["type"], str) else ""
 
-    def _add(
-        self, wire: _Wire, spec: dict[str, Any], inputs: list[Tensor], folder: Path | None
-    ) -> Tensor:
+    def _add(self, wire: _Wire, spec: dict[str, Any], inputs: list[Tensor], folder: Path | None) -> Tensor:
         shapes = [tuple(value.shape[1:]) for value in inputs]
         rest = [_without_features(shape) if wire.combine == "concat" else shape for shape in shapes]
         if len(set(rest)) > 1:
-            found = " and ".join(
-                f"{name} {shape}" for name, shape in zip(wire.inputs, shapes, strict=True)
-            )
+            found = " and ".join(f"{name} {shape}" for name, shape in zip(wire.inputs, shapes, strict=True))
             raise UsageError(f"it cannot {wire.combine} {found}; make their shapes agree")
         value = _combined(inputs, wire.combine)
         shape = tuple(value.shape[1:])
@@ -96,9 +86,7 @@ class Graph(nn.Module):
             except (RuntimeError, ValueError, IndexError) as error:
                 raise UsageError(f"it fails: {error}") from error
             if not isinstance(output, Tensor):
-                raise UsageError(
-                    f"it returns a {type(output).__name__}, and a node must return one tensor"
-                )
+                raise UsageError(f"it returns a {type(output).__name__}, and a node must return one tensor")
         if conformed("frozen", spec.get("frozen", False), bool):
             module.requires_grad_(False)
         self.add_module(wire.name, module)
@@ -109,11 +97,7 @@ class Graph(nn.Module):
         values = {INPUT: input}
         for name, inputs, combine, last_uses in self._wires:
             try:
-                value = (
-                    values[inputs[0]]
-                    if combine is None
-                    else _combined([values[n] for n in inputs], combine)
-                )
+                value = values[inputs[0]] if combine is None else _combined([values[n] for n in inputs], combine)
                 value = values[name] = self._modules[name](value)  # type: ignore[misc]
             except Exception as error:
                 shapes = listed(tuple(values[n].shape) for n in inputs)
@@ -145,9 +129,7 @@ class Graph(nn.Module):
             if name not in self._modules:
                 raise UsageError(f"there is no layer {name!r}; {suggestion(name, self._modules)}")
             own = self.get_submodule(name).state_dict()
-            for key, value in (
-                given.state_dict() if isinstance(given, nn.Module) else given
-            ).items():
+            for key, value in (given.state_dict() if isinstance(given, nn.Module) else given).items():
                 if key not in own:
                     raise UsageError(f"layer {name} has no {key!r}; {suggestion(key, own)}")
                 copy_into(staged := torch.empty_like(own[key]), value, f"layers.{name}.{key}")
@@ -160,23 +142,13 @@ def specs_of(network: nn.Module) -> list[dict[str, Any]] | None:
     """Built-in layers that rebuild `network` as it is now, or None if only its own code can."""
     if type(network) is nn.Sequential:
         found = {name: module and spec_of(module) for name, module in network._modules.items()}
-        return (
-            [{"name": name, **spec} for name, spec in found.items() if spec]
-            if all(found.values())
-            else None
-        )
-    if type(network) is not Graph or not all(
-        catalogue.is_built_in("layers", s["type"]) for s in network._specs
-    ):
+        return [{"name": name, **spec} for name, spec in found.items() if spec] if all(found.values()) else None
+    if type(network) is not Graph or not all(catalogue.is_built_in("layers", s["type"]) for s in network._specs):
         return None
     specs = []
     for spec in network._specs:
         view = ModuleView(network.get_submodule(spec["name"]))
-        live = {
-            key: getattr(view.owner, key)
-            for key in ("activation", "p", "negative_slope")
-            if key in view.names()
-        }
+        live = {key: getattr(view.owner, key) for key in ("activation", "p", "negative_slope") if key in view.names()}
         specs.append(spec | live)
     return specs
 
@@ -198,14 +170,8 @@ def _combined(values: list[Tensor], combine: str | None) -> Tensor:
 
 
 def _named(layers: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    if (
-        not isinstance(layers, Sequence)
-        or not layers
-        or not all(isinstance(s, Mapping) for s in layers)
-    ):
-        raise UsageError(
-            "a graph needs a list of one or more layers, each a table: write [[layers]]"
-        )
+    if not isinstance(layers, Sequence) or not layers or not all(isinstance(s, Mapping) for s in layers):
+        raise UsageError("a graph needs a list of one or more layers, each a table: write [[layers]]")
     specs: dict[str, dict[str, Any]] = {}
     above = INPUT
     for position, layer in enumerate(layers):
@@ -216,11 +182,7 @@ def _named(layers: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
             raise UsageError(f'layer {name}: it needs a type, such as type = "dense"')
         with at(f"layer {name}"):
             inputs = conformed("inputs", layer.get("inputs", above), str | list[str])
-        specs[name] = {
-            **layer,
-            "name": name,
-            "inputs": [inputs] if isinstance(inputs, str) else inputs,
-        }
+        specs[name] = {**layer, "name": name, "inputs": [inputs] if isinstance(inputs, str) else inputs}
         above = name
     return specs
 
@@ -230,31 +192,17 @@ def _ordered(specs: dict[str, dict[str, Any]]) -> list[_Wire]:
         with at(f"layer {name}"):
             for source in spec["inputs"] or [""]:
                 if source != INPUT and source not in specs:
-                    raise UsageError(
-                        f"its input {source!r} is no layer; {suggestion(source, [INPUT, *specs])}"
-                    )
+                    raise UsageError(f"its input {source!r} is no layer; {suggestion(source, [INPUT, *specs])}")
             combine = spec.get("combine")
             if combine not in _COMBINES and (combine is not None or len(spec["inputs"]) > 1):
-                given = (
-                    f"combine = {combine!r}"
-                    if combine
-                    else f"{len(spec['inputs'])} inputs but no combine"
-                )
+                given = f"combine = {combine!r}" if combine else f"{len(spec['inputs'])} inputs but no combine"
                 raise UsageError(f"it has {given}; set combine to one of {', '.join(_COMBINES)}")
     try:
-        order = list(
-            graphlib.TopologicalSorter({n: s["inputs"] for n, s in specs.items()}).static_order()
-        )
+        order = list(graphlib.TopologicalSorter({n: s["inputs"] for n, s in specs.items()}).static_order())
     except graphlib.CycleError as error:
-        raise UsageError(
-            f"the layers {' -> '.join(error.args[1])} form a cycle; change one's inputs"
-        ) from None
+        raise UsageError(f"the layers {' -> '.join(error.args[1])} form a cycle; change one's inputs") from None
     position = {name: i for i, name in enumerate([INPUT, *specs])}
-    if all(
-        position[source] < position[name]
-        for name, spec in specs.items()
-        for source in spec["inputs"]
-    ):
+    if all(position[source] < position[name] for name, spec in specs.items() for source in spec["inputs"]):
         order = list(position)  # as listed, where that works
     last_user = {source: name for name in order[1:] for source in specs[name]["inputs"]}
     if len(ends := [name for name in specs if name not in last_user]) > 1:
@@ -263,12 +211,7 @@ def _ordered(specs: dict[str, dict[str, Any]]) -> list[_Wire]:
             "list it in a layer's inputs, or remove it"
         )
     return [
-        _Wire(
-            name,
-            inputs,
-            specs[name].get("combine"),
-            tuple({s for s in inputs if last_user[s] == name}),
-        )
+        _Wire(name, inputs, specs[name].get("combine"), tuple({s for s in inputs if last_user[s] == name}))
         for name in order[1:]
         for inputs in [tuple(specs[name]["inputs"])]
     ]

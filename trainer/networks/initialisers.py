@@ -60,9 +60,7 @@ def initialise(
             tensors = tensors_matching(registry, pattern)
             for path, tensor in tensors.items():
                 with at(path):
-                    values = made(
-                        "initialisers", spec, folder, tensor, key=path.removeprefix("layers.")
-                    )
+                    values = made("initialisers", spec, folder, tensor, key=path.removeprefix("layers."))
                     if values is not None and values is not tensor:
                         copy_into(tensor, values, "it")
         log_coverage(f'initialiser "{pattern}"', len(tensors), registry, "INFO")

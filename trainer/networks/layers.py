@@ -28,17 +28,9 @@ _KERNEL_WORK, _KERNEL_ROWS = 4_000_000, 32
 class Dense(nn.Linear):
     """An `nn.Linear` and its activation, on the C++ kernels where they are faster."""
 
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        activation: Activation = "none",
-        bias: bool = True,
-    ) -> None:
+    def __init__(self, in_features: int, out_features: int, activation: Activation = "none", bias: bool = True) -> None:
         if activation not in _FUNCTIONS:
-            raise UsageError(
-                f"activation = {activation!r} should be one of {', '.join(_FUNCTIONS)}"
-            )
+            raise UsageError(f"activation = {activation!r} should be one of {', '.join(_FUNCTIONS)}")
         super().__init__(in_features, out_features, bias)
         self.activation = activation
 
@@ -146,9 +138,7 @@ def _need(input_shape: Shape, *forms: str) -> None:
         raise UsageError(f"it needs samples of {wanted}; put a reshape layer before it")
 
 
-def dense(
-    input_shape: Shape, size: Count, activation: Activation = "none", bias: bool = True
-) -> nn.Module:
+def dense(input_shape: Shape, size: Count, activation: Activation = "none", bias: bool = True) -> nn.Module:
     if not input_shape:
         _need(input_shape, "features")
     return Dense(input_shape[-1], size, activation, bias)
@@ -173,18 +163,14 @@ def _convolution(kind: Any, form: str) -> Callable[..., nn.Module]:
         bias: bool = True, activation: Activation = "none",
     ) -> nn.Module:  # fmt: skip
         _need(input_shape, form)
-        made: _Activated = kind(
-            input_shape[0], channels, kernel, stride, padding, dilation, groups, bias
-        )
+        made: _Activated = kind(input_shape[0], channels, kernel, stride, padding, dilation, groups, bias)
         return made.then(activation)
 
     return make
 
 
 def _pool(one: Any, two: Any) -> Callable[..., nn.Module]:
-    def make(
-        input_shape: Shape, kernel: Window = 2, stride: Window | None = None, padding: Padding = 0
-    ) -> nn.Module:
+    def make(input_shape: Shape, kernel: Window = 2, stride: Window | None = None, padding: Padding = 0) -> nn.Module:
         _need(input_shape, "channels, length", "channels, height, width")
         return (one if len(input_shape) == 2 else two)(kernel, stride, padding)  # type: ignore[no-any-return]
 
@@ -197,9 +183,7 @@ def _recurrent(kind: Any) -> Callable[..., nn.Module]:
         output: Literal["all", "last"] = "all",
     ) -> nn.Module:  # fmt: skip
         _need(input_shape, "time, features")
-        made: _Recurrent = kind(
-            input_shape[1], size, layers, batch_first=True, bidirectional=bidirectional
-        )
+        made: _Recurrent = kind(input_shape[1], size, layers, batch_first=True, bidirectional=bidirectional)
         made.output = output
         return made
 
@@ -237,9 +221,7 @@ def elementwise(input_shape: Shape) -> nn.Module:
     return Elementwise(input_shape)
 
 
-def attention(
-    input_shape: Shape, heads: Count = 1, dropout: Share = 0.0, causal: bool = False
-) -> nn.Module:
+def attention(input_shape: Shape, heads: Count = 1, dropout: Share = 0.0, causal: bool = False) -> nn.Module:
     _need(input_shape, "time, features")
     if input_shape[1] % heads:
         raise UsageError(f"heads = {heads} does not divide the {input_shape[1]} features")
@@ -260,10 +242,7 @@ def spec_of(module: nn.Module) -> dict[str, Any] | None:
     """The built-in layer that does what `module` does, for the kinds that dense networks have."""
     kind = type(module)
     if isinstance(module, nn.Linear) and kind in (nn.Linear, Dense):
-        settings = {
-            "activation": getattr(module, "activation", "none"),
-            "bias": module.bias is not None,
-        }
+        settings = {"activation": getattr(module, "activation", "none"), "bias": module.bias is not None}
         return {"type": "dense", "size": module.out_features, **settings}
     plain: dict[type, tuple[str, *tuple[str, ...]]] = {
         nn.ReLU: ("relu",), nn.Sigmoid: ("sigmoid",), nn.Tanh: ("tanh",), nn.Identity: ("identity",),
@@ -272,5 +251,5 @@ def spec_of(module: nn.Module) -> dict[str, Any] | None:
     }  # fmt: skip
     if kind in plain:
         return {"type": plain[kind][0], **{key: getattr(module, key) for key in plain[kind][1:]}}
-    is_flatten = kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1)
+    is_flatten = kind is nn.Flatten and isinstance(module, nn.Flatten) and (module.start_dim, module.end_dim) == (1, -1)
     return {"type": "flatten"} if is_flatten else None

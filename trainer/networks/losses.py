@@ -10,14 +10,7 @@ from trainer import ops
 from trainer.arguments import NonNegative, Share, checked
 from trainer.errors import UsageError
 
-_POINTWISE = (
-    nn.MSELoss,
-    nn.BCEWithLogitsLoss,
-    nn.BCELoss,
-    nn.L1Loss,
-    nn.SmoothL1Loss,
-    nn.HuberLoss,
-)
+_POINTWISE = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _KERNEL_FROM = 2048  # logits; below this, torch's loss has less overhead
 
 
@@ -28,10 +21,7 @@ class CrossEntropy(nn.CrossEntropyLoss):
 
     @checked
     def __init__(
-        self,
-        weight: Sequence[NonNegative] | None = None,
-        label_smoothing: Share = 0.0,
-        ignore_index: int = -100,
+        self, weight: Sequence[NonNegative] | None = None, label_smoothing: Share = 0.0, ignore_index: int = -100
     ) -> None:
         weights = None if weight is None else torch.tensor(weight)
         super().__init__(weights, ignore_index=ignore_index, label_smoothing=label_smoothing)
@@ -40,12 +30,7 @@ class CrossEntropy(nn.CrossEntropyLoss):
         if input.ndim > 2:
             input, target = input.flatten(0, -2), target.flatten(0, input.ndim - 2)
         is_plain = self.weight is None and not self.label_smoothing and self.ignore_index == -100
-        if (
-            is_plain
-            and target.ndim == 1
-            and input.numel() >= _KERNEL_FROM
-            and self.reduction == "mean"
-        ):
+        if is_plain and target.ndim == 1 and input.numel() >= _KERNEL_FROM and self.reduction == "mean":
             return ops.softmax_cross_entropy(input, target)
         return super().forward(input, target)
 
@@ -55,9 +40,7 @@ class BinaryCrossEntropy(nn.BCEWithLogitsLoss):
 
     @checked
     def __init__(
-        self,
-        pos_weight: NonNegative | Sequence[NonNegative] | None = None,
-        label_smoothing: Share = 0.0,
+        self, pos_weight: NonNegative | Sequence[NonNegative] | None = None, label_smoothing: Share = 0.0
     ) -> None:
         super().__init__(pos_weight=None if pos_weight is None else torch.tensor(pos_weight))
         self.label_smoothing = label_smoothing
@@ -90,18 +73,10 @@ def conformed_targets(loss: Any, outputs: Any, targets: Any) -> Any:
         rows = list(outputs.shape)
         classes = rows.pop(class_axis(loss)) if outputs.ndim > 1 else 1
         if classes == 1:
-            raise UsageError(
-                "cross-entropy needs an output for each class; for one output, use binary_cross_entropy"
-            )
+            raise UsageError("cross-entropy needs an output for each class; for one output, use binary_cross_entropy")
         if targets.shape != outputs.shape and _sizes(targets.shape) == _sizes(rows):
-            if (
-                targets.is_floating_point()
-                and targets.is_cpu
-                and not bool((targets == targets.round()).all())
-            ):
-                raise UsageError(
-                    "the targets are not whole class numbers; to predict numbers, use squared_error"
-                )
+            if targets.is_floating_point() and targets.is_cpu and not bool((targets == targets.round()).all()):
+                raise UsageError("the targets are not whole class numbers; to predict numbers, use squared_error")
             return targets.reshape(rows).long()
     elif not isinstance(loss, _POINTWISE):
         return targets

@@ -18,11 +18,7 @@ _AS_MODULES: dict[Any, type[nn.Module]] = {
     functional.mse_loss: nn.MSELoss,
     functional.nll_loss: nn.NLLLoss,
 }
-_LINKS: dict[type, Link] = {
-    nn.CrossEntropyLoss: "softmax",
-    nn.BCEWithLogitsLoss: "sigmoid",
-    nn.NLLLoss: "exp",
-}
+_LINKS: dict[type, Link] = {nn.CrossEntropyLoss: "softmax", nn.BCEWithLogitsLoss: "sigmoid", nn.NLLLoss: "exp"}
 
 
 class BatchLoss:
@@ -57,12 +53,8 @@ def call(network: nn.Module, inputs: Any) -> Any:
 class Objective:
     def __init__(self, loss: Any, link: Link | None = None) -> None:
         if isinstance(loss, type) or not (callable(loss) or isinstance(loss, BatchLoss)):
-            raise UsageError(
-                f"loss = {loss!r} should be a function or an instance, such as nn.MSELoss()"
-            )
-        self.loss = (
-            _AS_MODULES[loss]() if isinstance(loss, type(call)) and loss in _AS_MODULES else loss
-        )
+            raise UsageError(f"loss = {loss!r} should be a function or an instance, such as nn.MSELoss()")
+        self.loss: Any = _AS_MODULES[loss]() if isinstance(loss, type(call)) and loss in _AS_MODULES else loss
         usual = next((name for kind, name in _LINKS.items() if isinstance(self.loss, kind)), "none")
         self.link: str = link or getattr(self.loss, "link", usual)
         if self.link not in (*_LINKS.values(), "none"):
@@ -98,8 +90,6 @@ class Objective:
 
 def _scalar(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.ndim:
-        found = (
-            f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        )
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise UsageError(f"the loss must be a tensor of one number, not {found}; take its mean")
     return loss

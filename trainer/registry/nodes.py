@@ -35,9 +35,7 @@ class Entry(Node):
         return cls(lambda: value)
 
     @classmethod
-    def attribute(
-        cls, owner: object, name: str, kind: Any = None, clock: str | None = None
-    ) -> "Entry":
+    def attribute(cls, owner: object, name: str, kind: Any = None, clock: str | None = None) -> "Entry":
         """An attribute, writable if it has a `kind`."""
         write = None if kind is None else lambda value: setattr(owner, name, value)
         return cls(lambda: getattr(owner, name), write, kind, clock=clock)

@@ -113,7 +113,8 @@ class Pattern:
         self, states: States, name: str
     ) -> tuple[States, tuple[tuple[States, frozenset[str], str | None], ...]]:
         """The states that `name` leads to for sure, and those that need tags or an absent name."""
-        sure, unsure = set(), []
+        sure = set()
+        unsure: list[tuple[States, frozenset[str], str | None]] = []
         for i, at in states:
             if at == len(self._choices[i]):
                 continue
@@ -137,11 +138,7 @@ class Pattern:
         return tuple(sorted({segment.pieces[0] for segment in ahead}))
 
     def advance(
-        self,
-        states: States,
-        name: str,
-        tags: Callable[[], Collection[str]],
-        has_sibling: Callable[[str], object],
+        self, states: States, name: str, tags: Callable[[], Collection[str]], has_sibling: Callable[[str], object]
     ) -> States:
         reached, unsure = self._moves(states, name)
         for more, needed, unless in unsure:
@@ -151,10 +148,7 @@ class Pattern:
 
     def accepts(self, states: States, leaf: bool) -> bool:
         """A trailing `**` matches only leaves, so `scores.**` gives values and not their groups."""
-        return any(
-            at == len(self._choices[i]) and (leaf or bool(self._choices[i][-1].pieces))
-            for i, at in states
-        )
+        return any(at == len(self._choices[i]) and (leaf or bool(self._choices[i][-1].pieces)) for i, at in states)
 
     def matches(self, path: str, tags: Callable[[str], Collection[str]] = lambda _: ()) -> bool:
         """Whether this matches the leaf at `path`. `tags` gives those of each prefix of it."""
@@ -182,11 +176,13 @@ def _may_meet(a: tuple[_Segment, ...], b: tuple[_Segment, ...]) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=4096)
+_parsed = functools.lru_cache(maxsize=4096)(Pattern)
+
+
 def parse(text: str) -> Pattern:
     if not isinstance(text, str):
         raise UsageError(f"a pattern is text, such as 'layers.*.weight', not {text!r}")
-    return Pattern(text)
+    return _parsed(text)
 
 
 def overlap(one: str, two: str) -> bool:
@@ -195,5 +191,5 @@ def overlap(one: str, two: str) -> bool:
 
 def as_patterns(value: str | Collection[str]) -> tuple[str, ...]:
     """One pattern or several, checked."""
-    several = isinstance(value, Collection) and not isinstance(value, str)
-    return tuple(parse(text).text for text in (value if several else [value]))
+    texts = [value] if isinstance(value, str) or not isinstance(value, Collection) else value
+    return tuple(parse(text).text for text in texts)

@@ -44,9 +44,7 @@ def shown(value: Any) -> str:
     """A short text for a log line or a table."""
     value = value if isinstance(value, dict | float) else described(value)
     if isinstance(value, dict) and "shape" in value:
-        numbers = "".join(
-            f"  {k} {shown(v)}" for k, v in value.items() if k not in ("shape", "dtype")
-        )
+        numbers = "".join(f"  {k} {shown(v)}" for k, v in value.items() if k not in ("shape", "dtype"))
         return f"{value['dtype']} {value['shape']}{numbers}"
     text = f"{value:.5g}" if isinstance(value, float) else str(value)
     return text if len(text) <= 200 else text[:199] + "…"

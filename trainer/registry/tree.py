@@ -26,9 +26,7 @@ class Registry:
     With `open_under`, new keys can be made only below those top-level names.
     """
 
-    def __init__(
-        self, tree: dict[str, Any] | None = None, *, open_under: Collection[str] | None = None
-    ) -> None:
+    def __init__(self, tree: dict[str, Any] | None = None, *, open_under: Collection[str] | None = None) -> None:
         self._root = Table({} if tree is None else tree)
         self._open_under = open_under
         # path: (the links to its node, the node, its table and key if it is a plain value, path)
@@ -250,9 +248,7 @@ class _Hint:
 _ABSENT = object()
 
 
-def _walk(
-    pattern: Pattern, states: States, branch: Branch, prefix: str, found: list[tuple[str, Node]]
-) -> None:
+def _walk(pattern: Pattern, states: States, branch: Branch, prefix: str, found: list[tuple[str, Node]]) -> None:
     if prefix.count(".") > MAX_DEPTH:
         raise UsageError(f"{prefix[:60]}… is nested over {MAX_DEPTH} deep; does it contain itself?")
     wanted = pattern.wanted(states)

@@ -24,10 +24,7 @@ def tree_of(*objects: object) -> dict[str, Any]:
     tree: dict[str, Any] = {"shared": {}, "scores": {}}
     for item in objects:
         if isinstance(item, nn.Module):
-            tree |= {
-                "layers": ModuleView(unwrapped(item)),
-                "network": {"self": Entry.constant(item)},
-            }
+            tree |= {"layers": ModuleView(unwrapped(item)), "network": {"self": Entry.constant(item)}}
         elif isinstance(item, torch.optim.Optimizer):
             tree["optimizer"] = Rates(item).entries()
         else:
@@ -101,7 +98,8 @@ class Settings(Branch):
         return True
 
     def _kind(self, name: str) -> Any:
-        return annotations(type(self.owner)).get(name) or kind_like(vars(self.owner)[name])
+        owner: Any = type(self.owner)
+        return annotations(owner).get(name) or kind_like(vars(self.owner)[name])
 
 
 @functools.cache
@@ -134,7 +132,8 @@ class ModuleView(Settings):
         return super().child(name)
 
     def tags(self) -> Collection[str]:
-        tags = _type_tags(type(self.owner))
+        kind: Any = type(self.owner)
+        tags = _type_tags(kind)
         return tags | {"frozen"} if self._is_frozen() else tags
 
     def _is_frozen(self) -> bool:
@@ -158,9 +157,7 @@ class ModuleView(Settings):
 
 
 def set_frozen(parameter: Tensor, frozen: bool) -> None:
-    parameter.requires_grad_(
-        not frozen and (parameter.is_floating_point() or parameter.is_complex())
-    )
+    parameter.requires_grad_(not frozen and (parameter.is_floating_point() or parameter.is_complex()))
     if frozen:
         parameter.grad = None
 

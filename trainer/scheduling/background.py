@@ -40,7 +40,7 @@ def snapshot(registry: Registry, reads: tuple[str, ...]) -> tuple[Registry, nn.M
         values[path] = value if path.split(".")[0] in _NEVER_CHANGE else _copied(value)
     values["run.workers"] = Workers()  # only this worker runs it
     tree: dict[str, Any] = {"shared": {}, "scores": {}}
-    builder, modules = Registry(tree), []
+    builder, modules = Registry(tree), list[str]()
     for path, value in values.items():
         if any(path.startswith(module + ".") for module in modules):
             continue
@@ -74,10 +74,7 @@ class Background:
             if path not in seen:
                 seen[path] = _copied(value)
         self._thread = BackgroundThread(
-            target=contextvars.copy_context().run,
-            args=(self._work, seen, result),
-            name=self.slot.name,
-            daemon=True,
+            target=contextvars.copy_context().run, args=(self._work, seen, result), name=self.slot.name, daemon=True
         )
         self._thread.start()
 
@@ -116,6 +113,4 @@ class Background:
         return {name: result and asdict(result) for name, result in results.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.running, self.delivered = (
-            state[name] and LateResult(**state[name]) for name in ("running", "delivered")
-        )
+        self.running, self.delivered = (state[name] and LateResult(**state[name]) for name in ("running", "delivered"))

@@ -33,9 +33,7 @@ def _is_new(pattern: str) -> bool:
     return any(overlap(pattern, top) for top in _OPEN)
 
 
-def _unprovided(
-    pattern: str, declared: list[str], registry: Registry, later: Registry
-) -> UsageError:
+def _unprovided(pattern: str, declared: list[str], registry: Registry, later: Registry) -> UsageError:
     if not _is_new(pattern):
         known = later if pattern.split(".")[0] in later else registry
         return UsageError(f"it reads {pattern}, but {known.no_match(pattern)}")
@@ -43,24 +41,18 @@ def _unprovided(
     for path in sorted([*declared, *registry.select("{shared,scores}.**")], key=len, reverse=True):
         if parse(path).is_literal and path not in expected:
             expected[path] = None
-    return UsageError(
-        f"it reads {pattern}, which no hook declares that it writes: {expected.no_match(pattern)}"
-    )
+    return UsageError(f"it reads {pattern}, which no hook declares that it writes: {expected.no_match(pattern)}")
 
 
 def _check_write(slot: Slot, pattern: str, registry: Registry, later: Registry) -> None:
     if _is_new(pattern):
         return
     if slot.background:
-        raise UsageError(
-            f"in the background it can write only shared.* and scores.*, not {pattern}"
-        )
+        raise UsageError(f"in the background it can write only shared.* and scores.*, not {pattern}")
     top = pattern.split(".")[0]
     if slot.phase not in _WRITABLE_IN.get(top, (slot.phase,)):
         phases = " or ".join(_WRITABLE_IN[top])
-        raise UsageError(
-            f"{pattern} is " + (f"writable only in phase {phases}" if phases else "read-only")
-        )
+        raise UsageError(f"{pattern} is " + (f"writable only in phase {phases}" if phases else "read-only"))
     known = later if top in _WRITABLE_IN else registry
     nodes = nodes_of(known, pattern).values()
     if not nodes:

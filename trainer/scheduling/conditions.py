@@ -98,9 +98,7 @@ class Condition:
         if callable(source):
             self.test = source
         elif not isinstance(source, str) or len(source) > MAX_LENGTH:
-            raise UsageError(
-                f"{source!r:.60} is not a condition of at most {MAX_LENGTH} characters"
-            )
+            raise UsageError(f"{source!r:.60} is not a condition of at most {MAX_LENGTH} characters")
         else:
             parser = _Parser(source)
             self.test = parser.whole()
@@ -236,7 +234,7 @@ class _Parser:
         if kind == "key" and text.lower() not in _CONSTANTS:
             self.keys.append(text)
             return lambda registry: _scalar(registry, text)
-        value = {"number": float, "text": lambda t: t[1:-1]}.get(kind, _constant)(text)
+        value = float(text) if kind == "number" else text[1:-1] if kind == "text" else _CONSTANTS[text.lower()]
         return lambda _: value
 
     def _comparison(self) -> Test:
@@ -250,16 +248,10 @@ class _Parser:
             if any(value is _UNWRITTEN for value in values):
                 return False
             try:
-                return (
-                    all(map(operator.call, signs, values, values[1:])) if signs else bool(*values)
-                )
+                return all(map(operator.call, signs, values, values[1:])) if signs else bool(*values)
             except TypeError:
                 if None in values:
                     return False
                 raise UsageError(f"{source!r} compares text with a number: {values}") from None
 
         return test
-
-
-def _constant(text: str) -> Any:
-    return _CONSTANTS[text.lower()]

@@ -8,22 +8,13 @@ from trainer.errors import UsageError
 from trainer.names import suggestion
 
 EVENTS = ("start", "resume", "pause", "continue", "write", "stop", "finish")
-_SECONDS = {
-    "ms": 0.001,
-    "s": 1,
-    "sec": 1,
-    "second": 1,
-    "min": 60,
-    "minute": 60,
-    "h": 3600,
-    "hour": 3600,
-}
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _FORM = re.compile(r"(\d{1,3}(?:,\d{3}){1,4}|\d[\d_]{0,18}(?:\.\d{1,9})?)?\s*([a-z]+)", re.ASCII)
 
 
 class Interval(NamedTuple):
-    count: float
-    unit: str  # "steps", "epochs", "seconds", or an event with a count of 0
+    size: float
+    unit: str  # "steps", "epochs", "seconds", or an event with a size of 0
     text: str
 
 
@@ -47,7 +38,7 @@ def interval(text: object, events: bool = False) -> Interval:
     else:
         known = ["steps", "epochs", "s", "min", "h", *(EVENTS if events and not number else ())]
         raise UsageError(f"{text!r} is not an interval; {suggestion(word, known)}")
-    if events and parsed.count == 0:
+    if events and parsed.size == 0:
         raise UsageError(f"{text!r} never passes; {examples}")
     return parsed
 

@@ -40,9 +40,7 @@ class _Same:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and (
-            self.value is other.value or (self.value == other.value) is True
-        )
+        return isinstance(other, _Same) and (self.value is other.value or (self.value == other.value) is True)
 
 
 class Roster(Branch):
@@ -58,11 +56,7 @@ class Roster(Branch):
         return iter(self._slots.values())
 
     def add(
-        self,
-        hook: Hook | Callable[[Registry], object],
-        name: str | None = None,
-        default: bool = False,
-        **options: Any,
+        self, hook: Hook | Callable[[Registry], object], name: str | None = None, default: bool = False, **options: Any
     ) -> Hook:
         """Attaches `hook`. It replaces a `default` one only if it is given that name."""
         if isinstance(hook, type) or not (isinstance(hook, Hook) or callable(hook)):
@@ -83,10 +77,7 @@ class Roster(Branch):
             hook.scheduled(requires=tuple(self._require(each, on_class) for each in helpers))
         if name in self._slots and name not in self._defaults:  # a helper has taken it
             slot.name = name = self._free(name)
-        hook.name, hook.generator = (
-            name,
-            generator(self._seed, name, self._rank * (slot.scope == "worker")),
-        )
+        hook.name, hook.generator = (name, generator(self._seed, name, self._rank * (slot.scope == "worker")))
         self._slots[name], self._identities[name] = slot, identity
         (self._defaults.add if default else self._defaults.discard)(name)
         return hook
@@ -119,4 +110,4 @@ class Roster(Branch):
 
     def child(self, name: str) -> tuple[Node, Link | None] | None:
         slot = self._slots.get(name)
-        return slot and (SlotView(slot), (self._slots, name, slot))
+        return (SlotView(slot), (self._slots, name, slot)) if slot else None

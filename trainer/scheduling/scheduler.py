@@ -32,9 +32,7 @@ class Probe:
         run, began = self._scheduler.run, perf_counter()
         run.phase = phase
         for slot, causes in self._slots.items():
-            if slot.phase == phase and self._scheduler.fire(
-                slot, causes, slot not in self._counted
-            ):
+            if slot.phase == phase and self._scheduler.fire(slot, causes, slot not in self._counted):
                 self._counted.add(slot)  # a step's micro-batches are one firing
         run.phase = "update"
         run.train_seconds -= perf_counter() - began
@@ -44,12 +42,7 @@ class Scheduler:
     """Keeps each hook's next step, so that the loop can ask how far it may run undisturbed."""
 
     def __init__(
-        self,
-        slots: Iterable[Slot],
-        registry: Registry,
-        run: RunState,
-        later: Registry,
-        capture: Callable[[], Any],
+        self, slots: Iterable[Slot], registry: Registry, run: RunState, later: Registry, capture: Callable[[], Any]
     ) -> None:
         self.slots, self.registry, self.run = list(slots), registry, run
         self.order: list[Slot] = []
@@ -109,7 +102,7 @@ class Scheduler:
         clocks = {k: n.clock for k, n in nodes.items() if isinstance(n, Entry) and n.clock}
         slot.sample(clocks | {key: "step" for key in keys if key in self._later})
         slot.due_at = NEVER
-        slot.deadlines = {i: monotonic() + i.count for i in slot.every if i.unit == "seconds"}
+        slot.deadlines = {i: monotonic() + i.size for i in slot.every if i.unit == "seconds"}
         self._mark(slot, self._soonest(slot) if slot.causes else slot.next_step(self.run.step))
 
     def _index(self) -> None:
@@ -123,9 +116,7 @@ class Scheduler:
 
         @functools.lru_cache(maxsize=65536)
         def watchers(path: str) -> list[tuple[Slot, str]]:
-            return [
-                (slot, pattern) for pattern in index.overlapping(path) for slot in watching[pattern]
-            ]
+            return [(slot, pattern) for pattern in index.overlapping(path) for slot in watching[pattern]]
 
         self._watchers = watchers
 
@@ -206,7 +197,7 @@ class Scheduler:
             return ()
         slot, causes = self._current
         step = self.run.step + self._is_inside_step
-        counted = () if self._event else [i.text for i in slot.steps if step % i.count == 0]
+        counted = () if self._event else [i.text for i in slot.steps if step % i.size == 0]
         return (*counted, *causes)
 
     def late(self) -> dict[str, LateResult]:
@@ -214,9 +205,7 @@ class Scheduler:
         return {path: result for result in results for path in result.values}
 
     def awaited_step(self) -> int | None:
-        return min(
-            (s.job.running.step for s in self.slots if s.job and s.job.running), default=None
-        )
+        return min((s.job.running.step for s in self.slots if s.job and s.job.running), default=None)
 
     # The rest is how one moment unfolds. Several workers override parts of it.
 
@@ -238,8 +227,8 @@ class Scheduler:
                 if deadline <= now:
                     step = self.run.step if idle and not slot.probes else self._soonest(slot)
                     self._mark(slot, step, interval.text)
-                    deadline += interval.count
-                    slot.deadlines[interval] = deadline if deadline > now else now + interval.count
+                    deadline += interval.size
+                    slot.deadlines[interval] = deadline if deadline > now else now + interval.size
                 self._deadline = min(self._deadline, slot.deadlines[interval])
 
     def _dispatch(self, is_certain: bool) -> None:
@@ -336,4 +325,4 @@ class Scheduler:
 
 
 def _ends_interval(slot: Slot, epoch: int) -> list[str]:
-    return [interval.text for interval in slot.epochs if epoch % interval.count == 0]
+    return [interval.text for interval in slot.epochs if epoch % interval.size == 0]

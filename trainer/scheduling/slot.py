@@ -29,8 +29,7 @@ def check_constructor(kind: type[Hook]) -> None:
         raise UsageError(f"{kind.__name__} needs an invoke(registry) method")
     if taken := [key for key in inspect.signature(kind).parameters if key in RESERVED]:
         raise UsageError(
-            f"{kind.__name__}'s constructor takes {taken[0]!r}, "
-            "which is reserved for scheduling; rename that argument"
+            f"{kind.__name__}'s constructor takes {taken[0]!r}, which is reserved for scheduling; rename that argument"
         )
 
 
@@ -85,7 +84,7 @@ class Slot:
         self.writes: tuple[str, ...] = read("writes", as_patterns) or ()
         scope = typed("scope", Literal["global", "worker", "together"] | None)
         self.scope: str = scope or ("global" if self.phase == "update" else "worker")
-        self.events = {i.unit for i in self.every if not i.count}
+        self.events = {i.unit for i in self.every if not i.size}
         keys = tuple(condition.keys if condition else ())
         self.watched = tuple(dict.fromkeys(self.reads)) if "write" in self.events else keys
         self.follows_writes = "write" in self.events or (not self.every and bool(keys))
@@ -116,18 +115,18 @@ class Slot:
     def next_step(self, step: int) -> float:
         """The first multiple of one of its step intervals that comes after `step`."""
         if self.is_simple and self.enabled and len(self.steps) == 1:
-            return step + self.steps[0].count - step % self.steps[0].count
+            return step + self.steps[0].size - step % self.steps[0].size
         if self.after and self.after.unit == "steps":
-            step = max(step, int(self.after.count) - 1)
-        soonest = min((step + i.count - step % i.count for i in self.steps), default=NEVER)
-        expired = self.until and self.until.unit == "steps" and soonest > self.until.count
+            step = max(step, int(self.after.size) - 1)
+        soonest = min((step + i.size - step % i.size for i in self.steps), default=NEVER)
+        expired = self.until and self.until.unit == "steps" and soonest > self.until.size
         return NEVER if expired or self.is_spent else soonest
 
     def is_open(self, run: "RunState", step: int, epochs: float) -> bool:
         """Whether the window and the cap allow a firing. Both ends of the window are inside it."""
         now = {"steps": step, "epochs": epochs, "seconds": run.train_seconds}
-        early = self.after and now[self.after.unit] < self.after.count
-        late = self.until and now[self.until.unit] > self.until.count
+        early = self.after and now[self.after.unit] < self.after.size
+        late = self.until and now[self.until.unit] > self.until.size
         return not (early or late or self.is_spent)
 
     @contextmanager

@@ -53,9 +53,7 @@ def requests(run: Path) -> Iterator[tuple[Any, Callable[[dict[str, Any]], None]]
             yield request, answer
 
 
-def ask(
-    run: Path, request: Any, on_slow: Callable[[], None] = lambda: None
-) -> dict[str, Any] | None:
+def ask(run: Path, request: Any, on_slow: Callable[[], None] = lambda: None) -> dict[str, Any] | None:
     """The run's reply, or None if it is not alive. It waits as long as the run lives."""
     if not is_run(run):
         raise UsageError(f"{run} is not a run folder; give one such as runs/001")

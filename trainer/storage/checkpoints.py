@@ -14,15 +14,7 @@ from torch import Tensor
 
 from trainer.errors import RunError, UsageError
 from trainer.storage.encoding import decode, encode
-from trainer.storage.headers import (
-    KEY,
-    STATE,
-    DamagedFileError,
-    checkpoints_in,
-    header_of,
-    metadata_of,
-    reading,
-)
+from trainer.storage.headers import KEY, STATE, DamagedFileError, checkpoints_in, header_of, metadata_of, reading
 from trainer.storage.tensors import read_tensors, storable, write_tensors
 
 
@@ -47,10 +39,7 @@ class Snapshot:
     @functools.cached_property
     def _content(self) -> tuple[dict[str, Tensor], dict[str, str]]:
         tensors: dict[str, Tensor] = {}
-        texts = {
-            KEY: json.dumps(self.header),
-            "state": json.dumps(encode(self.state, tensors, "state")),
-        }
+        texts = {KEY: json.dumps(self.header), "state": json.dumps(encode(self.state, tensors, "state"))}
         tensors = storable(self.weights | tensors)
         return tensors, texts | {"checksum": _checksum(tensors, texts)}
 
@@ -84,7 +73,5 @@ def newest_checkpoint(run: Path) -> Snapshot | None:
         logger.info(f"resuming from {path}")
         return snapshot
     if damaged:
-        raise UsageError(
-            f"every checkpoint in {run} is damaged; restore one, or remove them to start afresh"
-        )
+        raise UsageError(f"every checkpoint in {run} is damaged; restore one, or remove them to start afresh")
     return None

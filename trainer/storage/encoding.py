@@ -48,9 +48,7 @@ def encode(value: Any, tensors: dict[str, Tensor] | None, place: str) -> Any:
     if isinstance(value, deque):
         return {"deque": [list(map(inner, value)), value.maxlen]}
     if isinstance(value, nn.Module | SavedModule):
-        return {
-            "module": inner(value.state_dict() if isinstance(value, nn.Module) else value.weights)
-        }
+        return {"module": inner(value.state_dict() if isinstance(value, nn.Module) else value.weights)}
     if isinstance(value, PurePath | bytes):
         return {"bytes": value.hex()} if isinstance(value, bytes) else {"path": str(value)}
     for name, kind in _COLLECTIONS.items():

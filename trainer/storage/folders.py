@@ -42,9 +42,7 @@ def new_run(root: Path) -> Path:
         except FileExistsError:
             continue
         except OSError as error:
-            raise UsageError(
-                f"cannot make {path}: {error.strerror}; choose a folder with --out"
-            ) from None
+            raise UsageError(f"cannot make {path}: {error.strerror}; choose a folder with --out") from None
         return path
 
 
@@ -56,9 +54,7 @@ def origin_of(run: Path) -> dict[str, Any]:
 
 
 def newest_run(root: Path, config: Path) -> Path | None:
-    return next(
-        (p for p in reversed(_numbered(root)) if origin_of(p).get("config") == str(config)), None
-    )
+    return next((p for p in reversed(_numbered(root)) if origin_of(p).get("config") == str(config)), None)
 
 
 def is_run(path: Path) -> bool:
@@ -94,26 +90,16 @@ def claimed(path: Path, continues: bool) -> Iterator[None]:
         path.mkdir(parents=True, exist_ok=True)
         was_empty = not any(path.iterdir())
         if not was_empty and not is_run(path):
-            raise UsageError(
-                f"{path} holds files that are not a run's; choose a new or empty folder"
-            )
+            raise UsageError(f"{path} holds files that are not a run's; choose a new or empty folder")
         _held.add(descriptor := _lock(path))
     except OSError as error:
-        raise UsageError(
-            f"cannot write to {path}: {error.strerror}; choose another run folder"
-        ) from None
+        raise UsageError(f"cannot write to {path}: {error.strerror}; choose another run folder") from None
     try:
         if not was_empty and not continues:
-            raise UsageError(
-                f"{path} holds an earlier run; continue it with --resume, or choose another folder"
-            )
+            raise UsageError(f"{path} holds an earlier run; continue it with --resume, or choose another folder")
         if not os.access(path, os.W_OK):
             raise UsageError(f"cannot write to {path}; choose another run folder")
-        for leftover in [
-            *path.glob(f".*{PARTIAL}"),
-            *path.glob("checkpoints/.*"),
-            *path.glob(".tmp*"),
-        ]:
+        for leftover in [*path.glob(f".*{PARTIAL}"), *path.glob("checkpoints/.*"), *path.glob(".tmp*")]:
             leftover.unlink()
         yield
     except BaseException:

@@ -30,18 +30,8 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
-    except (
-        SafetensorError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        OverflowError,
-    ) as error:
-        raise DamagedFileError(
-            f"{path} is damaged, or is not a safetensors file of ours: {error}"
-        ) from None
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
+        raise DamagedFileError(f"{path} is damaged, or is not a safetensors file of ours: {error}") from None
 
 
 def metadata_of(path: Path) -> dict[str, str]:
@@ -69,11 +59,7 @@ def checkpoint_name(hook: str, step: int, resumable: bool = True) -> str:
 
 def checkpoints_in(run: Path, hook: str | None = None) -> list[Path]:
     """Newest first: those that a run can resume from or, for one `hook`, all that it wrote."""
-    form = (
-        rf"{re.escape(hook)}-(\d+)(?:\.model)?\.safetensors"
-        if hook
-        else r"[\w-]+-(\d+)\.safetensors"
-    )
+    form = rf"{re.escape(hook)}-(\d+)(?:\.model)?\.safetensors" if hook else r"[\w-]+-(\d+)\.safetensors"
     found = [(re.fullmatch(form, path.name), path) for path in (run / "checkpoints").glob("*")]
     steps = [(int(match[1]), path.stat().st_mtime_ns, path) for match, path in found if match]
     return [path for *_, path in sorted(steps, reverse=True)]
@@ -85,8 +71,6 @@ def model_file(path: Path) -> Path:
         raise UsageError(f"there is no model {path}; give a .safetensors file or a run folder")
     if not path.is_dir():
         return path
-    if found := next(
-        (file for file in [path / MODEL, *checkpoints_in(path)] if file.is_file()), None
-    ):
+    if found := next((file for file in [path / MODEL, *checkpoints_in(path)] if file.is_file()), None):
         return found
     raise UsageError(f"{path} holds no {MODEL} and no checkpoint")

@@ -35,8 +35,7 @@ _ROWS_AT_A_TIME = 2**20  # in input elements
 
 def describe_model(registry: Registry) -> dict[str, Any]:
     network = unwrapped(registry["network.self"])
-    is_graph = isinstance(network, Graph)
-    shape = next(iter(network.shapes.values()))[0] if is_graph else registry.get("data.train.shape")
+    shape = next(iter(network.shapes.values()))[0] if isinstance(network, Graph) else registry.get("data.train.shape")
     pipeline = registry.get("preprocess.self") or Pipeline()
     layers = {f"layers.{name}": module for name, module in network.named_modules() if name}
     return {
@@ -53,9 +52,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
     }
 
 
-def save_model(
-    registry: Registry, path: Path | str, weights: Mapping[str, Tensor] | None = None
-) -> None:
+def save_model(registry: Registry, path: Path | str, weights: Mapping[str, Tensor] | None = None) -> None:
     """Writes a run's network, or other `weights` for it, as a file that `load_model` reads."""
     weights = unwrapped(registry["network.self"]).state_dict() if weights is None else weights
     write_tensors(Path(path), weights, {KEY: json.dumps(describe_model(registry))})
@@ -110,29 +107,19 @@ class Model:
             raise UsageError("there are no samples to predict")
         step = min(4096, max(1, _ROWS_AT_A_TIME // max(1, math.prod(raw.shape[1:]))))
         with torch.no_grad(), evaluating(self.network):
-            parts = [
-                self._outputs(source, start, start + step) for start in range(0, len(raw), step)
-            ]
+            parts = [self._outputs(source, start, start + step) for start in range(0, len(raw), step)]
         values = torch.cat(parts)
         if self.link == "none" or (self.link == "sigmoid" and values[0].numel() > 1):
             return Predictions(self.preprocess.restore_targets(values), None)
-        classes = (
-            (values.flatten() > 0.5).long()
-            if self.link == "sigmoid"
-            else values.argmax(self.class_axis)
-        )
+        classes = (values.flatten() > 0.5).long() if self.link == "sigmoid" else values.argmax(self.class_axis)
         if not self.labels:
             return Predictions(values, classes.tolist())
-        names = np.array(
-            [*self.labels, *range(len(self.labels), int(classes.max()) + 1)], dtype=object
-        )
+        names = np.array([*self.labels, *range(len(self.labels), int(classes.max()) + 1)], dtype=object)
         return Predictions(values, names[classes.numpy()].tolist())
 
     def _outputs(self, source: Source, start: int, stop: int) -> Tensor:
         wants = Wants.of(self.network, False, 1)
-        inputs = self.preprocess.inputs(
-            converted(source.inputs[start:stop], wants, True), source.schema
-        )
+        inputs = self.preprocess.inputs(converted(source.inputs[start:stop], wants, True), source.schema)
         check_finite(inputs, source, torch.arange(start, stop), "input", source.inputs)
         if (first := next(self.network.parameters(), None)) is not None:
             inputs = inputs.to(first.device, first.dtype if inputs.is_floating_point() else None)
@@ -146,9 +133,7 @@ class Model:
         return linked(outputs, self.link, self.class_axis).cpu()  # type: ignore[no-any-return]
 
 
-def load_model(
-    path: Path | str, network: nn.Module | None = None, preprocess: Sequence[Preprocessor] = ()
-) -> Model:
+def load_model(path: Path | str, network: nn.Module | None = None, preprocess: Sequence[Preprocessor] = ()) -> Model:
     """Opens a model file, a checkpoint or a run folder. It never runs code from the file.
 
     So a network or preprocessors of your own classes must be given, and are filled in.
@@ -172,19 +157,13 @@ def load_model(
 
 def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:
     if header is None or header["layers"] is None:
-        raise UsageError(
-            "its network is your own code; give its config (--config), or in Python network=..."
-        )
+        raise UsageError("its network is your own code; give its config (--config), or in Python network=...")
     specs, shape = header["layers"], header["input_shape"]
-    if len(specs) > MAX_LAYERS or not all(
-        catalogue.is_built_in("layers", spec["type"]) for spec in specs
-    ):
+    if len(specs) > MAX_LAYERS or not all(catalogue.is_built_in("layers", spec["type"]) for spec in specs):
         raise ValueError("it lists layers that are not built in, or too many")
     if any(spec.get("layers", 1) > len(weights) for spec in specs):
         raise ValueError("it claims more recurrent layers than it has tensors")
-    with torch.device(
-        "meta"
-    ):  # nothing is allocated until the claimed sizes have met the real ones
+    with torch.device("meta"):  # nothing is allocated until the claimed sizes have met the real ones
         outline = Graph(specs, shape)
     if found := differences(weights, outline.state_dict()):
         raise ValueError(listed(found, 2))

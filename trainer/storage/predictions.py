@@ -24,9 +24,7 @@ def _inert(text: pl.Series) -> pl.Series:
 def write_table(columns: Sequence[pl.Series], path: Path) -> None:
     names = [column.name for column in columns]
     if len(set(names)) < len(names):
-        raise UsageError(
-            f"{path} would have two columns named {max(names, key=names.count)}; rename the input's"
-        )
+        raise UsageError(f"{path} would have two columns named {max(names, key=names.count)}; rename the input's")
     with replacing(path) as partial:
         if path.suffix.lower() == ".parquet":
             pl.DataFrame(columns).write_parquet(partial)
@@ -43,38 +41,23 @@ def prediction_columns(model: Model, predictions: Predictions) -> list[pl.Series
     if predictions.labels is None:
         names: Any = schema.targets if schema and len(schema.targets) == width else range(width)
         return [
-            pl.Series(f"prediction_{name}" if width > 1 else "prediction", values[:, i])
-            for i, name in enumerate(names)
+            pl.Series(f"prediction_{name}" if width > 1 else "prediction", values[:, i]) for i, name in enumerate(names)
         ]
     if predictions.values.ndim > 2:
-        raise UsageError(
-            "the network labels each time step, which a table cannot hold; use trainer.load_model"
-        )
+        raise UsageError("the network labels each time step, which a table cannot hold; use trainer.load_model")
     labels = [*(model.labels or ()), *range(len(model.labels or ()), max(2, width))]
     shares = values.T if width > 1 else (1 - values[:, 0], values[:, 0])
-    probabilities = [
-        pl.Series(f"probability_{label}", share)
-        for label, share in zip(labels, shares, strict=False)
-    ]
+    probabilities = [pl.Series(f"probability_{label}", share) for label, share in zip(labels, shares, strict=False)]
     return [pl.Series("prediction", predictions.labels), *probabilities]
 
 
 def found_columns(model: Model, found: Sequence[Found]) -> list[pl.Series]:
     """A row for each target, with the training table's own columns where there was one."""
-    columns = [
-        pl.Series(name, [getattr(each, name) for each in found])
-        for name in ("target", "success", "cost")
-    ]
+    columns = [pl.Series(name, [getattr(each, name) for each in found]) for name in ("target", "success", "cost")]
     rows, schema = [each.input.flatten().tolist() for each in found], model.preprocess.schema
     for position, values in enumerate(zip(*rows, strict=True)):
         column = schema.columns[position] if schema else None
-        cells = (
-            [column.categories[round(v)] for v in values]
-            if column and column.categories
-            else values
-        )
+        cells = [column.categories[round(v)] for v in values] if column and column.categories else values
         name = column.name if column else f"input_{position}"
-        columns.append(
-            pl.Series(f"input_{name}" if name in ("target", "success", "cost") else name, cells)
-        )
+        columns.append(pl.Series(f"input_{name}" if name in ("target", "success", "cost") else name, cells))
     return columns

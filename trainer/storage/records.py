@@ -51,9 +51,7 @@ def last_values(run: Path, pattern: str) -> dict[str, Any]:
                     outline = {"shape": part.get_shape(), "dtype": part.get_dtype()}
                     found[path] = described(tensors.get_tensor(name)) if is_numpy else outline
     found |= {
-        path: value
-        for path, value in values.items()
-        if parsed.matches(path, lambda prefix: tags.get(prefix, ()))
+        path: value for path, value in values.items() if parsed.matches(path, lambda prefix: tags.get(prefix, ()))
     }
     if not found:
         raise UsageError(f"no saved value matches {pattern}; {suggestion(pattern, known)}")

@@ -71,9 +71,7 @@ class StoredModel:
         else:
             self.files = alone if len(alone) == 1 else [model_file(path)]
         self.header = header_of(self.files[0])
-        self.tensors = {
-            name: stored for file in self.files for name, stored in _contents(file).items()
-        }
+        self.tensors = {name: stored for file in self.files for name, stored in _contents(file).items()}
 
 
 def _contents(path: Path) -> dict[str, Stored]:
@@ -83,30 +81,20 @@ def _contents(path: Path) -> dict[str, Stored]:
         entries = json.loads(file.read(length))
         entries.pop("__metadata__", None)
     if odd := [name for name, entry in entries.items() if entry["dtype"] not in _TYPES]:
-        raise UsageError(
-            f"{path}: {odd[0]} has the type {entries[odd[0]]['dtype']}, which cannot be merged"
-        )
+        raise UsageError(f"{path}: {odd[0]} has the type {entries[odd[0]]['dtype']}, which cannot be merged")
     return {
-        name: Stored(
-            path, 8 + length + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"])
-        )
+        name: Stored(path, 8 + length + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"])
         if not name.startswith(STATE)
     }
 
 
-def write_header(
-    file: BinaryIO, tensors: Iterable[tuple[str, Stored]], metadata: dict[str, str]
-) -> None:
+def write_header(file: BinaryIO, tensors: Iterable[tuple[str, Stored]], metadata: dict[str, str]) -> None:
     """The tensors' bytes are to follow in the same order."""
     entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, stored in tensors:
-        entries[name] = {
-            "dtype": stored.type_name,
-            "shape": stored.shape,
-            "data_offsets": [end, end + stored.bytes],
-        }
+        entries[name] = {"dtype": stored.type_name, "shape": stored.shape, "data_offsets": [end, end + stored.bytes]}
         end += stored.bytes
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

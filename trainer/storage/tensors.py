@@ -18,9 +18,7 @@ def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     made, storages = {}, set()
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
-            raise UsageError(
-                f"the network's state {name} is a {type(tensor).__name__}; only tensors can be saved"
-            )
+            raise UsageError(f"the network's state {name} is a {type(tensor).__name__}; only tensors can be saved")
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()
         made[name] = tensor.clone() if storage in storages else tensor

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from loguru import logger
+
+from trainer.native import core
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def log(tmp_path, monkeypatch):
+    """The messages logged. Each test also starts in an empty folder, with the same random numbers."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    messages = []
+    logger.remove()
+    logger.add(lambda message: messages.append(message.record["message"]), level="INFO")
+    yield messages
+    logger.remove()
+
+
+@pytest.fixture(params=["native", "torch"])
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(params=core.instruction_sets())
+def isa(request):
+    before = core.instruction_set()
+    core.use_instruction_set(request.param)
+    yield request.param
+    core.use_instruction_set(before)

@@ -1,0 +1,93 @@
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jobs
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import assert_same, config, metrics, mlp, start, weights
+
+pytestmark = pytest.mark.xdist_group("jobs")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder, found = tmp_path_factory.mktemp("jobs"), {}
+    for count in (2, 3):
+        subprocess.run([sys.executable, jobs.__file__, str(count), folder], check=True, timeout=280)
+        found[count] = [pickle.loads((folder / f"{count}-{rank}.results").read_bytes()) for rank in range(count)]
+    return found | {"folder": folder}
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("name", jobs.LIKE_ONE)
+def test_workers_give_the_weights_and_scores_of_one_with_the_large_batch(results, count, name):
+    expected = jobs.scored(1, **{key: value for key, value in jobs.LIKE_ONE[name].items() if key != "distributed"})
+    for worker in results[count]:
+        assert_same(worker[name][0], expected[0], 2e-6)
+        assert worker[name][1] == pytest.approx(expected[1], abs=2e-6)
+
+
+def test_global_hooks_run_once_on_the_agreed_network_and_reach_every_worker(results):
+    first, second = (worker["hooked"] for worker in results[2])
+    assert first["rates"] == second["rates"] == [0.01] * 3 + [0.5] * 7 and first["eps"] == second["eps"] != 1e-8
+    assert (first["calls"], second["calls"], second["shown"]) == ([8], [], [])
+    assert not first["own"][0].equal(second["own"][0])
+    torch.testing.assert_close(first["shown"][0], (first["own"][0] + second["own"][0]) / 2)
+    assert_same(first["weights"], second["weights"])
+    assert first["weights"]["2.bias"].min() > 4
+
+
+def test_a_partial_last_round_is_merged_by_any_merger_and_an_outer_optimizer_spares_buffers(results):
+    ((a, largest), (c, outer)), ((b, _), (d, _)) = (worker["rounds"] for worker in results[2])
+    start = weights(mlp(torch.nn.BatchNorm1d(9)))["0.weight"]
+    assert largest["0.weight"].equal(a["0.weight"].maximum(b["0.weight"]))
+    torch.testing.assert_close(outer["0.weight"], start / 2 + (c["0.weight"] + d["0.weight"]) / 4)
+    torch.testing.assert_close(outer["1.running_mean"], (c["1.running_mean"] + d["1.running_mean"]) / 2)
+
+
+@pytest.mark.parametrize("name", jobs.SHARINGS)
+def test_a_signal_to_any_worker_stops_all_at_one_step_and_resume_is_exact(results, name):
+    (whole, stopped, resumed), (other_whole, other_stopped, other_resumed) = (worker[f"resume {name}"] for worker in results[2])
+    assert stopped == other_stopped and stopped[0] == 143 and 5 <= stopped[1] <= 17
+    torch.testing.assert_close([resumed, other_resumed], [whole, other_whole], rtol=0, atol=0)
+    assert whole[2] != other_whole[2] and metrics(results["folder"] / name) == metrics(results["folder"] / f"whole {name}")
+
+
+def test_another_number_of_workers_resumes_and_says_so(results):
+    assert "from 2 workers and this run has 3" in (results["folder"] / "two/log.txt").read_text()
+    assert_same(results[3][0]["from two"][0], results[3][2]["from two"][0])
+
+
+KILLER = """
+import os
+def die(registry):
+    open(f"pid {os.getpid()}", "w").close()
+    if registry["run.workers"].rank == 1 and registry["run.step"] == 10 and os.path.exists("doom"):
+        os.remove("doom")
+        os.kill(os.getpid(), 9)
+"""
+DOOMED = '[hooks.often]\ntype="checkpoint"\nevery="4 steps"\n[hooks.die]\ntype="mine.py:die"\nevery="5 steps"\nscope="worker"\n[distributed]\ntimeout=60'
+
+
+def test_a_killed_worker_ends_the_job_and_torchruns_restart_finishes_it():
+    path, common = config(DOOMED, mine=KILLER), ("--set", "run.steps=20", "--resume")
+    Path("doom").touch()
+    job = start("fit", path, "--workers", 2, *common)
+    text = job.communicate(timeout=200)[1]
+    assert job.returncode == 1 and "worker 1 was killed by SIGKILL" in text and "Traceback" not in text
+    assert 'strategy = "merge"' in text and text.count("run folder") == 1
+    assert not any(os.path.exists(f"/proc/{path.name[4:]}") for path in Path().glob("pid *"))
+    job = start("fit", path, "--workers", 2, *common)
+    assert "resuming from" in job.communicate(timeout=200)[1] and job.returncode == 0
+    Path("doom").touch()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port} -m trainer"
+    subprocess.run([sys.executable, *torchrun.split(), "fit", path, "--out", "restarted", *common], check=True, timeout=200, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert not Path("doom").exists()
+    assert_same(load_file("restarted/model.safetensors"), load_file("runs/001/model.safetensors"))

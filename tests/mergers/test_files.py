@@ -1,0 +1,75 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import assert_same, command, config
+
+from trainer import Registry, load_model
+from trainer.mergers import files
+from trainer.mergers.choosing import merger_from
+
+
+@pytest.fixture
+def models():
+    made = []
+    for name in ("a", "b", "base"):
+        made.append({"x.weight": torch.randn(30, 7), "x.bias": torch.randn(7).bfloat16(), "count": torch.randint(9, ()), "empty": torch.ones(0)})
+        save_file(made[-1], f"{name}.safetensors", {"note": name})
+    return made
+
+
+@pytest.mark.parametrize("method", ["average", "max", "slerp", "task_arithmetic", "ties", "dare"])
+def test_files_merge_as_networks_do(models, method, monkeypatch):
+    monkeypatch.setattr(files, "_SLICE", 16)
+    a, b, base = (Registry({f"layers.{key}": tensor for key, tensor in model.items()}) for model in models)
+    merger = merger_from(method, None)
+    (inner := merger.rules()[0][1]).base = base
+    merger.merge(a, b)
+    command("merge", "a.safetensors", "b.safetensors", "--method", method, "--out", "a.safetensors", *["--base", "base.safetensors"] * inner.needs_base)
+    assert_same(load_file("a.safetensors"), models[0])
+    assert safe_open("a.safetensors", "pt").metadata() == {"note": "a"}
+
+
+def test_only_weights_and_a_dry_run(models):
+    arguments = ("merge", "a.safetensors", "b.safetensors", "--weights", "3,8", "--only", "layers.*.weights", "--out", "c.safetensors")
+    lines = [line.split(maxsplit=1) for line in command(*arguments, "--dry-run").stdout.splitlines()]
+    assert ["layers.x.weight", "weighted"] in lines and ["layers.x.bias", "kept from the first"] in lines
+    assert not Path("c.safetensors").exists()
+    command(*arguments)
+    assert_same(load_file("c.safetensors"), models[0] | {"x.weight": (3 * models[0]["x.weight"] + 8 * models[1]["x.weight"]) / 11}, 1e-6)
+
+
+def test_a_failure_leaves_the_output_as_it_was(models):
+    Path("bad.py").write_text("from trainer.mergers import Merger\nclass Bad(Merger):\n    def combine(self, tensors): return tensors[0].sum()")
+    before = sorted(os.listdir()), Path("base.safetensors").read_bytes()
+    assert "has shape" in command("merge", "a.safetensors", "b.safetensors", "--method", "bad.py:Bad", "--out", "base.safetensors", code=2).stderr
+    assert ([name for name in sorted(os.listdir()) if name != "__pycache__"], Path("base.safetensors").read_bytes()) == before
+
+
+def test_run_folders_align_merge_score_and_load():
+    path = config(example="digits")
+    for seed in (0, 1):
+        command("fit", path, "--set", f"run.seed={seed}", "--set", "run.epochs=8")
+    command("merge", "runs/001", *Path("runs/002/checkpoints").iterdir(), "--align", "--only", "layers.*<dense>.*", "--out", "m.safetensors")
+    assert json.loads(command("score", path, "m.safetensors", "--json").stdout)["scores.validation.accuracy"] > 0.94
+    assert load_model("m.safetensors").labels == list(range(10))
+
+
+@pytest.mark.pretrained
+def test_a_sharded_hugging_face_model_loads_again():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model.save_pretrained("a", max_shard_size="170MB")
+    expected = {name: tensor + 0.01 for name, tensor in model.state_dict().items()}
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.02
+    model.save_pretrained("b")
+    command("merge", "a", "b", "--out", "merged")
+    assert sorted(os.listdir("merged")) == sorted(os.listdir("a")) and len(list(Path("a").glob("*.safetensors"))) > 1
+    assert_same(AutoModelForCausalLM.from_pretrained("merged"), expected, 1e-5)

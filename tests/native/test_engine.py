@@ -1,0 +1,262 @@
+import copy
+import functools
+
+import pytest
+import torch
+from support import Script, assert_same, blobs, mlp, refused, small_run, threads, watch, weights
+from torch import nn, optim
+
+from trainer import Graph
+from trainer.loop import native_engine
+from trainer.networks.losses import BinaryCrossEntropy
+
+partial = functools.partial
+OPTIMIZERS = {
+    "sgd": partial(optim.SGD, lr=0.05),
+    "momentum": partial(optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.01),
+    "nesterov": partial(optim.SGD, lr=0.02, momentum=0.9, nesterov=True),
+    "adam": partial(optim.Adam, weight_decay=0.01),
+    "amsgrad": partial(optim.Adam, amsgrad=True, betas=(0.8, 0.9)),
+    "adamw": partial(optim.AdamW, weight_decay=0.3),
+    "adagrad": partial(optim.Adagrad, lr_decay=0.01, initial_accumulator_value=0.1, weight_decay=0.01),
+    "adadelta": partial(optim.Adadelta, weight_decay=0.01),
+    "rmsprop": partial(optim.RMSprop, lr=1e-3),
+    "centered": partial(optim.RMSprop, lr=3e-4, centered=True, momentum=0.8, weight_decay=0.01),
+}
+X, LABELS = blobs(53)
+SHARES = torch.randn(53, 3, generator=torch.Generator().manual_seed(1)).softmax(1)
+WEIGHTS = torch.tensor([0.5, 2.0, 1.0])
+LOSSES = {
+    "cross_entropy": (nn.CrossEntropyLoss(), LABELS),
+    "weighted": (nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1), LABELS.where(torch.arange(53) % 9 > 0, -100)),
+    "soft": (nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1), SHARES),
+    "binary": (nn.BCEWithLogitsLoss(pos_weight=WEIGHTS), SHARES),
+    "smoothed": (BinaryCrossEntropy(2.0, 0.2), (SHARES > 0.3).long()),
+    "squared": (nn.MSELoss(), SHARES),
+}
+ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.2), nn.Sigmoid(), nn.Tanh(), nn.GELU()]
+
+
+def on_both(network, prepare=lambda run: None, steps=100, **options):
+    runs = [small_run(copy.deepcopy(network), engine=engine, **options) for engine in ("auto", "torch")]
+    results = [prepare(run) for run in runs]
+    for run in runs:
+        run.fit(steps=steps)
+    assert_same(*runs, atol=2e-5)
+    return runs, results
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("batch_size", [1, 10])
+def test_each_optimizer_agrees_with_torch(isa, name, batch_size):
+    network = mlp(nn.Tanh(), nn.Linear(131, 7, bias=False), nn.Tanh(), nn.Linear(7, 131), hidden=131)
+    runs, _ = on_both(network, optimizer=OPTIMIZERS[name], data={"train": (X, LABELS)}, batch_size=batch_size, steps=10 * batch_size)
+    assert runs[0].registry["run.engine"] == "native"
+    states = [run.registry["optimizer.self"].state_dict()["state"] for run in runs]
+    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_each_loss_and_activation_agrees_with_torch(isa, name, activation):
+    loss, targets = LOSSES[name]
+    data = {"train": (X, targets), "validation": (X, targets)}
+    runs, _ = on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data)
+    ours, theirs = (run.registry.select("{run.engine,train.epoch_loss,scores.**}") for run in runs)
+    assert ours.pop("run.engine") == "native" != theirs.pop("run.engine") and ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_graphs_nested_sequences_and_frozen_layers(isa):
+    layers = [{"type": "tanh"}, {"type": "flatten"}, {"type": "dense", "size": 6, "activation": "gelu"}]
+    network = nn.Sequential(Graph(layers, (2, 3)), mlp(), nn.Identity())
+    runs, _ = on_both(network, data={"train": (X.view(-1, 2, 3), LABELS)}, frozen=["layers.0", "layers.1.2.bias"])
+    assert runs[0].registry["run.engine"] == "native"
+    assert [name for name, tensor in weights(runs[0]).items() if tensor.equal(weights(network)[name])] == ["0.2.weight", "0.2.bias", "1.2.bias"]
+
+
+def wide_run(**options):
+    network = mlp(nn.ReLU(), nn.Dropout(0.3), nn.Linear(260, 260), nn.GELU(), width=150, hidden=260)
+    return small_run(network, data={"train": blobs(200, width=150)}, engine="native", schedule={"type": "cosine"}, **{"batch_size": 37} | options)
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"batch_size": 2}])
+def test_the_bits_depend_on_neither_cuts_nor_threads_nor_probes(isa, options, monkeypatch):
+    with threads(1):
+        (plain := wide_run(**options)).fit(steps=14)
+    for count, hook in [(2, {}), (5, {"every": "1 step"}), (3, {"every": "2 steps", "reads": ("grads.**", "activations.**")}), (2, {"every": "3 steps", "phase": "gradients"}), (1, {"every": "1 step", "phase": "batch"})]:
+        run = wide_run(threads=count, **options)
+        watch(run, **hook)
+        run.fit(steps=14)
+        assert_same(run, plain)
+    monkeypatch.setattr(native_engine, "CALL_SECONDS", 0.0)
+    (run := wide_run(**options)).fit(steps=14)
+    assert_same(run, plain)
+
+
+def test_a_schedule_does_not_cut_a_call(monkeypatch):
+    calls, train = [], native_engine.NativeEngine.train
+    monkeypatch.setattr(native_engine, "CALL_SECONDS", 1e9)
+    monkeypatch.setattr(native_engine.NativeEngine, "train", lambda self, steps, probe: calls.append(steps) or train(self, steps, probe))
+    run = small_run(schedule={"type": "cosine", "warmup": "2 steps"})
+    run.registry["hooks.progress.enabled"] = False
+    watch(run, every="7 steps")
+    run.fit(epochs=2)
+    assert calls == [5, 2, 3]
+
+
+@pytest.mark.parametrize("phase", ["gradients", "update"])
+def test_hooks_see_the_same_values(phase):
+    def prepare(run):
+        seen, keys = [], ("batch.*", "grads.**", "activations.**", "train.*")
+
+        def look(registry):
+            seen.append({k: torch.as_tensor(v).clone() for key in keys for k, v in registry.select(key).items()})
+
+        run.add_hook(look, every="3 steps", reads=keys, phase=phase)
+        return seen, watch(run, "batch.outputs", every="4 steps")
+
+    network = nn.Sequential(mlp(nn.ReLU(inplace=True)), nn.Identity())
+    _, (ours, theirs) = on_both(network, prepare, steps=12, batch_size=16, clip_norm=0.01)
+    assert {"activations.0.0", "activations.0.self", "grads.0.2.bias", "batch.targets"} < set(ours[0][0])
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_gradients_and_activations_are_kept_only_when_declared(engine):
+    run, seen = small_run(engine=engine), []
+    watch(run, every="2 steps", reads="grads.0.weight")
+    run.add_hook(lambda registry: seen.append("grads.0.weight" in registry), every="1 step")
+    run.fit(steps=4)
+    assert seen == [False, True, False, True]
+
+
+def replace_storage(registry):
+    registry["layers.0.weight"].data = registry["layers.0.weight"].data * 0.5
+
+
+def reload_optimizer(registry):
+    registry["optimizer.self"].load_state_dict(copy.deepcopy(registry["optimizer.self"].state_dict()))
+
+
+def drop_a_gradient(registry):
+    registry["layers.0.weight"].grad = None
+
+
+def double_the_batch(registry):
+    for key in ("batch.inputs", "batch.targets"):
+        registry[key] = torch.cat([registry[key], registry[key][:3]])
+
+
+CHANGES = {
+    "rate": (lambda r: r.assign("optimizer.lr", 0.02), "update", "native"),
+    "direct rate": (lambda r: r["optimizer.self"].param_groups[0].update(lr=0.02), "gradients", "native"),
+    "betas": (lambda r: r.assign("optimizer.betas", (0.5, 0.9)), "update", "native"),
+    "clip": (lambda r: r.assign("optimizer.clip_norm", 0.01), "gradients", "native"),
+    "weight": (lambda r: r.assign("layers.0.weight", 0.1), "update", "native"),
+    "dropout": (lambda r: r.assign("layers.2.p", 1.0), "batch", "native"),
+    "freeze": (lambda r: r.assign("layers.0.frozen", r["run.step"] < 8), "update", "native"),
+    "storage": (replace_storage, "update", "native"),
+    "state": (reload_optimizer, "update", "native"),
+    "cleared state": (lambda r: r["optimizer.self"].state.clear(), "update", "native"),
+    "activation": (lambda r: r["network.self"].__setitem__(1, nn.Sigmoid()), "update", "native"),
+    "gradient": (lambda r: r.assign("grads.0.weight", 0.5), "gradients", "native"),
+    "no gradient": (drop_a_gradient, "gradients", "native"),
+    "smoothing": (lambda r: setattr(r["loss.self"], "label_smoothing", 0.3), "update", "native"),
+    "forward hook": (lambda r: r["layers.0"].register_forward_hook(lambda _, __, y: 2 * y), "update", "torch"),
+    "tensor hook": (lambda r: r["layers.0.bias"].register_hook(torch.neg), "batch", "torch"),
+    "other layer": (lambda r: r["network.self"].__setitem__(1, nn.SiLU()), "update", "torch"),
+    "larger batch": (double_the_batch, "batch", "torch"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_a_hook_changes_holds_from_then_on(name):
+    change, phase, engine = CHANGES[name]
+    runs = [small_run(mlp(nn.Tanh(), nn.Dropout(0.0)), engine=each) for each in ("auto", "torch", "torch")]
+    for run in runs[:2]:
+        run.add_hook(change, every="4 steps", phase=phase, times=2)
+    assert [run.fit(steps=14)["run.engine"] for run in runs][0] == engine
+    assert_same(*runs[:2], atol=1e-5)
+    assert (name == "state") == weights(runs[1])["0.weight"].equal(weights(runs[2])["0.weight"])
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def hooked(network):
+    network[0].register_forward_pre_hook(lambda *_: None)
+    return network
+
+
+SHARED = nn.Linear(9, 9)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"network": mlp(Doubled(9, 9))}, "layers.1 is a Doubled"),
+        ({"network": mlp(nn.GELU("tanh"))}, "layers.1 is a GELU"),
+        ({"network": hooked(mlp())}, "layers.0 has a forward or backward hook"),
+        ({"network": mlp(SHARED, SHARED)}, "share a weight"),
+        ({"network": mlp().double(), "data": {"train": (X.double(), LABELS)}}, "float32"),
+        ({"optimizer": partial(optim.Adam, maximize=True)}, "maximize"),
+        ({"optimizer": partial(optim.SGD, momentum=0.9, dampening=0.1)}, "dampening"),
+        ({"optimizer": optim.NAdam}, "NAdam"),
+        ({"optimizer": lambda p: optim.SGD(list(p)[1:])}, "neither frozen nor in the optimizer"),
+        ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "reduction"),
+        ({"loss": nn.MultiMarginLoss()}, "MultiMarginLoss"),
+        ({"accumulate": 2}, "accumulated"),
+        ({"data": {"train": [(X, LABELS)]}}, "in memory"),
+    ],
+)
+def test_what_is_not_modelled_means_the_torch_engine(options, reason, log):
+    assert small_run(**options).fit(steps=1)["run.engine"] == "torch"
+    assert reason in log[0]
+    with refused('engine = "native" cannot', reason):
+        small_run(engine="native", **options).fit(steps=1)
+
+
+def test_dropouts_rate_scaling_and_gradient(isa):
+    network = mlp(nn.Sigmoid(), nn.Dropout(0.3), hidden=500)
+    run, seen = small_run(network, data={"train": blobs(200)}, batch_size=100, engine="native"), []
+
+    def look(registry):
+        before, after = registry["activations.1"], registry["activations.2"]
+        seen.append(kept := after != 0)
+        torch.testing.assert_close(after, before * kept / 0.7)
+        loss = nn.functional.cross_entropy(network[3](network[:2](registry["batch.inputs"]) * kept / 0.7), registry["batch.targets"])
+        torch.testing.assert_close(registry["grads.0.weight"], torch.autograd.grad(loss, network[0].weight)[0])
+
+    run.add_hook(look, every="1 step", phase="gradients", reads="activations.*")
+    run.fit(steps=4)
+    masks = torch.stack(seen).float()
+    assert masks.mean() == pytest.approx(0.7, abs=0.005)
+    for axis in range(3):  # neighbours along steps, samples and units are independent
+        assert (masks * masks.roll(1, axis)).mean() == pytest.approx(0.49, abs=0.006)
+
+
+@pytest.mark.parametrize("label", [3, -1, 2**62])
+def test_a_label_that_goes_out_of_range_is_an_error(isa, label):
+    x, y = blobs()
+    run = small_run(data={"train": (x, y)}, engine="native")
+    run.add_hook(lambda _: y.fill_(label), every="2 steps")
+    with refused(f"label {label} is out of range"):
+        run.fit(epochs=1)
+
+
+def test_denormals_work_again_and_stale_graphs_are_noticed():
+    run = wide_run(threads=2)
+    stale = run.registry["network.self"](torch.ones(1, 150)).sum()
+    run.fit(steps=2)
+    with threads(2):
+        assert (torch.full((200_000,), 1e-30) * 1e-10).min() > 0
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_a_change_that_the_native_engine_cannot_follow_is_an_error_when_it_was_demanded():
+    run = small_run(engine="native")
+    run.add_hook(Script("optimizer.maximize", [True]), every="2 steps")
+    with refused("maximize"):
+        run.fit(epochs=1)

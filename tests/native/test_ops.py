@@ -1,0 +1,134 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import refused, threads
+from torch.nn import functional
+
+from trainer import ops
+from trainer.native import core
+
+ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu, "sigmoid": torch.sigmoid, "tanh": torch.tanh}
+
+
+def both_ways(function, *inputs):
+    inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in inputs]
+    output = function(*inputs)
+    slope = torch.linspace(-1, 2, output.numel(), dtype=output.dtype).view(output.shape)
+    return [output, *torch.autograd.grad(output, [t for t in inputs if t.requires_grad], slope)]
+
+
+def compare(activation, *tensors, tolerance):
+    ours = both_ways(lambda *t: ops.dense(*t, activation=activation), *tensors)
+    exact = both_ways(lambda *t: ACTIVATIONS[activation](functional.linear(*t)), *(t.double() for t in tensors))
+    assert "_Dense" in ours[0].grad_fn.name()
+    torch.testing.assert_close([t.double() for t in ours], exact, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+sizes = st.integers(0, 70)
+
+
+@given(sizes, sizes, sizes, st.sampled_from(list(ACTIVATIONS)), st.booleans(), st.booleans(), st.booleans())
+def test_dense_is_torchs_on_odd_shapes(isa, rows, inputs, outputs, activation, has_bias, is_strided, is_double):
+    dtype = torch.float64 if is_double else torch.float32
+    x, weight = torch.randn(rows, 2 * inputs, dtype=dtype)[:, ::2], torch.randn(inputs, outputs, dtype=dtype).T / 4
+    tensors = [x, weight, torch.randn(outputs, dtype=dtype)][: 2 + has_bias]
+    compare(activation, *(t if is_strided else t.contiguous() for t in tensors), tolerance=1e-12 if is_double else 5e-5)
+
+
+@pytest.mark.parametrize("shape", [(1100, 37, 21), (5, 2100, 130), (33, 130, 2100), (1, 1500, 1100), (2, 301, 303), (3, 70, 1030)])
+def test_dense_across_blocks_and_threads(isa, shape):
+    rows, inputs, outputs = shape
+    tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs) / 40, torch.randn(outputs)
+    compare("tanh", *tensors, tolerance=3e-4)
+    results = []
+    for count in (1, 3):
+        with threads(count):
+            results.append(both_ways(ops.dense, *tensors))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("odd", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("rows", [1, 19])
+def test_nan_and_infinity_go_where_torchs_do(isa, activation, odd, rows):
+    x = torch.randn(rows, 7)
+    x[0, 3] = odd
+    compare(activation, x, torch.randn(5, 7), torch.randn(5), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_first_and_second_derivatives(isa, activation):
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 5), (4, 5), (4,))]
+    assert torch.autograd.gradcheck(lambda *t: ops.dense(*t, activation), tensors, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(lambda *t: ops.dense(*t, activation), tensors)
+
+
+@given(sizes, st.integers(1, 40), st.sampled_from([1.0, 300.0]), st.booleans())
+def test_cross_entropy_is_torchs(isa, rows, classes, scale, is_double):
+    logits = scale * torch.randn(classes, rows, dtype=torch.float64 if is_double else torch.float32).T
+    labels = torch.randint(classes, (rows,))
+    labels[5::7] = -100
+    ours, exact = both_ways(ops.softmax_cross_entropy, logits, labels), both_ways(functional.cross_entropy, logits.double(), labels)
+    tolerance = 1e-12 if is_double else 1e-5
+    torch.testing.assert_close([t.double() for t in ours], exact, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("column", [0, 1])
+def test_cross_entropy_of_odd_logits(isa, odd, column):
+    logits, labels = torch.randn(3, 4), torch.tensor([0, 1, 2])
+    logits[0, column] = odd
+    torch.testing.assert_close(ops.softmax_cross_entropy(logits, labels), functional.cross_entropy(logits, labels), equal_nan=True)
+
+
+def test_cross_entropys_derivatives(isa):
+    logits, labels = torch.randn(5, 4, dtype=torch.float64, requires_grad=True), torch.tensor([0, 3, -100, 1, 1])
+    assert torch.autograd.gradcheck(ops.softmax_cross_entropy, (logits, labels))
+    assert torch.autograd.gradgradcheck(ops.softmax_cross_entropy, (logits, labels))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ops.dense(torch.ones(2, 3), torch.ones(4, 5)), "(2, 3), (4, 5)"),
+        (lambda: ops.dense(torch.ones(2, 3), torch.ones(4, 3), torch.ones(3)), "(3,)"),
+        (lambda: ops.dense(torch.ones(()), torch.ones(4, 3)), "shapes"),
+        (lambda: ops.dense(torch.ones(2, 3), torch.ones(4, 3).double()), "one type"),
+        (lambda: ops.dense([1.0], torch.ones(4, 1)), "takes tensors"),
+        (lambda: ops.dense(torch.ones(2, 3), torch.ones(4, 3), None, "rleu"), "did you mean relu"),
+        (lambda: ops.softmax_cross_entropy(torch.ones(2, 3), torch.tensor([0, 2**40])), "out of range"),
+        (lambda: ops.softmax_cross_entropy(torch.ones(2, 3), torch.tensor([0, -1])), "label -1"),
+        (lambda: ops.softmax_cross_entropy(torch.ones(2, 3), torch.tensor([0])), "labels (rows,)"),
+    ],
+)
+def test_a_wrong_shape_or_type_is_an_error(call, message):
+    with refused(message):
+        call()
+
+
+def test_the_extension_checks_shapes_itself():
+    x = torch.ones(2, 3).numpy()
+    with pytest.raises(ValueError, match="wrong shape"):
+        core.dense_forward(x, x, None, core.Function.none, x, 1)
+    with pytest.raises(TypeError):
+        core.dense_forward(x, x, None, core.Function.none, x[:, :2], 1)
+
+
+def test_transforms_and_autocast_use_torchs_operations():
+    x, weight = torch.randn(4, 3), torch.randn(2, 3)
+    slopes = torch.func.vmap(torch.func.grad(lambda row: ops.dense(row, weight).sum()))(x)
+    torch.testing.assert_close(slopes, weight.sum(0).expand(4, 3))
+    torch.testing.assert_close(torch.func.jvp(lambda x: ops.dense(x, weight), (x,), (x,))[1], x @ weight.T)
+    with torch.autocast("cpu"):
+        assert ops.dense(x, weight).dtype is torch.bfloat16
+
+
+def test_the_environment_can_force_an_instruction_set():
+    code = "from trainer.native import core; print(core.instruction_set())"
+    found = subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRAINER_ISA": "portable"}, capture_output=True, text=True)
+    assert found.stdout == "portable\n"

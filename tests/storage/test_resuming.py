@@ -1,0 +1,295 @@
+import errno
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import ROOT, Script, assert_same, blobs, command, config, metrics, mlp, refused, small_run, weights
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from trainer import Hook, Trainer, catalogue, hooks, load_model
+from trainer.scorers import Accuracy
+from trainer.storage import tensors
+
+BUILT_IN = {
+    "stop": lambda: hooks.Stop().scheduled(when="repeated(scores.validation.loss > 0, 4)"),
+    "early_stop": lambda: hooks.EarlyStop(patience=3, min_delta=9, restore_best=True),
+    "log": lambda: hooks.Log().scheduled(every="3 steps"),
+    "running_mean": lambda: hooks.RunningMean(window=30).scheduled(every="3 steps"),
+    "metric": lambda: hooks.Metric("grads.**").scheduled(every="4 steps"),
+    "timing": hooks.Timing,
+    "progress": hooks.Progress,
+    "checkpoint": lambda: hooks.Checkpoint(keep=None).scheduled(when="new_min(scores.validation.loss)"),
+    "merge": lambda: hooks.Merge([mlp(nn.Tanh(), nn.Dropout(), seed=5)]).scheduled(every="6 steps"),
+    "ema": lambda: hooks.EMA(export=True),
+    "swa": lambda: hooks.SWA(export=True).scheduled(every="3 steps"),
+    "maximise": lambda: hooks.Maximise(1, max_steps=3).scheduled(background=True),
+    "gradient_check": lambda: hooks.GradientCheck().scheduled(every="11 steps"),
+    "tensorboard": hooks.TensorBoard,
+}
+
+
+class Noise(Hook):
+    """Uses every source of randomness, and every kind of state."""
+
+    every, when, times = "2 steps", "not plateau(train.loss, 2)", 9
+
+    def __init__(self):
+        self.count, self._sum = 0, np.zeros(1)
+
+    def invoke(self, registry):
+        self.count += 1
+        self._sum += random.random() + np.random.rand() + float(torch.rand(()) + torch.rand((), generator=self.generator))
+        registry[f"shared.{self.name}"] = {"sum": float(self._sum[0]), "pair": (self.count, torch.tensor(self._sum))}
+        registry["optimizer.lr"] *= 0.9
+        registry["layers.2.p"] = 0.5 / self.count
+
+    def state_dict(self):
+        return {"sum": self._sum}
+
+    def load_state_dict(self, state):
+        self._sum = state["sum"]
+
+
+def outcome(run, folder):
+    def steady(values):
+        return {k: v for k, v in values.items() if "seconds" not in k and "timing" not in k and k != "run.folder" and ".it.hook_share" not in k and "per_second" not in k}
+
+    shared = {k: weights(v) if isinstance(v, nn.Module) else v for k, v in run.registry.select("shared.**").items()}
+    texts = [steady(json.loads(Path(folder, "summary.json").read_text())), *map(steady, metrics(folder))]
+    numbers = {k: v for k, v in steady(shared).items() if not isinstance(v, str | list)}
+    return texts, [weights(run), load_file(f"{folder}/model.safetensors"), run.registry["optimizer.self"].state_dict()["state"], numbers]
+
+
+def assert_resumes(make, breaks=(7, 10, 13), **length):
+    (whole := make("whole")).fit(**length)
+    for step in (*breaks, None, None):  # a finished run resumes to the same end, too
+        run = make("broken")
+        run.add_hook(lambda registry, step=step: step == registry["run.step"] and registry.assign("run.stop_reason", "break"), "break", every="1 step")
+        run.fit(**length, resume=True)
+        with open("broken/metrics.jsonl", "a" if step else "r") as file:
+            step and file.write('{"run.step": 99, "torn')
+    (texts, numbers), expected = outcome(run, "broken"), outcome(whole, "whole")
+    assert texts == expected[0]
+    torch.testing.assert_close(numbers, expected[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", catalogue.TYPES["hooks"])
+def test_every_built_in_hook_resumes_bit_for_bit(kind, engine):
+    def make(out):
+        run = small_run(mlp(nn.Tanh(), nn.Dropout()), out=out, engine=engine, schedule={"type": "cosine", "warmup": "3 steps"})
+        run.add_scorer(Accuracy())
+        run.add_hook(BUILT_IN[kind](), "it")
+        run.add_hook(Noise(), "a")
+        run.add_hook(Noise(), "b", every="3 steps")
+        return run
+
+    assert_resumes(make, epochs=5)
+
+
+def test_the_contract_covers_every_public_hook():
+    covered = {catalogue.built_in("hooks", kind).__name__ for kind in BUILT_IN}
+    assert set(hooks.__all__) - covered == {"Validation", "TorchSchedule"}  # the next test has these
+
+
+def test_background_validation_and_a_torch_scheduler_resume(engine):
+    def make(out):
+        run = small_run(out=out, engine=engine, schedule={"type": "torch.optim.lr_scheduler:OneCycleLR", "max_lr": 0.1, "total_steps": 30})
+        run.add_hook(hooks.Validation(), "validation", background=True)
+        run.add_hook(hooks.EarlyStop(restore_best=True))
+        return run
+
+    assert_resumes(make, epochs=5)
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        (self.x, self.y), self.loaded = blobs(), []
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        self.loaded.append(row)
+        return self.x[row] + torch.rand(6) + np.random.rand() + random.random(), self.y[row]
+
+
+@pytest.mark.parametrize("options", [{"shuffle": True}, {"shuffle": True, "num_workers": 2}, {"sampler": torch.utils.data.WeightedRandomSampler([1] * 50, 50)}])
+def test_data_sets_with_augmentation_resume(options):
+    assert_resumes(lambda out: small_run(mlp(nn.Dropout()), data={"train": DataLoader(Augmented(), 5, **options)}, accumulate=2, out=out), (7,), epochs=2)
+
+
+def test_samples_already_used_are_not_loaded_again():
+    first, second = Augmented(), Augmented()
+    small_run(data={"train": first}, out="run").fit(steps=3)
+    small_run(data={"train": second}, out="run").fit(epochs=1, resume=True)
+    assert sorted(first.loaded + second.loaded) == list(range(50))
+
+
+def test_convolutions_with_a_fused_optimizer_resume():
+    def make(out):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(12, 3))
+        data = {"train": (torch.randn(50, 2, 3, 3), blobs()[1])}
+        return small_run(network, lambda p: torch.optim.Adam(p, fused=True), data=data, channels_last=True, out=out)
+
+    assert_resumes(make, epochs=3)
+
+
+@pytest.mark.parametrize(("first", "second"), [("native", "torch"), ("torch", "native")])
+def test_a_checkpoint_resumes_on_the_other_engine(first, second):
+    small_run(engine=first, out="run").fit(steps=7)
+    resumed, whole = small_run(engine=second, out="run"), small_run()
+    assert resumed.fit(steps=20, resume=True)["run.engine"] == second
+    whole.fit(steps=20)
+    assert_same(resumed, whole, 1e-6)
+
+
+def test_a_changed_setting_is_applied_and_an_unchanged_one_keeps_its_edits(log):
+    def make(lr, patience):
+        run = small_run(optimizer=lambda p: torch.optim.Adam(p, lr), out="run", schedule={"type": "step", "every": "5 steps", "gamma": 0.5})
+        run.add_hook(hooks.EarlyStop(patience=patience, min_delta=9), "stop")
+        run.add_hook(Script("optimizer.weight_decay", [0.5]), every="start")
+        return run
+
+    assert make(0.01, 1).fit(epochs=9)["run.step"] == make(0.01, 1).fit(epochs=9, resume=True)["run.step"] == 10
+    for epochs in (3, 4):
+        (run := make(0.04, 9)).fit(epochs=epochs, resume=True)
+        assert run.registry.select("optimizer.{current_lr,weight_decay}") == {"optimizer.current_lr": 0.04 / 2**epochs, "optimizer.weight_decay": 0.5}
+        assert run.registry["optimizer.self"].state_dict()["state"][0]["step"] == 5 * epochs
+    assert log.count("resuming with optimizer.lr = 0.04, which was configured as 0.01") == 1
+
+
+def test_a_rate_set_on_one_resume_holds_for_the_next_until_the_file_changes():
+    path = config()
+
+    def rate(epochs, *more):
+        command("fit", path, "--resume", "--set", f"run.epochs={epochs}", *more)
+        return metrics("runs/001")[-1]["optimizer.current_lr"]
+
+    assert [rate(1), rate(2, "--set", "optimizer.lr=0.002"), rate(3)] == [0.01, 0.002, 0.002]
+    path.write_text(path.read_text().replace("1e-2", "3e-2"))
+    assert rate(4) == 0.03 and os.listdir("runs") == ["001"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"network": mlp(hidden=7)}, "layers.0.weight was saved with shape (9, 6) but has (7, 6)"),
+        ({"network": mlp(nn.ReLU())}, "layers.1 was Tanh and is now ReLU"),
+        ({"data": {"train": blobs(seed=3)}}, "data.train was 50 samples with checksum"),
+        ({"optimizer": torch.optim.SGD}, "the optimizer was Adam"),
+        ({"optimizer": lambda p: torch.optim.Adam(p, amsgrad=True)}, "amsgrad was False"),
+        ({"seed": 1}, "the seed was 0"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused_and_nothing_is_lost(options, message):
+    small_run(out="run").fit(steps=3)
+    before = {path: path.read_bytes() for path in Path("run").rglob("*.*") if path.name != "log.txt"}
+    with refused("cannot resume", message):
+        small_run(out="run", **options).fit(steps=9, resume=True)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_another_batch_size_goes_on_from_the_same_sample():
+    small_run(out="run").fit(steps=2)
+    summary = small_run(out="run", batch_size=4).fit(epochs=1, resume=True)
+    assert (summary["run.samples"], summary["run.step"], summary["run.total_steps"]) == (50, 10, 10)
+
+
+def test_a_run_starts_from_anothers_weights_by_pattern():
+    path = config()
+    Trainer.from_config(path, out="first").fit(epochs=1)
+    run = Trainer.from_config(path, ['initialisers."layers.hidden.*"={type="saved", path="first"}'])
+    assert [tensor.equal(load_file("first/model.safetensors")[name]) for name, tensor in weights(run).items()] == [True, True, False, False]
+
+
+def test_state_that_cannot_be_saved_fails_before_step_1():
+    class Odd(Noise):
+        def state_dict(self):
+            return {"file": object()}
+
+    (run := small_run(out="run")).add_hook(Odd(), when=None)
+    with refused("hook odd", "state_dict().file is a object"):
+        run.fit(epochs=1)
+    assert run.registry["run.step"] == 0 and not os.path.exists("run")
+
+
+@pytest.mark.parametrize(("owner", "name"), [(tensors, "save_file"), (os, "fsync"), (os, "replace")])
+def test_a_failed_save_leaves_the_checkpoint_before_it(owner, name, monkeypatch, log):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    run = small_run(out="run")
+    run.add_hook(hooks.Checkpoint(keep=1), every="3 steps")
+    run.add_hook(lambda _: monkeypatch.setattr(owner, name, full), every="4 steps")
+    run.add_hook(lambda _: 1 / 0, every="8 steps")
+    with pytest.raises(ZeroDivisionError):
+        run.fit(epochs=2)
+    assert os.listdir("run/checkpoints") == ["checkpoint-000000003.safetensors"]
+    assert any("000000006.safetensors: No space left on device" in line for line in log)
+    assert load_model("run").input_shape == (6,)
+
+
+def test_any_flipped_bit_or_cut_is_detected_and_the_checkpoint_before_is_used(log):
+    from trainer.storage.checkpoints import newest_checkpoint
+
+    (run := small_run(out="run")).add_hook(hooks.Checkpoint(), every="3 steps")
+    run.fit(steps=5)
+    newest = Path("run/checkpoints/autosave-000000005.safetensors")
+    whole, chooser = newest.read_bytes(), random.Random(0)
+    for place in [0, 7, len(whole) - 1, *chooser.sample(range(len(whole)), 60)]:
+        flipped = whole[:place] + bytes([whole[place] ^ 1 << chooser.randrange(8)]) + whole[place + 1 :]
+        for content in (flipped, whole[:place]):
+            newest.write_bytes(content)
+            assert newest_checkpoint(Path("run")).header["values"]["run.step"] == 3
+            assert "is damaged" in log[-2]
+    (resumed := small_run(out="run")).fit(steps=5, resume=True)
+    assert_same(resumed, run)
+
+
+def test_only_damaged_checkpoints_are_never_trained_over():
+    small_run(out="run").fit(steps=1)
+    next(Path("run/checkpoints").iterdir()).write_bytes(b"")
+    with refused("every checkpoint"):
+        small_run(out="run").fit(steps=2, resume=True)
+
+
+def test_a_newer_format_is_refused():
+    small_run(out="run").fit(steps=1)
+    for path in Path("run").rglob("*.safetensors"):
+        saved = safe_open(path, "pt").metadata()
+        save_file(load_file(path), path, saved | {"hooktrainer": json.dumps({"format": 2})})
+    for action in (lambda: load_model("run"), lambda: small_run(out="run").fit(steps=2, resume=True)):
+        with refused("format version 2", "upgrade"):
+            action()
+
+
+def test_folders_that_cannot_be_used():
+    Path("file").write_text("")
+    small_run(out="run").fit(steps=1)
+    for out, message in [("file/run", "cannot write"), (".", "not a run's"), ("run", "earlier run")]:
+        with refused(message):
+            small_run(out=out).fit(steps=2)
+    (run := small_run(out="live")).add_hook(lambda _: small_run(out="live").fit(steps=1, resume=True))
+    with refused("another process is training"):
+        run.fit(epochs=1)
+
+
+def test_version_1_files_still_open():
+    shutil.copytree(ROOT / "tests/fixtures/version_1", "old")
+    expected = json.loads(Path("old/expected.json").read_text())
+    predictions = load_model("old/run").predict("old/animals.csv")
+    assert predictions.labels == expected["labels"]
+    np.testing.assert_allclose(predictions.values, expected["probabilities"], atol=1e-6)
+    command("report", "old/run", "--out", "page.html")
+    command("fit", "old/config.toml", "--out", "old/run", "--resume", "--set", "run.steps=12")
+    summary = json.loads(Path("old/run/summary.json").read_text())
+    assert {key: summary[key] for key in expected["resumed"]} == pytest.approx(expected["resumed"], rel=1e-4)
