@@ -68,7 +68,9 @@ def main():
     print(f"Resident memory: {sizes[0]:.1f} MiB at step 100,000 and {sizes[-1]:.1f} MiB at step 1,000,000\n")
     entrants = {"auto": lambda workload: contestants.ours(workload, "auto"), "torch": contestants.ours_on_torch}
     times = {name: race(workload, entrants, 2) for name, workload in SHAPES.items()}
-    rows = [[name, f"{t['auto']:,.0f}", f"{t['torch']:,.0f}", f"{t['torch'] / t['auto']:.2f}x"] for name, t in times.items()]
+    rows = [
+        [name, f"{t['auto']:,.0f}", f"{t['torch']:,.0f}", f"{t['torch'] / t['auto']:.2f}x"] for name, t in times.items()
+    ]
     table(["µs a step", "auto", "torch engine", "speed"], rows)
     print(f"Two runs of small at once take {at_once(2) / at_once(1):.2f}x the time of one")
 

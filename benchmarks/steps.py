@@ -44,7 +44,9 @@ def chart(times, path):
     for axes, (name, each) in zip(figure.subplots(1, len(times), sharey=True), times.items(), strict=True):
         shown = {who: each[LOOP] / spent for who, spent in each.items() if who != ENGINE}
         labels = [who.replace("hooktrainer, a Python hook", "with a hook") for who in shown]
-        bars = axes.barh(labels, shown.values(), color=["#1f6fb2" if "hooktrainer" in who else "#a9b1b8" for who in shown])
+        bars = axes.barh(
+            labels, shown.values(), color=["#1f6fb2" if "hooktrainer" in who else "#a9b1b8" for who in shown]
+        )
         axes.bar_label(bars, fmt="%.1f", padding=3)
         axes.set(title=name, xticks=[], xlim=(0, 1.15 * max(shown.values())), ylim=(len(shown) - 0.5, -0.5))
         axes.spines[["top", "right", "bottom"]].set_visible(False)

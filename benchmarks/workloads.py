@@ -72,7 +72,11 @@ def machine():
     from trainer.native import core
 
     info = Path("/proc/cpuinfo")
-    names = [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    names = (
+        [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
     name = names[0] if names else platform.processor()
     return f"{name}, {torch.get_num_threads()} threads, {core.instruction_set()} kernels, torch {torch.__version__}"
 

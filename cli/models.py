@@ -160,7 +160,7 @@ def _target(text: str, model: "Model") -> Any:
     multiple=True,
     required=True,
     metavar="T",
-    help="A class, a label, all, an output such as 0.9,0.1, or a unit such as activations.hidden:3. Repeat it for several.",
+    help="A class, a label, all, an output such as 0.9,0.1, or a unit such as activations.hidden:3. Repeatable.",
 )
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .npy, .csv or .png file to write.")
 @_own_code

@@ -9,10 +9,9 @@ from trainer.hooks.progress import Progress
 from trainer.hooks.stopping import EarlyStop, Stop
 from trainer.hooks.tensorboard import TensorBoard
 from trainer.hooks.torch_schedule import TorchSchedule
-from trainer.hooks.validation import Validation
 from trainer.hooks.values import Log, Metric, RunningMean, Timing
 
 __all__ = [
     "EMA", "SWA", "Checkpoint", "EarlyStop", "GradientCheck", "Log", "Maximise", "Merge", "Metric",
-    "Progress", "RunningMean", "Stop", "TensorBoard", "Timing", "TorchSchedule", "Validation",
+    "Progress", "RunningMean", "Stop", "TensorBoard", "Timing", "TorchSchedule",
 ]  # fmt: skip

@@ -14,7 +14,8 @@ from trainer.registry.plain import plain_values
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import Hook
 from trainer.storage.atomic import sync, write_text
-from trainer.storage.headers import MODEL
+from trainer.storage.folders import ORIGIN
+from trainer.storage.headers import FORMAT, MODEL
 from trainer.storage.models import save_model
 
 _INNER = ("due", "late", "saves", "logged", "edited", "phase", "awaited_step", "own_samples")
@@ -30,7 +31,7 @@ class RunFiles(Hook):
     priority = 110
 
     def __init__(self) -> None:
-        self.texts: dict[str, str] = {}  # files to write once the run has passed its checks
+        self.texts = {ORIGIN: json.dumps({"format": FORMAT})}  # written once the run has passed its checks
 
     def setup(self, registry: Registry) -> None:
         self._stack = ExitStack()

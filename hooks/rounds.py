@@ -93,8 +93,8 @@ class MergeWorkers(Hook):
                 continue
             everyone = workers.gather(mine)
             for path, tensor in mine.items():
-                tensors = [self._start[path]] * merger.needs_base + [each[path].to(tensor.device) for each in everyone]
-                merged[path] = combined(merger, path, tensors)
+                sources = [self._start, *everyone] if merger.needs_base else everyone
+                merged[path] = combined(merger, path, [each[path].to(tensor.device) for each in sources])
         return merged
 
     def _mean(self, tensors: dict[str, Tensor], weight: float) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from trainer.arguments import Count, NonNegative, checked
 from trainer.errors import UsageError
 from trainer.hooks.export import Export
+from trainer.hooks.validation import hook_name
 from trainer.registry.tree import Registry
 from trainer.scheduling.conditions import improves
 from trainer.scheduling.hook import Hook
@@ -113,5 +114,5 @@ class EarlyStop(Hook):
 def scored_network(registry: Registry, key: str) -> Any:
     """The network that the validation run behind `key` scores."""
     top, run, *_ = [*key.split("."), ""]
-    validation = registry.get(f"hooks.{run}") if top == "scores" else None
+    validation = registry.get(f"hooks.{hook_name(run)}") if top == "scores" else None
     return registry[getattr(validation, "network", "network.self")]

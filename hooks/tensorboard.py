@@ -24,6 +24,7 @@ class TensorBoard(Hook):
     A tensor among `images` is a batch of images, or one image of height by width.
     """
 
+    name = "tensorboard"
     priority = 100
     always = ("start", "resume")
 

@@ -32,8 +32,13 @@ def _texts(every: Any) -> tuple[str, ...]:
     return tuple(interval.text for interval in intervals(every))
 
 
+def hook_name(run: str) -> str:
+    """Not the run's own name, which the hook that makes its network may well have."""
+    return f"score_{run}"
+
+
 class Validation(Hook):
-    """Publishes `scores.<name>.loss` and each scorer's result, for the `network` at that key.
+    """Publishes `scores.<run>.loss` and each scorer's result, for the `network` at that key.
 
     At the end it scores once more if the weights have changed since, so the summary is the model's.
     """
@@ -41,11 +46,9 @@ class Validation(Hook):
     always = ("stop", "finish")
 
     @checked
-    def __init__(
-        self, data: str = "validation", network: str = "network.self", batch_size: Count | None = None
-    ) -> None:
-        self._data, self._network, self.batch_size = data, network, batch_size
-        self._scorers: dict[str, _Attached] = {}
+    def __init__(self, run: str, data: str, network: str = "network.self", batch_size: Count | None = None) -> None:
+        self._run, self._data, self._network, self.batch_size = run, data, network, batch_size
+        self.scorers: dict[str, _Attached] = {}
         self._scored: dict[str, float] = {}  # for each scorer, a fingerprint of the weights it saw
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # the user's, and with the scorers'
 
@@ -55,15 +58,15 @@ class Validation(Hook):
 
     def add(self, scorer: Any, name: str | None = None, every: Any = None) -> None:
         name = check_name(name or snake_case(type(scorer).__name__), "a scorer")
-        if name in self._scorers or name == "loss":
-            raise UsageError(f"scores.{self.name}.{name} is taken; give this scorer another name")
-        self._scorers[name] = _Attached(as_scorer(scorer), _texts(every))
+        if name in self.scorers or name == "loss":
+            raise UsageError(f"scores.{self._run}.{name} is taken; give this scorer another name")
+        self.scorers[name] = _Attached(as_scorer(scorer), _texts(every))
 
     def _own_every(self) -> Any:
         return self._schedule[0] if self._schedule and self._schedule[1] == self.every else self.every
 
     def setup(self, registry: Registry) -> None:
-        own, asked = self._own_every(), [each.every for each in self._scorers.values()]
+        own, asked = self._own_every(), [each.every for each in self.scorers.values()]
         if own is not None or any(asked):
             usual = _texts(own) or (() if all(asked) else ("1 epoch",))
             self._schedule = (own, tuple(dict.fromkeys(itertools.chain(usual, *asked))))
@@ -71,7 +74,7 @@ class Validation(Hook):
         self.scope = "global" if self.background else "together"
         self.reads = (self._network, f"data.{self._data}.self", "run.evaluate")
         if registry["run.workers"].count > 1 and not self.background:
-            for name, each in self._scorers.items():
+            for name, each in self.scorers.items():
                 if type(each.scorer).merge is Scorer.merge:
                     raise UsageError(f"scorer {name} needs a merge(other) method to run on several workers")
         # One batch shows which keys the scorers publish. A network that a hook makes may come later.
@@ -80,25 +83,25 @@ class Validation(Hook):
             network, registry[f"data.{self._data}.self"], None, registry["run.batch_size"]
         )
         with closing(batches), warnings.catch_warnings(action="ignore"):
-            sums = self._update(self._scorers, itertools.islice(batches, 1))
-            self.writes = tuple(self._results(self._scorers, sums))
+            sums = self._update(self.scorers, itertools.islice(batches, 1))
+            self.writes = tuple(self._results(self.scorers, sums))
 
     def invoke(self, registry: Registry) -> None:
         due, own = registry["run.due"], _texts(self._own_every() or "1 epoch")
         if registry["run.phase"] == "update":
             is_usual = not self._schedule or any(cause in own for cause in due) or self.every != self._schedule[1]
             self.score(
-                registry, [n for n, s in self._scorers.items() if set(s.every) & set(due) or (is_usual and not s.every)]
+                registry, [n for n, s in self.scorers.items() if set(s.every) & set(due) or (is_usual and not s.every)]
             )
         elif not is_signalled(registry):
             now = _fingerprint(registry[self._network])
-            stale = [name for name in ("loss", *self._scorers) if self._scored.get(name) != now]
+            stale = [name for name in ("loss", *self.scorers) if self._scored.get(name) != now]
             if stale := registry["run.workers"].broadcast(stale):
                 self.score(registry, [name for name in stale if name != "loss"])
 
     def score(self, registry: Registry, names: Iterable[str] | None = None) -> None:
         """Runs the named scorers, or all."""
-        chosen = {name: self._scorers[name] for name in (self._scorers if names is None else names)}
+        chosen = {name: self.scorers[name] for name in (self.scorers if names is None else names)}
         network, workers = registry[self._network], registry["run.workers"]
         batches = registry["run.evaluate"](network, registry[f"data.{self._data}.self"], workers, self.batch_size)
         with closing(batches):
@@ -136,9 +139,9 @@ class Validation(Hook):
             for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
                 key = f"{name}_{snake_case(str(part))}" if part != "" else name
                 if key in results:
-                    raise UsageError(f"two scorers publish scores.{self.name}.{key}; rename one")
+                    raise UsageError(f"two scorers publish scores.{self._run}.{key}; rename one")
                 results[key] = value.tolist() if hasattr(value, "tolist") else value
-        return {f"scores.{self.name}.{key}": value for key, value in results.items()}
+        return {f"scores.{self._run}.{key}": value for key, value in results.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"scored": self._scored}

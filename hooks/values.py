@@ -18,9 +18,14 @@ from trainer.scheduling.hook import Hook
 from trainer.scheduling.intervals import intervals
 
 _MEASURES: dict[str, Callable[[Tensor], Any]] = {
-    "norm": torch.linalg.vector_norm, "mean": torch.mean, "std": lambda t: t.std(correction=0),
-    "min": torch.min, "max": torch.max, "abs_max": lambda t: t.abs().max(), "sparsity": lambda t: (t == 0).double().mean(),
-}  # fmt: skip
+    "norm": torch.linalg.vector_norm,
+    "mean": torch.mean,
+    "std": lambda t: t.std(correction=0),
+    "min": torch.min,
+    "max": torch.max,
+    "abs_max": lambda t: t.abs().max(),
+    "sparsity": lambda t: (t == 0).double().mean(),
+}
 
 
 class Log(Hook):

@@ -11,7 +11,7 @@ from trainer.scorers.scorer import Scorer
 
 
 class _Errors(Scorer):
-    _sums: Tensor | None = None  # [count, |error|, error², targets' mean, their squared spread][output]
+    _sums: Tensor | None = None  # [count, |error|, error², mean, spread][output]
 
     def reset(self) -> None:
         self._sums = None

@@ -24,8 +24,15 @@ def sgd(parameters):
 
 def scored(count, **options):
     """The same global batch of 12 whatever the count, so that the last one has a single row."""
-    run = small_run(**{"optimizer": sgd, "data": DATA, "batch_size": 12 // count // options.get("accumulate", 1)} | options)
-    for scorer in (scorers.Accuracy(), scorers.F1(), scorers.RocAuc(), torchmetrics.classification.MulticlassCohenKappa(3)):
+    run = small_run(
+        **{"optimizer": sgd, "data": DATA, "batch_size": 12 // count // options.get("accumulate", 1)} | options
+    )
+    for scorer in (
+        scorers.Accuracy(),
+        scorers.F1(),
+        scorers.RocAuc(),
+        torchmetrics.classification.MulticlassCohenKappa(3),
+    ):
         run.add_scorer(scorer)
     run.add_scorer(scorers.Accuracy(), on="single")
     summary = run.fit(epochs=2)
@@ -47,14 +54,26 @@ def merging(every="4 steps", **options):
 def hooked():
     run, calls = small_run(mlp(nn.BatchNorm1d(9)), data={"train": blobs(96)}, batch_size=4, distributed=merging()), []
     run.add_hook(Script("optimizer.lr", [0.5]), every="3 steps", times=1)
-    run.add_hook(lambda r: r.assign("layers.2.bias", 7) and calls.append(r["run.step"]), every="5 steps", times=1, writes="layers.2.bias")
+    run.add_hook(
+        lambda r: r.assign("layers.2.bias", 7) and calls.append(r["run.step"]),
+        every="5 steps",
+        times=1,
+        writes="layers.2.bias",
+    )
     run.add_hook(lambda r: r.assign("optimizer.eps", torch.rand(()).item() / 1e6), every="0.001 s")
     run.add_hook(hooks.Stop(), when="run.step >= 10")
     own, shown, rates = [], [], watch(run, "optimizer.lr", every="1 step", phase="batch")
     run.add_hook(lambda _: shown.append(weights(run)["0.weight"]), every="6 steps")
     run.add_hook(lambda _: own.append(weights(run)["0.weight"]), every="6 steps", scope="worker", priority=1)
     run.fit(epochs=9)
-    return {"weights": weights(run), "calls": calls, "rates": rates, "own": own, "shown": shown, "eps": run.registry["optimizer.eps"]}
+    return {
+        "weights": weights(run),
+        "calls": calls,
+        "rates": rates,
+        "own": own,
+        "shown": shown,
+        "eps": run.registry["optimizer.eps"],
+    }
 
 
 class Tally(Hook):
@@ -69,7 +88,13 @@ def resumed(out, sharing, signal_at=None, rank=0):
     tally = run.add_hook(Tally())
     run.add_hook(hooks.EMA())
     if signal_at and run.registry["run.workers"].rank == rank:
-        run.add_hook(lambda _: os.kill(os.getpid(), signal.SIGTERM), "signal", every=f"{signal_at} steps", scope="worker", times=1)
+        run.add_hook(
+            lambda _: os.kill(os.getpid(), signal.SIGTERM),
+            "signal",
+            every=f"{signal_at} steps",
+            scope="worker",
+            times=1,
+        )
     else:
         run.add_hook(lambda _: None, "signal", every=f"{signal_at or 99} steps", scope="worker", times=1)
     try:
@@ -88,7 +113,12 @@ SHARINGS = {
 
 
 def one_round(**options):
-    run, own = small_run(mlp(nn.BatchNorm1d(9)), data={"train": blobs(96)}, batch_size=4, distributed=merging("9 steps", **options)), []
+    run, own = (
+        small_run(
+            mlp(nn.BatchNorm1d(9)), data={"train": blobs(96)}, batch_size=4, distributed=merging("9 steps", **options)
+        ),
+        [],
+    )
     run.add_hook(lambda _: own.append(weights(run)), every="3 steps", scope="worker")
     run.fit(steps=3)
     return own[0], weights(run)
@@ -103,7 +133,11 @@ def work(address, folder):
         results["hooked"] = hooked()
         results["rounds"] = [one_round(merger="max"), one_round(outer={"type": "sgd", "lr": 0.5})]
         for name, sharing in SHARINGS.items():
-            results[f"resume {name}"] = [resumed(f"whole {name}", sharing), resumed(name, sharing, 5, rank=1), resumed(name, sharing)]
+            results[f"resume {name}"] = [
+                resumed(f"whole {name}", sharing),
+                resumed(name, sharing, 5, rank=1),
+                resumed(name, sharing),
+            ]
         resumed("two", SHARINGS["merge"], 5)
     else:
         results["from two"] = resumed("two", SHARINGS["merge"])

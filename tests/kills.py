@@ -16,7 +16,11 @@ CONFIG = Path(__file__).resolve().parent.parent / "configs/merging.toml"
 
 def fit(out, steps):
     logger.remove()
-    settings = {"run.steps": steps, "hooks.often": {"type": "checkpoint", "every": "37 steps", "keep": 2}, "optimizer.schedule": {"type": "cosine"}}
+    settings = {
+        "run.steps": steps,
+        "hooks.often": {"type": "checkpoint", "every": "37 steps", "keep": 2},
+        "optimizer.schedule": {"type": "cosine"},
+    }
     Trainer.from_config(CONFIG, settings, out=out).fit(resume=True)
 
 
@@ -55,4 +59,7 @@ def killed_run(folder, kills):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(killed_run(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 200), "; the weights and metrics are an unbroken run's")
+        print(
+            killed_run(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 200),
+            "; the weights and metrics are an unbroken run's",
+        )

@@ -42,7 +42,10 @@ def small_run(network=None, optimizer=None, loss=None, data=None, **options):
 
 def weights(thing):
     network = thing.registry["network.self"] if isinstance(thing, Trainer) else thing
-    return {name: tensor.clone() for name, tensor in (network if isinstance(network, dict) else network.state_dict()).items()}
+    return {
+        name: tensor.clone()
+        for name, tensor in (network if isinstance(network, dict) else network.state_dict()).items()
+    }
 
 
 def assert_same(one, two, atol=0.0):

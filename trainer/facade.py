@@ -18,11 +18,12 @@ from trainer.data.prepare import Prepared, Wants, prepare
 from trainer.data.sets import Data, Indexed
 from trainer.distributed.workers import Workers
 from trainer.errors import UsageError, at
-from trainer.hooks import Checkpoint, Progress, TorchSchedule, Validation
+from trainer.hooks import Checkpoint, Progress, TorchSchedule
 from trainer.hooks.control import Control
 from trainer.hooks.files import MetricsFile, RunFiles, summary_of
 from trainer.hooks.rounds import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
+from trainer.hooks.validation import Validation, hook_name
 from trainer.loop.parts import Parts
 from trainer.loop.rates import Rates
 from trainer.loop.schedules import FunctionSchedule, Schedule
@@ -37,6 +38,7 @@ from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import set_frozen, unwrapped
 from trainer.scheduling.hook import Hook
+from trainer.scheduling.roster import check_name
 
 
 class Trainer:
@@ -81,7 +83,7 @@ class Trainer:
         self.registry["optimizer.clip_norm"], self.registry["optimizer.clip_value"] = (clip_norm, clip_value)
         with at("frozen"):
             _freeze(self.registry, as_patterns(self._options.frozen))
-        self._files = RunFiles()
+        self._files, self._validations = RunFiles(), dict[str, Validation]()
         self._add_defaults(scheduler, sharing)
 
     def _add_defaults(self, scheduler: Hook | None, sharing: DistributedOptions) -> None:
@@ -90,7 +92,6 @@ class Trainer:
             with at("distributed"):
                 rounds = MergeWorkers(sharing.merger, sharing.only, sharing.outer)
             defaults["merge_workers"] = rounds.scheduled(every=sharing.every or "50 steps")
-        defaults |= {name: Validation(name) for name in self._session.sets if name != "train"}
         defaults["progress"] = Progress()
         if self._out is not None:
             autosave = Checkpoint(keep=3).scheduled(every=("3 min", "write", "stop"), reads=("run.edited",))
@@ -98,6 +99,9 @@ class Trainer:
         for name, hook in defaults.items():
             if hook is not None:
                 self._session.roster.add(hook, name, default=True)
+        for name in self._session.sets:
+            if name != "train":
+                self.add_validation(name)
 
     @classmethod
     def from_config(
@@ -117,18 +121,34 @@ class Trainer:
         self, scorer: Any, on: str | Sequence[str] = "validation", name: str | None = None, every: Any = None
     ) -> None:
         """Attaches a `Scorer` or a torchmetrics metric to one validation run or several."""
-        runs = self._validations()
+        runs = self._validations
         for position, each in enumerate([on] if isinstance(on, str) else on):
             if each == "train" and each not in runs:
-                runs[each] = validation = Validation("train")
-                self.add_hook(validation, "train")
+                self.add_validation(each)
             if each not in runs:
                 hint = suggestion(each, runs) if runs else "add a data set of that name"
                 raise UsageError(f"on = {each!r} is no validation run; {hint}")
             runs[each].add(copy.deepcopy(scorer) if position else scorer, name, every)
 
-    def _validations(self) -> dict[str, Validation]:
-        return {name: hook for name, hook in self.registry["hooks"].items() if isinstance(hook, Validation)}
+    def add_validation(
+        self,
+        name: str,
+        data: str | None = None,
+        network: str = "network.self",
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        """Makes or changes a validation run: the network at a registry key, on the set `data` or `name`.
+
+        `options` are a hook's, such as `every` and `background`.
+        """
+        sets, data = self._session.sets, data or check_name(name, "a validation run")
+        if data not in sets:
+            raise UsageError(f"data = {data!r} is no data set; {suggestion(data, sets)}")
+        validation = Validation(name, data, network, batch_size)
+        self._session.roster.add(validation, hook_name(name), default=True, **options)
+        validation.scorers = self._validations.get(name, validation).scorers
+        self._validations[name] = validation
 
     def fit(self, epochs: int | None = None, steps: int | None = None, resume: bool = False) -> dict[str, Any]:
         """Trains until `epochs` or `steps` are finished in total, and returns the summary."""
@@ -147,9 +167,9 @@ class Trainer:
     def validate(self) -> dict[str, Any]:
         """Runs every scorer on the weights as they are, and returns the scores by registry key."""
         with self._session.threaded():
-            for hook in self._validations().values():
+            for name, hook in self._validations.items():
                 if hook.enabled and hook.network in self.registry:
-                    with at(f"validation run {hook.name}"):
+                    with at(f"validation run {name}"):
                         hook.score(self.registry)
         return self.registry.select("scores.**")
 

@@ -105,7 +105,7 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str
     if weight.dtype is not x.dtype or (bias is not None and bias.dtype is not x.dtype):
         types = ", ".join(str(t.dtype) for t in (x, weight, bias) if t is not None)
         raise UsageError(f"dense needs tensors of one type, not {types}")
-    return _Dense.apply(x, weight, bias, activation)  # type: ignore[no-any-return]
+    return _Dense.apply(x, weight, bias, activation)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -137,7 +137,7 @@ def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
             "softmax_cross_entropy needs logits (rows, classes) and int64 labels (rows,), "
             f"not {tuple(logits.shape)} and {labels.dtype} {tuple(labels.shape)}"
         )
-    return _CrossEntropy.apply(logits, labels)  # type: ignore[no-any-return]
+    return _CrossEntropy.apply(logits, labels)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def check_labels(labels: Tensor, classes: int, ignored: int = _IGNORED) -> None:

@@ -24,7 +24,8 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1180px; margin: 2em auto; padding: 0 1em; color: #222 }
 h2 { margin-top: 1.6em; border-bottom: 1px solid #ddd } img { max-width: 100%; vertical-align: top }
 table { border-collapse: collapse } th, td { padding: .2em 1.5em .2em 0; text-align: left; overflow-wrap: anywhere }
-td { font-variant-numeric: tabular-nums } tr + tr { border-top: 1px solid #eee } figure { display: inline-block; margin: 0 1em 1em 0 }
+td { font-variant-numeric: tabular-nums } tr + tr { border-top: 1px solid #eee }
+figure { display: inline-block; margin: 0 1em 1em 0 }
 """
 
 
@@ -170,9 +171,10 @@ def page(folders: Sequence[Path]) -> str:
     ]
     facts = [key for key in facts if any(each.get(key) is not None for each in summaries)]
     times = [
-        {"(training)": each.get("run.train_seconds")} | {k.rpartition(".")[2]: v for k, v in each.items() if k.startswith("run.hook_seconds.")}
+        {"(training)": each.get("run.train_seconds")}
+        | {k.rpartition(".")[2]: v for k, v in each.items() if k.startswith("run.hook_seconds.")}
         for each in summaries
-    ]  # fmt: skip
+    ]
     times = [{name: f"{value:.3f}" for name, value in each.items() if _is_number(value)} for each in times]
     differing = [key for each in configs for key in each if any(other.get(key) != each[key] for other in configs)]
     with import_extra("matplotlib", "plots").rc_context({"text.parse_math": False, "axes.titlesize": 11}):
@@ -186,4 +188,5 @@ def page(folders: Sequence[Path]) -> str:
         }
     title = escape(", ".join(run.name for run in runs))
     body = "".join(f"<h2>{heading}</h2>\n{content}\n" for heading, content in sections.items() if content)
-    return f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>\n<h1>{title}</h1>\n{body}</html>\n'
+    head = f'<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
+    return f'<!doctype html>\n<html lang="en">{head}\n<h1>{title}</h1>\n{body}</html>\n'

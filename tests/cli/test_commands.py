@@ -30,14 +30,24 @@ EXAMPLES = {
     "maximise": ([], "shared.ideal.success", True),
     "recurrent": (["run.epochs=8"], "scores.validation.accuracy", 0.93),
     "fashion_mnist": (["run.epochs=1", f"data.folder={FASHION}"], "scores.test.accuracy", 0.83),
-    "fashion_cnn": (["run.steps=60", f"data.folder={FASHION}", "data.test=none", "data.test.split=0.01"], "scores.test.accuracy", 0.65),
+    "fashion_cnn": (
+        ["run.steps=60", f"data.folder={FASHION}", "data.test=none", "data.test.split=0.01"],
+        "scores.test.accuracy",
+        0.65,
+    ),
     "finetune": (["run.steps=3"], "run.step", 3),
 }
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(p.stem, marks=needs_fashion if "fashion" in p.stem else pytest.mark.pretrained if p.stem == "finetune" else ()) for p in sorted(CONFIGS.glob("*.toml"))],
+    [
+        pytest.param(
+            p.stem,
+            marks=needs_fashion if "fashion" in p.stem else pytest.mark.pretrained if p.stem == "finetune" else (),
+        )
+        for p in sorted(CONFIGS.glob("*.toml"))
+    ],
 )
 def test_each_example_trains(name):
     settings, key, least = EXAMPLES[name]
@@ -56,17 +66,40 @@ def test_help_and_the_live_commands_import_no_torch():
             main(line.split(), standalone_mode=False)
         assert "torch" not in sys.modules
     """
-    assert "layers.out.weight" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    assert (
+        "layers.out.weight"
+        in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    )
 
 
 def test_the_resolved_config_reproduces_the_run_from_anywhere():
     command("init", "demo")
-    command("fit", "demo/config.toml", "--set", "layers.hidden.size=20", "--set", "run.epochs=2", "--set", "hooks.halve.factor=.1")
-    assert sorted(os.listdir("runs/001")) == [".lock", "checkpoints", "config.toml", "log.txt", "metrics.jsonl", "model.safetensors", "origin.json", "summary.json"]
+    command(
+        "fit",
+        "demo/config.toml",
+        "--set",
+        "layers.hidden.size=20",
+        "--set",
+        "run.epochs=2",
+        "--set",
+        "hooks.halve.factor=.1",
+    )
+    assert sorted(os.listdir("runs/001")) == [
+        ".lock",
+        "checkpoints",
+        "config.toml",
+        "log.txt",
+        "metrics.jsonl",
+        "model.safetensors",
+        "origin.json",
+        "summary.json",
+    ]
     command("fit", "runs/001/config.toml")
     assert_same(load_file("runs/001/model.safetensors"), load_file("runs/002/model.safetensors"))
     assert tomllib.loads(Path("runs/002/config.toml").read_text())["hooks"]["halve"]["factor"] == 0.1
-    assert load_model("runs/002").network.hidden.out_features == 20 and "epoch 2/2" in Path("runs/002/log.txt").read_text()
+    assert (
+        load_model("runs/002").network.hidden.out_features == 20 and "epoch 2/2" in Path("runs/002/log.txt").read_text()
+    )
     assert "already exists" in command("init", "demo", code=2).stderr
 
 
@@ -104,7 +137,11 @@ def test_the_users_own_files_and_their_imports_work_in_each_folder():
         os.mkdir(f"p{scale}"), os.chdir(f"p{scale}")
         extra = '[network]\ntype="mine.py:Net"\nwidth=4\n[scorers.own]\ntype="mine.py:Scaled"\n[hooks.note]\ntype="mine.py:note"\ntext="hi"'
         path = config(extra, mine=MINE, beside=f"SCALE = {scale}")
-        path.write_text(re.sub(r"\[\[layers\]\][^\[]*", "", path.read_text()).replace('"cross_entropy"', '"mine.py:loss"\nscale=2\nlink="softmax"').replace("[optimizer]", "[optimiser]"))
+        path.write_text(
+            re.sub(r"\[\[layers\]\][^\[]*", "", path.read_text())
+            .replace('"cross_entropy"', '"mine.py:loss"\nscale=2\nlink="softmax"')
+            .replace("[optimizer]", "[optimiser]")
+        )
         command("fit", path, "--set", "loss.type=cross_entropy", "--set", "loss.scale=none", "--set", "run.epochs=1")
         assert (summary()["scores.validation.own"], summary()["shared.note"]) == (scale, "hi")
         assert "--config" in command("predict", "runs/001", "data/iris.csv", "--out", "p.csv", code=2).stderr
@@ -116,7 +153,9 @@ def test_the_users_own_files_and_their_imports_work_in_each_folder():
 
 def test_an_error_in_the_users_code_shows_their_frames_the_hook_and_the_step():
     text = command("fit", config('[hooks.mine]\ntype="mine.py:Broken"', mine=MINE, beside="SCALE = 1"), code=1).stderr
-    assert re.findall(r'File ".*/(\w+\.py)"', text) == ["mine.py"] and text.endswith("IndexError: list index out of range\nin hook mine, at step 8\n")
+    assert re.findall(r'File ".*/(\w+\.py)"', text) == ["mine.py"] and text.endswith(
+        "IndexError: list index out of range\nin hook mine, at step 8\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -164,17 +203,26 @@ def test_describe_shows_layers_engine_hooks_and_keys():
     path = config(example="recurrent")
     text = command("describe", path).stdout
     assert re.search(r"reader +GRU +8 x 8 +96 +16,704", text) and "engine: torch: layers.reader is a GRU" in text
-    assert text.index("validation  Validation") < text.index("autosave") and "validation.accuracy" in text
+    assert (
+        text.index("control") < text.index("score_validation") < text.index("metrics") and "validation.accuracy" in text
+    )
     assert command("describe", path, "optimizer.lr").stdout == "optimizer.lr  0.01\n" and not os.path.exists("unused")
 
 
 def test_a_regression_goes_from_a_table_to_predictions_in_its_own_units():
     data = datasets.load_diabetes(scaled=False)
-    frame = pl.DataFrame(data.data, data.feature_names).with_columns(y=data.target, id=pl.int_range(442).cast(pl.String).str.zfill(4))
+    frame = pl.DataFrame(data.data, data.feature_names).with_columns(
+        y=data.target, id=pl.int_range(442).cast(pl.String).str.zfill(4)
+    )
     frame.write_csv("d.csv")
     frame.drop("y").select(pl.all().exclude("age"), "age").reverse().write_parquet("new.parquet")
     path = config('[[preprocess]]\ntype="standardise"\non="targets"')
-    settings = ["data.train={path='d.csv', target='y', ignore='id'}", "layers.out.size=1", "loss.type=squared_error", "scorers={r2={type='r2'}}"]
+    settings = [
+        "data.train={path='d.csv', target='y', ignore='id'}",
+        "layers.out.size=1",
+        "loss.type=squared_error",
+        "scorers={r2={type='r2'}}",
+    ]
     command("fit", path, *(f"--set={each}" for each in settings))
     command("predict", "runs/001", "new.parquet", "--out", "p.parquet", "--id", "id")
     found = pl.read_parquet("p.parquet").reverse()
@@ -185,7 +233,9 @@ def test_a_regression_goes_from_a_table_to_predictions_in_its_own_units():
 
 
 def test_labels_stay_text_in_a_spreadsheet_and_in_the_report():
-    path = config('[scorers.confusion]\ntype="confusion_matrix"\n[hooks.ideal]\ntype="maximise"\ntarget="all"\nevery="stop"')
+    path = config(
+        '[scorers.confusion]\ntype="confusion_matrix"\n[hooks.ideal]\ntype="maximise"\ntarget="all"\nevery="stop"'
+    )
     table = Path("data/iris.csv")
     table.write_text(table.read_text().replace("setosa", "<script>").replace("versicolor", "=1+$x$"))
     command("fit", path, "--out", "<b>"), command("fit", path, "--set", "optimizer.lr=0.02")

@@ -22,7 +22,12 @@ def test_a_live_run_is_steered_and_its_edits_survive_a_kill():
             assert "another process" in command("fit", path, *ENDLESS, code=2).stderr
             step = int(command("pause", "run").stdout.split()[-1])
             assert get("layers.*.weight")["layers.out.weight"]["shape"] == [3, 16]
-            for bad, message in [("optimizer.lrr=1", "did you mean"), ("hooks.stop.patience=__import__('os')", "integer"), ("run.step=0", "read-only"), ("shared.stop.best=abc", "number")]:
+            for bad, message in [
+                ("optimizer.lrr=1", "did you mean"),
+                ("hooks.stop.patience=__import__('os')", "integer"),
+                ("run.step=0", "read-only"),
+                ("shared.stop.best=abc", "number"),
+            ]:
                 assert message in command("set", "run", "optimizer.eps=0.5", bad, code=2).stderr
             command("set", "run", "optimizer.lr=1e-4", "hooks.stop.min_delta=0.25")
             assert get("{run.step,optimizer.eps}") == {"run.step": step, "optimizer.eps": 1e-8}
@@ -30,7 +35,10 @@ def test_a_live_run_is_steered_and_its_edits_survive_a_kill():
             until(lambda: get("run.step")["run.step"] > step)
         finally:
             process.kill()
-    assert "not alive" in command("pause", "run", code=1).stderr and "not alive" in command("get", "run", "run.step").stderr
+    assert (
+        "not alive" in command("pause", "run", code=1).stderr
+        and "not alive" in command("get", "run", "run.step").stderr
+    )
     assert get("optimizer.lr") == {"optimizer.lr": 1e-4}
     with start("fit", path, *ENDLESS) as process:
         try:
@@ -63,7 +71,11 @@ def test_signals_finish_the_step_save_and_exit_with_their_codes():
     command(*common, "--out", "run", "--resume"), command(*common, "--out", "whole")
     assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"))
     twice = start(*common, "--out", "twice", "--set", "hooks.send.number=2", "--set", "hooks.send.count=2")
-    assert "Traceback" not in twice.communicate()[1] and twice.returncode == 130 and not os.path.exists("twice/checkpoints")
+    assert (
+        "Traceback" not in twice.communicate()[1]
+        and twice.returncode == 130
+        and not os.path.exists("twice/checkpoints")
+    )
 
 
 def test_kills_at_random_moments_change_nothing():

@@ -23,22 +23,31 @@ from trainer.preprocessors import Impute, Normalise, OneHot, Permute, Shuffle, S
 
 def through(step, x, other=None):
     x, other = torch.as_tensor(x), torch.as_tensor(x if other is None else other)
-    prepared = prepare({"train": (x, torch.zeros(len(x))), "other": (other, torch.zeros(len(other)))}, [step], Wants(), 0)
+    prepared = prepare(
+        {"train": (x, torch.zeros(len(x))), "other": (other, torch.zeros(len(other)))}, [step], Wants(), 0
+    )
     return prepared.sets["other"].inputs
 
 
 def test_normalise_is_exact_at_its_ends_and_safe_on_a_constant():
     assert through(Normalise(0, 10, to=(-1, 1)), [[0.0], [5], [10]]).tolist() == [[-1], [0], [1]]
     x = torch.tensor([[0.3, 7, 9], [0.7, 7, 1]])
-    assert through(Normalise(to=(0.1, 0.9), per_feature=True), x).equal(torch.tensor([[0.1, 0.1, 0.9], [0.9, 0.1, 0.1]]))
+    assert through(Normalise(to=(0.1, 0.9), per_feature=True), x).equal(
+        torch.tensor([[0.1, 0.1, 0.9], [0.9, 0.1, 0.1]])
+    )
     assert through(Normalise([0, 1], [14, 5], features=[1, 2]), x)[:, 1:].tolist() == [[0.5, 2], [0.5, 0]]
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [(Standardise(), preprocessing.StandardScaler()), (Normalise(per_feature=True), preprocessing.MinMaxScaler())])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(Standardise(), preprocessing.StandardScaler()), (Normalise(per_feature=True), preprocessing.MinMaxScaler())],
+)
 def test_scaling_is_scikit_learns_and_fitted_on_the_training_rows(ours, theirs):
     x, other = 100 + 5 * blobs()[0], blobs(9, 1)[0]
     x[:, 0] = 0.1
-    np.testing.assert_allclose(through(ours, x, other), theirs.fit(x.double()).transform(other.double()), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(
+        through(ours, x, other), theirs.fit(x.double()).transform(other.double()), rtol=1e-5, atol=1e-6
+    )
 
 
 def test_one_hot_is_right_at_every_time_step():
@@ -108,13 +117,21 @@ def test_idx_files():
     values = np.arange(-3, 21).reshape(2, 3, 4).astype(">i2")
     Path("a").write_bytes(idx(values, 0x0B)), Path("a.gz").write_bytes(gzip.compress(idx(values, 0x0B)))
     assert read_array(Path("a")).tolist() == read_array(Path("a.gz")).tolist() == values.tolist()
-    for content, message in [(idx(values, 0x0B)[:-1], "cut short"), (b"\0\0\x08\x02" + b"\xff" * 8, "the limit"), (b"a,b", "not an IDX")]:
+    for content, message in [
+        (idx(values, 0x0B)[:-1], "cut short"),
+        (b"\0\0\x08\x02" + b"\xff" * 8, "the limit"),
+        (b"a,b", "not an IDX"),
+    ]:
         Path("a").write_bytes(content)
         with refused(message):
             read_array(Path("a"))
 
 
-@given(st.sampled_from(["a", "a.gz", "a.npy"]), st.sampled_from([b"", b"\0\0\x08\x01\0\0\0", b"\0\0\x0d\x03", b"\x93NUMPY\x01\0", b"\x1f\x8b\x08"]), st.binary(max_size=30))
+@given(
+    st.sampled_from(["a", "a.gz", "a.npy"]),
+    st.sampled_from([b"", b"\0\0\x08\x01\0\0\0", b"\0\0\x0d\x03", b"\x93NUMPY\x01\0", b"\x1f\x8b\x08"]),
+    st.binary(max_size=30),
+)
 def test_any_bytes_give_an_array_or_a_clear_error(name, head, rest):
     Path(name).write_bytes(head + rest)
     with contextlib.suppress(UsageError):
@@ -127,7 +144,13 @@ def test_a_large_npy_file_stays_on_disk(monkeypatch):
     runs = []
     for limit in (10**9, 10):
         monkeypatch.setattr(preparing, "MOST_IN_MEMORY", limit)
-        runs.append(small_run(data={"train": (read_array(Path("x.npy")), y), "validation": (x, y)}, preprocess=[Standardise()], engine="torch"))
+        runs.append(
+            small_run(
+                data={"train": (read_array(Path("x.npy")), y), "validation": (x, y)},
+                preprocess=[Standardise()],
+                engine="torch",
+            )
+        )
         runs[-1].fit(epochs=2)
     assert not hasattr(runs[1].registry["data.train.self"], "inputs")
     assert_same(*runs)
@@ -158,7 +181,10 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_data_trains_alike(form):
-    runs = [small_run(data={"train": data, "validation": data}, shuffle=False, engine="torch", accumulate=2) for data in ((X, Y), FORMS[form])]
+    runs = [
+        small_run(data={"train": data, "validation": data}, shuffle=False, engine="torch", accumulate=2)
+        for data in ((X, Y), FORMS[form])
+    ]
     ends = watch(runs[1], phase="gradients")
     summaries = [run.fit(epochs=2) for run in runs]
     assert_same(*runs)
@@ -174,7 +200,10 @@ def test_several_inputs_are_passed_as_arguments_or_by_name():
         def forward(self, a, b):
             return self.inner(torch.cat([a, b], 1))
 
-    runs = [small_run(Two(), data={"train": data}) for data in ((X[:, :2], X[:, 2:], Y), {"b": X[:, 2:], "a": X[:, :2], "labels": Y})]
+    runs = [
+        small_run(Two(), data={"train": data})
+        for data in ((X[:, :2], X[:, 2:], Y), {"b": X[:, 2:], "a": X[:, :2], "labels": Y})
+    ]
     assert runs[0].fit(epochs=1)["train.epoch_loss"] == runs[1].fit(epochs=1)["train.epoch_loss"]
 
 

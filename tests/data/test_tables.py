@@ -104,7 +104,11 @@ def test_what_could_be_misread_is_refused_with_its_cause(content, parts):
 
 def test_a_fault_far_below_the_top_is_found():
     rows = "a,b,kind\n" + "1,2,x\n" * 5000
-    for last, message in [("1,oops,x", "line 5002, column b"), ("1,2,x,3", "line 5002: it has 4"), ('1,"2,x\n1,2,x', "line 5002")]:
+    for last, message in [
+        ("1,oops,x", "line 5002, column b"),
+        ("1,2,x,3", "line 5002: it has 4"),
+        ('1,"2,x\n1,2,x', "line 5002"),
+    ]:
         with refused(message):
             read(rows + last)
 
@@ -137,7 +141,10 @@ def test_number_labels_keep_their_values():
     assert read("a,kind\n1,-1\n2,1\n", takes="binary").targets.tolist() == [0, 1]
 
 
-@given(st.lists(st.sampled_from(["1", "2.5", "x", ",", ";", "\n", '"', " ", "kind", "\r", "NA"]), max_size=25), st.sampled_from(["", "a,kind\n"]))
+@given(
+    st.lists(st.sampled_from(["1", "2.5", "x", ",", ";", "\n", '"', " ", "kind", "\r", "NA"]), max_size=25),
+    st.sampled_from(["", "a,kind\n"]),
+)
 def test_any_text_gives_a_table_or_a_clear_error(pieces, header):
     try:
         source = read(header + "".join(pieces))

@@ -52,10 +52,14 @@ def test_a_partial_last_round_is_merged_by_any_merger_and_an_outer_optimizer_spa
 
 @pytest.mark.parametrize("name", jobs.SHARINGS)
 def test_a_signal_to_any_worker_stops_all_at_one_step_and_resume_is_exact(results, name):
-    (whole, stopped, resumed), (other_whole, other_stopped, other_resumed) = (worker[f"resume {name}"] for worker in results[2])
+    (whole, stopped, resumed), (other_whole, other_stopped, other_resumed) = (
+        worker[f"resume {name}"] for worker in results[2]
+    )
     assert stopped == other_stopped and stopped[0] == 143 and 5 <= stopped[1] <= 17
     torch.testing.assert_close([resumed, other_resumed], [whole, other_whole], rtol=0, atol=0)
-    assert whole[2] != other_whole[2] and metrics(results["folder"] / name) == metrics(results["folder"] / f"whole {name}")
+    assert whole[2] != other_whole[2] and metrics(results["folder"] / name) == metrics(
+        results["folder"] / f"whole {name}"
+    )
 
 
 def test_another_number_of_workers_resumes_and_says_so(results):
@@ -88,6 +92,11 @@ def test_a_killed_worker_ends_the_job_and_torchruns_restart_finishes_it():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port} -m trainer"
-    subprocess.run([sys.executable, *torchrun.split(), "fit", path, "--out", "restarted", *common], check=True, timeout=200, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    subprocess.run(
+        [sys.executable, *torchrun.split(), "fit", path, "--out", "restarted", *common],
+        check=True,
+        timeout=200,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
     assert not Path("doom").exists()
     assert_same(load_file("restarted/model.safetensors"), load_file("runs/001/model.safetensors"))

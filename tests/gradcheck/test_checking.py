@@ -72,7 +72,15 @@ def test_a_detach_between_layers_is_the_parents_fault():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_correct_float32_network_with_kinks_passes_and_is_untouched(seed):
     torch.manual_seed(seed)
-    network = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(inplace=True), nn.Dropout(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(8, 2))
+    network = nn.Sequential(
+        nn.Conv2d(1, 2, 3),
+        nn.BatchNorm2d(2),
+        nn.ReLU(inplace=True),
+        nn.Dropout(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(8, 2),
+    )
     x, before, random = torch.randn(3, 1, 6, 6), weights(network), torch.get_rng_state()
     report = check_gradients(network, x)
     assert report.passed and report.to_dict()["total"]["inconclusive"] > 0
@@ -99,7 +107,10 @@ def test_frozen_and_unused_parameters_are_named():
             return x @ self.weight.requires_grad_().T
 
     findings = check_gradients(Odd(2, 2), torch.ones(1, 2)).findings
-    assert findings == {"frozen": ["layers.weight gets a gradient though frozen"], "alive": ["layers.bias gets no gradient"]}
+    assert findings == {
+        "frozen": ["layers.weight gets a gradient though frozen"],
+        "alive": ["layers.bias gets no gradient"],
+    }
 
 
 def test_the_reports_figures_and_forms():
@@ -109,7 +120,13 @@ def test_the_reports_figures_and_forms():
     (row,) = json.loads(report.to_json())["tensors"]
     assert row["absolute"] == pytest.approx({"min": 1, "mean": 2.5, "std": 1.25**0.5, "max": 4})
     assert row["relative"]["max"] == pytest.approx(1 / 3) and row["implemented"] == [[2, 4], [6, 8]]
-    assert row["worst"] == {"tensor": "inputs[0]", "output": 1, "index": [0, 1], "implemented": 8, "measured": pytest.approx(4)}
+    assert row["worst"] == {
+        "tensor": "inputs[0]",
+        "output": 1,
+        "index": [0, 1],
+        "implemented": 8,
+        "measured": pytest.approx(4),
+    }
     assert "| `inputs[0]` | 4 | 4 | 0 | 1.0e+00 |" in report.to_markdown() and "difference" in repr(report)
 
 
@@ -131,13 +148,21 @@ def test_a_nudge_moves_one_element_and_refuses_what_it_cannot_do():
     with nudge(network, "activations.1", 0.5, (1, 3)):
         nudged = network(x)
     torch.testing.assert_close(nudged - network(x), torch.stack([torch.zeros(3), network[2].weight[:, 3] / 2]))
-    for arguments, message in [(("9", 1, 0), "no layer '9'"), (("1", 0, 0), "nudges nothing"), (("1", 1), "needs an index"), (("1", 1, 0), "not one element")]:
+    for arguments, message in [
+        (("9", 1, 0), "no layer '9'"),
+        (("1", 0, 0), "nudges nothing"),
+        (("1", 1), "needs an index"),
+        (("1", 1, 0), "not one element"),
+    ]:
         with refused(message), nudge(network, *arguments):
             network(x)
 
 
 def test_the_command_and_the_hook_fail_on_a_faulty_layer():
-    path = config('[hooks.check]\ntype = "gradient_check"', mine="import torch\nclass Bad(torch.nn.Module):\n    def forward(self, x): return x * x.detach()")
+    path = config(
+        '[hooks.check]\ntype = "gradient_check"',
+        mine="import torch\nclass Bad(torch.nn.Module):\n    def forward(self, x): return x * x.detach()",
+    )
     assert "passed" in command("check", path, "--out", "report.json").stdout
     broken = ("--set", 'layers.hidden={name="bad", type="mine.py:Bad"}')
     assert "the fault is in layers.bad" in command("check", path, *broken, code=1).stdout

@@ -37,7 +37,9 @@ def test_early_stop_exports_the_best_weights_whatever_ends_the_run(ending, engin
             run.fit(epochs=9)
     else:
         summary = run.fit(epochs=9 if ending == "patience" else 4)
-        assert summary["run.step"] == (25 if ending == "patience" else 20) and summary["shared.early_stop.best_step"] == 10
+        assert (
+            summary["run.step"] == (25 if ending == "patience" else 20) and summary["shared.early_stop.best_step"] == 10
+        )
         assert summary["scores.validation.loss"] == metrics("run")[1]["scores.validation.loss"]
         assert_same(load_model(next(Path("run/checkpoints").iterdir())).network, kept[summary["run.step"]])
     assert_same(load_model("run").network, kept[10])
@@ -46,13 +48,18 @@ def test_early_stop_exports_the_best_weights_whatever_ends_the_run(ending, engin
 def test_a_best_checkpoint_driven_by_a_background_score_has_the_scored_weights(engine):
     run = small_run(out="run", engine=engine)
     kept = history(run)
-    run.add_hook(hooks.Validation(), "validation", background=True)
+    run.add_validation("validation", background=True)
     run.add_hook(hooks.Checkpoint(keep=1), "best", when="new_min(scores.validation.loss)")
     run.add_hook(hooks.EarlyStop(patience=9, restore_best=True))
     run.add_hook(Script("optimizer.lr", [9.0]), after="2 epochs")
     run.fit(epochs=4)
-    assert sorted(os.listdir("run/checkpoints")) == ["autosave-000000020.safetensors", "best-000000010.model.safetensors"]
-    assert [(row["run.step"], "scores.validation.loss" in row) for row in metrics("run")] == [(n, True) for n in (5, 10, 15, 20)]
+    assert sorted(os.listdir("run/checkpoints")) == [
+        "autosave-000000020.safetensors",
+        "best-000000010.model.safetensors",
+    ]
+    assert [(row["run.step"], "scores.validation.loss" in row) for row in metrics("run")] == [
+        (n, True) for n in (5, 10, 15, 20)
+    ]
     for path in ("run/checkpoints/best-000000010.model.safetensors", "run"):
         assert_same(load_model(path).network, kept[10])
 
@@ -75,9 +82,13 @@ def test_metrics_and_logs_by_pattern_share_one_line_a_step(log):
     run.add_hook(hooks.Timing())
     summary = run.fit(epochs=2)
     rows = metrics("run")
-    assert [row["run.step"] for row in rows] == [2, 4, 5, 6, 8, 10] and rows[-1]["train.loss"] == run.registry["train.loss"]
+    assert [row["run.step"] for row in rows] == [2, 4, 5, 6, 8, 10] and rows[-1]["train.loss"] == run.registry[
+        "train.loss"
+    ]
     assert rows[-1]["shared.norms.layers.2.weight"] == pytest.approx(run.registry["layers.2.weight"].norm().item())
-    assert "shared.norms.grads.0.weight" in summary and any(line.startswith("step 5: shared.norms.layers.0.weight") for line in log)
+    assert "shared.norms.grads.0.weight" in summary and any(
+        line.startswith("step 5: shared.norms.layers.0.weight") for line in log
+    )
     assert summary["shared.timing.samples_per_second"] == pytest.approx(10 / summary["shared.timing.step_seconds"])
 
 
@@ -104,13 +115,15 @@ def test_ema_and_swa_are_torchs_can_be_scored_and_can_be_the_model(engine):
     ema, swa = averaged.AveragedModel(mlp(), avg_fn=averaged.get_ema_avg_fn(0.9)), averaged.AveragedModel(mlp())
     run.add_hook(lambda registry: ema.update_parameters(registry["network.self"]), every="1 step")
     run.add_hook(lambda registry: swa.update_parameters(registry["network.self"]))
-    run.add_hook(hooks.Validation(network="shared.ema.network"), "smooth")
+    run.add_validation("ema", "validation", "shared.ema.network")
     run.add_hook(hooks.EMA(0.9, warmup=False, export=True))
     run.add_hook(hooks.SWA())
     summary = run.fit(epochs=3)
     assert_same(run.registry["shared.swa.network"], swa.module, 1e-6)
     assert_same(load_model("run").network, ema.module, 1e-6)
-    assert summary["scores.smooth.loss"] == summary["scores.validation.loss"] != metrics("run")[-1]["scores.validation.loss"]
+    assert (
+        summary["scores.ema.loss"] == summary["scores.validation.loss"] != metrics("run")[-1]["scores.validation.loss"]
+    )
 
 
 def test_a_bfloat16_average_still_moves_and_warms_up():
@@ -133,7 +146,9 @@ def test_merge_folds_in_modules_and_files_and_recomputes_statistics():
     run.add_hook(hooks.Merge(["saved", other], {"type": "weighted", "weights": [2, 1, 1]}, recompute_statistics=True))
     run.fit(epochs=1)
     network = run.registry["network.self"]
-    torch.testing.assert_close(network[0].weight, (2 * weights(plain)["0.weight"] + weights(saved)["0.weight"] + other[0].weight) / 4)
+    torch.testing.assert_close(
+        network[0].weight, (2 * weights(plain)["0.weight"] + weights(saved)["0.weight"] + other[0].weight) / 4
+    )
     torch.testing.assert_close(network[1].running_mean, network[0](blobs()[0]).mean(0))
 
 
@@ -159,12 +174,19 @@ def test_all_ten_digits_are_found_in_the_users_units():
     predictions = model.predict(inputs)
     assert all(each.success for each in found) and predictions.labels == list(range(10))
     assert inputs.shape == (10, 64) and inputs.min() >= 0 and 1 < inputs.max() <= 16
-    assert (predictions.values - torch.eye(10)).square().sum(1).tolist() == pytest.approx([each.cost for each in found], abs=1e-5)
+    assert (predictions.values - torch.eye(10)).square().sum(1).tolist() == pytest.approx(
+        [each.cost for each in found], abs=1e-5
+    )
     for suffix in ("npy", "csv", "png"):
         command("maximise", "run", "--target", 3, "--target", 7, "--out", f"found.{suffix}")
     assert model.predict("found.csv").labels == model.predict("found.npy").labels == [3, 7]
     assert Path("found.png").read_bytes().startswith(b"\x89PNG")
-    assert "not reached" in command("maximise", "run", "--target", ",".join("1" * 10), "--max-steps", 5, "--out", "found.npy", code=1).stdout
+    assert (
+        "not reached"
+        in command(
+            "maximise", "run", "--target", ",".join("1" * 10), "--max-steps", 5, "--out", "found.npy", code=1
+        ).stdout
+    )
 
 
 @pytest.mark.parametrize("shape", [(6,), (3, 2), (5, 4, 4)])
@@ -192,12 +214,18 @@ def test_units_penalties_and_dead_units():
 
 def test_the_hook_removes_a_stale_input_and_refuses_a_wrong_target():
     run = small_run(preprocess=[Standardise()], out="run")
-    run.add_hook(hooks.Maximise(2, desired_cost=0.5, max_steps=60, optimizer="run", picture=True), "ideal", every="5 epochs")
+    run.add_hook(
+        hooks.Maximise(2, desired_cost=0.5, max_steps=60, optimizer="run", picture=True), "ideal", every="5 epochs"
+    )
     run.add_hook(Script("hooks.ideal.desired_cost", [0]), after="6 epochs")
     run.fit(epochs=5)
-    assert run.registry["shared.ideal.success"] and Model.of(run.registry).predict(run.registry["shared.ideal.input"][None]).labels == [2]
+    assert run.registry["shared.ideal.success"] and Model.of(run.registry).predict(
+        run.registry["shared.ideal.input"][None]
+    ).labels == [2]
     run.fit(epochs=10)
-    assert sorted(run.registry["shared.ideal"]) == ["cost", "reason", "success"] and len(os.listdir("run/maximised")) == 4
+    assert (
+        sorted(run.registry["shared.ideal"]) == ["cost", "reason", "success"] and len(os.listdir("run/maximised")) == 4
+    )
     run.add_hook(hooks.Maximise(7))
     with refused("hook maximise, in setup", "no label or class"):
         run.fit(epochs=11)

@@ -65,12 +65,26 @@ def test_the_weights_are_a_hand_written_loops_bit_for_bit(name):
 def test_schedules_are_torchs(ours, theirs, engine):
     network, twin = mlp(), mlp()
     optimizer, other = (torch.optim.Adam(each.parameters(), 0.01) for each in (network, twin))
-    run = Trainer(network, optimizer, nn.CrossEntropyLoss(), {"train": blobs()}, batch_size=8, engine=engine, schedule=ours or theirs(optimizer))
+    run = Trainer(
+        network,
+        optimizer,
+        nn.CrossEntropyLoss(),
+        {"train": blobs()},
+        batch_size=8,
+        engine=engine,
+        schedule=ours or theirs(optimizer),
+    )
     run.fit(epochs=3)
     assert_same(run, by_hand(twin, other, after=theirs(other).step), atol=2e-6)
 
 
-@pytest.mark.parametrize("schedule", [{"type": "step", "every": "2 steps", "gamma": 0.5}, {"type": "torch.optim.lr_scheduler:StepLR", "step_size": 2, "gamma": 0.5}])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"type": "step", "every": "2 steps", "gamma": 0.5},
+        {"type": "torch.optim.lr_scheduler:StepLR", "step_size": 2, "gamma": 0.5},
+    ],
+)
 def test_no_schedule_erases_a_written_rate(schedule, engine):
     run = small_run(schedule=schedule, engine=engine)
     run.add_hook(Script("optimizer.lr", [0.08]), every="3 steps", times=1)
@@ -79,11 +93,17 @@ def test_no_schedule_erases_a_written_rate(schedule, engine):
     assert rates == pytest.approx([0.01, 0.01, 0.005, 0.04, 0.02, 0.02]) and run.registry["optimizer.lr"] == 0.08
 
 
-@pytest.mark.parametrize(("option", "clip"), [("clip_norm", nn.utils.clip_grad_norm_), ("clip_value", nn.utils.clip_grad_value_)])
+@pytest.mark.parametrize(
+    ("option", "clip"), [("clip_norm", nn.utils.clip_grad_norm_), ("clip_value", nn.utils.clip_grad_value_)]
+)
 def test_clipping_is_torchs(option, clip, engine):
     run, network = small_run(optimizer=OPTIMIZERS["nesterov"], batch_size=8, engine=engine, **{option: 0.05}), mlp()
     run.fit(epochs=3)
-    assert_same(run, by_hand(network, OPTIMIZERS["nesterov"](network.parameters()), before=lambda: clip(network.parameters(), 0.05)), 1e-6)
+    assert_same(
+        run,
+        by_hand(network, OPTIMIZERS["nesterov"](network.parameters()), before=lambda: clip(network.parameters(), 0.05)),
+        1e-6,
+    )
 
 
 def test_parameter_groups_by_pattern(engine, log):
@@ -91,12 +111,22 @@ def test_parameter_groups_by_pattern(engine, log):
     groups = parameter_groups(network, {"biases": {"match": "layers.**.bias", "weight_decay": 0, "lr_scale": 2}})
     run = small_run(network, lambda _: torch.optim.SGD(groups, 0.1, weight_decay=0.1), batch_size=8, engine=engine)
     run.fit(epochs=3)
-    manual = [{"params": [twin[0].weight, twin[2].weight]}, {"params": [twin[0].bias, twin[2].bias], "lr": 0.2, "weight_decay": 0}]
+    manual = [
+        {"params": [twin[0].weight, twin[2].weight]},
+        {"params": [twin[0].bias, twin[2].bias], "lr": 0.2, "weight_decay": 0},
+    ]
     assert_same(run, by_hand(twin, torch.optim.SGD(manual, 0.1, weight_decay=0.1)), 1e-6)
     assert "group biases covers 2 of the network's 4 tensors" in log
 
 
-@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2]), ignore_index=2), nn.CrossEntropyLoss(reduction="sum")])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(),
+        nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2]), ignore_index=2),
+        nn.CrossEntropyLoss(reduction="sum"),
+    ],
+)
 def test_accumulation_is_the_large_batch_with_a_partial_last_window(loss):
     large, small = (
         small_run(optimizer=OPTIMIZERS["nesterov"], loss=loss, batch_size=size, accumulate=count, engine="torch")
@@ -112,7 +142,10 @@ class Mixup(Hook):
     every, phase = "1 step", "batch"
 
     def invoke(self, registry):
-        for key, values in (("inputs", registry["batch.inputs"]), ("targets", functional.one_hot(registry["batch.targets"], 3))):
+        for key, values in (
+            ("inputs", registry["batch.inputs"]),
+            ("targets", functional.one_hot(registry["batch.targets"], 3)),
+        ):
             registry[f"batch.{key}"] = 0.7 * values + 0.3 * values.flip(0)
 
 
@@ -169,7 +202,7 @@ def test_observing_never_changes_training(engine, background):
     observed.add_scorer(Accuracy(), every="2 steps")
     observed.add_hook(Maximise(1, max_steps=5), every="3 steps", background=background)
     observed.add_hook(GradientCheck(), every="7 steps")
-    observed.registry["hooks.validation"].scheduled(background=background)
+    observed.add_validation("validation", background=background)
     plain.fit(epochs=3), observed.fit(epochs=3)
     assert_same(plain, observed)
 
@@ -254,7 +287,11 @@ def test_a_compiled_network_has_the_same_names_and_weights(monkeypatch):
 def test_channels_last_is_the_default_only_for_graphs():
     layers = [{"type": "conv2d", "channels": 4}, {"type": "flatten"}, {"type": "dense", "size": 3}]
     data = {"train": (torch.randn(10, 2, 4, 4), blobs(10)[1])}
-    for wrap, options, expected in [(lambda g: g, {}, True), (nn.Sequential, {}, False), (nn.Sequential, {"channels_last": True}, True)]:
+    for wrap, options, expected in [
+        (lambda g: g, {}, True),
+        (nn.Sequential, {}, False),
+        (nn.Sequential, {"channels_last": True}, True),
+    ]:
         graph = Graph(layers, (2, 4, 4))
         small_run(wrap(graph), data=data, **options).fit(epochs=1)
         assert graph.get_submodule("0").weight.is_contiguous(memory_format=torch.channels_last) == expected

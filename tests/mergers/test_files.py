@@ -17,7 +17,14 @@ from trainer.mergers.choosing import merger_from
 def models():
     made = []
     for name in ("a", "b", "base"):
-        made.append({"x.weight": torch.randn(30, 7), "x.bias": torch.randn(7).bfloat16(), "count": torch.randint(9, ()), "empty": torch.ones(0)})
+        made.append(
+            {
+                "x.weight": torch.randn(30, 7),
+                "x.bias": torch.randn(7).bfloat16(),
+                "count": torch.randint(9, ()),
+                "empty": torch.ones(0),
+            }
+        )
         save_file(made[-1], f"{name}.safetensors", {"note": name})
     return made
 
@@ -29,32 +36,74 @@ def test_files_merge_as_networks_do(models, method, monkeypatch):
     merger = merger_from(method, None)
     (inner := merger.rules()[0][1]).base = base
     merger.merge(a, b)
-    command("merge", "a.safetensors", "b.safetensors", "--method", method, "--out", "a.safetensors", *["--base", "base.safetensors"] * inner.needs_base)
+    command(
+        "merge",
+        "a.safetensors",
+        "b.safetensors",
+        "--method",
+        method,
+        "--out",
+        "a.safetensors",
+        *["--base", "base.safetensors"] * inner.needs_base,
+    )
     assert_same(load_file("a.safetensors"), models[0])
     assert safe_open("a.safetensors", "pt").metadata() == {"note": "a"}
 
 
 def test_only_weights_and_a_dry_run(models):
-    arguments = ("merge", "a.safetensors", "b.safetensors", "--weights", "3,8", "--only", "layers.*.weights", "--out", "c.safetensors")
+    arguments = (
+        "merge",
+        "a.safetensors",
+        "b.safetensors",
+        "--weights",
+        "3,8",
+        "--only",
+        "layers.*.weights",
+        "--out",
+        "c.safetensors",
+    )
     lines = [line.split(maxsplit=1) for line in command(*arguments, "--dry-run").stdout.splitlines()]
     assert ["layers.x.weight", "weighted"] in lines and ["layers.x.bias", "kept from the first"] in lines
     assert not Path("c.safetensors").exists()
     command(*arguments)
-    assert_same(load_file("c.safetensors"), models[0] | {"x.weight": (3 * models[0]["x.weight"] + 8 * models[1]["x.weight"]) / 11}, 1e-6)
+    assert_same(
+        load_file("c.safetensors"),
+        models[0] | {"x.weight": (3 * models[0]["x.weight"] + 8 * models[1]["x.weight"]) / 11},
+        1e-6,
+    )
 
 
 def test_a_failure_leaves_the_output_as_it_was(models):
-    Path("bad.py").write_text("from trainer.mergers import Merger\nclass Bad(Merger):\n    def combine(self, tensors): return tensors[0].sum()")
+    Path("bad.py").write_text(
+        "from trainer.mergers import Merger\nclass Bad(Merger):\n    def combine(self, tensors): return tensors[0].sum()"
+    )
     before = sorted(os.listdir()), Path("base.safetensors").read_bytes()
-    assert "has shape" in command("merge", "a.safetensors", "b.safetensors", "--method", "bad.py:Bad", "--out", "base.safetensors", code=2).stderr
-    assert ([name for name in sorted(os.listdir()) if name != "__pycache__"], Path("base.safetensors").read_bytes()) == before
+    assert (
+        "has shape"
+        in command(
+            "merge", "a.safetensors", "b.safetensors", "--method", "bad.py:Bad", "--out", "base.safetensors", code=2
+        ).stderr
+    )
+    assert (
+        [name for name in sorted(os.listdir()) if name != "__pycache__"],
+        Path("base.safetensors").read_bytes(),
+    ) == before
 
 
 def test_run_folders_align_merge_score_and_load():
     path = config(example="digits")
     for seed in (0, 1):
         command("fit", path, "--set", f"run.seed={seed}", "--set", "run.epochs=8")
-    command("merge", "runs/001", *Path("runs/002/checkpoints").iterdir(), "--align", "--only", "layers.*<dense>.*", "--out", "m.safetensors")
+    command(
+        "merge",
+        "runs/001",
+        *Path("runs/002/checkpoints").iterdir(),
+        "--align",
+        "--only",
+        "layers.*<dense>.*",
+        "--out",
+        "m.safetensors",
+    )
     assert json.loads(command("score", path, "m.safetensors", "--json").stdout)["scores.validation.accuracy"] > 0.94
     assert load_model("m.safetensors").labels == list(range(10))
 

@@ -54,11 +54,16 @@ def merged(merger, *tensors):
     return registries[0]["w"]
 
 
-@given(st.lists(st.integers(-5, 9), min_size=2, max_size=6).filter(sum), st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
+@given(
+    st.lists(st.integers(-5, 9), min_size=2, max_size=6).filter(sum),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
 def test_the_mean_is_rounded_once_and_copies_merge_to_themselves(shares, dtype):
     tensors = torch.randn(len(shares), 50).to(dtype)
     exact = torch.tensor(shares).double() @ tensors.double() / sum(shares)
-    torch.testing.assert_close(merged(WeightedMerger(*shares), *tensors).double(), exact, rtol=torch.finfo(dtype).eps / 1.99, atol=2e-5)
+    torch.testing.assert_close(
+        merged(WeightedMerger(*shares), *tensors).double(), exact, rtol=torch.finfo(dtype).eps / 1.99, atol=2e-5
+    )
     tensors[0, :2] = torch.tensor([math.inf, -math.inf])
     assert merged(AverageMerger(), *[tensors[0]] * len(shares)).equal(tensors[0])
     assert merged(WeightedMerger(*shares), *[tensors[0, 2:]] * len(shares)).equal(tensors[0, 2:])
@@ -73,7 +78,13 @@ def test_counts_are_never_blended_and_a_weight_of_zero_is_honoured():
 def test_all_problems_are_listed_before_anything_changes():
     a, other = filled(1), nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 4, bias=False))
     merger = WeightedMerger(1, -2, 1).add_entry("layers.**").add_entry("layers.9.weight")
-    with refused("3 weights for 2", "sum to zero", "no key layers.9.weight", "has no layers.2.bias", "(3, 9) in network 1 but (4, 9)"):
+    with refused(
+        "3 weights for 2",
+        "sum to zero",
+        "no key layers.9.weight",
+        "has no layers.2.bias",
+        "(3, 9) in network 1 but (4, 9)",
+    ):
         merger.merge(a, other)
     assert values(a) == [[1]] * 4
 
@@ -86,7 +97,9 @@ def test_slerp_follows_the_arc():
 def test_task_arithmetic_and_ties_on_a_worked_example():
     base = Registry({"w": torch.ones(4)})
     tuned = 1 + torch.tensor([[4.0, -3, 0.1, 0], [2, 0.2, 0, -5], [-1, 0.5, 0, 0]])
-    assert merged(mergers.TaskArithmeticMerger(base, [1, -1, 0], 0.5), *tuned).tolist() == pytest.approx([2, -0.6, 1.05, 3.5])
+    assert merged(mergers.TaskArithmeticMerger(base, [1, -1, 0], 0.5), *tuned).tolist() == pytest.approx(
+        [2, -0.6, 1.05, 3.5]
+    )
     assert merged(mergers.TiesMerger(base, density=0.5), *tuned).tolist() == pytest.approx([4, -2, 1, -4])
     with refused("needs the base"):
         merged(mergers.TiesMerger(), *tuned)
@@ -94,7 +107,11 @@ def test_task_arithmetic_and_ties_on_a_worked_example():
 
 def test_dare_drops_at_its_rate_and_keeps_the_expectation():
     def change(seed):
-        return merged(mergers.DareMerger(Registry({"w": torch.zeros(40_000)}), density=0.25, seed=seed), torch.ones(40_000), torch.zeros(40_000))
+        return merged(
+            mergers.DareMerger(Registry({"w": torch.zeros(40_000)}), density=0.25, seed=seed),
+            torch.ones(40_000),
+            torch.zeros(40_000),
+        )
 
     assert change(0).unique().tolist() == [0, 4] and change(0).mean() == pytest.approx(1, abs=0.03)
     assert change(0).equal(change(0)) and not change(0).equal(change(1))
@@ -119,7 +136,11 @@ def test_aligning_undoes_a_permutation_and_keeps_the_outputs():
     with torch.no_grad():
         for layer, following in ((shuffled[0], shuffled[2]), (shuffled[2], shuffled[4])):
             order = torch.randperm(9)
-            layer.weight[:], layer.bias[:], following.weight[:] = layer.weight[order], layer.bias[order], following.weight[:, order]
+            layer.weight[:], layer.bias[:], following.weight[:] = (
+                layer.weight[order],
+                layer.bias[order],
+                following.weight[:, order],
+            )
     align(shuffled, reference)
     assert_same(shuffled, reference)
     other = mlp(nn.ReLU(), nn.Linear(9, 9), nn.Tanh(), seed=1)
@@ -129,7 +150,14 @@ def test_aligning_undoes_a_permutation_and_keeps_the_outputs():
     assert not before["0.weight"].equal(other[0].weight)
 
 
-@pytest.mark.parametrize(("network", "message"), [(mlp(nn.BatchNorm1d(9)), "layers.1 is a BatchNorm1d"), (mlp(nn.Softmax(1)), "Softmax"), (mlp(hidden=5), "(5, 6, True)")])
+@pytest.mark.parametrize(
+    ("network", "message"),
+    [
+        (mlp(nn.BatchNorm1d(9)), "layers.1 is a BatchNorm1d"),
+        (mlp(nn.Softmax(1)), "Softmax"),
+        (mlp(hidden=5), "(5, 6, True)"),
+    ],
+)
 def test_what_cannot_be_aligned_is_refused(network, message):
     with refused("cannot align", message):
         align(network, mlp())
@@ -137,7 +165,10 @@ def test_what_cannot_be_aligned_is_refused(network, message):
 
 @needs_fashion
 def test_two_seeds_aligned_and_averaged_score_within_two_points_of_the_worse():
-    layers = [{"type": "flatten"}, *({"type": "dense", "size": n, "activation": a} for n, a in ((256, "relu"), (128, "relu"), (10, "none")))]
+    layers = [
+        {"type": "flatten"},
+        *({"type": "dense", "size": n, "activation": a} for n, a in ((256, "relu"), (128, "relu"), (10, "none"))),
+    ]
     settings = {"layers": layers, "initialisers": None, "optimizer.schedule": None, "data.folder": FASHION}
     runs = [Trainer.from_config(CONFIGS / "fashion_mnist.toml", settings | {"run.seed": seed}) for seed in (0, 1)]
     worse = min(run.fit(epochs=3)["scores.test.accuracy"] for run in runs)

@@ -50,7 +50,9 @@ def on_both(network, prepare=lambda run: None, steps=100, **options):
 @pytest.mark.parametrize("batch_size", [1, 10])
 def test_each_optimizer_agrees_with_torch(isa, name, batch_size):
     network = mlp(nn.Tanh(), nn.Linear(131, 7, bias=False), nn.Tanh(), nn.Linear(7, 131), hidden=131)
-    runs, _ = on_both(network, optimizer=OPTIMIZERS[name], data={"train": (X, LABELS)}, batch_size=batch_size, steps=10 * batch_size)
+    runs, _ = on_both(
+        network, optimizer=OPTIMIZERS[name], data={"train": (X, LABELS)}, batch_size=batch_size, steps=10 * batch_size
+    )
     assert runs[0].registry["run.engine"] == "native"
     states = [run.registry["optimizer.self"].state_dict()["state"] for run in runs]
     torch.testing.assert_close(*states, atol=1e-4, rtol=1e-3)
@@ -71,19 +73,36 @@ def test_graphs_nested_sequences_and_frozen_layers(isa):
     network = nn.Sequential(Graph(layers, (2, 3)), mlp(), nn.Identity())
     runs, _ = on_both(network, data={"train": (X.view(-1, 2, 3), LABELS)}, frozen=["layers.0", "layers.1.2.bias"])
     assert runs[0].registry["run.engine"] == "native"
-    assert [name for name, tensor in weights(runs[0]).items() if tensor.equal(weights(network)[name])] == ["0.2.weight", "0.2.bias", "1.2.bias"]
+    assert [name for name, tensor in weights(runs[0]).items() if tensor.equal(weights(network)[name])] == [
+        "0.2.weight",
+        "0.2.bias",
+        "1.2.bias",
+    ]
 
 
 def wide_run(**options):
+    torch.manual_seed(0)
     network = mlp(nn.ReLU(), nn.Dropout(0.3), nn.Linear(260, 260), nn.GELU(), width=150, hidden=260)
-    return small_run(network, data={"train": blobs(200, width=150)}, engine="native", schedule={"type": "cosine"}, **{"batch_size": 37} | options)
+    return small_run(
+        network,
+        data={"train": blobs(200, width=150)},
+        engine="native",
+        schedule={"type": "cosine"},
+        **{"batch_size": 37} | options,
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"batch_size": 2}])
 def test_the_bits_depend_on_neither_cuts_nor_threads_nor_probes(isa, options, monkeypatch):
     with threads(1):
         (plain := wide_run(**options)).fit(steps=14)
-    for count, hook in [(2, {}), (5, {"every": "1 step"}), (3, {"every": "2 steps", "reads": ("grads.**", "activations.**")}), (2, {"every": "3 steps", "phase": "gradients"}), (1, {"every": "1 step", "phase": "batch"})]:
+    for count, hook in [
+        (2, {}),
+        (5, {"every": "1 step"}),
+        (3, {"every": "2 steps", "reads": ("grads.**", "activations.**")}),
+        (2, {"every": "3 steps", "phase": "gradients"}),
+        (1, {"every": "1 step", "phase": "batch"}),
+    ]:
         run = wide_run(threads=count, **options)
         watch(run, **hook)
         run.fit(steps=14)
@@ -96,7 +115,9 @@ def test_the_bits_depend_on_neither_cuts_nor_threads_nor_probes(isa, options, mo
 def test_a_schedule_does_not_cut_a_call(monkeypatch):
     calls, train = [], native_engine.NativeEngine.train
     monkeypatch.setattr(native_engine, "CALL_SECONDS", 1e9)
-    monkeypatch.setattr(native_engine.NativeEngine, "train", lambda self, steps, probe: calls.append(steps) or train(self, steps, probe))
+    monkeypatch.setattr(
+        native_engine.NativeEngine, "train", lambda self, steps, probe: calls.append(steps) or train(self, steps, probe)
+    )
     run = small_run(schedule={"type": "cosine", "warmup": "2 steps"})
     run.registry["hooks.progress.enabled"] = False
     watch(run, every="7 steps")
@@ -225,7 +246,9 @@ def test_dropouts_rate_scaling_and_gradient(isa):
         before, after = registry["activations.1"], registry["activations.2"]
         seen.append(kept := after != 0)
         torch.testing.assert_close(after, before * kept / 0.7)
-        loss = nn.functional.cross_entropy(network[3](network[:2](registry["batch.inputs"]) * kept / 0.7), registry["batch.targets"])
+        loss = nn.functional.cross_entropy(
+            network[3](network[:2](registry["batch.inputs"]) * kept / 0.7), registry["batch.targets"]
+        )
         torch.testing.assert_close(registry["grads.0.weight"], torch.autograd.grad(loss, network[0].weight)[0])
 
     run.add_hook(look, every="1 step", phase="gradients", reads="activations.*")

@@ -40,7 +40,9 @@ def test_dense_is_torchs_on_odd_shapes(isa, rows, inputs, outputs, activation, h
     compare(activation, *(t if is_strided else t.contiguous() for t in tensors), tolerance=1e-12 if is_double else 5e-5)
 
 
-@pytest.mark.parametrize("shape", [(1100, 37, 21), (5, 2100, 130), (33, 130, 2100), (1, 1500, 1100), (2, 301, 303), (3, 70, 1030)])
+@pytest.mark.parametrize(
+    "shape", [(1100, 37, 21), (5, 2100, 130), (33, 130, 2100), (1, 1500, 1100), (2, 301, 303), (3, 70, 1030)]
+)
 def test_dense_across_blocks_and_threads(isa, shape):
     rows, inputs, outputs = shape
     tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs) / 40, torch.randn(outputs)
@@ -73,7 +75,10 @@ def test_cross_entropy_is_torchs(isa, rows, classes, scale, is_double):
     logits = scale * torch.randn(classes, rows, dtype=torch.float64 if is_double else torch.float32).T
     labels = torch.randint(classes, (rows,))
     labels[5::7] = -100
-    ours, exact = both_ways(ops.softmax_cross_entropy, logits, labels), both_ways(functional.cross_entropy, logits.double(), labels)
+    ours, exact = (
+        both_ways(ops.softmax_cross_entropy, logits, labels),
+        both_ways(functional.cross_entropy, logits.double(), labels),
+    )
     tolerance = 1e-12 if is_double else 1e-5
     torch.testing.assert_close([t.double() for t in ours], exact, atol=tolerance, rtol=tolerance, equal_nan=True)
 
@@ -83,7 +88,9 @@ def test_cross_entropy_is_torchs(isa, rows, classes, scale, is_double):
 def test_cross_entropy_of_odd_logits(isa, odd, column):
     logits, labels = torch.randn(3, 4), torch.tensor([0, 1, 2])
     logits[0, column] = odd
-    torch.testing.assert_close(ops.softmax_cross_entropy(logits, labels), functional.cross_entropy(logits, labels), equal_nan=True)
+    torch.testing.assert_close(
+        ops.softmax_cross_entropy(logits, labels), functional.cross_entropy(logits, labels), equal_nan=True
+    )
 
 
 def test_cross_entropys_derivatives(isa):
@@ -130,5 +137,7 @@ def test_transforms_and_autocast_use_torchs_operations():
 
 def test_the_environment_can_force_an_instruction_set():
     code = "from trainer.native import core; print(core.instruction_set())"
-    found = subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRAINER_ISA": "portable"}, capture_output=True, text=True)
+    found = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"TRAINER_ISA": "portable"}, capture_output=True, text=True
+    )
     assert found.stdout == "portable\n"

@@ -44,7 +44,12 @@ def dense(name, size=4, **more):
 
 @pytest.mark.parametrize(
     ("combine", "joined"),
-    [("add", torch.add), ("multiply", torch.mul), ("mean", lambda a, b: (a + b) / 2), ("concat", lambda a, b: torch.cat([a, b], 1))],
+    [
+        ("add", torch.add),
+        ("multiply", torch.mul),
+        ("mean", lambda a, b: (a + b) / 2),
+        ("concat", lambda a, b: torch.cat([a, b], 1)),
+    ],
 )
 def test_nodes_in_any_order_are_joined_before_their_function(combine, joined):
     layers = [dense("out", 2, inputs=["a", "b"], combine=combine), dense("b", inputs="a"), dense("a", inputs="input")]
@@ -60,7 +65,10 @@ def test_nodes_in_any_order_are_joined_before_their_function(combine, joined):
         ([dense("a"), dense("b", inputs=["a", "input"])], "layer b: it has 2 inputs but no combine"),
         ([dense("a", inputs="b"), dense("b")], "a -> b -> a"),
         ([dense("a"), dense("b", inputs="input")], "layer a: nothing uses it"),
-        ([dense("a", 1), dense("b", inputs=["a", "input"], combine="add")], "layer b: it cannot add a (1,) and input (6,)"),
+        (
+            [dense("a", 1), dense("b", inputs=["a", "input"], combine="add")],
+            "layer b: it cannot add a (1,) and input (6,)",
+        ),
         ([{"name": "a", "type": "conv2d", "channels": 1}], "layer a: given samples of shape (6,): it needs samples of"),
         ([{"name": "a", "type": nn.Linear(5, 2)}], "layer a: given samples of shape (6,): it fails"),
         ([dense("a", 0)], "size = 0"),
@@ -74,7 +82,11 @@ def test_a_wiring_mistake_names_its_node(layers, message):
 
 
 def residual():
-    layers = [dense("a", 6, activation="relu"), {"name": "own", "type": nn.PReLU, "inputs": ["input", "a"], "combine": "add"}, dense("out", 3)]
+    layers = [
+        dense("a", 6, activation="relu"),
+        {"name": "own", "type": nn.PReLU, "inputs": ["input", "a"], "combine": "add"},
+        dense("out", 3),
+    ]
     return Graph(layers, (6,))
 
 
@@ -85,8 +97,13 @@ def test_an_error_while_running_names_its_node():
 
 
 def test_it_copies_exports_and_compiles():
-    graph, x = residual(), torch.randn(200_000, 6)  # enough rows for the kernels, were it not traced
-    for other in (copy.deepcopy(graph), torch.export.export(graph, (x,)).module(), torch.compile(graph, backend="aot_eager", fullgraph=True)):
+    graph = Graph([dense("a", 300), dense("b", 300, inputs=["a", "input"], combine="add", activation="relu")], (300,))
+    x = torch.randn(100, 300)  # large enough for the kernels, were it not traced
+    for other in (
+        copy.deepcopy(graph),
+        torch.export.export(graph, (x,)).module(),
+        torch.compile(graph, backend="aot_eager", fullgraph=True),
+    ):
         torch.testing.assert_close(other(x), graph(x))
 
 
@@ -109,14 +126,23 @@ def test_a_node_is_read_and_frozen_in_mid_run():
     seen = watch(run, "activations.own", reads="activations.own")
     run.add_hook(lambda registry: registry.assign("layers.*<dense>.frozen", True))
     sums = [[] for _ in range(2)]
-    run.add_hook(lambda r: [each.append(r[f"layers.{n}.weight"].sum().item()) for each, n in zip(sums, ("a", "own"), strict=True)])
+    run.add_hook(
+        lambda r: [
+            each.append(r[f"layers.{n}.weight"].sum().item()) for each, n in zip(sums, ("a", "own"), strict=True)
+        ]
+    )
     run.fit(epochs=2)
     assert seen[0].shape == (10, 6) and [first == second for first, second in sums] == [True, False]
 
 
 def test_initialisers_go_by_pattern_and_a_later_one_wins(log):
     network = mlp(width=300, hidden=200)
-    for rule, deviation in [({"type": "gaussian", "std": 0.1}, 0.1), ({"type": "xavier"}, (2 / 500) ** 0.5), ({"type": "kaiming"}, (2 / 300) ** 0.5), (torch.randn_like, 1)]:
+    for rule, deviation in [
+        ({"type": "gaussian", "std": 0.1}, 0.1),
+        ({"type": "xavier"}, (2 / 500) ** 0.5),
+        ({"type": "kaiming"}, (2 / 300) ** 0.5),
+        (torch.randn_like, 1),
+    ]:
         initialise(network, {"layers.**": {"type": "constant", "value": 2}, "layers.0.weight": rule})
         assert network[0].weight.std().item() == pytest.approx(deviation, rel=0.02) and network[2].weight.eq(2).all()
     assert log[-1] == 'initialiser "layers.0.weight" covers 1 of the network\'s 4 tensors'

@@ -58,7 +58,11 @@ def test_a_module_is_seen_live_under_its_state_dict_names():
     assert registry["layers.1.weight"] is network[1].weight
     registry["layers.1.frozen"] = True
     assert list(registry.select("layers.**<dense,frozen>")) == ["layers.1"] and not network[1].bias.requires_grad
-    assert list(registry.select("layers.**<batch_norm>")) == list(registry.select("layers.**<BatchNorm1d>")) == ["layers.0.1"]
+    assert (
+        list(registry.select("layers.**<batch_norm>"))
+        == list(registry.select("layers.**<BatchNorm1d>"))
+        == ["layers.0.1"]
+    )
 
 
 @pytest.mark.parametrize(

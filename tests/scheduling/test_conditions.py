@@ -43,7 +43,12 @@ def test_terms_advance_once_for_each_value_however_often_they_are_tested():
 
 def test_a_key_not_yet_written_makes_its_term_false():
     registry = Registry()
-    assert [Condition(t).test(registry) for t in ("a < 1", "a != 1", "not a < 1", "new_max(a)")] == [False, False, True, False]
+    assert [Condition(t).test(registry) for t in ("a < 1", "a != 1", "not a < 1", "new_max(a)")] == [
+        False,
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +70,27 @@ def test_a_bad_condition_says_where(text, message):
         Condition(text)
 
 
-words = ["a", "b", "1", "-2.5", "'x'", "(", ")", ",", "<", "==", "=", "and", "or", "not", "plateau(", "repeated(", "new_max(", "mode", "none"]
+words = [
+    "a",
+    "b",
+    "1",
+    "-2.5",
+    "'x'",
+    "(",
+    ")",
+    ",",
+    "<",
+    "==",
+    "=",
+    "and",
+    "or",
+    "not",
+    "plateau(",
+    "repeated(",
+    "new_max(",
+    "mode",
+    "none",
+]
 
 
 @given(st.lists(st.sampled_from(words), max_size=12).map(" ".join) | st.text(max_size=30))
@@ -78,7 +103,9 @@ def test_any_condition_gives_a_truth_or_a_clear_error(text):
 
 logic = st.recursive(
     st.sampled_from(["a < 2", "b >= a", "a == 3", "0 < b < 2"]),
-    lambda inner: st.tuples(inner, st.sampled_from([" and ", " or ", " and not "]), inner).map("".join) | inner.map("({})".format),
+    lambda inner: (
+        st.tuples(inner, st.sampled_from([" and ", " or ", " and not "]), inner).map("".join) | inner.map("({})".format)
+    ),
 )
 
 
@@ -89,13 +116,22 @@ def test_precedence_is_pythons(text, a, b):
 
 @pytest.mark.parametrize(
     ("text", "parsed"),
-    [("50 steps", (50, "steps")), ("1 Epoch", (1, "epochs")), ("step", (1, "steps")), ("1,000 steps", (1000, "steps")), ("30s", (30, "seconds")), (" 1.5 min ", (90, "seconds"))],
+    [
+        ("50 steps", (50, "steps")),
+        ("1 Epoch", (1, "epochs")),
+        ("step", (1, "steps")),
+        ("1,000 steps", (1000, "steps")),
+        ("30s", (30, "seconds")),
+        (" 1.5 min ", (90, "seconds")),
+    ],
 )
 def test_intervals(text, parsed):
     assert interval(text)[:2] == parsed
 
 
-@pytest.mark.parametrize("text", [5, "5", "0 steps", "-1 steps", "1.5 epochs", "1,5 min", "2 epoks", "2 stop", "9" * 400 + " s"])
+@pytest.mark.parametrize(
+    "text", [5, "5", "0 steps", "-1 steps", "1.5 epochs", "1,5 min", "2 epoks", "2 stop", "9" * 400 + " s"]
+)
 def test_a_bad_interval_is_refused(text):
     with refused():
         interval(text, events=True)

@@ -27,7 +27,13 @@ class Trace(Hook):
 
 def test_a_whole_trace_over_two_fits(engine):
     run, events = small_run(engine=engine), []
-    for name, every in [("start", "start"), ("resume", "resume"), ("three", "3 steps"), ("epoch", None), ("stop", "stop")]:
+    for name, every in [
+        ("start", "start"),
+        ("resume", "resume"),
+        ("three", "3 steps"),
+        ("epoch", None),
+        ("stop", "stop"),
+    ]:
         run.add_hook(Trace(events), name, every=every)
     run.fit(steps=7)
     run.fit(epochs=2)
@@ -101,7 +107,17 @@ def test_order_follows_priority_then_kind_then_keys():
     run.registry.subscribe(lambda path: path == "scores.validation.loss" and events.append("validation 5/1"))
     run.fit(epochs=1)
     order = [event.split()[0] for event in events if "/" in event]
-    assert order == ["early", "merge", "validation", "rollback", "first_updater", "second_updater", "writer", "reader", "late"]
+    assert order == [
+        "early",
+        "merge",
+        "validation",
+        "rollback",
+        "first_updater",
+        "second_updater",
+        "writer",
+        "reader",
+        "late",
+    ]
 
 
 def test_a_cycle_names_its_members():

@@ -33,7 +33,11 @@ CASES = [
     (scorers.R2(), NOISY, NUMBERS, metrics.r2_score(NUMBERS, NOISY)),
     (scorers.R2(), NOISY[:, :1], NUMBERS[:, 0], metrics.r2_score(NUMBERS[:, 0], NOISY[:, 0])),
 ]
-for ours, theirs in ((scorers.Precision, metrics.precision_score), (scorers.Recall, metrics.recall_score), (scorers.F1, metrics.f1_score)):
+for ours, theirs in (
+    (scorers.Precision, metrics.precision_score),
+    (scorers.Recall, metrics.recall_score),
+    (scorers.F1, metrics.f1_score),
+):
     CASES.append((ours(), TIED, IS_HIGH, theirs(IS_HIGH, TIED > 0.5)))
     padded = nn.functional.pad(SHARES, (0, 1))  # a class that never occurs
     CASES += [(ours(a), padded, LABELS, theirs(LABELS, CHOSEN, average=a)) for a in ("macro", "micro", "weighted")]
@@ -81,7 +85,9 @@ def test_binary_accuracy_refuses_logits_from_a_loss_with_no_link():
     def fit(**options):
         x, y = blobs(classes=2)
         data = dict.fromkeys(("train", "validation"), (9 * x, y[:, None].float()))
-        run = small_run(mlp(outputs=1), loss=lambda o, t: nn.functional.binary_cross_entropy_with_logits(o, t), data=data, **options)
+        run = small_run(
+            mlp(outputs=1), loss=lambda o, t: nn.functional.binary_cross_entropy_with_logits(o, t), data=data, **options
+        )
         run.add_scorer(BinaryAccuracy())
         return run.fit(epochs=20)
 
@@ -115,7 +121,9 @@ def test_scorers_share_one_pass_on_any_set_at_any_interval():
     with torch.no_grad():
         outputs = run.registry["network.self"](data["validation"][0])
     expected = [outputs.max(), outputs.softmax(1).max(), nn.functional.cross_entropy(outputs, data["validation"][1])]
-    assert [summary[f"scores.validation.{key}"] for key in ("logit", "largest", "loss")] == pytest.approx(expected)
+    assert [summary[f"scores.validation.{key}"] for key in ("logit", "largest", "loss")] == pytest.approx(
+        list(map(float, expected))
+    )
     with refused("did you mean test"):
         run.add_scorer(Accuracy(), on="tset")
 
@@ -124,7 +132,9 @@ def test_any_torchmetrics_metric_attaches():
     run = small_run()
     run.add_scorer(torchmetrics.classification.MulticlassCohenKappa(3), name="kappa")
     x, y = blobs(21, 1)
-    assert run.validate()["scores.validation.kappa"] == pytest.approx(metrics.cohen_kappa_score(y, mlp()(x).argmax(1)), abs=1e-6)
+    assert run.validate()["scores.validation.kappa"] == pytest.approx(
+        metrics.cohen_kappa_score(y, mlp()(x).argmax(1)), abs=1e-6
+    )
     assert run.registry["run.step"] == 0
 
 
@@ -135,4 +145,6 @@ def test_standardised_targets_are_scored_in_their_own_units():
     (run := make(mlp(outputs=1))).add_scorer(scorers.RMSE())
     summary = run.fit(epochs=5)
     deviation = float(data["train"][1].std(correction=0))
-    assert summary["scores.validation.rmse"] == pytest.approx(deviation * summary["scores.validation.loss"] ** 0.5, rel=1e-4)
+    assert summary["scores.validation.rmse"] == pytest.approx(
+        deviation * summary["scores.validation.loss"] ** 0.5, rel=1e-4
+    )

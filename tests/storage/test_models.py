@@ -33,7 +33,11 @@ def test_a_name_in_a_file_is_never_imported(name, monkeypatch):
     with refused("not built in"):
         load_model(rewritten(lambda header: header["layers"][0].update(type=name)))
     with refused():
-        load_model(rewritten(lambda h: h.update(preprocess=json.loads(json.dumps(h["preprocess"]).replace('"impute"', f'"{name}"')))))
+        load_model(
+            rewritten(
+                lambda h: h.update(preprocess=json.loads(json.dumps(h["preprocess"]).replace('"impute"', f'"{name}"')))
+            )
+        )
     assert not Path("ran").exists() and "evil" not in sys.modules
 
 
@@ -51,7 +55,14 @@ def test_sizes_that_a_header_claims_are_not_allocated(change):
         load_model(rewritten(change))
 
 
-values = st.recursive(st.none() | st.booleans() | st.integers(-9, 2**70) | st.text(max_size=3), lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["type", "dict", "values", "size"]), inner, max_size=2), max_leaves=5)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers(-9, 2**70) | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["type", "dict", "values", "size"]), inner, max_size=2)
+    ),
+    max_leaves=5,
+)
 
 
 @given(st.data(), values)
@@ -75,8 +86,18 @@ def test_any_bytes_in_a_checkpoint_are_noticed(place, junk):
 
 
 states = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary() | st.frozensets(st.integers()),
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.integers() | st.sampled_from(["tensor", "values"]), inner),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text()
+    | st.binary()
+    | st.frozensets(st.integers()),
+    lambda inner: (
+        st.lists(inner)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.integers() | st.sampled_from(["tensor", "values"]), inner)
+    ),
     max_leaves=8,
 )
 

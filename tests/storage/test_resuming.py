@@ -46,7 +46,9 @@ class Noise(Hook):
 
     def invoke(self, registry):
         self.count += 1
-        self._sum += random.random() + np.random.rand() + float(torch.rand(()) + torch.rand((), generator=self.generator))
+        self._sum += (
+            random.random() + np.random.rand() + float(torch.rand(()) + torch.rand((), generator=self.generator))
+        )
         registry[f"shared.{self.name}"] = {"sum": float(self._sum[0]), "pair": (self.count, torch.tensor(self._sum))}
         registry["optimizer.lr"] *= 0.9
         registry["layers.2.p"] = 0.5 / self.count
@@ -60,19 +62,36 @@ class Noise(Hook):
 
 def outcome(run, folder):
     def steady(values):
-        return {k: v for k, v in values.items() if "seconds" not in k and "timing" not in k and k != "run.folder" and ".it.hook_share" not in k and "per_second" not in k}
+        return {
+            k: v
+            for k, v in values.items()
+            if "seconds" not in k
+            and "timing" not in k
+            and k != "run.folder"
+            and ".it.hook_share" not in k
+            and "per_second" not in k
+        }
 
     shared = {k: weights(v) if isinstance(v, nn.Module) else v for k, v in run.registry.select("shared.**").items()}
     texts = [steady(json.loads(Path(folder, "summary.json").read_text())), *map(steady, metrics(folder))]
     numbers = {k: v for k, v in steady(shared).items() if not isinstance(v, str | list)}
-    return texts, [weights(run), load_file(f"{folder}/model.safetensors"), run.registry["optimizer.self"].state_dict()["state"], numbers]
+    return texts, [
+        weights(run),
+        load_file(f"{folder}/model.safetensors"),
+        run.registry["optimizer.self"].state_dict()["state"],
+        numbers,
+    ]
 
 
 def assert_resumes(make, breaks=(7, 10, 13), **length):
     (whole := make("whole")).fit(**length)
     for step in (*breaks, None, None):  # a finished run resumes to the same end, too
         run = make("broken")
-        run.add_hook(lambda registry, step=step: step == registry["run.step"] and registry.assign("run.stop_reason", "break"), "break", every="1 step")
+        run.add_hook(
+            lambda registry, step=step: step == registry["run.step"] and registry.assign("run.stop_reason", "break"),
+            "break",
+            every="1 step",
+        )
         run.fit(**length, resume=True)
         with open("broken/metrics.jsonl", "a" if step else "r") as file:
             step and file.write('{"run.step": 99, "torn')
@@ -84,7 +103,9 @@ def assert_resumes(make, breaks=(7, 10, 13), **length):
 @pytest.mark.parametrize("kind", catalogue.TYPES["hooks"])
 def test_every_built_in_hook_resumes_bit_for_bit(kind, engine):
     def make(out):
-        run = small_run(mlp(nn.Tanh(), nn.Dropout()), out=out, engine=engine, schedule={"type": "cosine", "warmup": "3 steps"})
+        run = small_run(
+            mlp(nn.Tanh(), nn.Dropout()), out=out, engine=engine, schedule={"type": "cosine", "warmup": "3 steps"}
+        )
         run.add_scorer(Accuracy())
         run.add_hook(BUILT_IN[kind](), "it")
         run.add_hook(Noise(), "a")
@@ -96,13 +117,17 @@ def test_every_built_in_hook_resumes_bit_for_bit(kind, engine):
 
 def test_the_contract_covers_every_public_hook():
     covered = {catalogue.built_in("hooks", kind).__name__ for kind in BUILT_IN}
-    assert set(hooks.__all__) - covered == {"Validation", "TorchSchedule"}  # the next test has these
+    assert set(hooks.__all__) - covered == {"TorchSchedule"}  # which the next test has
 
 
 def test_background_validation_and_a_torch_scheduler_resume(engine):
     def make(out):
-        run = small_run(out=out, engine=engine, schedule={"type": "torch.optim.lr_scheduler:OneCycleLR", "max_lr": 0.1, "total_steps": 30})
-        run.add_hook(hooks.Validation(), "validation", background=True)
+        run = small_run(
+            out=out,
+            engine=engine,
+            schedule={"type": "torch.optim.lr_scheduler:OneCycleLR", "max_lr": 0.1, "total_steps": 30},
+        )
+        run.add_validation("validation", background=True)
         run.add_hook(hooks.EarlyStop(restore_best=True))
         return run
 
@@ -121,9 +146,22 @@ class Augmented(Dataset):
         return self.x[row] + torch.rand(6) + np.random.rand() + random.random(), self.y[row]
 
 
-@pytest.mark.parametrize("options", [{"shuffle": True}, {"shuffle": True, "num_workers": 2}, {"sampler": torch.utils.data.WeightedRandomSampler([1] * 50, 50)}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"shuffle": True, "num_workers": 2},
+        {"sampler": torch.utils.data.WeightedRandomSampler([1] * 50, 50)},
+    ],
+)
 def test_data_sets_with_augmentation_resume(options):
-    assert_resumes(lambda out: small_run(mlp(nn.Dropout()), data={"train": DataLoader(Augmented(), 5, **options)}, accumulate=2, out=out), (7,), epochs=2)
+    assert_resumes(
+        lambda out: small_run(
+            mlp(nn.Dropout()), data={"train": DataLoader(Augmented(), 5, **options)}, accumulate=2, out=out
+        ),
+        (7,),
+        epochs=2,
+    )
 
 
 def test_samples_already_used_are_not_loaded_again():
@@ -154,7 +192,11 @@ def test_a_checkpoint_resumes_on_the_other_engine(first, second):
 
 def test_a_changed_setting_is_applied_and_an_unchanged_one_keeps_its_edits(log):
     def make(lr, patience):
-        run = small_run(optimizer=lambda p: torch.optim.Adam(p, lr), out="run", schedule={"type": "step", "every": "5 steps", "gamma": 0.5})
+        run = small_run(
+            optimizer=lambda p: torch.optim.Adam(p, lr),
+            out="run",
+            schedule={"type": "step", "every": "5 steps", "gamma": 0.5},
+        )
         run.add_hook(hooks.EarlyStop(patience=patience, min_delta=9), "stop")
         run.add_hook(Script("optimizer.weight_decay", [0.5]), every="start")
         return run
@@ -162,7 +204,10 @@ def test_a_changed_setting_is_applied_and_an_unchanged_one_keeps_its_edits(log):
     assert make(0.01, 1).fit(epochs=9)["run.step"] == make(0.01, 1).fit(epochs=9, resume=True)["run.step"] == 10
     for epochs in (3, 4):
         (run := make(0.04, 9)).fit(epochs=epochs, resume=True)
-        assert run.registry.select("optimizer.{current_lr,weight_decay}") == {"optimizer.current_lr": 0.04 / 2**epochs, "optimizer.weight_decay": 0.5}
+        assert run.registry.select("optimizer.{current_lr,weight_decay}") == {
+            "optimizer.current_lr": 0.04 / 2**epochs,
+            "optimizer.weight_decay": 0.5,
+        }
         assert run.registry["optimizer.self"].state_dict()["state"][0]["step"] == 5 * epochs
     assert log.count("resuming with optimizer.lr = 0.04, which was configured as 0.01") == 1
 
@@ -208,7 +253,12 @@ def test_a_run_starts_from_anothers_weights_by_pattern():
     path = config()
     Trainer.from_config(path, out="first").fit(epochs=1)
     run = Trainer.from_config(path, ['initialisers."layers.hidden.*"={type="saved", path="first"}'])
-    assert [tensor.equal(load_file("first/model.safetensors")[name]) for name, tensor in weights(run).items()] == [True, True, False, False]
+    assert [tensor.equal(load_file("first/model.safetensors")[name]) for name, tensor in weights(run).items()] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_state_that_cannot_be_saved_fails_before_step_1():

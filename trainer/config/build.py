@@ -19,7 +19,6 @@ from trainer.data.prepare import Wants, prepare
 from trainer.distributed.workers import Workers
 from trainer.errors import UsageError, at
 from trainer.facade import Trainer, schedule_from
-from trainer.hooks import Validation
 from trainer.loop.optimizers import parameter_groups
 from trainer.names import squashed, suggestion
 from trainer.networks.graph import Graph
@@ -35,6 +34,8 @@ from trainer.storage.folders import ORIGIN
 from trainer.storage.headers import FORMAT, header_of, model_file, reading
 from trainer.storage.models import Model, load_model
 from trainer.storage.tensors import load_weights, read_tensors
+
+_VALIDATION_KEYS = ("data", "network", "batch_size", *OPTIONS)
 
 
 class _Builder:
@@ -115,8 +116,9 @@ class _Builder:
     def attach(self, run: Trainer) -> None:
         for name, spec in self.named("validations"):
             with at(f"validations.{name}"):
-                arguments = {"data": name} | {key: value for key, value in spec.items() if key not in OPTIONS}
-                run.add_hook(construct(Validation, arguments, self.folder), name, **_options(spec))
+                if unknown := [key for key in spec if key not in _VALIDATION_KEYS]:
+                    raise UsageError(f"unknown key {unknown[0]!r}; {suggestion(unknown[0], _VALIDATION_KEYS)}")
+                run.add_validation(name, **spec)
         for name, spec in self.named("scorers"):
             with at(f"scorers.{name}"):
                 common = [key for key in ("raw", "class_axis") if key in spec]

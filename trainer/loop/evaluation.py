@@ -41,8 +41,9 @@ class Evaluated:
 
 
 class Evaluator:
-    def __init__(self, parts: Parts, pipeline: Pipeline) -> None:
+    def __init__(self, parts: Parts, pipeline: Pipeline, may_be_native: bool) -> None:
         self._parts, self._pipeline = parts, pipeline
+        self._may_be_native = may_be_native and parts.precision == "float32"
 
     def __call__(
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
@@ -52,7 +53,7 @@ class Evaluator:
         if isinstance(data, Stream) and not data.is_repeatable:
             raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
         forward, size = None, batch_size or parts.feed.batch_size
-        if parts.run.engine == "native" and isinstance(data, Arrays) and data.is_one_pair_in_memory:
+        if self._may_be_native and isinstance(data, Arrays) and data.is_one_pair_in_memory:
             with suppress(UnsupportedError):
                 forward = predictor(network, data.inputs.shape[1:]) if data.inputs.dtype is torch.float32 else None
                 size = batch_size or max(size, min(4096, _NATIVE_VALUES // data.inputs[0].numel()))
@@ -101,7 +102,8 @@ def _check_targets(parts: Parts, data: Data, batch: Batch, outputs: Any) -> None
     classes = outputs.shape[objective.class_axis]
     if data.labels and classes != len(data.labels) and not (classes > len(data.labels) and data.labels[0] == 0):
         raise UsageError(
-            f"it has {len(data.labels)} labels but the network {classes} outputs; make the last layer's size {len(data.labels)}"
+            f"it has {len(data.labels)} labels but the network {classes} outputs; "
+            f"make the last layer's size {len(data.labels)}"
         )
     if loss.weight is not None and len(loss.weight) != classes:
         raise UsageError(f"the loss has {len(loss.weight)} class weights for {classes} classes")

@@ -107,4 +107,4 @@ class Parts:
         named = self.network.named_parameters(remove_duplicate=False)
         values.publish_gradients(dict(named))
         values.publish_activations({name: None for name, _ in self.network.named_modules() if name})
-        return Registry({"batch": dict.fromkeys(BATCH_KEYS), "train": {"loss": 0}, **values.tree})
+        return Registry({"batch": dict.fromkeys(BATCH_KEYS), **values.tree})

@@ -96,7 +96,9 @@ class Resumption:
         parts, registry = self._parts, self._registry
         is_first = parts.workers.rank == 0
         hooks = {s.name: s.state_dict() for s in self._roster if is_first or s.scope != "global"}
+        settings = self._settings()
         own: dict[str, Any] = {
+            "settings": {k: v for k, v in settings.items() if k.startswith("hooks.") and k.split(".")[1] in hooks},
             "run": parts.run.state_dict(),
             "random": randomness.get_state(),
             "hooks": self._saveable(hooks, "hooks."),
@@ -106,7 +108,6 @@ class Resumption:
             own["optimizer"] = parts.rates.optimizer.state_dict()
             own["weights"] = None if is_first else parts.network.state_dict()
         others = parts.workers.gather(None if is_first else own)[1:]
-        settings = self._settings()
         state = {
             "facts": self._facts(),
             "settings": settings,
@@ -127,7 +128,7 @@ class Resumption:
         self._refuse_changes(snapshot, changed, before)
         saved, count = state["workers"], parts.workers.count
         own = saved[0] | saved[parts.workers.rank % len(saved)]
-        wanted = state["settings"] | changed
+        wanted = state["settings"] | own["settings"] | changed
         parts.network.load_state_dict(own["weights"] or snapshot.weights)
         self._load_optimizer(own["optimizer"])
         parts.rates.load_state_dict(state["rates"])

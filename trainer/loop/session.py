@@ -65,7 +65,7 @@ class Session:
             "seed": fixed(parts.seed),
             "batch_size": fixed(parts.feed.batch_size),
             "workers": fixed(parts.workers),
-            "evaluate": fixed(Evaluator(parts, prepared.pipeline)),
+            "evaluate": fixed(Evaluator(parts, prepared.pipeline, self._engine != "torch")),
             "hook_seconds": self._hook_seconds,
         }
         return Registry(tree, open_under=("shared", "scores"))
@@ -161,7 +161,7 @@ class Session:
             raise UsageError("resume needs the run's folder; give the Trainer out=")
         with ExitStack() as stack:
             if out is not None and parts.workers.rank == 0:
-                stack.enter_context(claimed(out, continues=resume or run.has_started))
+                stack.enter_context(claimed(out, resume or run.has_started, lambda: run.has_started))
             run.folder = out
             hooks, engines = stack.enter_context(self.checked(steps, epochs, resume))
             logger.info(f"{run.engine} engine: {engines.reason}")

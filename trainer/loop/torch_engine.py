@@ -77,6 +77,8 @@ class TorchEngine:
         if run.position == len(run.losses):
             run.reserve(run.position + 1)
         loss = self._gradients(parameters, batches, shares, probe)
+        if parts.shares_gradients and own_samples:  # so that the workers' mean by sample is the step's loss
+            loss = loss * (samples / (parts.workers.count * own_samples))
         if loss.is_cpu:
             run.losses[run.position] = value = loss.item()
             if not math.isfinite(value) and own_samples:
@@ -128,10 +130,7 @@ class TorchEngine:
         for batch, share in zip(batches, shares, strict=True):
             with self._shared.no_sync() if self._shared and batch is not batches[-1] else _NOTHING:
                 losses.append(self._backward(batch, share, probe if batch.rows else None))
-        total = torch.stack(losses).sum()
-        if self._parts.objective.is_summed or not any(batch.rows for batch in batches):
-            return total
-        return total / sum(shares)
+        return torch.stack(losses).sum()
 
     def _backward(self, batch: Batch, share: Any, probe: Probe | None) -> Tensor:
         parts = self._parts

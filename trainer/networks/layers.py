@@ -21,8 +21,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid, "tanh": torch.tanh, "gelu": functional.gelu,
 }  # fmt: skip
 _FUSED = ("none", "relu", "sigmoid", "tanh")
-# Where `make bench-ops` shows the kernels ahead of torch: multiply-adds, and rows.
-_KERNEL_WORK, _KERNEL_ROWS = 4_000_000, 32
+# Where benchmarks/ops.py shows the kernels ahead of torch: from so many multiply-adds, rows and units.
+_KERNEL_WORK, _KERNEL_ROWS, _KERNEL_WIDTH = 6_000_000, 16, 256
 
 
 class Dense(nn.Linear):
@@ -37,7 +37,8 @@ class Dense(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.compiler.is_compiling() and type(input) is Tensor and input.is_cpu:
             size = input.numel()
-            if size * self.out_features >= _KERNEL_WORK and size >= _KERNEL_ROWS * self.in_features:
+            is_large = size * self.out_features >= _KERNEL_WORK and size >= _KERNEL_ROWS * self.in_features
+            if is_large and min(self.in_features, self.out_features) >= _KERNEL_WIDTH:
                 if self.activation in _FUSED:
                     return ops.dense(input, self.weight, self.bias, self.activation)
                 return _FUNCTIONS[self.activation](ops.dense(input, self.weight, self.bias))

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer import ops
 from trainer.arguments import NonNegative, Share, checked
 from trainer.errors import UsageError
 
 _POINTWISE = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
-_KERNEL_FROM = 2048  # logits; below this, torch's loss has less overhead
 
 
 class CrossEntropy(nn.CrossEntropyLoss):
@@ -29,9 +27,6 @@ class CrossEntropy(nn.CrossEntropyLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if input.ndim > 2:
             input, target = input.flatten(0, -2), target.flatten(0, input.ndim - 2)
-        is_plain = self.weight is None and not self.label_smoothing and self.ignore_index == -100
-        if is_plain and target.ndim == 1 and input.numel() >= _KERNEL_FROM and self.reduction == "mean":
-            return ops.softmax_cross_entropy(input, target)
         return super().forward(input, target)
 
 

@@ -25,7 +25,7 @@ def check_slots(slots: list[Slot], registry: Registry, later: Registry) -> None:
                 # A wildcard under scores or shared means "whatever is there".
                 if pattern in ("scores.**", "shared.**") or provided.overlapping(pattern):
                     continue
-                if not (registry.select(pattern) or later.select(pattern)):
+                if not (nodes_of(registry, pattern) or later.select(pattern)):
                     raise _unprovided(pattern, declared, registry, later)
 
 

@@ -63,9 +63,9 @@ class Roster(Branch):
             raise UsageError(f"{hook!r} is not a hook; pass an instance of a Hook, or a function")
         label = getattr(getattr(hook, "func", hook), "__name__", type(hook).__name__)
         hook = hook if isinstance(hook, Hook) else FunctionHook(hook)
-        if self._slots.get(hook.name) and self._slots[hook.name].hook is hook:
+        if hook.name in self._slots and self._slots[hook.name].hook is hook:
             raise UsageError(f"this hook is already attached as {hook.name}; make another")
-        name = name or type(hook).name or self._free(snake_case(label) or "hook")
+        name = name or self._free(type(hook).name or snake_case(label) or "hook")
         if check_name(name, "a hook") in self._slots and name not in self._defaults:
             raise UsageError(f"there is already a hook named {name}; give this one another name")
         slot = Slot(hook.scheduled(**options), name)

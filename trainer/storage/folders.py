@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,7 @@ def _lock(path: Path) -> int:
 
 
 @contextmanager
-def claimed(path: Path, continues: bool) -> Iterator[None]:
+def claimed(path: Path, continues: bool, has_started: Callable[[], bool]) -> Iterator[None]:
     """Holds the folder. One that was empty is removed if the run fails before it starts."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,7 @@ def claimed(path: Path, continues: bool) -> Iterator[None]:
             leftover.unlink()
         yield
     except BaseException:
-        if was_empty and not (path / ORIGIN).exists():
+        if was_empty and not has_started():
             shutil.rmtree(path, ignore_errors=True)
         raise
     finally:

@@ -161,7 +161,7 @@ def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Mo
     specs, shape = header["layers"], header["input_shape"]
     if len(specs) > MAX_LAYERS or not all(catalogue.is_built_in("layers", spec["type"]) for spec in specs):
         raise ValueError("it lists layers that are not built in, or too many")
-    if any(spec.get("layers", 1) > len(weights) for spec in specs):
+    if any(spec.get("layers", 0) > len(weights) for spec in specs):
         raise ValueError("it claims more recurrent layers than it has tensors")
     with torch.device("meta"):  # nothing is allocated until the claimed sizes have met the real ones
         outline = Graph(specs, shape)

@@ -41,8 +41,9 @@ void tile(const Left<T>& a, const T* b, Index depth, T* c, Index c_row, const T*
   const Index row = a.row, step = a.step;
   for (const T* run = a.data; depth > 0; depth -= a.run, run += a.jump) {
     const T* left = run;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (const T* end = b + std::min(depth, a.run) * kPanel<T>; b != end; b += kPanel<T>, left += step) {
+      if constexpr (TRAINER_BYTES == 32) __builtin_prefetch(b + 8 * kPanel<T>);  // a line a term
       Vec<T> right[N];
 #pragma GCC unroll 4
       for (int n = 0; n < N; ++n) right[n] = load(b + n * lanes);
@@ -97,7 +98,10 @@ template <class T, class Ahead, class Finish>
 void multiply(Team& team, Scratch<T>* scratch, const Product<T>& p, Ahead ahead, Finish finish) {
   if (p.rows == 0 || p.columns == 0) return;
   constexpr Index panel = kPanel<T>;
-  const Index terms = p.b.rows, passes = std::max<Index>(1, ceil_div(terms, kMostDepth));
+  // With many columns, a shallower block is a wider one, over which packing `a` pays for itself.
+  const Index aim = std::min<Index>(round_up(p.columns, panel), 256);
+  const Index deepest = std::min<Index>(kBlockBytes / (aim * sizeof(T)) / panel * panel, kMostDepth);
+  const Index terms = p.b.rows, passes = std::max<Index>(1, ceil_div(terms, deepest));
   const Index depth = round_up(std::max<Index>(1, ceil_div(terms, passes)), panel);
   const Index fit = std::clamp<Index>(kBlockBytes / (depth * sizeof(T)), panel, kMostColumns);
   const Index across = ceil_div(p.columns, fit / panel * panel);

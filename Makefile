@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard trainer/native/csrc/*)
+
+.PHONY: run test lint sanitize bench
+
+run: .venv/built
+	$(BIN)/trainer fit configs/digits.toml
+
+test: .venv/built .venv/tools
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/built .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+sanitize: .venv/built .venv/tools
+	bash tests/native/sanitize.sh
+
+bench: .venv/built .venv/peers
+	$(BIN)/python benchmarks/steps.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/built: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install -q -c requirements-dev.txt torch -e .
+	touch $@
+
+.venv/tools: requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install -q -r $<
+	touch $@
+
+.venv/peers: benchmarks/requirements.txt | $(BIN)/python
+	$(BIN)/pip install -q -c requirements-dev.txt -r $<
+	touch $@

@@ -1,0 +1,141 @@
+"""Figures beside training speed: everyday.py [registry control gradients tables cnn process]."""
+
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+import numpy as np
+import torch
+from loguru import logger
+from steps import race
+from torch import nn
+from workloads import FASHION, WORKLOADS, Workload, fashion, machine
+
+import trainer
+
+HERE = Path(__file__).parent
+
+
+def seconds(function, rounds=3):
+    return min(timeit.repeat(function, number=1, repeat=rounds))
+
+
+def process(*arguments):
+    """The seconds and peak MiB of a whole process, and what it printed."""
+    probe = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", probe, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    *printed, peak = done.stdout.splitlines()
+    return time.perf_counter() - began, int(peak) / 1024, "\n".join([*done.stderr.splitlines(), *printed])
+
+
+def registry(_):
+    for count in (10, 10_000):
+        network = nn.Sequential(*(nn.Linear(1, 1) for _ in range(count)))
+        known = trainer.Registry.of(network, torch.optim.SGD(network.parameters()))
+        known["shared.a.b"] = 1
+        for key in ("shared.a.b", "layers.7.weight", "optimizer.lr"):
+            best = min(timeit.repeat("known[key]", number=100_000, globals=locals())) * 1e4
+            print(f"registry[{key!r}] among {count:,} layers: {best:.0f} ns")
+
+
+def control(folder):
+    tiny = WORKLOADS["tiny"]
+    network = tiny.network()
+    run = trainer.Trainer(network, tiny.optimizer_for(network), nn.CrossEntropyLoss(), {"train": tiny.data()}, out=folder / "run")
+    began, summary = time.perf_counter(), run.fit(steps=500_000)
+    spent = time.perf_counter() - began
+    for name in ("control", "autosave"):
+        print(f"hook {name}: {summary[f'run.hook_seconds.{name}'] / spent:.3%} of {spent:.1f} s on tiny")
+
+
+def gradients(_):
+    for sizes in ((40, 60, 10), (200, 100, 10), (784, 1000, 256, 10)):
+        network, x = Workload(sizes, 4).network(), torch.randn(4, sizes[0])
+        count = sum(parameter.numel() for parameter in network.parameters())
+        assert trainer.check_gradients(network, x).passed
+        line = f"{count:,} parameters: check_gradients {seconds(lambda n=network, x=x: trainer.check_gradients(n, x), 1):.2f} s"
+        if count < 100_000:
+            inputs = (x.double().requires_grad_(), *network.double().parameters())
+            line += f", torch's gradcheck {seconds(lambda n=network, i=inputs: torch.autograd.gradcheck(lambda x, *_: n(x), i), 1):.2f} s"
+        print(line)
+
+
+def tables(folder):
+    import duckdb
+    import polars as pl
+
+    from trainer.data.tables import Table
+
+    random, path = np.random.default_rng(0), folder / "large.csv"
+    frame = pl.DataFrame(random.normal(size=(1_000_000, 49)).round(4))
+    frame.with_columns(kind=pl.Series(random.choice(["cat", "dog"], len(frame)))).write_csv(path)
+    readers = {
+        "ours, to a float32 matrix": lambda: Table(path, "kind").read("classes"),
+        "Polars read_csv": lambda: pl.read_csv(path),
+        "DuckDB read_csv, to numpy": lambda: duckdb.read_csv(str(path)).fetchnumpy(),
+    }
+    for name, read in readers.items():
+        print(f"a million rows by 50 columns ({path.stat().st_size / 2**20:.0f} MiB): {name} {seconds(read):.2f} s")
+    opening = "from trainer.data.tables import Table"
+    peaks = [process(sys.executable, "-c", code)[1] for code in (opening, f"{opening}; Table({str(path)!r}, 'kind').read('classes')")]
+    print(f"reading it adds {peaks[1] - peaks[0]:.0f} MiB to the peak, the mapped file included")
+
+
+def cnn(_):
+    x, y = (each[:3200] for each in fashion())
+    x = x.view(-1, 1, 28, 28)
+
+    def by_hand(_):
+        blocks = [m for a, b in ((1, 32), (32, 64)) for m in (nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))]
+        network = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10))
+        optimizer = torch.optim.Adam(network.parameters(), fused=True)
+
+        def epoch():
+            for rows in torch.randperm(len(x)).split(64):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(network(x[rows]), y[rows]).backward()
+                optimizer.step()
+
+        return epoch
+
+    def ours(_):
+        layers = [
+            layer
+            for channels in (32, 64)
+            for layer in ({"type": "conv2d", "channels": channels, "padding": 1}, {"type": "batch_norm", "activation": "relu"}, {"type": "max_pool"})
+        ]
+        layers += [{"type": "flatten"}, {"type": "dense", "size": 128, "activation": "relu"}, {"type": "dense", "size": 10}]
+        network = trainer.Graph(layers, (1, 28, 28))
+        run = trainer.Trainer(network, torch.optim.Adam(network.parameters(), fused=True), nn.CrossEntropyLoss(), {"train": (x, y)}, batch_size=64)
+        return lambda: run.fit(epochs=run.registry["run.epoch"] + 1)
+
+    times = race(Workload((), 64, rows=len(x)), {"loop": by_hand, "ours": ours}, 4)
+    print(f"CNN: {times['ours'] / 1e3:.1f} ms a step, and a torch loop {times['loop'] / 1e3:.1f}: {times['loop'] / times['ours']:.2f}x")
+
+
+def whole_processes(folder):
+    command, configs = (sys.executable, "-m", "trainer"), HERE.parent / "configs"
+    jobs = {
+        "trainer --help": (*command, "--help"),
+        "digits.toml": (*command, "fit", configs / "digits.toml", "--out", folder / "digits"),
+        "fashion_mnist.toml": (*command, "fit", configs / "fashion_mnist.toml", "--out", folder / "fashion", f"--set=data.folder={FASHION}"),
+        "the same as a torch script": (sys.executable, HERE / "fashion_script.py"),
+    }
+    for name, arguments in jobs.items():
+        spent, _, printed = process(*arguments)
+        print(f"{name}: {spent:.2f} s; {printed.splitlines()[-1].strip()}")
+
+
+PARTS = {"registry": registry, "control": control, "gradients": gradients, "tables": tables, "cnn": cnn, "process": whole_processes}
+
+if __name__ == "__main__":
+    logger.remove()
+    print(machine())
+    for part in sys.argv[1:] or PARTS:
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[part](Path(scratch))

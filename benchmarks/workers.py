@@ -1,0 +1,65 @@
+"""One-thread workers on `small`: samples a second, and test accuracy.
+
+Alone, it runs one worker and then two on loopback. Under torchrun, it runs as the workers given.
+"""
+
+import argparse
+import os
+import time
+
+import torch
+from loguru import logger
+from torch import nn
+from workloads import WORKLOADS, fashion
+
+import trainer
+from trainer.distributed.launch import launch
+from trainer.distributed.workers import Workers
+
+SMALL = WORKLOADS["small"]
+
+
+def ours(network, workers, length, strategy):
+    sharing = {"strategy": strategy} if workers.count > 1 else {}
+    data = {"train": SMALL.data()}
+    run = trainer.Trainer(network, SMALL.optimizer_for(network), nn.CrossEntropyLoss(), data, batch_size=64, distributed=sharing, schedule={"type": "cosine"})
+    began = time.perf_counter()
+    return run.fit(steps=length // (64 * workers.count))["run.samples"] / (time.perf_counter() - began)
+
+
+def plain(network, workers, length, _):
+    (x, y), optimizer, steps = SMALL.data(), SMALL.optimizer_for(network), length // (64 * workers.count)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    shared = nn.parallel.DistributedDataParallel(network) if workers.count > 1 else network
+    began = time.perf_counter()
+    order = torch.cat([trainer.batch_order(len(x), 0, epoch) for epoch in range(-(-length // len(x)))])
+    for rows in order[workers.rank :: workers.count].split(64)[:steps]:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(shared(x.index_select(0, rows)), y[rows]).backward()
+        optimizer.step()
+        schedule.step()
+    return steps * 64 * workers.count / (time.perf_counter() - began)
+
+
+def work(address, length):
+    logger.remove()
+    torch.set_num_threads(1)
+    workers, (x, y) = Workers.joined(120, address), fashion("t10k")
+    jobs = {"merge": ours, "ddp": ours, "plain torch": plain} if workers.count > 1 else {"native": ours, "plain torch": plain}
+    for name, job in jobs.items():
+        job(SMALL.network(), workers, 1280, name)
+        speed = job(network := SMALL.network(), workers, length, name)
+        accuracy = (network(x).argmax(1) == y).float().mean()
+        if workers.rank == 0:
+            print(f"{workers.count} x {name}: {speed:,.0f} samples/s, test accuracy {accuracy:.4f}", flush=True)
+    workers.leave()
+    return 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=300_000)
+    samples = parser.parse_args().samples
+    work(None, samples)
+    if "WORLD_SIZE" not in os.environ:
+        launch(2, work, samples)

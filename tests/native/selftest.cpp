@@ -1,0 +1,75 @@
+// The portable kernels against plain double-precision loops, without Python: for other processors.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "api.h"
+
+using namespace trainer;
+using Floats = std::vector<float>;
+
+static Floats drawn(Index count) {
+  static std::mt19937 random(0);
+  Floats values(count);
+  for (float& value : values) value = std::uniform_real_distribution<float>(-0.3f, 0.3f)(random);
+  return values;
+}
+
+static int failures = 0;
+static void expect(const char* what, double found, double wanted) {
+  if (!(std::abs(found - wanted) <= 2e-5) && failures++ < 10) std::printf("%s: %g, not %g\n", what, found, wanted);
+}
+
+// One Adam step of a tanh layer under cross-entropy, by trainer.ops' kernels and by the engine.
+static void check(Index rows, Index inputs, Index outputs, int threads) {
+  const Floats x = drawn(rows * inputs), w = drawn(outputs * inputs), b = drawn(outputs);
+  std::vector<Index> labels(rows), order(rows);
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<double> y(rows * outputs), dw(w.size()), dx(x.size());
+  double loss = 0;
+  for (Index r = 0; r < rows; ++r) {
+    double sum = 0, *row = &y[r * outputs];
+    for (Index o = 0; o < outputs; ++o)
+      sum += std::exp(row[o] = std::tanh(std::inner_product(&x[r * inputs], &x[r * inputs] + inputs, &w[o * inputs], double(b[o]))));
+    loss += (std::log(sum) - row[labels[r] = r % outputs]) / rows;
+    for (Index o = 0; o < outputs; ++o) {
+      const double slope = (std::exp(row[o]) / sum - (o == labels[r])) / rows * (1 - row[o] * row[o]);
+      for (Index i = 0; i < inputs; ++i) {
+        dw[o * inputs + i] += slope * x[r * inputs + i];
+        dx[r * inputs + i] += slope * w[o * inputs + i];
+      }
+    }
+  }
+
+  const Kernels& kernels = portable::kernels();
+  const DenseCall<float> call{rows, inputs, outputs, Function::tanh, x.data(), w.data()};
+  Floats out(y.size()), dout(y.size()), dweight(w.size()), dinput(x.size());
+  kernels.f32.dense_forward(call, b.data(), out.data(), threads);
+  expect("loss", kernels.f32.cross_entropy({out.data(), labels.data(), nullptr, nullptr, rows}, outputs, 1, dout.data(), threads), loss);
+  kernels.f32.dense_backward(call, out.data(), dout.data(), dinput.data(), dweight.data(), nullptr, threads);
+  for (std::size_t i = 0; i < y.size(); ++i) expect("output", out[i], y[i]);
+  for (std::size_t i = 0; i < x.size(); ++i) expect("input gradient", dinput[i], dx[i]);
+  for (std::size_t i = 0; i < w.size(); ++i) expect("weight gradient", dweight[i], dw[i]);
+
+  Floats trained = w, bias = b, mean(w.size()), square(w.size());
+  float step = 0, step_loss = 0;
+  const double rate = 0.1, eps = 0.01;
+  const Parameter weight{trained.data(), dweight.data(), {mean.data(), square.data()}, &step, Index(w.size())};
+  const Parameter frozen{bias.data(), nullptr, {}, nullptr, outputs};
+  const auto chain = kernels.chain({{inputs}, {outputs, weight, frozen, {{Function::tanh}}}}, rows);
+  const Samples<float> samples{x.data(), labels.data(), nullptr, order.data(), rows};
+  chain->train({{}, {{Rule::adam, 0, eps, 0, 0.9, 0.999}}}, {samples, rows, 0, 1, &rate, nullptr, &step_loss, 1}, threads);
+  expect("the step's loss", step_loss, loss);
+  for (std::size_t i = 0; i < w.size(); ++i) expect("weight", trained[i], w[i] - rate * dw[i] / (std::abs(dw[i]) + eps));
+}
+
+int main() {
+  for (Index rows : {1, 7, 67})
+    for (Index inputs : {3, 130, 1100})
+      for (Index outputs : {2, 45}) check(rows, inputs, outputs, 1 + rows % 3);
+  volatile float tiny = 1e-30f;
+  expect("denormals are back", tiny * 1e-10f > 0, 1);
+  std::puts(failures ? "FAILED" : "the portable kernels are right");
+  return failures > 0;
+}
