@@ -46,7 +46,9 @@ def registry(_):
 def control(folder):
     tiny = WORKLOADS["tiny"]
     network = tiny.network()
-    run = trainer.Trainer(network, tiny.optimizer_for(network), nn.CrossEntropyLoss(), {"train": tiny.data()}, out=folder / "run")
+    run = trainer.Trainer(
+        network, tiny.optimizer_for(network), nn.CrossEntropyLoss(), {"train": tiny.data()}, out=folder / "run"
+    )
     began, summary = time.perf_counter(), run.fit(steps=500_000)
     spent = time.perf_counter() - began
     for name in ("control", "autosave"):
@@ -82,7 +84,10 @@ def tables(folder):
     for name, read in readers.items():
         print(f"a million rows by 50 columns ({path.stat().st_size / 2**20:.0f} MiB): {name} {seconds(read):.2f} s")
     opening = "from trainer.data.tables import Table"
-    peaks = [process(sys.executable, "-c", code)[1] for code in (opening, f"{opening}; Table({str(path)!r}, 'kind').read('classes')")]
+    peaks = [
+        process(sys.executable, "-c", code)[1]
+        for code in (opening, f"{opening}; Table({str(path)!r}, 'kind').read('classes')")
+    ]
     print(f"reading it adds {peaks[1] - peaks[0]:.0f} MiB to the peak, the mapped file included")
 
 
@@ -91,7 +96,11 @@ def cnn(_):
     x = x.view(-1, 1, 28, 28)
 
     def by_hand(_):
-        blocks = [m for a, b in ((1, 32), (32, 64)) for m in (nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))]
+        blocks = [
+            m
+            for a, b in ((1, 32), (32, 64))
+            for m in (nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))
+        ]
         network = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10))
         optimizer = torch.optim.Adam(network.parameters(), fused=True)
 
@@ -107,15 +116,31 @@ def cnn(_):
         layers = [
             layer
             for channels in (32, 64)
-            for layer in ({"type": "conv2d", "channels": channels, "padding": 1}, {"type": "batch_norm", "activation": "relu"}, {"type": "max_pool"})
+            for layer in (
+                {"type": "conv2d", "channels": channels, "padding": 1},
+                {"type": "batch_norm", "activation": "relu"},
+                {"type": "max_pool"},
+            )
         ]
-        layers += [{"type": "flatten"}, {"type": "dense", "size": 128, "activation": "relu"}, {"type": "dense", "size": 10}]
+        layers += [
+            {"type": "flatten"},
+            {"type": "dense", "size": 128, "activation": "relu"},
+            {"type": "dense", "size": 10},
+        ]
         network = trainer.Graph(layers, (1, 28, 28))
-        run = trainer.Trainer(network, torch.optim.Adam(network.parameters(), fused=True), nn.CrossEntropyLoss(), {"train": (x, y)}, batch_size=64)
+        run = trainer.Trainer(
+            network,
+            torch.optim.Adam(network.parameters(), fused=True),
+            nn.CrossEntropyLoss(),
+            {"train": (x, y)},
+            batch_size=64,
+        )
         return lambda: run.fit(epochs=run.registry["run.epoch"] + 1)
 
     times = race(Workload((), 64, rows=len(x)), {"loop": by_hand, "ours": ours}, 4)
-    print(f"CNN: {times['ours'] / 1e3:.1f} ms a step, and a torch loop {times['loop'] / 1e3:.1f}: {times['loop'] / times['ours']:.2f}x")
+    print(
+        f"CNN: {times['ours'] / 1e3:.1f} ms a step, and a torch loop {times['loop'] / 1e3:.1f}: {times['loop'] / times['ours']:.2f}x"
+    )
 
 
 def whole_processes(folder):
@@ -123,7 +148,14 @@ def whole_processes(folder):
     jobs = {
         "trainer --help": (*command, "--help"),
         "digits.toml": (*command, "fit", configs / "digits.toml", "--out", folder / "digits"),
-        "fashion_mnist.toml": (*command, "fit", configs / "fashion_mnist.toml", "--out", folder / "fashion", f"--set=data.folder={FASHION}"),
+        "fashion_mnist.toml": (
+            *command,
+            "fit",
+            configs / "fashion_mnist.toml",
+            "--out",
+            folder / "fashion",
+            f"--set=data.folder={FASHION}",
+        ),
         "the same as a torch script": (sys.executable, HERE / "fashion_script.py"),
     }
     for name, arguments in jobs.items():
@@ -131,7 +163,14 @@ def whole_processes(folder):
         print(f"{name}: {spent:.2f} s; {printed.splitlines()[-1].strip()}")
 
 
-PARTS = {"registry": registry, "control": control, "gradients": gradients, "tables": tables, "cnn": cnn, "process": whole_processes}
+PARTS = {
+    "registry": registry,
+    "control": control,
+    "gradients": gradients,
+    "tables": tables,
+    "cnn": cnn,
+    "process": whole_processes,
+}
 
 if __name__ == "__main__":
     logger.remove()

@@ -29,7 +29,10 @@ def main(folder):
         results = [safe_open(path, "pt").get_tensor("block.9.weight") for path in (folder / "ours.safetensors", theirs)]
         torch.testing.assert_close(*results)
     print(machine(), end="\n\n")
-    table(["whole process", "seconds", "peak MiB"], [[name, f"{s:.1f}", f"{peak:,.0f}"] for name, (s, peak) in best.items()])
+    table(
+        ["whole process", "seconds", "peak MiB"],
+        [[name, f"{s:.1f}", f"{peak:,.0f}"] for name, (s, peak) in best.items()],
+    )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,15 @@ SMALL = WORKLOADS["small"]
 def ours(network, workers, length, strategy):
     sharing = {"strategy": strategy} if workers.count > 1 else {}
     data = {"train": SMALL.data()}
-    run = trainer.Trainer(network, SMALL.optimizer_for(network), nn.CrossEntropyLoss(), data, batch_size=64, distributed=sharing, schedule={"type": "cosine"})
+    run = trainer.Trainer(
+        network,
+        SMALL.optimizer_for(network),
+        nn.CrossEntropyLoss(),
+        data,
+        batch_size=64,
+        distributed=sharing,
+        schedule={"type": "cosine"},
+    )
     began = time.perf_counter()
     return run.fit(steps=length // (64 * workers.count))["run.samples"] / (time.perf_counter() - began)
 
@@ -45,7 +53,11 @@ def work(address, length):
     logger.remove()
     torch.set_num_threads(1)
     workers, (x, y) = Workers.joined(120, address), fashion("t10k")
-    jobs = {"merge": ours, "ddp": ours, "plain torch": plain} if workers.count > 1 else {"native": ours, "plain torch": plain}
+    jobs = (
+        {"merge": ours, "ddp": ours, "plain torch": plain}
+        if workers.count > 1
+        else {"native": ours, "plain torch": plain}
+    )
     for name, job in jobs.items():
         job(SMALL.network(), workers, 1280, name)
         speed = job(network := SMALL.network(), workers, length, name)
@@ -58,7 +70,7 @@ def work(address, length):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=300_000)
+    parser.add_argument("--samples", type=int, default=600_000)
     samples = parser.parse_args().samples
     work(None, samples)
     if "WORLD_SIZE" not in os.environ:

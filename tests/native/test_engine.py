@@ -195,7 +195,7 @@ def test_what_a_hook_changes_holds_from_then_on(name):
     runs = [small_run(mlp(nn.Tanh(), nn.Dropout(0.0)), engine=each) for each in ("auto", "torch", "torch")]
     for run in runs[:2]:
         run.add_hook(change, every="4 steps", phase=phase, times=2)
-    assert [run.fit(steps=14)["run.engine"] for run in runs][0] == engine
+    assert [run.fit(steps=14)["run.engine"] for run in runs] == [engine, "torch", "torch"]
     assert_same(*runs[:2], atol=1e-5)
     assert (name == "state") == weights(runs[1])["0.weight"].equal(weights(runs[2])["0.weight"])
 

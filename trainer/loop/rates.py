@@ -56,6 +56,8 @@ class Rates:
 
     def _adopt(self) -> None:
         groups = self.optimizer.param_groups
+        if len(groups) == 1 == len(self._groups) and groups[0].get("lr") == self._groups[0].written:
+            return  # the usual case, and one that hooks meet on every step
         for group in groups[len(self._groups) :]:
             written = float(group.get("lr", 0.0))
             rate, scale = float(group.get("initial_lr", written)), group.pop("lr_scale", 1)

@@ -51,7 +51,8 @@ class _Activated(nn.Module):
     activation: str
 
     def forward(self, input: Tensor) -> Tensor:
-        return _FUNCTIONS[self.activation](super().forward(input))
+        output = super().forward(input)  # nobody else has it, so a second buffer can be saved
+        return output.relu_() if self.activation == "relu" else _FUNCTIONS[self.activation](output)
 
     def then(self, activation: str) -> nn.Module:
         self.activation = activation

@@ -55,6 +55,7 @@ class Scheduler:
         self._considered: set[Slot] = set()  # in this moment
         self._current: tuple[Slot, list[str]] | None = None
         self._probing: list[Slot] = []
+        self._saver: Slot | None = None  # the first to ask for this moment's save, which is charged for it
         run.hooks = self
 
     @contextmanager
@@ -291,6 +292,8 @@ class Scheduler:
                 self._deliver(slot.job)
         self._current = None
         slot.seconds += perf_counter() - began
+        if self.run.saves and self._saver is None:
+            self._saver = slot
         if self._written:
             self._notice(slot)
 
@@ -318,10 +321,13 @@ class Scheduler:
         return self.run.phase in ("batch", "loss", "gradients")
 
     def _serve(self) -> None:
-        requests, self.run.saves[:] = list(self.run.saves), []
+        requests, self.run.saves[:], began = list(self.run.saves), [], perf_counter()
         state = self._capture()
         for request in requests:
             request(state)
+        if self._saver:
+            self._saver.seconds += perf_counter() - began
+        self._saver = None
 
 
 def _ends_interval(slot: Slot, epoch: int) -> list[str]:

@@ -1,0 +1,63 @@
+import dataclasses
+import doctest
+import importlib
+import inspect
+import re
+import shlex
+import tomllib
+
+import pytest
+from support import ROOT, command, small_run
+
+import trainer
+from trainer import Trainer, catalogue
+from trainer.data.tables import Table
+from trainer.options import DistributedOptions, RunOptions
+from trainer.scheduling.hook import OPTIONS
+from trainer.scheduling.intervals import EVENTS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+QUOTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(page.read_text() for page in PAGES)))))
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_samples_run(page):
+    """Python and sh blocks run in order. A TOML block replaces those sections of the Iris example."""
+    text, names = page.read_text(), {"__name__": "sample"}
+    if "trainer init demo\n" not in text:
+        command("init", "demo")
+    command("init", "iris", "iris")
+    Trainer.from_config("iris/config.toml", out="iris/first").fit(epochs=1)
+    for language, code in re.findall(r"```(python|sh|toml)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "toml":
+            assert Trainer.from_config("iris/config.toml", tomllib.loads(code)).fit(epochs=2)["run.epoch"] == 2
+        else:
+            for line in code.splitlines():
+                command(*shlex.split(line, comments=True)[1:])
+    for link in re.findall(r"\]\(([^)]+)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], link
+
+
+def test_the_docstrings_examples_run():
+    files = [p for folder in ("trainer", "hooks", "mergers", "scorers") for p in (ROOT / folder).rglob("*.py")]
+    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in files if ">>>" in path.read_text()]
+    results = [doctest.testmod(importlib.import_module("trainer." + name.removeprefix("trainer."))) for name in names]
+    assert sum(result.attempted for result in results) > 10 and not any(result.failed for result in results)
+
+
+def test_every_type_option_and_key_is_in_the_reference():
+    makers = [catalogue.built_in(kind, name) for kind, names in catalogue.TYPES.items() for name in names]
+    makers += [Table, Trainer, trainer.check_gradients, trainer.maximise]
+    wanted = {name for names in catalogue.TYPES.values() for name in names}
+    wanted |= {name for maker in makers for name in inspect.signature(maker).parameters}
+    wanted |= {field.name for options in (RunOptions, DistributedOptions) for field in dataclasses.fields(options)}
+    wanted |= {*OPTIONS, *EVENTS, *trainer.__all__}
+    wanted |= {path.split(".")[1] for path in small_run().registry.select("{run,train,loss}.*")}
+    assert wanted - QUOTED <= {"args", "kwargs", "tensor", "each", "settings", "model", "module"}
