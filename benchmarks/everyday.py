@@ -1,5 +1,6 @@
-"""Figures beside training speed: everyday.py [registry control gradients tables cnn process]."""
+"""Figures beside training speed: everyday.py [registry control gradients tables cnn scaling process]."""
 
+import functools
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,10 @@ def seconds(function, rounds=3):
 
 def process(*arguments):
     """The seconds and peak MiB of a whole process, and what it printed."""
-    probe = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    probe = (  # a small parent, because a child's peak starts from its parent's size
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     began = time.perf_counter()
     done = subprocess.run([sys.executable, "-c", probe, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -55,16 +59,37 @@ def control(folder):
         print(f"hook {name}: {summary[f'run.hook_seconds.{name}'] / spent:.3%} of {spent:.1f} s on tiny")
 
 
+def gradient_check(sizes):
+    network, x = Workload(sizes, 4).network(), torch.randn(4, sizes[0])
+    count = sum(parameter.numel() for parameter in network.parameters())
+    assert trainer.check_gradients(network, x).passed
+    line = f"{count:,} parameters: check_gradients {seconds(lambda: trainer.check_gradients(network, x), 1):.2f} s"
+    if count < 100_000:
+        inputs = (x.double().requires_grad_(), *network.double().parameters())
+        spent = seconds(lambda: torch.autograd.gradcheck(lambda x, *_: network(x), inputs), 1)
+        line += f", torch's gradcheck {spent:.2f} s"
+    return line
+
+
 def gradients(_):
-    for sizes in ((40, 60, 10), (200, 100, 10), (784, 1000, 256, 10)):
-        network, x = Workload(sizes, 4).network(), torch.randn(4, sizes[0])
-        count = sum(parameter.numel() for parameter in network.parameters())
-        assert trainer.check_gradients(network, x).passed
-        line = f"{count:,} parameters: check_gradients {seconds(lambda n=network, x=x: trainer.check_gradients(n, x), 1):.2f} s"
-        if count < 100_000:
-            inputs = (x.double().requires_grad_(), *network.double().parameters())
-            line += f", torch's gradcheck {seconds(lambda n=network, i=inputs: torch.autograd.gradcheck(lambda x, *_: n(x), i), 1):.2f} s"
-        print(line)
+    print(*map(gradient_check, ((40, 60, 10), (200, 100, 10), (784, 1000, 256, 10))), sep="\n")
+
+
+def scaling(_):
+    """Ten times the layers, hooks or rows should cost about ten times as much."""
+
+    def fit(layers=1, hooks=0, rows=320):
+        network = trainer.Graph([{"type": "dense", "size": 4}] * layers, (4,))
+        data = {"train": (torch.randn(rows, 4), torch.zeros(rows).long()), "validation": 0.2}
+        run = trainer.Trainer(network, torch.optim.SGD(network.parameters()), nn.CrossEntropyLoss(), data)
+        for i in range(hooks):
+            options = {"reads": f"shared.n{max(i - 1, 0)}", "writes": (f"shared.n{i}", "optimizer.lr")}
+            run.add_hook(lambda _: None, when="run.step > 0", **options)
+        run.fit(epochs=2)
+
+    for what, count in (("layers", 200), ("hooks", 200), ("rows", 200_000)):
+        few, many = (seconds(functools.partial(fit, **{what: n}), 2) for n in (count, 10 * count))
+        print(f"{count:,} {what}: {few:.2f} s; ten times as many: {many / few:.1f}x that")
 
 
 def tables(folder):
@@ -145,17 +170,11 @@ def cnn(_):
 
 def whole_processes(folder):
     command, configs = (sys.executable, "-m", "trainer"), HERE.parent / "configs"
+    data = f"--set=data.folder={FASHION}"
     jobs = {
         "trainer --help": (*command, "--help"),
         "digits.toml": (*command, "fit", configs / "digits.toml", "--out", folder / "digits"),
-        "fashion_mnist.toml": (
-            *command,
-            "fit",
-            configs / "fashion_mnist.toml",
-            "--out",
-            folder / "fashion",
-            f"--set=data.folder={FASHION}",
-        ),
+        "fashion_mnist.toml": (*command, "fit", configs / "fashion_mnist.toml", "--out", folder / "f", data),
         "the same as a torch script": (sys.executable, HERE / "fashion_script.py"),
     }
     for name, arguments in jobs.items():
@@ -169,6 +188,7 @@ PARTS = {
     "gradients": gradients,
     "tables": tables,
     "cnn": cnn,
+    "scaling": scaling,
     "process": whole_processes,
 }
 

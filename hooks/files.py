@@ -54,9 +54,7 @@ class RunFiles(Hook):
         if registry["run.phase"] == "finish":
             self._write_results(registry, folder, with_model=True)
             return
-        for stale in ("summary.json", MODEL):  # of an earlier stop; the checkpoints are the truth now
-            if stale != MODEL or any(folder.glob("checkpoints/*.safetensors")):
-                (folder / stale).unlink(missing_ok=True)
+        (folder / "summary.json").unlink(missing_ok=True)  # of an earlier stop
         for name, text in self.texts.items():
             write_text(folder / name, text)
         logger.info(f"run folder: {folder}")

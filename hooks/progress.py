@@ -4,6 +4,7 @@ import sys
 from time import monotonic
 
 from loguru import logger
+from rich.columns import Columns
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -33,13 +34,14 @@ class Progress(Hook):
     def __init__(self, seconds: NonNegative = 5.0) -> None:
         self.seconds = seconds
         self._live: Live | None = None
-        self._began = self._logged_at = 0.0
-        self._from = (0, 0, 0)  # step, samples and epoch when this fit began
+        self._fit_began = self._began = self._logged_at = 0.0  # `_began` restarts after a pause
+        self._from = (0, 0, 0)  # step, samples and epoch at `_began`
 
     def invoke(self, registry: Registry) -> None:
         due, now = registry["run.due"], monotonic()
         if {"start", "resume", "continue"} & set(due) or not self._began:
             self._began = self._logged_at = now
+            self._fit_began = self._fit_began if "continue" in due else now
             self._from = (registry["run.step"], registry["run.samples"], registry["run.epoch"])
             if self._live is None and sys.stderr.isatty():
                 self._live = Live(
@@ -53,7 +55,7 @@ class Progress(Hook):
         if "finish" in due:
             self.teardown(registry)
             exported = f"; the model is {registry['run.exported']}" if registry["run.exported"] else ""
-            took = f"{now - self._began:.1f} s"
+            took = f"{now - self._fit_began:.1f} s"
             logger.info(f"{registry['run.stop_reason']}, at step {registry['run.step']:,} after {took}{exported}")
             logger.info("  ".join(self._scores(registry)))
             return
@@ -91,7 +93,7 @@ class Progress(Hook):
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(registry["run.total_steps"], registry["run.step"], width=16)
         top.add_row(bar, Text("  ".join([*self._place(registry), *self._pace(registry, now)])))
-        return Group(top, Text("  ".join(self._scores(registry)), style="cyan"))
+        return Group(top, Columns([Text(score, style="cyan") for score in self._scores(registry)], padding=(0, 2)))
 
     def teardown(self, registry: Registry) -> None:
         if self._live:

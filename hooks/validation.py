@@ -44,6 +44,7 @@ class Validation(Hook):
     """
 
     always = ("stop", "finish")
+    scope = "together"
 
     @checked
     def __init__(self, run: str, data: str, network: str = "network.self", batch_size: Count | None = None) -> None:
@@ -71,7 +72,6 @@ class Validation(Hook):
             usual = _texts(own) or (() if all(asked) else ("1 epoch",))
             self._schedule = (own, tuple(dict.fromkeys(itertools.chain(usual, *asked))))
             self.scheduled(every=self._schedule[1])
-        self.scope = "global" if self.background else "together"
         self.reads = (self._network, f"data.{self._data}.self", "run.evaluate")
         if registry["run.workers"].count > 1 and not self.background:
             for name, each in self.scorers.items():

@@ -19,7 +19,7 @@ class _Errors(Scorer):
     def update(self, predictions: Tensor, targets: Tensor) -> None:
         if predictions.squeeze().shape != targets.squeeze().shape:
             raise UsageError(
-                f"predictions of shape {tuple(predictions.shape)} do not go with targets of shape {tuple(targets.shape)}"
+                f"predictions of shape {tuple(predictions.shape)} do not go with targets of {tuple(targets.shape)}"
             )
         width = predictions.shape[-1] if predictions.ndim > 1 else 1
         actual = targets.reshape(-1, width).double()

@@ -35,6 +35,8 @@ def scored(count, **options):
     ):
         run.add_scorer(scorer)
     run.add_scorer(scorers.Accuracy(), on="single")
+    run.add_scorer(scorers.Recall(), every="4 steps")
+    run.add_validation("late", "validation", background=True)
     summary = run.fit(epochs=2)
     return weights(run), {key: value for key, value in summary.items() if key.startswith(("scores", "train", "run.s"))}
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Container, Iterable
 
 _SPELLINGS = {
@@ -27,7 +28,7 @@ def as_spelt_in(name: str, known: Container[str]) -> str:
 
 def squashed(name: str) -> str:
     """A form in which `BatchNorm2d`, `batch_norm2d` and `Batch Norm 2D` are equal."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def snake_case(name: str) -> str:

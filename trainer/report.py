@@ -96,6 +96,8 @@ def _curves(runs: list[_Run]) -> str:
     for position, key in enumerate(keys[:count]):
         axes = figure.add_subplot(math.ceil(count / 3), 3, position + 1, title=key, xlabel="step")
         axes.grid(alpha=0.25)
+        axes.set_xlim(0, 1.02 * max(1, *(row["run.step"] for run in runs for row in run.rows[-1:])))
+        axes.locator_params(axis="x", nbins=5)
         for number, run in enumerate(runs):
             points = [(row["run.step"], row[key]) for row in run.rows if _is_number(row.get(key))]
             points = points[:-1][:: len(points) // _MOST_POINTS + 1] + points[-1:]

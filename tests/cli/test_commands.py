@@ -135,7 +135,8 @@ class Broken(Hook):
 def test_the_users_own_files_and_their_imports_work_in_each_folder():
     for scale in (7, 8):
         os.mkdir(f"p{scale}"), os.chdir(f"p{scale}")
-        extra = '[network]\ntype="mine.py:Net"\nwidth=4\n[scorers.own]\ntype="mine.py:Scaled"\n[hooks.note]\ntype="mine.py:note"\ntext="hi"'
+        extra = '[network]\ntype="mine.py:Net"\nwidth=4\n[scorers.own]\ntype="mine.py:Scaled"\n'
+        extra += '[hooks.note]\ntype="mine.py:note"\ntext="hi"'
         path = config(extra, mine=MINE, beside=f"SCALE = {scale}")
         path.write_text(
             re.sub(r"\[\[layers\]\][^\[]*", "", path.read_text())

@@ -134,6 +134,12 @@ def test_a_later_table_is_matched_by_name_and_by_value(log):
         prepare({"train": read(CLEAN), "test": read(CLEAN.replace("blue", "green"), known=schema)}, [], Wants(), 0)
 
 
+def test_near_spellings_are_one_category_with_a_warning_unless_listed(log):
+    content = "a,kind\n" + "".join(f"{text},x\n" for text in ("café", "café", "Café", "cafe\u0301", "café.", "tea"))
+    assert read(content).inputs.flatten().tolist() == [0, 0, 0, 0, 0, 1] and "is read as 'café'" in log[0]
+    assert len(read(content, categories="a").schema.columns[0].categories) == 5
+
+
 def test_number_labels_keep_their_values():
     source = read("a,kind\n1,10\n2,3\n3,10.0\n")
     assert (source.schema.labels, source.targets.tolist()) == ([3, 10], [1, 0, 1])

@@ -75,7 +75,8 @@ def die(registry):
         os.remove("doom")
         os.kill(os.getpid(), 9)
 """
-DOOMED = '[hooks.often]\ntype="checkpoint"\nevery="4 steps"\n[hooks.die]\ntype="mine.py:die"\nevery="5 steps"\nscope="worker"\n[distributed]\ntimeout=60'
+DOOMED = '[hooks.often]\ntype="checkpoint"\nevery="4 steps"\n'
+DOOMED += '[hooks.die]\ntype="mine.py:die"\nevery="5 steps"\nscope="worker"\n[distributed]\ntimeout=60'
 
 
 def test_a_killed_worker_ends_the_job_and_torchruns_restart_finishes_it():
@@ -91,7 +92,8 @@ def test_a_killed_worker_ends_the_job_and_torchruns_restart_finishes_it():
     Path("doom").touch()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port} -m trainer"
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1"
+    torchrun += f" --master-port {port} -m trainer"
     subprocess.run(
         [sys.executable, *torchrun.split(), "fit", path, "--out", "restarted", *common],
         check=True,

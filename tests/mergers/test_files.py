@@ -75,7 +75,7 @@ def test_only_weights_and_a_dry_run(models):
 
 def test_a_failure_leaves_the_output_as_it_was(models):
     Path("bad.py").write_text(
-        "from trainer.mergers import Merger\nclass Bad(Merger):\n    def combine(self, tensors): return tensors[0].sum()"
+        "from trainer.mergers import Merger\nclass Bad(Merger):\n    def combine(self, each): return each[0].sum()"
     )
     before = sorted(os.listdir()), Path("base.safetensors").read_bytes()
     assert (

@@ -322,6 +322,18 @@ def test_a_newer_format_is_refused():
             action()
 
 
+def test_a_folder_stands_for_its_latest_weights_and_keeps_its_earlier_model():
+    small_run(out="run").fit(steps=2)
+    before = Path("run/model.safetensors").read_bytes()
+    (run := small_run(out="run")).add_hook(hooks.Checkpoint(), every="4 steps")
+    run.add_hook(lambda _: 1 / 0, every="5 steps")
+    with pytest.raises(ZeroDivisionError):
+        run.fit(steps=9, resume=True)
+    (four := small_run()).fit(steps=4)
+    assert_same(load_model("run").network, four)
+    assert Path("run/model.safetensors").read_bytes() == before
+
+
 def test_folders_that_cannot_be_used():
     Path("file").write_text("")
     small_run(out="run").fit(steps=1)

@@ -1,5 +1,6 @@
 """Reads a column of text as numbers or as categories, and refuses what could be misread."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import polars as pl
@@ -82,23 +83,28 @@ def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Se
     return None
 
 
+def _loosely(text: str) -> str:
+    """Equal for texts that differ in letter case, spacing, a final full stop or how accents are encoded."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
 def categories(column: pl.Series, known: Sequence[str] | None, literal: bool) -> tuple[pl.Series, tuple[str, ...]]:
-    """Positions in a list of values that starts with `known`. Unless `literal`, case is ignored."""
+    """Positions in a list of values that starts with `known`. Unless `literal`, near spellings are one."""
     counts = column.drop_nulls().alias("value").value_counts(name="rows")
     if len(counts) > MAX_CATEGORIES and known is None:
         raise UsageError(
             f"column {column.name} has {len(counts):,} different values, such as {counts[0, 0]!r:.40}, "
             f"and the limit for categories is {MAX_CATEGORIES:,}; list it in ignore"
         )
-    usual = {value.casefold(): value for value in reversed(known or ())}
+    usual = {_loosely(value): value for value in reversed(known or ())}
     spelling, exact = {}, set(known or ())
     for value in counts.sort(["rows", "value"], descending=[True, False])["value"]:
         stays = value in exact or (literal and known is None)
-        spelling[value] = value if stays else usual.setdefault(value.casefold(), value)
+        spelling[value] = value if stays else usual.setdefault(_loosely(value), value)
     if known is None and (merged := [value for value, same in spelling.items() if value != same]):
         logger.warning(
             f"column {column.name}: {merged[0]!r} is read as {spelling[merged[0]]!r}; "
-            "list the column in categories to keep letter case apart"
+            "list the column in categories to keep them apart"
         )
     values = (*(known or ()), *sorted(set(spelling.values()) - exact, key=lambda v: (v.casefold(), v)))
     code = {value: position for position, value in enumerate(values)}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.distributed.workers import Workers
 from trainer.registry.patterns import overlap
+from trainer.scheduling.background import Background
 from trainer.scheduling.ordering import names_weights
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.slot import NEVER, Slot
@@ -63,7 +64,8 @@ class SharedScheduler(Scheduler):
         return max(self.run.step + 1, 0 if slot.scope == "worker" else self._meeting)
 
     def _mark(self, slot: Slot, step: float, *causes: str) -> None:
-        if slot.scope == "worker" or (self._leads and (self._in_meeting or self._meeting <= self.run.step)):
+        can_meet = self._in_meeting or self._meeting <= self.run.step or self.run.phase == "stop"
+        if slot.scope == "worker" or (self._leads and can_meet):
             super()._mark(slot, step, *causes)
         elif self._leads:
             is_now = step <= self.run.step and "write" not in causes  # an epoch's end or an event
@@ -127,6 +129,11 @@ class SharedScheduler(Scheduler):
         if writes_weights or self._versions() != versions:
             self._order("weights")
         return None
+
+    def _deliver(self, job: Background) -> None:
+        job.wait()
+        self._outbox += [*job.running.values, *job.running.removed] if job.running else []
+        super()._deliver(job)
 
     def _versions(self) -> int:
         return sum(parameter._version for parameter in self._network.parameters())

@@ -94,11 +94,11 @@ def _ordered_group(slots: list[Slot], registry: Registry) -> list[Slot]:
                     needs[reader].add(writer)
                 elif tiers[reader] == _OTHER:
                     yielding.append((writer, reader))
-    needed = set[int]().union(*needs)
+    all_forward = all(first < second for second, mine in enumerate(needs) for first in mine)
     for first, second in dict.fromkeys(yielding):
-        if second not in needed or second not in _ancestors(needs, [first]):
+        all_forward = all_forward and first < second  # and so without a cycle
+        if all_forward or second not in _ancestors(needs, [first]):
             needs[second].add(first)
-            needed.add(first)
     for tier in (_VALIDATES, _CHANGES_WEIGHTS):  # what a hook waits for is as urgent as it is
         for i in _ancestors(needs, [i for i, t in enumerate(tiers) if t == tier]):
             tiers[i] = min(tiers[i], tier)

@@ -66,11 +66,16 @@ def checkpoints_in(run: Path, hook: str | None = None) -> list[Path]:
 
 
 def model_file(path: Path) -> Path:
-    """The file itself, or a run folder's model: its newest checkpoint while it has none."""
+    """The file itself, or a run folder's model: its newest checkpoint, if that is of a later step."""
     if not path.exists():
         raise UsageError(f"there is no model {path}; give a .safetensors file or a run folder")
     if not path.is_dir():
         return path
-    if found := next((file for file in [path / MODEL, *checkpoints_in(path)] if file.is_file()), None):
-        return found
+    model, newest = path / MODEL, next(iter(checkpoints_in(path)), None)
+    if model.is_file():
+        with reading(model):
+            is_behind = newest and (header_of(model) or {}).get("step", 0) < int(newest.stem.rpartition("-")[2])
+        return newest if newest and is_behind else model
+    if newest:
+        return newest
     raise UsageError(f"{path} holds no {MODEL} and no checkpoint")

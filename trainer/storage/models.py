@@ -40,6 +40,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
     layers = {f"layers.{name}": module for name, module in network.named_modules() if name}
     return {
         "format": FORMAT,
+        "step": registry.get("run.step", 0),
         "layers": specs_of(network) if shape is not None else None,
         "input_shape": shape,
         "input_range": encode(registry.get("data.train.range"), None, "range"),

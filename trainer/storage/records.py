@@ -12,7 +12,7 @@ from trainer.errors import UsageError
 from trainer.names import suggestion
 from trainer.registry.patterns import parse
 from trainer.registry.plain import described
-from trainer.storage.headers import MODEL, STATE, checkpoints_in, header_of, reading
+from trainer.storage.headers import MODEL, STATE, checkpoints_in, header_of, model_file, reading
 
 
 def metrics(run: Path) -> Iterator[dict[str, Any]]:
@@ -40,7 +40,7 @@ def last_values(run: Path, pattern: str) -> dict[str, Any]:
     values = logged | saved if is_stale else saved | logged
     tags = header.get("tags", {})
     known, found = list(values), {}
-    for file in [file for file in (run / MODEL, *newest) if file.exists()][:1]:
+    for file in [model_file(run)] if newest or (run / MODEL).exists() else ():
         with reading(file), safe_open(file, "numpy") as tensors:
             for name in [name for name in tensors.offset_keys() if not name.startswith(STATE)]:
                 known.append(path := f"layers.{name}")
