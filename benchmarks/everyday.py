@@ -163,9 +163,8 @@ def cnn(_):
         return lambda: run.fit(epochs=run.registry["run.epoch"] + 1)
 
     times = race(Workload((), 64, rows=len(x)), {"loop": by_hand, "ours": ours}, 4)
-    print(
-        f"CNN: {times['ours'] / 1e3:.1f} ms a step, and a torch loop {times['loop'] / 1e3:.1f}: {times['loop'] / times['ours']:.2f}x"
-    )
+    fast, slow = times["ours"] / 1e3, times["loop"] / 1e3
+    print(f"CNN: {fast:.1f} ms a step, and a torch loop {slow:.1f}: {slow / fast:.2f}x")
 
 
 def whole_processes(folder):

@@ -1,4 +1,4 @@
-"""The built-in hooks. Each is written against the public API, as a user's would be."""
+"""The built-in hooks. Each reaches the run only through the registry, as a user's does."""
 
 from trainer.hooks.averaging import EMA, SWA
 from trainer.hooks.checkpoint import Checkpoint

@@ -24,7 +24,7 @@ class _RunningAverage(Hook):
         self._recomputes, self._count = recompute_statistics, 0
         self._network: nn.Module | None = None
         self._wide: dict[str, Tensor] = {}  # in float32, where the network's own type is too coarse
-        self.requires = [Export(self._final)] if export else []
+        self.requires = [Export(self, self._final)] if export else []
         self.reads = ("network.self",)
 
     def _share(self) -> float:
@@ -56,7 +56,7 @@ class _RunningAverage(Hook):
         if self._recomputes and self._network:
             recompute_on_train(registry, self._network)
 
-    def _final(self, registry: Registry) -> tuple[str, Mapping[str, Tensor]] | None:
+    def _final(self) -> tuple[str, Mapping[str, Tensor]] | None:
         return (
             (f"the average of hook {self.name}", self._network.state_dict()) if self._network and self._count else None
         )

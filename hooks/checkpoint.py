@@ -65,7 +65,9 @@ class Checkpoint(Hook):
             logger.error(f"{error}; the run goes on")
             return
         logger.debug(f"saved {path}")
-        older = [each for each in checkpoints_in(path.parent.parent, self.name) if each != path]
+        # Models and checkpoints are pruned apart: a resumed run knows nothing of a model saved at its stop.
+        own = checkpoints_in(path.parent.parent, self.name)
+        older = [each for each in own if each != path and each.suffixes == path.suffixes]
         for each in older[self.keep - 1 :] if self.keep else ():
             each.unlink(missing_ok=True)
         self._rest_until = began + (monotonic() - began) / _MOST_OF_THE_TIME

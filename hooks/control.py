@@ -9,7 +9,7 @@ from trainer.errors import UsageError
 from trainer.names import listed
 from trainer.registry.nodes import is_plain
 from trainer.registry.plain import described
-from trainer.registry.tree import Registry
+from trainer.registry.tree import OPEN, Registry
 from trainer.registry.undo import undoing
 from trainer.registry.views import kind_like
 from trainer.scheduling.hook import Hook
@@ -64,7 +64,7 @@ class Control(Hook):
         with undoing(registry, [path for pattern in values for path in registry.select(pattern)]):
             for pattern, value in values.items():
                 for path, old in registry.select(pattern).items():
-                    if path.startswith(("shared", "scores")):  # untyped, so held to what they are now
+                    if path.startswith(OPEN):  # untyped, so held to what they are now
                         if not is_plain(old):
                             raise UsageError(f"{path} is a {type(old).__name__}, which a command cannot replace")
                         conformed(path, value, kind_like(old) or Any)

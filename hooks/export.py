@@ -4,26 +4,44 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from trainer.errors import UsageError
 from trainer.loop.state import INTERRUPTED
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import Hook
 
 
+def copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+
+
 class Export(Hook):
-    """Puts what `weights` gives into the network when the run ends, after the last checkpoint."""
+    """Puts what `weights` gives into the network when the run ends, after the last checkpoint.
+
+    A further `fit` goes on from the live weights, unless the user has changed the network since.
+    """
 
     every = "stop"
     priority = 50
     reads = ("network.self",)
     writes = ("network.self", "run.exported")
 
-    def __init__(self, weights: Callable[[Registry], tuple[str, Mapping[str, Tensor]] | None]) -> None:
-        self._weights = weights
+    def __init__(self, owner: Hook, weights: Callable[[], tuple[str, Mapping[str, Tensor]] | None]) -> None:
+        self._owner, self._weights = owner, weights
+        self._swap: tuple[Mapping[str, Tensor], Mapping[str, Tensor]] | None = None  # live, exported
+
+    def setup(self, registry: Registry) -> None:
+        exports = [hook for hook in registry["hooks"].values() if isinstance(hook, Export) and hook.enabled]
+        if len(owners := [each._owner.name for each in exports if each._owner.enabled]) > 1:
+            raise UsageError(f"hooks {' and '.join(owners)} both choose the final weights; let only one")
+        network, swap, self._swap = registry["network.self"], self._swap, None
+        if swap and all(swap[1][name].to(tensor).equal(tensor) for name, tensor in network.state_dict().items()):
+            network.load_state_dict(swap[0])
 
     def invoke(self, registry: Registry) -> None:
-        if found := self._weights(registry):
-            registry["run.exported"] = found[0]
-            registry["network.self"].load_state_dict(found[1])
+        if self._owner.enabled and (found := self._weights()):
+            network = registry["network.self"]
+            registry["run.exported"], self._swap = found[0], (copied(network.state_dict()), found[1])
+            network.load_state_dict(found[1])
 
     def teardown(self, registry: Registry) -> None:
         has_failed = registry["run.failure"] not in (None, INTERRUPTED)

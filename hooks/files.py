@@ -15,7 +15,7 @@ from trainer.registry.tree import Registry
 from trainer.scheduling.hook import Hook
 from trainer.storage.atomic import sync, write_text
 from trainer.storage.folders import ORIGIN
-from trainer.storage.headers import FORMAT, MODEL
+from trainer.storage.headers import FORMAT, MODEL, checkpoint_name
 from trainer.storage.models import save_model
 
 _INNER = ("due", "late", "saves", "logged", "edited", "phase", "awaited_step", "own_samples")
@@ -71,52 +71,47 @@ class RunFiles(Hook):
                 logger.trace(f"the run failed: {failure}")
                 with suppress(RunError):
                     self._write_results(registry, folder, with_model=bool(registry["run.exported"]))
+                    if registry["run.step"] and not registry["run.exported"]:  # not the state of a whole moment
+                        name = checkpoint_name("failed", registry["run.step"], resumable=False)
+                        save_model(registry, folder / "checkpoints" / name)
 
 
 class MetricsFile(Hook):
-    """A line for each step with new scores or logged values, and for each epoch's end.
+    """A line for each step with new scores, logged values or plain shared ones, and for each epoch's end.
 
     The newest lines stay open, and are written anew when a stop or a background hook adds to them.
     """
 
-    every = ("write", "1 epoch", "start", "resume")
+    every = ("write", "1 epoch", "5 s", "start", "resume", "stop")
     priority = 100
     reads = ("scores.**", "run.logged")
 
     def __init__(self) -> None:
         self._closed_bytes = 0
         self._open: dict[int, dict[str, Any]] = {}
-        self._written: dict[str, None] = {}
         self._has_failed = False
 
     def setup(self, registry: Registry) -> None:
         self._path = registry["run.folder"] and registry["run.folder"] / "metrics.jsonl"
-        self._logged: dict[str, Any] = {}
 
         def note(path: str) -> None:
-            if path == "run.logged":
-                self._logged |= plain_values(registry[path])
-            elif path.startswith(("scores.", "shared.")) and registry["run.phase"] != "setup":
-                self._written[path] = None
+            if not path.startswith(("scores.", "shared.", "run.logged")):
+                return
+            phase, value = registry["run.phase"], registry.get(path)
+            if phase in ("setup", "finish") or value is None:
+                return
+            values = {path: value} if not isinstance(value, dict) else registry.select(path + ".**")
+            if values := plain_values(value if path == "run.logged" else values):
+                late, step = registry["run.late"].get(path), registry["run.step"] + (phase not in ("update", "stop"))
+                self._row(*((late.step, late.epoch) if late else (step, registry["run.epoch"]))).update(values)
 
         self._unsubscribe = registry.subscribe(note)
 
     def invoke(self, registry: Registry) -> None:
-        step, due = registry["run.step"], registry["run.due"]
-        if "write" in due or "1 epoch" in due:
-            late, now = registry["run.late"], dict[str, Any]()
-            for path in self._written:
-                values = plain_values(registry.select(path + ".**"))
-                if path in late:
-                    self._row(late[path].step, late[path].epoch).update(values)
-                else:
-                    now |= values
-            if "1 epoch" in due:
-                now = plain_values({key: registry[key] for key in ("train.epoch_loss", "optimizer.current_lr")}) | now
-            if now or self._logged:
-                self._row(step, registry["run.epoch"]).update(now | self._logged)
-            self._written, self._logged = {}, {}
-        awaited = registry["run.awaited_step"]
+        step, awaited = registry["run.step"], registry["run.awaited_step"]
+        if "1 epoch" in registry["run.due"]:
+            keys = ("run.epoch", "train.epoch_loss", "optimizer.current_lr")
+            self._row(step, 0).update(plain_values({key: registry[key] for key in keys}))
         self._flush(step if awaited is None else awaited)
 
     def _row(self, step: int, epoch: int) -> dict[str, Any]:
@@ -145,13 +140,14 @@ class MetricsFile(Hook):
 
     def teardown(self, registry: Registry) -> None:
         self._unsubscribe()
+        if registry["run.failure"] and registry["run.phase"] != "setup":
+            self._flush(0)
 
     def state_dict(self) -> dict[str, Any]:
         if self._path and self._path.exists():
             with suppress(OSError):
                 sync(self._path)
-        return {"closed_bytes": self._closed_bytes, "open": self._open, "written": list(self._written)}
+        return {"closed_bytes": self._closed_bytes, "open": self._open}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._closed_bytes, self._open = state["closed_bytes"], state["open"]
-        self._written = dict.fromkeys(state["written"])

@@ -24,7 +24,7 @@ class Signals(Hook):
                 raise KeyboardInterrupt("a second Ctrl-C")
             registry["run.stop_reason"] = signal.Signals(number).name
 
-        if self.enabled and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if signal.getsignal(number) is not None:  # one set outside Python cannot be put back
                     self._before[number] = signal.signal(number, handle)

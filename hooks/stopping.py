@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer.arguments import Count, NonNegative, checked
 from trainer.errors import UsageError
-from trainer.hooks.export import Export
+from trainer.hooks.export import Export, copied
 from trainer.hooks.validation import hook_name
 from trainer.registry.tree import Registry
 from trainer.scheduling.conditions import improves
@@ -74,7 +74,7 @@ class EarlyStop(Hook):
         self._key, self._mode, self._restores = key, mode or usual[0], restore_best
         self.patience, self.min_delta = patience, min_delta
         self._state: dict[str, Any] = {"of": (key, self._mode), "best": None, "step": 0, "waited": 0, "weights": None}
-        self.requires = [Export(self._best_weights)] if restore_best else []
+        self.requires = [Export(self, self._best_weights)] if restore_best else []
 
     def setup(self, registry: Registry) -> None:
         self.reads = (self._key, "network.self") if self._restores else (self._key,)
@@ -97,9 +97,9 @@ class EarlyStop(Hook):
         registry[f"shared.{self.name}.best"], registry[f"shared.{self.name}.best_step"] = (value, state["step"])
         if self._restores:
             weights = late.weights if late and late.weights else scored_network(registry, self._key).state_dict()
-            state["weights"] = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+            state["weights"] = copied(weights)
 
-    def _best_weights(self, registry: Registry) -> tuple[str, Mapping[str, Tensor]] | None:
+    def _best_weights(self) -> tuple[str, Mapping[str, Tensor]] | None:
         weights = self._state["weights"]
         return weights and (f"the best {self._key}, from step {self._state['step']}", weights)
 

@@ -6,17 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.arguments import Natural, conformed
 from trainer.construction import construct, resolve
-from trainer.data.feed import Feed, RowFeed, StreamFeed
 from trainer.data.prepare import Prepared, Wants, prepare
-from trainer.data.sets import Data, Indexed
-from trainer.distributed.workers import Workers
 from trainer.errors import UsageError, at
 from trainer.hooks import Checkpoint, Progress, TorchSchedule
 from trainer.hooks.control import Control
@@ -24,19 +20,16 @@ from trainer.hooks.files import MetricsFile, RunFiles, summary_of
 from trainer.hooks.rounds import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
 from trainer.hooks.validation import Validation, hook_name
-from trainer.loop.parts import Parts
-from trainer.loop.rates import Rates
+from trainer.loop.assembly import assembled, freeze
 from trainer.loop.schedules import FunctionSchedule, Schedule
 from trainer.loop.session import Session
-from trainer.loop.state import RunState
 from trainer.names import suggestion
-from trainer.networks.graph import Graph
 from trainer.networks.objective import BatchLoss, Link, Objective
-from trainer.options import DistributedOptions, RunOptions, device_of
+from trainer.options import DistributedOptions, RunOptions
 from trainer.preprocessors import Preprocessor
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
-from trainer.registry.views import set_frozen, unwrapped
+from trainer.registry.views import unwrapped
 from trainer.scheduling.hook import Hook
 from trainer.scheduling.roster import check_name
 
@@ -75,14 +68,14 @@ class Trainer:
         network, self._out = unwrapped(network), None if out is None else Path(out)
         wants = Wants.of(network, isinstance(loss, BatchLoss), self._options.batch_size)
         prepared = data if isinstance(data, Prepared) else prepare(data, preprocess, wants, self._options.seed)
-        parts = _parts(network, optimizer, Objective(loss, link), prepared, self._options, sharing)
+        parts = assembled(network, optimizer, Objective(loss, link), prepared, self._options, sharing)
         with at("schedule"):
             factors, scheduler = _schedule(schedule, optimizer)
         self._session = Session(parts, prepared, self._options.engine, factors, self._options.threads)
         self.registry: Registry = self._session.registry
         self.registry["optimizer.clip_norm"], self.registry["optimizer.clip_value"] = (clip_norm, clip_value)
         with at("frozen"):
-            _freeze(self.registry, as_patterns(self._options.frozen))
+            freeze(self.registry, as_patterns(self._options.frozen))
         self._files, self._validations = RunFiles(), dict[str, Validation]()
         self._add_defaults(scheduler, sharing)
 
@@ -174,40 +167,6 @@ class Trainer:
         return self.registry.select("scores.**")
 
 
-def _parts(
-    network: nn.Module, optimizer: Optimizer, objective: Objective, prepared: Prepared,
-    options: RunOptions, sharing: DistributedOptions,
-) -> Parts:  # fmt: skip
-    own = set(network.parameters())
-    if not any(parameter in own for group in optimizer.param_groups for parameter in group["params"]):
-        raise UsageError("the optimizer has none of this network's parameters; make it from network.parameters()")
-    device = device_of(options.device, network)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    for thing in (network, objective.loss, *prepared.sets.values()):
-        if isinstance(thing, nn.Module | Data):
-            thing.to(device)
-    if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
-        for module in network.modules():
-            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    workers = Workers.joined(sharing.timeout)
-    feed = _feed(prepared.sets["train"], options, workers)
-    together = workers.count > 1 and sharing.strategy == "ddp"
-    return Parts(
-        network, objective, Rates(optimizer), feed, RunState(), workers, options.seed, device,
-        options.precision, options.compile, together, sharing.find_unused_parameters,
-    )  # fmt: skip
-
-
-def _feed(data: Any, options: RunOptions, workers: Workers) -> Feed:
-    common = (data, data.batch_size or options.batch_size, options.accumulate, options.seed, workers)
-    if not isinstance(data, Indexed):
-        return StreamFeed(*common)
-    shuffle = next(choice for choice in (options.shuffle, data.shuffle, True) if choice is not None)
-    return RowFeed(*common, shuffle, bool(data.drop_last if options.drop_last is None else options.drop_last))
-
-
 def _schedule(given: Any, optimizer: Optimizer) -> tuple[Schedule | None, Hook | None]:
     """Ours is a function of the step. One of torch's has state, and so is a hook."""
     if isinstance(given, Mapping):
@@ -231,13 +190,3 @@ def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | Non
     every, key = arguments.pop("every", None), arguments.pop("key", None)
     hook = TorchSchedule(construct(maker, arguments, folder, optimizer), key)
     return hook.scheduled(every=every) if every else hook
-
-
-def _freeze(registry: Registry, patterns: Sequence[str]) -> None:
-    for pattern in patterns:
-        found = [value for value in registry.select(pattern).values() if isinstance(value, nn.Module | nn.Parameter)]
-        if not found:
-            raise registry.no_match(pattern)
-        for each in found:
-            for parameter in each.parameters() if isinstance(each, nn.Module) else [each]:
-                set_frozen(parameter, True)

@@ -41,7 +41,7 @@ def test_early_stop_exports_the_best_weights_whatever_ends_the_run(ending, engin
             summary["run.step"] == (25 if ending == "patience" else 20) and summary["shared.early_stop.best_step"] == 10
         )
         assert summary["scores.validation.loss"] == metrics("run")[1]["scores.validation.loss"]
-        assert_same(load_model(next(Path("run/checkpoints").iterdir())).network, kept[summary["run.step"]])
+        assert_same(load_model(next(Path("run/checkpoints").glob("autosave*"))).network, kept[summary["run.step"]])
     assert_same(load_model("run").network, kept[10])
 
 
@@ -229,3 +229,26 @@ def test_the_hook_removes_a_stale_input_and_refuses_a_wrong_target():
     run.add_hook(hooks.Maximise(7))
     with refused("hook maximise, in setup", "no label or class"):
         run.fit(epochs=11)
+
+
+def test_a_further_fit_goes_on_from_the_live_weights_and_only_one_enabled_hook_exports():
+    whole, parts, plain = small_run(), small_run(), small_run()
+    whole.add_hook(hooks.EMA(export=True)), parts.add_hook(hooks.EMA(export=True))
+    whole.fit(epochs=4), parts.fit(epochs=2), parts.fit(epochs=4)
+    assert_same(parts, whole)
+    parts.registry["hooks.ema.enabled"] = False
+    assert parts.fit(epochs=5)["run.exported"] is None
+    plain.fit(epochs=5)
+    assert_same(parts, plain)
+    whole.add_hook(hooks.EarlyStop(restore_best=True))
+    with refused("ema and early_stop both choose"):
+        whole.fit(epochs=5)
+
+
+def test_shared_values_are_logged_under_the_step_of_their_write_and_a_failure_keeps_the_weights():
+    (run := small_run(out="run")).add_hook(Script("shared.x", [1, 2, 3]), every="3 steps")
+    run.add_hook(lambda _: 1 / 0, every="9 steps", priority=1)
+    with pytest.raises(ZeroDivisionError):
+        run.fit(epochs=2)
+    assert {row["run.step"]: row.get("shared.x") for row in metrics("run")} == {3: 1, 5: None, 6: 2, 9: 3}
+    assert_same(load_model("run/checkpoints/failed-000000009.model.safetensors").network, run)

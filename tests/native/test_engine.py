@@ -175,6 +175,7 @@ CHANGES = {
     "weight": (lambda r: r.assign("layers.0.weight", 0.1), "update", "native"),
     "dropout": (lambda r: r.assign("layers.2.p", 1.0), "batch", "native"),
     "freeze": (lambda r: r.assign("layers.0.frozen", r["run.step"] < 8), "update", "native"),
+    "data": (lambda r: setattr(r["data.train.self"], "inputs", 2 * r["data.train.self"].inputs), "update", "native"),
     "storage": (replace_storage, "update", "native"),
     "state": (reload_optimizer, "update", "native"),
     "cleared state": (lambda r: r["optimizer.self"].state.clear(), "update", "native"),

@@ -248,3 +248,32 @@ def test_a_background_error_fails_the_run():
     run.add_hook(lambda registry: registry["optimizer.lr"], "peek", background=True, reads="run.step")
     with refused("hook peek, in the background, for step 5", "optimizer"):
         run.fit(epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("when", "steps"),
+    [
+        ("repeated(scores.validation.loss < 9 and train.epoch_loss < 9, 3)", [15]),
+        ("new_min(train.epoch_loss) or train.loss > 99", [5, 10, 15]),
+    ],
+)
+def test_keys_of_different_clocks_in_one_condition(when, steps):
+    seen = watch(run := small_run(), when=when)
+    run.fit(epochs=3)
+    assert seen == steps
+
+
+def test_editing_an_option_keeps_the_firing_that_is_due():
+    (run := small_run()).add_hook(Script("hooks.mine.times", [99]), every="4 steps")
+    seen = watch(run, name="mine", every="2 steps")
+    run.fit(steps=10)
+    assert seen == [2, 4, 6, 8, 10]
+
+
+def test_a_hook_is_set_up_once_it_is_enabled_and_the_engine_follows():
+    run, events = small_run(), []
+    run.add_hook(Trace(events), "late", every="1 step", phase="loss", enabled=False)
+    run.add_hook(lambda _: events.append("begun"), every="start")
+    run.add_hook(Script("hooks.late.enabled", [True]), every="3 steps")
+    assert run.fit(steps=5)["run.engine"] == "torch"
+    assert events == ["begun", "setup late", "late 3/0", "late 4/0", "teardown late"]

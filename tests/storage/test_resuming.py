@@ -1,3 +1,4 @@
+import collections
 import errno
 import json
 import os
@@ -355,3 +356,58 @@ def test_version_1_files_still_open():
     command("fit", "old/config.toml", "--out", "old/run", "--resume", "--set", "run.steps=12")
     summary = json.loads(Path("old/run/summary.json").read_text())
     assert {key: summary[key] for key in expected["resumed"]} == pytest.approx(expected["resumed"], rel=1e-4)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, outputs, targets):
+        return nn.functional.cross_entropy(outputs * self.scale, targets)
+
+
+def test_a_losss_parameters_later_groups_and_odd_shared_values_resume():
+    def count(registry):
+        if "shared.by_name" not in registry:
+            registry["shared.by_name"], registry["shared.empty"] = {"0.weight": 0}, {}
+            registry["shared.tally"] = collections.Counter()
+        registry["shared.by_name"]["0.weight"] += 1 + len(registry["shared.empty"])
+        registry["shared.tally"][registry["run.epoch"]] += 1
+        registry["shared.total"] = registry["shared.by_name"]["0.weight"] + registry["shared.tally"].total()
+
+    def make(out):
+        network, loss = mlp(), Tempered()
+        run = small_run(network, lambda _: torch.optim.Adam([*network[2].parameters(), loss.scale], 0.1), loss, out=out)
+        later = {"params": list(network[0].parameters()), "lr": 0.01}
+        run.add_hook(lambda registry: registry["optimizer.self"].add_param_group(later), "thaw", times=1)
+        run.add_hook(count, every="1 step")
+        return run
+
+    assert_resumes(make, epochs=4)
+
+
+def test_a_function_given_as_when_on_resume_is_kept():
+    (first := small_run(out="run")).add_hook(Script("shared.x", [1, 2]), "mine")
+    first.fit(epochs=1)
+    (second := small_run(out="run")).add_hook(Script("shared.x", [1, 2]), "mine", when=lambda _: False)
+    assert second.fit(epochs=3, resume=True)["shared.x"] == 1
+
+
+def test_a_best_model_saved_at_a_stop_outlives_a_worse_checkpoint():
+    for steps in (7, 10):
+        (run := small_run(out="run")).add_hook(hooks.Checkpoint(1), "best", when="new_min(scores.validation.loss)")
+        run.fit(steps=steps, resume=True)
+    assert sorted(path.name for path in Path("run").glob("*/best*")) == [
+        "best-000000007.model.safetensors",
+        "best-000000010.safetensors",
+    ]
+
+
+def test_resume_trains_over_neither_a_finished_model_nor_a_folder_of_the_users():
+    small_run(out="run").fit(steps=1)
+    shutil.rmtree("run/checkpoints")
+    os.makedirs("mine/checkpoints")
+    for out, message in (("run", "a model but no checkpoint"), ("mine", "not a run's")):
+        with refused(message):
+            small_run(out=out).fit(steps=2, resume=True)

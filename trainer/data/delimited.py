@@ -145,7 +145,7 @@ class DelimitedFile:
                 self._path, has_header=False, schema=schema, separator=self.delimiter,
                 skip_lines=self._first_line - 1, glob=False,
             )  # fmt: skip
-        except (pl.exceptions.PolarsError, OSError):
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             return None
         is_short = frame[:, -1].has_nulls() and any(len(cells) < len(schema) for _, cells in self._rows())
         is_odd = any(c.str.contains('[\n"]').any() for c in frame if c.dtype == pl.String)

@@ -38,6 +38,8 @@ class Engines:
         """Makes at least one of `steps`, and returns within about 50 ms or one step."""
         if self._native:
             try:
+                if probe and "loss" in probe.phases:
+                    raise UnsupportedError("a hook runs in the loss phase")
                 if recheck:
                     self._native.refresh()
                 return self._native.train(steps, probe)

@@ -47,7 +47,6 @@ class NativeEngine:
         self._last = self._epoch_rows = 0  # the latest step's place in `_order`, and its length
         self._capacity = min(feed.batch_size, data.size)
         self._gradients: dict[Tensor, Tensor] = {}
-        self._targets: Tensor | None = None
         self._bind()
         if parts.shares_gradients:
             raise UnsupportedError('"ddp" needs it; strategy = "merge" would train natively, faster')
@@ -68,14 +67,12 @@ class NativeEngine:
         chain.set_loss(*loss_settings)
         if not self._written:
             raise UnsupportedError("the optimizer has no parameter of the network to train")
-        if self._targets is None:
-            self._targets = self._conformed(self._data.targets)
-        self._samples = recipes.samples_of(self._data.inputs, self._targets, plan.width)
+        self._samples = recipes.samples_of(self._data.inputs, self._conformed(self._data.targets), plan.width)
         self._bind_settings()
         self._bind_epoch()
         states = [optimizer.state[p] for p in self._parameters if p in optimizer.state]
         dicts = [*plan.dicts, *watched_dicts(loss, "the loss"), *recipes.optimizer_hooks(optimizer)]
-        unique = {id(d): d for d in [*dicts, vars(optimizer), optimizer.state, *states]}
+        unique = {id(d): d for d in [*dicts, vars(self._data), vars(optimizer), optimizer.state, *states]}
         self._structure = core.Watch(list(unique.values()), "_opt_called")
         self._held = list(dict.fromkeys([*self._parameters, *self._written]))
         self._seen = self._look()

@@ -10,10 +10,10 @@ from loguru import logger
 from torch import Tensor, nn
 
 from trainer import randomness
-from trainer.errors import UsageError, at
+from trainer.errors import UsageError
 from trainer.loop.optimizers import create_state
 from trainer.loop.parts import Parts
-from trainer.loop.rates import group_names
+from trainer.loop.published import published, republish
 from trainer.names import counted, listed
 from trainer.networks.graph import Graph
 from trainer.registry.nodes import Entry, is_plain
@@ -22,7 +22,7 @@ from trainer.registry.tree import Registry, nodes_of
 from trainer.registry.views import set_frozen
 from trainer.scheduling.roster import Roster
 from trainer.storage.checkpoints import Snapshot
-from trainer.storage.encoding import SavedModule, encode
+from trainer.storage.encoding import encode
 from trainer.storage.models import describe_model
 from trainer.storage.tensors import differences
 
@@ -37,11 +37,11 @@ class Resumption:
         self._parts, self._registry, self._roster, self.extra_facts = parts, registry, roster, facts
         self._configured: dict[str, Any] = {}
         self._unsaved: set[str] = set()
+        self._groups = len(parts.rates.optimizer.param_groups)  # any more are added during the run
 
     def _facts(self) -> dict[str, Any]:
         network, optimizer = self._parts.network, self._parts.rates.optimizer
-        names = {parameter: name for name, parameter in network.named_parameters()}
-        members = [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
+        members = self._members()[: self._groups]
         kinds = {
             f"layers.{name}".rstrip("."): type(module).__name__
             + (f" wired as {_short([wire[:3] for wire in module._wires])}" if isinstance(module, Graph) else "")
@@ -54,9 +54,20 @@ class Resumption:
             "the list of layers": f"{len(kinds) - 1} ({_short(list(kinds))})",
             "the seed": self._parts.seed,
             "the optimizer": type(optimizer).__name__,
-            "the parameter groups": f"{', '.join(group_names(optimizer))} ({_short(members)})",
+            "the parameter groups": f"{counted(len(members), 'group')} ({_short(members)})",
             **self.extra_facts,
         }
+
+    def _members(self) -> list[list[str | None]]:
+        names = {parameter: name for name, parameter in self._parts.network.named_parameters()}
+        return [[names.get(p) for p in group["params"]] for group in self._parts.rates.optimizer.param_groups]
+
+    def _outside(self) -> list[Tensor]:
+        """What changes in training and is not the network's, such as a loss's learnt temperature."""
+        loss, own = self._parts.objective.loss, set(self._parts.network.parameters())
+        learnt = [p for group in self._parts.rates.optimizer.param_groups for p in group["params"] if p not in own]
+        is_users = isinstance(loss, nn.Module) and not type(loss).__module__.startswith(("torch.", "trainer."))
+        return [*learnt, *(loss.buffers() if is_users else ())]
 
     def _settings(self) -> dict[str, Any]:
         found = self._registry.select("{layers,optimizer,hooks}.**<setting>")
@@ -72,7 +83,7 @@ class Resumption:
 
     def check_saveable(self) -> None:
         for slot in self._roster:
-            if slot.scope != "global" or self._parts.workers.rank == 0:
+            if slot.is_set_up:
                 with slot.blamed("saving its state"):
                     encode(slot.hook.state_dict(), {}, "state_dict()")
         encode(self._registry.select("{shared,scores}.**"), {}, "the registry")
@@ -95,14 +106,15 @@ class Resumption:
     def capture(self) -> Snapshot:
         parts, registry = self._parts, self._registry
         is_first = parts.workers.rank == 0
-        hooks = {s.name: s.state_dict() for s in self._roster if is_first or s.scope != "global"}
+        hooks = {s.name: s.state_dict() for s in self._roster if s.is_set_up}
         settings = self._settings()
         own: dict[str, Any] = {
             "settings": {k: v for k, v in settings.items() if k.startswith("hooks.") and k.split(".")[1] in hooks},
             "run": parts.run.state_dict(),
             "random": randomness.get_state(),
+            "outside": self._outside(),
             "hooks": self._saveable(hooks, "hooks."),
-            "values": self._saveable(registry.select("{shared,scores}.**")),
+            "values": [entry for entry in published(registry) if self._saveable({".".join(entry[0]): entry[1]})],
         }
         if is_first or not parts.shares_gradients:
             own["optimizer"] = parts.rates.optimizer.state_dict()
@@ -113,6 +125,7 @@ class Resumption:
             "settings": settings,
             "configured": {k: v for k, v in self._configured.items() if settings.get(k, v) != v},
             "rates": parts.rates.state_dict(),
+            "groups": self._members(),
             "workers": [own, *others],
         }
         values = plain_values(settings | registry.select("{run,train,optimizer,scores,shared}.**"))
@@ -130,15 +143,15 @@ class Resumption:
         own = saved[0] | saved[parts.workers.rank % len(saved)]
         wanted = state["settings"] | own["settings"] | changed
         parts.network.load_state_dict(own["weights"] or snapshot.weights)
-        self._load_optimizer(own["optimizer"])
+        self._load_optimizer(own["optimizer"], state["groups"])
+        self._load_outside(own["outside"])
         parts.rates.load_state_dict(state["rates"])
         parts.run.load_state_dict(own["run"])
-        self._load_values(own["values"])
+        republish(self._registry, own["values"], parts.network)
         self._apply(wanted)  # first, since a hook's schedule decides what state it has
         for slot in self._roster:
             kept = own["hooks"].get(slot.name)
-            runs_here = slot.scope != "global" or parts.workers.rank == 0
-            if runs_here and kept and kept["type"] == type(slot.hook).__name__:
+            if slot.is_set_up and kept and kept["type"] == type(slot.hook).__name__:
                 slot.load_state_dict(kept)
         self._apply(changed)
         create_state(parts.rates.optimizer)
@@ -166,32 +179,24 @@ class Resumption:
                 'the initialiser type = "saved" starts one from these weights'
             )
 
-    def _load_optimizer(self, saved: dict[str, Any]) -> None:
-        optimizer = self._parts.rates.optimizer
+    def _load_outside(self, saved: list[Tensor]) -> None:
+        own = self._outside()
+        if [tensor.shape for tensor in own] != [tensor.shape for tensor in saved]:
+            raise UsageError("cannot resume: the loss has other parameters or buffers than it had")
+        for tensor, value in zip(own, saved, strict=True):
+            tensor.detach().copy_(value)
+
+    def _load_optimizer(self, saved: dict[str, Any], groups: list[list[str]]) -> None:
+        optimizer, parameters = self._parts.rates.optimizer, dict(self._parts.network.named_parameters())
+        for names in groups[len(optimizer.param_groups) :]:
+            if not all(names):
+                raise UsageError("cannot resume: add the optimizer's later groups again in your hook's setup")
+            optimizer.add_param_group({"params": [parameters[name] for name in names]})
         optimizer.load_state_dict(copy.deepcopy(saved))
         for parameter, state in optimizer.state.items():
             for key, value in state.items():  # files are row-major, and fused kernels assume a match
                 if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim > 1:
                     state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-    def _load_values(self, values: dict[str, Any]) -> None:
-        registry = self._registry
-        for path in [path for path in registry.select("scores.**") if path not in values]:
-            del registry[path]
-        for path, value in values.items():
-            now = registry.get(path)
-            if isinstance(value, SavedModule):
-                module = now if isinstance(now, nn.Module) else copy.deepcopy(self._parts.network)
-                with at(f"cannot resume {path}"):
-                    if differences(value.weights, module.state_dict()):
-                        raise UsageError("it is not like the network, so make it in your hook's setup")
-                module.load_state_dict(value.weights)
-                value = module
-            elif isinstance(value, Tensor) and isinstance(now, Tensor):
-                value = value.to(now.device)
-            node = nodes_of(registry, path).get(path)
-            if not isinstance(node, Entry) or node.write:
-                registry[path] = value
 
     def _apply(self, settings: dict[str, Any]) -> None:
         now, parameters = self._settings(), dict(self._parts.network.named_parameters())
@@ -204,7 +209,7 @@ class Resumption:
             if top == "layers" and name == "frozen" and owner in parameters:
                 set_frozen(parameters[owner], value)
             elif isinstance(node := nodes_of(self._registry, path).get(path), Entry):
-                if node.write:
+                if node.write and is_plain(node.get()):  # not over a function given as `when`
                     node.write(value)
             elif top == "hooks" and owner in hooks and is_plain(getattr(hooks[owner], name, None)):
                 setattr(hooks[owner], name, value)  # an attribute that it made while running

@@ -24,12 +24,13 @@ from trainer.loop.schedules import Schedule
 from trainer.loop.state import INTERRUPTED
 from trainer.randomness import derived, get_state, private_randomness, set_state
 from trainer.registry.nodes import Entry
-from trainer.registry.tree import Registry
+from trainer.registry.tree import OPEN, Registry
 from trainer.registry.views import ModuleView, Settings
 from trainer.scheduling.roster import Roster
 from trainer.scheduling.scheduler import Scheduler
 from trainer.storage.checkpoints import newest_checkpoint
 from trainer.storage.folders import claimed
+from trainer.storage.headers import MODEL
 
 
 class Session:
@@ -68,7 +69,7 @@ class Session:
             "evaluate": fixed(Evaluator(parts, prepared.pipeline, self._engine != "torch")),
             "hook_seconds": self._hook_seconds,
         }
-        return Registry(tree, open_under=("shared", "scores"))
+        return Registry(tree, open_under=OPEN)
 
     @contextmanager
     def threaded(self) -> Iterator[None]:
@@ -152,6 +153,8 @@ class Session:
         assert folder is not None
         if snapshot := workers.broadcast(newest_checkpoint(folder) if workers.rank == 0 else None):
             self.resumption.restore(snapshot)
+        elif workers.broadcast((folder / MODEL).exists()):
+            raise UsageError(f"{folder} has a model but no checkpoint to resume from; train into a new folder")
         else:
             logger.info(f"there is no checkpoint in {folder}, so the run starts afresh")
 

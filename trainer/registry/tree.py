@@ -1,6 +1,6 @@
 """The registry: look-ups, writes and pattern searches on a live tree."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import UnknownKeyError, UsageError
@@ -11,6 +11,7 @@ from trainer.registry.patterns import Pattern, States, parse
 if TYPE_CHECKING:
     import torch
 
+OPEN = ("shared", "scores")  # where a run's hooks can make new keys
 MAX_DEPTH = 100
 _BRANCHING = (Node, dict)
 
@@ -40,7 +41,7 @@ class Registry:
         """A live view of a module under `layers`, an optimizer under `optimizer`, or both."""
         from trainer.registry.views import tree_of
 
-        return cls(tree_of(*objects), open_under=("shared", "scores"))
+        return cls(tree_of(*objects), open_under=OPEN)
 
     def __getitem__(self, path: str) -> Any:
         try:
@@ -277,11 +278,3 @@ def select_all(registry: Registry, patterns: Collection[str]) -> dict[str, Any]:
 def nodes_of(registry: Registry, pattern: str) -> dict[str, Node]:
     """For the core, which needs to know more about an entry than its value."""
     return dict(registry._nodes(pattern))
-
-
-def nested(flat: Mapping[str, Any]) -> Registry:
-    """A registry of values given by their paths."""
-    registry = Registry()
-    for path, value in flat.items():
-        registry[path] = value
-    return registry

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainer.distributed.workers import Workers
 from trainer.randomness import BackgroundThread
 from trainer.registry.nodes import Entry, is_plain
-from trainer.registry.tree import Registry, select_all
+from trainer.registry.tree import OPEN, Registry, select_all
 from trainer.registry.views import ModuleView
 from trainer.scheduling.slot import Slot
 
@@ -47,11 +47,11 @@ def snapshot(registry: Registry, reads: tuple[str, ...]) -> tuple[Registry, nn.M
         if isinstance(value, nn.Module) and path.startswith("layers"):
             modules.append(path)
             value = ModuleView(value)
-        elif not path.startswith(("shared.", "scores.")) and not isinstance(value, dict):
+        elif not path.startswith(OPEN) and not isinstance(value, dict):
             value = Entry.constant(value)
         builder[path] = value
     networks = (v for k, v in values.items() if isinstance(v, nn.Module) and k != "loss.self")
-    return Registry(tree, open_under=("shared", "scores")), next(networks, None)
+    return Registry(tree, open_under=OPEN), next(networks, None)
 
 
 class Background:

@@ -3,11 +3,10 @@
 from trainer.errors import UsageError, at
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import overlap, parse
-from trainer.registry.tree import Registry, nodes_of
+from trainer.registry.tree import OPEN, Registry, nodes_of
 from trainer.scheduling.ordering import PatternIndex
 from trainer.scheduling.slot import Slot
 
-_OPEN = ("shared", "scores")
 _WRITABLE_IN = {"batch": ("batch", "loss"), "grads": ("gradients",), "activations": ()}
 
 
@@ -30,14 +29,14 @@ def check_slots(slots: list[Slot], registry: Registry, later: Registry) -> None:
 
 
 def _is_new(pattern: str) -> bool:
-    return any(overlap(pattern, top) for top in _OPEN)
+    return any(overlap(pattern, top) for top in OPEN)
 
 
 def _unprovided(pattern: str, declared: list[str], registry: Registry, later: Registry) -> UsageError:
     if not _is_new(pattern):
         known = later if pattern.split(".")[0] in later else registry
         return UsageError(f"it reads {pattern}, but {known.no_match(pattern)}")
-    expected = Registry({top: {} for top in _OPEN})
+    expected = Registry({top: {} for top in OPEN})
     for path in sorted([*declared, *registry.select("{shared,scores}.**")], key=len, reverse=True):
         if parse(path).is_literal and path not in expected:
             expected[path] = None

@@ -77,10 +77,14 @@ class _Repeated:
     def __init__(self, inner: Test, keys: set[str], count: int) -> None:
         self.keys, self._inner, self._count = keys, inner, count
         self.label = f"repeated {' '.join(sorted(keys))}"
-        self.state: dict[str, Any] = {"streak": 0}
+        self.state: dict[str, Any] = {"streak": 0, "before": 0, "step": None}
 
     def advance(self, registry: Registry) -> None:
-        self.state["streak"] = self.state["streak"] + 1 if self._inner(registry) else 0
+        """New values of several keys at one step count once, with the last verdict."""
+        step = registry.get("run.step")
+        is_again = len(self.keys) > 1 and step is not None and step == self.state["step"]
+        before = self.state["before" if is_again else "streak"]
+        self.state = {"streak": before + 1 if self._inner(registry) else 0, "before": before, "step": step}
 
     def __call__(self, registry: Registry) -> bool:
         return bool(self.state["streak"] >= self._count)

@@ -11,7 +11,7 @@ from trainer.registry.tree import Registry
 
 OPTIONS = (
     "every", "after", "until", "times", "when", "phase", "reads", "writes", "requires",
-    "priority", "background", "scope", "enabled", "options",
+    "priority", "background", "scope", "always", "enabled", "options",
 )  # fmt: skip
 RESERVED = (*OPTIONS, "name", "type", "generator")
 
@@ -30,21 +30,21 @@ class Hook:
     times: int | None = None
     when: str | Callable[[Registry], bool] | None = None
     phase: str = "update"
-    reads: Sequence[str] = ()
-    writes: Sequence[str] = ()
+    reads: str | Sequence[str] = ()
+    writes: str | Sequence[str] = ()
     requires: Sequence["Hook"] = ()
     priority: float = 0
     background: bool = False
     scope: str | None = None
     enabled: bool = True
     # Events at which the hook runs as well, whatever schedule the user gives it.
-    always: Sequence[str] = ()
+    always: str | Sequence[str] = ()
 
     name: str = ""
     generator: torch.Generator
 
     def setup(self, registry: Registry) -> None:
-        """Called at the start of each `fit`, before the check. It may set `reads` and `writes`."""
+        """Called at the start of each `fit`, or once it is enabled. It may set `reads` and `writes`."""
 
     def invoke(self, registry: Registry) -> None:
         raise NotImplementedError

@@ -50,6 +50,7 @@ class Scheduler:
         self.has_run = True  # whether a hook has run since the engine last looked
         self._later, self._capture = later, capture
         self._deadline: float = NEVER
+        self._teardowns = ExitStack()
         self._written: list[str] = []
         self._event: str | None = None
         self._considered: set[Slot] = set()  # in this moment
@@ -60,20 +61,30 @@ class Scheduler:
 
     @contextmanager
     def set_up(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self.registry.subscribe(self._written.append))
+        with self._teardowns:
+            self._teardowns.callback(self.registry.subscribe(self._written.append))
             for slot in sorted(self.slots, key=lambda slot: -slot.priority):
-                if self._runs_here(slot):
-                    with slot.blamed("in setup"):
-                        slot.hook.setup(self.registry)
-                    stack.callback(self._tear_down, slot)
-                slot.parse()
-                if slot.background:
-                    slot.job = slot.job or Background(slot)
+                slot.on_change = functools.partial(self._changed, slot)
+                self._teardowns.callback(setattr, slot, "on_change", lambda: None)
+                self._set_up(slot)
             yield
 
+    def _set_up(self, slot: Slot) -> None:
+        if slot.option("enabled") and self._runs_here(slot) and not slot.is_set_up:
+            slot.is_set_up = True
+            try:
+                with slot.blamed("in setup"):
+                    slot.hook.setup(self.registry)
+            except BaseException:
+                slot.is_set_up = False
+                raise
+            self._teardowns.callback(self._tear_down, slot)
+        slot.parse()
+        if slot.background:
+            slot.job = slot.job or Background(slot)
+
     def _tear_down(self, slot: Slot) -> None:
-        slot.on_change = lambda: None
+        slot.is_set_up = False
         if slot.job and self.run.failure != INTERRUPTED:
             slot.job.wait(quietly=True)  # an error that matters has been raised by now
         with slot.blamed("in teardown"):
@@ -86,16 +97,19 @@ class Scheduler:
     def begin(self, event: str) -> None:
         self._written.clear()
         for slot in self.order:
-            slot.on_change = functools.partial(self._changed, slot)
             self._schedule(slot)
         self._index()
         self.run.has_started, self.run.phase = True, "update"
         self.event(event)
 
     def _changed(self, slot: Slot) -> None:
-        self.check()
-        self._schedule(slot)
-        self._index()
+        self._set_up(slot)
+        if self.run.phase != "setup":
+            was_due = slot.due_at <= self.run.step
+            self.check()
+            self._schedule(slot)
+            self._mark(slot, self.run.step if was_due else NEVER)
+            self._index()
 
     def _schedule(self, slot: Slot) -> None:
         keys = slot.watched
@@ -171,7 +185,7 @@ class Scheduler:
 
     def event(self, name: str, slots: Iterable[Slot] | None = None) -> None:
         for slot in self.order if slots is None else slots:
-            if name in slot.events or name in slot.hook.always:
+            if name in slot.events or name in slot.always:
                 self._mark(slot, self.run.step, name)
         self._event = name
         self._dispatch(True)
@@ -255,7 +269,7 @@ class Scheduler:
         run = self.run
         self._considered.add(slot)
         causes = self.take_causes(slot)
-        if self._event in causes and self._event in slot.hook.always:
+        if self._event in causes and self._event in slot.always:
             if slot.enabled:
                 self._invoke(slot, causes)
         elif slot.phase != "update" and self._event not in causes:
@@ -268,6 +282,8 @@ class Scheduler:
             with slot.blamed(f"testing when at step {self.run.step}"):
                 now = {"step": self.run.step, "epoch": self.run.epoch}
                 renewed = [k for k, unit in slot.clocks.items() if slot.seen.get(k) != now[unit]]
+                if slot.follows_writes and self.run.mid_epoch:  # an epoch's value is not final yet
+                    renewed = [key for key in renewed if slot.clocks[key] == "step"]
                 slot.seen |= {key: now[slot.clocks[key]] for key in renewed}
                 condition.observe(renewed, self.registry)
                 if not condition.test(self.registry):

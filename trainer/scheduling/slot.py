@@ -40,6 +40,7 @@ class Slot:
         self.hook, self.name = hook, name
         self.condition: Condition | None = None
         self.job: Background | None = None
+        self.is_set_up = False
         self.fired = 0
         self.seconds = 0.0
         self.due_at: float = NEVER  # the next step at which it is due, epochs apart
@@ -72,6 +73,10 @@ class Slot:
             condition.load_state_dict(self.condition.state_dict())
         self.condition = condition
         self.every: tuple[Interval, ...] = read("every", intervals) or ()
+        always = read("always", intervals) or ()
+        if counted := [each.text for each in always if each.size]:
+            raise UsageError(f"hook {self.name}: always takes only events, so put {counted[0]!r} in every")
+        self.always = {each.unit for each in always}
         self.after: Interval | None = read("after", interval)
         self.until: Interval | None = read("until", interval)
         self.times: int | None = typed("times", Natural | None)
@@ -188,7 +193,7 @@ class SlotView(Settings):
         return Entry(read, write, labels=lambda: ("setting",)), None
 
     def _is_setting(self, name: str) -> bool:
-        return name not in (*OPTIONS, "name", "always") and super()._is_setting(name)
+        return name not in (*OPTIONS, "name") and super()._is_setting(name)
 
     def _set(self, name: str, value: Any) -> None:
         slot, old = self._slot, self._slot.option(name)

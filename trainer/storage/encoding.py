@@ -1,6 +1,6 @@
 """Nested state as JSON and tensors. Decoding makes only the types listed here, and runs no code."""
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -14,6 +14,7 @@ from trainer.errors import UsageError
 from trainer.storage.headers import STATE
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _INLINE_TYPES = {str(t): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
 
 
@@ -43,6 +44,10 @@ def encode(value: Any, tensors: dict[str, Tensor] | None, place: str) -> Any:
         return {"array": inner(torch.from_numpy(value.copy()))}
     if isinstance(value, list):
         return [inner(item) for item in value]
+    if isinstance(value, Counter):
+        return {"counter": inner(dict(value))}
+    if isinstance(value, defaultdict) and value.default_factory and value.default_factory in _FACTORIES.values():
+        return {"defaultdict": [value.default_factory.__name__, inner(dict(value))]}
     if isinstance(value, Mapping):
         return {"dict": [[inner(key), inner(item, key)] for key, item in value.items()]}
     if isinstance(value, deque):
@@ -72,6 +77,7 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
     makers: dict[str, Any] = {
         "tensor": tensors.__getitem__, "array": Tensor.numpy, "numpy": lambda array: array[()],
         "dict": dict, "deque": lambda parts: deque(*parts), "module": SavedModule,
-        "bytes": bytes.fromhex, "path": Path,
+        "bytes": bytes.fromhex, "path": Path, "counter": Counter,
+        "defaultdict": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
     }  # fmt: skip
     return (makers | _COLLECTIONS)[kind](content)

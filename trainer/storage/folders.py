@@ -15,6 +15,7 @@ from trainer.storage.atomic import PARTIAL
 
 ORIGIN = "origin.json"
 _LOCK = ".lock"
+_LEFTOVERS = (f".*{PARTIAL}", ".tmp??????")  # of a killed save: ours, and the safetensors library's
 _held: set[int] = set()
 
 
@@ -58,7 +59,7 @@ def newest_run(root: Path, config: Path) -> Path | None:
 
 
 def is_run(path: Path) -> bool:
-    return any((path / name).exists() for name in (_LOCK, "metrics.jsonl", "checkpoints"))
+    return any((path / name).exists() for name in (_LOCK, ORIGIN))
 
 
 def is_alive(run: Path) -> bool:
@@ -99,7 +100,7 @@ def claimed(path: Path, continues: bool, has_started: Callable[[], bool]) -> Ite
             raise UsageError(f"{path} holds an earlier run; continue it with --resume, or choose another folder")
         if not os.access(path, os.W_OK):
             raise UsageError(f"cannot write to {path}; choose another run folder")
-        for leftover in [*path.glob(f".*{PARTIAL}"), *path.glob("checkpoints/.*"), *path.glob(".tmp*")]:
+        for leftover in [file for name in _LEFTOVERS for file in path.glob(f"**/{name}") if file.is_file()]:
             leftover.unlink()
         yield
     except BaseException:
