@@ -22,16 +22,17 @@ def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None
 
 def _order(run: Path, command: str, argument: Any = None) -> dict[str, Any]:
     if (reply := _ask(run, command, argument)) is None:
-        raise RunError(f"the run in {run} is not alive; go on with: trainer fit CONFIG --out {run} --resume")
+        raise RunError(f"the run in {run} is not alive; go on with: trainer fit {run}/config.toml --out {run} --resume")
     return reply
 
 
 @click.command(short_help="Show a run's registry values.")
 @_run
-@click.argument("pattern")
+@click.argument("patterns", nargs=-1, required=True, metavar="PATTERN...")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def get(run: Path, pattern: str, as_json: bool) -> None:
+def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
     """Show the values that PATTERN matches in a live RUN, or the last ones of one that has ended."""
+    pattern = patterns[0] if len(patterns) == 1 else "{" + ",".join(patterns) + "}"
     if reply := _ask(run, "get", pattern):
         return print_values(reply["values"], as_json)
     from trainer.storage.records import last_values

@@ -110,6 +110,10 @@ class Trainer:
         """`options` override the hook's own scheduling. A default hook's name replaces that hook."""
         return self._session.roster.add(hook, name, **options)
 
+    def remove_hook(self, name: str) -> None:
+        """Detaches and disables a hook, between two calls of `fit`."""
+        self._session.roster.remove(name)
+
     def add_scorer(
         self, scorer: Any, on: str | Sequence[str] = "validation", name: str | None = None, every: Any = None
     ) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trainer.arguments import Count, NonNegative, Positive, checked
 from trainer.data.pipeline import Pipeline
 from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.names import listed
 from trainer.networks.activations import layer_named, main_output, tapping
 from trainer.networks.objective import call, linked
 from trainer.storage.models import Model
@@ -79,7 +79,7 @@ class _Goal:
                 ) from None
         names = [str(label) for label in self._classes()]
         if str(target) not in names and not (str(target).isdecimal() and int(target) < len(names)):
-            raise UsageError(f"the target {target!r} is no label or class; {suggestion(str(target), names)}")
+            raise UsageError(f"the target {target!r} is no label or class; choose from {listed(names, 20)}")
         position = names.index(str(target)) if str(target) in names else int(target)
         if output.numel() == 1:
             return torch.full_like(output, position)

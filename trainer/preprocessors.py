@@ -223,7 +223,7 @@ class OneHot(Preprocessor):
                 stray = column.categories[int(strays[0])] if column.categories else _text(strays[0].item())
                 raise UsageError(
                     f"feature {column.name} has the value {stray!r}, which is not among "
-                    f'{listed(map(_text, self.known[i]))}; mend it, or give one_hot unknown = "zeros"'
+                    f'{listed(map(_text, self.known[i]))}; mend it, or train with one_hot unknown = "zeros"'
                 )
             blocks.append(torch.where(feature == feature, hits, feature))  # missing stays missing
         return torch.cat(blocks, -1)

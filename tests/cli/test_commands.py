@@ -267,3 +267,13 @@ def test_a_missing_extra_names_its_command(monkeypatch):
     command("fit", config(), "--set", "run.epochs=1")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install 'hooktrainer[plots]'" in command("report", "runs/001", "--out", "p.html", code=2).stderr
+
+
+def test_an_ended_run_is_scored_on_its_own_split_and_is_not_resumed_to_a_shorter_length():
+    command("fit", path := config(), "--set", "run.seed=3", "--set", "run.epochs=4")
+    scores = json.loads(command("score", path, "runs/001", "--json").stdout)
+    assert scores["scores.validation.loss"] == summary()["scores.validation.loss"]
+    shorter = ("--set", "run.seed=3", "--set", "run.epochs=2", "--resume")
+    assert "already at step 32" in command("fit", path, *shorter, code=2).stderr
+    found = json.loads(command("get", "runs/001", "layers.*.weight", "optimizer.lr", "--json").stdout)
+    assert list(found) == ["layers.hidden.weight", "layers.out.weight", "optimizer.lr"]

@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import gzip
+import importlib
 import struct
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from trainer.data import prepare as preparing
 from trainer.data.arrays import read_array
 from trainer.data.prepare import Wants, prepare
 from trainer.preprocessors import Impute, Normalise, OneHot, Permute, Shuffle, Standardise
+from trainer.scorers import Accuracy
 
 
 def through(step, x, other=None):
@@ -212,3 +214,35 @@ def test_a_generator_lasts_one_epoch():
     with refused("only once"):
         run.fit(epochs=2)
     assert run.registry["run.step"] == 5
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_data_frames_are_matched_by_column_name(library):
+    frames = importlib.import_module(library)
+    columns = {"a": X[:, 0].numpy(), "b": X[:, 1].numpy(), "kind": ["p", "q"] * 25}
+    frame, backwards = frames.DataFrame(columns), frames.DataFrame(dict(reversed(columns.items())))
+    data = {"validation": (backwards, Y), "train": (frame, frames.Series(Y.numpy()))}
+    (run := small_run(mlp(width=4), data=data, out="run")).fit(epochs=1)
+    assert run.registry["data.validation.self"].inputs.equal(run.registry["data.train.self"].inputs)
+    model = load_model("run")
+    assert model.predict(backwards).values.equal(model.predict(frame).values)
+    with refused("lacks the training data's column 'b'"):
+        model.predict(frame[["a", "kind"]])
+
+
+def test_a_network_that_returns_a_tuple_trains_on_float64_samples_scores_and_predicts():
+    class Both(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x), x
+
+    runs = [
+        small_run(network, data={"train": data, "validation": data}, engine="torch", out=out)
+        for network, data, out in ((mlp(), (X, Y), "a"), (Both(*mlp()), TensorDataset(X.double(), Y), "b"))
+    ]
+    for run in runs:
+        run.add_scorer(Accuracy())
+        run.fit(epochs=1)
+    assert runs[0].validate() == runs[1].validate()
+    assert load_model("b", Both(*mlp())).predict(X).labels == load_model("a").predict(X).labels
+    with refused("one sample"):
+        load_model("a").predict(X[0])

@@ -94,6 +94,7 @@ def test_other_formats_and_options():
         (CLEAN.encode("utf-16-le"), ("encoding",)),
         ("", ("empty",)),
         ("id,kind\n" + "".join(f"u{i},a\n" for i in range(1001)), ("column id has 1,001", "ignore")),
+        ("id,kind\n" + "".join(f"u{i},a\n" for i in range(30)), ("differs in every row", "ignore")),
         ("a,kind\n1,0.5\n", ("squared_error",)),
     ],
 )

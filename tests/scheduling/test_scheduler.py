@@ -277,3 +277,13 @@ def test_a_hook_is_set_up_once_it_is_enabled_and_the_engine_follows():
     run.add_hook(Script("hooks.late.enabled", [True]), every="3 steps")
     assert run.fit(steps=5)["run.engine"] == "torch"
     assert events == ["begun", "setup late", "late 3/0", "late 4/0", "teardown late"]
+
+
+def test_a_broken_hook_can_be_replaced_and_the_run_goes_on():
+    (run := small_run()).add_hook(lambda registry: registry["lr"], "mine")
+    with refused("did you mean optimizer.lr"):
+        run.fit(epochs=2)
+    run.remove_hook("mine")
+    seen = watch(run, name="mine")
+    run.fit(epochs=2)
+    assert seen == [10]

@@ -148,3 +148,17 @@ def test_standardised_targets_are_scored_in_their_own_units():
     assert summary["scores.validation.rmse"] == pytest.approx(
         deviation * summary["scores.validation.loss"] ** 0.5, rel=1e-4
     )
+
+
+def test_one_output_never_broadcasts_in_a_users_scorer_and_their_loss_gets_a_warning(log):
+    class Gap(Largest):
+        def update(self, predictions, targets):
+            self.value = float((predictions - targets).abs().mean())
+
+    x = blobs(10)[0]
+    data = dict.fromkeys(("train", "validation"), (x, x[:, 0]))
+    run = small_run(mlp(outputs=1), loss=lambda outputs, y: (outputs[:, 0] - y).square().mean(), data=data)
+    run.add_scorer(Gap()), run.add_scorer(scorers.MAE())
+    summary = run.fit(epochs=1)
+    assert summary["scores.validation.gap"] == pytest.approx(summary["scores.validation.mae"])
+    assert "pair every row" in log[0]

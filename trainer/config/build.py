@@ -192,6 +192,8 @@ def scoring(config: Config, model: Path) -> Trainer:
     with reading(file), at(str(file)):
         fitted = header and Pipeline.from_state(decode(header["preprocess"], {}), custom)
     config.tables.pop("initialisers", None)
+    if header and isinstance(header.get("seed"), int) and "run.seed" not in config.overrides:
+        config.tables.setdefault("run", {})["seed"] = header["seed"]  # for the split that it was trained with
     run = build(Trainer, config, None, fitted if fitted and fitted.sample_shape else None)
     with at(str(file)):
         load_weights(run.registry["network.self"], read_tensors(file))

@@ -39,9 +39,10 @@ def split_batch(raw: Any, whole: bool) -> tuple[Any, Any]:
     return raw if whole else inputs, targets
 
 
-def as_batch(raw: Any, whole: bool, device: torch.device) -> Batch:
+def as_batch(raw: Any, whole: bool, device: torch.device, dtype: torch.dtype) -> Batch:
     raw = dict(raw) if isinstance(raw, Mapping) else raw
     raw = tree_map_only(np.ndarray, torch.as_tensor, raw)
+    raw = tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype is torch.float64 else tensor, raw)
     if device.type != "cpu":
         raw = tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), raw)
     inputs, targets = split_batch(raw, whole)

@@ -1,5 +1,6 @@
 """Turns what the user gave as `data` into data sets: split, preprocessed and checked."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from trainer.data.batches import split_batch
 from trainer.data.pipeline import Pipeline
 from trainer.data.sets import Arrays, Data, Mapped, Samples, Stream
-from trainer.data.source import Source
+from trainer.data.source import Schema, Source
 from trainer.errors import UsageError, at
 from trainer.names import suggestion
 from trainer.preprocessors import Preprocessor, Shuffle
@@ -62,11 +63,11 @@ def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, 
         raise UsageError(f"data needs a set named train, as in data={{'train': (x, y)}}{names}")
     shares = {name: item for name, item in given.items() if isinstance(item, float | int)}
     sources: dict[str, Any] = {}
-    for name, item in given.items():
+    for name, item in sorted(given.items(), key=lambda pair: pair[0] != "train"):
         check_name(name, "a data set")
         if name not in shares or name == "train":
             with at(f"data.{name}"):
-                sources[name] = _source(item, wants.batch_size)
+                sources[name] = _source(item, wants.batch_size, getattr(sources.get("train"), "schema", None))
     train, rows = sources["train"], _split(sources["train"], shares, seed)
     for step in steps:
         if isinstance(step, Shuffle):
@@ -85,7 +86,7 @@ def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, 
                 raise UsageError("preprocess needs arrays or a table; transform in your Dataset")
             else:
                 sets[name] = _subset(source, rows[name]) if name in rows else source
-            sets[name].whole = wants.whole
+            sets[name].whole, sets[name].dtype = wants.whole, wants.dtype
     return Prepared(sets, pipeline)
 
 
@@ -93,9 +94,25 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) or hasattr(value, "to_numpy")
 
 
-def _source(item: Any, batch_size: int) -> Source | Data:
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def read_frame(frame: Any, known: Schema | None) -> Source:
+    from trainer.data.tables import Frame  # Polars takes a while to import
+
+    return Frame(frame).read(None, known)
+
+
+def _source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
     if isinstance(item, Source | Data):
         return item
+    if is_frame(item):
+        raise UsageError("a data frame goes with its targets, as (frame.drop(columns='y'), frame['y'])")
+    if isinstance(item, tuple) and len(item) == 2 and is_frame(item[0]):
+        table = read_frame(item[0], known)
+        arrays: Any = _source((table.inputs, item[1]), batch_size, None)
+        return dataclasses.replace(table, targets=arrays.inputs[1])
     if _is_array(item) or (isinstance(item, tuple | dict) and all(map(_is_array, tree_leaves(item)))):
         item = tree_map(lambda a: a.to_numpy() if hasattr(a, "to_numpy") else a, item)
         if len(sizes := {a.shape[:1] for a in tree_leaves(item)}) != 1 or () in sizes:
@@ -265,5 +282,5 @@ def check_finite(values: Any, source: Source, rows: Tensor | None, what: str, ra
     where = f"{source.place(row)}, " + (f"column {names[faults[0]]}" if names else f"element {faults[0]}")
     if cells[faults[0]].isinf():
         raise UsageError(f"{where}: the value is infinite, or too large for float32; mend it")
-    remedy = 'train with [[preprocess]] type = "impute"' if what == "input" else "remove the row"
+    remedy = "train with impute among the preprocessing" if what == "input" else "remove the row"
     raise UsageError(f"{where}: the value is missing; fill it in, or {remedy}")

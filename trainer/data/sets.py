@@ -31,6 +31,7 @@ class Data:
     shuffle: bool | None = None
     drop_last: bool | None = None
     device = torch.device("cpu")
+    dtype = torch.float32  # that float64 values become
     whole = False  # whether batches go to a BatchLoss unsplit
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
@@ -138,7 +139,7 @@ class Mapped(_Stored):
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
         for chosen in (self._rows[each] for each in rows):
             pair = self._finish(self._inputs[chosen.numpy()], chosen)
-            yield as_batch(pair, self.whole, self.device)
+            yield as_batch(pair, self.whole, self.device, self.dtype)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -181,7 +182,7 @@ class Samples(Indexed):
             generator=torch.Generator().manual_seed(seed),
             **self.loader,
         )
-        return (as_batch(raw, self.whole, self.device) for raw in loader)
+        return (as_batch(raw, self.whole, self.device, self.dtype) for raw in loader)
 
 
 class Stream(Data):
@@ -210,7 +211,7 @@ class Stream(Data):
                 raw = next(batches, None)
             if raw is None:
                 break
-            yield as_batch(raw, self.whole, self.device)
+            yield as_batch(raw, self.whole, self.device, self.dtype)
         if index == 0:
             raise UsageError(
                 "the data yielded no batch; an iterator or generator can be read only once, "

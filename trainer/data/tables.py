@@ -17,8 +17,9 @@ from trainer.data.arrays import existing
 from trainer.data.delimited import DelimitedFile, Format
 from trainer.data.source import Column, Schema, Source, chosen
 from trainer.errors import UsageError, at
-from trainer.names import listed
+from trainer.names import listed, squashed
 
+_FEW_ROWS = 20  # in a table so small, text may differ in every row without being an identifier
 Names = str | Sequence[str]
 Targets = Literal["classes", "binary", "numbers", "any"]  # what the loss takes
 
@@ -60,8 +61,11 @@ class Table:
             raise UsageError(f'{self._path} needs a target, such as target = "label"')
         features = [column.name for column in known.columns] if known else []
         names, frame = self._open([name for name in wanted if "*" not in name] or features)
+        present = set(map(squashed, names))
         with at(str(self._path)):
             outputs = chosen(wanted, names)
+            if lacking := [name for name in features if squashed(name) not in present]:
+                raise UsageError(f"it lacks the training data's column {listed(map(repr, lacking))}; add or rename it")
             inputs = chosen(features, names) if known else self._choose_features(names, outputs)
             literal = chosen(self._categories, names)
             carried = chosen(carry, names)
@@ -102,7 +106,8 @@ class Table:
     def _place(self, row: int) -> str:
         return self._file.place(row) if self._file else f"{self._path}, row {row + 1}"
 
-    def _open(self, expected: list[str]) -> tuple[list[str], Any]:
+    def _load(self) -> Any:
+        """The file's columns, unless it is delimited text."""
         path = self._path
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         frame: Any = None
@@ -119,6 +124,10 @@ class Table:
             raise UsageError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
         if suffix in (".xls", ".xlsx", ".ods", ".json", ".npy"):
             raise UsageError(f"{path} is not a table that can be read; save it as CSV, Parquet or JSON Lines")
+        return frame
+
+    def _open(self, expected: list[str]) -> tuple[list[str], Any]:
+        path, frame = self._path, self._load()
         if frame is None:
             self._file = DelimitedFile(path, self._format, expected if self._format.header else ())
         names = self._file.names if self._file else list(getattr(frame, "columns", frame))
@@ -167,6 +176,8 @@ class Table:
             return values, Column(name)
         with at(str(self._path)):
             codes, values_seen = cells.categories(column, known.categories if known else None, literal)
+        if known is None and not literal and len(values_seen) == len(column) > _FEW_ROWS:
+            raise UsageError(f"{self._path}: column {name} is text that differs in every row; list it in ignore")
         return codes, Column(name, values_seen)
 
     def _targets(
@@ -213,6 +224,30 @@ class Table:
             )
         found = [int(value) for value in values.unique().sort()]
         return list(range(found[-1] + 1)) if found[0] == 0 and found[-1] < 2 * len(found) else found
+
+
+class Frame(Table):
+    """A pandas or Polars data frame of features, read as a file's columns are."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame, self._path, self._file, self._format = frame, Path("the data frame"), None, Format()
+        self._target, self._features, self._ignore, self._categories, self._mark = [], None, (), (), "."
+
+    def _load(self) -> Any:
+        def series(name: Any) -> pl.Series:
+            values = self._frame[name].to_numpy()
+            if values.dtype.kind != "O":
+                return pl.Series(str(name), values)
+            texts = [None if v is None or str(v) in ("nan", "<NA>") else str(v) for v in values]
+            return pl.Series(str(name), texts, pl.String)
+
+        if len(set(self._frame.columns)) < len(self._frame.columns):
+            raise UsageError("the data frame has two columns of one name; rename one")
+        return (
+            self._frame
+            if isinstance(self._frame, pl.DataFrame)
+            else pl.DataFrame(list(map(series, self._frame.columns)))
+        )
 
 
 def _are_classes(values: pl.Series, kind: Targets) -> bool:

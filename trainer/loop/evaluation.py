@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from loguru import logger
 from torch import Tensor, nn
 
 from trainer.data.batches import Batch
@@ -16,7 +17,7 @@ from trainer.errors import TrainerError, UsageError, at
 from trainer.loop.parts import Parts
 from trainer.native.chains import UnsupportedError, predictor
 from trainer.networks.activations import evaluating
-from trainer.networks.losses import conformed_targets
+from trainer.networks.losses import conformed_targets, is_known
 from trainer.networks.objective import BatchLoss, call, linked
 from trainer.ops import check_labels
 from trainer.randomness import private_randomness
@@ -66,10 +67,16 @@ class Evaluator:
                 if isinstance(weight, Tensor):  # with every target ignored, the mean is NaN
                     total = torch.where(weight == 0, 0, total)
                 targets = self._pipeline.restore_targets(batch.targets)
+                if _lacks_a_column(outputs, targets):  # a scorer's `predictions - targets` would broadcast
+                    targets = targets.unsqueeze(-1)
                 yield Evaluated(outputs, targets, total, weight, objective.class_axis, self._predict)
 
     def _predict(self, outputs: Any, class_axis: int) -> Any:
         return self._pipeline.restore_targets(linked(outputs, self._parts.objective.link, class_axis))
+
+
+def _lacks_a_column(outputs: Any, targets: Any) -> bool:
+    return isinstance(outputs, Tensor) and isinstance(targets, Tensor) and outputs.shape == (*targets.shape, 1)
 
 
 def dry_run(parts: Parts, sets: dict[str, Data]) -> None:
@@ -83,6 +90,11 @@ def dry_run(parts: Parts, sets: dict[str, Data]) -> None:
             try:
                 outputs = call(parts.network, batch.inputs)
                 _check_targets(parts, data, batch, outputs)
+                if name == "train" and _lacks_a_column(outputs, batch.targets) and not is_known(objective.loss):
+                    logger.warning(
+                        "outputs have one column and targets none, so `outputs - targets` in your loss would "
+                        "pair every row with every other; squeeze the outputs there if you have not"
+                    )
                 objective.of_outputs(outputs, batch.targets)
             except (RuntimeError, IndexError, ValueError) as error:
                 if isinstance(error, TrainerError):

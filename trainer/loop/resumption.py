@@ -128,7 +128,7 @@ class Resumption:
             "groups": self._members(),
             "workers": [own, *others],
         }
-        values = plain_values(settings | registry.select("{run,train,optimizer,scores,shared}.**"))
+        values = plain_values(registry.select("{{layers,hooks}.**<setting>,{run,train,optimizer,scores,shared}.**}"))
         parameters = parts.network.named_parameters()
         broken = next((name for name, parameter in parameters if parameter.isnan().any()), None)
         header = describe_model(registry) | {"values": values}

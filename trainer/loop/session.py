@@ -110,6 +110,11 @@ class Session:
                 if resume:
                     self._resume()
                     self._measure(steps, epochs)
+                if run.step > steps or run.epochs > epochs:
+                    past = f"the run is already at step {run.step:,} and epoch {run.epoch:,}, past the length given"
+                    if resume:
+                        raise UsageError(f"{past}; epochs and steps are totals, so raise them")
+                    logger.warning(f"{past}; epochs and steps are totals, so nothing is trained")
                 hooks.check()
                 if run.folder:
                     self.resumption.check_saveable()

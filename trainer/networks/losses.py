@@ -53,6 +53,11 @@ class SquaredError(nn.MSELoss):
         super().__init__()
 
 
+def is_known(loss: Any) -> bool:
+    """Whether it takes one tensor of outputs, and targets whose shape follows from that."""
+    return isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss, *_POINTWISE))
+
+
 def class_axis(loss: Any) -> int:
     default = 1 if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else -1
     return getattr(loss, "class_axis", default)

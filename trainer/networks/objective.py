@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from trainer.data.batches import Batch
 from trainer.errors import UsageError
-from trainer.networks.losses import class_axis, conformed_targets
+from trainer.networks.activations import main_output
+from trainer.networks.losses import class_axis, conformed_targets, is_known
 
 Link = Literal["softmax", "sigmoid", "exp", "none"]
 _AS_MODULES: dict[Any, type[nn.Module]] = {
@@ -32,8 +33,9 @@ class BatchLoss:
 
 
 def linked(outputs: Any, link: str, axis: int = -1) -> Any:
-    """The predictions that `outputs` stand for."""
-    if link == "none" or not isinstance(outputs, Tensor):
+    """The predictions that `outputs`, or the first tensor among them, stand for."""
+    outputs = outputs if isinstance(outputs, Tensor) else main_output(outputs)
+    if link == "none" or outputs is None:
         return outputs
     outputs = outputs if outputs.dtype is torch.float64 else outputs.float()
     return outputs.softmax(axis) if link == "softmax" else getattr(torch, link)(outputs)
@@ -73,6 +75,8 @@ class Objective:
         return outputs, self.of_outputs(outputs, targets)
 
     def of_outputs(self, outputs: Any, targets: Any) -> Tensor:
+        if not isinstance(outputs, Tensor) and is_known(self.loss):
+            outputs = main_output(outputs)
         return _scalar(self.loss(outputs, conformed_targets(self.loss, outputs, targets)))
 
     def weight(self, batch: Batch) -> Any:

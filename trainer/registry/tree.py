@@ -142,6 +142,8 @@ class Registry:
         deeper = pattern.replace(".*.", ".**.", 1)
         if deeper != pattern and self._nodes(deeper):
             hint = f"* does not reach nested entries; did you mean {deeper}?"
+        elif depth == 0 and parse(pattern).is_literal and (inner := self._nodes(f"*.{pattern[:99]}".rstrip("."))):
+            hint = f"did you mean {inner[0][0]}?"
         verb = "is no key" if parse(pattern).is_literal else "is no match for"
         return UnknownKeyError(f"there {verb} {pattern}; {hint}")
 
@@ -165,7 +167,7 @@ class Registry:
             if len(matches) == 1:
                 return matches[0][1], matches[0][0]
             if not matches:
-                raise _Missing(self, path)
+                raise UnknownKeyError(_Hint(self, path))
             names = listed(name for name, _ in matches)
             raise UsageError(f"{path} matches {names}; use select() or assign() for several")
         node: Node = self._root
@@ -175,7 +177,7 @@ class Registry:
             if isinstance(node, Branch):
                 found = node.child(name) or node.child(name := respelt(name))
             if found is None:
-                raise _Missing(self, path)
+                raise UnknownKeyError(_Hint(self, path))
             node = found[0]
             links.append(found[1])
             real.append(name)
@@ -229,14 +231,9 @@ class Registry:
         table[last] = value
 
 
-class _Missing(UnknownKeyError):
-    """Works out its suggestions only when read: most are caught by `get` and `in`."""
-
-    def __init__(self, registry: Registry, path: str) -> None:
-        super().__init__(_Hint(registry, path))
-
-
 class _Hint:
+    """An error's text, worked out only when read: most are caught by `get` and `in`."""
+
     def __init__(self, registry: Registry, path: str) -> None:
         self._registry, self._path = registry, path
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from trainer.errors import UsageError
-from trainer.names import snake_case
+from trainer.names import snake_case, suggestion
 from trainer.randomness import generator
 from trainer.registry.nodes import Branch, Link, Node, is_plain
 from trainer.registry.tree import Registry
@@ -67,7 +67,7 @@ class Roster(Branch):
             raise UsageError(f"this hook is already attached as {hook.name}; make another")
         name = name or self._free(type(hook).name or snake_case(label) or "hook")
         if check_name(name, "a hook") in self._slots and name not in self._defaults:
-            raise UsageError(f"there is already a hook named {name}; give this one another name")
+            raise UsageError(f"there is already a hook named {name}; remove it, or give this one another name")
         slot = Slot(hook.scheduled(**options), name)
         identity = _identity(slot)
         helpers = slot.option("requires")
@@ -81,6 +81,13 @@ class Roster(Branch):
         self._slots[name], self._identities[name] = slot, identity
         (self._defaults.add if default else self._defaults.discard)(name)
         return hook
+
+    def remove(self, name: str) -> None:
+        if name not in self._slots:
+            raise UsageError(f"there is no hook {name!r}; {suggestion(name, self._slots)}")
+        slot = self._slots.pop(name)
+        del self._identities[name]
+        slot.hook.scheduled(enabled=False)  # for the helpers that act on its behalf
 
     def _require(self, helper: Any, on_class: bool) -> Hook:
         """A helper listed on a class is copied, or every run of that class would share it."""

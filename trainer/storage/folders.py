@@ -97,7 +97,7 @@ def claimed(path: Path, continues: bool, has_started: Callable[[], bool]) -> Ite
         raise UsageError(f"cannot write to {path}: {error.strerror}; choose another run folder") from None
     try:
         if not was_empty and not continues:
-            raise UsageError(f"{path} holds an earlier run; continue it with --resume, or choose another folder")
+            raise UsageError(f"{path} holds an earlier run; resume it (--resume, resume=True), or choose another")
         if not os.access(path, os.W_OK):
             raise UsageError(f"cannot write to {path}; choose another run folder")
         for leftover in [file for name in _LEFTOVERS for file in path.glob(f"**/{name}") if file.is_file()]:

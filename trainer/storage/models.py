@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from trainer import catalogue
 from trainer.data.arrays import read_array
 from trainer.data.pipeline import Pipeline
-from trainer.data.prepare import Wants, check_finite, converted
+from trainer.data.prepare import Wants, check_finite, converted, is_frame, read_frame
 from trainer.data.source import Source
 from trainer.errors import UsageError, at
 from trainer.names import listed
@@ -40,6 +40,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
     layers = {f"layers.{name}": module for name, module in network.named_modules() if name}
     return {
         "format": FORMAT,
+        "seed": registry.get("run.seed"),
         "step": registry.get("run.step", 0),
         "layers": specs_of(network) if shape is not None else None,
         "input_shape": shape,
@@ -99,11 +100,15 @@ class Model:
         return Table(path, **format).read(None, schema, carry)
 
     def predict(self, inputs: Any, **format: Any) -> Predictions:
-        """For a file, or for a tensor or an array of samples before preprocessing."""
+        """For a file, a data frame, or a tensor or an array of samples before preprocessing."""
         source = self.read(inputs, **format) if isinstance(inputs, str | Path) else inputs
+        if is_frame(source) and self.preprocess.schema:
+            source = read_frame(source, self.preprocess.schema)
         if not isinstance(source, Source):
             source = Source(source if isinstance(source, Tensor) else np.asarray(source), None)
-        raw = source.inputs
+        raw, shape = source.inputs, self.preprocess.sample_shape
+        if shape and tuple(raw.shape) == shape:
+            raise UsageError(f"this is one sample of shape {shape}; give a batch of them, such as sample[None]")
         if raw.ndim == 0 or len(raw) == 0:
             raise UsageError("there are no samples to predict")
         step = min(4096, max(1, _ROWS_AT_A_TIME // max(1, math.prod(raw.shape[1:]))))
@@ -139,6 +144,8 @@ def load_model(path: Path | str, network: nn.Module | None = None, preprocess: S
 
     So a network or preprocessors of your own classes must be given, and are filled in.
     """
+    if network is not None and not isinstance(network, nn.Module):
+        raise UsageError(f"network = {network!r} should be an instance of an nn.Module")
     file = model_file(Path(path))
     header, weights = header_of(file), read_tensors(file)
     with reading(file), at(str(file)):

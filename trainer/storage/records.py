@@ -24,9 +24,10 @@ def metrics(run: Path) -> Iterator[dict[str, Any]]:
                     yield row
 
 
-def summary(run: Path) -> dict[str, Any]:
-    """The final values or, while there are none, the last of each in the metrics."""
-    values = {key: value for row in metrics(run) for key, value in row.items()}
+def summary(run: Path, saved: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The last value of each key in the metrics, a checkpoint's `saved` values and summary.json."""
+    rows = sorted([*metrics(run), *([saved] if saved else [])], key=lambda row: row["run.step"])
+    values = {key: value for row in rows for key, value in row.items()}
     with suppress(FileNotFoundError, ValueError):
         values |= json.loads((run / "summary.json").read_bytes())
     return values
@@ -35,9 +36,7 @@ def summary(run: Path) -> dict[str, Any]:
 def last_values(run: Path, pattern: str) -> dict[str, Any]:
     newest, parsed = checkpoints_in(run)[:1], parse(pattern + ".**")
     header = (header_of(newest[0]) if newest else None) or {}
-    saved, logged = header.get("values", {}), summary(run)
-    is_stale = logged.get("run.step", 0) < saved.get("run.step", 0)
-    values = logged | saved if is_stale else saved | logged
+    values = summary(run, header.get("values"))
     tags = header.get("tags", {})
     known, found = list(values), {}
     for file in [model_file(run)] if newest or (run / MODEL).exists() else ():
