@@ -21,7 +21,7 @@ SHAPES = {
     "small, batch 4,096": replace(SMALL, batch=4096),
     "784-4096-4096-10, batch 1": replace(SMALL, sizes=(784, 4096, 4096, 10), batch=1, rows=20),
     "784-4096-4096-10, batch 64": replace(SMALL, sizes=(784, 4096, 4096, 10), rows=1024),
-    "784-4096-4096-10, batch 1,024": replace(SMALL, sizes=(784, 4096, 4096, 10), batch=1024, rows=2048),
+    "784-4096-4096-10, batch 1,024": replace(SMALL, sizes=(784, 4096, 4096, 10), batch=1024, rows=8192),
 }
 
 

@@ -45,6 +45,8 @@ class GradientCheck(Hook):
         self._settings = checked_arguments(check_gradients, settings, None, skip=1)
 
     def setup(self, registry: Registry) -> None:
+        if self.background:
+            raise UsageError("it seeds the generators that training uses, so it cannot run in the background")
         self.writes = (f"shared.{self.name}.passed", f"shared.{self.name}.culprits")
 
     def invoke(self, registry: Registry) -> None:

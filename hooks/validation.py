@@ -14,6 +14,7 @@ from trainer.arguments import Count, checked
 from trainer.errors import UsageError, at
 from trainer.hooks.signals import is_signalled
 from trainer.names import snake_case
+from trainer.randomness import draws_in_background
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import Hook
 from trainer.scheduling.intervals import intervals
@@ -85,6 +86,8 @@ class Validation(Hook):
         with closing(batches), warnings.catch_warnings(action="ignore"):
             sums = self._update(self.scorers, itertools.islice(batches, 1))
             self.writes = tuple(self._results(self.scorers, sums))
+        if self.background and draws_in_background(lambda: next(registry[self.reads[1]].batches(1))):
+            raise UsageError("its data draws random numbers, which would change training; set background = false")
 
     def invoke(self, registry: Registry) -> None:
         due, own = registry["run.due"], _texts(self._own_every() or "1 epoch")

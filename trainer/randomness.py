@@ -3,7 +3,7 @@
 import hashlib
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,3 +58,17 @@ def private_randomness(seed: int | None = None) -> Iterator[None]:
         yield
     finally:
         set_state(state)
+
+
+def draws_in_background(work: Callable[[], object]) -> bool:
+    """Whether `work`, run beside training, would take numbers from the generators that training uses."""
+
+    def draw() -> tuple[float, ...]:
+        return float(torch.rand(())), np.random.rand(), random.random()
+
+    with private_randomness(0):
+        undisturbed = draw()
+    with private_randomness(0):
+        (thread := BackgroundThread(target=work)).start()
+        thread.join()
+        return draw() != undisturbed

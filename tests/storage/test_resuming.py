@@ -411,3 +411,13 @@ def test_resume_trains_over_neither_a_finished_model_nor_a_folder_of_the_users()
     for out, message in (("run", "a model but no checkpoint"), ("mine", "not a run's")):
         with refused(message):
             small_run(out=out).fit(steps=2, resume=True)
+
+
+def test_what_would_disturb_trainings_random_numbers_is_refused_in_the_background():
+    run = small_run(data={"train": blobs(), "validation": Augmented()})
+    run.add_validation("validation", background=True)
+    with refused("draws random numbers"):
+        run.fit(epochs=1)
+    (run := small_run()).add_hook(hooks.GradientCheck(), background=True)
+    with refused("cannot run in the background"):
+        run.fit(epochs=1)

@@ -122,7 +122,7 @@ def _source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
     if isinstance(item, torch_data.DataLoader):
         return _loader(item)
     if isinstance(item, torch_data.IterableDataset):
-        return Stream(torch_data.DataLoader(item, batch_size=batch_size))
+        return Stream(torch_data.DataLoader(item, batch_size, generator=torch.Generator()))
     if isinstance(item, Sized) and hasattr(item, "__getitem__") and not isinstance(item, list | tuple | str):
         return Samples(item)
     if isinstance(item, Iterable) and not isinstance(item, str | tuple):

@@ -91,7 +91,7 @@ class NativeEngine:
         step, *moments = [key and array(state[key], f"the {key} of {name}") for key in keys]
         self._written += [parameter, *(state[key] for key in keys if key)]
         if parameter not in self._gradients or self._gradients[parameter].shape != parameter.shape:
-            self._gradients[parameter] = torch.zeros_like(parameter.detach())
+            self._gradients[parameter] = torch.empty_like(parameter.detach())  # a fused step never touches it
         gradient = array(self._gradients[parameter], name)
         return core.Parameter(value, gradient, step, moments, index)  # type: ignore[arg-type]
 
