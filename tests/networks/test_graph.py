@@ -109,7 +109,7 @@ def test_it_copies_exports_and_compiles():
 
 def test_the_dense_layer_uses_the_kernels_on_large_shapes_only():
     layer = Dense(784, 1000, "relu")
-    assert ["_Dense" in layer(torch.ones(rows, 784)).grad_fn.name() for rows in (100, 1)] == [True, False]
+    assert ["_Dense" in type(layer(torch.ones(rows, 784)).grad_fn).__name__ for rows in (100, 1)] == [True, False]
 
 
 def test_nodes_load_by_name_all_or_nothing():
