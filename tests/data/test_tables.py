@@ -95,6 +95,7 @@ def test_other_formats_and_options():
         ("", ("empty",)),
         ("id,kind\n" + "".join(f"u{i},a\n" for i in range(1001)), ("column id has 1,001", "ignore")),
         ("id,kind\n" + "".join(f"u{i},a\n" for i in range(30)), ("differs in every row", "ignore")),
+        (",kind\n,x\n", ("no column is left",)),
         ("a,kind\n1,0.5\n", ("squared_error",)),
     ],
 )

@@ -80,6 +80,8 @@ class Table:
         as_text = [*literal, *carried, *(outputs if has_text_labels else ())]
         columns = self._columns(names, frame, as_text, outputs)
         self._drop_unnamed(names, columns, inputs)
+        if not inputs:
+            raise UsageError(f"{self._path}: no column is left as a feature; check features, ignore and delimiter")
         used = {i: _plain(columns[i], i in as_text) for i in inputs + outputs}
         open_ended = [column for i, column in used.items() if i not in literal]
         has_text = any(column.dtype == pl.String for column in open_ended)
@@ -138,9 +140,7 @@ class Table:
     def _choose_features(self, names: list[str], outputs: list[int]) -> list[int]:
         picked = range(len(names)) if self._features is None else chosen(self._features, names)
         left_out = {*outputs, *chosen(self._ignore, names)}
-        if not (inputs := [i for i in picked if i not in left_out]):
-            raise UsageError("no column is left as a feature; check features, ignore and delimiter")
-        return inputs
+        return [i for i in picked if i not in left_out]
 
     def _columns(self, names: list[str], frame: Any, as_text: list[int], exact: list[int]) -> dict[int, pl.Series]:
         if self._file:
