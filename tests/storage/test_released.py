@@ -1,0 +1,52 @@
+"""Run folders that a released version wrote must open and resume."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, command, metrics, start
+
+from trainer import load_model
+
+STOPPED = ROOT / "tests/fixtures/version_1/stopped"
+
+
+def test_version_1_files_still_open():
+    shutil.copytree(ROOT / "tests/fixtures/version_1", "old")
+    expected = json.loads(Path("old/expected.json").read_text())
+    predictions = load_model("old/run").predict("old/animals.csv")
+    assert predictions.labels == expected["labels"]
+    np.testing.assert_allclose(predictions.values, expected["probabilities"], atol=1e-6)
+    command("report", "old/run", "--out", "page.html")
+    command("fit", "old/config.toml", "--out", "old/run", "--resume", "--set", "run.steps=12")
+    summary = json.loads(Path("old/run/summary.json").read_text())
+    assert {key: summary[key] for key in expected["resumed"]} == pytest.approx(expected["resumed"], rel=1e-4)
+
+
+def assert_ends_as_released(name):
+    """Another processor rounds differently, but any state that is lost moves these by over 1e-2."""
+    assert "resuming from" in Path(name, "log.txt").read_text()
+    torch.testing.assert_close(
+        load_file(f"{name}/model.safetensors"), load_file(f"{name}.safetensors"), rtol=1e-3, atol=1e-4
+    )
+    summary, expected = (json.loads(Path(path).read_text()) for path in (f"{name}/summary.json", f"{name}.json"))
+    for key, value in expected.items():
+        assert summary[key] == (pytest.approx(value, rel=1e-3) if isinstance(value, float) else value), key
+    steps = [row["run.step"] for row in metrics(name)]
+    assert steps == sorted(set(steps)) and {5, 10, 15} <= set(steps)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in STOPPED.glob("*.toml")))
+def test_a_version_1_run_stopped_in_mid_epoch_ends_as_it_would_have(name):
+    shutil.copytree(STOPPED, ".", dirs_exist_ok=True)
+    arguments = ("fit", f"{name}.toml", "--out", name, "--resume")
+    if "workers" in name:
+        job = start(*arguments, "--workers", 2)
+        assert "warning" not in job.communicate(timeout=200)[1] and job.returncode == 0
+    else:
+        assert "warning" not in command(*arguments).stderr
+    assert_ends_as_released(name)
