@@ -114,6 +114,11 @@ SHARINGS = {
 }
 
 
+def regrouped():
+    """With plain SGD and a round on every step, merging gives the gradient of the workers' joint batch."""
+    return small_run(optimizer=sgd, data=DATA, batch_size=3, distributed=merging("1 step"), out="two")
+
+
 def one_round(**options):
     run, own = (
         small_run(
@@ -140,9 +145,10 @@ def work(address, folder):
                 resumed(name, sharing, 5, rank=1),
                 resumed(name, sharing),
             ]
-        resumed("two", SHARINGS["merge"], 5)
+        results["to three"] = regrouped().fit(steps=5)["run.step"]
     else:
-        results["from two"] = resumed("two", SHARINGS["merge"])
+        (run := regrouped()).fit(epochs=2, resume=True)
+        results["from two"] = weights(run)
     Path(f"{workers.count}-{workers.rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()
     return 0

@@ -1,6 +1,7 @@
 """Small runs and ways to compare them, for all the tests."""
 
 import contextlib
+import copy
 import json
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
+from safetensors.torch import load_file
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainer import Hook, Trainer, UsageError
 from trainer.cli import main
@@ -32,11 +35,20 @@ def mlp(*middle, seed=0, width=6, hidden=9, outputs=3):
     return nn.Sequential(nn.Linear(width, hidden), *(middle or [nn.Tanh()]), nn.Linear(hidden, outputs))
 
 
-def small_run(network=None, optimizer=None, loss=None, data=None, **options):
-    """Five steps an epoch, unless the data or the batch size is given."""
+def in_type(dtype, thing):
+    """A copy of a module, or of nested tensors, with its floats in `dtype`."""
+    if isinstance(thing, nn.Module):
+        return copy.deepcopy(thing).to(dtype)
+    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, thing)
+
+
+def small_run(network=None, optimizer=None, loss=None, data=None, dtype=None, **options):
+    """Five steps an epoch, unless the data or the batch size is given. With `dtype`, it trains copies."""
     network = mlp() if network is None else network
-    optimizer = (optimizer or (lambda parameters: torch.optim.Adam(parameters, 0.01)))(network.parameters())
     data = data or {"train": blobs(), "validation": blobs(21, 1)}
+    if dtype:
+        network, loss, data = (in_type(dtype, each) for each in (network, loss, data))
+    optimizer = (optimizer or (lambda parameters: torch.optim.Adam(parameters, 0.01)))(network.parameters())
     return Trainer(network, optimizer, loss or nn.CrossEntropyLoss(), data, **{"batch_size": 10} | options)
 
 
@@ -48,8 +60,39 @@ def weights(thing):
     }
 
 
-def assert_same(one, two, atol=0.0):
-    torch.testing.assert_close(weights(one), weights(two), rtol=0, atol=atol)
+def assert_same(one, two):
+    torch.testing.assert_close(weights(one), weights(two), rtol=0, atol=0)
+
+
+def _numbers(thing):
+    thing = weights(thing) if isinstance(thing, Trainer | nn.Module) else thing
+    return torch.cat([torch.as_tensor(leaf, dtype=torch.float64).detach().flatten() for leaf in tree_leaves(thing)])
+
+
+def assert_near(ours, reference, others=()):
+    """Ours may be a small multiple as far from `reference(torch.float64)` as `reference(torch.float32)` is.
+
+    So the bound follows the processor's rounding, and how much the job amplifies it. Torch's error counts
+    as at least one rounding of the largest value, since it can be nothing by luck. Where a job amplifies
+    rounding a lot, luck matters more, and the worst of `others`, further float32 results of torch's, counts.
+    """
+    ours, torchs, exact = _numbers(ours), *(_numbers(reference(dtype)) for dtype in (torch.float32, torch.float64))
+    is_finite = exact.isfinite()
+    torch.testing.assert_close(ours[~is_finite], exact[~is_finite], equal_nan=True)
+    if is_finite.any():
+        error, *errors = ((each - exact)[is_finite].abs().max() for each in (ours, torchs, *map(_numbers, others)))
+        allowed = max(*errors, torch.finfo(torch.float32).eps * exact[is_finite].abs().max())
+        assert error <= 8 * allowed, f"our error is {error:.2g}, and torch's {allowed:.2g}"
+
+
+def on_torch(**length):
+    """A reference for `assert_near`: the default small run on the torch engine."""
+
+    def reference(dtype):
+        (run := small_run(engine="torch", dtype=dtype)).fit(**length)
+        return run
+
+    return reference
 
 
 def metrics(folder):
@@ -124,3 +167,48 @@ def config(extra="", example="iris", **files):
     for name, text in files.items():
         Path(f"{name}.py").write_text(text)
     return path
+
+
+def _outcome(run, folder):
+    def steady(values):
+        return {
+            k: v
+            for k, v in values.items()
+            if "seconds" not in k
+            and "timing" not in k
+            and k != "run.folder"
+            and ".it.hook_share" not in k
+            and "per_second" not in k
+        }
+
+    shared = {k: weights(v) if isinstance(v, nn.Module) else v for k, v in run.registry.select("shared.**").items()}
+    texts = [steady(json.loads(Path(folder, "summary.json").read_text())), *map(steady, metrics(folder))]
+    numbers = {k: v for k, v in steady(shared).items() if not isinstance(v, str | list)}
+    return texts, [
+        weights(run),
+        load_file(f"{folder}/model.safetensors"),
+        run.registry["optimizer.self"].state_dict()["state"],
+        numbers,
+    ]
+
+
+def assert_resumes(make, breaks=(7, 10, 13), **length):
+    """A run that is stopped at each of `breaks`, and made anew, ends with the bits of an unbroken one."""
+    end = (whole := make("whole")).fit(**length)["run.step"]
+    assert max(breaks) < end
+    starts = []
+    for step in (*breaks, None, None):  # a finished run resumes to the same end, too
+        run = make("broken")
+        run.add_hook(lambda r: starts.append((r["run.step"], *r["run.due"])), "begun", every=("start", "resume"))
+        run.add_hook(
+            lambda registry, step=step: step == registry["run.step"] and registry.assign("run.stop_reason", "break"),
+            "break",
+            every="1 step",
+        )
+        assert run.fit(**length, resume=True)["run.step"] == (step or end)
+        with open("broken/metrics.jsonl", "a" if step else "r") as file:
+            step and file.write('{"run.step": 99, "torn')
+    assert starts == [(0, "start"), *((step, "resume") for step in (*breaks, end))]
+    (texts, numbers), expected = _outcome(run, "broken"), _outcome(whole, "whole")
+    assert texts == expected[0]
+    torch.testing.assert_close(numbers, expected[1], rtol=0, atol=0)

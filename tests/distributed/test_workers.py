@@ -1,3 +1,4 @@
+import functools
 import os
 import pickle
 import socket
@@ -9,7 +10,9 @@ import jobs
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_same, config, metrics, mlp, start, weights
+from support import assert_near, assert_same, config, in_type, metrics, mlp, start, weights
+
+from trainer import batch_order
 
 pytestmark = pytest.mark.xdist_group("jobs")
 
@@ -26,10 +29,13 @@ def results(tmp_path_factory):
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("name", jobs.LIKE_ONE)
 def test_workers_give_the_weights_and_scores_of_one_with_the_large_batch(results, count, name):
-    expected = jobs.scored(1, **{key: value for key, value in jobs.LIKE_ONE[name].items() if key != "distributed"})
-    for worker in results[count]:
-        assert_same(worker[name][0], expected[0], 2e-6)
-        assert worker[name][1] == pytest.approx(expected[1], abs=2e-6)
+    options = {key: value for key, value in jobs.LIKE_ONE[name].items() if key != "distributed"}
+    alone = functools.cache(lambda dtype: jobs.scored(1, **options | {"engine": "torch", "dtype": dtype}))
+    for trained, summary in (worker[name] for worker in results[count]):
+        assert_near(trained, lambda dtype: alone(dtype)[0])
+        assert summary.keys() == alone(torch.float32)[1].keys() and summary.pop("run.stop_reason") == "finished"
+        for key, value in summary.items():
+            assert_near(value, lambda dtype, key=key: alone(dtype)[1][key])
 
 
 def test_global_hooks_run_once_on_the_agreed_network_and_reach_every_worker(results):
@@ -62,12 +68,27 @@ def test_a_signal_to_any_worker_stops_all_at_one_step_and_resume_is_exact(result
     )
 
 
-def test_another_number_of_workers_resumes_and_says_so(results):
+def test_another_number_of_workers_goes_on_from_the_same_sample_and_says_so(results):
+    """Two workers of batch 3 were stopped in mid-epoch, and three went on."""
     assert "from 2 workers and this run has 3" in (results["folder"] / "two/log.txt").read_text()
-    assert_same(results[3][0]["from two"][0], results[3][2]["from two"][0])
+    stopped_at = results[2][0]["to three"]
+
+    def by_hand(dtype):
+        (x, y), network = in_type(dtype, jobs.DATA["train"]), mlp().to(dtype)
+        optimizer, (first, second) = jobs.sgd(network.parameters()), (batch_order(97, 0, epoch) for epoch in (0, 1))
+        for rows in [*first[: 6 * stopped_at].split(6), *first[6 * stopped_at :].split(9), *second.split(9)]:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(network(x[rows]), y[rows]).backward()
+            optimizer.step()
+        return network
+
+    assert stopped_at == 5
+    for worker in results[3]:
+        assert_near(worker["from two"], by_hand)
 
 
 KILLER = """
+import functools
 import os
 def die(registry):
     open(f"pid {os.getpid()}", "w").close()

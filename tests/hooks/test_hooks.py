@@ -1,11 +1,27 @@
 import copy
 import os
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import Script, assert_same, blobs, command, config, metrics, mlp, refused, small_run, watch, weights
+from support import (
+    Script,
+    assert_near,
+    assert_same,
+    blobs,
+    command,
+    config,
+    in_type,
+    metrics,
+    mlp,
+    refused,
+    small_run,
+    watch,
+    weights,
+)
 from torch import nn
 
 from trainer import Model, RunError, Trainer, hooks, load_model, maximise
@@ -79,7 +95,6 @@ def test_metrics_and_logs_by_pattern_share_one_line_a_step(log):
     run.add_hook(hooks.Log("shared.norms.layers.0.weight"), every="5 steps")
     run.add_hook(hooks.Log(["train.loss", "layers.0.bias"], quiet=True), every="2 steps")
     run.add_hook(hooks.Metric("{layers,grads}.*.weight"), "norms")
-    run.add_hook(hooks.Timing())
     summary = run.fit(epochs=2)
     rows = metrics("run")
     assert [row["run.step"] for row in rows] == [2, 4, 5, 6, 8, 10] and rows[-1]["train.loss"] == run.registry[
@@ -89,7 +104,28 @@ def test_metrics_and_logs_by_pattern_share_one_line_a_step(log):
     assert "shared.norms.grads.0.weight" in summary and any(
         line.startswith("step 5: shared.norms.layers.0.weight") for line in log
     )
-    assert summary["shared.timing.samples_per_second"] == pytest.approx(10 / summary["shared.timing.step_seconds"])
+
+
+def test_timing_tells_training_from_hooks(monkeypatch):
+    """The only time that passes is what the loss and a hook add to the clock."""
+    now = [0.0]
+    for module in list(sys.modules.values()):
+        if module.__name__.startswith("trainer.") and vars(module).get("perf_counter") is time.perf_counter:
+            monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+
+    def spend(seconds):
+        now[0] += seconds
+
+    def loss(outputs, targets):
+        spend(2 * torch.is_grad_enabled())
+        return nn.functional.cross_entropy(outputs, targets)
+
+    run = small_run(loss=loss, batch_size=20)
+    run.add_hook(lambda _: spend(0.25), every="1 step", phase="gradients")
+    run.add_hook(lambda _: spend(1.25), priority=-1)
+    run.add_hook(hooks.Timing())
+    run.fit(epochs=2)
+    assert run.registry["shared.timing"] == {"samples_per_second": 50 / 6, "step_seconds": 2, "hook_share": 0.25}
 
 
 def test_piped_progress_is_plain_and_rate_limited(log):
@@ -111,16 +147,18 @@ def test_a_plateau_scheduler_follows_its_key():
 
 def test_ema_and_swa_are_torchs_can_be_scored_and_can_be_the_model(engine):
     run = small_run(engine=engine, out="run")
-    averaged = torch.optim.swa_utils
-    ema, swa = averaged.AveragedModel(mlp(), avg_fn=averaged.get_ema_avg_fn(0.9)), averaged.AveragedModel(mlp())
-    run.add_hook(lambda registry: ema.update_parameters(registry["network.self"]), every="1 step")
-    run.add_hook(lambda registry: swa.update_parameters(registry["network.self"]))
+    averaged, types = torch.optim.swa_utils, (torch.float32, torch.float64)
+    ema = {t: averaged.AveragedModel(mlp().to(t), avg_fn=averaged.get_ema_avg_fn(0.9)) for t in types}
+    swa = {t: averaged.AveragedModel(mlp().to(t)) for t in types}
+    for models, every in ((ema, "1 step"), (swa, "1 epoch")):
+        for dtype, model in models.items():
+            run.add_hook(lambda r, m=model, t=dtype: m.update_parameters(in_type(t, r["network.self"])), every=every)
     run.add_validation("ema", "validation", "shared.ema.network")
     run.add_hook(hooks.EMA(0.9, warmup=False, export=True))
     run.add_hook(hooks.SWA())
     summary = run.fit(epochs=3)
-    assert_same(run.registry["shared.swa.network"], swa.module, 1e-6)
-    assert_same(load_model("run").network, ema.module, 1e-6)
+    assert_near(run.registry["shared.swa.network"], lambda dtype: swa[dtype].module)
+    assert_near(load_model("run").network, lambda dtype: ema[dtype].module)
     assert (
         summary["scores.ema.loss"] == summary["scores.validation.loss"] != metrics("run")[-1]["scores.validation.loss"]
     )

@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from support import Script, assert_same, blobs, mlp, refused, small_run, watch, weights
+from support import Script, assert_near, assert_same, blobs, in_type, mlp, on_torch, refused, small_run, watch, weights
 from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
@@ -14,7 +14,7 @@ from trainer.scorers import Accuracy
 
 
 def by_hand(network, optimizer, epochs=3, loss=None, after=lambda: None, before=lambda: None):
-    x, y = blobs()
+    x, y = in_type(next(network.parameters()).dtype, blobs())
     torch.manual_seed(0)
     for epoch in range(epochs):
         for rows in batch_order(len(x), 0, epoch).split(8):
@@ -63,8 +63,11 @@ def test_the_weights_are_a_hand_written_loops_bit_for_bit(name):
     ],
 )
 def test_schedules_are_torchs(ours, theirs, engine):
-    network, twin = mlp(), mlp()
-    optimizer, other = (torch.optim.Adam(each.parameters(), 0.01) for each in (network, twin))
+    def reference(dtype):
+        other = torch.optim.Adam((twin := mlp().to(dtype)).parameters(), 0.01)
+        return by_hand(twin, other, after=theirs(other).step)
+
+    optimizer = torch.optim.Adam((network := mlp()).parameters(), 0.01)
     run = Trainer(
         network,
         optimizer,
@@ -75,7 +78,7 @@ def test_schedules_are_torchs(ours, theirs, engine):
         schedule=ours or theirs(optimizer),
     )
     run.fit(epochs=3)
-    assert_same(run, by_hand(twin, other, after=theirs(other).step), atol=2e-6)
+    assert_near(run, reference)
 
 
 @pytest.mark.parametrize(
@@ -97,25 +100,29 @@ def test_no_schedule_erases_a_written_rate(schedule, engine):
     ("option", "clip"), [("clip_norm", nn.utils.clip_grad_norm_), ("clip_value", nn.utils.clip_grad_value_)]
 )
 def test_clipping_is_torchs(option, clip, engine):
-    run, network = small_run(optimizer=OPTIMIZERS["nesterov"], batch_size=8, engine=engine, **{option: 0.05}), mlp()
+    def reference(dtype):
+        optimizer = OPTIMIZERS["nesterov"]((network := mlp().to(dtype)).parameters())
+        return by_hand(network, optimizer, before=lambda: clip(network.parameters(), 0.05))
+
+    run = small_run(optimizer=OPTIMIZERS["nesterov"], batch_size=8, engine=engine, **{option: 0.05})
     run.fit(epochs=3)
-    assert_same(
-        run,
-        by_hand(network, OPTIMIZERS["nesterov"](network.parameters()), before=lambda: clip(network.parameters(), 0.05)),
-        1e-6,
-    )
+    assert_near(run, reference)
 
 
 def test_parameter_groups_by_pattern(engine, log):
-    network, twin = mlp(), mlp()
+    def reference(dtype):
+        twin = mlp().to(dtype)
+        manual = [
+            {"params": [twin[0].weight, twin[2].weight]},
+            {"params": [twin[0].bias, twin[2].bias], "lr": 0.2, "weight_decay": 0},
+        ]
+        return by_hand(twin, torch.optim.SGD(manual, 0.1, weight_decay=0.1))
+
+    network = mlp()
     groups = parameter_groups(network, {"biases": {"match": "layers.**.bias", "weight_decay": 0, "lr_scale": 2}})
     run = small_run(network, lambda _: torch.optim.SGD(groups, 0.1, weight_decay=0.1), batch_size=8, engine=engine)
     run.fit(epochs=3)
-    manual = [
-        {"params": [twin[0].weight, twin[2].weight]},
-        {"params": [twin[0].bias, twin[2].bias], "lr": 0.2, "weight_decay": 0},
-    ]
-    assert_same(run, by_hand(twin, torch.optim.SGD(manual, 0.1, weight_decay=0.1)), 1e-6)
+    assert_near(run, reference)
     assert "group biases covers 2 of the network's 4 tensors" in log
 
 
@@ -128,14 +135,22 @@ def test_parameter_groups_by_pattern(engine, log):
     ],
 )
 def test_accumulation_is_the_large_batch_with_a_partial_last_window(loss):
-    large, small = (
-        small_run(optimizer=OPTIMIZERS["nesterov"], loss=loss, batch_size=size, accumulate=count, engine="torch")
-        for size, count in ((18, 1), (3, 6))
-    )
-    summaries = [run.fit(epochs=2) for run in (large, small)]
-    assert_same(large, small, 2e-5)
-    for key in ("run.step", "train.epoch_loss", "scores.validation.loss"):
-        assert summaries[0][key] == pytest.approx(summaries[1][key], rel=1e-4)
+    def trained(dtype, size=18, count=1):
+        options = {"batch_size": size, "accumulate": count, "engine": "torch", "dtype": dtype}
+        summary = (run := small_run(optimizer=OPTIMIZERS["nesterov"], loss=loss, **options)).fit(epochs=2)
+        assert summary["run.step"] == 6
+        return weights(run), summary["train.epoch_loss"], summary["scores.validation.loss"]
+
+    for position, small in enumerate(trained(torch.float32, 3, 6)):
+        assert_near(small, lambda dtype, position=position: trained(dtype)[position])
+
+
+def by_hand_with(loss):
+    def reference(dtype):
+        network = mlp().to(dtype)
+        return by_hand(network, OPTIMIZERS["adam"](network.parameters()), loss=lambda x, y: loss(network, x, y))
+
+    return reference
 
 
 class Mixup(Hook):
@@ -150,30 +165,30 @@ class Mixup(Hook):
 
 
 def test_mixup_as_a_users_hook(engine):
-    run, network = small_run(batch_size=8, engine=engine), mlp()
+    run = small_run(batch_size=8, engine=engine)
     run.add_hook(Mixup())
     run.fit(epochs=3)
 
-    def mixed(x, y):
+    def mixed(network, x, y):
         outputs = network(0.7 * x + 0.3 * x.flip(0))
         return 0.7 * functional.cross_entropy(outputs, y) + 0.3 * functional.cross_entropy(outputs, y.flip(0))
 
-    assert_same(run, by_hand(network, OPTIMIZERS["adam"](network.parameters()), loss=mixed), 2e-6)
+    assert_near(run, by_hand_with(mixed))
 
 
 def test_an_added_loss_term_as_a_users_hook():
     def sparse(registry):
         registry["batch.loss"] = registry["batch.loss"] + 0.1 * registry["activations.1"].abs().mean()
 
-    run, network = small_run(batch_size=8), mlp()
+    run = small_run(batch_size=8)
     run.add_hook(sparse, every="1 step", phase="loss", reads="activations.1")
     assert run.fit(epochs=3)["run.engine"] == "torch"
 
-    def penalised(x, y):
+    def penalised(network, x, y):
         hidden = network[:2](x)
         return functional.cross_entropy(network[2](hidden), y) + 0.1 * hidden.abs().mean()
 
-    assert_same(run, by_hand(network, OPTIMIZERS["adam"](network.parameters()), loss=penalised), 1e-7)
+    assert_near(run, by_hand_with(penalised))
 
 
 class RollBack(Hook):
@@ -279,9 +294,9 @@ def test_a_compiled_network_has_the_same_names_and_weights(monkeypatch):
     compile_, calls = torch.compile, []
     monkeypatch.setattr(torch, "compile", lambda module: calls.append(1) or compile_(module, backend="aot_eager"))
     plain, compiled = small_run(engine="torch"), small_run(compile_(mlp()), out="run")
-    plain.fit(epochs=2), compiled.fit(epochs=2)
+    compiled.fit(epochs=2)
     assert calls == [1] and list(compiled.registry.select("layers.**")) == list(plain.registry.select("layers.**"))
-    assert_same(plain, compiled, 1e-6)
+    assert_near(compiled, on_torch(epochs=2))
 
 
 def test_channels_last_is_the_default_only_for_graphs():

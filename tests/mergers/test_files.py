@@ -121,4 +121,4 @@ def test_a_sharded_hugging_face_model_loads_again():
     model.save_pretrained("b")
     command("merge", "a", "b", "--out", "merged")
     assert sorted(os.listdir("merged")) == sorted(os.listdir("a")) and len(list(Path("a").glob("*.safetensors"))) > 1
-    assert_same(AutoModelForCausalLM.from_pretrained("merged"), expected, 1e-5)
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("merged").state_dict(), expected)

@@ -3,7 +3,7 @@ import functools
 
 import pytest
 import torch
-from support import Script, assert_same, blobs, mlp, refused, small_run, threads, watch, weights
+from support import Script, assert_near, assert_same, blobs, mlp, refused, small_run, threads, watch, weights
 from torch import nn, optim
 
 from trainer import Graph
@@ -37,25 +37,40 @@ LOSSES = {
 ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.2), nn.Sigmoid(), nn.Tanh(), nn.GELU()]
 
 
-def on_both(network, prepare=lambda run: None, steps=100, **options):
-    runs = [small_run(copy.deepcopy(network), engine=engine, **options) for engine in ("auto", "torch")]
-    results = [prepare(run) for run in runs]
-    for run in runs:
+def on_both(network, prepare=lambda run: None, steps=100, look=lambda run, prepared: [], retries=0, **options):
+    """Holds the native engine's weights, and what `look` gives, against the torch engine's.
+
+    Torch has `retries` further runs, in which a random half of the first weights is one rounding larger.
+    """
+
+    def trained(dtype, engine="torch", is_retry=False):
+        run = small_run(network, dtype=dtype, engine=engine, **options)
+        for parameter in run.registry["network.self"].parameters() if is_retry else ():
+            values = parameter.detach()
+            values.copy_(values.where(torch.rand(values.shape) < 0.5, values.nextafter(2 * values)))
+        prepared = prepare(run)
         run.fit(steps=steps)
-    assert_same(*runs, atol=2e-5)
-    return runs, results
+        return [weights(run), *look(run, prepared)]
+
+    ours, theirs = trained(torch.float32, "native"), functools.cache(trained)
+    others = [trained(torch.float32, is_retry=True) for _ in range(retries)]
+    assert len(ours) == len(theirs(torch.float32))
+    for at, each in enumerate(ours):
+        assert_near(each, lambda dtype, at=at: theirs(dtype)[at], [other[at] for other in others])
+    return ours
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("batch_size", [1, 10])
 def test_each_optimizer_agrees_with_torch(isa, name, batch_size):
     network = mlp(nn.Tanh(), nn.Linear(131, 7, bias=False), nn.Tanh(), nn.Linear(7, 131), hidden=131)
-    runs, _ = on_both(
-        network, optimizer=OPTIMIZERS[name], data={"train": (X, LABELS)}, batch_size=batch_size, steps=10 * batch_size
-    )
-    assert runs[0].registry["run.engine"] == "native"
-    states = [run.registry["optimizer.self"].state_dict()["state"] for run in runs]
-    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-3)
+
+    def state(run, _):
+        states = run.registry["optimizer.self"].state_dict()["state"].values()
+        return [[each[key] for each in states] for key in sorted(next(iter(states), ()))]
+
+    options = {"optimizer": OPTIMIZERS[name], "data": {"train": (X, LABELS)}, "batch_size": batch_size}
+    on_both(network, steps=10 * batch_size, look=state, retries=6, **options)
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -63,17 +78,18 @@ def test_each_optimizer_agrees_with_torch(isa, name, batch_size):
 def test_each_loss_and_activation_agrees_with_torch(isa, name, activation):
     loss, targets = LOSSES[name]
     data = {"train": (X, targets), "validation": (X, targets)}
-    runs, _ = on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data)
-    ours, theirs = (run.registry.select("{run.engine,train.epoch_loss,scores.**}") for run in runs)
-    assert ours.pop("run.engine") == "native" != theirs.pop("run.engine") and ours == pytest.approx(theirs, abs=1e-5)
+
+    def scores(run, _):
+        return [run.registry["train.epoch_loss"], run.registry["scores.validation.loss"]]
+
+    on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data, look=scores)
 
 
 def test_graphs_nested_sequences_and_frozen_layers(isa):
     layers = [{"type": "tanh"}, {"type": "flatten"}, {"type": "dense", "size": 6, "activation": "gelu"}]
     network = nn.Sequential(Graph(layers, (2, 3)), mlp(), nn.Identity())
-    runs, _ = on_both(network, data={"train": (X.view(-1, 2, 3), LABELS)}, frozen=["layers.0", "layers.1.2.bias"])
-    assert runs[0].registry["run.engine"] == "native"
-    assert [name for name, tensor in weights(runs[0]).items() if tensor.equal(weights(network)[name])] == [
+    (trained,) = on_both(network, data={"train": (X.view(-1, 2, 3), LABELS)}, frozen=["layers.0", "layers.1.2.bias"])
+    assert [name for name, tensor in trained.items() if tensor.equal(weights(network)[name])] == [
         "0.2.weight",
         "0.2.bias",
         "1.2.bias",
@@ -137,9 +153,13 @@ def test_hooks_see_the_same_values(phase):
         return seen, watch(run, "batch.outputs", every="4 steps")
 
     network = nn.Sequential(mlp(nn.ReLU(inplace=True)), nn.Identity())
-    _, (ours, theirs) = on_both(network, prepare, steps=12, batch_size=16, clip_norm=0.01)
-    assert {"activations.0.0", "activations.0.self", "grads.0.2.bias", "batch.targets"} < set(ours[0][0])
-    torch.testing.assert_close(ours, theirs)
+
+    def by_key(_, prepared):
+        seen, outputs = prepared
+        assert {"activations.0.0", "activations.0.self", "grads.0.2.bias", "batch.targets"} < set(seen[0])
+        return [*([each[key] for each in seen if key in each] for key in sorted(seen[0])), outputs]
+
+    on_both(network, prepare, steps=12, look=by_key, batch_size=16, clip_norm=0.01)
 
 
 def test_gradients_and_activations_are_kept_only_when_declared(engine):
@@ -193,12 +213,15 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_what_a_hook_changes_holds_from_then_on(name):
     change, phase, engine = CHANGES[name]
-    runs = [small_run(mlp(nn.Tanh(), nn.Dropout(0.0)), engine=each) for each in ("auto", "torch", "torch")]
-    for run in runs[:2]:
-        run.add_hook(change, every="4 steps", phase=phase, times=2)
-    assert [run.fit(steps=14)["run.engine"] for run in runs] == [engine, "torch", "torch"]
-    assert_same(*runs[:2], atol=1e-5)
-    assert (name == "state") == weights(runs[1])["0.weight"].equal(weights(runs[2])["0.weight"])
+
+    def trained(dtype, wanted="torch", times=2):
+        run = small_run(mlp(nn.Tanh(), nn.Dropout(0.0)), engine=wanted, dtype=dtype)
+        run.add_hook(change, every="4 steps", phase=phase, times=times)
+        assert run.fit(steps=14)["run.engine"] == (engine if wanted == "auto" else "torch")
+        return weights(run)
+
+    assert_near(trained(torch.float32, "auto"), trained)
+    assert (name == "state") == trained(torch.float32)["0.weight"].equal(trained(torch.float32, times=0)["0.weight"])
 
 
 class Doubled(nn.Linear):

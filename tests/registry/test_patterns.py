@@ -1,5 +1,6 @@
 import contextlib
 import fnmatch
+import itertools
 
 import pytest
 from hypothesis import given
@@ -66,6 +67,7 @@ def naive(tree, parts, prefix=""):
 names = st.sampled_from(["a", "b", "ab"])
 paths = st.lists(names, min_size=1, max_size=3)
 patterns = st.lists(names | st.sampled_from(["*", "**", "a*", "*b", "{a,ab}"]), min_size=1, max_size=4)
+EVERY_PATH = [".".join(parts) for depth in range(1, 8) for parts in itertools.product(["a", "b", "ab"], repeat=depth)]
 edits = st.tuples(paths, st.sampled_from(["value", "branch", "remove", "through the registry"]))
 
 
@@ -93,10 +95,16 @@ def test_the_cached_resolver_follows_every_edit(edits, questions):
                 assert registry.get(text, "absent") is expected.get(text, "absent")
 
 
-@given(patterns, patterns, paths)
-def test_patterns_with_a_common_match_overlap(one, two, path):
-    one, two, path = map(".".join, (one, two, path))
-    assert overlap(one, two) or not (parse(one).matches(path) and parse(two).matches(path))
+@given(patterns, patterns)
+def test_patterns_overlap_just_when_a_match_of_one_is_or_holds_a_match_of_the_other(one, two):
+    def matches(parts):
+        return {path for path in EVERY_PATH if parse(".".join(parts)).matches(path)}
+
+    def with_parents(found):
+        return {".".join(path.split(".")[: depth + 1]) for path in found for depth in range(path.count(".") + 1)}
+
+    first, second = matches(one), matches(two)
+    assert overlap(".".join(one), ".".join(two)) == bool(first & with_parents(second) or second & with_parents(first))
 
 
 @given(st.text("ab.*{},<> ", max_size=30) | st.text(max_size=30))

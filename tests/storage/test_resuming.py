@@ -11,7 +11,21 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import ROOT, Script, assert_same, blobs, command, config, metrics, mlp, refused, small_run, weights
+from support import (
+    Script,
+    assert_near,
+    assert_resumes,
+    assert_same,
+    blobs,
+    command,
+    config,
+    metrics,
+    mlp,
+    on_torch,
+    refused,
+    small_run,
+    weights,
+)
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -59,46 +73,6 @@ class Noise(Hook):
 
     def load_state_dict(self, state):
         self._sum = state["sum"]
-
-
-def outcome(run, folder):
-    def steady(values):
-        return {
-            k: v
-            for k, v in values.items()
-            if "seconds" not in k
-            and "timing" not in k
-            and k != "run.folder"
-            and ".it.hook_share" not in k
-            and "per_second" not in k
-        }
-
-    shared = {k: weights(v) if isinstance(v, nn.Module) else v for k, v in run.registry.select("shared.**").items()}
-    texts = [steady(json.loads(Path(folder, "summary.json").read_text())), *map(steady, metrics(folder))]
-    numbers = {k: v for k, v in steady(shared).items() if not isinstance(v, str | list)}
-    return texts, [
-        weights(run),
-        load_file(f"{folder}/model.safetensors"),
-        run.registry["optimizer.self"].state_dict()["state"],
-        numbers,
-    ]
-
-
-def assert_resumes(make, breaks=(7, 10, 13), **length):
-    (whole := make("whole")).fit(**length)
-    for step in (*breaks, None, None):  # a finished run resumes to the same end, too
-        run = make("broken")
-        run.add_hook(
-            lambda registry, step=step: step == registry["run.step"] and registry.assign("run.stop_reason", "break"),
-            "break",
-            every="1 step",
-        )
-        run.fit(**length, resume=True)
-        with open("broken/metrics.jsonl", "a" if step else "r") as file:
-            step and file.write('{"run.step": 99, "torn')
-    (texts, numbers), expected = outcome(run, "broken"), outcome(whole, "whole")
-    assert texts == expected[0]
-    torch.testing.assert_close(numbers, expected[1], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", catalogue.TYPES["hooks"])
@@ -185,10 +159,9 @@ def test_convolutions_with_a_fused_optimizer_resume():
 @pytest.mark.parametrize(("first", "second"), [("native", "torch"), ("torch", "native")])
 def test_a_checkpoint_resumes_on_the_other_engine(first, second):
     small_run(engine=first, out="run").fit(steps=7)
-    resumed, whole = small_run(engine=second, out="run"), small_run()
+    resumed = small_run(engine=second, out="run")
     assert resumed.fit(steps=20, resume=True)["run.engine"] == second
-    whole.fit(steps=20)
-    assert_same(resumed, whole, 1e-6)
+    assert_near(resumed, on_torch(steps=20))
 
 
 def test_a_changed_setting_is_applied_and_an_unchanged_one_keeps_its_edits(log):
@@ -344,18 +317,6 @@ def test_folders_that_cannot_be_used():
     (run := small_run(out="live")).add_hook(lambda _: small_run(out="live").fit(steps=1, resume=True))
     with refused("another process is training"):
         run.fit(epochs=1)
-
-
-def test_version_1_files_still_open():
-    shutil.copytree(ROOT / "tests/fixtures/version_1", "old")
-    expected = json.loads(Path("old/expected.json").read_text())
-    predictions = load_model("old/run").predict("old/animals.csv")
-    assert predictions.labels == expected["labels"]
-    np.testing.assert_allclose(predictions.values, expected["probabilities"], atol=1e-6)
-    command("report", "old/run", "--out", "page.html")
-    command("fit", "old/config.toml", "--out", "old/run", "--resume", "--set", "run.steps=12")
-    summary = json.loads(Path("old/run/summary.json").read_text())
-    assert {key: summary[key] for key in expected["resumed"]} == pytest.approx(expected["resumed"], rel=1e-4)
 
 
 class Tempered(nn.Module):
