@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard trainer/native/csrc/*)
+# import-linter runs without the editable install, which would show it the whole checkout as part of the package.
+PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 .PHONY: run test lint sanitize bench
 
@@ -14,7 +16,7 @@ lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=$(PACKAGES) $(BIN)/python -S $(BIN)/lint-imports
 
 sanitize: .venv/built .venv/tools
 	bash tests/native/sanitize.sh

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from trainer.errors import TrainerError, UsageError
+from trainer.core.errors import TrainerError, UsageError
 
 PATH = click.Path(path_type=Path)
 overrides = click.option(

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from trainer.cli.console import PATH, print_values
-from trainer.errors import RunError, UsageError
+from trainer.core.errors import RunError, UsageError
 
 _run = click.argument("run", type=PATH)
 
@@ -46,7 +46,7 @@ def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
 @click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
 def set_(run: Path, settings: tuple[str, ...]) -> None:
     """Change values in a live RUN, all at one step or none. KEY may be a pattern."""
-    from trainer.config.document import setting
+    from trainer.config.spec import setting
 
     reply = _order(run, "set", dict(map(setting, settings)))
     for path, value in reply["values"].items():

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 import trainer
-from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import suggestion
 
 
 @click.command(short_help="Write a runnable config, its data and a sample hooks.py.")

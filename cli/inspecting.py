@@ -17,20 +17,18 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
 
     With PATTERN, show only the registry values that it matches. Nothing is trained or written.
     """
-    from trainer.config.description import described_run
-    from trainer.config.document import Config
-    from trainer.registry.plain import described
+    from trainer.facade import Trainer
 
     log_to_terminal("WARNING")
-    with described_run(Config(config, settings)) as run:
-        if pattern:
-            values = run.select(pattern)
-            return print_values({path: described(value) for path, value in values.items()}, as_json=False)
-        print_table(("layer", "type", "input", "output", "parameters"), run.layers, right=(4,))
-        click.echo(f"\ndata: {run.data}\nengine: {run.engine}\n")
-        print_table(("hook", "type", "runs", "writes"), run.hooks)
-        click.echo()
-        print_table(("registry", "keys"), run.keys)
+    # With a folder, the run has the hooks that `fit` would give it. It is never made.
+    run = Trainer.from_config(config, settings, out="unused").describe(pattern)
+    if pattern:
+        return print_values(run.values, as_json=False)
+    print_table(("layer", "type", "input", "output", "parameters"), run.layers, right=(4,))
+    click.echo(f"\ndata: {run.data}\nengine: {run.engine}\n")
+    print_table(("hook", "type", "runs", "writes"), run.hooks)
+    click.echo()
+    print_table(("registry", "keys"), run.keys)
 
 
 @click.command(short_help="Check the network's gradients; exit 1 on a failure.")
@@ -51,8 +49,8 @@ def check(
     """Compare the derivatives of CONFIG's network and loss with finite differences."""
     if out and out.suffix not in (".md", ".json"):
         raise click.BadParameter(f"{out} should end in .md or .json", param_hint="--out")
+    from trainer.analysis.gradcheck.runs import check_run
     from trainer.facade import Trainer
-    from trainer.hooks.gradient_check import check_run
     from trainer.storage.atomic import write_text
 
     log_to_terminal("WARNING")
@@ -69,8 +67,8 @@ def check(
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The page to write.")
 def report(runs: tuple[Path, ...], out: Path) -> None:
     """Write a self-contained page: curves, scores, time per hook, and how the configs differ."""
-    from trainer.report import page
     from trainer.storage.atomic import write_text
+    from trainer.web.report import page
 
     write_text(out, page(runs))
     click.echo(f"wrote {out}")

@@ -1,5 +1,6 @@
 """The commands that work on saved models: `score`, `predict`, `merge` and `maximise`."""
 
+import dataclasses
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values
-from trainer.errors import UsageError, at
+from trainer.core.errors import UsageError, at
 
 if TYPE_CHECKING:
-    from trainer.storage.models import Model
+    from trainer.models.model import Model
 
 _own_code = click.option(
     "--config", type=PATH, metavar="CONFIG", help="Needed if the network or a preprocessor is your own code."
@@ -24,15 +25,16 @@ def _need_suffix(out: Path, *suffixes: str) -> None:
 
 
 def _load(model: Path, config: Path | None) -> "Model":
-    from trainer.config.document import Config
-    from trainer.storage.models import load_model
+    from trainer.config.spec import read_spec
+    from trainer.models.files import load_model
 
     log_to_terminal("WARNING")
     if config is None:
         return load_model(model)
     from trainer.config.build import load_with
+    from trainer.facade import Trainer
 
-    return load_with(Config(config), model)
+    return load_with(read_spec(config), model, Trainer)
 
 
 @click.command(short_help="Run a config's scorers on saved weights.")
@@ -42,12 +44,13 @@ def _load(model: Path, config: Path | None) -> "Model":
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -> None:
     """Run CONFIG's scorers on MODEL: a .safetensors file, a checkpoint or a run folder."""
-    from trainer.config.build import scoring
-    from trainer.config.document import Config
+    from trainer.config.spec import read_spec
+    from trainer.facade import Trainer
     from trainer.registry.plain import plain_values
 
     log_to_terminal("WARNING")
-    if not (scores := scoring(Config(config, settings), model).validate()):
+    run = Trainer.from_config(dataclasses.replace(read_spec(config, settings), model=model))
+    if not (scores := run.validate()):
         raise UsageError(f"{config} has no data to score on; add a set such as [data.validation]")
     print_values(plain_values(scores), as_json)
 
@@ -68,7 +71,7 @@ def predict(model: Path, input: Path, out: Path, config: Path | None, ids: tuple
     _need_suffix(out, ".csv", ".tsv", ".parquet")
     if out.exists() and input.exists() and out.samefile(input):
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
-    from trainer.storage.predictions import prediction_columns, write_table
+    from trainer.models.tables import prediction_columns, write_table
 
     loaded = _load(model, config)
     source = loaded.read(input, ids, **format)
@@ -117,9 +120,8 @@ def merge(
     from rich.console import Console
     from rich.progress import Progress
 
-    from trainer.config.document import setting
-    from trainer.mergers import merge_files
-    from trainer.mergers.choosing import merger_from
+    from trainer.config.spec import setting
+    from trainer.mergers import as_merger, merge_files
 
     log_to_terminal("WARNING")
     method = "weighted" if weights and method in (None, "average") else method or "average"
@@ -127,7 +129,7 @@ def merge(
         {"weights": _numbers(weights, "--weights")} if weights else {}
     )
     with at(f"--method {method}"):
-        merger = merger_from(spec, only or None)
+        merger = as_merger(spec, only or None)
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("merging")
         plan = merge_files(
@@ -181,25 +183,14 @@ def maximise(
 ) -> None:
     """Find an input that makes MODEL give each target. Exit 1 if any is not reached."""
     _need_suffix(out, ".npy", ".csv", ".png")
-    import numpy as np
-
-    from trainer import maximisation, pictures
-    from trainer.storage.atomic import replacing
-    from trainer.storage.predictions import found_columns, write_table
+    from trainer.analysis import maximisation
+    from trainer.analysis.saving import save_found
 
     loaded = _load(model, config)
     wanted = [_target(text, loaded) for text in targets]
     limits: Any = bounds if bounds in ("data", "none") else _numbers(bounds, "--bounds")
     found = maximisation.maximise(loaded, wanted if len(wanted) > 1 else wanted[0], bounds=limits, **settings)
-    if out.suffix.lower() == ".csv":
-        write_table(found_columns(loaded, found), out)
-    else:
-        with replacing(out) as partial, partial.open("wb") as file:
-            if out.suffix.lower() == ".npy":
-                np.save(file, np.stack([each.input for each in found]))
-            else:
-                samples = np.stack([each.network_input for each in found])
-                pictures.sample_grid(samples, maximisation.titles(found)).savefig(file, format="png")
+    save_found(found, out, loaded)
     print_table(
         ("target", "cost", "result"), ((each.target, f"{each.cost:.4g}", each.reason or "reached") for each in found)
     )

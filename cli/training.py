@@ -16,27 +16,28 @@ _RUNS = Path("runs")
 def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
     from loguru import logger
 
-    from trainer.config.document import Config
+    from trainer.config.spec import read_spec, resumed
     from trainer.storage.folders import new_run, newest_run, origin_of
 
     log_to_terminal("INFO" if os.environ.get("RANK", "0") == "0" else "ERROR")
-    config = Config(path, settings)  # a mistake in it shows before torch has loaded
+    spec = read_spec(path, settings)  # a mistake in it shows before torch has loaded
 
-    from trainer.config.build import build, distributed_options
+    from trainer.config.build import distributed_options
     from trainer.distributed.workers import Workers
     from trainer.facade import Trainer
 
-    workers = Workers.joined(distributed_options(config).timeout, address)
+    workers = Workers.joined(distributed_options(spec).timeout, address)
     is_first, is_new = workers.rank == 0, False
     if is_first and out is None:
-        out = newest_run(_RUNS, config.path) if resume else None
+        out = newest_run(_RUNS, path.resolve()) if resume else None
         out, is_new = out or new_run(_RUNS), out is None
     out, origin = workers.broadcast((out, origin_of(out)) if is_first and out else None)
     try:
         if resume and origin:
-            for key, value in config.resume_with(origin.get("kept", {})).items():
+            spec, still = resumed(spec, origin.get("kept", {}))
+            for key, value in still.items():
                 logger.info(f"keeping {key} = {value!r} from an earlier --resume")
-        build(Trainer, config, out).fit(resume=resume)
+        Trainer.from_config(spec, out=out).fit(resume=resume)
     finally:
         with suppress(OSError):  # each goes only if nothing was written to it
             if is_new and out and out.exists():
@@ -47,8 +48,8 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
 
 
 def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> int:
+    from trainer.core.errors import UsageError
     from trainer.distributed.workers import LostWorkerError
-    from trainer.errors import UsageError
 
     def work() -> None:
         try:
@@ -76,8 +77,8 @@ def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool,
         return _train(None, config, out, settings, resume)
     if "WORLD_SIZE" in os.environ:
         raise click.UsageError("under torchrun, give --nproc-per-node in place of --workers")
-    from trainer.config.document import Config
+    from trainer.config.spec import read_spec
     from trainer.distributed.launch import launch
 
-    Config(config, settings)
+    read_spec(config, settings)
     sys.exit(launch(workers, _worker, config, out, settings, resume))

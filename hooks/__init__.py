@@ -1,4 +1,4 @@
-"""The built-in hooks. Each reaches the run only through the registry, as a user's does."""
+"""The built-in hooks. As a user's do, they use only the public API and reach the run only through the registry."""
 
 from trainer.hooks.averaging import EMA, SWA
 from trainer.hooks.checkpoint import Checkpoint

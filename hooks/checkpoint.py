@@ -5,15 +5,9 @@ from time import monotonic
 from typing import Any
 
 from loguru import logger
+from pydantic import PositiveInt
 
-from trainer.arguments import Count, checked
-from trainer.errors import RunError
-from trainer.registry.tree import Registry
-from trainer.scheduling.conditions import Condition
-from trainer.scheduling.hook import Hook
-from trainer.scheduling.intervals import interval
-from trainer.storage.headers import checkpoint_name, checkpoints_in
-from trainer.storage.models import save_model
+from trainer import Hook, Registry, RunError, checked, intervals, save_model
 
 _MOST_OF_THE_TIME = 0.02
 
@@ -25,40 +19,41 @@ class Checkpoint(Hook):
     over 2% of the time.
     """
 
+    state_id = "Checkpoint"
     writes = ("run.saves",)
 
     @checked
-    def __init__(self, keep: Count | None = 3) -> None:
+    def __init__(self, keep: PositiveInt | None = 3) -> None:
         self.keep = keep
         self._rest_until = 0.0
         self._has_warned = False
 
     def invoke(self, registry: Registry) -> None:
-        folder, step = registry["run.folder"], registry["run.step"]
-        if folder is None:
+        files, step = registry["run.files"], registry["run.step"]
+        if files is None:
             if not self._has_warned:
                 logger.warning(f"hook {self.name} saves nothing, because the Trainer was given no out=")
             self._has_warned = True
             return
-        due = [interval(text, events=True).unit for text in registry["run.due"]]
-        if set(due) == {"seconds"} and monotonic() < self._rest_until:
+        if {each.unit for each in intervals(registry["run.due"])} == {"seconds"} and monotonic() < self._rest_until:
             return
-        keys = Condition(self.when).keys if self.when else ()
-        late = next(filter(None, map(registry["run.late"].get, keys)), None)
+        late = next(filter(None, map(registry["run.late"].get, registry["run.condition_keys"])), None)
         if (late and late.weights) or registry["run.phase"] in ("stop", "finish"):
             # The rest of the state is of a later step than the scored weights, or past the stop.
-            path = folder / "checkpoints" / checkpoint_name(self.name, late.step if late else step, resumable=False)
-            self._save(path, lambda path: save_model(registry, path, late.weights if late else None), monotonic())
+            path = files.checkpoint(self.name, late.step if late else step, resumable=False)
+            self._save(
+                files, path, lambda path: save_model(registry, path, late.weights if late else None), monotonic()
+            )
         else:
             began = monotonic()
 
             def save(snapshot: Any) -> None:
-                path = folder / "checkpoints" / checkpoint_name(self.name, registry["run.step"])
-                self._save(path, snapshot.write, began)
+                path = files.checkpoint(self.name, registry["run.step"])
+                self._save(files, path, snapshot.write, began)
 
             registry["run.saves"].append(save)
 
-    def _save(self, path: Path, write: Any, began: float) -> None:
+    def _save(self, files: Any, path: Path, write: Any, began: float) -> None:
         try:
             write(path)
         except RunError as error:
@@ -66,7 +61,7 @@ class Checkpoint(Hook):
             return
         logger.debug(f"saved {path}")
         # Models and checkpoints are pruned apart: a resumed run knows nothing of a model saved at its stop.
-        own = checkpoints_in(path.parent.parent, self.name)
+        own = files.checkpoints(self.name)
         older = [each for each in own if each != path and each.suffixes == path.suffixes]
         for each in older[self.keep - 1 :] if self.keep else ():
             each.unlink(missing_ok=True)

@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from trainer.errors import UsageError
-from trainer.loop.state import INTERRUPTED
-from trainer.registry.tree import Registry
-from trainer.scheduling.hook import Hook
+from trainer import Hook, Registry, UsageError
+from trainer.hooks.signals import has_failed
 
 
 def copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -20,6 +18,7 @@ class Export(Hook):
     A further `fit` goes on from the live weights, unless the user has changed the network since.
     """
 
+    state_id = "Export"
     every = "stop"
     priority = 50
     reads = ("network.self",)
@@ -44,6 +43,5 @@ class Export(Hook):
             network.load_state_dict(found[1])
 
     def teardown(self, registry: Registry) -> None:
-        has_failed = registry["run.failure"] not in (None, INTERRUPTED)
-        if has_failed and registry["run.phase"] != "setup" and not registry["run.exported"]:
+        if has_failed(registry) and not registry["run.exported"]:
             self.invoke(registry)

@@ -1,48 +1,24 @@
 """Checks gradients during a run."""
 
-import copy
 from typing import Any
 
 from loguru import logger
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from pydantic import PositiveInt
 
-from trainer.arguments import Count, checked
-from trainer.construction import checked_arguments
-from trainer.errors import RunError, UsageError
-from trainer.gradcheck.checking import check_gradients
-from trainer.gradcheck.report import Report
-from trainer.networks.objective import Objective
-from trainer.randomness import private_randomness
-from trainer.registry.tree import Registry
-from trainer.scheduling.hook import Hook
-
-
-def check_run(registry: Registry, rows: int, **options: Any) -> Report:
-    """Checks the network together with the loss, on the first training rows."""
-    data, loss = registry["data.train.self"], registry["loss.self"]
-    if not getattr(data, "is_repeatable", True):
-        raise UsageError("it would use up a batch of the training iterator; give a list or a DataLoader")
-    with private_randomness():
-        batch = next(data.batches(rows))
-    objective = Objective(copy.deepcopy(loss).cpu().double() if isinstance(loss, nn.Module) else loss)
-    targets = tree_map_only(Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), batch.targets)
-    network = registry["network.self"]
-    return check_gradients(
-        network, batch.inputs, forward=lambda net, inputs: objective(net, inputs, targets)[1], **options
-    )
+from trainer import Hook, Registry, RunError, UsageError, check_gradients, check_run, checked
 
 
 class GradientCheck(Hook):
     """Publishes `shared.<name>.passed` and `.culprits`. `settings` go to `check_gradients`."""
 
+    state_id = "GradientCheck"
     every = "start"
     reads = ("network.self", "loss.self", "data.train.self")
 
-    @checked
-    def __init__(self, rows: Count = 4, stop_on_failure: bool = True, **settings: Any) -> None:
+    @checked(passes_to=check_gradients)
+    def __init__(self, rows: PositiveInt = 4, stop_on_failure: bool = True, **settings: Any) -> None:
         self.rows, self.stop_on_failure = rows, stop_on_failure
-        self._settings = checked_arguments(check_gradients, settings, None, skip=1)
+        self._settings = settings
 
     def setup(self, registry: Registry) -> None:
         if self.background:

@@ -1,22 +1,16 @@
 """Target maximisation during a run."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal
+from importlib.util import find_spec
+from typing import Annotated, Any, Literal
 
-import numpy as np
 import torch
 from loguru import logger
+from pydantic import Field, FiniteFloat, PositiveInt
 
-from trainer.arguments import Count, NonNegative, Positive, checked
-from trainer.errors import UsageError, import_extra
-from trainer.maximisation import Found, maximise, titles
-from trainer.pictures import sample_grid
-from trainer.randomness import private_randomness
-from trainer.registry.tree import Registry
-from trainer.scheduling.hook import Hook
-from trainer.storage.atomic import replacing
-from trainer.storage.models import Model
+from trainer import Hook, Model, Registry, UsageError, checked, fork_rng, maximise, save_found
+
+_NonNegative = Annotated[FiniteFloat, Field(ge=0)]
 
 
 class Maximise(Hook):
@@ -26,24 +20,26 @@ class Maximise(Hook):
     It saves `maximised/<name>-<step>.npz` in the run's folder, and with `picture` a .png too.
     """
 
+    state_id = "Maximise"
+
     @checked
     def __init__(
         self,
         target: Any,
-        desired_cost: NonNegative = 0.05,
-        max_steps: Count = 1024,
-        attempts: Count = 2,
-        lr: Positive | None = None,
+        desired_cost: _NonNegative = 0.05,
+        max_steps: PositiveInt = 1024,
+        attempts: PositiveInt = 2,
+        lr: Annotated[FiniteFloat, Field(gt=0)] | None = None,
         optimizer: Literal["adam", "run"] = "adam",
         bounds: Literal["data", "none"] | tuple[float, float] = "data",
-        l2: NonNegative = 0.0,
-        total_variation: NonNegative = 0.0,
-        input_shape: Sequence[Count] | None = None,
+        l2: _NonNegative = 0.0,
+        total_variation: _NonNegative = 0.0,
+        input_shape: Sequence[PositiveInt] | None = None,
         network: str = "network.self",
         picture: bool = False,
     ) -> None:
-        if picture:
-            import_extra("matplotlib", "plots")
+        if picture and not find_spec("matplotlib"):
+            raise UsageError("picture needs matplotlib; run: pip install matplotlib")
         self.desired_cost, self.max_steps, self.attempts, self.lr = (desired_cost, max_steps, attempts, lr)
         self.l2, self.total_variation = l2, total_variation
         self._target, self._network, self._picture, self._like_run = (target, network, picture, optimizer == "run")
@@ -56,14 +52,14 @@ class Maximise(Hook):
             self._fixed["optimizer"] = kind = type(registry["optimizer.self"])
             if kind is torch.optim.LBFGS:
                 raise UsageError('LBFGS cannot keep an input in bounds; use optimizer = "adam"')
-        with private_randomness():  # shows a wrong target before step 1
+        with fork_rng():  # shows a wrong target before step 1
             maximise(Model.of(registry), self._target, max_steps=1, attempts=1, **self._fixed)
 
     def invoke(self, registry: Registry) -> None:
         names = ("desired_cost", "max_steps", "attempts", "lr", "l2", "total_variation")
         settings = {name: getattr(self, name) for name in names} | self._fixed
         seed = int(torch.randint(2**31, (), generator=self.generator))
-        with private_randomness():
+        with fork_rng():
             found = maximise(Model.of(registry, self._network), self._target, seed=seed, **settings)
         success, cost, given, reason = self.writes
         failures = [f"{each.target}: {each.reason}" for each in found if not each.success]
@@ -76,15 +72,5 @@ class Maximise(Hook):
         else:
             registry[given] = torch.stack([each.input for each in found]) if len(found) > 1 else found[0].input
         if folder := registry["run.folder"]:
-            self._save(found, folder / "maximised" / f"{self.name}-{registry['run.step']:09d}")
-
-    def _save(self, found: list[Found], stem: Path) -> None:
-        arrays: dict[str, Any] = {
-            key: np.stack([getattr(each, key) for each in found])
-            for key in ("input", "network_input", "success", "cost", "target")
-        }
-        with replacing(stem.with_suffix(".npz")) as partial, partial.open("wb") as file:
-            np.savez(file, title=titles(found), **arrays)
-        if self._picture:
-            with replacing(stem.with_suffix(".png")) as partial:
-                sample_grid(arrays["network_input"], titles(found)).savefig(partial, format="png")
+            for suffix in ("npz", "png") if self._picture else ("npz",):
+                save_found(found, folder / "maximised" / f"{self.name}-{registry['run.step']:09d}.{suffix}")

@@ -1,26 +1,19 @@
 """Folds other networks into the live one."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
 from torch import nn
 
-from trainer.arguments import checked
-from trainer.errors import at
-from trainer.mergers import align, recompute_statistics
-from trainer.mergers.choosing import MergerSpec, merger_from
-from trainer.mergers.merger import planned
-from trainer.randomness import private_randomness
-from trainer.registry.tree import Registry
-from trainer.registry.views import as_registry
-from trainer.scheduling.hook import Hook
-from trainer.storage.tensors import load_weights, read_weights
+from trainer import Hook, Registry, checked, fork_rng, load_weights
+from trainer.mergers import Merger, align, as_merger, recompute_statistics
 
 
 def recompute_on_train(registry: Registry, network: nn.Module) -> None:
-    with private_randomness():
+    with fork_rng():
         batches = registry["data.train.self"].batches(registry["run.batch_size"])
         recompute_statistics(network, (batch.inputs for batch in batches))
 
@@ -31,19 +24,20 @@ class Merge(Hook):
     Files are read anew each time, so they can be those of another run that is still training.
     """
 
+    state_id = "Merge"
     reads = writes = ("network.self",)
 
     @checked
     def __init__(
         self,
         models: Sequence[Path | nn.Module],
-        merger: MergerSpec = None,
+        merger: Merger | str | Mapping[str, Any] | None = None,
         only: str | Sequence[str] | None = None,
         base: Path | nn.Module | None = None,
         align: bool = False,
         recompute_statistics: bool = False,
     ) -> None:
-        self._models, self._base, self._merger = list(models), base, merger_from(merger, only)
+        self._models, self._base, self._merger = list(models), base, as_merger(merger, only)
         self._aligns, self.recompute_statistics = align, recompute_statistics
 
     def _others(self, live: nn.Module) -> list[nn.Module]:
@@ -56,9 +50,7 @@ class Merge(Hook):
         live, rules = registry["network.self"], self._merger.rules()
         for _, merger in rules if self._base is not None else ():
             merger.base = _opened(self._base, live)  # type: ignore[arg-type]
-        views = [Registry.of(network) for network in (live, *self._others(live))]
-        bases = {merger: as_registry(merger.base) for _, merger in rules if merger.base is not None}
-        covered = planned(rules, views, bases)
+        covered = self._merger.plan(live, *self._others(live))
         logger.info(f"hook {self.name} merges {len(covered)} of the network's {len(live.state_dict())} tensors")
 
     def invoke(self, registry: Registry) -> None:
@@ -72,7 +64,5 @@ def _opened(model: Path | nn.Module, live: nn.Module) -> nn.Module:
     """A file's weights go into a copy of the network, which gives them their tags."""
     if isinstance(model, nn.Module):
         return model
-    other, weights = copy.deepcopy(live), read_weights(model)
-    with at(str(model)):
-        load_weights(other, weights)
+    load_weights(other := copy.deepcopy(live), model)
     return other

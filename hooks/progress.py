@@ -4,6 +4,7 @@ import sys
 from time import monotonic
 
 from loguru import logger
+from pydantic import NonNegativeFloat
 from rich.columns import Columns
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,10 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from trainer.arguments import NonNegative, checked
-from trainer.registry.plain import shown
-from trainer.registry.tree import Registry
-from trainer.scheduling.hook import Hook
+from trainer import Hook, Registry, checked
 
 
 def _clock(seconds: float) -> str:
@@ -25,13 +23,14 @@ def _clock(seconds: float) -> str:
 class Progress(Hook):
     """A live display on a terminal. Elsewhere, a log line at most once in `seconds`."""
 
+    state_id = "Progress"
     every = ("0.25 s", "1 epoch")
     always = ("start", "resume", "pause", "continue", "finish")
     priority = 120
     reads = ("train.loss", "scores.**")
 
     @checked
-    def __init__(self, seconds: NonNegative = 5.0) -> None:
+    def __init__(self, seconds: NonNegativeFloat = 5.0) -> None:
         self.seconds = seconds
         self._live: Live | None = None
         self._fit_began = self._began = self._logged_at = 0.0  # `_began` restarts after a pause
@@ -79,7 +78,10 @@ class Progress(Hook):
 
     def _scores(self, registry: Registry) -> list[str]:
         values = {"loss": registry.get("train.epoch_loss")} | registry.select("scores.**")
-        return [f"{k.removeprefix('scores.')} {shown(v)}" for k, v in values.items() if isinstance(v, int | float)]
+        numbers = {key.removeprefix("scores."): v for key, v in values.items() if isinstance(v, int | float)}
+        return [
+            f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in numbers.items()
+        ]
 
     def _pace(self, registry: Registry, now: float) -> list[str]:
         steps, total = registry["run.step"] - self._from[0], registry["run.total_steps"]

@@ -1,39 +1,36 @@
 """The `merge` strategy: workers train apart, and merge their networks in rounds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.construction import made
-from trainer.errors import UsageError, at
-from trainer.mergers import Merger
-from trainer.mergers.averaging import is_blendable, widened
-from trainer.mergers.choosing import MergerSpec, merger_from
-from trainer.mergers.merger import combined, planned
-from trainer.registry.tree import Registry
-from trainer.scheduling.hook import Hook
-from trainer.scheduling.intervals import intervals
+from trainer import Hook, Registry, UsageError, intervals
+from trainer.mergers import Merger, MultiMerger, as_merger
 
 
 class MergeWorkers(Hook):
     """By default, averages all layers by the samples that each worker saw in the round.
 
-    With `outer`, a table such as `{type = "sgd", lr = 0.7}`, that optimizer takes the round's merged
-    change as its gradient (DiLoCo; Douillard et al., 2023).
+    `outer` makes an optimizer of some parameters. That optimizer takes the round's merged change as
+    its gradient (DiLoCo; Douillard et al., 2023).
     """
 
+    state_id = "MergeWorkers"
     scope = "worker"
     priority = -1000
     always = ("resume", "stop")
     reads = writes = ("network.self",)
 
     def __init__(
-        self, merger: MergerSpec = None, only: str | Sequence[str] | None = None, outer: Mapping[str, Any] | None = None
+        self,
+        merger: Merger | str | Mapping[str, Any] | None = None,
+        only: str | Sequence[str] | None = None,
+        outer: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None,
     ) -> None:
-        self._by_samples, self._merger, self._outer_spec = (merger is None, merger_from(merger, only), outer)
+        self._by_samples, self._merger, self._make_outer = (merger is None, as_merger(merger, only), outer)
         self._round = {"step": 0, "samples": 0, "workers": 0}  # when the last one ended
         self._start: dict[str, Tensor] = {}  # the weights then, if a merger or `outer` needs them
         self._outer: torch.optim.Optimizer | None = None
@@ -44,22 +41,24 @@ class MergeWorkers(Hook):
         if self.when or any(i.unit not in ("steps", "epochs") for i in intervals(self.every)):
             raise UsageError(f'every = {self.every!r}: rounds are counted in steps or epochs, such as "50 steps"')
         count, rules = self._workers.count, self._merger.rules()
-        if count == 1:
-            rules = [(pattern, Merger()) for pattern, _ in rules]
-        plan = planned(rules, [registry] * max(2, count), {merger: registry for _, merger in rules})
-        unique = {id(registry[path]): path for path in plan if is_blendable(registry[path].dtype)}
-        self._plan = {path: plan[path] for path in unique.values()}
+        for _, merger in rules:
+            merger.base = registry
+        # One worker merges nothing, but its patterns are checked all the same.
+        planner = self._merger if count > 1 else MultiMerger({pattern: Merger() for pattern, _ in rules})
+        plan = planner.plan(*[registry] * max(2, count))
+        self._plan = {path: plan[path] for path in {id(registry[path]): path for path in plan}.values()}
         self._round["workers"] = self._round["workers"] or count
-        if not self._start and (self._outer_spec or any(merger.needs_base for merger in plan.values())):
-            self._start = {path: widened(registry[path].detach()).clone() for path in self._plan}
-        if self._outer_spec and self._outer is None:
-            with at("outer"):
-                learnt = [t for p, t in self._start.items() if isinstance(registry[p], nn.Parameter)]
-                self._outer = made("optimizer", dict(self._outer_spec), None, learnt)
+        if not self._start and (self._make_outer or any(merger.needs_base for merger in plan.values())):
+            self._start = {path: _at_least_float32(registry[path]).clone() for path in self._plan}
+        for _, merger in rules:
+            merger.base = Registry(dict(self._start))
+        if self._make_outer and self._outer is None:
+            self._outer = self._make_outer([t for p, t in self._start.items() if isinstance(registry[p], nn.Parameter)])
         self._workers.rounds = self
 
     def teardown(self, registry: Registry) -> None:
         self._workers.rounds = None
+        del self._registry
 
     def invoke(self, registry: Registry) -> None:
         has_new_workers = self._round["workers"] != self._workers.count
@@ -81,7 +80,7 @@ class MergeWorkers(Hook):
     def _merged(self) -> dict[str, Tensor]:
         registry, workers = self._registry, self._workers
         own = {path: registry[path] for path in self._plan}
-        own = {p: widened(t.detach()) for p, t in own.items() if t.requires_grad or not isinstance(t, nn.Parameter)}
+        own = {p: _at_least_float32(t) for p, t in own.items() if t.requires_grad or not isinstance(t, nn.Parameter)}
         if workers.count == 1:
             return {path: tensor.clone() for path, tensor in own.items()}
         merged: dict[str, Tensor] = {}
@@ -91,10 +90,9 @@ class MergeWorkers(Hook):
                 samples = registry["run.own_samples"] - self._round["samples"] + self.is_merged()
                 merged |= self._mean(mine, samples if self._by_samples else shares[workers.rank])
                 continue
-            everyone = workers.gather(mine)
-            for path, tensor in mine.items():
-                sources = [self._start, *everyone] if merger.needs_base else everyone
-                merged[path] = combined(merger, path, [each[path].to(tensor.device) for each in sources])
+            everyone = [{p: t.to(mine[p].device) for p, t in each.items()} for each in workers.gather(mine)]
+            MultiMerger({tuple(mine): merger}).merge(*(Registry(dict(each)) for each in everyone))
+            merged |= everyone[0]
         return merged
 
     def _mean(self, tensors: dict[str, Tensor], weight: float) -> dict[str, Tensor]:
@@ -148,3 +146,7 @@ class MergeWorkers(Hook):
             start.copy_(state["start"].get(path, self._registry[path].detach()))
         if self._outer and state["outer"]:  # its settings stay as they are configured now
             self._outer.load_state_dict(self._outer.state_dict() | {"state": state["outer"]})
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))

@@ -4,13 +4,13 @@ import signal
 import threading
 from typing import Any
 
-from trainer.registry.tree import Registry
-from trainer.scheduling.hook import Hook
+from trainer import Hook, Registry
 
 
 class Signals(Hook):
     """The first signal ends the run after its step. A second Ctrl-C interrupts at once."""
 
+    state_id = "Signals"
     every = "start"
     scope = "worker"
     priority = 200  # set up first and torn down last
@@ -45,3 +45,8 @@ def raise_if_signalled(registry: Registry) -> None:
     """The program was told to end, so the code after `fit` must not go on as if training were done."""
     if is_signalled(registry):
         raise KeyboardInterrupt if registry["run.stop_reason"] == "SIGINT" else SystemExit(143)
+
+
+def has_failed(registry: Registry) -> bool:
+    """In `teardown`: whether an error, and not a second Ctrl-C, ended a run that had begun."""
+    return registry["run.failure"] not in (None, "interrupted") and registry["run.phase"] != "setup"

@@ -1,17 +1,15 @@
 """Hooks that end a run."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from trainer.arguments import Count, NonNegative, checked
-from trainer.errors import UsageError
+from trainer import Hook, Registry, UsageError, checked
 from trainer.hooks.export import Export, copied
 from trainer.hooks.validation import hook_name
-from trainer.registry.tree import Registry
-from trainer.scheduling.conditions import improves
-from trainer.scheduling.hook import Hook
 
 _BETTER = {
     "min": ("loss", "mae", "rmse", "error"),
@@ -22,6 +20,7 @@ _BETTER = {
 class Stop(Hook):
     """Ends the run when its schedule or its `when` says so."""
 
+    state_id = "Stop"
     writes = ("run.stop_reason",)
 
     def __init__(self, reason: str | None = None) -> None:
@@ -30,6 +29,9 @@ class Stop(Hook):
 
     def setup(self, registry: Registry) -> None:
         self._registry = registry
+
+    def teardown(self, registry: Registry) -> None:
+        del self._registry
 
     def invoke(self, registry: Registry) -> None:
         if registry["run.stop_reason"] is None:
@@ -55,6 +57,7 @@ class EarlyStop(Hook):
     the best value are the run's model, whatever ends the run.
     """
 
+    state_id = "EarlyStop"
     every = "write"
     always = ("resume",)
 
@@ -62,9 +65,9 @@ class EarlyStop(Hook):
     def __init__(
         self,
         key: str = "scores.validation.loss",
-        patience: Count = 5,
+        patience: PositiveInt = 5,
         mode: Literal["min", "max"] | None = None,
-        min_delta: NonNegative = 0.0,
+        min_delta: NonNegativeFloat = 0.0,
         restore_best: bool = False,
     ) -> None:
         words = key.rpartition(".")[2].split("_")
@@ -89,7 +92,8 @@ class EarlyStop(Hook):
 
     def _observe(self, registry: Registry) -> None:
         state, value = self._state, float(registry[self._key])
-        if not improves(value, state["best"], self._mode, self.min_delta):
+        sign = 1 if self._mode == "min" else -1
+        if math.isnan(value) or (state["best"] is not None and sign * value >= sign * state["best"] - self.min_delta):
             state["waited"] += 1
             return
         late = registry["run.late"].get(self._key)

@@ -1,18 +1,13 @@
 """Writes TensorBoard's event files."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from trainer.arguments import checked
-from trainer.errors import UsageError, import_extra
-from trainer.pictures import as_image
-from trainer.registry.patterns import as_patterns
-from trainer.registry.plain import plain_values
-from trainer.registry.tree import Registry, select_all
-from trainer.scheduling.hook import Hook
+from trainer import Hook, Registry, UsageError, as_image, checked
 
 Patterns = str | Sequence[str]
 _MOST_IMAGES = 16
@@ -24,6 +19,7 @@ class TensorBoard(Hook):
     A tensor among `images` is a batch of images, or one image of height by width.
     """
 
+    state_id = "TensorBoard"
     name = "tensorboard"
     priority = 100
     always = ("start", "resume")
@@ -36,8 +32,11 @@ class TensorBoard(Hook):
         images: Patterns = (),
         folder: Path | None = None,
     ) -> None:
-        import_extra("tensorboard", "tensorboard")
-        self._scalars, self._histograms, self._images = map(as_patterns, (scalars, histograms, images))
+        if not find_spec("tensorboard"):
+            raise UsageError("this needs tensorboard; run: pip install tensorboard pillow")
+        self._scalars, self._histograms, self._images = (
+            [each] if isinstance(each, str) else list(each) for each in (scalars, histograms, images)
+        )
         self._folder = folder
         self._writer: Any = None
         self.reads = (*self._scalars, *self._histograms, *self._images)
@@ -55,13 +54,13 @@ class TensorBoard(Hook):
             self._writer = self._open(registry)
             return
         writer, step, late = self._writer, registry["run.step"], registry["run.late"]
-        for path, value in plain_values(select_all(registry, self._scalars)).items():
+        for path, value in registry.plain(self._scalars).items():
             if isinstance(value, int | float):
                 writer.add_scalar(path, value, late[path].step if path in late else step)
-        for path, value in select_all(registry, self._histograms).items():
+        for path, value in registry.select(self._histograms).items():
             if isinstance(value, Tensor) and len(finite := value.detach()[value.isfinite()]):
                 writer.add_histogram(path, finite.float().cpu(), step)
-        for path, value in select_all(registry, self._images).items():
+        for path, value in registry.select(self._images).items():
             if isinstance(value, Tensor):
                 batch = value.detach().float().cpu().numpy()
                 for i, sample in enumerate(batch[:_MOST_IMAGES] if batch.ndim > 2 else [batch]):

@@ -6,10 +6,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from trainer.errors import UsageError
-from trainer.registry.nodes import is_plain
-from trainer.registry.tree import Registry
-from trainer.scheduling.hook import Hook
+from trainer import Hook, Registry, UsageError
 
 
 class TorchSchedule(Hook):
@@ -19,6 +16,7 @@ class TorchSchedule(Hook):
     of the rates, so it never erases a write to `optimizer.lr`.
     """
 
+    state_id = "TorchSchedule"
     every = "1 step"
     priority = -200
     scope = "worker"
@@ -33,7 +31,7 @@ class TorchSchedule(Hook):
             raise UsageError("key is only for ReduceLROnPlateau")
         # Its state holds its arguments too, so loading that would silently undo a changed one.
         made = {k: v for k, v in scheduler.state_dict().items() if k not in ("base_lrs", "_last_lr")}
-        self._made = {k: copy.copy(v) for k, v in made.items() if is_plain(v) or isinstance(v, Counter)}
+        self._made = {k: copy.copy(v) for k, v in made.items() if _is_argument(v)}
         groups = scheduler.optimizer.param_groups
         self._rates = [(float(g["lr"]), float(g.get("initial_lr", g["lr"]))) for g in groups]
 
@@ -65,3 +63,10 @@ class TorchSchedule(Hook):
             raise UsageError("its torch scheduler has other arguments than it had; undo that, or start a new run")
         self._rates = state["rates"]
         self._scheduler.load_state_dict(state["scheduler"])
+
+
+def _is_argument(value: Any) -> bool:
+    """Whether it can be compared with its saved copy, as a function or an inner scheduler's state cannot."""
+    if isinstance(value, list | tuple):
+        return len(value) <= 1000 and all(map(_is_argument, value))
+    return value is None or isinstance(value, int | float | str | Counter)

@@ -7,15 +7,10 @@ from typing import Any, Literal
 
 import torch
 from loguru import logger
+from pydantic import PositiveInt
 from torch import Tensor
 
-from trainer.arguments import Count, checked
-from trainer.errors import UsageError
-from trainer.registry.patterns import as_patterns, overlap
-from trainer.registry.plain import shown
-from trainer.registry.tree import Registry, select_all
-from trainer.scheduling.hook import Hook
-from trainer.scheduling.intervals import intervals
+from trainer import Hook, Registry, UsageError, checked, intervals
 
 _MEASURES: dict[str, Callable[[Tensor], Any]] = {
     "norm": torch.linalg.vector_norm,
@@ -28,19 +23,26 @@ _MEASURES: dict[str, Callable[[Tensor], Any]] = {
 }
 
 
+def _patterns(keys: str | Sequence[str]) -> tuple[str, ...]:
+    return (keys,) if isinstance(keys, str) else tuple(keys)
+
+
 class Log(Hook):
     """Writes the values that `keys` match to the log, and the plain ones to metrics.jsonl."""
 
+    state_id = "Log"
     writes = ("run.logged",)
 
     @checked
     def __init__(self, keys: str | Sequence[str] = "train.loss", quiet: bool = False) -> None:
-        self.reads, self.quiet = as_patterns(keys), quiet
+        self.reads, self.quiet = _patterns(keys), quiet
 
     def invoke(self, registry: Registry) -> None:
-        values = registry["run.logged"] = select_all(registry, self.reads)
+        values = registry["run.logged"] = registry.select(self.reads)
         if values and not self.quiet:
-            logger.info(f"step {registry['run.step']}: " + "  ".join(f"{k} {shown(v)}" for k, v in values.items()))
+            logger.info(
+                f"step {registry['run.step']}: " + "  ".join(map(" ".join, registry.format(self.reads).items()))
+            )
 
 
 class RunningMean(Hook):
@@ -49,13 +51,15 @@ class RunningMean(Hook):
     It sees every step's `train.loss` however seldom it runs, and any other key whenever it is written.
     """
 
+    state_id = "RunningMean"
+
     @checked
-    def __init__(self, key: str = "train.loss", window: Count = 100) -> None:
+    def __init__(self, key: str = "train.loss", window: PositiveInt = 100) -> None:
         self._key, self._step = key, 0
         self._values: deque[float] = deque(maxlen=window)
         self.reads = ("train.losses" if key == "train.loss" else key,)
         if key != "train.loss":
-            self.every = "1 step" if overlap(key, "{grads,activations,layers}") else "write"
+            self.every = "1 step" if key.startswith(("grads.", "activations.", "layers.")) else "write"
         self._window = window
 
     def setup(self, registry: Registry) -> None:
@@ -84,23 +88,25 @@ class RunningMean(Hook):
 class Metric(Hook):
     """Publishes a `measure` of each tensor that `keys` match, as `shared.<name>.<its path>`."""
 
+    state_id = "Metric"
+
     @checked
     def __init__(
         self,
         keys: str | Sequence[str],
         measure: Literal["norm", "mean", "std", "min", "max", "abs_max", "sparsity"] | Callable[[Tensor], Any] = "norm",
     ) -> None:
-        self.reads = as_patterns(keys)
+        self.reads = _patterns(keys)
         self._measure = _MEASURES[measure] if isinstance(measure, str) else measure
 
     def setup(self, registry: Registry) -> None:
         self.writes = tuple(f"shared.{self.name}.{pattern}" for pattern in self.reads)
-        known = select_all(registry, self.reads).values()
+        known = registry.select(self.reads).values()
         if known and not any(isinstance(value, Tensor) for value in known):
             raise UsageError(f"{', '.join(self.reads)} matches no tensor; try {self.reads[0]}.weight")
 
     def invoke(self, registry: Registry) -> None:
-        for path, value in select_all(registry, self.reads).items():
+        for path, value in registry.select(self.reads).items():
             if isinstance(value, Tensor) and value.numel():
                 registry[f"shared.{self.name}.{path}"] = float(self._measure(value.detach().double()))
 
@@ -109,6 +115,7 @@ class Timing(Hook):
     """Publishes, since its last firing, `shared.<name>.samples_per_second`, `.step_seconds` and
     `.hook_share`: the part of the wall time that was not training."""
 
+    state_id = "Timing"
     reads = ("run.train_seconds",)
     always = ("start", "resume")
     _last: tuple[float, ...] = ()

@@ -2,14 +2,16 @@
 
 from trainer.mergers.alignment import align
 from trainer.mergers.basic import AverageMerger, MaxMerger, SlerpMerger, WeightedMerger
+from trainer.mergers.choosing import as_merger
 from trainer.mergers.files import merge_files
 from trainer.mergers.merger import Merger, MultiMerger
+from trainer.mergers.running import RunningAverage
 from trainer.mergers.soup import greedy_soup
 from trainer.mergers.statistics import recompute_statistics
 from trainer.mergers.task_vectors import DareMerger, TaskArithmeticMerger, TiesMerger
 
 __all__ = [
-    "AverageMerger", "DareMerger", "MaxMerger", "Merger", "MultiMerger", "SlerpMerger",
-    "TaskArithmeticMerger", "TiesMerger", "WeightedMerger", "align", "greedy_soup", "merge_files",
-    "recompute_statistics",
+    "AverageMerger", "DareMerger", "MaxMerger", "Merger", "MultiMerger", "RunningAverage", "SlerpMerger",
+    "TaskArithmeticMerger", "TiesMerger", "WeightedMerger", "align", "as_merger", "greedy_soup",
+    "merge_files", "recompute_statistics",
 ]  # fmt: skip

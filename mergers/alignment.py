@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from trainer.errors import UsageError, import_extra
+from trainer.core.errors import UsageError, import_extra
 from trainer.networks.graph import Graph
 from trainer.networks.layers import Dense
 from trainer.registry.views import unwrapped

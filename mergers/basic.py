@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainer.arguments import Share, checked, conformed
+from trainer.core.arguments import Share, checked, validated
 from trainer.mergers.averaging import weighted_mean
 from trainer.mergers.merger import Merger
 
@@ -35,7 +35,7 @@ class WeightedMerger(AverageMerger):
     """The mean by a weight for each network, as `WeightedMerger(3, 8)` or `weights=[3, 8]`."""
 
     def __init__(self, *each: float, weights: Sequence[float] = ()) -> None:
-        self.weights: list[float] = conformed("weights", [*each, *weights], list[float])
+        self.weights: list[float] = validated("weights", [*each, *weights], list[float])
 
     def shares(self, count: int) -> Sequence[float]:
         return self.weights

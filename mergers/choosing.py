@@ -3,21 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainer.construction import made
-from trainer.errors import UsageError
+from trainer.core.construction import instantiate
+from trainer.core.errors import UsageError
 from trainer.mergers.basic import AverageMerger
 from trainer.mergers.merger import Merger, MultiMerger
 from trainer.registry.patterns import as_patterns
 
-MergerSpec = Merger | str | Mapping[str, Any] | None
 
-
-def merger_from(given: MergerSpec, only: str | Sequence[str] | None) -> Merger:
+def as_merger(given: Merger | str | Mapping[str, Any] | None, only: str | Sequence[str] | None = None) -> Merger:
     """A merger from its name or table, for `only`, else its own entries, else all layers."""
     if given is None or isinstance(given, Merger):
         merger = given or AverageMerger()
     else:
-        merger = made("mergers", {"type": given} if isinstance(given, str) else dict(given), None)
+        merger = instantiate("mergers", {"type": given} if isinstance(given, str) else dict(given), None)
         if not isinstance(merger, Merger):
             raise UsageError(f"{type(merger).__name__} is not a subclass of Merger")
     if only is None and merger.rules():

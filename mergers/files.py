@@ -12,11 +12,11 @@ from typing import Any
 from loguru import logger
 from torch import Tensor
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
+from trainer.core.names import suggestion
 from trainer.mergers.alignment import align as align_networks
 from trainer.mergers.averaging import is_blendable, widened
 from trainer.mergers.merger import Merger, combined, planned
-from trainer.names import suggestion
 from trainer.registry.patterns import parse
 from trainer.storage.atomic import replacing, replacing_folder
 from trainer.storage.folders import is_run
@@ -152,7 +152,7 @@ def _outputs(stack: ExitStack, given: Path, first: StoredModel, out: Path) -> li
 
 
 def _aligned(opened: list[StoredModel], scratch: Path) -> list[StoredModel]:
-    from trainer.storage.models import load_model
+    from trainer.models.files import load_model
     from trainer.storage.tensors import write_tensors
 
     if odd := [model for model in opened if not (model.header and model.header["layers"])]:

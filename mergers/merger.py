@@ -7,12 +7,12 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
+from trainer.core.names import listed
 from trainer.mergers.averaging import is_blendable, widened
-from trainer.names import listed
 from trainer.registry.patterns import as_patterns
+from trainer.registry.tensors import as_registry, log_coverage, tensors_matching
 from trainer.registry.tree import Registry
-from trainer.registry.views import as_registry, log_coverage, tensors_matching
 
 Network = nn.Module | Registry
 
@@ -67,22 +67,28 @@ class Merger:
         """Each pattern with the merger that serves it. Where they overlap, the last one wins."""
         return [(pattern, self) for pattern in self._entries]
 
+    def _bases(self) -> dict["Merger", Registry]:
+        return {each: as_registry(each.base) for _, each in self.rules() if each.needs_base and each.base is not None}
+
+    def plan(self, *networks: Network) -> dict[str, "Merger"]:
+        """The merger for each tensor that `merge` would change. It refuses what `merge` would, and changes nothing."""
+        registries = list(map(as_registry, networks))
+        found = planned(self.rules(), registries, self._bases())
+        return {path: merger for path, merger in found.items() if is_blendable(registries[0][path].dtype)}
+
     def merge(self, *networks: Network) -> list[str]:
         """Changes only the first network, and only if all is well. Returns the paths merged."""
         if not self.rules():
             logger.warning("the merger has no entries, so nothing was merged; call add_entry first")
             return []
-        registries = [as_registry(network) for network in networks]
-        mergers = dict.fromkeys(merger for _, merger in self.rules())
-        bases = {m: as_registry(m.base) for m in mergers if m.needs_base and m.base is not None}
-        plan = planned(self.rules(), registries, bases)
-        merged = {}
+        registries, bases, merged = list(map(as_registry, networks)), self._bases(), {}
         with torch.no_grad():
-            for path, merger in plan.items():
-                sources = [bases[merger], *registries] if merger.needs_base else registries
-                own = registries[0][path]
-                if is_blendable(own.dtype):
-                    merged[path] = combined(merger, path, [widened(r[path].detach().to(own.device)) for r in sources])
+            for path, merger in self.plan(*registries).items():
+                sources, device = (
+                    [bases[merger], *registries] if merger.needs_base else registries,
+                    registries[0][path].device,
+                )
+                merged[path] = combined(merger, path, [widened(r[path].detach().to(device)) for r in sources])
             for path, tensor in merged.items():
                 registries[0][path].copy_(tensor)
         log_coverage("the merge", len(merged), registries[0])

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import nn
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 from trainer.mergers.basic import AverageMerger
 from trainer.scheduling.conditions import improves
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.core.randomness import fork_rng
 from trainer.networks.activations import evaluating
 from trainer.networks.objective import call
-from trainer.randomness import private_randomness
 
 
 def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
@@ -17,7 +17,7 @@ def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
     if not norms:
         return
     momenta, seen = [norm.momentum for norm in norms], 0
-    with torch.no_grad(), private_randomness(0), evaluating(network):
+    with torch.no_grad(), fork_rng(0), evaluating(network):
         try:
             for batch in inputs:
                 rows = len(batch) if isinstance(batch, Tensor) else 1

@@ -8,10 +8,10 @@ import pydantic
 import torch
 from torch import Tensor
 
-from trainer.arguments import checked
+from trainer.core.arguments import checked
+from trainer.core.randomness import generator
 from trainer.mergers.basic import weight_problems
 from trainer.mergers.merger import Merger, Network
-from trainer.randomness import generator
 
 Density = Annotated[float, pydantic.Field(gt=0, le=1)]
 

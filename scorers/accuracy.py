@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainer.arguments import Count, Share, checked
-from trainer.errors import UsageError
+from trainer.core.arguments import Count, Share, checked
+from trainer.core.errors import UsageError
 from trainer.scorers.scorer import Summing, rows_and_labels
 
 

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 from trainer.scorers.scorer import Scorer
 
 

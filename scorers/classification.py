@@ -6,8 +6,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from trainer.arguments import checked
-from trainer.errors import UsageError
+from trainer.core.arguments import checked
+from trainer.core.errors import UsageError
 from trainer.scorers.scorer import Scorer, Summing, rows_and_labels
 
 MAX_CONFUSED = 1000

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 from trainer.scorers.scorer import Scorer
 
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from trainer.errors import UsageError
-from trainer.ops import check_labels
+from trainer.core.errors import UsageError
+from trainer.native.ops import check_labels
 
 
 class Scorer:

@@ -26,7 +26,7 @@ def fit(out, steps):
 
 def killed_run(folder, kills):
     context, chooser, steps = multiprocessing.get_context("forkserver"), random.Random(0), 300 * kills
-    context.set_forkserver_preload(["trainer.config.build", "torch._dynamo"])
+    context.set_forkserver_preload(["trainer.facade", "torch._dynamo"])
     counts, checkpoints = {"kills": 0, "during a save": 0}, folder / "broken/checkpoints"
     while True:
         process = context.Process(target=fit, args=(folder / "broken", steps))

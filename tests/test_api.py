@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 from support import small_run
 
-from trainer import catalogue
 from trainer.cli import main
-from trainer.config.document import LISTS, TABLES
+from trainer.config.spec import LISTS, TABLES
+from trainer.core import catalogue
 from trainer.data.tables import Table
-from trainer.options import DistributedOptions, RunOptions
 from trainer.scheduling.hook import RESERVED
 from trainer.scheduling.intervals import EVENTS
+from trainer.training.options import DistributedOptions, RunOptions
 
 
 def signature(function):
@@ -34,9 +34,17 @@ def surface():
             thing = getattr(module, item)
             is_called = callable(thing) and not item.endswith("Error")
             yield f"trainer{name}.{item}{signature(thing) if is_called else ''}"
-            if item in ("Trainer", "Registry", "Hook", "Graph", "Model", "Scorer", "Merger") or (
-                item == "Preprocessor" and not name
-            ):
+            if item in (
+                "Trainer",
+                "Registry",
+                "Hook",
+                "Graph",
+                "Model",
+                "Scorer",
+                "Merger",
+                "ScorerCollection",
+                "RunningAverage",
+            ) or (item == "Preprocessor" and not name):
                 for member in (member for member in vars(thing) if member[0] != "_"):
                     value = getattr(thing, member)
                     yield f"trainer{name}.{item}.{member}{signature(value) if callable(value) else ''}"
@@ -59,6 +67,14 @@ def surface():
 
 def test_the_public_surface_is_the_pinned_one():
     assert sorted(surface()) == sorted((Path(__file__).parent / "api.txt").read_text().splitlines())
+
+
+def test_type_checkers_see_the_names_that_are_imported_lazily():
+    import trainer
+
+    stub = Path(trainer.__file__).with_suffix(".pyi").read_text()
+    lines = {f"from trainer.{home} import {name} as {name}" for home, names in trainer._HOMES.items() for name in names}
+    assert {line for line in stub.splitlines() if line.startswith("from trainer.")} == lines
 
 
 if __name__ == "__main__":

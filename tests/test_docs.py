@@ -10,11 +10,12 @@ import pytest
 from support import ROOT, command, small_run
 
 import trainer
-from trainer import Trainer, catalogue
+from trainer import Trainer
+from trainer.core import catalogue
 from trainer.data.tables import Table
-from trainer.options import DistributedOptions, RunOptions
 from trainer.scheduling.hook import OPTIONS
 from trainer.scheduling.intervals import EVENTS
+from trainer.training.options import DistributedOptions, RunOptions
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUOTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(page.read_text() for page in PAGES)))))
@@ -61,3 +62,9 @@ def test_every_type_option_and_key_is_in_the_reference():
     wanted |= {*OPTIONS, *EVENTS, *trainer.__all__}
     wanted |= {path.split(".")[1] for path in small_run().registry.select("{run,train,loss}.*")}
     assert wanted - QUOTED <= {"args", "kwargs", "tensor", "each", "settings", "model", "module"}
+
+
+def test_the_architecture_page_draws_the_layers_that_the_linter_enforces():
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+    drawn = re.search(r"## Layers.*?```text\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
+    assert [line.split()[0].rstrip("/") for line in drawn.splitlines()] == contract["layers"]

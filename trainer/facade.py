@@ -1,6 +1,7 @@
 """`Trainer`: puts a run together, and gives it its default hooks."""
 
 import copy
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,28 +11,35 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer.arguments import Natural, conformed
-from trainer.construction import construct, resolve
-from trainer.data.prepare import Prepared, Wants, prepare
-from trainer.errors import UsageError, at
-from trainer.hooks import Checkpoint, Progress, TorchSchedule
+from trainer.config.build import build
+from trainer.config.schedules import as_schedule
+from trainer.config.spec import Overrides, RunSpec, as_toml, read_spec
+from trainer.core.arguments import Natural, validated
+from trainer.core.construction import construct, instantiate
+from trainer.core.errors import UsageError, at
+from trainer.core.names import check_name, suggestion
+from trainer.data.prepare import InputSpec, Prepared, prepare
+from trainer.data.preprocessors import Preprocessor
+from trainer.distributed.workers import Workers
+from trainer.engines.step import Update
+from trainer.hooks import Checkpoint, Progress
 from trainer.hooks.control import Control
-from trainer.hooks.files import MetricsFile, RunFiles, summary_of
+from trainer.hooks.files import Files, Metrics, summary_of
 from trainer.hooks.rounds import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
 from trainer.hooks.validation import Validation, hook_name
-from trainer.loop.assembly import assembled, freeze
-from trainer.loop.schedules import FunctionSchedule, Schedule
-from trainer.loop.session import Session
-from trainer.names import suggestion
 from trainer.networks.objective import BatchLoss, Link, Objective
-from trainer.options import DistributedOptions, RunOptions
-from trainer.preprocessors import Preprocessor
+from trainer.optim.optimizer import ScheduledOptimizer
+from trainer.optim.schedules import Schedule
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.scheduling.hook import Hook
-from trainer.scheduling.roster import check_name
+from trainer.storage.run_files import RunFiles
+from trainer.training.assembly import assemble_step, freeze, strategy_for
+from trainer.training.description import Description
+from trainer.training.options import DistributedOptions, RunOptions
+from trainer.training.session import Session
 
 
 class Trainer:
@@ -65,54 +73,69 @@ class Trainer:
         with at("distributed"):
             sharing: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
         self._options.compile |= "_orig_mod" in network._modules
-        network, self._out = unwrapped(network), None if out is None else Path(out)
-        wants = Wants.of(network, isinstance(loss, BatchLoss), self._options.batch_size)
-        prepared = data if isinstance(data, Prepared) else prepare(data, preprocess, wants, self._options.seed)
-        parts = assembled(network, optimizer, Objective(loss, link), prepared, self._options, sharing)
+        network, self._files = unwrapped(network), None if out is None else RunFiles(Path(out))
+        inputs = InputSpec.of(network, isinstance(loss, BatchLoss), self._options.batch_size)
+        prepared = data if isinstance(data, Prepared) else prepare(data, preprocess, inputs, self._options.seed)
         with at("schedule"):
-            factors, scheduler = _schedule(schedule, optimizer)
-        self._session = Session(parts, prepared, self._options.engine, factors, self._options.threads)
+            factors, scheduler = as_schedule(schedule, optimizer)
+        updates = [Update(Objective(loss, link), (ScheduledOptimizer(optimizer, factors),))]
+        workers = Workers.joined(sharing.timeout)
+        step = assemble_step(network, updates, prepared.sets.values(), self._options, strategy_for(sharing, workers))
+        self._session = Session(step, prepared, self._options, workers)
         self.registry: Registry = self._session.registry
-        self.registry["optimizer.clip_norm"], self.registry["optimizer.clip_value"] = (clip_norm, clip_value)
+        self.registry.update({"optimizer.clip_norm": clip_norm, "optimizer.clip_value": clip_value})
         with at("frozen"):
             freeze(self.registry, as_patterns(self._options.frozen))
-        self._files, self._validations = RunFiles(), dict[str, Validation]()
+        self._sets, self._validations = list(prepared.sets), dict[str, Validation]()
         self._add_defaults(scheduler, sharing)
 
     def _add_defaults(self, scheduler: Hook | None, sharing: DistributedOptions) -> None:
         defaults: dict[str, Hook | None] = {"signals": Signals(), "schedule": scheduler}
         if sharing.strategy == "merge":
+
+            def outer(parameters: list[Tensor]) -> Any:
+                with at("outer"):
+                    return instantiate("optimizer", dict(sharing.outer), None, parameters)
+
             with at("distributed"):
-                rounds = MergeWorkers(sharing.merger, sharing.only, sharing.outer)
+                rounds = MergeWorkers(sharing.merger, sharing.only, outer if sharing.outer else None)
             defaults["merge_workers"] = rounds.scheduled(every=sharing.every or "50 steps")
         defaults["progress"] = Progress()
-        if self._out is not None:
+        if self._files:
             autosave = Checkpoint(keep=3).scheduled(every=("3 min", "write", "stop"), reads=("run.edited",))
-            defaults |= {"control": Control(), "autosave": autosave, "metrics": MetricsFile(), "files": self._files}
+            defaults |= {"control": Control(), "autosave": autosave, "metrics": Metrics(), "files": Files()}
         for name, hook in defaults.items():
             if hook is not None:
-                self._session.roster.add(hook, name, default=True)
-        for name in self._session.sets:
+                self._session.hooks.add(hook, name, default=True)
+        for name in self._sets:
             if name != "train":
                 self.add_validation(name)
 
     @classmethod
     def from_config(
-        cls, path: Path | str, overrides: Mapping[str, Any] | Sequence[str] = (), *, out: Path | str | None = None
+        cls, path: Path | str | Mapping[str, Any] | RunSpec, overrides: Overrides = (), *, out: Path | str | None = None
     ) -> "Trainer":
-        """`overrides` are values by their dotted keys, or texts as `--set` takes them."""
-        from trainer.config.build import build
-        from trainer.config.document import Config
+        """From a TOML file, or its tables as a dict. `overrides` are values by dotted key, or `--set`'s texts."""
+        run, resolved = build(read_spec(path, overrides), cls, out)
+        run._record(resolved)
+        return run
 
-        return build(cls, Config(Path(path), overrides), out)
+    def _record(self, spec: RunSpec) -> None:
+        """Checkpoints and the run's folder say which config the run was made from."""
+        rules = {k: rule for k, rule in spec.tables.get("initialisers", {}).items() if isinstance(rule, dict)}
+        rules = {k: {name: value for name, value in rule.items() if name != "path"} for k, rule in rules.items()}
+        self._session.checkpointer.config_facts["[initialisers]"] = json.dumps(rules, default=str)
+        if self._files:
+            origin = {"config": spec.path and str(spec.path), "kept": spec.kept}
+            self._files = RunFiles(self._files.folder, as_toml(spec.tables), origin)
 
     def add_hook(self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any) -> Hook:
         """`options` override the hook's own scheduling. A default hook's name replaces that hook."""
-        return self._session.roster.add(hook, name, **options)
+        return self._session.hooks.add(hook, name, **options)
 
     def remove_hook(self, name: str) -> None:
         """Detaches and disables a hook, between two calls of `fit`."""
-        self._session.roster.remove(name)
+        self._session.hooks.remove(name)
 
     def add_scorer(
         self, scorer: Any, on: str | Sequence[str] = "validation", name: str | None = None, every: Any = None
@@ -139,12 +162,13 @@ class Trainer:
 
         `options` are a hook's, such as `every` and `background`.
         """
-        sets, data = self._session.sets, data or check_name(name, "a validation run")
+        sets, data = self._sets, data or check_name(name, "a validation run")
         if data not in sets:
             raise UsageError(f"data = {data!r} is no data set; {suggestion(data, sets)}")
         validation = Validation(name, data, network, batch_size)
-        self._session.roster.add(validation, hook_name(name), default=True, **options)
-        validation.scorers = self._validations.get(name, validation).scorers
+        self._session.hooks.add(validation, hook_name(name), default=True, **options)
+        if name in self._validations:
+            validation.take_scorers(self._validations[name])
         self._validations[name] = validation
 
     def fit(self, epochs: int | None = None, steps: int | None = None, resume: bool = False) -> dict[str, Any]:
@@ -154,12 +178,20 @@ class Trainer:
         if epochs is None and steps is None:
             raise UsageError("the run needs a length; give epochs or steps")
         limits = [
-            math.inf if value is None else conformed(name, value, Natural)
+            math.inf if value is None else validated(name, value, Natural)
             for name, value in (("steps", steps), ("epochs", epochs))
         ]
-        self._session.fit(limits[0], limits[1], resume, self._out)
+        self._session.fit(limits[0], limits[1], resume, self._files)
         raise_if_signalled(self.registry)
         return summary_of(self.registry)
+
+    def describe(self, pattern: str | None = None) -> Description:
+        """Makes the checks that come before step 1, and says what would run. Nothing is trained.
+
+        The result has `layers`, `data`, `engine`, `hooks` and `keys`, and the `values` that `pattern` matches.
+        """
+        steps, epochs = (math.inf if each is None else each for each in (self._options.steps, self._options.epochs))
+        return self._session.describe(steps, epochs, pattern)
 
     def validate(self) -> dict[str, Any]:
         """Runs every scorer on the weights as they are, and returns the scores by registry key."""
@@ -169,28 +201,3 @@ class Trainer:
                     with at(f"validation run {name}"):
                         hook.score(self.registry)
         return self.registry.select("scores.**")
-
-
-def _schedule(given: Any, optimizer: Optimizer) -> tuple[Schedule | None, Hook | None]:
-    """Ours is a function of the step. One of torch's has state, and so is a hook."""
-    if isinstance(given, Mapping):
-        given = schedule_from(dict(given), optimizer, None)
-    if isinstance(given, LRScheduler):
-        given = TorchSchedule(given)
-    if given is None or isinstance(given, Hook):
-        return None, given
-    if not isinstance(given, Schedule) and not callable(given):
-        raise UsageError(f'{given!r} should be a table such as {{"type": "cosine"}}, a function or a torch scheduler')
-    return given if isinstance(given, Schedule) else FunctionSchedule(given), None
-
-
-def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | None) -> Any:
-    maker = resolve("schedule", spec, folder)
-    arguments = {key: value for key, value in spec.items() if key != "type"}
-    if not isinstance(maker, type):
-        return lambda step, total: maker(step, total, **arguments)
-    if not issubclass(maker, LRScheduler):
-        return construct(maker, arguments, folder)
-    every, key = arguments.pop("every", None), arguments.pop("key", None)
-    hook = TorchSchedule(construct(maker, arguments, folder, optimizer), key)
-    return hook.scheduled(every=every) if every else hook

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from trainer import Preprocessor, UsageError, load_model
 from trainer.data import prepare as preparing
 from trainer.data.arrays import read_array
-from trainer.data.prepare import Wants, prepare
+from trainer.data.prepare import InputSpec, prepare
 from trainer.preprocessors import Impute, Normalise, OneHot, Permute, Shuffle, Standardise
 from trainer.scorers import Accuracy
 
@@ -26,7 +26,7 @@ from trainer.scorers import Accuracy
 def through(step, x, other=None):
     x, other = torch.as_tensor(x), torch.as_tensor(x if other is None else other)
     prepared = prepare(
-        {"train": (x, torch.zeros(len(x))), "other": (other, torch.zeros(len(other)))}, [step], Wants(), 0
+        {"train": (x, torch.zeros(len(x))), "other": (other, torch.zeros(len(other)))}, [step], InputSpec(), 0
     )
     return prepared.sets["other"].inputs
 
@@ -73,7 +73,7 @@ def test_impute_and_permute():
 def test_shuffle_is_seeded_unbiased_and_keeps_pairs():
     rows, orders = torch.arange(3.0), collections.Counter()
     for seed in [*range(600), 0]:
-        data = prepare({"train": (rows[:, None], rows)}, [Shuffle()], Wants(), seed).sets["train"]
+        data = prepare({"train": (rows[:, None], rows)}, [Shuffle()], InputSpec(), seed).sets["train"]
         assert data.inputs[:, 0].equal(data.targets)
         orders[tuple(data.targets.tolist())] += 1
     assert len(orders) == 6 and min(orders.values()) > 70
@@ -83,7 +83,7 @@ def test_a_split_is_seeded_stratified_disjoint_and_not_fitted_on():
     x, y = torch.arange(100.0)[:, None], (torch.arange(100) >= 90).long()
 
     def split(seed, steps=()):
-        return prepare({"train": (x, y), "validation": 0.2, "test": 0.1}, steps, Wants(), seed).sets
+        return prepare({"train": (x, y), "validation": 0.2, "test": 0.1}, steps, InputSpec(), seed).sets
 
     sets = split(0)
     assert [data.targets.bincount().tolist() for data in sets.values()] == [[63, 7], [18, 2], [9, 1]]
@@ -91,7 +91,7 @@ def test_a_split_is_seeded_stratified_disjoint_and_not_fitted_on():
     assert split(0)["test"].inputs.equal(sets["test"].inputs) and not split(1)["test"].inputs.equal(sets["test"].inputs)
     assert split(0, [Standardise()])["train"].inputs.mean().abs() < 1e-6
     with refused("split = 20"):
-        prepare({"train": (x, y), "validation": 20}, (), Wants(), 0)
+        prepare({"train": (x, y), "validation": 20}, (), InputSpec(), 0)
 
 
 class Centre(Preprocessor):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import refused
 
 from trainer import UsageError
-from trainer.data.prepare import Wants, prepare
+from trainer.data.prepare import InputSpec, prepare
 from trainer.data.tables import Table
 from trainer.preprocessors import Impute
 
@@ -118,10 +118,10 @@ def test_a_fault_far_below_the_top_is_found():
 def test_a_missing_value_names_line_and_column_unless_imputed():
     content = CLEAN.replace("30", "NA").replace("3,red", "3,")
     with refused("t.csv, line 3, column weight", "impute"):
-        prepare({"train": read(content)}, [], Wants(), 0)
+        prepare({"train": read(content)}, [], InputSpec(), 0)
     with refused("t.csv, line 4, column colour", "impute"):
-        prepare({"train": read(content)}, [Impute(features="weight")], Wants(), 0)
-    inputs = prepare({"train": read(content)}, [Impute()], Wants(), 0).sets["train"].inputs
+        prepare({"train": read(content)}, [Impute(features="weight")], InputSpec(), 0)
+    inputs = prepare({"train": read(content)}, [Impute()], InputSpec(), 0).sets["train"].inputs
     assert inputs.tolist() == [[1.5, 0, 1, 1200], [-2.25, 1, 0, 602.25], [3, 1, 0, 4.5]]
 
 
@@ -133,7 +133,7 @@ def test_a_later_table_is_matched_by_name_and_by_value(log):
     with refused("line 2", "'bird' is not among"):
         read("kind,weight,colour,size\nbird,1,red,2\n", known=schema)
     with refused("colour has the value 'green'", "zeros"):
-        prepare({"train": read(CLEAN), "test": read(CLEAN.replace("blue", "green"), known=schema)}, [], Wants(), 0)
+        prepare({"train": read(CLEAN), "test": read(CLEAN.replace("blue", "green"), known=schema)}, [], InputSpec(), 0)
 
 
 def test_near_spellings_are_one_category_with_a_warning_unless_listed(log):

@@ -6,11 +6,10 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import assert_same, command, config
+from support import assert_near, assert_same, command, config
 
 from trainer import Registry, load_model
-from trainer.mergers import files
-from trainer.mergers.choosing import merger_from
+from trainer.mergers import as_merger, files
 
 
 @pytest.fixture
@@ -33,7 +32,7 @@ def models():
 def test_files_merge_as_networks_do(models, method, monkeypatch):
     monkeypatch.setattr(files, "_SLICE", 16)
     a, b, base = (Registry({f"layers.{key}": tensor for key, tensor in model.items()}) for model in models)
-    merger = merger_from(method, None)
+    merger = as_merger(method, None)
     (inner := merger.rules()[0][1]).base = base
     merger.merge(a, b)
     command(
@@ -66,11 +65,9 @@ def test_only_weights_and_a_dry_run(models):
     assert ["layers.x.weight", "weighted"] in lines and ["layers.x.bias", "kept from the first"] in lines
     assert not Path("c.safetensors").exists()
     command(*arguments)
-    assert_same(
-        load_file("c.safetensors"),
-        models[0] | {"x.weight": (3 * models[0]["x.weight"] + 8 * models[1]["x.weight"]) / 11},
-        1e-6,
-    )
+    merged, (first, second) = load_file("c.safetensors"), (model["x.weight"] for model in models[:2])
+    assert_near(merged["x.weight"], lambda dtype: (3 * first.to(dtype) + 8 * second.to(dtype)) / 11)
+    assert_same(merged, models[0] | {"x.weight": merged["x.weight"]})
 
 
 def test_a_failure_leaves_the_output_as_it_was(models):

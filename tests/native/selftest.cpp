@@ -59,7 +59,7 @@ static void check(Index rows, Index inputs, Index outputs, int threads) {
   const Parameter frozen{bias.data(), nullptr, {}, nullptr, outputs};
   const auto chain = kernels.chain({{inputs}, {outputs, weight, frozen, {{Function::tanh}}}}, rows);
   const Samples<float> samples{x.data(), labels.data(), nullptr, order.data(), rows};
-  chain->train({{}, {{Rule::adam, 0, eps, 0, 0.9, 0.999}}}, {samples, rows, 0, 1, &rate, nullptr, &step_loss, 1}, threads);
+  chain->train({{}, {{OptimizerKind::adam, 0, eps, 0, 0, 0.9, 0.999}}}, {samples, rows, 0, 1, &rate, nullptr, &step_loss, 1}, threads);
   expect("the step's loss", step_loss, loss);
   for (std::size_t i = 0; i < w.size(); ++i) expect("weight", trained[i], w[i] - rate * dw[i] / (std::abs(dw[i]) + eps));
 }

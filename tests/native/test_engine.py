@@ -7,7 +7,7 @@ from support import Script, assert_near, assert_same, blobs, mlp, refused, small
 from torch import nn, optim
 
 from trainer import Graph
-from trainer.loop import native_engine
+from trainer.engines import native_engine
 from trainer.networks.losses import BinaryCrossEntropy
 
 partial = functools.partial
@@ -109,7 +109,7 @@ def wide_run(**options):
 
 
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"batch_size": 2}])
-def test_the_bits_depend_on_neither_cuts_nor_threads_nor_probes(isa, options, monkeypatch):
+def test_the_bits_depend_on_neither_cuts_nor_threads_nor_hooks(isa, options, monkeypatch):
     with threads(1):
         (plain := wide_run(**options)).fit(steps=14)
     for count, hook in [
@@ -129,10 +129,10 @@ def test_the_bits_depend_on_neither_cuts_nor_threads_nor_probes(isa, options, mo
 
 
 def test_a_schedule_does_not_cut_a_call(monkeypatch):
-    calls, train = [], native_engine.NativeEngine.train
+    calls, train = [], native_engine.NativeEngine.run_fused
     monkeypatch.setattr(native_engine, "CALL_SECONDS", 1e9)
     monkeypatch.setattr(
-        native_engine.NativeEngine, "train", lambda self, steps, probe: calls.append(steps) or train(self, steps, probe)
+        native_engine.NativeEngine, "run_fused", lambda self, steps, at: calls.append(steps) or train(self, steps, at)
     )
     run = small_run(schedule={"type": "cosine", "warmup": "2 steps"})
     run.registry["hooks.progress.enabled"] = False

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import refused, threads
+from support import assert_near, in_type, refused, threads
 from torch.nn import functional
 
 from trainer import ops
@@ -18,15 +18,29 @@ ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu, "sigmoid": torch.sigmoid
 def both_ways(function, *inputs):
     inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in inputs]
     output = function(*inputs)
-    slope = torch.linspace(-1, 2, output.numel(), dtype=output.dtype).view(output.shape)
+    slope = torch.linspace(-1, 2, output.numel()).to(output.dtype).view(output.shape)
     return [output, *torch.autograd.grad(output, [t for t in inputs if t.requires_grad], slope)]
 
 
-def compare(activation, *tensors, tolerance):
-    ours = both_ways(lambda *t: ops.dense(*t, activation=activation), *tensors)
-    exact = both_ways(lambda *t: ACTIVATIONS[activation](functional.linear(*t)), *(t.double() for t in tensors))
-    assert "_Dense" in ours[0].grad_fn.name()
-    torch.testing.assert_close([t.double() for t in ours], exact, atol=tolerance, rtol=tolerance, equal_nan=True)
+def assert_like(ours, theirs, *tensors):
+    """The result and each gradient. In float64, they agree to far below float32's rounding."""
+    results = both_ways(ours, *tensors)
+    for position, result in enumerate(results):
+        if result.dtype is torch.float64:
+            expected = both_ways(theirs, *tensors)[position]
+            torch.testing.assert_close(result, expected, atol=1e-12, rtol=1e-12, equal_nan=True)
+        else:
+            assert_near(result, lambda dtype, at=position: both_ways(theirs, *in_type(dtype, tensors))[at])
+    return results
+
+
+def compare(activation, *tensors):
+    results = assert_like(
+        lambda *t: ops.dense(*t, activation=activation),
+        lambda *t: ACTIVATIONS[activation](functional.linear(*t)),
+        *tensors,
+    )
+    assert "_Dense" in results[0].grad_fn.name()
 
 
 sizes = st.integers(0, 70)
@@ -37,16 +51,17 @@ def test_dense_is_torchs_on_odd_shapes(isa, rows, inputs, outputs, activation, h
     dtype = torch.float64 if is_double else torch.float32
     x, weight = torch.randn(rows, 2 * inputs, dtype=dtype)[:, ::2], torch.randn(inputs, outputs, dtype=dtype).T / 4
     tensors = [x, weight, torch.randn(outputs, dtype=dtype)][: 2 + has_bias]
-    compare(activation, *(t if is_strided else t.contiguous() for t in tensors), tolerance=1e-12 if is_double else 5e-5)
+    compare(activation, *(t if is_strided else t.contiguous() for t in tensors))
 
 
 @pytest.mark.parametrize(
-    "shape", [(1100, 37, 21), (5, 2100, 130), (33, 130, 2100), (1, 1500, 1100), (2, 301, 303), (3, 70, 1030)]
+    "shape", [(4100, 37, 21), (5, 2100, 130), (33, 130, 2100), (1, 1500, 1100), (2, 601, 403), (3, 70, 3030)]
 )
 def test_dense_across_blocks_and_threads(isa, shape):
     rows, inputs, outputs = shape
+    assert core.dense_threads(*shape, 3) == 3
     tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs) / 40, torch.randn(outputs)
-    compare("tanh", *tensors, tolerance=3e-4)
+    compare("tanh", *tensors)
     results = []
     for count in (1, 3):
         with threads(count):
@@ -60,7 +75,7 @@ def test_dense_across_blocks_and_threads(isa, shape):
 def test_nan_and_infinity_go_where_torchs_do(isa, activation, odd, rows):
     x = torch.randn(rows, 7)
     x[0, 3] = odd
-    compare(activation, x, torch.randn(5, 7), torch.randn(5), tolerance=1e-4)
+    compare(activation, x, torch.randn(5, 7), torch.randn(5))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -75,12 +90,7 @@ def test_cross_entropy_is_torchs(isa, rows, classes, scale, is_double):
     logits = scale * torch.randn(classes, rows, dtype=torch.float64 if is_double else torch.float32).T
     labels = torch.randint(classes, (rows,))
     labels[5::7] = -100
-    ours, exact = (
-        both_ways(ops.softmax_cross_entropy, logits, labels),
-        both_ways(functional.cross_entropy, logits.double(), labels),
-    )
-    tolerance = 1e-12 if is_double else 1e-5
-    torch.testing.assert_close([t.double() for t in ours], exact, atol=tolerance, rtol=tolerance, equal_nan=True)
+    assert_like(ops.softmax_cross_entropy, functional.cross_entropy, logits, labels)
 
 
 @pytest.mark.parametrize("odd", [float("nan"), float("inf"), -float("inf")])

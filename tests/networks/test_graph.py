@@ -5,7 +5,8 @@ import torch
 from support import blobs, mlp, refused, small_run, watch
 from torch import nn
 
-from trainer import Graph, catalogue, check_gradients, initialise, load_model, save_model
+from trainer import Graph, check_gradients, initialise, load_model, save_model
+from trainer.core import catalogue
 from trainer.networks.layers import Dense
 
 VECTOR, SEQUENCE, IMAGE = (4,), (3, 4), (2, 4, 4)

@@ -50,3 +50,14 @@ def test_a_version_1_run_stopped_in_mid_epoch_ends_as_it_would_have(name):
     else:
         assert "warning" not in command(*arguments).stderr
     assert_ends_as_released(name)
+
+
+def test_a_version_1_run_resumes_after_its_classes_were_renamed():
+    shutil.copytree(STOPPED, ".", dirs_exist_ok=True)
+    for path in (Path("mine.py"), *Path().glob("*.toml")):
+        path.write_text(path.read_text().replace("Tally", "Sum").replace("Swish", "Silu"))
+    names = [path.stem for path in Path().glob("*.toml") if "Sum" in path.read_text() or "Silu" in path.read_text()]
+    assert names
+    for name in (name for name in names if "workers" not in name):
+        command("fit", f"{name}.toml", "--out", name, "--resume")
+        assert_ends_as_released(name)

@@ -29,9 +29,11 @@ from support import (
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from trainer import Hook, Trainer, catalogue, hooks, load_model
+from trainer import Hook, Trainer, hooks, load_model
+from trainer.core import catalogue
 from trainer.scorers import Accuracy
 from trainer.storage import tensors
+from trainer.storage.headers import FORMAT
 
 BUILT_IN = {
     "stop": lambda: hooks.Stop().scheduled(when="repeated(scores.validation.loss > 0, 4)"),
@@ -290,9 +292,9 @@ def test_a_newer_format_is_refused():
     small_run(out="run").fit(steps=1)
     for path in Path("run").rglob("*.safetensors"):
         saved = safe_open(path, "pt").metadata()
-        save_file(load_file(path), path, saved | {"hooktrainer": json.dumps({"format": 2})})
+        save_file(load_file(path), path, saved | {"hooktrainer": json.dumps({"format": FORMAT + 1})})
     for action in (lambda: load_model("run"), lambda: small_run(out="run").fit(steps=2, resume=True)):
-        with refused("format version 2", "upgrade"):
+        with refused(f"format version {FORMAT + 1}", "upgrade"):
             action()
 
 

@@ -1,1 +1,1 @@
-"""From a TOML file to a `Trainer`."""
+"""From a config to a plain `RunSpec`, and from that to the objects of a run."""

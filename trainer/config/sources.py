@@ -7,14 +7,14 @@ import numpy as np
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from trainer.arguments import Natural, conformed
-from trainer.construction import construct, located, made
+from trainer.core.arguments import Natural, validated
+from trainer.core.construction import construct, instantiate, located
+from trainer.core.errors import UsageError, at
+from trainer.core.names import suggestion
 from trainer.data.arrays import read_array
-from trainer.data.prepare import SeededShare
 from trainer.data.sets import Samples
 from trainer.data.source import Schema, Source
-from trainer.errors import UsageError, at
-from trainer.names import suggestion
+from trainer.data.splits import Split
 
 _KINDS = ("path", "inputs", "type", "split")
 _FORMAT = ("delimiter", "decimal", "encoding", "header")
@@ -27,12 +27,8 @@ def _arrays(inputs: Path, targets: Path) -> Source:
     return Source(x[:, np.newaxis] if x.ndim == 1 else x, y)
 
 
-def _share(split: float, seed: Natural | None = None) -> float:
-    if seed is None:
-        return split
-    share = SeededShare(split)
-    share.seed = seed
-    return share
+def _share(split: float, seed: Natural | None = None) -> Split:
+    return Split(split, seed)
 
 
 def _takes(loss: Any) -> Any:
@@ -82,8 +78,8 @@ def _table(spec: dict[str, Any], folder: Path, loss: Any, first: dict[str, Any],
 
 
 def _own(spec: dict[str, Any], folder: Path) -> Any:
-    data = made("data", spec, folder, less=("loader_workers",))
-    if workers := conformed("loader_workers", spec.get("loader_workers", 0), Natural):
+    data = instantiate("data", spec, folder, less=("loader_workers",))
+    if workers := validated("loader_workers", spec.get("loader_workers", 0), Natural):
         if not isinstance(data, Dataset) or isinstance(data, IterableDataset):
             raise UsageError("loader_workers is for a map-style Dataset; return a DataLoader of your own")
         return Samples(data, num_workers=workers)

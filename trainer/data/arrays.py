@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import suggestion
 
 MAX_IDX_BYTES = 2**33
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 
 TARGET_KEYS = ("targets", "target", "labels", "label", "y")
 

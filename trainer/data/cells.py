@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import polars as pl
 from loguru import logger
 
-from trainer.errors import UsageError
-from trainer.preprocessors import MAX_CATEGORIES
+from trainer.core.errors import UsageError
+from trainer.data.preprocessors import MAX_CATEGORIES
 
 Place = Callable[[int], str]
 

@@ -1,4 +1,9 @@
-"""Finds the layout of a CSV or TSV file, and reads it with Polars."""
+"""Finds the layout of a CSV or TSV file, and reads it.
+
+Polars reads a tidy file, and Python's `csv` any other. Neither can do both: `csv` is many times slower, and
+Polars fills a short row with nulls in silence, finds no rows when lines end in CR, gives no line numbers, and
+fails on a space before a quote or an inch mark inside a cell.
+"""
 
 import csv
 import gzip
@@ -12,8 +17,8 @@ from pathlib import Path
 import polars as pl
 from loguru import logger
 
-from trainer.errors import UsageError
-from trainer.names import counted, squashed, suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import counted, squashed, suggestion
 
 _DELIMITERS = ",;\t|"
 _SAMPLE = 200  # records that the layout is judged on

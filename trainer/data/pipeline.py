@@ -1,17 +1,17 @@
 """Applies preprocessors in order, each to the features that it chose."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer import catalogue
+from trainer.core import catalogue
+from trainer.core.errors import UsageError, at
+from trainer.core.names import snake_case, state_id
+from trainer.data.preprocessors import OneHot, Preprocessor, Rearrangement, Shuffle
 from trainer.data.source import Column, Schema, chosen
-from trainer.errors import UsageError, at
-from trainer.names import snake_case
-from trainer.preprocessors import OneHot, Preprocessor, Rearrangement, Shuffle
 
 
 @dataclass
@@ -160,40 +160,40 @@ class Pipeline:
         def saved(step: _Step) -> dict[str, Any]:
             state = {k: v for k, v in vars(step.preprocessor).items() if not k.startswith("_")}
             kind = type(step.preprocessor)
-            return vars(step) | {
-                "preprocessor": catalogue.name_of("preprocess", kind) or f"custom:{kind.__name__}",
-                "state": state | {"columns": [asdict(column) for column in step.preprocessor.columns]},
+            return {
+                "preprocessor": catalogue.name_of("preprocess", kind) or f"custom:{state_id(step.preprocessor)}",
+                "chosen": step.chosen,
+                "width": step.width,
+                "widths": step.widths,
+                "state": state | {"columns": [column.state_dict() for column in step.preprocessor.columns]},
             }
 
-        schema = self.schema and asdict(self.schema)
+        schema = self.schema and self.schema.state_dict()
         return {"schema": schema, "sample_shape": self.sample_shape, "steps": list(map(saved, self._steps))}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], custom: Sequence[Preprocessor] = ()) -> "Pipeline":
         """A name in the file never imports anything: a user's own classes come from `custom`."""
         schema = state["schema"]
-        pipeline = cls(schema and Schema(**schema | {"columns": _columns(schema["columns"])}))
+        pipeline = cls(schema and Schema.of(schema))
         pipeline.sample_shape = state["sample_shape"]
         spare = list(custom)
         for saved in state["steps"]:
             name = saved["preprocessor"]
             if name.startswith("custom:"):
-                step = next((each for each in spare if type(each).__name__ == name[7:]), None)
+                step = next((each for each in spare if state_id(each) == name[7:]), None)
                 if step is None:
                     raise UsageError(
                         f"it was trained with your own preprocessor {name[7:]}; "
-                        "give its config (--config), or in Python preprocess=[...]"
+                        "give its config (--config), or in Python preprocess=[...]. "
+                        f'If you have renamed the class, give it state_id = "{name[7:]}"'
                     )
                 spare.remove(step)
             else:
                 step = object.__new__(catalogue.built_in("preprocess", name))
-            vars(step).update(saved["state"], columns=_columns(saved["state"]["columns"]))
+            vars(step).update(saved["state"], columns=list(map(Column.of, saved["state"]["columns"])))
             pipeline._steps.append(_Step(step, saved["chosen"], saved["width"], saved["widths"]))
         return pipeline
-
-
-def _columns(saved: list[dict[str, Any]]) -> list[Column]:
-    return [Column(**column) for column in saved]
 
 
 def _numbered(count: int) -> list[Column]:

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves, tree_map
 
+from trainer.core.errors import UsageError, at
+from trainer.core.names import check_name, suggestion
+from trainer.core.randomness import generator
 from trainer.data.batches import split_batch
 from trainer.data.pipeline import Pipeline
+from trainer.data.preprocessors import Preprocessor, Shuffle
 from trainer.data.sets import Arrays, Data, Mapped, Samples, Stream
 from trainer.data.source import Schema, Source
-from trainer.errors import UsageError, at
-from trainer.names import suggestion
-from trainer.preprocessors import Preprocessor, Shuffle
-from trainer.randomness import generator
-from trainer.scheduling.roster import check_name
+from trainer.data.splits import Split, split_rows
 
 MOST_IN_MEMORY = 2**29  # elements of a memory-mapped array that are simply loaded
 _MOST_FITTED = 2**25  # elements of a larger one that preprocessors are fitted on
@@ -28,7 +28,7 @@ _LOADER_OPTIONS = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "pr
 
 
 @dataclass(frozen=True)
-class Wants:
+class InputSpec:
     """What the network and the loss need of the data."""
 
     dtype: torch.dtype = torch.float32
@@ -37,7 +37,7 @@ class Wants:
     batch_size: int = 32
 
     @classmethod
-    def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "Wants":
+    def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "InputSpec":
         is_double = any(p.dtype is torch.float64 for p in network.parameters())
         embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in network.modules())
         return cls(torch.float64 if is_double else torch.float32, embeds, whole, batch_size)
@@ -49,44 +49,50 @@ class Prepared:
     pipeline: Pipeline
 
 
-class SeededShare(float):
-    """A share of train that is drawn with a seed of its own, and not the run's."""
-
-    seed: int
-
-
-def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, wants: Wants, seed: int) -> Prepared:
+def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, spec: InputSpec, seed: int) -> Prepared:
     """`steps` are fitted on the training rows, unless they are a saved model's, already fitted."""
-    fitted, steps = (steps, ()) if isinstance(steps, Pipeline) else (None, steps)
     if not isinstance(given, Mapping) or "train" not in given:
         names = f" ({suggestion('train', given)})" if isinstance(given, Mapping) and given else ""
         raise UsageError(f"data needs a set named train, as in data={{'train': (x, y)}}{names}")
-    shares = {name: item for name, item in given.items() if isinstance(item, float | int)}
     sources: dict[str, Any] = {}
+    splits: dict[str, Split] = {}
     for name, item in sorted(given.items(), key=lambda pair: pair[0] != "train"):
         check_name(name, "a data set")
-        if name not in shares or name == "train":
-            with at(f"data.{name}"):
-                sources[name] = _source(item, wants.batch_size, getattr(sources.get("train"), "schema", None))
-    train, rows = sources["train"], _split(sources["train"], shares, seed)
-    for step in steps:
+        if isinstance(item, float | int | Split) and name != "train":
+            splits[name], sources[name] = item if isinstance(item, Split) else Split(item), sources["train"]
+            continue
+        with at(f"data.{name}"):
+            sources[name] = _source(item, spec.batch_size, getattr(sources.get("train"), "schema", None))
+    train, rows = sources["train"], {}
+    if splits:
+        classes = _classes(_pair(train, True)[1]) if isinstance(train, Source) else None
+        rows = split_rows(_length(train), splits, seed, classes)
+    for step in () if isinstance(steps, Pipeline) else steps:
         if isinstance(step, Shuffle):
             order = rows.get("train", torch.arange(_length(train)))
             own_seed = seed if step.seed is None else step.seed
             rows["train"] = order[torch.randperm(len(order), generator=generator(own_seed, "shuffle"))]
-    pipeline = fitted or Pipeline(getattr(train, "schema", None))
+    return prepare_rows(sources, rows, steps, spec)
+
+
+def prepare_rows(
+    sources: Mapping[str, Source | Data], rows: Mapping[str, Tensor], steps: Sequence[Preprocessor] | Pipeline,
+    spec: InputSpec,
+) -> Prepared:  # fmt: skip
+    """Each set is the `rows` of its source, or all of it. The first is `train`."""
+    fitted, steps = (steps, ()) if isinstance(steps, Pipeline) else (None, steps)
+    pipeline = fitted or Pipeline(getattr(sources["train"], "schema", None))
     sets: dict[str, Data] = {}
-    for name in sorted(given, key=lambda name: name != "train"):
+    for name, source in sources.items():
         with at(f"data.{name}"):
-            source = sources.get(name, train)
             if isinstance(source, Source):
                 fit = steps if name == "train" and not fitted else None
-                sets[name] = _arrays(source, rows.get(name), pipeline, fit, wants)
+                sets[name] = _arrays(source, rows.get(name), pipeline, fit, spec)
             elif steps:
                 raise UsageError("preprocess needs arrays or a table; transform in your Dataset")
             else:
                 sets[name] = _subset(source, rows[name]) if name in rows else source
-            sets[name].whole, sets[name].dtype = wants.whole, wants.dtype
+            sets[name].whole, sets[name].dtype, sets[name].rows = spec.whole, spec.dtype, rows.get(name)
     return Prepared(sets, pipeline)
 
 
@@ -168,29 +174,6 @@ def _pair(source: Source, whole: bool) -> tuple[Any, Any]:
     return split_batch(source.inputs, whole) if source.targets is None else (source.inputs, source.targets)
 
 
-def _split(train: Source | Data, shares: Mapping[str, float], seed: int) -> dict[str, Tensor]:
-    """The rows of each set. Each class is spread over the sets in proportion, to within a row."""
-    if not shares:
-        return {}
-    size = _length(train)
-    counts = {name: round(share * size) if 0 < share < 1 else 0 for name, share in shares.items()}
-    if min(counts.values()) < 1 or sum(counts.values()) >= size:
-        given = ", ".join(f"data.{name}: split = {share}" for name, share in shares.items())
-        raise UsageError(f"{given} must leave each set some of the {size} rows; use a share such as 0.2")
-    own_seeds = [share.seed for share in shares.values() if isinstance(share, SeededShare)]
-    random = generator(own_seeds[0] if own_seeds else seed, "split")
-    order = torch.randperm(size, generator=random)
-    if isinstance(train, Source) and (classes := _classes(_pair(train, True)[1])) is not None:
-        order = order[classes[order].argsort(stable=True)]
-    rows = {}
-    for name, count in counts.items():  # evenly spaced picks from rows that are grouped by class
-        start = float(torch.rand((), generator=random))
-        picks = ((torch.arange(count, dtype=torch.float64) + start) * (len(order) / count)).long()
-        rest = torch.ones(len(order), dtype=torch.bool).index_fill_(0, picks, False)
-        rows[name], order = order[picks].sort().values, order[rest]
-    return rows | {"train": order.sort().values}
-
-
 def _classes(targets: Any) -> Tensor | None:
     if not _is_array(targets) or targets.ndim > 2 or math.prod(targets.shape) > MOST_IN_MEMORY:
         return None
@@ -210,28 +193,28 @@ def _tensor(values: Any) -> Tensor:
     return torch.from_numpy(np.require(values, dtype, ["C", "W"]))
 
 
-def converted(values: Any, wants: Wants, is_input: bool) -> Tensor:
+def converted(values: Any, spec: InputSpec, is_input: bool) -> Tensor:
     """A tensor of the type that the network takes. The user's own integer tensors stay as they are."""
     tensor = _tensor(values)
     if tensor.dtype is torch.float64 or (tensor.is_floating_point() and not isinstance(values, Tensor)):
-        return tensor.to(wants.dtype)
+        return tensor.to(spec.dtype)
     if is_input and not isinstance(values, Tensor):
-        return tensor.long() if wants.integers else tensor.to(wants.dtype)
+        return tensor.long() if spec.integers else tensor.to(spec.dtype)
     return tensor
 
 
 def _arrays(
-    source: Source, rows: Tensor | None, pipeline: Pipeline, fit: Sequence[Preprocessor] | None, wants: Wants
+    source: Source, rows: Tensor | None, pipeline: Pipeline, fit: Sequence[Preprocessor] | None, spec: InputSpec
 ) -> Data:
     is_pair = source.targets is not None or (isinstance(source.inputs, tuple) and len(source.inputs) == 2)
-    inputs, targets = _pair(source, wants.whole and not is_pair)
+    inputs, targets = _pair(source, spec.whole and not is_pair)
     if _length(source) == 0:
         raise UsageError("it has no rows")
 
     def pick(values: Any, which: Tensor | None, is_input: bool) -> Any:
         def one(array: Any) -> Any:
             part = array if which is None or array is None else array[which.numpy()]
-            return None if part is None else converted(part, wants, is_input and (is_pair or not wants.whole))
+            return None if part is None else converted(part, spec, is_input and (is_pair or not spec.whole))
 
         return tree_map(one, values)
 
@@ -259,7 +242,7 @@ def _arrays(
         x, y = finish(inputs if rows is None else tree_map(lambda a: a[rows.numpy()], inputs), rows, fit)
         check_finite(x, source, rows, "input", inputs)
         check_finite(y, source, rows, "target", targets)
-        data = Arrays((x, y) if wants.whole and is_pair else x, y)
+        data = Arrays((x, y) if spec.whole and is_pair else x, y)
     data.labels = source.schema.labels if source.schema else None
     return data
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, default_collate
 
+from trainer.core.errors import UsageError
+from trainer.core.randomness import derived, draws_in_background, fork_rng
 from trainer.data.batches import Batch, as_batch
 from trainer.distributed.workers import Workers
-from trainer.errors import UsageError
-from trainer.randomness import derived, private_randomness
 
 _MOST_RANGES = 4096  # elements of a sample that each keep a range of their own
 
@@ -26,6 +26,7 @@ class Data:
 
     size: int | None = None
     labels: list[Any] | None = None
+    rows: Tensor | None = None  # of its source, after a split or a shuffle
     # A DataLoader's own choices, which stand in for the run's.
     batch_size: int | None = None
     shuffle: bool | None = None
@@ -55,6 +56,10 @@ class Data:
     def shape(self) -> tuple[int, ...] | None:
         """Of one sample's input, where that is known without running the user's code."""
         return None
+
+    def is_random(self) -> bool:
+        """Whether loading a batch draws from the global generators, as random augmentation does."""
+        return draws_in_background(lambda: next(self.batches(1)))
 
     def first_shape(self) -> tuple[int, ...] | None:
         inputs = next(self.batches(1)).inputs
@@ -155,7 +160,7 @@ class _SeededBatches(torch.utils.data.Dataset[Any]):
         self.dataset, self._collate, self._seed = dataset, collate, seed
 
     def __getitem__(self, rows: list[int]) -> Any:
-        with private_randomness(derived(self._seed, rows[0], rows[-1])):
+        with fork_rng(derived(self._seed, rows[0], rows[-1])):
             several = getattr(self.dataset, "__getitems__", None)
             return self._collate(several(rows) if several else [self.dataset[row] for row in rows])
 
@@ -204,10 +209,10 @@ class Stream(Data):
         for part in (self._source, *(getattr(self._source, n, None) for n in ("sampler", "dataset"))):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch)
-        with private_randomness(derived(seed, epoch)):
+        with fork_rng(derived(seed, epoch)):
             batches = iter(self._source)
         for index in itertools.count():
-            with private_randomness(derived(seed, epoch, index)):
+            with fork_rng(derived(seed, epoch, index)):
                 raw = next(batches, None)
             if raw is None:
                 break

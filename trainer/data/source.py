@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainer.errors import UsageError
-from trainer.names import squashed, suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import squashed, suggestion
 from trainer.registry.patterns import parse
 
 
@@ -16,6 +16,13 @@ class Column:
     name: str
     categories: tuple[str, ...] | None = None
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "categories": self.categories}
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "Column":
+        return cls(state["name"], state["categories"])
+
 
 @dataclass
 class Schema:
@@ -24,6 +31,14 @@ class Schema:
     columns: list[Column]
     targets: list[str] = field(default_factory=list)
     labels: list[Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        columns = [column.state_dict() for column in self.columns]
+        return {"columns": columns, "targets": self.targets, "labels": self.labels}
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "Schema":
+        return cls(list(map(Column.of, state["columns"])), state["targets"], state["labels"])
 
 
 @dataclass

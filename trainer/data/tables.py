@@ -11,13 +11,13 @@ import numpy as np
 import polars as pl
 from loguru import logger
 
-from trainer.arguments import Natural, checked
+from trainer.core.arguments import Natural, checked
+from trainer.core.errors import UsageError, at
+from trainer.core.names import listed, squashed
 from trainer.data import cells
 from trainer.data.arrays import existing
 from trainer.data.delimited import DelimitedFile, Format
 from trainer.data.source import Column, Schema, Source, chosen
-from trainer.errors import UsageError, at
-from trainer.names import listed, squashed
 
 _FEW_ROWS = 20  # in a table so small, text may differ in every row without being an identifier
 Names = str | Sequence[str]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
-from trainer.errors import RunError
+from trainer.core.errors import RunError
 
 
 def _work(rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any) -> None:

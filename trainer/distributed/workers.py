@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from trainer.errors import RunError
+from trainer.core.errors import RunError
 
 _ALONE = nullcontext()
 _SIGNS_OF_LOSS = ("gloo", "NCCL", "Connection ", "Timed out", "timed out")
@@ -62,6 +62,10 @@ class Workers:
         if distributed.is_available() and distributed.is_initialized():
             return cls(distributed.get_rank(), distributed.get_world_size(), timeout)
         return cls()
+
+    def alone(self) -> "Workers":
+        """This worker without the others."""
+        return Workers()
 
     def leave(self) -> None:
         """Ends the process group, for a program that has no more use for it."""
@@ -117,7 +121,3 @@ class Workers:
                 distributed.broadcast(flat.view(torch.uint8), 0)
                 for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
                     tensor.copy_(part.view(tensor.shape))
-
-    def data_parallel(self, module: nn.Module, find_unused: bool) -> nn.Module:
-        with self.in_touch():
-            return nn.parallel.DistributedDataParallel(module, find_unused_parameters=find_unused)

@@ -4,7 +4,7 @@ import os
 
 import torch  # first, so that the extension shares torch's OpenMP threads
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 from trainer.native import _core as core
 
 __all__ = ["core", "torch"]

@@ -15,7 +15,9 @@ class Function(enum.Enum):
     gelu = 5
     dropout = 6
 
-class Rule(enum.Enum):
+class State(enum.Enum): ...  # type: ignore[misc]  # named as in torch's `optimizer.state`
+
+class OptimizerKind(enum.Enum):
     sgd = 0
     adam = 1
     adagrad = 2
@@ -31,6 +33,7 @@ def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def use_instruction_set(name: str, /) -> None: ...
 def peak_flops(threads: int, /) -> float: ...
+def dense_threads(rows: int, inputs: int, outputs: int, offered: int, /) -> int: ...
 def dense_forward(
     x: _Array, weight: _Array, bias: _Array | None, activation: Function, y: _Array, threads: int
 ) -> None: ...
@@ -52,22 +55,29 @@ class Watch:
     def changed(self) -> bool: ...
 
 class Group:
-    def __init__(
-        self,
-        rule: Rule,
-        weight_decay: float,
-        eps: float,
-        lr_decay: float,
-        momentum: float,
-        memory: float,
-        variant: bool,
-        decoupled: bool,
-        /,
-    ) -> None: ...
+    weight_decay: float
+    eps: float
+    lr_decay: float
+    momentum: float
+    beta1: float
+    beta2: float
+    rho: float
+    alpha: float
+    nesterov: bool
+    amsgrad: bool
+    centered: bool
+    decoupled_weight_decay: bool
+    def __init__(self, kind: OptimizerKind, /) -> None: ...
+    def state(self) -> list[State]: ...
 
 class Parameter:
     def __init__(
-        self, value: _Array, gradient: _Array | None, step: _Array | None, state: Sequence[_Array | None], group: int
+        self,
+        value: _Array,
+        gradient: _Array | None,
+        step: _Array | None,
+        state: Sequence[tuple[State, _Array]],
+        group: int,
     ) -> None: ...
 
 class Stage:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import suggestion
 from trainer.registry.patterns import parse
 
 

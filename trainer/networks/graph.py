@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainer import catalogue
-from trainer.arguments import conformed
-from trainer.construction import made
-from trainer.errors import TrainerError, UsageError, at
-from trainer.names import listed, suggestion
+from trainer.core import catalogue
+from trainer.core.arguments import validated
+from trainer.core.construction import instantiate
+from trainer.core.errors import TrainerError, UsageError, at
+from trainer.core.names import check_name, listed, suggestion
 from trainer.networks.activations import evaluating
 from trainer.networks.layers import Shape, spec_of
 from trainer.registry.views import ModuleView, copy_into
-from trainer.scheduling.roster import check_name
 
 INPUT = "input"
 _COMBINES = ("add", "concat", "multiply", "mean")
@@ -43,6 +42,8 @@ class Graph(nn.Module):
     >>> graph(torch.zeros(5, 4)).shape
     torch.Size([5, 2])
     """
+
+    state_id = "Graph"
 
     def __init__(
         self, layers: Sequence[Mapping[str, Any]], input_shape: Sequence[int], *, folder: Path | None = None
@@ -75,7 +76,7 @@ class Graph(nn.Module):
         with at(f"given samples of shape {shape}"):
             module = spec["type"]
             if not isinstance(module, nn.Module):
-                module = made("layers", spec, folder, less=_WIRING, input_shape=shape)
+                module = instantiate("layers", spec, folder, less=_WIRING, input_shape=shape)
             elif arguments := [key for key in spec if key not in (*_WIRING, "type")]:
                 raise UsageError(f"its module is already made, so it takes no {listed(arguments)}")
             if not isinstance(module, nn.Module):
@@ -87,7 +88,7 @@ class Graph(nn.Module):
                 raise UsageError(f"it fails: {error}") from error
             if not isinstance(output, Tensor):
                 raise UsageError(f"it returns a {type(output).__name__}, and a node must return one tensor")
-        if conformed("frozen", spec.get("frozen", False), bool):
+        if validated("frozen", spec.get("frozen", False), bool):
             module.requires_grad_(False)
         self.add_module(wire.name, module)
         self._shapes[wire.name] = (shape, tuple(output.shape[1:]))
@@ -138,6 +139,16 @@ class Graph(nn.Module):
             tensor.copy_(staged)
 
 
+def wiring_of(graph: Graph) -> list[tuple[str, tuple[str, ...], str | None]]:
+    """Each node's name, its inputs and how they are combined, in the order of the forward pass."""
+    return [(wire.name, wire.inputs, wire.combine) for wire in graph._wires]
+
+
+def resolved_layers(graph: Graph) -> list[dict[str, Any]]:
+    """The tables that it was made from, with their names, their inputs and full paths."""
+    return graph._specs
+
+
 def specs_of(network: nn.Module) -> list[dict[str, Any]] | None:
     """Built-in layers that rebuild `network` as it is now, or None if only its own code can."""
     if type(network) is nn.Sequential:
@@ -181,7 +192,7 @@ def _named(layers: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
         if "type" not in layer:
             raise UsageError(f'layer {name}: it needs a type, such as type = "dense"')
         with at(f"layer {name}"):
-            inputs = conformed("inputs", layer.get("inputs", above), str | list[str])
+            inputs = validated("inputs", layer.get("inputs", above), str | list[str])
         specs[name] = {**layer, "name": name, "inputs": [inputs] if isinstance(inputs, str) else inputs}
         above = name
     return specs

@@ -7,11 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from trainer.arguments import NonNegative, Positive
-from trainer.construction import made
-from trainer.errors import at
+from trainer.core.arguments import NonNegative, Positive
+from trainer.core.construction import instantiate
+from trainer.core.errors import at
+from trainer.registry.tensors import log_coverage, tensors_matching
 from trainer.registry.tree import Registry
-from trainer.registry.views import copy_into, log_coverage, tensors_matching
+from trainer.registry.views import copy_into
 from trainer.storage.tensors import read_weight
 
 Distribution = Literal["uniform", "normal"]
@@ -60,7 +61,7 @@ def initialise(
             tensors = tensors_matching(registry, pattern)
             for path, tensor in tensors.items():
                 with at(path):
-                    values = made("initialisers", spec, folder, tensor, key=path.removeprefix("layers."))
+                    values = instantiate("initialisers", spec, folder, tensor, key=path.removeprefix("layers."))
                     if values is not None and values is not tensor:
                         copy_into(tensor, values, "it")
         log_coverage(f'initialiser "{pattern}"', len(tensors), registry, "INFO")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer import ops
-from trainer.arguments import Count, Natural, Positive, Share
-from trainer.errors import UsageError
+from trainer.core.arguments import Count, Natural, Positive, Share
+from trainer.core.errors import UsageError
+from trainer.native import ops
 
 Shape = tuple[int, ...]
 Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "tanh", "gelu"]
@@ -27,6 +27,8 @@ _KERNEL_WORK, _KERNEL_ROWS, _KERNEL_WIDTH = 6_000_000, 16, 256
 
 class Dense(nn.Linear):
     """An `nn.Linear` and its activation, on the C++ kernels where they are faster."""
+
+    state_id = "Dense"
 
     def __init__(self, in_features: int, out_features: int, activation: Activation = "none", bias: bool = True) -> None:
         if activation not in _FUNCTIONS:
@@ -59,24 +61,32 @@ class _Activated(nn.Module):
         return self
 
 
-class Conv1d(_Activated, nn.Conv1d): ...
+class Conv1d(_Activated, nn.Conv1d):
+    state_id = "Conv1d"
 
 
-class Conv2d(_Activated, nn.Conv2d): ...
+class Conv2d(_Activated, nn.Conv2d):
+    state_id = "Conv2d"
 
 
-class BatchNorm1d(_Activated, nn.BatchNorm1d): ...
+class BatchNorm1d(_Activated, nn.BatchNorm1d):
+    state_id = "BatchNorm1d"
 
 
-class BatchNorm2d(_Activated, nn.BatchNorm2d): ...
+class BatchNorm2d(_Activated, nn.BatchNorm2d):
+    state_id = "BatchNorm2d"
 
 
 class Embedding(nn.Embedding):
+    state_id = "Embedding"
+
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.long())  # a table's whole numbers arrive as floats
 
 
 class Elementwise(nn.Module):
+    state_id = "Elementwise"
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
@@ -98,16 +108,20 @@ class _Recurrent(nn.Module):
         return torch.cat([steps[:, -1, : self.hidden_size], steps[:, 0, self.hidden_size :]], -1)
 
 
-class RNN(_Recurrent, nn.RNN): ...  # type: ignore[misc]
+class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
+    state_id = "RNN"
 
 
-class GRU(_Recurrent, nn.GRU): ...  # type: ignore[misc]
+class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
+    state_id = "GRU"
 
 
-class LSTM(_Recurrent, nn.LSTM): ...  # type: ignore[misc]
+class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+    state_id = "LSTM"
 
 
 class Attention(nn.MultiheadAttention):
+    state_id = "Attention"
     causal: bool
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
@@ -117,6 +131,8 @@ class Attention(nn.MultiheadAttention):
 
 
 class Reshape(nn.Module):
+    state_id = "Reshape"
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
@@ -126,6 +142,8 @@ class Reshape(nn.Module):
 
 
 class GlobalAvgPool(nn.Module):
+    state_id = "GlobalAvgPool"
+
     def __init__(self, axes: Shape) -> None:
         super().__init__()
         self.axes = axes

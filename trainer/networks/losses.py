@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.arguments import NonNegative, Share, checked
-from trainer.errors import UsageError
+from trainer.core.arguments import NonNegative, Share, checked
+from trainer.core.errors import UsageError
 
 _POINTWISE = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.core.errors import UsageError
 from trainer.data.batches import Batch
-from trainer.errors import UsageError
 from trainer.networks.activations import main_output
 from trainer.networks.losses import class_axis, conformed_targets, is_known
 

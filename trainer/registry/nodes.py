@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 
 Link = tuple[Mapping[str, Any], str, Any]  # holds while table[key] is that object
 
@@ -50,9 +50,9 @@ class Entry(Node):
         if self.write is None:
             raise UsageError(f"{path} is read-only")
         if self.kind is not None:
-            from trainer.arguments import conformed  # pydantic is slow to import
+            from trainer.core.arguments import validated  # pydantic is slow to import
 
-            value = conformed(path, value, self.kind)
+            value = validated(path, value, self.kind)
         self.write(value)
 
 
@@ -122,3 +122,14 @@ def is_plain(value: object) -> bool:
     if isinstance(value, list | tuple):
         return len(value) <= 1000 and all(map(is_plain, value))
     return value is None or isinstance(value, bool | int | float | str)
+
+
+def kind_like(value: object) -> Any:
+    """The type of a setting that has no annotation."""
+    if isinstance(value, bool | str):
+        return type(value)
+    if isinstance(value, int | float):
+        return int | float
+    if isinstance(value, tuple | list):
+        return tuple if isinstance(value, tuple) else list
+    return None

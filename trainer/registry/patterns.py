@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from trainer.errors import UsageError
-from trainer.names import respelt, squashed
+from trainer.core.errors import UsageError
+from trainer.core.names import respelt, squashed
 
 MAX_LENGTH = 1000
 MAX_ALTERNATIVES = 256

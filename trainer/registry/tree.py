@@ -1,12 +1,14 @@
 """The registry: look-ups, writes and pattern searches on a live tree."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from trainer.errors import UnknownKeyError, UsageError
-from trainer.names import listed, respelt, suggestion
-from trainer.registry.nodes import Branch, Entry, Item, Link, Node, Table
+from trainer.core.errors import UnknownKeyError, UsageError
+from trainer.core.names import listed, respelt, suggestion
+from trainer.registry.nodes import Branch, Entry, Item, Link, Node, Table, is_plain, kind_like
 from trainer.registry.patterns import Pattern, States, parse
+from trainer.registry.plain import described, plain_values, shown
 
 if TYPE_CHECKING:
     import torch
@@ -39,9 +41,21 @@ class Registry:
     @classmethod
     def of(cls, *objects: "torch.nn.Module | torch.optim.Optimizer") -> "Registry":
         """A live view of a module under `layers`, an optimizer under `optimizer`, or both."""
-        from trainer.registry.views import tree_of
+        import torch  # only here, since commands that read a run's folder need none
 
-        return cls(tree_of(*objects), open_under=OPEN)
+        from trainer.registry.optimizers import Clipping, optimizer_entries
+        from trainer.registry.rates import LearningRates
+        from trainer.registry.views import ModuleView, unwrapped
+
+        tree: dict[str, Any] = {"shared": {}, "scores": {}}
+        for item in objects:
+            if isinstance(item, torch.nn.Module):
+                tree |= {"layers": ModuleView(unwrapped(item)), "network": {"self": Entry.constant(item)}}
+            elif isinstance(item, torch.optim.Optimizer):
+                tree["optimizer"] = optimizer_entries(item, LearningRates(item), Clipping())
+            else:
+                raise UsageError(f"expected a module or an optimizer, not {type(item).__name__}")
+        return cls(tree, open_under=OPEN)
 
     def __getitem__(self, path: str) -> Any:
         try:
@@ -88,28 +102,57 @@ class Registry:
         except UnknownKeyError:
             return default
 
-    def select(self, pattern: str) -> dict[str, Any]:
-        """Every match by its path, depth first, in insertion order."""
+    def select(self, pattern: str | Sequence[str]) -> dict[str, Any]:
+        """Every match of one pattern or several by its path, depth first, in insertion order."""
         found = {}
-        for path, node in self._nodes(pattern):
-            try:
-                found[path] = node.get()
-            except UnknownKeyError:  # an entry that has no value yet
-                continue
+        for text in [pattern] if isinstance(pattern, str) or not isinstance(pattern, Sequence) else pattern:
+            for path, node in self._nodes(text):
+                try:
+                    found[path] = node.get()
+                except UnknownKeyError:  # an entry that has no value yet
+                    continue
         return found
+
+    def plain(self, pattern: str | Sequence[str]) -> dict[str, Any]:
+        """The matches that JSON can hold: numbers, text and short lists. NaN and infinity become None."""
+        return plain_values(self.select(pattern))
+
+    def describe(self, pattern: str | Sequence[str]) -> dict[str, Any]:
+        """Every match as JSON can hold it: a tensor as its shape and statistics, and an object as its type."""
+        return {path: described(value) for path, value in self.select(pattern).items()}
+
+    def format(self, pattern: str | Sequence[str]) -> dict[str, str]:
+        """Every match as a short text, for a log line."""
+        return {path: shown(value) for path, value in self.select(pattern).items()}
 
     def assign(self, pattern: str, value: Any) -> list[str]:
         """Sets every match and returns the paths. A refusal leaves all of them as they were."""
-        from trainer.registry.undo import undoing
+        return self.update({pattern: value})
 
-        found = self._nodes(pattern)
-        if not found:
-            raise self.no_match(pattern)
-        with undoing(self, [path for path, _ in found]):
-            for path, node in found:
-                self._write(path, node, value)
-                self._announce(path)
-        return [path for path, _ in found]
+    def update(self, values: Mapping[str, Any], *, keep_types: bool = False) -> list[str]:
+        """`assign` for several patterns, all or nothing.
+
+        With `keep_types`, a value under `shared` or `scores` must stay the kind of plain value that it is.
+        """
+        replaced: list[tuple[str, Any]] = []
+        try:
+            for pattern, value in values.items():
+                if not (found := self._nodes(pattern)):
+                    raise self.no_match(pattern)
+                for path, node in found:
+                    old = self.get(path)
+                    if keep_types and path.startswith(OPEN):
+                        _check_like(path, old, value)
+                    old = old.detach().clone() if hasattr(old, "detach") else old  # it is written in place
+                    self._write(path, node, value)
+                    replaced.append((path, old))
+                    self._announce(path)
+        except UsageError:
+            for path, old in reversed(replaced):
+                with suppress(UsageError):
+                    self[path] = old
+            raise
+        return [path for path, _ in replaced]
 
     def declare(self, path: str, value: Any, kind: Any = None, *, read_only: bool = False) -> None:
         """Adds an entry that takes only values of `kind`, a type annotation, or none at all."""
@@ -268,8 +311,10 @@ def _walk(pattern: Pattern, states: States, branch: Branch, prefix: str, found: 
             _walk(pattern, reached, node, prefix + name + ".", found)
 
 
-def select_all(registry: Registry, patterns: Collection[str]) -> dict[str, Any]:
-    return {path: value for text in patterns for path, value in registry.select(text).items()}
+def _check_like(path: str, old: Any, new: Any) -> None:
+    if not is_plain(old):
+        raise UsageError(f"{path} is a {type(old).__name__}, which a command cannot replace")
+    Entry(lambda: old, lambda _: None, kind_like(old)).set(path, new)
 
 
 def nodes_of(registry: Registry, pattern: str) -> dict[str, Node]:

@@ -6,34 +6,14 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-from loguru import logger
 from torch import Tensor, nn
 
-from trainer.arguments import Share, annotations
-from trainer.errors import UsageError
-from trainer.names import squashed
-from trainer.registry.nodes import Branch, Entry, Link, Node, is_plain
-from trainer.registry.tree import Registry
+from trainer.core.arguments import Share, annotations
+from trainer.core.errors import UsageError
+from trainer.core.names import squashed
+from trainer.registry.nodes import Branch, Entry, Link, Node, is_plain, kind_like
 
 _ALWAYS: Link = ({"": None}, "", None)
-
-
-def tree_of(*objects: object) -> dict[str, Any]:
-    from trainer.loop.rates import Rates
-
-    tree: dict[str, Any] = {"shared": {}, "scores": {}}
-    for item in objects:
-        if isinstance(item, nn.Module):
-            tree |= {"layers": ModuleView(unwrapped(item)), "network": {"self": Entry.constant(item)}}
-        elif isinstance(item, torch.optim.Optimizer):
-            tree["optimizer"] = Rates(item).entries()
-        else:
-            raise UsageError(f"expected a module or an optimizer, not {type(item).__name__}")
-    return tree
-
-
-def as_registry(network: nn.Module | Registry) -> Registry:
-    return network if isinstance(network, Registry) else Registry.of(network)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -42,33 +22,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
         return unwrapped(module.module)
     inner = module._modules.get("_orig_mod")
     return module if inner is None else unwrapped(inner)
-
-
-def tensors_matching(registry: Registry, pattern: str) -> dict[str, Tensor]:
-    """The tensors among a pattern's matches. There must be some."""
-    matches = registry.select(pattern)
-    tensors = {path: value for path, value in matches.items() if isinstance(value, Tensor)}
-    if not matches:
-        raise registry.no_match(pattern)
-    if not tensors:
-        raise UsageError(f"{pattern} matches no tensor; did you mean {pattern}.**?")
-    return tensors
-
-
-def log_coverage(what: str, count: int, registry: Registry, level: str = "DEBUG") -> None:
-    total = sum(isinstance(value, Tensor) for value in registry.select("layers.**").values())
-    logger.log(level, f"{what} covers {count} of the network's {total} tensors")
-
-
-def kind_like(value: object) -> Any:
-    """The type of a setting that has no annotation."""
-    if isinstance(value, bool | str):
-        return type(value)
-    if isinstance(value, int | float):
-        return int | float
-    if isinstance(value, tuple | list):
-        return tuple if isinstance(value, tuple) else list
-    return None
 
 
 class Settings(Branch):

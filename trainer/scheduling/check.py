@@ -1,26 +1,28 @@
 """The check before step 1: everything that a hook declares must exist or be provided."""
 
-from trainer.errors import UsageError, at
+from collections.abc import Mapping
+
+from trainer.core.errors import UsageError, at
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import overlap, parse
 from trainer.registry.tree import OPEN, Registry, nodes_of
+from trainer.scheduling.options import HookOptions
 from trainer.scheduling.ordering import PatternIndex
-from trainer.scheduling.slot import Slot
 
 _WRITABLE_IN = {"batch": ("batch", "loss"), "grads": ("gradients",), "activations": ()}
 
 
-def check_slots(slots: list[Slot], registry: Registry, later: Registry) -> None:
+def check_hooks(hooks: Mapping[str, HookOptions], registry: Registry, later: Registry) -> None:
     """`later` has the keys that exist only inside a step."""
-    slots = [slot for slot in slots if slot.enabled]
-    declared = [pattern for slot in slots for pattern in slot.writes if _is_new(pattern)]
+    enabled = {name: options for name, options in hooks.items() if options.enabled}
+    declared = [pattern for options in enabled.values() for pattern in options.writes if _is_new(pattern)]
     provided = PatternIndex(declared)
-    for slot in slots:
-        with at(f"hook {slot.name}"):
-            _check_options(slot)
-            for pattern in slot.writes:
-                _check_write(slot, pattern, registry, later)
-            for pattern in slot.reads:
+    for name, options in enabled.items():
+        with at(f"hook {name}"):
+            _check_options(options)
+            for pattern in options.writes:
+                _check_write(options, pattern, registry, later)
+            for pattern in options.reads:
                 # A wildcard under scores or shared means "whatever is there".
                 if pattern in ("scores.**", "shared.**") or provided.overlapping(pattern):
                     continue
@@ -43,13 +45,13 @@ def _unprovided(pattern: str, declared: list[str], registry: Registry, later: Re
     return UsageError(f"it reads {pattern}, which no hook declares that it writes: {expected.no_match(pattern)}")
 
 
-def _check_write(slot: Slot, pattern: str, registry: Registry, later: Registry) -> None:
+def _check_write(options: HookOptions, pattern: str, registry: Registry, later: Registry) -> None:
     if _is_new(pattern):
         return
-    if slot.background:
+    if options.background:
         raise UsageError(f"in the background it can write only shared.* and scores.*, not {pattern}")
     top = pattern.split(".")[0]
-    if slot.phase not in _WRITABLE_IN.get(top, (slot.phase,)):
+    if options.phase not in _WRITABLE_IN.get(top, (options.phase,)):
         phases = " or ".join(_WRITABLE_IN[top])
         raise UsageError(f"{pattern} is " + (f"writable only in phase {phases}" if phases else "read-only"))
     known = later if top in _WRITABLE_IN else registry
@@ -61,12 +63,12 @@ def _check_write(slot: Slot, pattern: str, registry: Registry, later: Registry) 
         raise UsageError(f"it writes {pattern}, which is read-only")
 
 
-def _check_options(slot: Slot) -> None:
-    if slot.background and not slot.declared_reads:
+def _check_options(options: HookOptions) -> None:
+    if options.background and not options.declared_reads:
         raise UsageError("a background hook sees only its reads; list them")
-    if slot.phase != "update" and (slot.background or slot.scope != "worker"):
-        raise UsageError(f'in phase {slot.phase} it needs scope = "worker", and no background')
+    if options.phase != "update" and (options.background or options.scope != "worker"):
+        raise UsageError(f'in phase {options.phase} it needs scope = "worker", and no background')
     early = {"batch": ("grads", "activations", "batch.outputs", "batch.loss"), "loss": ("grads",)}
-    for pattern in slot.reads:
-        if any(pattern.startswith(key) for key in early.get(slot.phase, ())):
-            raise UsageError(f"{pattern} does not exist yet in phase {slot.phase}; use a later one")
+    for pattern in options.reads:
+        if any(pattern.startswith(key) for key in early.get(options.phase, ())):
+            raise UsageError(f"{pattern} does not exist yet in phase {options.phase}; use a later one")

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import suggestion
 from trainer.registry.tree import Registry
 
 MAX_LENGTH = 2000

@@ -1,12 +1,13 @@
 """The class that users subclass."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
 
 import torch
 
-from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.core.errors import TrainerError, UsageError
+from trainer.core.names import suggestion
 from trainer.registry.tree import Registry
 
 OPTIONS = (
@@ -42,6 +43,7 @@ class Hook:
 
     name: str = ""
     generator: torch.Generator
+    state_id: ClassVar[str]  # what checkpoints call this very class; by default its name
 
     def setup(self, registry: Registry) -> None:
         """Called at the start of each `fit`, or once it is enabled. It may set `reads` and `writes`."""
@@ -74,9 +76,28 @@ class Hook:
 class FunctionHook(Hook):
     """A plain function of the registry. Attributes on it, such as `every`, are its options."""
 
+    state_id = "FunctionHook"
+
     def __init__(self, function: Callable[[Registry], object]) -> None:
         self._function = function
         self.scheduled(**{o: getattr(function, o) for o in OPTIONS if hasattr(function, o)})
 
     def invoke(self, registry: Registry) -> None:
         self._function(registry)
+
+
+def blame(error: BaseException, hook: str, when: str) -> None:
+    if isinstance(error, TrainerError):
+        error.args = (f"hook {hook}, {when}: {error}",)
+    else:
+        error.add_note(f"in hook {hook}, {when}")
+
+
+@contextmanager
+def blamed(hook: str, when: str) -> Iterator[None]:
+    """Names the hook in any error that is raised inside."""
+    try:
+        yield
+    except Exception as error:
+        blame(error, hook, when)
+        raise

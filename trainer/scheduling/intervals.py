@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import suggestion
 
 EVENTS = ("start", "resume", "pause", "continue", "write", "stop", "finish")
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
@@ -44,7 +44,11 @@ def interval(text: object, events: bool = False) -> Interval:
 
 
 def intervals(every: str | Collection[str] | None) -> tuple[Interval, ...]:
-    """The value of an `every` option: nothing, one interval or event, or several."""
+    """Reads an `every` option, or `run.due`. Each result has a `size`, a `unit` and its `text`.
+
+    >>> [(each.size, each.unit) for each in intervals(["50 steps", "2 min", "stop"])]
+    [(50, 'steps'), (120.0, 'seconds'), (0, 'stop')]
+    """
     if every is None:
         return ()
     texts = every if isinstance(every, list | tuple) else [every]

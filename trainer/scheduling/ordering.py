@@ -3,14 +3,14 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 from trainer.registry.patterns import overlap, parse
 from trainer.registry.tree import Registry
-from trainer.scheduling.slot import Slot
+from trainer.scheduling.options import HookOptions
 
 _CHANGES_WEIGHTS, _VALIDATES, _OTHER = range(3)
 
@@ -51,34 +51,35 @@ def _has_scores(patterns: Iterable[str]) -> bool:
     return any(overlap(pattern, "scores") for pattern in patterns)
 
 
-def _tier(slot: Slot, registry: Registry) -> int:
-    if _has_scores(slot.reads):
+def _tier(options: HookOptions, registry: Registry) -> int:
+    if _has_scores(options.reads):
         return _OTHER
-    if names_weights(registry, slot.writes):
+    if names_weights(registry, options.writes):
         return _CHANGES_WEIGHTS
-    return _VALIDATES if _has_scores(slot.writes) else _OTHER
+    return _VALIDATES if _has_scores(options.writes) else _OTHER
 
 
-def ordered(slots: list[Slot], registry: Registry) -> list[Slot]:
-    groups: dict[tuple[float, str], list[Slot]] = defaultdict(list)
-    for slot in slots:
-        groups[slot.priority, slot.phase].append(slot)
-    return [slot for key in sorted(groups) for slot in _ordered_group(groups[key], registry)]
+def ordered(hooks: Mapping[str, HookOptions], registry: Registry) -> list[str]:
+    groups: dict[tuple[float, str], dict[str, HookOptions]] = defaultdict(dict)
+    for name, options in hooks.items():
+        groups[options.priority, options.phase][name] = options
+    return [name for key in sorted(groups) for name in _ordered_group(groups[key], registry)]
 
 
-def _by_pattern(slots: list[Slot], of: Callable[[Slot], Iterable[str]]) -> dict[str, list[int]]:
+def _by_pattern(hooks: list[HookOptions], of: Callable[[HookOptions], Iterable[str]]) -> dict[str, list[int]]:
     found: dict[str, list[int]] = defaultdict(list)
-    for i, slot in enumerate(slots):
-        for pattern in map(_one_name, of(slot)):
+    for i, options in enumerate(hooks):
+        for pattern in map(_one_name, of(options)):
             found[pattern].append(i)
     return found
 
 
-def _ordered_group(slots: list[Slot], registry: Registry) -> list[Slot]:
-    tiers = [_tier(slot, registry) for slot in slots]
-    readers, writers = _by_pattern(slots, lambda s: s.reads), _by_pattern(slots, lambda s: s.writes)
+def _ordered_group(group: Mapping[str, HookOptions], registry: Registry) -> list[str]:
+    names, hooks = list(group), list(group.values())
+    tiers = [_tier(options, registry) for options in hooks]
+    readers, writers = _by_pattern(hooks, lambda s: s.reads), _by_pattern(hooks, lambda s: s.writes)
     read_index, write_index = PatternIndex(readers), PatternIndex(writers)
-    needs: list[set[int]] = [set() for _ in slots]  # the hooks that must come before each
+    needs: list[set[int]] = [set() for _ in hooks]  # the hooks that must come before each
     # Two kinds of edge yield where they would close a cycle: a roll-back's, which changes the
     # weights that validation read, and the order of adding among hooks that update one key.
     yielding: list[tuple[int, int]] = []
@@ -88,7 +89,7 @@ def _ordered_group(slots: list[Slot], registry: Registry) -> list[Slot]:
         chain = sorted(updaters, key=lambda i: (tiers[i], i))
         yielding += itertools.pairwise(chain)
         for writer in mine if waiting - updaters else ():
-            rolls_back = _has_scores(slots[writer].reads) and overlap(pattern, "layers")
+            rolls_back = _has_scores(hooks[writer].reads) and overlap(pattern, "layers")
             for reader in waiting - updaters:
                 if not rolls_back:
                     needs[reader].add(writer)
@@ -102,7 +103,7 @@ def _ordered_group(slots: list[Slot], registry: Registry) -> list[Slot]:
     for tier in (_VALIDATES, _CHANGES_WEIGHTS):  # what a hook waits for is as urgent as it is
         for i in _ancestors(needs, [i for i, t in enumerate(tiers) if t == tier]):
             tiers[i] = min(tiers[i], tier)
-    return [slots[i] for i in _topological(slots, needs, tiers)]
+    return [names[i] for i in _topological(names, needs, tiers)]
 
 
 def _ancestors(needs: list[set[int]], starts: list[int]) -> set[int]:
@@ -114,7 +115,7 @@ def _ancestors(needs: list[set[int]], starts: list[int]) -> set[int]:
     return found
 
 
-def _topological(slots: list[Slot], needs: list[set[int]], tiers: list[int]) -> Iterator[int]:
+def _topological(names: list[str], needs: list[set[int]], tiers: list[int]) -> Iterator[int]:
     followers = defaultdict(list)
     for i, mine in enumerate(needs):
         for first in mine:
@@ -131,7 +132,7 @@ def _topological(slots: list[Slot], needs: list[set[int]], tiers: list[int]) -> 
         path = [stuck[0]]
         while (earlier := min(needs[path[-1]])) not in path:
             path.append(earlier)
-        cycle = [slots[i].name for i in reversed(path[path.index(earlier) :])]
+        cycle = [names[i] for i in reversed(path[path.index(earlier) :])]
         raise UsageError(
             f"the hooks {' -> '.join([*cycle, cycle[0]])} each write what the next one reads; "
             "give the one that should run first a lower priority"

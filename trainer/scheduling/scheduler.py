@@ -6,345 +6,314 @@ from contextlib import ExitStack, contextmanager
 from time import monotonic, perf_counter, sleep
 from typing import Any
 
-from trainer.loop.state import INTERRUPTED, RunState
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import overlap
 from trainer.registry.tree import Registry, nodes_of
-from trainer.scheduling.background import Background, LateResult
-from trainer.scheduling.check import check_slots
+from trainer.scheduling.background import Background
+from trainer.scheduling.check import check_hooks
+from trainer.scheduling.coordination import Coordinator
+from trainer.scheduling.hook import blame, blamed
+from trainer.scheduling.options import option
 from trainer.scheduling.ordering import PatternIndex, ordered
-from trainer.scheduling.slot import NEVER, Slot
-
-
-class Probe:
-    """The hooks that need to see inside the coming step."""
-
-    def __init__(self, scheduler: "Scheduler", slots: list[Slot]) -> None:
-        self._scheduler, self._counted = scheduler, set[Slot]()
-        self._slots = {s: scheduler.take_causes(s, 1) for s in slots if s.phase != "update"}
-        self.phases = {slot.phase for slot in slots}
-        self.keeps_gradients = any(slot.reads_gradients for slot in slots)
-        self.activations = [pattern for slot in slots for pattern in slot.activations]
-
-    def fire(self, phase: str) -> None:
-        if phase not in self.phases:
-            return
-        run, began = self._scheduler.run, perf_counter()
-        run.phase = phase
-        for slot, causes in self._slots.items():
-            if slot.phase == phase and self._scheduler.fire(slot, causes, slot not in self._counted):
-                self._counted.add(slot)  # a step's micro-batches are one firing
-        run.phase = "update"
-        run.train_seconds -= perf_counter() - began
+from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
+from trainer.scheduling.step_hooks import StepHooks
+from trainer.scheduling.triggers import NEVER
 
 
 class Scheduler:
-    """Keeps each hook's next step, so that the loop can ask how far it may run undisturbed."""
+    """Keeps each hook's next step during one `fit`, so that the loop can ask how far it may run undisturbed."""
 
     def __init__(
-        self, slots: Iterable[Slot], registry: Registry, run: RunState, later: Registry, capture: Callable[[], Any]
-    ) -> None:
-        self.slots, self.registry, self.run = list(slots), registry, run
-        self.order: list[Slot] = []
+        self, hooks: Iterable[ScheduledHook], registry: Registry, counters: Counters, status: Status,
+        coordinator: Coordinator, step_keys: Registry, capture: Callable[[], Any],
+    ) -> None:  # fmt: skip
+        """`step_keys` are those that exist only inside a step, and `capture` takes the run's state for a save."""
+        self._hooks = {hook.name: hook for hook in hooks}
+        self._registry, self._counters, self._status = registry, counters, status
+        self._coordinator, self._step_keys, self._capture = coordinator, step_keys, capture
+        self.order: list[ScheduledHook] = []
         self.next_step: float = NEVER
         self.has_run = True  # whether a hook has run since the engine last looked
-        self._later, self._capture = later, capture
         self._deadline: float = NEVER
         self._teardowns = ExitStack()
         self._written: list[str] = []
         self._event: str | None = None
-        self._considered: set[Slot] = set()  # in this moment
-        self._current: tuple[Slot, list[str]] | None = None
-        self._probing: list[Slot] = []
-        self._saver: Slot | None = None  # the first to ask for this moment's save, which is charged for it
-        run.hooks = self
+        self._considered: set[ScheduledHook] = set()  # in this moment
+        self._inside_step: list[ScheduledHook] = []
+        self._saver: ScheduledHook | None = None  # the first to ask for this moment's save, which is charged for it
+
+    # Before step 1, and again when a hook's options are edited.
 
     @contextmanager
     def set_up(self) -> Iterator[None]:
         with self._teardowns:
-            self._teardowns.callback(self.registry.subscribe(self._written.append))
-            for slot in sorted(self.slots, key=lambda slot: -slot.priority):
-                slot.on_change = functools.partial(self._changed, slot)
-                self._teardowns.callback(setattr, slot, "on_change", lambda: None)
-                self._set_up(slot)
+            self._teardowns.callback(self._registry.subscribe(self._written.append))
+            for hook in sorted(self._hooks.values(), key=lambda hook: -hook.options.priority):
+                hook.on_change = functools.partial(self._changed, hook)
+                self._teardowns.callback(setattr, hook, "on_change", lambda: None)
+                self._set_up(hook)
             yield
 
-    def _set_up(self, slot: Slot) -> None:
-        if slot.option("enabled") and self._runs_here(slot) and not slot.is_set_up:
-            slot.is_set_up = True
+    def _set_up(self, hook: ScheduledHook) -> None:
+        runs_here = self._coordinator.leads or hook.options.scope != "global"
+        if option(hook.hook, "enabled") and runs_here and not hook.is_set_up:
+            hook.is_set_up = True
             try:
-                with slot.blamed("in setup"):
-                    slot.hook.setup(self.registry)
+                with blamed(hook.name, "in setup"):
+                    hook.hook.setup(self._registry)
             except BaseException:
-                slot.is_set_up = False
+                hook.is_set_up = False
                 raise
-            self._teardowns.callback(self._tear_down, slot)
-        slot.parse()
-        if slot.background:
-            slot.job = slot.job or Background(slot)
+            self._teardowns.callback(self._tear_down, hook)
+        hook.reread_options()
+        if hook.options.background:
+            hook.job = hook.job or Background(hook.hook)
 
-    def _tear_down(self, slot: Slot) -> None:
-        slot.is_set_up = False
-        if slot.job and self.run.failure != INTERRUPTED:
-            slot.job.wait(quietly=True)  # an error that matters has been raised by now
-        with slot.blamed("in teardown"):
-            slot.hook.teardown(self.registry)
+    def _tear_down(self, hook: ScheduledHook) -> None:
+        hook.is_set_up = False
+        if hook.job and self._status.failure != INTERRUPTED:
+            hook.job.wait(quietly=True)  # an error that matters has been raised by now
+        with blamed(hook.name, "in teardown"):
+            hook.hook.teardown(self._registry)
 
     def check(self) -> None:
-        check_slots(self.slots, self.registry, self._later)
-        self.order = ordered(self.slots, self.registry)
+        options = {name: hook.options for name, hook in self._hooks.items()}
+        if self._coordinator.leads:
+            check_hooks(options, self._registry, self._step_keys)
+            names = ordered(options, self._registry)
+        else:  # global hooks are not set up here, so what they provide is unknown
+            names = sorted(options, key=lambda name: options[name].priority)
+        self.order = [self._hooks[name] for name in names]
 
-    def begin(self, event: str) -> None:
-        self._written.clear()
-        for slot in self.order:
-            self._schedule(slot)
-        self._index()
-        self.run.has_started, self.run.phase = True, "update"
-        self.event(event)
-
-    def _changed(self, slot: Slot) -> None:
-        self._set_up(slot)
-        if self.run.phase != "setup":
-            was_due = slot.due_at <= self.run.step
+    def _changed(self, hook: ScheduledHook) -> None:
+        self._set_up(hook)
+        if self._status.phase != "setup":
+            was_due = hook.trigger.due_at <= self._counters.step
             self.check()
-            self._schedule(slot)
-            self._mark(slot, self.run.step if was_due else NEVER)
+            self._schedule(hook)
+            self._mark(hook, self._counters.step if was_due else NEVER)
             self._index()
 
-    def _schedule(self, slot: Slot) -> None:
-        keys = slot.watched
-        nodes = {key: node for key in keys for node in nodes_of(self.registry, key).values()}
-        clocks = {k: n.clock for k, n in nodes.items() if isinstance(n, Entry) and n.clock}
-        slot.sample(clocks | {key: "step" for key in keys if key in self._later})
-        slot.due_at = NEVER
-        slot.deadlines = {i: monotonic() + i.size for i in slot.every if i.unit == "seconds"}
-        self._mark(slot, self._soonest(slot) if slot.causes else slot.next_step(self.run.step))
+    def _schedule(self, hook: ScheduledHook) -> None:
+        keys, trigger, step = hook.options.watched, hook.trigger, self._counters.step
+        nodes = {key: node for key in keys for node in nodes_of(self._registry, key).values()}
+        clocks = {key: node.clock for key, node in nodes.items() if isinstance(node, Entry) and node.clock}
+        trigger.restart(clocks | {key: "step" for key in keys if key in self._step_keys}, monotonic())
+        self._mark(hook, step + 1 if trigger.causes else trigger.next_step(step))
 
     def _index(self) -> None:
-        self._probing = [slot for slot in self.order if slot.probes]
-        self._deadline = min((t for s in self.order for t in s.deadlines.values()), default=NEVER)
-        watching: dict[str, list[Slot]] = {}
-        for slot in self.order:
-            for pattern in slot.watched:
-                watching.setdefault(pattern, []).append(slot)
+        self._inside_step = [hook for hook in self.order if hook.options.looks_inside_step]
+        self._deadline = min((time for hook in self.order for time in hook.trigger.deadlines.values()), default=NEVER)
+        watching: dict[str, list[ScheduledHook]] = {}
+        for hook in self.order:
+            for pattern in hook.options.watched:
+                watching.setdefault(pattern, []).append(hook)
         index = PatternIndex(watching)
 
         @functools.lru_cache(maxsize=65536)
-        def watchers(path: str) -> list[tuple[Slot, str]]:
-            return [(slot, pattern) for pattern in index.overlapping(path) for slot in watching[pattern]]
+        def watchers(path: str) -> list[tuple[ScheduledHook, str]]:
+            return [(hook, pattern) for pattern in index.overlapping(path) for hook in watching[pattern]]
 
         self._watchers = watchers
 
-    # What the loop calls between steps.
+    # What the loop calls.
+
+    def begin(self) -> None:
+        self._coordinator.begin(self._written)
+        self._written.clear()
+        for hook in self.order:
+            self._schedule(hook)
+        self._index()
+        event = "resume" if self._status.has_started else "start"
+        self._status.has_started, self._status.phase = True, "update"
+        self._announce(event)
 
     @property
     def is_stopping(self) -> bool:
-        return self.run.stop_reason is not None
+        return self._coordinator.is_stopping
 
     @property
     def is_paused(self) -> bool:
-        return self.run.paused
+        return self._coordinator.is_paused
 
-    def plan(self, most: int, to_epoch_end: float) -> tuple[int, Probe | None]:
-        """How many of `most` steps can run before a hook is due, or a probe for the very next."""
+    def plan(self, most: int, to_epoch_end: float) -> tuple[int, StepHooks | None]:
+        """How many of `most` steps can run before a hook is due, or the hooks that look inside the very next."""
         if monotonic() >= self._deadline:
-            self._arm(idle=False)
-        step = self.run.step
+            self._mark_timed(idle=False)
+        counters, step = self._counters, self._counters.step
         steps = most if step + most <= self.next_step else max(1, int(self.next_step) - step)
-        if not self._probing:
+        if not self._inside_step:
             return steps, None
-        epoch, ends = self.run.epoch + 1, steps == to_epoch_end
+        epoch, ends = counters.epoch + 1, steps == to_epoch_end
         due = [
-            slot
-            for slot in self._probing
-            if (slot.due_at <= step + steps or (ends and _ends_interval(slot, epoch)))
-            and slot.is_open(self.run, step + steps, epoch if ends else epoch - 0.5)
+            hook
+            for hook in self._inside_step
+            if (hook.trigger.due_at <= step + steps or (ends and hook.trigger.epochs_ending(epoch)))
+            and hook.trigger.is_open(step + steps, epoch if ends else epoch - 0.5, counters.train_seconds)
         ]
         if not due or steps > 1:
             return steps - bool(due), None
-        for slot in due:
-            if ends and slot.phase != "update":
-                slot.causes += _ends_interval(slot, epoch)
-        return 1, Probe(self, due)
+        for hook in due:
+            if ends and hook.options.phase != "update":
+                hook.trigger.causes += hook.trigger.epochs_ending(epoch)
+        return 1, StepHooks(due, self._fire, counters, self._status)
 
     def moment(self, epoch_ended: bool) -> None:
         """Runs the hooks that are due after the step just made."""
         if epoch_ended:
-            for slot in self.order:
-                if slot.phase == "update" and (causes := _ends_interval(slot, self.run.epoch)):
-                    self._mark(slot, self.run.step, *causes)
+            for hook in self.order:
+                if hook.options.phase == "update" and (causes := hook.trigger.epochs_ending(self._counters.epoch)):
+                    self._mark(hook, self._counters.step, *causes)
         self._dispatch(epoch_ended)
 
     def wait_while_paused(self) -> None:
-        self.event("pause")
+        self._announce("pause")
         while self.is_paused and not self.is_stopping:
             sleep(0.05)
-            self._arm(idle=True)
-            self.event("idle")
-        self.event("continue")
-
-    def event(self, name: str, slots: Iterable[Slot] | None = None) -> None:
-        for slot in self.order if slots is None else slots:
-            if name in slot.events or name in slot.always:
-                self._mark(slot, self.run.step, name)
-        self._event = name
-        self._dispatch(True)
-        self._event = None
+            self._mark_timed(idle=True)
+            self._announce("idle")
+        self._announce("continue")
 
     def end(self) -> None:
         """The state is saved first, so that nothing done at the stop reaches a resumed run."""
-        savers = [s for s in self.order if any(overlap(p, "run.saves") for p in s.writes)]
-        self.event("stop", savers)
-        self.run.phase = "stop"
+        status = self._status
+        if status.stop_reason is None:
+            status.stop_reason = "finished"
+        savers = [hook for hook in self.order if any(overlap(p, "run.saves") for p in hook.options.writes)]
+        self._announce("stop", savers)
+        status.phase = "stop"
         self._considered.clear()
-        for slot in self.order:
-            if slot.job:
-                self._deliver(slot.job)
-        self.event("idle")
-        self.event("stop", [slot for slot in self.order if slot not in savers])
-        self.run.phase = "finish"
-        self.event("finish")
+        for hook in self.order:
+            self._deliver(hook)
+        self._announce("idle")
+        self._announce("stop", [hook for hook in self.order if hook not in savers])
+        status.phase = "finish"
+        self._announce("finish")
 
-    # What the registry shows of the scheduling.
+    # How hooks become due.
 
-    def due(self) -> tuple[str, ...]:
-        if self._current is None:
-            return ()
-        slot, causes = self._current
-        step = self.run.step + self._is_inside_step
-        counted = () if self._event else [i.text for i in slot.steps if step % i.size == 0]
-        return (*counted, *causes)
+    def _announce(self, event: str, hooks: Iterable[ScheduledHook] | None = None) -> None:
+        for hook in self.order if hooks is None else hooks:
+            if event in hook.options.events or event in hook.options.always:
+                self._mark(hook, self._counters.step, event)
+        self._event = event
+        self._dispatch(True)
+        self._event = None
 
-    def late(self) -> dict[str, LateResult]:
-        results = [slot.job.delivered for slot in self.slots if slot.job and slot.job.delivered]
-        return {path: result for result in results for path in result.values}
+    def _mark(self, hook: ScheduledHook, wanted: float, *causes: str) -> None:
+        if (step := self._coordinator.due_step(hook.options.scope, wanted, causes)) is not None:
+            trigger = hook.trigger
+            trigger.causes += [cause for cause in causes if cause not in trigger.causes]
+            trigger.due_at = min(trigger.due_at, step)
+            self.next_step = min(self.next_step, step)
 
-    def awaited_step(self) -> int | None:
-        return min((s.job.running.step for s in self.slots if s.job and s.job.running), default=None)
-
-    # The rest is how one moment unfolds. Several workers override parts of it.
-
-    def _runs_here(self, slot: Slot) -> bool:
-        return True
-
-    def _soonest(self, slot: Slot) -> int:
-        return self.run.step + 1
-
-    def _mark(self, slot: Slot, step: float, *causes: str) -> None:
-        slot.causes += [cause for cause in causes if cause not in slot.causes]
-        slot.due_at = min(slot.due_at, step)
-        self.next_step = min(self.next_step, step)
-
-    def _arm(self, idle: bool) -> None:
+    def _mark_timed(self, idle: bool) -> None:
         now, self._deadline = monotonic(), NEVER
-        for slot in self.order:
-            for interval, deadline in slot.deadlines.items():
+        for hook in self.order:
+            deadlines = hook.trigger.deadlines
+            for interval, deadline in deadlines.items():
                 if deadline <= now:
-                    step = self.run.step if idle and not slot.probes else self._soonest(slot)
-                    self._mark(slot, step, interval.text)
+                    can_run_now = idle and not hook.options.looks_inside_step
+                    self._mark(hook, self._counters.step + (not can_run_now), interval.text)
                     deadline += interval.size
-                    slot.deadlines[interval] = deadline if deadline > now else now + interval.size
-                self._deadline = min(self._deadline, slot.deadlines[interval])
+                    deadlines[interval] = deadline if deadline > now else now + interval.size
+                self._deadline = min(self._deadline, deadlines[interval])
+
+    def _notice(self, writer: ScheduledHook | None) -> None:
+        """Tells conditions of the new values, and makes due the hooks that follow those keys."""
+        step, phase = self._counters.step, self._status.phase
+        touched: dict[ScheduledHook, set[str]] = {}
+        for path in self._written if phase != "finish" else ():
+            for hook, pattern in self._watchers(path):
+                touched.setdefault(hook, set()).add(pattern)
+        self._written.clear()
+        for hook, keys in touched.items():
+            if hook.trigger.condition:
+                with blamed(hook.name, f"testing when at step {step}"):
+                    hook.trigger.condition.observe(keys, self._registry)
+            if hook is not writer and hook.options.follows_writes:
+                must_wait = hook.options.looks_inside_step or hook in self._considered or phase in INSIDE_STEP
+                self._mark(hook, step + must_wait, "write")
+
+    # How one moment unfolds. The public methods are the coordinator's `Dispatcher`.
 
     def _dispatch(self, is_certain: bool) -> None:
-        """`is_certain` says that every worker comes here at this step, whatever is due."""
-        step = self.run.step
+        if (step := self._coordinator.moment(self, is_certain)) < self.next_step:
+            self.next_step = step
+
+    def run_due(self) -> None:
+        step = self._counters.step
         while self.next_step <= step:  # again only if a write made an earlier hook due
             self.next_step = NEVER
-            for slot in self.order:
-                if slot.due_at <= step:
-                    self._turn(slot)
-                if slot.due_at < self.next_step:
-                    self.next_step = slot.due_at
+            for hook in self.order:
+                trigger = hook.trigger
+                if trigger.due_at <= step:
+                    self._coordinator.take_turn(self, hook)
+                if trigger.due_at < self.next_step:
+                    self.next_step = trigger.due_at
         self._considered.clear()
-        if self.run.saves:
-            self._serve()
+        if self._status.saves:
+            self._coordinator.save(self)
 
-    def take_causes(self, slot: Slot, ahead: int = 0) -> list[str]:
-        causes, slot.causes = slot.causes, []
-        slot.due_at = slot.next_step(self.run.step + ahead)
-        return causes
-
-    def _turn(self, slot: Slot) -> None:
-        run = self.run
-        self._considered.add(slot)
-        causes = self.take_causes(slot)
-        if self._event in causes and self._event in slot.always:
-            if slot.enabled:
-                self._invoke(slot, causes)
-        elif slot.phase != "update" and self._event not in causes:
+    def take_turn(self, hook: ScheduledHook) -> None:
+        counters, options = self._counters, hook.options
+        self._considered.add(hook)
+        causes = hook.trigger.take_causes(counters.step)
+        if self._event in causes and self._event in options.always:
+            if options.enabled:
+                self._coordinator.invoke(self, hook, causes)
+        elif options.phase != "update" and self._event not in causes:
             return  # its window was shut when the step began
-        elif slot.enabled if slot.is_simple else slot.is_open(run, run.step, run.epochs):
-            self.fire(slot, causes)
+        elif hook.trigger.is_open(counters.step, counters.epochs, counters.train_seconds):
+            self._fire(hook, causes, True)
 
-    def fire(self, slot: Slot, causes: list[str], counts: bool = True) -> bool:
-        if (condition := slot.condition) is not None:
-            with slot.blamed(f"testing when at step {self.run.step}"):
-                now = {"step": self.run.step, "epoch": self.run.epoch}
-                renewed = [k for k, unit in slot.clocks.items() if slot.seen.get(k) != now[unit]]
-                if slot.follows_writes and self.run.mid_epoch:  # an epoch's value is not final yet
-                    renewed = [key for key in renewed if slot.clocks[key] == "step"]
-                slot.seen |= {key: now[slot.clocks[key]] for key in renewed}
-                condition.observe(renewed, self.registry)
-                if not condition.test(self.registry):
+    def _fire(self, hook: ScheduledHook, causes: list[str], counts: bool) -> bool:
+        if hook.trigger.condition is not None:
+            with blamed(hook.name, f"testing when at step {self._counters.step}"):
+                if not hook.trigger.passes(self._counters, self._registry):
                     return False
-                condition.fired(self.registry)
-        slot.fired += counts
-        self._invoke(slot, causes)
+        hook.trigger.fired += counts
+        self._coordinator.invoke(self, hook, causes)
         return True
 
-    def _invoke(self, slot: Slot, causes: list[str]) -> None:
-        self._current, self.has_run, began = (slot, causes), True, perf_counter()
-        if slot.job is None:
+    def invoke(self, hook: ScheduledHook, causes: list[str]) -> None:
+        status, self.has_run, began = self._status, True, perf_counter()
+        step = self._counters.step + (status.phase in INSIDE_STEP)
+        status.due = tuple(causes if self._event else hook.trigger.steps_ending(step) + causes)
+        status.condition_keys = hook.options.condition_keys
+        if hook.job is None:
             try:
-                slot.hook.invoke(self.registry)
+                hook.hook.invoke(self._registry)
             except Exception as error:
-                slot.blame(error, f"at step {self.run.step + self._is_inside_step}")
+                blame(error, hook.name, f"at step {step}")
                 raise
         else:
-            self._deliver(slot.job)
-            slot.job.start(self.registry)
-            if self.run.phase in ("stop", "finish"):
-                self._deliver(slot.job)
-        self._current = None
-        slot.seconds += perf_counter() - began
-        if self.run.saves and self._saver is None:
-            self._saver = slot
+            self._deliver(hook)
+            hook.job.start(self._registry, hook.options)
+            if status.phase in ("stop", "finish"):
+                self._deliver(hook)
+        status.due = status.condition_keys = ()
+        hook.seconds += perf_counter() - began
+        if status.saves and self._saver is None:
+            self._saver = hook
         if self._written:
-            self._notice(slot)
+            self._notice(hook)
 
-    def _deliver(self, job: Background) -> None:
-        job.deliver(self.registry)
-        self._notice(job.slot)
+    def _deliver(self, hook: ScheduledHook) -> None:
+        if hook.job:
+            self._coordinator.share(hook.job.deliver(self._registry))
+            self._notice(hook)
 
-    def _notice(self, writer: Slot | None) -> None:
-        """Tells conditions of the new values, and makes due the hooks that follow those keys."""
-        touched: dict[Slot, set[str]] = {}
-        for path in self._written if self.run.phase != "finish" else ():
-            for slot, pattern in self._watchers(path):
-                touched.setdefault(slot, set()).add(pattern)
-        self._written.clear()
-        for slot, keys in touched.items():
-            if slot.condition:
-                with slot.blamed(f"testing when at step {self.run.step}"):
-                    slot.condition.observe(keys, self.registry)
-            if slot is not writer and slot.follows_writes:
-                must_wait = slot.probes or slot in self._considered or self._is_inside_step
-                self._mark(slot, self._soonest(slot) if must_wait else self.run.step, "write")
+    def notice_writes(self) -> None:
+        self.has_run = self.has_run or bool(self._written)
+        self._notice(None)
 
-    @property
-    def _is_inside_step(self) -> bool:
-        return self.run.phase in ("batch", "loss", "gradients")
-
-    def _serve(self) -> None:
-        requests, self.run.saves[:], began = list(self.run.saves), [], perf_counter()
+    def save(self) -> None:
+        requests, self._status.saves[:], began = list(self._status.saves), [], perf_counter()
         state = self._capture()
         for request in requests:
             request(state)
         if self._saver:
             self._saver.seconds += perf_counter() - began
         self._saver = None
-
-
-def _ends_interval(slot: Slot, epoch: int) -> list[str]:
-    return [interval.text for interval in slot.epochs if epoch % interval.size == 0]

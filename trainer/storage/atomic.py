@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from trainer.errors import RunError, UsageError
+from trainer.core.errors import RunError, UsageError
 
 PARTIAL = ".partial"
 

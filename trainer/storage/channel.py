@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import RunError, UsageError
+from trainer.core.errors import RunError, UsageError
 from trainer.storage.folders import is_alive, is_run
 
 _FOLDER = "control"

@@ -12,9 +12,10 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from trainer.errors import RunError, UsageError
+from trainer.core.errors import RunError, UsageError
 from trainer.storage.encoding import decode, encode
 from trainer.storage.headers import KEY, STATE, DamagedFileError, checkpoints_in, header_of, metadata_of, reading
+from trainer.storage.migrations import migrated
 from trainer.storage.tensors import read_tensors, storable, write_tensors
 
 
@@ -55,7 +56,7 @@ def read_checkpoint(path: Path) -> Snapshot:
         if header is None or _checksum(tensors, texts) != texts["checksum"]:
             raise ValueError("its checksum does not match")
         weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(STATE)}
-        return Snapshot(header, weights, decode(json.loads(texts["state"]), tensors))
+        return Snapshot(header, weights, migrated(decode(json.loads(texts["state"]), tensors), header["format"]))
 
 
 def newest_checkpoint(run: Path) -> Snapshot | None:

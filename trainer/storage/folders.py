@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 from trainer.storage.atomic import PARTIAL
 
 ORIGIN = "origin.json"

@@ -9,9 +9,9 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from trainer.errors import TrainerError, UsageError
+from trainer.core.errors import TrainerError, UsageError
 
-FORMAT = 1
+FORMAT = 2
 KEY = "hooktrainer"  # of our JSON among a safetensors file's metadata
 STATE = "state/"  # in front of a checkpoint's tensors that are not the network's
 MODEL = "model.safetensors"

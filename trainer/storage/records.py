@@ -1,32 +1,23 @@
 """What a run folder says of its run, read without torch."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 
-from trainer.errors import UsageError
-from trainer.names import suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import suggestion
 from trainer.registry.patterns import parse
 from trainer.registry.plain import described
 from trainer.storage.headers import MODEL, STATE, checkpoints_in, header_of, model_file, reading
-
-
-def metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """Each whole line."""
-    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as file:
-        for line in file:
-            with suppress(ValueError):
-                if isinstance(row := json.loads(line), dict) and "run.step" in row:
-                    yield row
+from trainer.storage.metrics import read_metrics
 
 
 def summary(run: Path, saved: dict[str, Any] | None = None) -> dict[str, Any]:
     """The last value of each key in the metrics, a checkpoint's `saved` values and summary.json."""
-    rows = sorted([*metrics(run), *([saved] if saved else [])], key=lambda row: row["run.step"])
+    rows = sorted([*read_metrics(run), *([saved] if saved else [])], key=lambda row: row["run.step"])
     values = {key: value for row in rows for key, value in row.items()}
     with suppress(FileNotFoundError, ValueError):
         values |= json.loads((run / "summary.json").read_bytes())

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from trainer.errors import UsageError
+from trainer.core.errors import UsageError
 from trainer.storage.headers import STATE, header_of, metadata_of, model_file, reading
 
 _TYPES = {

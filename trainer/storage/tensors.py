@@ -7,8 +7,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from trainer.errors import UsageError
-from trainer.names import listed, suggestion
+from trainer.core.errors import UsageError
+from trainer.core.names import listed, suggestion
 from trainer.storage.atomic import replacing
 from trainer.storage.headers import STATE, header_of, model_file, reading
 
@@ -65,7 +65,7 @@ def differences(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[
     ]
 
 
-def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def fill_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """All or nothing. Of tied tensors, as Hugging Face saves them, one name is enough."""
     own = network.state_dict(keep_vars=True)
     by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}

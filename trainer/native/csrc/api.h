@@ -11,7 +11,7 @@ namespace trainer {
 using Index = std::int64_t;
 
 enum class Function { none, relu, leaky_relu, sigmoid, tanh, gelu, dropout };
-enum class Rule { sgd, adam, adagrad, adadelta, rmsprop };
+enum class OptimizerKind { sgd, adam, adagrad, adadelta, rmsprop };
 enum class LossKind { cross_entropy, binary_cross_entropy, squared_error };
 
 struct Elementwise {
@@ -19,20 +19,36 @@ struct Elementwise {
   double setting = 0;  // leaky_relu's slope, or dropout's p
 };
 
-// One parameter group's settings, less its rate.
+// One parameter group's settings, less its rate, under torch.optim's names.
 struct Group {
-  Rule rule = Rule::sgd;
-  double weight_decay = 0, eps = 0, lr_decay = 0;
-  double momentum = 0;     // also Adam's first beta
-  double memory = 0;       // Adam's second beta, Adadelta's rho, RMSprop's alpha
-  bool variant = false;    // nesterov, amsgrad or centered
-  bool decoupled = false;  // AdamW's weight decay
+  OptimizerKind kind = OptimizerKind::sgd;
+  double weight_decay = 0, eps = 0, lr_decay = 0, momentum = 0, beta1 = 0, beta2 = 0, rho = 0, alpha = 0;
+  bool nesterov = false, amsgrad = false, centered = false, decoupled_weight_decay = false;
 };
+
+// The tensors that torch.optim keeps for a parameter.
+enum State { exp_avg, exp_avg_sq, max_exp_avg_sq, sum, square_avg, acc_delta, momentum_buffer, grad_avg, kStates };
+
+// Those that a group has. Python makes, binds and checks optimizer state from this list alone.
+inline std::vector<State> state_of(const Group& group) {
+  std::vector<State> used;
+  switch (group.kind) {
+    case OptimizerKind::sgd: break;
+    case OptimizerKind::adam: used = {exp_avg, exp_avg_sq}; break;
+    case OptimizerKind::adagrad: used = {sum}; break;
+    case OptimizerKind::adadelta: used = {square_avg, acc_delta}; break;
+    case OptimizerKind::rmsprop: used = {square_avg}; break;
+  }
+  if (group.amsgrad) used.push_back(max_exp_avg_sq);
+  if (group.momentum != 0) used.push_back(momentum_buffer);
+  if (group.centered) used.push_back(grad_avg);
+  return used;
+}
 
 struct Parameter {
   float* value = nullptr;     // null: a layer without a bias
   float* gradient = nullptr;  // null: frozen
-  std::array<float*, 3> state{};
+  std::array<float*, kStates> state{};
   float* step = nullptr;
   Index size = 0;
   int group = 0;
@@ -64,7 +80,7 @@ struct Samples {
   Index row(Index i) const { return order ? order[i] : i; }
 };
 
-struct Recipe {
+struct StepSettings {
   Loss<float> loss;
   std::vector<Group> groups;
   double clip_norm = 0, clip_value = 0;  // 0: off
@@ -72,7 +88,7 @@ struct Recipe {
 };
 
 // Consecutive steps over `samples`, `batch` rows each.
-struct Stretch {
+struct StepRange {
   Samples<float> samples;
   Index batch = 0, first_step = 0, steps = 0;
   const double* rates = nullptr;    // [group]
@@ -85,10 +101,10 @@ class Chain {
  public:
   virtual ~Chain() = default;
   // Returns the steps finished. A step whose loss is not finite is written down but not finished.
-  virtual Index train(const Recipe&, const Stretch&, int threads) = 0;
+  virtual Index train(const StepSettings&, const StepRange&, int threads) = 0;
   // The two halves of a split step.
-  virtual float gradients(const Recipe&, const Samples<float>&, Index step, int threads) = 0;
-  virtual void apply(const Recipe&, const double* rates, int threads) = 0;
+  virtual float gradients(const StepSettings&, const Samples<float>&, Index step, int threads) = 0;
+  virtual void apply(const StepSettings&, const double* rates, int threads) = 0;
   virtual void predict(const float* inputs, Index count, float* outputs, int threads) = 0;
   // The last batch's values after `layer` elementwise layers of a stage, row-major.
   virtual void read(Index stage, Index layer, Index count, float* out) = 0;
@@ -116,6 +132,7 @@ struct Kernels {
   Ops<double> f64;
   std::unique_ptr<Chain> (*chain)(std::vector<Stage>, Index capacity);
   double (*peak_flops)(int threads);
+  int (*dense_threads)(Index rows, Index inputs, Index outputs, int offered);
 };
 
 namespace portable { const Kernels& kernels(); }

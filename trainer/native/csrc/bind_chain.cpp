@@ -11,17 +11,17 @@ using Flat = Array<float, 1>;
 struct HeldParameter {
   Flat value;
   std::optional<Flat> gradient, step;
-  std::vector<std::optional<Flat>> state;
+  std::vector<std::pair<State, Flat>> state;
   int group;
 
   Parameter view(Index size) const {
     Parameter p{value.data(), data_or_null(gradient), {}, data_or_null(step), size, group};
     require(Index(value.size()) == size && (!gradient || Index(gradient->size()) == size) &&
-                (!step || step->size() == 1) && state.size() <= p.state.size(),
+                (!step || step->size() == 1),
             "a parameter has the wrong size");
-    for (std::size_t i = 0; i < state.size(); ++i) {
-      require(!state[i] || Index(state[i]->size()) == size, "optimizer state has the wrong size");
-      p.state[i] = data_or_null(state[i]);
+    for (const auto& [name, tensor] : state) {
+      require(Index(tensor.size()) == size, "optimizer state has the wrong size");
+      p.state[name] = tensor.data();
     }
     return p;
   }
@@ -38,17 +38,6 @@ struct HeldSamples {
   Optional<const Index, 1> labels;
   Optional<const float, 2> targets;
 };
-
-// Which of a parameter's state tensors a group's rule touches.
-std::array<bool, 3> state_used(const Group& g) {
-  switch (g.rule) {
-    case Rule::sgd: return {g.momentum != 0, false, false};
-    case Rule::adam: return {true, true, g.variant};
-    case Rule::adagrad: return {true, false, false};
-    case Rule::adadelta: return {true, true, false};
-    default: return {true, g.momentum != 0, g.variant};
-  }
-}
 
 class HeldChain {
  public:
@@ -69,7 +58,7 @@ class HeldChain {
   void set_loss(LossKind kind, Optional<const float, 1> weights, double smoothing, Index ignore) {
     require(!weights || Index(weights->size()) == stages_.back().width, "need one weight for each class");
     class_weights_ = weights;
-    recipe_.loss = {kind, data_or_null(weights), smoothing, ignore};
+    settings_.loss = {kind, data_or_null(weights), smoothing, ignore};
   }
 
   void set_optimizer(std::vector<Group> groups, double clip_norm, double clip_value, std::uint64_t seed) {
@@ -79,12 +68,10 @@ class HeldChain {
         if (!p->gradient) continue;
         learns = true;
         require(p->group >= 0 && p->group < int(groups.size()), "a parameter's group is missing");
-        const auto used = state_used(groups[p->group]);
-        for (std::size_t i = 0; i < used.size(); ++i)
-          require(!used[i] || p->state[i], "optimizer state is missing");
+        for (State name : state_of(groups[p->group])) require(p->state[name], "optimizer state is missing");
       }
     require(learns, "every parameter is frozen");
-    recipe_ = {recipe_.loss, std::move(groups), clip_norm, clip_value, seed};
+    settings_ = {settings_.loss, std::move(groups), clip_norm, clip_value, seed};
   }
 
   void set_epoch(HeldSamples samples, Array<const Index, 1> order, Index batch, Flat losses) {
@@ -103,26 +90,26 @@ class HeldChain {
     require(samples_ && position >= 0 && steps > 0 && (position + steps - 1) * batch_ < Index(order_.size()),
             "these steps are not in the epoch");
     require(factors.empty() || Index(factors.size()) == steps, "need one factor for each step");
-    Stretch stretch{view(*samples_), batch_, first_step, steps, rates.data(),
+    StepRange range{view(*samples_), batch_, first_step, steps, rates.data(),
                     factors.empty() ? nullptr : factors.data(), losses_.data() + position, seconds};
-    stretch.samples.order = order_.data() + position * batch_;
-    stretch.samples.count = order_.size() - position * batch_;
+    range.samples.order = order_.data() + position * batch_;
+    range.samples.count = order_.size() - position * batch_;
     nb::gil_scoped_release released;
-    return chain_->train(recipe_, stretch, threads);
+    return chain_->train(settings_, range, threads);
   }
 
   float gradients(const HeldSamples& samples, Index step, int threads) {
     const Samples<float> batch = view(samples);
-    require(!recipe_.groups.empty(), "no optimizer is set");
+    require(!settings_.groups.empty(), "no optimizer is set");
     require(batch.count > 0 && batch.count <= capacity_, "the batch does not fit");
     nb::gil_scoped_release released;
-    return chain_->gradients(recipe_, batch, step, threads);
+    return chain_->gradients(settings_, batch, step, threads);
   }
 
   void apply(std::vector<double> rates, int threads) {
     check_rates(rates);
     nb::gil_scoped_release released;
-    chain_->apply(recipe_, rates.data(), threads);
+    chain_->apply(settings_, rates.data(), threads);
   }
 
   void predict(Array<const float, 2> inputs, Array<float, 2> outputs, int threads) {
@@ -142,13 +129,13 @@ class HeldChain {
 
  private:
   void check_rates(const std::vector<double>& rates) const {
-    require(!rates.empty() && rates.size() == recipe_.groups.size(), "need one rate for each group");
+    require(!rates.empty() && rates.size() == settings_.groups.size(), "need one rate for each group");
   }
 
   Samples<float> view(const HeldSamples& s) const {
     const Index count = s.inputs.shape(0);
     require(has_shape(s.inputs, count, stages_.front().width), "inputs have the wrong width");
-    require(s.labels ? recipe_.loss.kind == LossKind::cross_entropy && Index(s.labels->size()) == count
+    require(s.labels ? settings_.loss.kind == LossKind::cross_entropy && Index(s.labels->size()) == count
                      : s.targets && has_shape(*s.targets, count, stages_.back().width),
             "targets have the wrong shape");
     return {s.inputs.data(), data_or_null(s.labels), data_or_null(s.targets), nullptr, count};
@@ -158,7 +145,7 @@ class HeldChain {
   Index capacity_, batch_ = 0;
   std::vector<Stage> stages_;
   std::unique_ptr<Chain> chain_;
-  Recipe recipe_;
+  StepSettings settings_;
   Optional<const float, 1> class_weights_;
   std::optional<HeldSamples> samples_;
   std::vector<Index> order_;
@@ -168,16 +155,28 @@ class HeldChain {
 }  // namespace
 
 void bind_chain(nb::module_& m) {
-  nb::enum_<Rule>(m, "Rule")
-      .value("sgd", Rule::sgd).value("adam", Rule::adam).value("adagrad", Rule::adagrad)
-      .value("adadelta", Rule::adadelta).value("rmsprop", Rule::rmsprop);
+  nb::enum_<OptimizerKind>(m, "OptimizerKind")
+      .value("sgd", OptimizerKind::sgd).value("adam", OptimizerKind::adam).value("adagrad", OptimizerKind::adagrad)
+      .value("adadelta", OptimizerKind::adadelta).value("rmsprop", OptimizerKind::rmsprop);
   nb::enum_<LossKind>(m, "LossKind")
       .value("cross_entropy", LossKind::cross_entropy)
       .value("binary_cross_entropy", LossKind::binary_cross_entropy)
       .value("squared_error", LossKind::squared_error);
-  nb::class_<Group>(m, "Group").def(nb::init<Rule, double, double, double, double, double, bool, bool>());
+  nb::enum_<State>(m, "State")
+      .value("exp_avg", exp_avg).value("exp_avg_sq", exp_avg_sq).value("max_exp_avg_sq", max_exp_avg_sq)
+      .value("sum", sum).value("square_avg", square_avg).value("acc_delta", acc_delta)
+      .value("momentum_buffer", momentum_buffer).value("grad_avg", grad_avg);
+  nb::class_<Group>(m, "Group")
+      .def(nb::init<OptimizerKind>())
+      .def_rw("weight_decay", &Group::weight_decay).def_rw("eps", &Group::eps)
+      .def_rw("lr_decay", &Group::lr_decay).def_rw("momentum", &Group::momentum)
+      .def_rw("beta1", &Group::beta1).def_rw("beta2", &Group::beta2)
+      .def_rw("rho", &Group::rho).def_rw("alpha", &Group::alpha)
+      .def_rw("nesterov", &Group::nesterov).def_rw("amsgrad", &Group::amsgrad)
+      .def_rw("centered", &Group::centered).def_rw("decoupled_weight_decay", &Group::decoupled_weight_decay)
+      .def("state", &state_of);
   nb::class_<HeldParameter>(m, "Parameter")
-      .def(nb::init<Flat, std::optional<Flat>, std::optional<Flat>, std::vector<std::optional<Flat>>, int>(),
+      .def(nb::init<Flat, std::optional<Flat>, std::optional<Flat>, std::vector<std::pair<State, Flat>>, int>(),
            exact("value"), exact("gradient").none(), exact("step").none(), exact("state"), nb::arg("group"));
   nb::class_<HeldStage>(m, "Stage")
       .def(nb::init<Index, std::optional<HeldParameter>, std::optional<HeldParameter>,

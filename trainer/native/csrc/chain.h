@@ -1,6 +1,7 @@
 // Whole training steps of a chain of dense and elementwise layers.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 
 #include "losses.h"
@@ -33,41 +34,41 @@ class DenseChain final : public Chain {
     for (const Parameter* p : trained_) squares_.resize(squares_.size() + ceil_div(p->size, kPiece));
   }
 
-  Index train(const Recipe& recipe, const Stretch& stretch, int threads) override {
+  Index train(const StepSettings& settings, const StepRange& range, int threads) override {
     using Clock = std::chrono::steady_clock;
-    std::vector<double> rates(recipe.groups.size());
+    std::vector<double> rates(settings.groups.size());
     Index done = 0;
-    with_team(stretch.batch, threads, [&](Team& team) {
+    with_team(range.batch, threads, [&](Team& team) {
       const auto began = Clock::now();
-      while (done < stretch.steps) {
+      while (done < range.steps) {
         for (std::size_t g = 0; g < rates.size(); ++g)
-          rates[g] = stretch.rates[g] * (stretch.factors ? stretch.factors[done] : 1);
-        Samples<float> batch = stretch.samples;
-        batch.order += done * stretch.batch;
-        batch.count = std::min(stretch.batch, batch.count - done * stretch.batch);
-        stretch.losses[done] = measure(team, recipe, batch, stretch.first_step + done);
-        if (!std::isfinite(stretch.losses[done])) return;
-        const bool fused = recipe.clip_norm == 0;  // a norm needs every gradient first
-        backward(team, recipe, batch.count, fused ? rates.data() : nullptr);
-        if (!fused) update(team, recipe, rates.data());
+          rates[g] = range.rates[g] * (range.factors ? range.factors[done] : 1);
+        Samples<float> batch = range.samples;
+        batch.order += done * range.batch;
+        batch.count = std::min(range.batch, batch.count - done * range.batch);
+        range.losses[done] = measure(team, settings, batch, range.first_step + done);
+        if (!std::isfinite(range.losses[done])) return;
+        const bool fused = settings.clip_norm == 0;  // a norm needs every gradient first
+        backward(team, settings, batch.count, fused ? rates.data() : nullptr);
+        if (!fused) update(team, settings, rates.data());
         const double spent = std::chrono::duration<double>(Clock::now() - began).count();
-        if (++done, spent + spent / done > stretch.seconds) return;
+        if (++done, spent + spent / done > range.seconds) return;
       }
     });
     return done;
   }
 
-  float gradients(const Recipe& recipe, const Samples<float>& batch, Index step, int threads) override {
+  float gradients(const StepSettings& settings, const Samples<float>& batch, Index step, int threads) override {
     float loss = 0;
     with_team(batch.count, threads, [&](Team& team) {
-      loss = measure(team, recipe, batch, step);
-      if (std::isfinite(loss)) backward(team, recipe, batch.count, nullptr);
+      loss = measure(team, settings, batch, step);
+      if (std::isfinite(loss)) backward(team, settings, batch.count, nullptr);
     });
     return loss;
   }
 
-  void apply(const Recipe& recipe, const double* rates, int threads) override {
-    with_team(1, threads, [&](Team& team) { update(team, recipe, rates); });
+  void apply(const StepSettings& settings, const double* rates, int threads) override {
+    with_team(1, threads, [&](Team& team) { update(team, settings, rates); });
   }
 
   void predict(const float* inputs, Index count, float* outputs, int threads) override {
@@ -128,16 +129,16 @@ class DenseChain final : public Chain {
 
   Panels<float> gradient_at(std::size_t s) const { return {gradients_[s % 2], stages_[s].width}; }
 
-  float measure(Team& team, const Recipe& recipe, const Samples<float>& batch, Index step) {
-    seed_ = recipe.seed;
+  float measure(Team& team, const StepSettings& settings, const Samples<float>& batch, Index step) {
+    seed_ = settings.seed;
     step_ = step;
     forward(team, batch);
-    return mean_loss(team, recipe.loss, batch, values_.back().back(),
+    return mean_loss(team, settings.loss, batch, values_.back().back(),
                      gradient_at(stages_.size() - 1), 1.f, partial_.data());
   }
 
   // With `rates`, each piece of a gradient updates its parameter at once and never reaches memory.
-  void backward(Team& team, const Recipe& recipe, Index count, const double* rates) {
+  void backward(Team& team, const StepSettings& settings, Index count, const double* rates) {
     const std::size_t top = stages_.size() - 1;
     elementwise_backward(top, gradient_at(top), {0, stages_[top].width, 0, count});
     for (std::size_t s = top; s >= lowest_; --s) {
@@ -148,28 +149,30 @@ class DenseChain final : public Chain {
                              [&](Block block) { elementwise_backward(s - 1, dx, block); });
       if (bias.gradient) {
         dense_bias_gradient(team, dy, count, bias.gradient);
-        if (rates) Update(recipe, bias, rates[bias.group], 1)(0, bias.gradient, bias.size);
+        if (rates) Update(settings, bias, rates[bias.group], 1)(0, bias.gradient, bias.size);
       }
       if (!weight.gradient) continue;
       const Panels<float> x{by_sample_, count};
       by_sample(team, values_[s - 1].back(), x);
       // Short rows would leave most of each vector idle, so they are updated as one run.
       if (rates && dx.rows >= 128) {
+        std::array<const float*, 1 + kStates> tensors{weight.value};
+        std::remove_copy(weight.state.begin(), weight.state.end(), tensors.begin() + 1, nullptr);
         auto fetch = [&](Block block) {
-          for (const float* tensor : {weight.value, weight.state[0], weight.state[1]})
+          for (const float* tensor : {tensors[0], tensors[1], tensors[2]})
             for (Index row = block.top; tensor && row < block.bottom; ++row)
               for (Index column = block.left; column < block.right; column += 16)
                 __builtin_prefetch(tensor + row * dx.rows + column, 1, 2);
         };
         dense_weight_gradient(team, scratch_.data(), dy, x, dx.rows, fetch,
-                              Update(recipe, weight, rates[weight.group], 1));
+                              Update(settings, weight, rates[weight.group], 1));
         continue;
       }
       dense_weight_gradient(team, scratch_.data(), dy, x, dx.rows, [](Block) {},
                             [&](Index at, const float* values, Index n) {
                               std::memcpy(weight.gradient + at, values, n * sizeof(float));
                             });
-      if (rates) update(team, recipe, weight, rates, 1);
+      if (rates) update(team, settings, weight, rates, 1);
     }
   }
 
@@ -180,14 +183,14 @@ class DenseChain final : public Chain {
     });
   }
 
-  void update(Team& team, const Recipe& recipe, const Parameter& p, const double* rates, float scale) {
-    const Update step(recipe, p, rates[p.group], scale);
+  void update(Team& team, const StepSettings& settings, const Parameter& p, const double* rates, float scale) {
+    const Update step(settings, p, rates[p.group], scale);
     for_pieces(team, p, [&](Index, Index at, Index n) { step(at, p.gradient + at, n); });
   }
 
-  void update(Team& team, const Recipe& recipe, const double* rates) {
-    const float scale = recipe.clip_norm > 0 ? std::min(recipe.clip_norm / (norm(team) + 1e-6), 1.0) : 1;
-    for (const Parameter* p : trained_) update(team, recipe, *p, rates, scale);
+  void update(Team& team, const StepSettings& settings, const double* rates) {
+    const float scale = settings.clip_norm > 0 ? std::min(settings.clip_norm / (norm(team) + 1e-6), 1.0) : 1;
+    for (const Parameter* p : trained_) update(team, settings, *p, rates, scale);
   }
 
   double norm(Team& team) {

@@ -86,6 +86,9 @@ NB_MODULE(_core, m) {
     require(threads > 0, "threads must be positive");
     return chosen_kernels().peak_flops(threads);
   });
+  m.def("dense_threads", [](Index rows, Index inputs, Index outputs, int offered) {
+    return chosen_kernels().dense_threads(rows, inputs, outputs, offered);
+  });
   nb::class_<Watch>(m, "Watch").def(nb::init<std::vector<nb::dict>, nb::str>()).def("changed", &Watch::changed);
   bind_ops(m);
   bind_chain(m);

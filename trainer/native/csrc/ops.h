@@ -21,6 +21,10 @@ struct Workspace {
   }
 };
 
+inline int dense_threads(Index rows, Index inputs, Index outputs, int offered) {
+  return Team::threads_for(std::max<Index>(rows, 16) * inputs * outputs, offered);
+}
+
 template <class T>
 void gather_all(Team& team, const T* rows, Index count, Panels<T> to) {
   for_sample_vectors<T>(team, count, to.rows, [&](Index first) { gather<T>(rows, nullptr, count, first, to); });
@@ -28,7 +32,7 @@ void gather_all(Team& team, const T* rows, Index count, Panels<T> to) {
 
 template <class T>
 void dense_forward(const DenseCall<T>& call, const T* bias, T* out, int threads) {
-  threads = Team::threads_for(std::max<Index>(call.rows, 16) * call.inputs * call.outputs, threads);
+  threads = dense_threads(call.rows, call.inputs, call.outputs, threads);
   auto& space = Workspace<T>::get(threads);
   const Panels<T> x = space.buffers[0].panels(call.inputs, call.rows);
   const Panels<T> y = space.buffers[1].panels(call.outputs, call.rows);
@@ -44,7 +48,7 @@ template <class T>
 void dense_backward(const DenseCall<T>& call, const T* out, const T* dout, T* dinput, T* dweight,
                     T* dbias, int threads) {
   const Index rows = call.rows, inputs = call.inputs;
-  threads = Team::threads_for(std::max<Index>(rows, 16) * inputs * call.outputs, threads);
+  threads = dense_threads(rows, inputs, call.outputs, threads);
   auto& space = Workspace<T>::get(threads);
   const Panels<T> dx = space.buffers[0].panels(inputs, rows);
   const Panels<T> y = space.buffers[1].panels(call.outputs, rows);

@@ -1,0 +1,70 @@
+"""Several scorers that see the same batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from trainer.core.errors import UsageError, at
+from trainer.core.names import check_name, snake_case
+from trainer.scorers.adapter import as_scorer
+from trainer.scorers.scorer import Scorer
+
+
+class ScorerCollection:
+    """Scorers by name, which share the batches of `run.evaluate`. It always scores `loss` too."""
+
+    def __init__(self) -> None:
+        self._scorers: dict[str, Scorer] = {}
+        self._loss = self._weight = 0.0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._scorers)
+
+    def __getitem__(self, name: str) -> Scorer:
+        return self._scorers[name]
+
+    def add(self, scorer: Any, name: str | None = None) -> str:
+        """Takes a `Scorer` or a torchmetrics metric, and returns its name."""
+        name = check_name(name or snake_case(type(scorer).__name__), "a scorer")
+        if name in self._scorers or name == "loss":
+            raise UsageError(f"the name {name} is taken; give this scorer another name")
+        self._scorers[name] = as_scorer(scorer)
+        return name
+
+    def only(self, names: Iterable[str]) -> "ScorerCollection":
+        chosen = ScorerCollection()
+        chosen._scorers = {name: self._scorers[name] for name in names}
+        return chosen
+
+    def score(self, batches: Iterable[Any]) -> None:
+        """Resets the scorers, and shows them each batch."""
+        loss = weight = 0.0
+        for scorer in self._scorers.values():
+            scorer.reset()
+        for batch in batches:
+            loss, weight, predictions = loss + batch.loss, weight + batch.weight, {}
+            for name, scorer in self._scorers.items():
+                if batch.outputs is None:
+                    raise UsageError(f"scorer {name} needs outputs; return (loss, outputs) from the batch loss")
+                axis = scorer.class_axis = batch.class_axis if scorer.class_axis is None else scorer.class_axis
+                if not scorer.raw and axis not in predictions:
+                    predictions[axis] = batch.predictions(axis)
+                with at(f"scorer {name}"):
+                    scorer.update(batch.outputs if scorer.raw else predictions[axis], batch.targets)
+        self._loss, self._weight = float(loss), float(weight)
+
+    def merge(self, other: Self) -> None:
+        """Takes in another worker's batches."""
+        self._loss, self._weight = self._loss + other._loss, self._weight + other._weight
+        for name, scorer in self._scorers.items():
+            scorer.merge(other[name])
+
+    def compute(self) -> dict[str, Any]:
+        results: dict[str, Any] = {"loss": self._loss / self._weight if self._weight else float("nan")}
+        for name, scorer in self._scorers.items():
+            result = scorer.compute()
+            for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
+                key = f"{name}_{snake_case(str(part))}" if part != "" else name
+                if key in results:
+                    raise UsageError(f"two scorers publish {key}; rename one")
+                results[key] = value.tolist() if hasattr(value, "tolist") else value
+        return results

@@ -1,0 +1,43 @@
+"""Samples as pictures."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainer.core.errors import import_extra
+
+
+def as_image(sample: NDArray[Any]) -> NDArray[Any]:
+    """Height by width, with 3 colours if it has them, in 0..1. Other channels go side by side."""
+    sample = np.atleast_2d(sample).astype(np.float32)
+    if sample.ndim == 3 and sample.shape[-1] in (1, 3) and sample.shape[0] not in (1, 3):
+        sample = sample.transpose(2, 0, 1)
+    if sample.ndim > 2:
+        planes = sample.reshape(-1, *sample.shape[-2:])
+        sample = planes.transpose(1, 2, 0) if len(planes) == 3 else np.hstack(list(planes))
+    scaled: NDArray[Any] = (sample - sample.min()) / (np.ptp(sample) or 1)
+    return scaled
+
+
+def new_figure(width: float, height: float) -> Any:
+    """One that pyplot does not know of, so that the host program's figures are left alone."""
+    return import_extra("matplotlib.figure", "plots").Figure((width, height), layout="constrained")
+
+
+def sample_grid(samples: NDArray[Any], titles: Sequence[str]) -> Any:
+    """Images as they are, and vectors as bars."""
+    columns = min(5, len(samples))
+    rows = math.ceil(len(samples) / columns)
+    figure = new_figure(1.7 * columns + 0.3, 1.95 * rows)
+    for position, (sample, title) in enumerate(zip(samples, titles, strict=True)):
+        axes = figure.add_subplot(rows, columns, position + 1)
+        if sample.ndim > 1:
+            axes.imshow(as_image(sample), cmap="gray_r", vmin=0, vmax=1, interpolation="nearest")
+            axes.set(xticks=[], yticks=[])
+        else:
+            axes.stairs(sample, np.arange(len(sample) + 1) - 0.5, fill=True)
+        axes.set_title(title, fontsize=9, parse_math=False)
+    return figure

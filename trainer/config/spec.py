@@ -1,0 +1,162 @@
+"""Reads a config with its overrides into a `RunSpec`. It runs no code of the user's, and needs no torch."""
+
+import copy
+import dataclasses
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date, time
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from trainer.core.errors import UsageError, at
+from trainer.core.names import as_spelt_in, suggestion
+
+MAX_BYTES = 2**24
+TABLES = (
+    "run", "data", "network", "initialisers", "loss", "optimizer", "scorers", "validations", "hooks", "distributed",
+)  # fmt: skip
+LISTS = ("preprocess", "layers")
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSpec:
+    """A run as plain data. Nothing changes one: building a run works on a copy of its `tables`."""
+
+    tables: dict[str, Any]  # after the overrides
+    name: str  # for messages
+    folder: Path  # that its paths are relative to
+    path: Path | None = None
+    original: dict[str, Any] = dataclasses.field(default_factory=dict)  # the tables before the overrides
+    overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+    kept: dict[str, Any] = dataclasses.field(default_factory=dict)  # for later resumes: the file's value, and ours
+    model: Path | None = None  # a saved model, whose weights and fitted preprocessing the run takes
+
+
+def setting(text: str) -> tuple[str, Any]:
+    """Splits `KEY=VALUE`. The value is read as TOML, or else taken as text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise UsageError(f"{text!r} should be KEY=VALUE, such as optimizer.lr=1e-4")
+    if value.lower() in ("true", "false", "none"):
+        return key, {"true": True, "false": False}.get(value.lower())
+    with suppress(ValueError, RecursionError):
+        return key, tomllib.loads(f"value = {'0' * bool(re.match(r'[.][0-9]', value))}{value}")["value"]
+    return key, value
+
+
+def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overrides = ()) -> RunSpec:
+    """From a TOML file, from its tables as a mapping, or from another spec. A mapping's paths are relative to here."""
+    if isinstance(source, Mapping):
+        tables = _respelt(copy.deepcopy(dict(source)), "the config")
+        source = RunSpec(tables, "the config", Path.cwd(), original=tables)
+    elif not isinstance(source, RunSpec):
+        path = Path(source).resolve()
+        tables = _respelt(_read(path, str(source)), str(source))
+        source = RunSpec(tables, str(source), path.parent, path, tables)
+    given = dict(overrides if isinstance(overrides, Mapping) else map(setting, overrides))
+    tables, everything = copy.deepcopy(source.tables), source.overrides | given
+    for key, value in given.items():
+        with at(f"--set {key}"):
+            _set(tables, key, value, everything)
+    with at(source.name):
+        for name, content in tables.items():
+            _check_section(name, content)
+    return dataclasses.replace(source, tables=tables, overrides=everything)
+
+
+def resumed(spec: RunSpec, kept: Mapping[str, Any]) -> tuple[RunSpec, dict[str, Any]]:
+    """A rate set on one resume holds for the next, until the file's own value is edited. Also returns those."""
+
+    def in_file(key: str) -> Any:
+        value: Any = spec.original
+        for name in key.split("."):
+            value = value.get(as_spelt_in(name, value)) if isinstance(value, dict) else None
+        return value
+
+    still = {k: v for k, (was, v) in kept.items() if k not in spec.overrides and in_file(k) == was}
+    given = {k: v for k, v in spec.overrides.items() if k.startswith(("optimizer.", "optimiser."))}
+    kept = {key: (in_file(key), value) for key, value in (still | given).items()}
+    return dataclasses.replace(read_spec(spec, still), kept=kept), still
+
+
+def as_toml(tables: Mapping[str, Any]) -> str:
+    def writable(value: Any) -> Any:  # overrides from Python may hold any object
+        if isinstance(value, Mapping):
+            return {str(key): writable(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list | tuple):
+            return list(map(writable, value))
+        value = value.item() if getattr(value, "shape", None) == () else value
+        return value if isinstance(value, int | float | str | date | time) else str(value)
+
+    return tomli_w.dumps(writable(tables))
+
+
+def _read(path: Path, name: str) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over {MAX_BYTES:,} bytes")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}; `trainer init DIR` writes a config") from None
+    except UnicodeError:
+        raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        line = re.search(r"line (\d+)", str(error))
+        lines = path.read_text(encoding="utf-8-sig").split("\n") if line else []
+        quoted = f": {lines[int(line[1]) - 1].strip()[:100]}" if line else ""
+        raise UsageError(f"{name} is not valid TOML: {error}{quoted}") from None
+
+
+def _respelt(tables: dict[str, Any], name: str) -> dict[str, Any]:
+    spelt = {as_spelt_in(section, TABLES): content for section, content in tables.items()}
+    if len(spelt) < len(tables):
+        raise UsageError(f"{name} has one section under two spellings; keep one")
+    return spelt
+
+
+def _set(tables: dict[str, Any], key: str, value: Any, overrides: Mapping[str, Any]) -> None:
+    """None removes the key. An item of a list is found by its name, its type or its position."""
+    top, *rest = [part.strip('"') for part in re.findall(r'"[^"]*"|[^.]+', key)] or [""]
+    *parents, last = as_spelt_in(top, TABLES), *rest
+    holder: Any = tables
+    for depth, name in enumerate(parents):
+        holder = holder[_position(holder, name)] if isinstance(holder, list) else holder.setdefault(name, {})
+        if not isinstance(holder, dict | list):
+            raise UsageError(f"{'.'.join(parents[: depth + 1])} is a value, and has no keys")
+    if isinstance(holder, list):
+        holder[_position(holder, last)] = value
+    elif value is None:
+        holder.pop(last, None)
+    else:
+        holder[last] = str(value) if isinstance(value, Path) else copy.deepcopy(value)
+    if parents == ["run"] and last in ("epochs", "steps") and value is not None:
+        other = "steps" if last == "epochs" else "epochs"
+        if f"run.{other}" not in overrides:
+            holder.pop(other, None)
+
+
+def _check_section(name: str, content: Any) -> None:
+    if name not in TABLES + LISTS:
+        hint = suggestion(name, TABLES + LISTS) if isinstance(content, dict | list) else "put it under [run]"
+        raise UsageError(f"{name} is not a section of a config; {hint}")
+    if name in LISTS and not (isinstance(content, list) and all(isinstance(item, dict) for item in content)):
+        raise UsageError(f"write each of the {name} as [[{name}]], with two brackets")
+    if name in TABLES and not isinstance(content, dict):
+        raise UsageError(f"write {name} as a table: [{name}], with its keys below")
+
+
+def _position(items: list[Any], name: str) -> int:
+    names = [str(item.get("name", item.get("type"))) if isinstance(item, dict) else "" for item in items]
+    if names.count(name) == 1:
+        return names.index(name)
+    if name.isdecimal() and int(name) < len(items):
+        return int(name)
+    raise UsageError(
+        f"no one item is named {name!r}; {suggestion(name, filter(None, names))} (or give a position from 0)"
+    )

@@ -1,0 +1,1 @@
+"""Errors, names, randomness, argument checks, and making objects from tables. Every part uses these."""

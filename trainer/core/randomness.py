@@ -1,0 +1,74 @@
+"""The process's global random generators: torch's, numpy's and Python's."""
+
+import hashlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derived(seed: int, *labels: object) -> int:
+    """A 32-bit seed of its own for each seed and list of labels."""
+    return int.from_bytes(hashlib.blake2s(repr((seed, *labels)).encode(), digest_size=4).digest())
+
+
+def generator(seed: int, *labels: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derived(seed, *labels))
+
+
+def get_state() -> dict[str, Any]:
+    state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def set_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+def set_seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+class BackgroundThread(threading.Thread):
+    """A thread that runs beside training, and so must leave the global generators alone."""
+
+
+@contextmanager
+def fork_rng(seed: int | None = None) -> Iterator[None]:
+    """Numbers drawn inside from torch, numpy or Python, from `seed` if given, do not change those that follow."""
+    if isinstance(threading.current_thread(), BackgroundThread):
+        yield
+        return
+    state = get_state()
+    try:
+        if seed is not None:
+            set_seed(seed)
+        yield
+    finally:
+        set_state(state)
+
+
+def draws_in_background(work: Callable[[], object]) -> bool:
+    """Whether `work`, run beside training, would take numbers from the generators that training uses."""
+
+    def draw() -> tuple[float, ...]:
+        return float(torch.rand(())), np.random.rand(), random.random()
+
+    with fork_rng(0):
+        undisturbed = draw()
+    with fork_rng(0):
+        (thread := BackgroundThread(target=work)).start()
+        thread.join()
+        return draw() != undisturbed

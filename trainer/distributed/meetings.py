@@ -1,0 +1,185 @@
+"""Hooks with several workers: the first one decides, and tells the others at meetings.
+
+Workers meet at epoch ends, at events, when a global hook is due, and every few tenths of a second.
+Each meeting fixes the step of the next, so clocks and commands cannot make the workers disagree.
+"""
+
+from collections.abc import Iterable, Sequence
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.distributed.workers import Workers
+from trainer.registry.patterns import overlap
+from trainer.registry.tree import Registry
+from trainer.scheduling.coordination import Dispatcher
+from trainer.scheduling.ordering import names_weights
+from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.state import Counters, Status
+from trainer.scheduling.triggers import NEVER
+
+_MEETING_SECONDS = 0.4
+_NOT_SENT = ("run.logged", "run.edited", "run.stop_reason", "run.paused")
+
+
+class Meetings:
+    """The scheduler's `Coordinator` when there are several workers."""
+
+    def __init__(
+        self, workers: Workers, hooks: Iterable[ScheduledHook], registry: Registry, counters: Counters, status: Status,
+        optimizers: Sequence[Optimizer],
+    ) -> None:  # fmt: skip
+        self._workers, self._hooks, self._registry = workers, {hook.name: hook for hook in hooks}, registry
+        self._counters, self._status, self._optimizers = counters, status, optimizers
+        self._network: nn.Module = registry["network.self"]
+        self.leads = workers.rank == 0
+        self.is_stopping = self.is_paused = False  # as agreed at the last meeting
+        self._meeting = counters.step  # the step of the next one
+        self._pace = (monotonic(), counters.step, 1)  # when and where the last was, and the stride
+        self._in_meeting = self._is_previewing = False
+        self._outbox: list[str] = []
+        self._waiting: dict[ScheduledHook, list[str]] = {}  # for the next round
+
+    def begin(self, written_in_setup: Iterable[str]) -> None:
+        """What global hooks published in their setup is what the other workers lack."""
+        own = [p for hook in self._hooks.values() if hook.options.scope != "global" for p in hook.options.writes]
+        self.share(p for p in written_in_setup if p.startswith("shared.") and not any(overlap(p, o) for o in own))
+        self._meeting = self._counters.step
+
+    def share(self, paths: Iterable[str]) -> None:
+        if self.leads:
+            self._outbox += paths
+
+    def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float | None:
+        if scope == "worker":
+            return step
+        if not self.leads:
+            return None
+        now = self._counters.step
+        can_meet = self._in_meeting or self._meeting <= now or self._status.phase == "stop"
+        is_now = step <= now and "write" not in causes  # an epoch's end or an event
+        return step if can_meet or is_now else max(step, self._meeting)
+
+    def moment(self, local: Dispatcher, is_certain: bool) -> float:
+        status = self._status
+        if is_certain or self._counters.step >= self._meeting:
+            if self._workers.add_up(torch.tensor(int(status.stop_reason is not None))):
+                status.stop_reason = next(filter(None, self._workers.gather(status.stop_reason)))
+            self._in_meeting = True
+            self._lead(local) if self.leads else self._follow(local)
+            self._in_meeting = False
+        local.run_due()
+        return self._meeting
+
+    # The first worker's side.
+
+    def _lead(self, local: Dispatcher) -> None:
+        rounds, now = self._workers.rounds, self._counters.step
+        local.run_due()
+        if self._waiting and rounds and rounds.is_merged():
+            waiting, self._waiting = self._waiting, {}
+            for hook, causes in waiting.items():
+                self.invoke(local, hook, causes)
+            local.run_due()
+        began, step, stride = self._pace
+        if now > step:
+            fitting = (now - step) * _MEETING_SECONDS / (monotonic() - began)
+            self._pace = (monotonic(), now, stride := max(1, min(8 * stride, int(fitting))))
+        due = [hook.trigger.due_at for hook in self._hooks.values() if hook.options.scope != "worker"]
+        meeting = min(now + stride, *due, rounds.next_step() if rounds and self._waiting else NEVER)
+        self._order(local, "end", (max(now + 1, int(meeting)), self._status.stop_reason, self._status.paused))
+
+    def take_turn(self, local: Dispatcher, hook: ScheduledHook) -> None:
+        if self._in_meeting and self.leads and hook.options.scope == "worker":
+            self._order(local, "turn", hook.name)
+        else:
+            local.take_turn(hook)
+
+    def invoke(self, local: Dispatcher, hook: ScheduledHook, causes: list[str]) -> None:
+        options, registry = hook.options, self._registry
+        if options.scope == "worker":
+            return local.invoke(hook, causes)
+        rounds, writes_weights = self._workers.rounds, names_weights(registry, options.writes)
+        if writes_weights and rounds and not rounds.is_merged():
+            self._waiting[hook] = causes
+            return None
+        sees_weights = not options.declared_reads or names_weights(registry, options.declared_reads)
+        may_differ = rounds is not None or next(self._network.buffers(), None) is not None
+        if sees_weights and may_differ and not self._is_previewing:
+            self._order(local, "preview")
+        versions = self._versions()
+        if options.scope == "together" and not hook.job:
+            self._order(local, "invoke", (hook.name, causes))
+        else:
+            unsubscribe = registry.subscribe(self._outbox.append)
+            try:
+                local.invoke(hook, causes)
+            finally:
+                unsubscribe()
+        if writes_weights or self._versions() != versions:
+            self._order(local, "weights")
+        return None
+
+    def _versions(self) -> int:
+        return sum(parameter._version for parameter in self._network.parameters())
+
+    def save(self, local: Dispatcher) -> None:
+        if not self.leads:
+            self._status.saves.clear()
+        elif self._in_meeting:
+            self._order(local, "save")
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _order(self, local: Dispatcher, action: str, argument: Any = None) -> None:
+        """Sends what global hooks have written since the last order, and what to do now."""
+        registry, paths, self._outbox = self._registry, dict.fromkeys(self._outbox), []
+        weights = [p for p in paths if p.startswith("layers.") and isinstance(registry.get(p), Tensor)]
+        sent = [path for path in paths if path not in _NOT_SENT and path not in weights]
+        values = {path: registry[path] for path in sent if path in registry}
+        rates = [group.get("lr") for group in self._groups()]
+        self._workers.broadcast((action, argument, values, [p for p in sent if p not in values], rates))
+        self._act(local, action, argument)
+
+    # The others' side, and what all do.
+
+    def _follow(self, local: Dispatcher) -> None:
+        action, registry = None, self._registry
+        while action != "end":
+            action, argument, values, removed, rates = self._workers.broadcast(None)
+            for path in [path for path in removed if path in registry]:
+                del registry[path]
+            for path, value in values.items():
+                registry[path] = value
+            for group, rate in zip(self._groups(), rates, strict=True):
+                group["lr"] = rate
+            local.notice_writes()
+            self._act(local, action, argument)
+
+    def _act(self, local: Dispatcher, action: str, argument: Any) -> None:
+        rounds, status = self._workers.rounds, self._status
+        if action in ("turn", "save", "end") and self._is_previewing:
+            self._is_previewing = False
+            if rounds:
+                rounds.go_on(keep=False)
+        if action == "preview":
+            self._is_previewing = True
+            rounds.preview() if rounds else self._workers.copy_from_first(self._network.buffers())
+        elif action == "weights":
+            self._workers.copy_from_first([*self._network.parameters(), *self._network.buffers()])
+            if rounds:
+                rounds.go_on(keep=True)
+        elif action == "turn" and self._hooks[argument].trigger.due_at <= self._counters.step:
+            local.take_turn(self._hooks[argument])
+        elif action == "invoke":
+            local.invoke(self._hooks[argument[0]], argument[1])
+        elif action == "save":
+            local.save()
+        elif action == "end":
+            self._meeting, reason, self.is_paused = argument
+            status.stop_reason, status.paused = reason or status.stop_reason, self.is_paused
+            self.is_stopping = reason is not None

@@ -1,0 +1,35 @@
+"""How the workers' gradients come together inside a step."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from trainer.distributed.workers import Workers
+
+
+class Strategy:
+    """Each worker learns from its own batches, as it does alone and under `strategy = "merge"`."""
+
+    def __init__(self) -> None:
+        self.replicas = Workers()  # those whose gradients are averaged
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        """The module that a step calls. It is wrapped again whenever a parameter is frozen or thawed."""
+        return module
+
+    def accumulating(self, wrapped: Any) -> AbstractContextManager[None]:
+        """Around each micro-batch but the last."""
+        return nullcontext()
+
+
+class DataParallel(Strategy):
+    def __init__(self, workers: Workers, find_unused_parameters: bool) -> None:
+        self.replicas, self._find_unused = workers, find_unused_parameters
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        with self.replicas.in_touch():
+            return nn.parallel.DistributedDataParallel(module, find_unused_parameters=self._find_unused)
+
+    def accumulating(self, wrapped: Any) -> AbstractContextManager[None]:
+        return wrapped.no_sync()  # type: ignore[no-any-return]

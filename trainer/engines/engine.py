@@ -1,0 +1,66 @@
+"""What an engine must do. To add one, subclass `Engine` and list it in `choice.py`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainer.data.batches import Batch
+from trainer.data.batching import Batcher
+from trainer.engines.step import Step, Update
+
+CALL_SECONDS = 0.05  # after which the loop wants control back, for timed hooks and signals
+
+
+class Engine(Protocol):
+    """Does a step's arithmetic, on the network's own parameters and the optimizers' own state.
+
+    It knows nothing of hooks or counters: `Stepper` calls it phase by phase. The constructor, `refresh` and
+    `forward` raise `UnsupportedError` for what it cannot run, and the torch engine then takes over.
+    """
+
+    phases: ClassVar[Sequence[str]]  # those of a step in which hooks can change things
+
+    def __init__(self, step: Step, batcher: Batcher) -> None: ...
+
+    def refresh(self) -> None:
+        """Follows what hooks have changed. It is also called before the first step."""
+
+    def zero_grad(self) -> None: ...
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Around each micro-batch but the last."""
+        return nullcontext()
+
+    def forward(
+        self, update: Update, batch: Batch, step: int, activations: Sequence[str]
+    ) -> tuple[Any, Tensor, dict[str, Tensor]]:
+        """The outputs, the loss, and the outputs of the layers that the patterns `activations` ask for."""
+
+    def backward(self, loss: Tensor) -> None: ...
+
+    def show_gradients(self) -> None:
+        """Puts the gradients in each parameter's `grad`, where hooks may change them before `apply`."""
+
+    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        """Clips the gradients, and has the optimizers use them."""
+
+    # An engine that can make whole steps faster than phase by phase also has these.
+
+    def begin_epoch(self, losses: NDArray[np.float32]) -> None:
+        """`losses` has a place for each step that is left, for `run_fused` to fill."""
+        return None
+
+    def run_fused(self, steps: int, first_step: int) -> int:
+        """Makes up to `steps` whole steps within about `CALL_SECONDS`, and returns how many.
+
+        After 0, the next is made phase by phase. So it stops before any step that is out of the ordinary.
+        """
+        return 0
+
+    def recall(self, key: str) -> Any:
+        """The `inputs`, `targets`, `outputs` or `loss` of the last fused step."""
+        return None

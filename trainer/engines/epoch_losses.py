@@ -1,0 +1,93 @@
+"""Each step's loss in this epoch: the values behind `train.*`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainer.core.errors import RunError, UnknownKeyError
+from trainer.distributed.workers import Workers
+from trainer.registry.nodes import Entry
+from trainer.scheduling.state import Counters
+
+_MOST_PENDING = 4096
+
+
+class EpochLosses:
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step of this epoch]
+        self._sizes: NDArray[np.int64] = np.zeros(0, np.int64)  # this worker's samples in each
+        self._pending: list[Tensor] = []  # the latest losses, still on an accelerator
+
+    def reserve(self, steps: int) -> NDArray[np.float32]:
+        """Makes room for `steps` more and returns it. The arrays are new: a `train.losses` handed out stays whole."""
+        made = self._counters.epoch_steps
+        self._losses, self._sizes = (  # type: ignore[assignment]
+            np.concatenate([values[:made], np.zeros(steps, values.dtype)]) for values in (self._losses, self._sizes)
+        )
+        return self._losses[made:]
+
+    def record(self, loss: float | Tensor, samples: int) -> None:
+        """Of a step that is not counted yet."""
+        if (position := self._counters.epoch_steps) == len(self._losses):
+            self.reserve(position + 1)
+        self._sizes[position] = samples
+        if isinstance(loss, float):
+            self._losses[position] = loss
+            return
+        if len(self._pending) >= _MOST_PENDING:
+            self.synchronise()
+        self._pending.append(loss)
+
+    def record_fused(self, steps: int, samples: int, batch_size: int) -> None:
+        """Of steps that are not counted yet, and whose losses an engine has written itself."""
+        first = self._counters.epoch_steps
+        if steps > 1:
+            self._sizes[first : first + steps] = batch_size
+        self._sizes[first + steps - 1] = samples - batch_size * (steps - 1)
+
+    def synchronise(self) -> None:
+        """Waits for the device, so that hooks see the losses of all the steps made."""
+        if not self._pending:
+            return
+        counters, losses = self._counters, torch.stack(self._pending).float().cpu()
+        self._pending.clear()
+        self._losses[counters.epoch_steps - len(losses) : counters.epoch_steps] = losses.numpy()
+        if len(bad := (~losses.isfinite()).nonzero()):
+            step = counters.step - len(losses) + int(bad[0]) + 1
+            raise RunError(f"the loss was {float(losses[int(bad[0])])} at step {step}; no later state was saved")
+
+    def pool(self, workers: Workers) -> None:
+        """The epoch's losses become those of all the workers' samples."""
+        if workers.count > 1:
+            made = self._counters.epoch_steps
+            sizes = self._sizes[:made].astype(np.float64)
+            sums = workers.add_up(torch.from_numpy(np.stack([self._losses[:made] * sizes, sizes])))
+            self._losses, self._sizes = (sums[0] / sums[1].clamp(min=1)).float().numpy(), sums[1].long().numpy()
+
+    def _made(self, key: str) -> int:
+        if not (made := self._counters.epoch_steps):
+            raise UnknownKeyError(f"{key} has no value until a step of this epoch is made")
+        return made
+
+    def _mean(self) -> float:
+        made = self._made("train.epoch_loss")
+        losses, sizes = self._losses[:made], self._sizes[:made]
+        return float((losses.astype(np.float64) * sizes).sum() / max(1, sizes.sum()))
+
+    def entries(self) -> dict[str, Entry]:
+        return {
+            "loss": Entry(lambda: float(self._losses[self._made("train.loss") - 1]), clock="step"),
+            "losses": Entry(lambda: torch.from_numpy(self._losses[: self._counters.epoch_steps]), clock="step"),
+            "epoch_loss": Entry(self._mean, clock="epoch"),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        made = self._counters.epoch_steps
+        return {"losses": self._losses[:made], "sizes": self._sizes[:made]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses, self._sizes = state["losses"], state["sizes"]

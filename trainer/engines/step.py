@@ -1,0 +1,42 @@
+"""What one training step consists of. `stepper.py` makes it happen."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from trainer.distributed.strategies import Strategy
+from trainer.networks.objective import Objective
+from trainer.optim.optimizer import ScheduledOptimizer
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    device: torch.device
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.name == "bfloat16")
+
+
+@dataclass(frozen=True)
+class Update:
+    """One forward and backward pass over the step's batches, and the optimizers that use its gradients."""
+
+    objective: Objective
+    optimizers: tuple[ScheduledOptimizer, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its `updates` are made in order, on the same batches."""
+
+    network: nn.Module
+    updates: tuple[Update, ...]
+    precision: Precision
+    strategy: Strategy
+    compile: bool
+
+    @property
+    def optimizers(self) -> list[ScheduledOptimizer]:
+        return [optimizer for update in self.updates for optimizer in update.optimizers]

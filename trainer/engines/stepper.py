@@ -1,0 +1,194 @@
+"""Makes steps. This is the one place that has their phases, whichever engine does the arithmetic."""
+
+import math
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from trainer.data.batches import Batch
+from trainer.data.batching import Batcher
+from trainer.distributed.workers import Workers
+from trainer.engines.choice import EngineChoice
+from trainer.engines.diagnosis import non_finite_loss
+from trainer.engines.engine import CALL_SECONDS
+from trainer.engines.epoch_losses import EpochLosses
+from trainer.engines.step import Step, Update
+from trainer.engines.values import StepValues
+from trainer.native.tensors import UnsupportedError
+from trainer.networks.objective import Objective
+from trainer.scheduling.state import Counters
+from trainer.scheduling.step_hooks import StepHooks
+
+
+class Stepper:
+    def __init__(
+        self, step: Step, batcher: Batcher, choice: EngineChoice, hook_phases: Mapping[str, str], counters: Counters,
+        losses: EpochLosses, values: StepValues, workers: Workers,
+    ) -> None:  # fmt: skip
+        self._step, self._batcher, self._choice = step, batcher, choice
+        self._counters, self._losses, self._values, self._workers = counters, losses, values, workers
+        self._replicas, self._optimizers = step.strategy.replicas, step.optimizers
+        self._engine = choice.choose(step, batcher, hook_phases)
+
+    # What the loop calls.
+
+    def begin_epoch(self) -> None:
+        self._counters.begin_epoch()
+        self._batcher.begin(self._counters.epoch, self._counters.epoch_samples)
+        self._engine.begin_epoch(self._losses.reserve(self._batcher.ready))
+
+    def train(self, steps: int, hooks: StepHooks | None, hooks_have_run: bool) -> None:
+        """Makes at least one of `steps`, and returns within about 50 ms or one step."""
+        try:
+            if hooks and (missing := hooks.phases.difference(self._engine.phases)):
+                raise UnsupportedError(f"a hook runs in the {min(missing)} phase")
+            if hooks_have_run:
+                self._engine.refresh()
+        except UnsupportedError as why:
+            self._fall_back(why)
+        if hooks is None and (done := self._engine.run_fused(steps, self._counters.step)):
+            samples, own_samples = self._batcher.skip(done)
+            self._values.batch, self._values.recall = {}, self._engine.recall
+            self._losses.record_fused(done, own_samples, self._batcher.batch_size)
+            return self._count(done, samples, own_samples)
+        self._values.recall, deadline = None, perf_counter() + CALL_SECONDS
+        with self._workers.in_touch():
+            for _ in range(steps):
+                self._one_step(hooks)
+                if perf_counter() > deadline:
+                    break
+        return None
+
+    def synchronise(self) -> None:
+        self._losses.synchronise()
+
+    def end_epoch(self) -> None:
+        self._losses.synchronise()
+        self._losses.pool(self._workers)
+        self._counters.end_epoch()
+
+    def forget(self) -> None:
+        """Drops the gradients and activations that were kept for hooks."""
+        self._values.forget()
+
+    # One step, from the outside in.
+
+    def _one_step(self, hooks: StepHooks | None) -> None:
+        batches, samples = self._batcher.take()
+        own_samples = sum(batch.rows for batch in batches)
+        first, *rest = [self._update(update, batches, samples, own_samples, hooks) for update in self._step.updates]
+        self._losses.record(sum(rest, first), own_samples)
+        self._count(1, samples, own_samples)
+
+    def _update(self, update: Update, batches: list[Batch], samples: int, own: int, hooks: StepHooks | None) -> Any:
+        """Returns the loss: a number, or a tensor if reading it would wait for an accelerator."""
+        shares, replicas = self._shares(update.objective, batches, samples), self._replicas.count
+        loss = self._gradients(update, batches, shares, hooks)
+        if replicas > 1 and own:  # so that the workers' mean by sample is the step's loss
+            loss = loss * (samples / (replicas * own))
+        value = loss.item() if loss.is_cpu else loss
+        if isinstance(value, float) and not math.isfinite(value) and own:
+            step = self._step
+            raise non_finite_loss(
+                step.network, update.objective, step.precision, self._counters.step + 1, value, batches
+            )
+        if hooks:
+            self._gradients_phase(update, hooks)
+        if own or replicas > 1:
+            self._engine.apply(update, loss, lambda: self._gradients(update, batches, shares, None))
+        return value
+
+    def _gradients(self, update: Update, batches: list[Batch], shares: Any, hooks: StepHooks | None) -> Tensor:
+        self._engine.zero_grad()
+        if shares is None:
+            return self._backward(update, batches[0], None, hooks)
+        losses = []
+        for batch, share in zip(batches[:-1], shares, strict=False):
+            with self._engine.accumulating():
+                losses.append(self._backward(update, batch, share, hooks))
+        losses.append(self._backward(update, batches[-1], shares[-1], hooks if batches[-1].rows else None))
+        return torch.stack(losses).sum()
+
+    def _backward(self, update: Update, batch: Batch, share: Any, hooks: StepHooks | None) -> Tensor:
+        """One micro-batch: the `batch` phase, forward, the `loss` phase, backward."""
+        values = self._values.batch = {"inputs": batch.inputs, "targets": batch.targets}
+        if hooks:
+            hooks.fire("batch")
+            batch.inputs, batch.targets = values["inputs"], values["targets"]
+        patterns = hooks.activations if hooks else ()
+        try:
+            values["outputs"], loss, activations = self._engine.forward(update, batch, self._counters.step, patterns)
+        except UnsupportedError as why:
+            self._fall_back(why)
+            values["outputs"], loss, activations = self._engine.forward(update, batch, self._counters.step, patterns)
+        if hooks:
+            loss = self._loss_phase(update.objective, loss, activations, hooks)
+        values["loss"] = loss.detach()
+        if share is not None:
+            # With every target ignored, the mean is NaN but the gradient is zero.
+            loss = torch.where(torch.as_tensor(share != 0), loss, 0) * share
+        self._engine.backward(loss)
+        if isinstance(values["outputs"], Tensor):
+            values["outputs"] = values["outputs"].detach()
+        return values["loss"] if share is None else loss.detach()
+
+    def _loss_phase(
+        self, objective: Objective, loss: Tensor, activations: dict[str, Tensor], hooks: StepHooks
+    ) -> Tensor:
+        values = self._values.batch
+        if "loss" in hooks.phases:
+            outputs, targets, values["loss"] = values["outputs"], values["targets"], loss
+            self._values.publish_activations(activations)
+            hooks.fire("loss")
+            if values["loss"] is not loss:
+                loss = values["loss"]
+            elif values["outputs"] is not outputs or values["targets"] is not targets:
+                with self._step.precision.autocast():
+                    loss = objective.of_outputs(values["outputs"], values["targets"])
+        if activations:
+            self._values.publish_activations({name: each.detach() for name, each in activations.items()})
+        return loss
+
+    def _gradients_phase(self, update: Update, hooks: StepHooks) -> None:
+        if not hooks.keeps_gradients and "gradients" not in hooks.phases:
+            return
+        self._engine.show_gradients()
+        self._values.publish_gradients(self._named_gradients())
+        hooks.fire("gradients")
+        if hooks.keeps_gradients and any(each.clipping for each in update.optimizers):  # `grads.*` are unclipped
+            self._values.publish_gradients({name: each.clone() for name, each in self._named_gradients().items()})
+
+    def _named_gradients(self) -> dict[str, Tensor]:
+        named = self._step.network.named_parameters(remove_duplicate=False)
+        return {name: parameter.grad for name, parameter in named if parameter.grad is not None}
+
+    def _shares(self, objective: Objective, batches: list[Batch], samples: int) -> list[Any] | None:
+        """The factor on each micro-batch's loss that gives the large batch's gradient."""
+        replicas = self._replicas.count  # their gradients are averaged
+        if len(batches) == 1 and batches[0].rows and replicas == 1:
+            return None
+        if objective.is_summed:
+            return [replicas * bool(batch.rows) for batch in batches]
+        weights = [objective.weight(batch) for batch in batches]
+        total = sum(weights)
+        if replicas > 1 and objective.counts_rows:
+            total = samples
+        elif replicas > 1:
+            total = self._replicas.add_up(torch.as_tensor(total, dtype=torch.float64).clone())
+        return [replicas * weight / total if batch.rows else 0 for weight, batch in zip(weights, batches, strict=True)]
+
+    def _count(self, steps: int, samples: int, own_samples: int) -> None:
+        self._counters.count(steps, samples, own_samples)
+        for optimizer in self._optimizers:
+            if optimizer.factor:
+                optimizer.move_to(self._counters.step)
+
+    def _fall_back(self, why: UnsupportedError) -> None:
+        self._engine = self._choice.fall_back(self._step, self._batcher, why)
+        logger.info(f"step {self._counters.step + 1}: moving to the torch engine: {why}")
+        self._engine.refresh()
+        self._engine.zero_grad()

@@ -1,0 +1,77 @@
+"""Steps made of torch's own forward, backward and update."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.data.batches import Batch
+from trainer.data.batching import Batcher
+from trainer.engines.engine import Engine
+from trainer.engines.step import Step, Update
+from trainer.networks.activations import capturing
+from trainer.networks.objective import Objective
+from trainer.scheduling.state import INSIDE_STEP
+
+
+class _WithLoss(nn.Module):
+    """Network and loss as one module, for the wrappers that compile it or share it out."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, objective: Objective, inputs: Any, targets: Any) -> tuple[Any, Tensor]:
+        return objective(self.network, inputs, targets)
+
+
+class TorchEngine(Engine):
+    phases = INSIDE_STEP
+
+    def __init__(self, step: Step, batcher: Batcher) -> None:
+        self._step = step
+        self._parameters: list[Tensor] = []
+        self._learning: list[bool] | None = None  # when it was last wrapped
+        self._wrapped: nn.Module | None = None
+        self._forward: Callable[..., tuple[Any, Tensor]] = _WithLoss(step.network).forward
+
+    def refresh(self) -> None:
+        step, own = self._step, list(self._step.network.parameters())
+        self._parameters = list(dict.fromkeys([*(p for each in step.optimizers for p in each.parameters()), *own]))
+        if (learning := [parameter.requires_grad for parameter in own]) == self._learning:
+            return
+        if step.strategy.replicas.count > 1 or (step.compile and self._learning is None):
+            self._wrapped = None  # the old wrapper's gradient hooks must go first
+            self._forward = _WithLoss(step.network)
+            self._forward = self._wrapped = step.strategy.wrap(self._forward)
+            self._forward = torch.compile(self._wrapped) if step.compile else self._wrapped
+        self._learning = learning
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        return self._step.strategy.accumulating(self._wrapped)
+
+    def forward(
+        self, update: Update, batch: Batch, step: int, activations: Sequence[str]
+    ) -> tuple[Any, Tensor, dict[str, Tensor]]:
+        precision = self._step.precision
+        if not activations and precision.name == "float32":
+            return *self._forward(update.objective, batch.inputs, batch.targets), {}
+        with precision.autocast(), capturing(self._step.network, activations) as kept:
+            return *self._forward(update.objective, batch.inputs, batch.targets), kept
+
+    def backward(self, loss: Tensor) -> None:
+        if loss.requires_grad:  # not so when a hook has frozen everything
+            loss.backward()
+
+    def show_gradients(self) -> None:
+        """They are there already."""
+
+    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        for optimizer in update.optimizers:
+            optimizer.step(loss, recompute)

@@ -1,0 +1,1 @@
+"""A trained network with its preprocessing: saved, loaded and used to predict."""

@@ -1,0 +1,102 @@
+"""A trained model as one file: weights, layers, fitted preprocessing and labels."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.core import catalogue
+from trainer.core.errors import UsageError, at
+from trainer.core.names import listed
+from trainer.data.pipeline import Pipeline
+from trainer.data.preprocessors import Preprocessor
+from trainer.models.model import Model
+from trainer.networks.graph import Graph, specs_of
+from trainer.registry.tree import Registry
+from trainer.registry.views import unwrapped
+from trainer.storage.encoding import decode, encode
+from trainer.storage.headers import FORMAT, KEY, header_of, model_file, reading
+from trainer.storage.tensors import differences, fill_weights, read_tensors, read_weights, write_tensors
+
+MAX_LAYERS = 10_000
+MAX_SAMPLE = 2**28  # elements of any layer's output for one sample
+
+
+def describe_model(registry: Registry) -> dict[str, Any]:
+    network = unwrapped(registry["network.self"])
+    shape = next(iter(network.shapes.values()))[0] if isinstance(network, Graph) else registry.get("data.train.shape")
+    pipeline = registry.get("preprocess.self") or Pipeline()
+    layers = {f"layers.{name}": module for name, module in network.named_modules() if name}
+    return {
+        "format": FORMAT,
+        "seed": registry.get("run.seed"),
+        "step": registry.get("run.step", 0),
+        "layers": specs_of(network) if shape is not None else None,
+        "input_shape": shape,
+        "input_range": encode(registry.get("data.train.range"), None, "range"),
+        "preprocess": encode(pipeline.state_dict(), None, "preprocess"),
+        "labels": registry.get("data.train.labels"),
+        "link": registry.get("loss.link", "none"),
+        "class_axis": registry.get("loss.class_axis", -1),
+        "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layers},
+        "buffers": [name for name, _ in network.named_buffers()],
+    }
+
+
+def save_model(registry: Registry, path: Path | str, weights: Mapping[str, Tensor] | None = None) -> None:
+    """Writes a run's network, or other `weights` for it, as a file that `load_model` reads."""
+    weights = unwrapped(registry["network.self"]).state_dict() if weights is None else weights
+    write_tensors(Path(path), weights, {KEY: json.dumps(describe_model(registry))})
+
+
+def load_weights(network: nn.Module, path: Path | str) -> None:
+    """Fills `network` from a model file, a checkpoint or a run folder, all or nothing."""
+    weights = read_weights(path)
+    with at(str(path)):
+        fill_weights(unwrapped(network), weights)
+
+
+def load_model(path: Path | str, network: nn.Module | None = None, preprocess: Sequence[Preprocessor] = ()) -> Model:
+    """Opens a model file, a checkpoint or a run folder. It never runs code from the file.
+
+    So a network or preprocessors of your own classes must be given, and are filled in.
+    """
+    if network is not None and not isinstance(network, nn.Module):
+        raise UsageError(f"network = {network!r} should be an instance of an nn.Module")
+    file = model_file(Path(path))
+    header, weights = header_of(file), read_tensors(file)
+    with reading(file), at(str(file)):
+        if network is None:
+            network = _rebuilt(header, weights)
+        fill_weights(unwrapped(network), weights)
+        network.eval()
+        if header is None:
+            return Model(network, Pipeline())
+        pipeline = Pipeline.from_state(decode(header["preprocess"], {}), preprocess)
+        shape = header["input_shape"] and tuple(header["input_shape"])
+        if header["link"] not in ("softmax", "sigmoid", "exp", "none"):
+            raise ValueError(f"its link is {header['link']!r}")
+        details = (header["labels"], header["link"], int(header["class_axis"]))
+        return Model(network, pipeline, *details, shape, decode(header["input_range"], {}))
+
+
+def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:
+    if header is None or header["layers"] is None:
+        raise UsageError("its network is your own code; give its config (--config), or in Python network=...")
+    specs, shape = header["layers"], header["input_shape"]
+    if len(specs) > MAX_LAYERS or not all(catalogue.is_built_in("layers", spec["type"]) for spec in specs):
+        raise ValueError("it lists layers that are not built in, or too many")
+    if any(spec.get("layers", 0) > len(weights) for spec in specs):
+        raise ValueError("it claims more recurrent layers than it has tensors")
+    with torch.device("meta"):  # nothing is allocated until the claimed sizes have met the real ones
+        outline = Graph(specs, shape)
+    if found := differences(weights, outline.state_dict()):
+        raise ValueError(listed(found, 2))
+    if max(math.prod(each) for pair in outline.shapes.values() for each in pair) > MAX_SAMPLE:
+        raise ValueError(f"it claims samples of over {MAX_SAMPLE:,} elements")
+    outline.load_state_dict(weights, assign=True)
+    return outline

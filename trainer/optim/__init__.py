@@ -1,0 +1,1 @@
+"""Optimizers with their parameter groups, schedules and clipping."""

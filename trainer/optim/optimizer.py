@@ -1,0 +1,47 @@
+"""A torch optimizer as part of a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.optim.schedules import Factor, Schedule
+from trainer.registry.optimizers import Clipping, optimizer_entries
+from trainer.registry.rates import LearningRates
+
+
+class ScheduledOptimizer:
+    """The user's `optimizer`, with its rates, its schedule and its clipping."""
+
+    def __init__(self, optimizer: Optimizer, schedule: Schedule | None = None) -> None:
+        self.optimizer, self._schedule = optimizer, schedule
+        self.rates, self.clipping = LearningRates(optimizer), Clipping()
+        self.factor: Factor | None = None  # the schedule, once the run's length is known
+
+    def entries(self) -> dict[str, Any]:
+        return optimizer_entries(self.optimizer, self.rates, self.clipping)
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def set_length(self, total_steps: int | None, steps_per_epoch: int | None) -> None:
+        self.factor = self._schedule.bound(total_steps, steps_per_epoch) if self._schedule else None
+
+    def move_to(self, step: int) -> None:
+        """Puts the rates for the update after `step` in force."""
+        self.rates.set_factor(self.factor(step) if self.factor else 1.0)
+
+    def step(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        """Clips the gradients of `loss`, and updates. An optimizer such as LBFGS has them made again."""
+        first = [loss]
+
+        def closure() -> Any:
+            value = first.pop() if first else recompute()
+            if self.clipping.norm:
+                nn.utils.clip_grad_norm_(self.parameters(), self.clipping.norm)
+            if self.clipping.value:
+                nn.utils.clip_grad_value_(self.parameters(), self.clipping.value)
+            return value
+
+        self.optimizer.step(closure)

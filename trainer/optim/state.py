@@ -1,0 +1,39 @@
+"""Makes and loads an optimizer's state tensors."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
+
+from trainer.native.optimizers import state_of
+
+
+def create_state(optimizer: Optimizer) -> None:
+    """Makes what torch would make in the first update, so that hooks see it on either engine."""
+    for group in optimizer.param_groups:
+        names = [each.name for each in state_of(optimizer, group)]
+        # With dampening, SGD's first update is not the one that a buffer of zeros gives.
+        if not names or group.get("dampening") or group.get("capturable"):
+            continue
+        for parameter in filter(_is_plain, group["params"]):
+            state = optimizer.state[parameter]
+            if type(optimizer) is not SGD:
+                state.setdefault("step", torch.tensor(0.0))
+            for name in names:
+                if state.get(name) is None:
+                    state[name] = torch.full_like(parameter.detach(), group.get("initial_accumulator_value", 0))
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    is_lazy = isinstance(parameter, nn.parameter.UninitializedParameter)
+    return parameter.requires_grad and parameter.is_cpu and not is_lazy
+
+
+def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    optimizer.load_state_dict(copy.deepcopy(saved))
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():  # files are row-major, and fused kernels assume a match
+            if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim > 1:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

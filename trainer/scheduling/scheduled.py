@@ -1,0 +1,97 @@
+"""A hook as attached to a run, and its part of the registry."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from trainer.core.errors import UsageError, at
+from trainer.core.names import state_id
+from trainer.registry.nodes import Entry, Link, Node
+from trainer.registry.views import Settings
+from trainer.scheduling.background import Background
+from trainer.scheduling.hook import OPTIONS, Hook, blamed
+from trainer.scheduling.options import check_constructor, option, parse_options
+from trainer.scheduling.triggers import Trigger
+
+_LIVE_OPTIONS = ("every", "after", "until", "times", "when", "enabled")
+
+
+class ScheduledHook:
+    def __init__(self, hook: Hook, name: str) -> None:
+        with at(f"hook {name}"):
+            check_constructor(type(hook))
+        self.hook, self.name = hook, name
+        self.options, condition = parse_options(hook, name)
+        self.trigger = Trigger(self.options, condition)
+        self.job: Background | None = None
+        self.is_set_up = False
+        self.seconds = 0.0
+        self.on_change: Callable[[], None] = lambda: None
+
+    def reread_options(self) -> None:
+        """The hook's `setup` or a write to the registry may have changed them."""
+        self.options, condition = parse_options(self.hook, self.name)
+        self.trigger.configure(self.options, condition)
+
+    def set_option(self, name: str, value: Any) -> None:
+        """A refusal leaves the option, and the history of the condition, as they were."""
+        old, condition = option(self.hook, name), self.trigger.condition
+        try:
+            self.hook.scheduled(**{name: value})
+            self.reread_options()
+            self.on_change()
+        except UsageError:
+            self.hook.scheduled(**{name: old})
+            self.trigger.condition = condition
+            self.reread_options()
+            self.on_change()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        job = self.job.state_dict() if self.job else None  # first: it waits for the hook
+        with blamed(self.name, "saving its state"):
+            own = self.hook.state_dict()
+        return {
+            "type": state_id(self.hook),
+            "hook": own,
+            "generator": self.hook.generator.get_state(),
+            "seconds": self.seconds,
+            "job": job,
+            **self.trigger.state_dict(),
+        }
+
+    def can_load(self, state: dict[str, Any]) -> bool:
+        """A class without a `state_id` may have been renamed, and is then known by the keys of its state."""
+        if state["type"] == state_id(self.hook):
+            return True
+        with blamed(self.name, "saving its state"):
+            return "state_id" not in vars(type(self.hook)) and set(self.hook.state_dict()) == set(state["hook"])
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seconds = state["seconds"]
+        self.trigger.load_state_dict(state)
+        self.hook.generator.set_state(state["generator"])
+        if self.job and state["job"]:
+            self.job.load_state_dict(state["job"])
+        with blamed(self.name, "loading its state"):
+            self.hook.load_state_dict(state["hook"])
+
+
+class HookView(Settings):
+    """`hooks.<name>`: the hook's own settings, and the options that can change in mid-run."""
+
+    def __init__(self, scheduled: ScheduledHook) -> None:
+        super().__init__(scheduled.hook)
+        self._scheduled = scheduled
+
+    def names(self) -> Iterable[str]:
+        return [*super().names(), *_LIVE_OPTIONS]
+
+    def child(self, name: str) -> tuple[Node, Link | None] | None:
+        if name not in _LIVE_OPTIONS:
+            return super().child(name)
+        read = functools.partial(option, self._scheduled.hook, name)
+        return Entry(read, functools.partial(self._scheduled.set_option, name), labels=lambda: ("setting",)), None
+
+    def _is_setting(self, name: str) -> bool:
+        return name not in (*OPTIONS, "name") and super()._is_setting(name)

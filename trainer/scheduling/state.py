@@ -1,0 +1,81 @@
+"""How far a run has come, and what it is doing now: most of the values behind `run.*`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.registry.nodes import Entry
+
+INTERRUPTED = "interrupted"  # as `run.failure`: the user wants out, so nothing more is written
+INSIDE_STEP = ("batch", "loss", "gradients")  # the phases of a step, in order
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    epoch: int = 0
+    samples: int = 0
+    own_samples: int = 0  # this worker's part of `samples`
+    epoch_steps: int = 0  # made in this epoch
+    epoch_samples: int = 0
+    mid_epoch: bool = False
+    train_seconds: float = 0.0
+    total_steps: int | None = None
+    total_epochs: int | None = None
+
+    @property
+    def epochs(self) -> float:
+        """Finished epochs, and a half for one that is under way."""
+        return self.epoch + 0.5 * self.mid_epoch
+
+    def begin_epoch(self) -> None:
+        if not self.mid_epoch:
+            self.epoch_steps = self.epoch_samples = 0
+
+    def count(self, steps: int, samples: int, own_samples: int) -> None:
+        self.step += steps
+        self.epoch_steps += steps
+        self.samples += samples
+        self.epoch_samples += samples
+        self.own_samples += own_samples
+        self.mid_epoch = True
+
+    def end_epoch(self) -> None:
+        self.epoch += 1
+        self.mid_epoch = False
+
+    def entries(self) -> dict[str, Entry]:
+        clocks = {"step": "step", "epoch": "epoch", "samples": "step", "own_samples": "step", "train_seconds": "step"}
+        names = (*clocks, "total_steps", "total_epochs")
+        return {name: Entry.attribute(self, name, clock=clocks.get(name)) for name in names}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step, "epoch": self.epoch, "samples": self.samples, "own_samples": self.own_samples,
+            "epoch_steps": self.epoch_steps, "epoch_samples": self.epoch_samples, "mid_epoch": self.mid_epoch,
+            "train_seconds": self.train_seconds,
+        }  # fmt: skip
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.epoch, self.mid_epoch = state["step"], state["epoch"], state["mid_epoch"]
+        self.samples, self.own_samples = state["samples"], state["own_samples"]
+        self.epoch_steps, self.epoch_samples = state["epoch_steps"], state["epoch_samples"]
+        self.train_seconds = state["train_seconds"]
+
+
+@dataclass
+class Status:
+    has_started: bool = False
+    phase: str = "update"
+    paused: bool = False
+    stop_reason: str | None = None
+    failure: str | None = None
+    saves: list[Callable[[Any], None]] = field(default_factory=list)
+    # Of the hook that is running:
+    due: tuple[str, ...] = ()
+    condition_keys: tuple[str, ...] = ()
+
+    def entries(self) -> dict[str, Entry]:
+        kinds = {"paused": bool, "stop_reason": str | None}
+        names = ("phase", "failure", "saves", *kinds, "due", "condition_keys")
+        return {name: Entry.attribute(self, name, kinds.get(name)) for name in names}

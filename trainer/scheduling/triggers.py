@@ -1,0 +1,109 @@
+"""When one hook is next due, and whether it may fire then."""
+
+import math
+from typing import Any
+
+from trainer.registry.tree import Registry
+from trainer.scheduling.conditions import Condition
+from trainer.scheduling.intervals import Interval, intervals
+from trainer.scheduling.options import HookOptions
+from trainer.scheduling.state import Counters
+
+NEVER = math.inf
+
+
+class Trigger:
+    def __init__(self, options: HookOptions, condition: Condition | None) -> None:
+        self.condition: Condition | None = None
+        self.fired = 0
+        self.due_at: float = NEVER  # the next step at which it is due, epochs apart
+        self.deadlines: dict[Interval, float] = {}  # of its timed intervals
+        self.causes: list[str] = []  # the times and writes that have made it due
+        self._clocks: dict[str, str] = {}  # the watched keys that the loop renews: their unit
+        self._seen: dict[str, int] = {}  # the step or epoch at which it last sampled each of those
+        self.configure(options, condition)
+
+    def configure(self, options: HookOptions, condition: Condition | None) -> None:
+        """A new condition takes over the history of the old one."""
+        if condition and self.condition:
+            condition.load_state_dict(self.condition.state_dict())
+        self._options, self.condition = options, condition
+        self._steps = [each for each in options.every if each.unit == "steps"]
+        self._epochs = [each for each in options.every if each.unit == "epochs"]
+        self._has_no_limits = options.enabled and not (options.after or options.until) and options.times is None
+
+    def restart(self, clocks: dict[str, str], now: float) -> None:
+        """`clocks` are the watched keys that the loop renews, each with "step" or "epoch"."""
+        self._clocks, self.due_at = clocks, NEVER
+        self.deadlines = {each: now + each.size for each in self._options.every if each.unit == "seconds"}
+        if self._options.follows_writes and "step" in clocks.values():
+            self._steps = list(intervals("1 step"))
+        if self._options.follows_writes and "epoch" in clocks.values():
+            self._epochs = list(intervals("1 epoch"))
+
+    @property
+    def _is_spent(self) -> bool:
+        options = self._options
+        return not options.enabled or (options.times is not None and self.fired >= options.times)
+
+    def next_step(self, step: int) -> float:
+        """The first multiple of one of its step intervals that comes after `step`."""
+        if self._has_no_limits and len(self._steps) == 1:
+            return step + self._steps[0].size - step % self._steps[0].size
+        after, until = self._options.after, self._options.until
+        if after and after.unit == "steps":
+            step = max(step, int(after.size) - 1)
+        soonest = min((step + each.size - step % each.size for each in self._steps), default=NEVER)
+        has_expired = until and until.unit == "steps" and soonest > until.size
+        return NEVER if has_expired or self._is_spent else soonest
+
+    def steps_ending(self, step: int) -> list[str]:
+        return [each.text for each in self._steps if step % each.size == 0]
+
+    def epochs_ending(self, epoch: int) -> list[str]:
+        return [each.text for each in self._epochs if epoch % each.size == 0]
+
+    def take_causes(self, step: int) -> list[str]:
+        """Its turn at `step` has come, so it is due next at a later one."""
+        causes, self.causes = self.causes, []
+        self.due_at = self.next_step(step)
+        return causes
+
+    def is_open(self, step: int, epochs: float, seconds: float) -> bool:
+        """Whether the window and the cap allow a firing. Both ends of the window are inside it."""
+        if self._has_no_limits:
+            return True
+        now, after, until = (
+            {"steps": step, "epochs": epochs, "seconds": seconds},
+            self._options.after,
+            self._options.until,
+        )
+        is_early, is_late = after and now[after.unit] < after.size, until and now[until.unit] > until.size
+        return not (is_early or is_late or self._is_spent)
+
+    def passes(self, counters: Counters, registry: Registry) -> bool:
+        """Tests the condition, after showing it what the loop has renewed. A pass counts as its firing."""
+        if self.condition is None:
+            return True
+        now = {"step": counters.step, "epoch": counters.epoch}
+        renewed = [key for key, unit in self._clocks.items() if self._seen.get(key) != now[unit]]
+        if self._options.follows_writes and counters.mid_epoch:  # an epoch's value is not final yet
+            renewed = [key for key in renewed if self._clocks[key] == "step"]
+        self._seen |= {key: now[self._clocks[key]] for key in renewed}
+        self.condition.observe(renewed, registry)
+        if holds := self.condition.test(registry):
+            self.condition.fired(registry)
+        return holds
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "fired": self.fired,
+            "written": "write" in self.causes,
+            "seen": self._seen,
+            "condition": self.condition.state_dict() if self.condition else [],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.fired, self._seen, self.causes = state["fired"], state["seen"], ["write"] if state["written"] else []
+        if self.condition:
+            self.condition.load_state_dict(state["condition"])

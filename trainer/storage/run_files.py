@@ -1,0 +1,54 @@
+"""What hooks can do with a run's folder."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainer.storage import channel
+from trainer.storage.atomic import replacing, write_text
+from trainer.storage.folders import ORIGIN
+from trainer.storage.headers import FORMAT, MODEL, checkpoint_name, checkpoints_in
+
+Requests = Callable[[], Iterator[tuple[Any, Callable[[dict[str, Any]], None]]]]
+
+
+class RunFiles:
+    """`run.files`. Each file is replaced whole or not at all, and a failure is a `RunError`."""
+
+    def __init__(self, folder: Path, config: str | None = None, origin: Mapping[str, Any] | None = None) -> None:
+        """`config` is the text of the run's config, and `origin` says where that came from."""
+        self.folder, self._config, self._origin = folder, config, origin or {}
+        self.model = folder / MODEL
+
+    def writing(self, name: str) -> AbstractContextManager[Path]:
+        """Gives a path to write to, which becomes the file `name` if all goes well."""
+        return replacing(self.folder / name)
+
+    def checkpoint(self, hook: str, step: int, resumable: bool = True) -> Path:
+        """Where a checkpoint goes or, if it is not `resumable`, a model."""
+        return self.folder / "checkpoints" / checkpoint_name(hook, step, resumable)
+
+    def checkpoints(self, hook: str) -> list[Path]:
+        """Those of one hook, newest first."""
+        return checkpoints_in(self.folder, hook)
+
+    def begin(self) -> None:
+        """Records what the run was made from, and removes the summary of an earlier stop."""
+        (self.folder / "summary.json").unlink(missing_ok=True)
+        if self._config is not None:
+            write_text(self.folder / "config.toml", self._config)
+        write_text(self.folder / ORIGIN, json.dumps({"format": FORMAT, **self._origin}, default=str))
+
+    def write_summary(self, values: Mapping[str, Any]) -> None:
+        write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")
+
+    @contextmanager
+    def listening(self) -> Iterator[Requests]:
+        """Gives a function that yields each waiting live command, with the function that answers it."""
+        channel.open_channel(self.folder)
+        try:
+            yield lambda: channel.requests(self.folder)
+        finally:
+            channel.close_channel(self.folder)

@@ -1,0 +1,60 @@
+"""Puts a network, its losses and its data on their device, and describes the step that trains it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.core.errors import UsageError
+from trainer.data.batching import Batcher, RowBatcher, StreamBatcher
+from trainer.data.sets import Data, Indexed
+from trainer.distributed.strategies import DataParallel, Strategy
+from trainer.distributed.workers import Workers
+from trainer.engines.step import Precision, Step, Update
+from trainer.networks.graph import Graph
+from trainer.registry.tree import Registry
+from trainer.registry.views import set_frozen
+from trainer.training.options import DistributedOptions, RunOptions, device_of
+
+
+def assemble_step(
+    network: nn.Module, updates: Sequence[Update], sets: Iterable[Data], options: RunOptions, strategy: Strategy
+) -> Step:
+    own = set(network.parameters())
+    if all(own.isdisjoint(optimizer.parameters()) for update in updates for optimizer in update.optimizers):
+        raise UsageError("the optimizer has none of this network's parameters; make it from network.parameters()")
+    device = device_of(options.device, network)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    for thing in (network, *(update.objective.loss for update in updates), *sets):
+        if isinstance(thing, nn.Module | Data):
+            thing.to(device)
+    if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
+        for module in network.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Step(network, tuple(updates), Precision(options.precision, device), strategy, options.compile)
+
+
+def strategy_for(options: DistributedOptions, workers: Workers) -> Strategy:
+    shares_gradients = workers.count > 1 and options.strategy == "ddp"
+    return DataParallel(workers, options.find_unused_parameters) if shares_gradients else Strategy()
+
+
+def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
+    common = (data, data.batch_size or options.batch_size, options.accumulate, options.seed, workers)
+    if not isinstance(data, Indexed):
+        return StreamBatcher(*common)
+    shuffle = next(choice for choice in (options.shuffle, data.shuffle, True) if choice is not None)
+    return RowBatcher(*common, shuffle, bool(data.drop_last if options.drop_last is None else options.drop_last))
+
+
+def freeze(registry: Registry, patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        found = [value for value in registry.select(pattern).values() if isinstance(value, nn.Module | nn.Parameter)]
+        if not found:
+            raise registry.no_match(pattern)
+        for each in found:
+            for parameter in each.parameters() if isinstance(each, nn.Module) else [each]:
+                set_frozen(parameter, True)

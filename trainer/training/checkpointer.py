@@ -1,0 +1,210 @@
+"""Takes a run's whole state, and puts it back beside whatever the user has changed since."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from loguru import logger
+from torch import Tensor, nn
+
+from trainer.core import randomness
+from trainer.core.errors import UsageError
+from trainer.core.names import counted, listed, state_id
+from trainer.distributed.workers import Workers
+from trainer.engines.step import Step
+from trainer.models.files import describe_model
+from trainer.optim.optimizer import ScheduledOptimizer
+from trainer.optim.state import create_state, load_state
+from trainer.registry.tree import Registry
+from trainer.scheduling.hook import blamed
+from trainer.scheduling.hook_list import HookList
+from trainer.storage.checkpoints import Snapshot
+from trainer.storage.encoding import encode
+from trainer.storage.tensors import differences
+from trainer.training.facts import layer_changes, layer_facts, short
+from trainer.training.published import published, republish
+from trainer.training.settings import apply_settings, are_same, is_read_only, settings_of
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Checkpointer:
+    def __init__(
+        self, step: Step, hooks: HookList, registry: Registry, workers: Workers, stateful: Mapping[str, Stateful]
+    ) -> None:
+        """`stateful` are the other things that each worker saves, by the key that they are stored under."""
+        self._step, self._hooks, self._registry, self._workers, self._stateful = (
+            step,
+            hooks,
+            registry,
+            workers,
+            stateful,
+        )
+        self.config_facts: dict[str, str] = {}  # further things, by their description, that cannot change
+        self._configured: dict[str, Any] = {}
+        self._unsaved: set[str] = set()
+        self._groups = [len(each.optimizer.param_groups) for each in step.optimizers]  # more may be added in the run
+
+    def _facts(self) -> dict[str, Any]:
+        registry, optimizers = self._registry, self._step.optimizers
+        members = [
+            group for each, count in zip(optimizers, self._groups, strict=True) for group in self._members(each)[:count]
+        ]
+        paths = [f"layers.{name}".rstrip(".") for name, _ in self._step.network.named_modules()]
+        return {
+            **{path.removesuffix(".self"): data.digest for path, data in registry.select("data.*.self").items()},
+            "the list of layers": f"{len(paths) - 1} ({short(paths)})",
+            "the seed": registry["run.seed"],
+            "the optimizer": " and ".join(state_id(each.optimizer) for each in optimizers),
+            "the parameter groups": f"{counted(len(members), 'group')} ({short(members)})",
+            **self.config_facts,
+        }
+
+    def _members(self, scheduled: ScheduledOptimizer) -> list[list[str | None]]:
+        names = {parameter: name for name, parameter in self._step.network.named_parameters()}
+        return [[names.get(p) for p in group["params"]] for group in scheduled.optimizer.param_groups]
+
+    def _outside(self) -> list[Tensor]:
+        """What changes in training and is not the network's, such as a loss's learnt temperature."""
+        own = set(self._step.network.parameters())
+        tensors = [
+            parameter for each in self._step.optimizers for parameter in each.parameters() if parameter not in own
+        ]
+        for loss in (update.objective.loss for update in self._step.updates):
+            if isinstance(loss, nn.Module) and not type(loss).__module__.startswith(("torch.", "trainer.")):
+                tensors += loss.buffers()
+        return tensors
+
+    def note_configuration(self) -> None:
+        """Remembers each setting as the user gave it, the first time that it is seen."""
+        self._configured = settings_of(self._registry) | self._configured
+
+    def check_saveable(self) -> None:
+        for each in self._hooks:
+            if each.is_set_up:
+                with blamed(each.name, "saving its state"):
+                    encode(each.hook.state_dict(), {}, "state_dict()")
+        encode(self._registry.select("{shared,scores}.**"), {}, "the registry")
+        encode([each.optimizer.state_dict() for each in self._step.optimizers], {}, "the optimizer's state")
+        describe_model(self._registry)
+
+    def _saveable(self, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """One value that cannot be saved must not cost the run all the rest."""
+        kept = {}
+        for name, value in values.items():
+            try:
+                encode(value, {}, prefix + name)
+                kept[name] = value
+            except UsageError as error:
+                if prefix + name not in self._unsaved:
+                    logger.error(f"checkpoints leave this out: {error}")
+                self._unsaved.add(prefix + name)
+        return kept
+
+    def capture(self) -> Snapshot:
+        network, optimizers, registry = self._step.network, self._step.optimizers, self._registry
+        is_first = self._workers.rank == 0
+        hooks = {each.name: each.state_dict() for each in self._hooks if each.is_set_up}
+        settings = settings_of(registry)
+        own: dict[str, Any] = {
+            "settings": {k: v for k, v in settings.items() if k.startswith("hooks.") and k.split(".")[1] in hooks},
+            **{key: thing.state_dict() for key, thing in self._stateful.items()},
+            "random": randomness.get_state(),
+            "outside": self._outside(),
+            "hooks": self._saveable(hooks, "hooks."),
+            "values": [entry for entry in published(registry) if self._saveable({".".join(entry[0]): entry[1]})],
+        }
+        if is_first or self._step.strategy.replicas.count == 1:
+            own["optimizers"] = [each.optimizer.state_dict() for each in optimizers]
+            own["weights"] = None if is_first else network.state_dict()
+        others = self._workers.gather(None if is_first else own)[1:]
+        state = {
+            "facts": self._facts(),
+            "layers": layer_facts(network),
+            "settings": settings,
+            "configured": {k: v for k, v in self._configured.items() if settings.get(k, v) != v},
+            "optimizers": [{"rates": each.rates.state_dict(), "groups": self._members(each)} for each in optimizers],
+            "workers": [own, *others],
+        }
+        values = registry.plain("{{layers,hooks}.**<setting>,{run,train,optimizer,scores,shared}.**}")
+        broken = next((name for name, parameter in network.named_parameters() if parameter.isnan().any()), None)
+        header = describe_model(registry) | {"values": values}
+        return Snapshot(header, network.state_dict(), state, broken and f"layers.{broken} holds NaN")
+
+    def restore(self, snapshot: Snapshot) -> None:
+        network, state, rank = self._step.network, snapshot.state, self._workers.rank
+        before = state["settings"] | state["configured"]
+        changed = {k: v for k, v in self._configured.items() if k in before and not are_same(before[k], v)}
+        self._refuse_changes(snapshot, changed, before)
+        own = state["workers"][0] | state["workers"][rank % len(state["workers"])]
+        network.load_state_dict(own["weights"] or snapshot.weights)
+        for scheduled, common, saved in zip(self._step.optimizers, state["optimizers"], own["optimizers"], strict=True):
+            self._add_later_groups(scheduled, common["groups"])
+            load_state(scheduled.optimizer, saved)
+            scheduled.rates.load_state_dict(common["rates"])
+        self._load_outside(own["outside"])
+        for key, thing in self._stateful.items():
+            thing.load_state_dict(own[key])
+        republish(self._registry, own["values"], network)
+        # First, since a hook's schedule decides what state it has.
+        apply_settings(self._registry, state["settings"] | own["settings"] | changed)
+        self._load_hooks(own["hooks"])
+        apply_settings(self._registry, changed)
+        for scheduled in self._step.optimizers:
+            create_state(scheduled.optimizer)
+        if rank < len(state["workers"]):
+            randomness.set_state(own["random"])
+        for path, value in changed.items():
+            logger.info(f"resuming with {path} = {value!r}, which was configured as {before[path]!r}")
+
+    def _refuse_changes(self, snapshot: Snapshot, changed: dict[str, Any], before: dict[str, Any]) -> None:
+        old, network = snapshot.state["facts"], self._step.network
+        found = differences(snapshot.weights, network.state_dict())
+        found += layer_changes(snapshot.state["layers"], layer_facts(network))
+        found += [
+            f"{what} was {old[what]} and is now {now}"
+            for what, now in self._facts().items()
+            if old.get(what, now) != now
+        ]
+        found += [
+            f"{path} was {before[path]} and is now {now}"
+            for path, now in changed.items()
+            if is_read_only(self._registry, path)
+        ]
+        if found:
+            raise UsageError(
+                f"cannot resume: {listed(found, 3)}. Undo that, or start a new run; "
+                'the initialiser type = "saved" starts one from these weights'
+            )
+
+    def _load_hooks(self, saved: dict[str, dict[str, Any]]) -> None:
+        """A hook's state goes to the hook of the same name."""
+        attached = {each.name: each for each in self._hooks}
+        for name, state in saved.items():
+            if name not in attached:
+                if state["hook"]:
+                    logger.warning(
+                        f"the checkpoint has the state of a hook named {name}, and this run has no such hook; "
+                        "if it was renamed, add it under that name"
+                    )
+            elif attached[name].is_set_up and attached[name].can_load(state):
+                attached[name].load_state_dict(state)
+            elif attached[name].is_set_up:
+                now = state_id(attached[name].hook)
+                logger.warning(f"hook {name} was a {state['type']} and is now a {now}, so it starts afresh")
+
+    def _load_outside(self, saved: list[Tensor]) -> None:
+        own = self._outside()
+        if [tensor.shape for tensor in own] != [tensor.shape for tensor in saved]:
+            raise UsageError("cannot resume: the loss has other parameters or buffers than it had")
+        for tensor, value in zip(own, saved, strict=True):
+            tensor.detach().copy_(value)
+
+    def _add_later_groups(self, scheduled: ScheduledOptimizer, groups: list[list[str]]) -> None:
+        optimizer, parameters = scheduled.optimizer, dict(self._step.network.named_parameters())
+        for names in groups[len(optimizer.param_groups) :]:
+            if not all(names):
+                raise UsageError("cannot resume: add the optimizer's later groups again in your hook's setup")
+            optimizer.add_param_group({"params": [parameters[name] for name in names]})

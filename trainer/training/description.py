@@ -1,0 +1,121 @@
+"""What `trainer describe` shows of a run that has passed its checks."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.core.names import listed
+from trainer.data.sets import Data
+from trainer.engines.choice import EngineChoice
+from trainer.engines.step import Step
+from trainer.engines.values import step_keys
+from trainer.native import core
+from trainer.networks.activations import evaluating, main_output
+from trainer.networks.graph import Graph
+from trainer.registry.tree import Registry
+from trainer.scheduling.options import option
+from trainer.scheduling.scheduled import ScheduledHook
+
+
+@dataclass
+class Description:
+    layers: list[tuple[str, ...]]  # name, type, input, output, parameters
+    data: str
+    engine: str
+    hooks: list[tuple[str, ...]]  # name, type, when it runs, what it writes; in their order
+    keys: list[tuple[str, str]]
+    values: dict[str, Any]  # of the pattern that was asked for
+
+
+def describe(
+    step: Step, sets: Mapping[str, Data], engine: EngineChoice, hooks: Sequence[ScheduledHook], registry: Registry,
+    pattern: str | None,
+) -> Description:  # fmt: skip
+    declared = (path for hook in hooks for path in hook.options.writes if path.startswith(("scores.", "shared.")))
+    coming = [path for path in dict.fromkeys(declared) if not set(path) & set("*{<") and path not in registry]
+    for path in coming:
+        registry[path] = None
+    try:
+        if not (values := registry.describe(pattern + ".**") if pattern else {}) and pattern:
+            raise registry.no_match(pattern)
+        keys = _keys(registry, step.network)
+    finally:
+        for path in reversed(coming):
+            del registry[path]
+    sizes = ", ".join(f"{name} {data.size:,}" if data.size else name for name, data in sets.items())
+    labels = sets["train"].labels
+    kernels = f" ({core.instruction_set()} kernels)" * (engine.name == "native")
+    return Description(
+        _layers(step.network, _shapes(step, sets["train"])),
+        sizes + (f"; labels {listed(labels, 12)}" if labels else ""),
+        f"{engine.name}{kernels}: {engine.reason}",
+        list(map(_hook, hooks)),
+        keys,
+        values,
+    )
+
+
+def _shapes(step: Step, data: Data) -> dict[str, Any]:
+    network = step.network
+    if isinstance(network, Graph):
+        return network.shapes
+    shapes: dict[str, Any] = {}
+
+    def note(name: str, inputs: Any, output: Any) -> None:
+        shapes[name] = [t if (t := main_output(value)) is None else tuple(t.shape[1:]) for value in (inputs, output)]
+
+    handles = [m.register_forward_hook(lambda _, i, o, n=n: note(n, i, o)) for n, m in network.named_modules()]
+    with suppress(RuntimeError), torch.no_grad(), evaluating(network), step.precision.autocast():
+        batch = next(data.batches(1))  # a batch hook may be needed to make it fit
+        step.updates[0].objective(network, batch.inputs, batch.targets)
+    for handle in handles:
+        handle.remove()
+    return shapes
+
+
+def _layers(network: nn.Module, shapes: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    leaves = [
+        (n, m) for n, m in network.named_modules() if not m._modules or next(m.parameters(False), None) is not None
+    ]
+
+    def count(module: nn.Module) -> str:
+        frozen = sum(p.numel() for p in module.parameters() if not p.requires_grad)
+        return f"{sum(p.numel() for p in module.parameters()):,}" + (f" ({frozen:,} frozen)" if frozen else "")
+
+    rows = []
+    for name, module in network.named_children() if isinstance(network, Graph) else leaves:
+        activation = getattr(module, "activation", "none")
+        kind = type(module).__name__ + (
+            f", {activation}" if isinstance(activation, str) and activation != "none" else ""
+        )
+        ends = [" x ".join(map(str, shape or ())) for shape in shapes.get(name, (None, None))]
+        rows.append((name or "(network)", kind, *ends, count(module)))
+    return [*rows, ("total", "", "", "", count(network))]
+
+
+def _hook(scheduled: ScheduledHook) -> tuple[str, ...]:
+    hook, options = scheduled.hook, scheduled.options
+    runs = [", ".join(each.text for each in options.every)]
+    for name in ("when", "after", "until", "times"):
+        if (value := option(hook, name)) is not None:
+            runs.append(f"{name} {getattr(value, '__name__', value)}")
+    runs += [f"phase {options.phase}"] * (options.phase != "update") + ["in the background"] * options.background
+    schedule = "; ".join(filter(None, runs)) if options.enabled else "disabled"
+    return scheduled.name, type(hook).__name__, schedule, listed(options.writes, 3)
+
+
+def _keys(registry: Registry, network: nn.Module) -> list[tuple[str, str]]:
+    settings = registry.select("{layers,hooks,optimizer.groups,preprocess}.**<setting>")
+    groups = defaultdict(list)
+    for path in [*registry.select("**"), "train.loss", "train.epoch_loss", *step_keys(network).select("**")]:
+        if path not in settings:
+            top, _, rest = path.partition(".")
+            groups[top].append(rest)
+    groups["hooks"] = ["<name>.<setting>"]
+    groups["layers"].append("<layer>.<setting>")
+    return [(f"{top}.", listed(dict.fromkeys(names), 30)) for top, names in groups.items()]

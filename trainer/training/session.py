@@ -1,0 +1,205 @@
+"""A run between construction and the loop: its registry, what precedes step 1, and each call of `fit`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from loguru import logger
+
+from trainer.core.errors import UsageError
+from trainer.core.names import counted
+from trainer.core.randomness import derived, fork_rng, get_state, set_state
+from trainer.data.prepare import Prepared
+from trainer.distributed.meetings import Meetings
+from trainer.distributed.workers import Workers
+from trainer.engines.choice import EngineChoice
+from trainer.engines.epoch_losses import EpochLosses
+from trainer.engines.evaluation import Evaluator
+from trainer.engines.step import Step
+from trainer.engines.stepper import Stepper
+from trainer.engines.values import StepValues, step_keys
+from trainer.optim.state import create_state
+from trainer.registry.nodes import Entry
+from trainer.registry.tree import OPEN, Registry
+from trainer.scheduling.coordination import Alone, Coordinator
+from trainer.scheduling.hook_list import HookList
+from trainer.scheduling.scheduler import Scheduler
+from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
+from trainer.storage.checkpoints import newest_checkpoint
+from trainer.storage.folders import claimed
+from trainer.storage.headers import MODEL
+from trainer.storage.run_files import RunFiles
+from trainer.training.assembly import batcher_for
+from trainer.training.checkpointer import Checkpointer, Stateful
+from trainer.training.checks import check_last_batch, dry_run
+from trainer.training.description import Description, describe
+from trainer.training.keys import Outputs, data_entries, step_entries
+from trainer.training.loop import train
+from trainer.training.options import RunOptions
+
+
+class Session:
+    """Owns the parts of a run, and gives each the ones that it needs. It is not passed on itself."""
+
+    def __init__(self, step: Step, prepared: Prepared, options: RunOptions, workers: Workers) -> None:
+        self._step, self._sets, self._options, self._workers = step, prepared.sets, options, workers
+        self._batcher = batcher_for(prepared.sets["train"], options, workers)
+        self._counters, self._status, self._outputs = Counters(), Status(), Outputs()
+        self._losses, self._values = EpochLosses(self._counters), StepValues(self._status)
+        self._engine = EngineChoice(options.engine)
+        self._random: dict[str, Any] | None = None  # where the last fit left the generators
+        self._hook_seconds: dict[str, Entry] = {}
+        self.hooks = HookList(options.seed, workers.rank)
+        self.registry = self._registry(prepared)
+        stateful: dict[str, Stateful] = {"counters": self._counters, "losses": self._losses, "engine": self._engine}
+        self.checkpointer = Checkpointer(step, self.hooks, self.registry, workers, stateful)
+
+    def _registry(self, prepared: Prepared) -> Registry:
+        step, options, batch_size = self._step, self._options, self._batcher.batch_size
+        evaluate = Evaluator(
+            step.updates[0].objective, step.precision, prepared.pipeline, batch_size, options.seed,
+            may_be_native=options.engine != "torch",
+        )  # fmt: skip
+        constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
+        run = {
+            **self._counters.entries(),
+            "engine": Entry.attribute(self._engine, "name"),
+            **self._status.entries(),
+            **self._outputs.entries(),
+            **self.hooks.entries(),
+            **{name: Entry.constant(value) for name, value in constants.items()},
+            "hook_seconds": self._hook_seconds,
+        }
+        tree = {"run": run, "train": self._losses.entries(), **step_entries(step), **data_entries(prepared)}
+        tree |= {**self._values.entries(), "hooks": self.hooks, "scores": {}, "shared": {}}
+        return Registry(tree, open_under=OPEN)
+
+    def fit(self, steps: float, epochs: float, resume: bool, files: RunFiles | None) -> None:
+        status, outputs = self._status, self._outputs
+        if resume and files is None:
+            raise UsageError("resume needs the run's folder; give the Trainer out=")
+        with ExitStack() as stack:
+            if files and self._workers.rank == 0:
+                stack.enter_context(claimed(files.folder, resume or status.has_started, lambda: status.has_started))
+            outputs.folder, outputs.files = files.folder if files else None, files
+            outputs.metrics.write_into(outputs.folder)
+            scheduler, stepper = stack.enter_context(self._checked(steps, epochs, resume))
+            logger.info(f"{self._engine.name} engine: {self._engine.reason}")
+            try:
+                train(stepper, scheduler, self._batcher, self._counters, steps, epochs)
+            finally:
+                self._random = get_state()
+
+    def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:
+        with self._checked(steps, epochs, resume=False) as (scheduler, _):
+            return describe(self._step, self._sets, self._engine, scheduler.order, self.registry, pattern)
+
+    @contextmanager
+    def threaded(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._options.threads or before)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    @contextmanager
+    def _checked(self, steps: float, epochs: float, resume: bool) -> Iterator[tuple[Scheduler, Stepper]]:
+        """Everything up to step 1. On leaving, hooks are torn down and the host has its own back."""
+        network, status, seed, rank = self._step.network, self._status, self._options.seed, self._workers.rank
+        status.stop_reason = status.failure = self._outputs.exported = None
+        status.phase, status.paused = "setup", False
+        scheduler = self._scheduler()
+        self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
+        with ExitStack() as stack:
+            stack.enter_context(self.threaded())
+            stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
+            stack.enter_context(torch.enable_grad())
+            stack.callback(self._batcher.close)
+            if not network.training:  # otherwise a layer left in evaluation mode stays so
+                network.train()
+            self._check_step()
+            self._workers.copy_from_first([] if status.has_started else network.state_dict().values())
+            self._set_length(steps, epochs)
+            stack.enter_context(scheduler.set_up())
+            try:
+                if self._random:
+                    set_state(self._random)
+                self.checkpointer.note_configuration()
+                if resume and self._outputs.folder:
+                    self._resume(self._outputs.folder)
+                    self._set_length(steps, epochs)
+                self._check_length(steps, epochs, resume)
+                scheduler.check()
+                if self._outputs.folder:
+                    self.checkpointer.check_saveable()
+                yield scheduler, self._stepper()
+            except BaseException as error:
+                is_interrupt = isinstance(error, KeyboardInterrupt)
+                status.failure = INTERRUPTED if is_interrupt else f"{type(error).__name__}: {error}"
+                raise
+
+    def _scheduler(self) -> Scheduler:
+        counters, status = self._counters, self._status
+        coordinator: Coordinator = Alone(status)
+        if self._workers.count > 1:
+            optimizers = [each.optimizer for each in self._step.optimizers]
+            coordinator = Meetings(self._workers, self.hooks, self.registry, counters, status, optimizers)
+        keys = step_keys(self._step.network)
+        return Scheduler(self.hooks, self.registry, counters, status, coordinator, keys, self.checkpointer.capture)
+
+    def _stepper(self) -> Stepper:
+        for each in self._step.optimizers:
+            create_state(each.optimizer)
+        phases = {h.name: h.options.phase for h in self.hooks if h.options.enabled and h.options.phase in INSIDE_STEP}
+        return Stepper(
+            self._step, self._batcher, self._engine, phases, self._counters, self._losses, self._values, self._workers
+        )
+
+    def _check_step(self) -> None:
+        step = self._step
+        if not any(each.options.phase == "batch" for each in self.hooks):  # one may reshape the batch
+            for update in step.updates:
+                dry_run(step.network, update.objective, step.precision, self._sets, self._batcher.batch_size)
+        check_last_batch(step.network, self._batcher)
+
+    def _set_length(self, steps: float, epochs: float) -> None:
+        """Works out the run's length, which schedules depend on."""
+        done, batcher = self._counters, self._batcher
+        per_epoch, total = batcher.steps_after(0), steps
+        if per_epoch is not None and epochs < math.inf:
+            rest = batcher.steps_after(done.epoch_samples) if done.mid_epoch else per_epoch
+            rest = per_epoch - done.epoch_steps if rest is None else rest
+            total = min(steps, max(done.step, done.step + rest + (epochs - done.epoch - 1) * per_epoch))
+        done.total_steps = int(total) if total < math.inf else None
+        done.total_epochs = int(epochs) if epochs < math.inf else None
+        for optimizer in self._step.optimizers:
+            optimizer.set_length(done.total_steps, per_epoch)
+            optimizer.move_to(done.step)
+
+    def _check_length(self, steps: float, epochs: float, resume: bool) -> None:
+        done = self._counters
+        if done.step > steps or done.epochs > epochs:
+            past = f"the run is already at step {done.step:,} and epoch {done.epoch:,}, past the length given"
+            if resume:
+                raise UsageError(f"{past}; epochs and steps are totals, so raise them")
+            logger.warning(f"{past}; epochs and steps are totals, so nothing is trained")
+
+    def _resume(self, folder: Path) -> None:
+        workers = self._workers
+        if not (snapshot := workers.broadcast(newest_checkpoint(folder) if workers.rank == 0 else None)):
+            if workers.broadcast((folder / MODEL).exists()):
+                raise UsageError(f"{folder} has a model but no checkpoint to resume from; train into a new folder")
+            logger.info(f"there is no checkpoint in {folder}, so the run starts afresh")
+            return
+        self.checkpointer.restore(snapshot)
+        self._status.has_started = True
+        if (before := len(snapshot.state["workers"])) != workers.count:
+            logger.warning(
+                f"the checkpoint is from {counted(before, 'worker')} and this run has {workers.count}: a step now "
+                f"takes {self._batcher.samples_per_step} samples, the epoch goes on from "
+                f"sample {self._counters.epoch_samples}, and results will differ from an unbroken run's"
+            )

@@ -1,0 +1,40 @@
+"""A run's settings: what the user configured, and what has become of each since."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.registry.nodes import Entry, is_plain
+from trainer.registry.tree import Registry, nodes_of
+from trainer.registry.views import set_frozen
+
+
+def are_same(one: Any, two: Any) -> bool:
+    return bool(one == two or (one != one and two != two))
+
+
+def settings_of(registry: Registry) -> dict[str, Any]:
+    found = registry.select("{layers,optimizer,hooks}.**<setting>")
+    kept = {k: v for k, v in found.items() if is_plain(v) and not (k.startswith("layers.") and k.endswith(".frozen"))}
+    frozen = {f"layers.{name}.frozen": not p.requires_grad for name, p in registry["network.self"].named_parameters()}
+    return copy.deepcopy(kept) | frozen
+
+
+def is_read_only(registry: Registry, path: str) -> bool:
+    return any(isinstance(node, Entry) and node.write is None for node in nodes_of(registry, path).values())
+
+
+def apply_settings(registry: Registry, settings: Mapping[str, Any]) -> None:
+    now, parameters, hooks = settings_of(registry), dict(registry["network.self"].named_parameters()), registry["hooks"]
+    for path, value in settings.items():
+        top, _, rest = path.partition(".")
+        owner, _, name = rest.rpartition(".")
+        if path in now and are_same(now[path], value):
+            continue
+        if top == "layers" and name == "frozen" and owner in parameters:
+            set_frozen(parameters[owner], value)
+        elif isinstance(node := nodes_of(registry, path).get(path), Entry):
+            if node.write and is_plain(node.get()):  # not over a function given as `when`
+                node.write(value)
+        elif top == "hooks" and owner in hooks and is_plain(getattr(hooks[owner], name, None)):
+            setattr(hooks[owner], name, value)  # an attribute that it made while running
