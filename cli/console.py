@@ -11,11 +11,17 @@ from typing import Any
 import click
 
 from trainer.core.errors import TrainerError, UsageError
+from trainer.core.text import printable, printable_lines
 
 PATH = click.Path(path_type=Path)
 overrides = click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override one value of the config."
 )
+
+
+def say(text: str, err: bool = False) -> None:
+    """Prints one line, which may hold a user's names."""
+    click.echo(printable(text), err=err)
 
 
 def log_to_terminal(level: str = "INFO") -> None:
@@ -25,7 +31,7 @@ def log_to_terminal(level: str = "INFO") -> None:
         name = message.record["level"].name
         colour = {"WARNING": "yellow", "ERROR": "red"}.get(name)
         label = click.style(f"{name.lower()}: ", fg=colour) if colour else ""
-        text = label + message.record["message"]
+        text = label + printable_lines(message.record["message"])
         print(text if sys.stderr.isatty() else click.unstyle(text), file=sys.stderr)  # as a live display has set it
 
     logger.remove()
@@ -58,13 +64,14 @@ def guarded(work: Callable[[], object]) -> int:
         is_ours = isinstance(error, TrainerError)
         frames = _users_frames((error.__cause__ or error) if is_ours else error)
         if frames:
-            click.echo("Traceback (your code, most recent call last):\n" + "".join(frames), err=True, nl=False)
+            trace = "Traceback (your code, most recent call last):\n" + "".join(frames)
+            click.echo(printable_lines(trace), err=True, nl=False)
         if is_ours:
             click.echo(click.style("error: ", fg="red") + str(error), err=True)
         elif frames or isinstance(error, SyntaxError):
-            click.echo("".join(traceback.format_exception_only(error)), err=True, nl=False)
+            click.echo(printable_lines("".join(traceback.format_exception_only(error))), err=True, nl=False)
         else:
-            traceback.print_exception(error)
+            click.echo(printable_lines("".join(traceback.format_exception(error))), err=True, nl=False)
         return 2 if isinstance(error, UsageError) else 1
     return 0
 
@@ -89,7 +96,7 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[object]], right: Se
     for position, name in enumerate(head):
         table.add_column(name, justify="right" if position in right else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 160)
     with console.capture() as captured:
         console.print(table)
@@ -101,6 +108,6 @@ def print_values(values: dict[str, Any], as_json: bool) -> None:
 
     from trainer.registry.plain import shown
 
-    width = max(map(len, values), default=0)
-    lines = (f"{path:{width}}  {shown(value)}" for path, value in values.items())
+    width = max(map(len, map(printable, values)), default=0)
+    lines = (f"{printable(path):{width}}  {printable(shown(value))}" for path, value in values.items())
     click.echo(json.dumps(values, indent=2) if as_json else "\n".join(lines))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, print_values
+from trainer.cli.console import PATH, print_values, say
 from trainer.core.errors import RunError, UsageError
 
 _run = click.argument("run", type=PATH)
@@ -37,7 +37,7 @@ def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
         return print_values(reply["values"], as_json)
     from trainer.storage.records import last_values
 
-    click.echo(f"the run in {run} is not alive; these are its last saved values", err=True)
+    say(f"the run in {run} is not alive; these are its last saved values", err=True)
     print_values(last_values(run, pattern), as_json)
 
 
@@ -50,25 +50,25 @@ def set_(run: Path, settings: tuple[str, ...]) -> None:
 
     reply = _order(run, "set", dict(map(setting, settings)))
     for path, value in reply["values"].items():
-        click.echo(f"step {reply['step']}: {path} = {value}")
+        say(f"step {reply['step']}: {path} = {value}")
 
 
 @click.command()
 @_run
 def pause(run: Path) -> None:
     """Pause a live run between two steps."""
-    click.echo(f"paused at step {_order(run, 'pause')['step']}")
+    say(f"paused at step {_order(run, 'pause')['step']}")
 
 
 @click.command("continue")
 @_run
 def continue_(run: Path) -> None:
     """Let a paused run go on."""
-    click.echo(f"continuing from step {_order(run, 'continue')['step']}")
+    say(f"continuing from step {_order(run, 'continue')['step']}")
 
 
 @click.command()
 @_run
 def stop(run: Path) -> None:
     """End a live run, with a checkpoint and a model."""
-    click.echo(f"stopping at step {_order(run, 'stop')['step']}")
+    say(f"stopping at step {_order(run, 'stop')['step']}")

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values
+from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values, say
+from trainer.core.text import printable_lines
 
 
 @click.command(short_help="Show a config's layers, engine, hook order and registry keys.")
@@ -25,7 +26,8 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
     if pattern:
         return print_values(run.values, as_json=False)
     print_table(("layer", "type", "input", "output", "parameters"), run.layers, right=(4,))
-    click.echo(f"\ndata: {run.data}\nengine: {run.engine}\n")
+    for line in ("", f"data: {run.data}", f"engine: {run.engine}", ""):
+        say(line)
     print_table(("hook", "type", "runs", "writes"), run.hooks)
     click.echo()
     print_table(("registry", "keys"), run.keys)
@@ -56,7 +58,7 @@ def check(
     log_to_terminal("WARNING")
     options: dict[str, Any] = dict.fromkeys(skip, False) | {"parameters": only or "layers.**", "verbose": verbose}
     result = check_run(Trainer.from_config(config, settings).registry, rows, **options)
-    click.echo(repr(result))
+    click.echo(printable_lines(repr(result)))
     if out:
         write_text(out, result.to_json() if out.suffix == ".json" else result.to_markdown())
     raise click.exceptions.Exit(0 if result.passed else 1)
@@ -71,4 +73,4 @@ def report(runs: tuple[Path, ...], out: Path) -> None:
     from trainer.web.report import page
 
     write_text(out, page(runs))
-    click.echo(f"wrote {out}")
+    say(f"wrote {out}")

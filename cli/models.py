@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values
+from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values, say
 from trainer.core.errors import UsageError, at
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def predict(model: Path, input: Path, out: Path, config: Path | None, ids: tuple
     source = loaded.read(input, ids, **format)
     predictions = loaded.predict(source)
     write_table([*(source.carried or ()), *prediction_columns(loaded, predictions)], out)
-    click.echo(f"wrote {len(predictions.values):,} predictions to {out}")
+    say(f"wrote {len(predictions.values):,} predictions to {out}")
 
 
 def _numbers(text: str, option: str) -> list[float]:
@@ -142,7 +142,7 @@ def merge(
             ((f"layers.{name}", method if rule else "kept from the first") for name, rule in plan.items()),
         )
     count = f"{sum(map(bool, plan.values()))} of {len(plan)} tensors"
-    click.echo(f"would merge {count}" if dry_run else f"merged {count} into {out}")
+    say(f"would merge {count}" if dry_run else f"merged {count} into {out}")
 
 
 def _target(text: str, model: "Model") -> Any:
@@ -194,5 +194,5 @@ def maximise(
     print_table(
         ("target", "cost", "result"), ((each.target, f"{each.cost:.4g}", each.reason or "reached") for each in found)
     )
-    click.echo(f"wrote {out}")
+    say(f"wrote {out}")
     raise click.exceptions.Exit(0 if all(each.success for each in found) else 1)

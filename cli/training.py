@@ -14,9 +14,8 @@ _RUNS = Path("runs")
 
 
 def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
-    from loguru import logger
-
     from trainer.config.spec import read_spec, resumed
+    from trainer.core.log import logger
     from trainer.storage.folders import new_run, newest_run, origin_of
 
     log_to_terminal("INFO" if os.environ.get("RANK", "0") == "0" else "ERROR")

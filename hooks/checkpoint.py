@@ -1,15 +1,19 @@
 """Asks for the run's state to be saved."""
 
+import re
+from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from loguru import logger
 from pydantic import PositiveInt
 
-from trainer import Hook, Registry, RunError, checked, intervals, save_model
+from trainer import Hook, Registry, RunError, checked, intervals, logger, save_model
+from trainer.hooks.export import copied, is_unchanged
+from trainer.hooks.validation import scored_network
 
 _MOST_OF_THE_TIME = 0.02
+_BEST = r"new_m(?:ax|in)\s*\(\s*{}\s*\)"
 
 
 class Checkpoint(Hook):
@@ -27,6 +31,23 @@ class Checkpoint(Hook):
         self.keep = keep
         self._rest_until = 0.0
         self._has_warned = False
+        self._scored: tuple[int, dict[str, Any]] | None = None  # the step and weights behind a `new_max` or `new_min`
+
+    def setup(self, registry: Registry) -> None:
+        def note(path: str) -> None:
+            is_judged = path.startswith("scores.") and re.search(_BEST.format(re.escape(path)), str(self.when))
+            if is_judged and registry["run.files"] and path not in registry["run.late"]:
+                network, live = scored_network(registry, path), registry["network.self"]
+                frozen = {name for name, p in live.named_parameters(remove_duplicate=False) if not p.requires_grad}
+                weights = network.state_dict()
+                moving = copied({name: value for name, value in weights.items() if name not in frozen})
+                self._scored = (registry["run.step"], weights | moving)
+
+        self._stack = ExitStack()
+        self._stack.callback(registry.subscribe(note))
+
+    def teardown(self, registry: Registry) -> None:
+        self._stack.close()
 
     def invoke(self, registry: Registry) -> None:
         files, step = registry["run.files"], registry["run.step"]
@@ -38,20 +59,29 @@ class Checkpoint(Hook):
         if {each.unit for each in intervals(registry["run.due"])} == {"seconds"} and monotonic() < self._rest_until:
             return
         late = next(filter(None, map(registry["run.late"].get, registry["run.condition_keys"])), None)
-        if (late and late.weights) or registry["run.phase"] in ("stop", "finish"):
-            # The rest of the state is of a later step than the scored weights, or past the stop.
-            path = files.checkpoint(self.name, late.step if late else step, resumable=False)
-            self._save(
-                files, path, lambda path: save_model(registry, path, late.weights if late else None), monotonic()
-            )
+        scored = (late.step, late.weights) if late and late.weights else self._scored
+        began, is_past_stop = monotonic(), registry["run.phase"] in ("stop", "finish")
+
+        def save_weights(step: int, weights: Any) -> None:
+            path = files.checkpoint(self.name, step, resumable=False)
+            self._save(files, path, lambda path: save_model(registry, path, weights), began)
+
+        def save(snapshot: Any) -> None:
+            if scored and not (scored[0] == step and is_unchanged(scored[1], snapshot.weights)):
+                save_weights(*scored)  # the rest of the state does not go with them
+            else:
+                self._save(files, files.checkpoint(self.name, registry["run.step"]), snapshot.write, began)
+
+        if is_past_stop or (late and late.weights):
+            save_weights(*(scored or (step, None)))
         else:
-            began = monotonic()
-
-            def save(snapshot: Any) -> None:
-                path = files.checkpoint(self.name, registry["run.step"])
-                self._save(files, path, snapshot.write, began)
-
             registry["run.saves"].append(save)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scored": self._scored} if self.every and self._scored else {}  # it may not have had its turn yet
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scored = state.get("scored")
 
     def _save(self, files: Any, path: Path, write: Any, began: float) -> None:
         try:

@@ -3,9 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from loguru import logger
-
-from trainer import Hook, Registry, UsageError
+from trainer import Hook, Registry, UsageError, logger
 
 _SWITCHES: dict[str, dict[str, Any]] = {
     "pause": {"run.paused": True},

@@ -1,15 +1,22 @@
 """Makes other weights than the live ones the run's result."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from trainer import Hook, Registry, UsageError
+from trainer import Hook, Registry, UsageError, copy_of
 from trainer.hooks.signals import has_failed
 
 
-def copied(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+def copied(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: v.detach().to("cpu", copy=True) if isinstance(v, Tensor) else copy_of(v) for n, v in weights.items()}
+
+
+def is_unchanged(copy: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
+    tensors = {n: v for n, v in weights.items() if isinstance(v, Tensor) and v.layout is torch.strided}
+    return all(copy[name].to(tensor).equal(tensor) for name, tensor in tensors.items())
 
 
 class Export(Hook):
@@ -33,7 +40,7 @@ class Export(Hook):
         if len(owners := [each._owner.name for each in exports if each._owner.enabled]) > 1:
             raise UsageError(f"hooks {' and '.join(owners)} both choose the final weights; let only one")
         network, swap, self._swap = registry["network.self"], self._swap, None
-        if swap and all(swap[1][name].to(tensor).equal(tensor) for name, tensor in network.state_dict().items()):
+        if swap and is_unchanged(swap[1], network.state_dict()):
             network.load_state_dict(swap[0])
 
     def invoke(self, registry: Registry) -> None:

@@ -3,9 +3,7 @@
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from loguru import logger
-
-from trainer import Hook, Registry, RunError, save_model
+from trainer import Hook, Registry, RunError, logger, save_model
 from trainer.hooks.signals import has_failed
 
 _INNER = ("due", "condition_keys", "late", "saves", "logged", "edited", "phase", "awaited_step", "own_samples", "files")
@@ -50,7 +48,7 @@ class Files(Hook):
         with suppress(OSError, RunError), self._stack:
             if (files := registry["run.files"]) and has_failed(registry):
                 logger.trace(f"the run failed: {registry['run.failure']}")
-                if registry["run.exported"]:
+                if registry["run.exported"] and not registry["run.non_finite"]():
                     save_model(registry, files.model)
                 files.write_summary(summary_of(registry))
                 if registry["run.step"] and not registry["run.exported"]:  # not the state of a whole moment
@@ -86,7 +84,7 @@ class Metrics(Hook):
         step, awaited = registry["run.step"], registry["run.awaited_step"]
         if "1 epoch" in registry["run.due"]:
             self._log.add(step, 0, registry.select(["run.epoch", "train.epoch_loss", "optimizer.current_lr"]))
-        self._log.flush(step if awaited is None else awaited)
+        self._log.flush(step if awaited is None else awaited, may_wait=registry["run.phase"] == "update")
 
     def teardown(self, registry: Registry) -> None:
         self._stack.close()

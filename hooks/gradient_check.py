@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from loguru import logger
 from pydantic import PositiveInt
 
-from trainer import Hook, Registry, RunError, UsageError, check_gradients, check_run, checked
+from trainer import Hook, Registry, RunError, UsageError, check_gradients, check_run, checked, logger
 
 
 class GradientCheck(Hook):
@@ -31,6 +30,6 @@ class GradientCheck(Hook):
         if report.passed:
             logger.info(f"step {registry['run.step']}: gradient check {report.verdict}")
         else:
-            logger.error(f"step {registry['run.step']}: gradient check\n{report}")
+            logger.bind(lines=True).error(f"step {registry['run.step']}: gradient check\n{report}")
         if not report.passed and self.stop_on_failure:
             raise RunError(f"the gradient check {report.verdict}")

@@ -5,10 +5,9 @@ from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
 import torch
-from loguru import logger
 from pydantic import Field, FiniteFloat, PositiveInt
 
-from trainer import Hook, Model, Registry, UsageError, checked, fork_rng, maximise, save_found
+from trainer import Hook, Model, Registry, UsageError, checked, fork_rng, logger, maximise, save_found
 
 _NonNegative = Annotated[FiniteFloat, Field(ge=0)]
 

@@ -1,14 +1,12 @@
 """Folds other networks into the live one."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from loguru import logger
 from torch import nn
 
-from trainer import Hook, Registry, checked, fork_rng, load_weights
+from trainer import Hook, Registry, checked, copy_of, fork_rng, load_weights, logger
 from trainer.mergers import Merger, align, as_merger, recompute_statistics
 
 
@@ -42,7 +40,7 @@ class Merge(Hook):
 
     def _others(self, live: nn.Module) -> list[nn.Module]:
         others = [_opened(model, live) for model in self._models]
-        for other in (others := list(map(copy.deepcopy, others))) if self._aligns else ():
+        for other in (others := list(map(copy_of, others))) if self._aligns else ():
             align(other, live)
         return others
 
@@ -64,5 +62,5 @@ def _opened(model: Path | nn.Module, live: nn.Module) -> nn.Module:
     """A file's weights go into a copy of the network, which gives them their tags."""
     if isinstance(model, nn.Module):
         return model
-    load_weights(other := copy.deepcopy(live), model)
+    load_weights(other := copy_of(live), model)
     return other

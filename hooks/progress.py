@@ -1,9 +1,9 @@
 """Shows how the run is going."""
 
 import sys
+from contextlib import suppress
 from time import monotonic
 
-from loguru import logger
 from pydantic import NonNegativeFloat
 from rich.columns import Columns
 from rich.console import Console, Group
@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from trainer import Hook, Registry, checked
+from trainer import Hook, Registry, checked, logger
 
 
 def _clock(seconds: float) -> str:
@@ -59,7 +59,8 @@ class Progress(Hook):
             logger.info("  ".join(self._scores(registry)))
             return
         if self._live and "1 epoch" not in due:
-            self._live.update(self._display(registry, now), refresh=True)
+            with suppress(OSError):  # after SIGHUP, there is no terminal
+                self._live.update(self._display(registry, now), refresh=True)
         # Lines are best at an epoch's end, where the scores are fresh.
         is_first = "1 epoch" in due and registry["run.epoch"] == self._from[2] + 1
         waited = now - self._logged_at >= self.seconds * (1 if "1 epoch" in due else 4)
@@ -95,9 +96,11 @@ class Progress(Hook):
         top = Table.grid(padding=(0, 2))
         bar = ProgressBar(registry["run.total_steps"], registry["run.step"], width=16)
         top.add_row(bar, Text("  ".join([*self._place(registry), *self._pace(registry, now)])))
-        return Group(top, Columns([Text(score, style="cyan") for score in self._scores(registry)], padding=(0, 2)))
+        scores = [each if each.isprintable() else ascii(each)[1:-1] for each in self._scores(registry)]
+        return Group(top, Columns([Text(score, style="cyan") for score in scores], padding=(0, 2)))
 
     def teardown(self, registry: Registry) -> None:
         if self._live:
-            self._live.stop()
+            with suppress(OSError):
+                self._live.stop()
         self._live = None

@@ -1,10 +1,12 @@
-"""Turns Ctrl-C and SIGTERM into an orderly stop."""
+"""Turns Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 into an orderly stop."""
 
 import signal
 import threading
 from typing import Any
 
 from trainer import Hook, Registry
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
 
 
 class Signals(Hook):
@@ -25,8 +27,10 @@ class Signals(Hook):
             registry["run.stop_reason"] = signal.Signals(number).name
 
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) is not None:  # one set outside Python cannot be put back
+            for number in map(signal.Signals.__getitem__, _NAMES):
+                # One set outside Python cannot be put back. `nohup`, or a program's own use of the last two, stands.
+                before, is_usual = signal.getsignal(number), number in (signal.SIGINT, signal.SIGTERM)
+                if before is signal.SIG_DFL or (is_usual and before is not None):
                     self._before[number] = signal.signal(number, handle)
 
     def invoke(self, registry: Registry) -> None:
@@ -38,13 +42,14 @@ class Signals(Hook):
 
 
 def is_signalled(registry: Registry) -> bool:
-    return registry["run.stop_reason"] in ("SIGINT", "SIGTERM")
+    return registry["run.stop_reason"] in _NAMES
 
 
 def raise_if_signalled(registry: Registry) -> None:
     """The program was told to end, so the code after `fit` must not go on as if training were done."""
     if is_signalled(registry):
-        raise KeyboardInterrupt if registry["run.stop_reason"] == "SIGINT" else SystemExit(143)
+        number = signal.Signals[registry["run.stop_reason"]]
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def has_failed(registry: Registry) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer import Hook, Registry, UsageError, checked
 from trainer.hooks.export import Export, copied
-from trainer.hooks.validation import hook_name
+from trainer.hooks.validation import scored_network
 
 _BETTER = {
     "min": ("loss", "mae", "rmse", "error"),
@@ -113,10 +113,3 @@ class EarlyStop(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["of"] == self._state["of"]:
             self._state = state
-
-
-def scored_network(registry: Registry, key: str) -> Any:
-    """The network that the validation run behind `key` scores."""
-    top, run, *_ = [*key.split("."), ""]
-    validation = registry.get(f"hooks.{hook_name(run)}") if top == "scores" else None
-    return registry[getattr(validation, "network", "network.self")]

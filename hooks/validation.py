@@ -42,6 +42,7 @@ class Validation(Hook):
         self._scorers = ScorerCollection()
         self._every: dict[str, tuple[str, ...]] = {}  # of each scorer; empty: whenever the run's own schedule is due
         self._scored: dict[str, float] = {}  # for each scorer, a fingerprint of the weights it saw
+        self._is_restored = False  # whether some scores are still a checkpoint's
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # the user's, and with the scorers'
 
     @property
@@ -87,6 +88,8 @@ class Validation(Hook):
         elif not is_signalled(registry):
             now = _fingerprint(registry[self._network])
             stale = [name for name in ("loss", *self._scorers) if self._scored.get(name) != now]
+            if self._is_restored and registry["run.phase"] == "finish":  # the loss or the scorers may have changed
+                stale = ["loss", *self._scorers]
             if stale := registry["run.workers"].broadcast(stale):
                 self.score(registry, [name for name in stale if name != "loss"])
 
@@ -103,14 +106,23 @@ class Validation(Hook):
         for key, value in chosen.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
         self._scored |= dict.fromkeys(("loss", *chosen), _fingerprint(network))
+        self._is_restored &= len(list(chosen)) < len(list(self._scorers))
 
     def state_dict(self) -> dict[str, Any]:
         return {"scored": self._scored}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scored = state["scored"]
+        self._scored, self._is_restored = state["scored"], True
 
 
 def _fingerprint(network: nn.Module) -> float:
     tensors: list[Tensor] = [t.detach() for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]
+    tensors = [t if t.layout is torch.strided else t.to_sparse_coo().coalesce().values() for t in tensors]
     return float(sum(torch.sum(t, dtype=torch.float64).nan_to_num(0, 0, 0) for t in tensors))
+
+
+def scored_network(registry: Registry, key: str) -> Any:
+    """The network that the validation run behind `key` scores."""
+    top, run, *_ = [*key.split("."), ""]
+    validation = registry.get(f"hooks.{hook_name(run)}") if top == "scores" else None
+    return registry[getattr(validation, "network", "network.self")]

@@ -6,11 +6,10 @@ from time import perf_counter
 from typing import Any, Literal
 
 import torch
-from loguru import logger
 from pydantic import PositiveInt
 from torch import Tensor
 
-from trainer import Hook, Registry, UsageError, checked, intervals
+from trainer import Hook, Registry, UsageError, checked, intervals, logger
 
 _MEASURES: dict[str, Callable[[Tensor], Any]] = {
     "norm": torch.linalg.vector_norm,

@@ -9,16 +9,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from loguru import logger
 from torch import Tensor
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.core.names import suggestion
 from trainer.mergers.alignment import align as align_networks
 from trainer.mergers.averaging import is_blendable, widened
 from trainer.mergers.merger import Merger, combined, planned
+from trainer.native.finite import count_non_finite
 from trainer.registry.patterns import parse
 from trainer.storage.atomic import replacing, replacing_folder
+from trainer.storage.checksums import UNSEALED, seal
 from trainer.storage.folders import is_run
 from trainer.storage.headers import KEY, metadata_of
 from trainer.storage.streaming import Stored, StoredModel, memory_of, start_writing_back, write_header
@@ -81,6 +83,8 @@ def merge_files(
     A Hugging Face folder gives a folder, unless `out` ends in .safetensors. Without `out`, nothing
     is written. `progress` gets bytes.
     """
+    if not merger.rules():
+        logger.warning("the merger has no entries, so the output is the first model; call add_entry first")
     opened, rules = [StoredModel(Path(path)) for path in models], merger.rules()
     origin = None if base is None else StoredModel(Path(base))
     if origin and not any(each.needs_base for _, each in rules):
@@ -98,20 +102,22 @@ def merge_files(
             opened[1:] = _aligned(opened, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         if out is None:
             return plan
-        done, total = 0, sum(stored.bytes for stored in first.tensors.values())
+        done, total = 0, sum(stored.bytes for stored in first.contents.values())
         for source, target, names in _outputs(stack, Path(models[0]), first, Path(out)):
             with target.open("wb") as file:
-                write_header(file, [(name, first.tensors[name]) for name in names], _metadata(source, first))
+                write_header(file, [(name, first.contents[name]) for name in names], _metadata(source, first))
                 for name in names:
-                    rule = plan[name]
+                    rule = plan.get(name)
                     sources = [origin, *opened] if rule and rule.needs_base and origin else opened
                     for piece in _pieces(
-                        rule, name, [m.tensors[name] for m in sources] if rule else [], first.tensors[name]
+                        rule, name, [m.tensors[name] for m in sources] if rule else [], first.contents[name]
                     ):
                         before, done = done, done + file.write(memory_of(piece.contiguous()))
                         if before >> 25 != done >> 25:
                             start_writing_back(file)
                         progress(done, total)
+            if first.header:
+                seal(target)
     return plan
 
 
@@ -124,23 +130,29 @@ def _pieces(rule: Merger | None, name: str, stored: list[Stored], own: Stored) -
         else:
             tensors = _InTurn(stored, *part)
             shape = type(own.shape)(part[1:]) if part else own.shape
-            yield combined(rule, f"layers.{name}", tensors if rule.reads_in_turn else list(tensors), shape).to(
-                own.dtype
-            )
+            merged = combined(rule, f"layers.{name}", tensors if rule.reads_in_turn else list(tensors), shape)
+            merged = merged.to(own.dtype)
+            # An infinity that the first model has too is meant, as in a mask.
+            if (bad := count_non_finite(merged)) and (merged.isnan().any() or bad > count_non_finite(own.read(*part))):
+                raise UsageError(
+                    f"merging layers.{name} gives values that are not finite in {own.dtype}; check the models"
+                )
+            yield merged
 
 
 def _metadata(source: Path, first: StoredModel) -> dict[str, str]:
     if first.header is None:
         return metadata_of(source)
     header = {key: value for key, value in first.header.items() if key != "values"}
-    return {"format": "pt", KEY: json.dumps(header)}  # of a checkpoint, only the model goes on
+    extra = {key: text for key, text in metadata_of(source).items() if key == "extra"}
+    return {"format": "pt", KEY: json.dumps(header), **extra, **UNSEALED}  # of a checkpoint, only the model goes on
 
 
 def _outputs(stack: ExitStack, given: Path, first: StoredModel, out: Path) -> list[tuple[Path, Path, list[str]]]:
     """Each file to write: the one that it stands for, its temporary place, and its tensors."""
     if out.suffix == ".safetensors":
         # Widest type first, which keeps every tensor aligned.
-        names = sorted(first.tensors, key=lambda name: -first.tensors[name].dtype.itemsize)
+        names = sorted(first.contents, key=lambda name: -first.contents[name].dtype.itemsize)
         return [(first.files[0], stack.enter_context(replacing(out)), names)]
     if not (first.index or given.is_dir()) or is_run(given):
         raise UsageError(f"{out} should end in .safetensors")
@@ -148,7 +160,9 @@ def _outputs(stack: ExitStack, given: Path, first: StoredModel, out: Path) -> li
     for file in first.files[0].parent.iterdir():
         if file.is_file() and file.suffix not in _OTHER_WEIGHTS and not file.name.endswith(".bin.index.json"):
             shutil.copyfile(file, folder / file.name)
-    return [(file, folder / file.name, [n for n, s in first.tensors.items() if s.file == file]) for file in first.files]
+    return [
+        (file, folder / file.name, [n for n, s in first.contents.items() if s.file == file]) for file in first.files
+    ]
 
 
 def _aligned(opened: list[StoredModel], scratch: Path) -> list[StoredModel]:

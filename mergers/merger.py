@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 import torch
-from loguru import logger
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.mergers.averaging import is_blendable, widened
 from trainer.registry.patterns import as_patterns
@@ -143,7 +143,7 @@ def planned(
             ]
     if problems := list(dict.fromkeys(problems)):
         more = [f"and {len(problems) - 50} more"] if len(problems) > 50 else []
-        raise UsageError("\n  ".join(["cannot merge, and nothing was changed:", *problems[:50], *more]))
+        raise UsageError("cannot merge, and nothing was changed:", *problems[:50], *more)
     return plan
 
 

@@ -1,12 +1,12 @@
 """The greedy soup of Wortsman et al., 2022."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from torch import nn
 
 from trainer.core.errors import UsageError
+from trainer.core.modules import copy_of
 from trainer.mergers.basic import AverageMerger
 from trainer.scheduling.conditions import improves
 
@@ -24,9 +24,9 @@ def greedy_soup(
     if not scores:
         raise UsageError("every network scores NaN")
     first, *rest = sorted(scores, key=scores.__getitem__, reverse=mode == "max")
-    soup, kept, best = copy.deepcopy(networks[first]), [first], scores[first]
+    soup, kept, best = copy_of(networks[first]), [first], scores[first]
     for position in rest:
-        trial = copy.deepcopy(networks[position])
+        trial = copy_of(networks[position])
         AverageMerger().add_entry("layers.**").merge(trial, *(networks[i] for i in kept))
         if improves(value := float(score(trial)), best, mode):
             soup, kept, best = trial, [*kept, position], value

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.core.containers import inside
 from trainer.core.randomness import fork_rng
 from trainer.networks.activations import evaluating
-from trainer.networks.objective import call
+from trainer.networks.calling import call
 
 
 def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
@@ -20,7 +21,7 @@ def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
     with torch.no_grad(), fork_rng(0), evaluating(network):
         try:
             for batch in inputs:
-                rows = len(batch) if isinstance(batch, Tensor) else 1
+                rows = next((len(each) for each in inside(batch, Tensor) if each.ndim), 1)
                 if rows == 1 and isinstance(batch, Tensor) and seen:  # it has no variance
                     continue
                 seen += rows

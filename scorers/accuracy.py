@@ -8,11 +8,14 @@ from torch import Tensor
 
 from trainer.core.arguments import Count, Share, checked
 from trainer.core.errors import UsageError
-from trainer.scorers.scorer import Summing, rows_and_labels
+from trainer.scorers.labels import is_multi_label, labelled
+from trainer.scorers.scorer import Summing
 
 
 class Accuracy(Summing):
     """For each k in `top`, the share of rows whose class is among the k highest predictions.
+
+    With multi-label targets, it is the share of rows that have all their labels right.
 
     >>> scorer = Accuracy(top=(1, 2))
     >>> scorer.update(torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7]]), torch.tensor([1, 2]))
@@ -27,16 +30,23 @@ class Accuracy(Summing):
             raise UsageError("top is empty; give at least one k, such as 1")
 
     def update(self, predictions: Tensor, targets: Tensor) -> None:
-        rows, labels = rows_and_labels(predictions, targets, self.class_axis)
+        batch = labelled(predictions, targets, self)
+        rows, labels = batch.rows, batch.labels
+        if batch.wanted is not None:
+            self._add(exact=(batch.chosen == batch.wanted).all(1).sum(), **batch.evidence())
         own = rows.gather(1, labels[:, None])
         # Of equal predictions the first wins, as in argmax. A NaN is never right.
         is_earlier = torch.arange(rows.shape[1], device=rows.device) < labels[:, None]
         ranks = (~(rows <= own) | ((rows == own) & is_earlier)).sum(1)
         hits = [((ranks < k) & ~own[:, 0].isnan()).sum() for k in self.top]
-        self._add(torch.stack([*hits, hits[0].new_tensor(len(rows))]))
+        self._add(counts=torch.stack([*hits, hits[0].new_tensor(len(rows))]))
 
     def compute(self) -> float | dict[str, float]:
-        *hits, count = [0] * (len(self.top) + 1) if self._total is None else self._total.tolist()
+        *hits, count = self._totals["counts"].tolist() if self._totals else [0] * (len(self.top) + 1)
+        if is_multi_label(self._totals):
+            if self.top != (1,):
+                raise UsageError("top needs one label for each row, and the targets are multi-label; leave it out")
+            hits = [int(self._totals["exact"])]
         shares = [hit / count if count else math.nan for hit in hits]
         if self.top == (1,):
             return shares[0]
@@ -57,6 +67,8 @@ class BinaryAccuracy(Summing):
         if width != 1:
             raise UsageError(f"binary_accuracy needs predictions 1 column wide, not {width}; use accuracy")
         values, targets = predictions.flatten(), targets.flatten()
+        if len(values) == len(targets):
+            values, targets = (each[(targets != self.ignore_index) & (targets != -100)] for each in (values, targets))
         if len(strays := values[(values < 0) | (values > 1)]):
             raise UsageError(
                 f"binary_accuracy needs predictions in 0..1, not {float(strays[0]):.4g}; "
@@ -65,7 +77,7 @@ class BinaryAccuracy(Summing):
         if len(targets) != len(values) or not bool(((targets == 0) | (targets == 1)).all()):
             raise UsageError("binary_accuracy needs a target of 0 or 1 for each prediction")
         right = torch.where(targets == 0, values < self.lower, values > self.upper).sum()
-        self._add(torch.stack([right, right.new_tensor(len(values))]))
+        self._add(right=right, count=right.new_tensor(len(values)))
 
     def compute(self) -> float:
-        return math.nan if self._total is None else float(self._total[0].double() / self._total[1])
+        return float(self._totals["right"].double() / self._totals["count"]) if self._totals else math.nan

@@ -17,6 +17,7 @@ class _Metric(Scorer):
         self._metric = metric
         self.raw, self.class_axis = (getattr(metric, "raw", False), getattr(metric, "class_axis", None))
         self._classifies = any(_is_from(each, "torchmetrics.classification") for each in metric.modules())
+        self._ignores = any(getattr(each, "ignore_index", None) is not None for each in metric.modules())
         for each in self._stateful():
             each.sync_on_compute = each._to_sync = False  # workers are merged by us
 
@@ -27,11 +28,21 @@ class _Metric(Scorer):
         self._metric.reset()
 
     def update(self, predictions: Tensor, targets: Tensor) -> None:
+        if self._classifies and not self._ignores and not targets.is_floating_point():
+            predictions, targets = self._counted(predictions, targets)
+        if not len(targets):
+            return
         if predictions.numel() == targets.numel() == len(targets):
             predictions, targets = predictions.flatten(), targets.flatten()
         elif self._classifies and predictions.ndim > targets.ndim:
             predictions = predictions.movedim(self.class_axis or -1, 1)
         self._metric.to(predictions.device).update(predictions, targets.long() if self._classifies else targets)
+
+    def _counted(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        kept = (targets != self.ignore_index) & (targets != -100)
+        if predictions.ndim != targets.ndim + 1 or bool(kept.all()):
+            return predictions, targets
+        return predictions.movedim(self.class_axis or -1, -1)[kept], targets[kept]
 
     def compute(self) -> Any:
         return self._metric.compute()

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, snake_case
+from trainer.networks.calling import WholeOrLogits
 from trainer.scorers.adapter import as_scorer
 from trainer.scorers.scorer import Scorer
 
@@ -14,6 +15,7 @@ class ScorerCollection:
 
     def __init__(self) -> None:
         self._scorers: dict[str, Scorer] = {}
+        self._givers: dict[str, WholeOrLogits] = {}
         self._loss = self._weight = 0.0
 
     def __iter__(self) -> Iterator[str]:
@@ -33,6 +35,7 @@ class ScorerCollection:
     def only(self, names: Iterable[str]) -> "ScorerCollection":
         chosen = ScorerCollection()
         chosen._scorers = {name: self._scorers[name] for name in names}
+        chosen._givers = self._givers
         return chosen
 
     def score(self, batches: Iterable[Any]) -> None:
@@ -48,8 +51,15 @@ class ScorerCollection:
                 axis = scorer.class_axis = batch.class_axis if scorer.class_axis is None else scorer.class_axis
                 if not scorer.raw and axis not in predictions:
                     predictions[axis] = batch.predictions(axis)
+                for setting in ("link", "ignore_index"):
+                    if getattr(scorer, setting) == getattr(Scorer, setting):
+                        vars(scorer)[setting] = getattr(batch, setting)
                 with at(f"scorer {name}"):
-                    scorer.update(batch.outputs if scorer.raw else predictions[axis], batch.targets)
+                    if scorer.raw:
+                        give = self._givers.setdefault(name, WholeOrLogits())
+                        give(lambda outputs: scorer.update(outputs, batch.targets), batch.whole)  # noqa: B023
+                    else:
+                        scorer.update(predictions[axis], batch.targets)
         self._loss, self._weight = float(loss), float(weight)
 
     def merge(self, other: Self) -> None:
@@ -61,7 +71,8 @@ class ScorerCollection:
     def compute(self) -> dict[str, Any]:
         results: dict[str, Any] = {"loss": self._loss / self._weight if self._weight else float("nan")}
         for name, scorer in self._scorers.items():
-            result = scorer.compute()
+            with at(f"scorer {name}"):
+                result = scorer.compute()
             for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
                 key = f"{name}_{snake_case(str(part))}" if part != "" else name
                 if key in results:

@@ -1,12 +1,9 @@
 """The class that users subclass, and what the built-in scorers share."""
 
+import functools
 from typing import Any, Self
 
-import torch
 from torch import Tensor
-
-from trainer.core.errors import UsageError
-from trainer.native.ops import check_labels
 
 
 class Scorer:
@@ -18,6 +15,8 @@ class Scorer:
 
     raw = False  # whether it gets the network's own output, and not that after the loss's link
     class_axis: int | None = None  # by default the loss's, or the last when used alone
+    ignore_index = -100  # the label that the loss leaves out, filled in from it
+    link = "none"  # what the predictions have been through, filled in from the loss
 
     def reset(self) -> None:
         raise NotImplementedError
@@ -34,39 +33,19 @@ class Scorer:
 
 
 class Summing(Scorer):
-    """A scorer whose state is a sum over batches."""
-
-    _total: Tensor | None = None
+    """A scorer whose state is some sums over batches."""
 
     def reset(self) -> None:
-        self._total = None
+        vars(self).pop("_totals", None)
 
-    def _add(self, amount: Tensor | None) -> None:
-        if amount is not None:
-            self._total = amount if self._total is None else self._total + amount.to(self._total.device)
+    @functools.cached_property
+    def _totals(self) -> dict[str, Tensor]:
+        return {}
+
+    def _add(self, **amounts: Tensor) -> None:
+        for name, amount in amounts.items():
+            old = self._totals.get(name)
+            self._totals[name] = amount if old is None else old + amount.to(old.device)
 
     def merge(self, other: Self) -> None:
-        self._add(other._total)
-
-
-def rows_and_labels(predictions: Tensor, targets: Tensor, class_axis: int | None) -> tuple[Tensor, Tensor]:
-    """Scores [row, class] and labels [row], with time steps flattened and any label -100 left out.
-
-    One column is the probability of the second of two classes.
-    """
-    predictions = predictions.unsqueeze(1) if predictions.ndim == 1 else predictions
-    axis = -1 if class_axis is None else class_axis
-    width = predictions.shape[axis]
-    rows = predictions.movedim(axis, -1).reshape(-1, width)
-    if width > 1 and targets.shape == predictions.shape:
-        targets = targets.to(torch.float64).argmax(axis)
-    if targets.numel() != len(rows):
-        raise UsageError(
-            f"predictions of shape {tuple(predictions.shape)} do not go with targets of shape "
-            f"{tuple(targets.shape)}; if the classes are not on axis {axis}, set class_axis"
-        )
-    if targets.is_floating_point() and not bool((targets == targets.round()).all()):
-        raise UsageError("the targets are not classes; to score numbers, use mae, rmse or r2")
-    rows, labels = rows if width > 1 else torch.cat([1 - rows, rows], 1), targets.flatten().long()
-    check_labels(labels, rows.shape[1])
-    return (rows, labels) if bool((kept := labels >= 0).all()) else (rows[kept], labels[kept])
+        self._add(**other._totals)

@@ -14,6 +14,8 @@ _HOMES = {
     "analysis.saving": ("save_found",),
     "core.arguments": ("checked",),
     "core.errors": ("RunError", "TrainerError", "UsageError"),
+    "core.log": ("logger",),
+    "core.modules": ("copy_of",),
     "core.randomness": ("fork_rng",),
     "data.batching": ("batch_order",),
     "data.preprocessors": ("Preprocessor",),

@@ -9,6 +9,8 @@ from trainer.core.arguments import checked as checked
 from trainer.core.errors import RunError as RunError
 from trainer.core.errors import TrainerError as TrainerError
 from trainer.core.errors import UsageError as UsageError
+from trainer.core.log import logger as logger
+from trainer.core.modules import copy_of as copy_of
 from trainer.core.randomness import fork_rng as fork_rng
 from trainer.data.batching import batch_order as batch_order
 from trainer.data.preprocessors import Preprocessor as Preprocessor

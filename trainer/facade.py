@@ -18,7 +18,8 @@ from trainer.core.arguments import Natural, validated
 from trainer.core.construction import construct, instantiate
 from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, suggestion
-from trainer.data.prepare import InputSpec, Prepared, prepare
+from trainer.data.batches import InputSpec
+from trainer.data.prepare import Prepared, prepare
 from trainer.data.preprocessors import Preprocessor
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Update
@@ -35,6 +36,7 @@ from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.scheduling.hook import Hook
+from trainer.storage.folders import origin_for
 from trainer.storage.run_files import RunFiles
 from trainer.training.assembly import assemble_step, freeze, strategy_for
 from trainer.training.description import Description
@@ -126,7 +128,11 @@ class Trainer:
         rules = {k: {name: value for name, value in rule.items() if name != "path"} for k, rule in rules.items()}
         self._session.checkpointer.config_facts["[initialisers]"] = json.dumps(rules, default=str)
         if self._files:
-            origin = {"config": spec.path and str(spec.path), "kept": spec.kept}
+            origin = {
+                "config": None,
+                **(origin_for(self._files.folder, spec.path) if spec.path else {}),
+                "kept": spec.kept,
+            }
             self._files = RunFiles(self._files.folder, as_toml(spec.tables), origin)
 
     def add_hook(self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any) -> Hook:

@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from trainer import Preprocessor, UsageError, load_model
 from trainer.data import prepare as preparing
 from trainer.data.arrays import read_array
-from trainer.data.prepare import InputSpec, prepare
+from trainer.data.batches import InputSpec
+from trainer.data.prepare import prepare
 from trainer.preprocessors import Impute, Normalise, OneHot, Permute, Shuffle, Standardise
 from trainer.scorers import Accuracy
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support import refused
 
 from trainer import UsageError
-from trainer.data.prepare import InputSpec, prepare
+from trainer.data.batches import InputSpec
+from trainer.data.prepare import prepare
 from trainer.data.tables import Table
 from trainer.preprocessors import Impute
 

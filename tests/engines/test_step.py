@@ -6,7 +6,8 @@ import torch
 from support import assert_same, blobs, mlp, small_run, watch
 from torch import nn
 
-from trainer.data.prepare import InputSpec, prepare
+from trainer.data.batches import InputSpec
+from trainer.data.prepare import prepare
 from trainer.distributed.strategies import Strategy
 from trainer.distributed.workers import Workers
 from trainer.engines import choice
@@ -56,7 +57,7 @@ class Minimal(Engine):
         self.network.zero_grad()
 
     def forward(self, update, batch, step, activations):
-        return *update.objective(self.network, batch.inputs, batch.targets), {}
+        return update.objective(self.network, batch.inputs, batch.targets), {}
 
     def backward(self, loss):
         loss.backward()

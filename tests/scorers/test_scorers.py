@@ -150,7 +150,7 @@ def test_standardised_targets_are_scored_in_their_own_units():
     )
 
 
-def test_one_output_never_broadcasts_in_a_users_scorer_and_their_loss_gets_a_warning(log):
+def test_one_output_never_broadcasts_in_a_users_scorer():
     class Gap(Largest):
         def update(self, predictions, targets):
             self.value = float((predictions - targets).abs().mean())
@@ -161,4 +161,3 @@ def test_one_output_never_broadcasts_in_a_users_scorer_and_their_loss_gets_a_war
     run.add_scorer(Gap()), run.add_scorer(scorers.MAE())
     summary = run.fit(epochs=1)
     assert summary["scores.validation.gap"] == pytest.approx(summary["scores.validation.mae"])
-    assert "pair every row" in log[0]

@@ -44,8 +44,8 @@ def test_a_name_in_a_file_is_never_imported(name, monkeypatch):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda header: header["layers"][0].update(size=2**40),
-        lambda header: header.update(input_shape=[2**40, header["input_shape"][0]]),
+        lambda header: header["layers"][0].update(size=2**33),
+        lambda header: header.update(input_shape=[2**33, header["input_shape"][0]]),
         lambda header: header.update(layers=[{"type": "lstm", "size": 1, "layers": 10**9}]),
         lambda header: header.update(layers=[{"type": "relu"}] * 20_000),
     ],

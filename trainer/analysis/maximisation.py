@@ -1,6 +1,5 @@
 """Finds an input that makes a network give a wanted output."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,11 +10,13 @@ from torch import Tensor, nn
 
 from trainer.core.arguments import Count, NonNegative, Positive, checked
 from trainer.core.errors import UsageError
+from trainer.core.modules import copy_of
 from trainer.core.names import listed
 from trainer.data.pipeline import Pipeline
 from trainer.models.model import Model
 from trainer.networks.activations import layer_named, main_output, tapping
-from trainer.networks.objective import call, linked
+from trainer.networks.calling import call
+from trainer.networks.objective import linked
 
 _UNIT_STARTS = 32  # a ReLU unit has no gradient where it is off, so it gets the best of several
 
@@ -147,7 +148,7 @@ def maximise(
     "activations.hidden:3". Give one, a list, or "all". `bounds` are in the network's units.
     """
     model = model if isinstance(model, Model) else Model(model, Pipeline())
-    network = copy.deepcopy(model.network).eval().requires_grad_(False)
+    network = copy_of(model.network).eval().requires_grad_(False)
     if not (shape := input_shape or model.input_shape):
         raise UsageError("the shape of an input is not known; give input_shape")
     if any(isinstance(module, nn.Embedding) for module in network.modules()):

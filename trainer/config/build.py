@@ -15,15 +15,17 @@ from trainer.core.construction import construct, resolve
 from trainer.core.errors import at
 from trainer.core.names import squashed
 from trainer.core.randomness import fork_rng
+from trainer.data.batches import InputSpec
 from trainer.data.pipeline import Pipeline
-from trainer.data.prepare import InputSpec, Prepared, prepare
+from trainer.data.prepare import Prepared, prepare
 from trainer.distributed.workers import Workers
 from trainer.models.files import load_model, load_weights
 from trainer.models.model import Model
 from trainer.networks.initialisers import initialise
 from trainer.networks.objective import BatchLoss
 from trainer.storage.encoding import decode
-from trainer.storage.headers import header_of, model_file, reading
+from trainer.storage.finding import model_file
+from trainer.storage.headers import header_of, reading
 from trainer.training.options import DistributedOptions, RunOptions
 
 _Run = TypeVar("_Run", bound=Run)

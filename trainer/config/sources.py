@@ -7,12 +7,12 @@ import numpy as np
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from trainer.core.arguments import Natural, validated
+from trainer.core.arguments import Natural, Processes, validated
 from trainer.core.construction import construct, instantiate, located
 from trainer.core.errors import UsageError, at
 from trainer.core.names import suggestion
 from trainer.data.arrays import read_array
-from trainer.data.sets import Samples
+from trainer.data.samples import Samples
 from trainer.data.source import Schema, Source
 from trainer.data.splits import Split
 
@@ -79,7 +79,7 @@ def _table(spec: dict[str, Any], folder: Path, loss: Any, first: dict[str, Any],
 
 def _own(spec: dict[str, Any], folder: Path) -> Any:
     data = instantiate("data", spec, folder, less=("loader_workers",))
-    if workers := validated("loader_workers", spec.get("loader_workers", 0), Natural):
+    if workers := validated("loader_workers", spec.get("loader_workers", 0), Processes):
         if not isinstance(data, Dataset) or isinstance(data, IterableDataset):
             raise UsageError("loader_workers is for a map-style Dataset; return a DataLoader of your own")
         return Samples(data, num_workers=workers)

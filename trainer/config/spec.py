@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,10 @@ import tomli_w
 
 from trainer.core.errors import UsageError, at
 from trainer.core.names import as_spelt_in, suggestion
+from trainer.storage.folders import is_run
 
 MAX_BYTES = 2**24
+MAX_DEPTH = 50
 TABLES = (
     "run", "data", "network", "initialisers", "loss", "optimizer", "scorers", "validations", "hooks", "distributed",
 )  # fmt: skip
@@ -53,17 +56,19 @@ def setting(text: str) -> tuple[str, Any]:
 def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overrides = ()) -> RunSpec:
     """From a TOML file, from its tables as a mapping, or from another spec. A mapping's paths are relative to here."""
     if isinstance(source, Mapping):
-        tables = _respelt(copy.deepcopy(dict(source)), "the config")
+        tables = _respelt(copy.deepcopy(_shallow(dict(source), "the config")), "the config")
         source = RunSpec(tables, "the config", Path.cwd(), original=tables)
     elif not isinstance(source, RunSpec):
         path = Path(source).resolve()
-        tables = _respelt(_read(path, str(source)), str(source))
+        tables = _respelt(_shallow(_read(path, str(source)), str(source)), str(source))
+        tables = _relocated(tables, path.parent) if is_run(path.parent) else tables
         source = RunSpec(tables, str(source), path.parent, path, tables)
     given = dict(overrides if isinstance(overrides, Mapping) else map(setting, overrides))
     tables, everything = copy.deepcopy(source.tables), source.overrides | given
     for key, value in given.items():
-        with at(f"--set {key}"):
-            _set(tables, key, value, everything)
+        with at(f"--set {key:.80}"):
+            _set(tables, key, _shallow(value, "its value"), everything)
+            _shallow(tables, "it")
     with at(source.name):
         for name, content in tables.items():
             _check_section(name, content)
@@ -111,6 +116,29 @@ def _read(path: Path, name: str) -> dict[str, Any]:
         lines = path.read_text(encoding="utf-8-sig").split("\n") if line else []
         quoted = f": {lines[int(line[1]) - 1].strip()[:100]}" if line else ""
         raise UsageError(f"{name} is not valid TOML: {error}{quoted}") from None
+
+
+def _shallow(value: Any, name: str) -> Any:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        holders = [each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)]
+        if not (level := [item for holder in holders for item in holder]):
+            return value
+    raise UsageError(f"{name} is nested over {MAX_DEPTH} deep; use flatter keys")
+
+
+def _relocated(value: Any, run: Path) -> Any:
+    """A run's own config has full paths. One that is gone is looked for where the run has moved to."""
+    if isinstance(value, dict):
+        return {key: _relocated(item, run) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_relocated(item, run) for item in value]
+    if not (isinstance(value, str) and (found := re.fullmatch(r"(/[^\0]+?)((?<=\.py):[\w.]+)?", value))):
+        return value
+    parts = Path(found[1]).parts
+    tails = () if os.path.exists(found[1]) else (parts[start:] for start in range(1, len(parts)))
+    places = (folder.joinpath(*tail) for tail in tails for folder in list(run.parents)[:3])
+    return next((f"{place}{found[2] or ''}" for place in places if os.path.exists(place)), value)
 
 
 def _respelt(tables: dict[str, Any], name: str) -> dict[str, Any]:

@@ -11,7 +11,9 @@ import pydantic
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 
-Count = Annotated[int, pydantic.Field(ge=1)]
+MOST = 10**10  # of anything that is allocated or batched
+Count = Annotated[int, pydantic.Field(ge=1, le=MOST)]
+Processes = Annotated[int, pydantic.Field(ge=0, le=1024)]
 Natural = Annotated[int, pydantic.Field(ge=0)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]

@@ -5,12 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from trainer.core.text import printable
+
 
 class TrainerError(Exception):
-    """The base of all errors whose message is meant for the user."""
+    """The base of all errors whose message is meant for the user. Further arguments are further lines."""
 
     def __str__(self) -> str:
-        return str(self.args[0]) if self.args else ""  # KeyError would add quotes
+        return "\n  ".join(map(printable, self.args))
+
+    def prefix(self, place: str) -> None:
+        self.args = (f"{place}: {self.args[0] if self.args else ''}", *self.args[1:])
 
 
 class UsageError(TrainerError, ValueError):
@@ -31,7 +36,7 @@ def at(place: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        error.args = (f"{place}: {error}",)
+        error.prefix(place)
         raise
 
 

@@ -1,6 +1,7 @@
 """The process's global random generators: torch's, numpy's and Python's."""
 
 import hashlib
+import os
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from trainer.core.errors import UsageError
 
 
 def derived(seed: int, *labels: object) -> int:
@@ -72,3 +75,31 @@ def draws_in_background(work: Callable[[], object]) -> bool:
         (thread := BackgroundThread(target=work)).start()
         thread.join()
         return draw() != undisturbed
+
+
+_holder = threading.RLock()
+
+
+@contextmanager
+def generators_held() -> Iterator[None]:
+    """Only one thread at a time can seed the generators and rely on what they give."""
+    if isinstance(threading.current_thread(), BackgroundThread):
+        yield
+        return
+    if not _holder.acquire(blocking=False):
+        raise UsageError(
+            "another thread is training, and the two would share torch's random generator; "
+            "train one run at a time, or each in a process of its own"
+        )
+    try:
+        yield
+    finally:
+        _holder.release()
+
+
+def _forget_holder() -> None:
+    global _holder
+    _holder = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_holder)

@@ -1,14 +1,16 @@
 """A batch, and how the forms that data sets yield are read as inputs and targets."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from trainer.core.containers import attributes, inside, is_collection, on_device, parts_of, replaced
 from trainer.core.errors import UsageError
 
 TARGET_KEYS = ("targets", "target", "labels", "label", "y")
@@ -19,32 +21,128 @@ class Batch:
     inputs: Any
     targets: Any
     rows: int  # 0 for a filler, which only keeps a worker in step with the others
+    doubt: str = ""  # why its rows could not be counted, in which case it counts as one
 
 
-def split_batch(raw: Any, whole: bool) -> tuple[Any, Any]:
-    """Inputs and targets. With `whole`, the inputs are all of `raw`, for a `BatchLoss`."""
-    if isinstance(raw, Mapping):
-        key = next((key for key in TARGET_KEYS if key in raw), None)
-        rest = {name: value for name, value in raw.items() if name != key}
-        inputs, targets = (next(iter(rest.values())) if len(rest) == 1 else rest), raw.get(key)
-    elif isinstance(raw, tuple | list) and len(raw) > 1:
-        inputs, targets = raw[0] if len(raw) == 2 else tuple(raw[:-1]), raw[-1]
+@dataclass(frozen=True)
+class InputSpec:
+    """What the network and the loss need of the data."""
+
+    dtype: torch.dtype = torch.float32  # that float64 values become
+    integers: bool = False  # whether integer inputs are indices, and so stay integers
+    whole: bool = False  # whether batches go to a BatchLoss unsplit
+    batch_size: int = 32
+    keywords: frozenset[str] = frozenset()  # the arguments of `forward` that a first positional value is not
+
+    @classmethod
+    def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "InputSpec":
+        is_double = any(p.dtype is torch.float64 for p in network.parameters())
+        embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in network.modules())
+        named = [p for p in arguments_of(network) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        first = [p for p in arguments_of(network)[:1] if p.kind is not p.KEYWORD_ONLY]
+        keywords = frozenset(p.name for p in named if p not in first)
+        return cls(torch.float64 if is_double else torch.float32, embeds, whole, batch_size, keywords)
+
+
+def arguments_of(network: Any) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(getattr(network, "forward", network)).parameters.values())
+    except (TypeError, ValueError):  # TorchScript, or a function written in C
+        return []
+
+
+def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[Any, Any]:
+    """Inputs and targets. For a `BatchLoss`, the inputs are all of `raw`."""
+    if isinstance(raw, tuple | list) and len(raw) > 1 and not isinstance(raw, PackedSequence):
+        named = [i for i, name in enumerate(getattr(raw, "_fields", ())) if name in TARGET_KEYS]
+        rest = list(raw)
+        targets = rest.pop(named[-1] if named else -1)
+        inputs = rest[0] if len(rest) == 1 else tuple(rest)
+    elif items := {} if isinstance(raw, tuple | list) else parts_of(raw):
+        targets = items.pop(next((key for key in TARGET_KEYS if key in items), None), None)
+        is_single = len(items) == 1 and spec.keywords.isdisjoint(items)
+        inputs = next(iter(items.values())) if is_single else items
     else:
         inputs, targets = raw, None
-    if targets is None and not whole:
+    if targets is None and needs_targets and not spec.whole:
         raise UsageError(
             f"a batch is a {type(raw).__name__} without targets; yield (inputs, targets), or a dict "
             f"with one of the keys {', '.join(TARGET_KEYS)}, or use a BatchLoss"
         )
-    return raw if whole else inputs, targets
+    return raw if spec.whole else inputs, targets
 
 
-def as_batch(raw: Any, whole: bool, device: torch.device, dtype: torch.dtype) -> Batch:
-    raw = dict(raw) if isinstance(raw, Mapping) else raw
-    raw = tree_map_only(np.ndarray, torch.as_tensor, raw)
-    raw = tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype is torch.float64 else tensor, raw)
-    if device.type != "cpu":
-        raw = tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), raw)
-    inputs, targets = split_batch(raw, whole)
-    sized = [leaf for leaf in tree_leaves([targets, inputs]) if isinstance(leaf, Tensor) and leaf.ndim]
-    return Batch(inputs, targets, len(sized[0]) if sized else 1)
+def as_tensor(values: np.ndarray[Any, Any]) -> Tensor:
+    """It shares the array's memory where torch can."""
+    is_odd = values.dtype.kind == "u" and values.dtype.itemsize > 1  # torch has few ops for these
+    values = np.require(values, np.dtype(np.int64) if is_odd else values.dtype.newbyteorder("="), ["C", "W"])
+    return torch.from_numpy(values.copy() if any(stride < 0 for stride in values.strides) else values)
+
+
+def as_batch(
+    raw: Any, spec: InputSpec, device: torch.device, samples: int | None = None, needs_targets: bool = True
+) -> Batch:
+    """`samples` is how many were collated into `raw`, if that is known."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            value = as_tensor(value)
+        if isinstance(value, Tensor):
+            return value.to(spec.dtype) if value.dtype is torch.float64 else value
+        return value if is_collection(value) else NotImplemented  # an object of the user's own stays as it is
+
+    raw = replaced(raw, convert)
+    raw = raw if device.type == "cpu" else on_device(raw, device)
+    inputs, targets = split_batch(raw, spec, needs_targets)
+    counts = _counts(raw, targets, samples, spec.whole)
+    if len(counts) != 1:
+        sizes = " or ".join(map(str, sorted(counts)))
+        return Batch(inputs, targets, 1, f"they could be {sizes}" if counts else "it holds no tensor")
+    rows = counts.pop()
+    if type(inputs) in (list, tuple) and not spec.whole and _are_samples(inputs, rows):
+        inputs = (inputs,)  # one argument, as a detection model's pictures are
+    return Batch(inputs, targets, rows)
+
+
+def _are_samples(items: Any, rows: int) -> bool:
+    """Whether a list has an item for each row, as opposed to several tensors that each have all the rows."""
+    return len(items) == rows and any(_sizes_of(item) != {rows} for item in items)
+
+
+def _sizes(value: Any, axis: int) -> Iterator[int]:
+    if isinstance(value, Tensor | np.ndarray):
+        if getattr(value, "is_nested", False):
+            yield from [value.size(0)] * (axis == 0)  # type: ignore[operator]
+        else:
+            yield from value.shape[axis : axis + 1]
+    elif isinstance(value, PackedSequence):
+        yield int(value.batch_sizes[0])
+    elif isinstance(value, list | tuple) and value and all(isinstance(item, str | int | float) for item in value):
+        yield from [len(value)] * (axis == 0 and not hasattr(value, "_fields"))
+    elif isinstance(count := getattr(value, "num_graphs", None), int):  # PyTorch Geometric
+        yield count
+    else:
+        parts = list(parts_of(value).values())
+        for part in parts if is_collection(value) else inside(parts, (Tensor, np.ndarray, PackedSequence), 4):
+            yield from _sizes(part, axis)
+
+
+def _sizes_of(value: Any, axis: int = 0) -> set[int]:
+    return set(_sizes(value, axis))
+
+
+def _counts(raw: Any, targets: Any, samples: int | None, whole: bool) -> set[int]:
+    """The numbers of rows that a batch could have. A collate function may drop samples, or put time first."""
+    sizes = _sizes_of(raw)
+    if samples is not None:
+        is_listed = any(type(part) in (list, tuple) and len(part) == samples for part in (raw, *parts_of(raw).values()))
+        is_other = len(sizes) == 1 and not is_listed and samples not in sizes | _sizes_of(raw, 1)
+        return sizes if is_other and min(sizes) < samples else {samples}
+    if isinstance(own := attributes(raw).get("batch_size"), int):
+        return {own}
+    lists = {len(part) for part in parts_of(raw).values() if type(part) is list and part}
+    if len(lists) == 1 and type(targets) is list and sizes != lists and len(sizes) != 1:
+        return lists
+    of_targets = _sizes_of(targets)
+    is_unnamed = whole and isinstance(raw, tuple | list)  # so its last item may be anything
+    return of_targets if len(of_targets) == 1 and not is_unnamed else sizes

@@ -3,14 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.core.arguments import MOST
 from trainer.core.errors import UsageError
 from trainer.core.randomness import derived, generator
 from trainer.data.batches import Batch
-from trainer.data.sets import Arrays, Data, Indexed, Stream
+from trainer.data.sets import Arrays, Data, Indexed
 from trainer.distributed.workers import Workers
 
 
@@ -31,6 +33,8 @@ class Batcher:
         self._seed, self._workers = seed, workers
         self.own_seed = hash((seed, workers.rank)) % 2**64  # for an engine's own random numbers
         self.samples_per_step = batch_size * accumulate * workers.count
+        if self.samples_per_step > MOST:
+            raise UsageError(f"batch_size times accumulate is {self.samples_per_step:,}; keep it below {MOST:,}")
         self.ready, self.left = 0, 0.0
 
     def steps_after(self, offset: int) -> int | None:
@@ -48,8 +52,23 @@ class Batcher:
         """Passes over steps whose rows an engine has read itself. Returns all the workers' samples, and this one's."""
         raise NotImplementedError
 
+    def place(self, back: int = 0) -> str:
+        """Names this worker's samples in the last step that was handed out, or in that `back` steps before it."""
+        raise NotImplementedError
+
+    def batch_of_one(self) -> Batch | None:
+        """A batch like the smallest of an epoch, if that has one row."""
+        raise NotImplementedError
+
     def close(self) -> None:
         """Lets go of loader processes."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the run's counters do not say of where the data is."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before `begin`."""
 
 
 class RowBatcher(Batcher):
@@ -72,13 +91,21 @@ class RowBatcher(Batcher):
     def steps_after(self, offset: int) -> int:
         return math.ceil(self._samples_after(offset) / self.samples_per_step)
 
-    @property
-    def smallest_batch(self) -> int:
+    def batch_of_one(self) -> Batch | None:
         last = (self._samples_after(0) - 1) % self.samples_per_step + 1
-        return (max(1, last // self._workers.count) - 1) % self.batch_size + 1
+        is_one = (max(1, last // self._workers.count) - 1) % self.batch_size == 0
+        return next(self.data.load([torch.zeros(1, dtype=torch.int64)], 0)) if is_one else None
+
+    def last_rows(self, back: int = 0) -> Tensor:
+        start = ((self._at - 1) // self.samples_per_step - back) * self.samples_per_step
+        return self._own(self._order[start : start + self.samples_per_step])
+
+    def place(self, back: int = 0) -> str:
+        return self.data.place(self.last_rows(back))
 
     def begin(self, epoch: int, offset: int) -> None:
         size = self.data.size
+        self.data.set_epoch(epoch)
         order = batch_order(size, self._seed, epoch) if self._shuffle else torch.arange(size)
         # A resumed run with a larger batch may find less than one left; it takes that.
         self._order = order[offset:][: self._samples_after(offset) or size]
@@ -127,39 +154,3 @@ class RowBatcher(Batcher):
 
     def close(self) -> None:
         self._loaded = None
-
-
-class StreamBatcher(Batcher):
-    """Reads one batch ahead, to know an epoch's last step before it is made."""
-
-    data: Stream
-
-    def steps_after(self, offset: int) -> int | None:
-        if self.data.length is None or offset:
-            return None
-        return math.ceil(self.data.length / (self.accumulate * self._workers.count))
-
-    def begin(self, epoch: int, offset: int) -> None:
-        self._batches = self.data.epoch(epoch, self._seed)
-        self._ahead: list[Batch] = []
-        while offset > 0 and self.data.is_repeatable and (batch := next(self._batches, None)):
-            offset -= batch.rows
-        self._look_ahead()
-        if not self._ahead:
-            raise UsageError("the training data ends before the point at which the run was stopped")
-
-    def _look_ahead(self) -> None:
-        per_step = self.accumulate * self._workers.count
-        self._ahead += itertools.islice(self._batches, per_step + 1 - len(self._ahead))
-        self.ready = min(1, len(self._ahead))
-        self.left = math.inf if len(self._ahead) > per_step else self.ready
-
-    def take(self) -> tuple[list[Batch], int]:
-        per_step = self.accumulate * self._workers.count
-        step, self._ahead = self._ahead[:per_step], self._ahead[per_step:]
-        self._look_ahead()
-        own = step[self._workers.rank :: self._workers.count]
-        return own or [Batch(step[0].inputs, step[0].targets, 0)], sum(b.rows for b in step)
-
-    def close(self) -> None:
-        self._batches = iter(())

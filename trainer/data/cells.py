@@ -4,9 +4,9 @@ import unicodedata
 from collections.abc import Callable, Sequence
 
 import polars as pl
-from loguru import logger
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.data.preprocessors import MAX_CATEGORIES
 
 Place = Callable[[int], str]
@@ -15,6 +15,15 @@ _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"]
 _GROUPED = r"^[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?$"  # thousands mark, decimal mark
 _SPACES = "[ \u00a0\u202f'\u2019]"
 _DRESSED = r"^[-+(]?\s*(?:[$€£¥]|[A-Z]{3} )?\s*[-+]?\d[\d.,' \u00a0\u202f]*\s*(?:[%$€£¥)-]| [A-Za-z]{1,3})?$"
+
+
+def named(column: pl.Series, name: str) -> pl.Series:
+    """Polars takes a series's name such as `*` or `^a.*$` for a pattern, so ours get a character in front."""
+    return column.alias(f":{name}")
+
+
+def name_of(column: pl.Series) -> str:
+    return column.name[1:]
 
 
 def stripped(column: pl.Series) -> pl.Series:
@@ -45,7 +54,7 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
                     found.setdefault(mark, (column, row))
 
     def cell(column: pl.Series, row: int) -> str:
-        return f"{place(row)}, column {column.name}, has {str(column[row])!r}"
+        return f"{place(row)}, column {name_of(column)}, has {str(column[row])!r}"
 
     if len(proof) == 2:
         raise UsageError(f"{cell(*proof[','])} but {cell(*proof['.'])}; use one decimal mark, and set decimal")
@@ -75,11 +84,11 @@ def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Se
     if required or 2 * number_like >= text.count():
         remedy = "" if required else ", or list the column in categories or ignore"
         raise UsageError(
-            f"{place(row)}, column {column.name}: {column[row]!r:.60} is not a number "
+            f"{place(row)}, column {name_of(column)}: {column[row]!r:.60} is not a number "
             f"with decimal = {mark!r}; mend the cell{remedy}"
         )
     if values.count():
-        logger.warning(f"column {column.name} has {values.count()} numbers among its text; all are categories")
+        logger.warning(f"column {name_of(column)} has {values.count()} numbers among its text; all are categories")
     return None
 
 
@@ -93,7 +102,7 @@ def categories(column: pl.Series, known: Sequence[str] | None, literal: bool) ->
     counts = column.drop_nulls().alias("value").value_counts(name="rows")
     if len(counts) > MAX_CATEGORIES and known is None:
         raise UsageError(
-            f"column {column.name} has {len(counts):,} different values, such as {counts[0, 0]!r:.40}, "
+            f"column {name_of(column)} has {len(counts):,} different values, such as {counts[0, 0]!r:.40}, "
             f"and the limit for categories is {MAX_CATEGORIES:,}; list it in ignore"
         )
     usual = {_loosely(value): value for value in reversed(known or ())}
@@ -103,7 +112,7 @@ def categories(column: pl.Series, known: Sequence[str] | None, literal: bool) ->
         spelling[value] = value if stays else usual.setdefault(_loosely(value), value)
     if known is None and (merged := [value for value, same in spelling.items() if value != same]):
         logger.warning(
-            f"column {column.name}: {merged[0]!r} is read as {spelling[merged[0]]!r}; "
+            f"column {name_of(column)}: {merged[0]!r} is read as {spelling[merged[0]]!r}; "
             "list the column in categories to keep them apart"
         )
     values = (*(known or ()), *sorted(set(spelling.values()) - exact, key=lambda v: (v.casefold(), v)))

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
-from loguru import logger
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.core.names import counted, squashed, suggestion
 
 _DELIMITERS = ",;\t|"

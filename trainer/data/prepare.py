@@ -8,39 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, suggestion
 from trainer.core.randomness import generator
-from trainer.data.batches import split_batch
+from trainer.data.batches import InputSpec, as_tensor, split_batch
 from trainer.data.pipeline import Pipeline
 from trainer.data.preprocessors import Preprocessor, Shuffle
-from trainer.data.sets import Arrays, Data, Mapped, Samples, Stream
+from trainer.data.samples import Samples
+from trainer.data.sets import Arrays, Data, Mapped
 from trainer.data.source import Schema, Source
 from trainer.data.splits import Split, split_rows
+from trainer.data.streams import Stream, from_loader
 
 MOST_IN_MEMORY = 2**29  # elements of a memory-mapped array that are simply loaded
 _MOST_FITTED = 2**25  # elements of a larger one that preprocessors are fitted on
-_LOADER_OPTIONS = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """What the network and the loss need of the data."""
-
-    dtype: torch.dtype = torch.float32
-    integers: bool = False  # whether integer inputs are indices, and so stay integers
-    whole: bool = False
-    batch_size: int = 32
-
-    @classmethod
-    def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "InputSpec":
-        is_double = any(p.dtype is torch.float64 for p in network.parameters())
-        embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in network.modules())
-        return cls(torch.float64 if is_double else torch.float32, embeds, whole, batch_size)
 
 
 @dataclass
@@ -59,13 +44,14 @@ def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, 
     for name, item in sorted(given.items(), key=lambda pair: pair[0] != "train"):
         check_name(name, "a data set")
         if isinstance(item, float | int | Split) and name != "train":
+            sources["train"] = getattr(sources["train"], "unordered", None) or sources["train"]
             splits[name], sources[name] = item if isinstance(item, Split) else Split(item), sources["train"]
             continue
         with at(f"data.{name}"):
             sources[name] = _source(item, spec.batch_size, getattr(sources.get("train"), "schema", None))
     train, rows = sources["train"], {}
     if splits:
-        classes = _classes(_pair(train, True)[1]) if isinstance(train, Source) else None
+        classes = _classes(_pair(train, InputSpec(whole=True))[1]) if isinstance(train, Source) else None
         rows = split_rows(_length(train), splits, seed, classes)
     for step in () if isinstance(steps, Pipeline) else steps:
         if isinstance(step, Shuffle):
@@ -91,8 +77,8 @@ def prepare_rows(
             elif steps:
                 raise UsageError("preprocess needs arrays or a table; transform in your Dataset")
             else:
-                sets[name] = _subset(source, rows[name]) if name in rows else source
-            sets[name].whole, sets[name].dtype, sets[name].rows = spec.whole, spec.dtype, rows.get(name)
+                sets[name] = source.subset(rows[name]) if isinstance(source, Samples) and name in rows else source
+            sets[name].spec, sets[name].rows = spec, rows.get(name)
     return Prepared(sets, pipeline)
 
 
@@ -119,6 +105,8 @@ def _source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
         table = read_frame(item[0], known)
         arrays: Any = _source((table.inputs, item[1]), batch_size, None)
         return dataclasses.replace(table, targets=arrays.inputs[1])
+    if isinstance(item, Mapping) and not isinstance(item, dict) and all(map(_is_array, item.values())):
+        item = dict(item)  # such as a tokenizer's output
     if _is_array(item) or (isinstance(item, tuple | dict) and all(map(_is_array, tree_leaves(item)))):
         item = tree_map(lambda a: a.to_numpy() if hasattr(a, "to_numpy") else a, item)
         if len(sizes := {a.shape[:1] for a in tree_leaves(item)}) != 1 or () in sizes:
@@ -126,7 +114,7 @@ def _source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
             raise UsageError(f"its arrays have shapes {shapes}, but need the same number of rows")
         return Source(item, None)
     if isinstance(item, torch_data.DataLoader):
-        return _loader(item)
+        return from_loader(item)
     if isinstance(item, torch_data.IterableDataset):
         return Stream(torch_data.DataLoader(item, batch_size, generator=torch.Generator()))
     if isinstance(item, Sized) and hasattr(item, "__getitem__") and not isinstance(item, list | tuple | str):
@@ -139,39 +127,16 @@ def _source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
     )
 
 
-def _loader(loader: Any) -> Data:
-    """A loader with torch's usual sampling is taken apart, so that its order can be resumed."""
-    sampler = loader.sampler
-    is_usual = type(sampler) is torch_data.SequentialSampler or (
-        type(sampler) is torch_data.RandomSampler and not sampler.replacement and not sampler._num_samples
-    )
-    if not is_usual or loader.batch_size is None:
-        return Stream(loader)
-    options = {name: getattr(loader, name) for name in (*_LOADER_OPTIONS, "multiprocessing_context")}
-    data = Samples(loader.dataset, loader.collate_fn, **options)
-    data.batch_size, data.drop_last = loader.batch_size, loader.drop_last
-    data.shuffle = isinstance(sampler, torch_data.RandomSampler)
-    return data
-
-
-def _subset(data: Data, rows: Tensor) -> Data:
-    assert isinstance(data, Samples)
-    part = Samples(torch_data.Subset(data.dataset, rows.tolist()), data.collate, **data.loader)
-    for name in ("labels", "batch_size", "shuffle", "drop_last"):
-        setattr(part, name, getattr(data, name))
-    return part
-
-
 def _length(source: Source | Data) -> int:
     size = len(tree_leaves(source.inputs)[0]) if isinstance(source, Source) else source.size
     if size is None:
-        raise UsageError("a stream cannot be split or shuffled; give each set its own data")
+        raise UsageError("a stream, or a loader with its own order, cannot be split; give each set its own data")
     return size
 
 
-def _pair(source: Source, whole: bool) -> tuple[Any, Any]:
+def _pair(source: Source, spec: InputSpec) -> tuple[Any, Any]:
     """Arrays from Python arrive unsplit, in `inputs`."""
-    return split_batch(source.inputs, whole) if source.targets is None else (source.inputs, source.targets)
+    return split_batch(source.inputs, spec) if source.targets is None else (source.inputs, source.targets)
 
 
 def _classes(targets: Any) -> Tensor | None:
@@ -188,9 +153,7 @@ def _tensor(values: Any) -> Tensor:
         return values.detach()
     if values.dtype.kind not in "biuf":
         raise UsageError(f"an array holds {values.dtype}, not numbers; turn labels into class numbers")
-    is_odd = values.dtype.kind == "u" and values.dtype.itemsize > 1  # torch has few ops for these
-    dtype = np.dtype(np.int64) if is_odd else values.dtype.newbyteorder("=")
-    return torch.from_numpy(np.require(values, dtype, ["C", "W"]))
+    return as_tensor(values)
 
 
 def converted(values: Any, spec: InputSpec, is_input: bool) -> Tensor:
@@ -206,8 +169,9 @@ def converted(values: Any, spec: InputSpec, is_input: bool) -> Tensor:
 def _arrays(
     source: Source, rows: Tensor | None, pipeline: Pipeline, fit: Sequence[Preprocessor] | None, spec: InputSpec
 ) -> Data:
-    is_pair = source.targets is not None or (isinstance(source.inputs, tuple) and len(source.inputs) == 2)
-    inputs, targets = _pair(source, spec.whole and not is_pair)
+    is_plain_pair = isinstance(source.inputs, tuple) and len(source.inputs) == 2
+    is_pair = source.targets is not None or (is_plain_pair and not (spec.whole and hasattr(source.inputs, "_fields")))
+    inputs, targets = _pair(source, dataclasses.replace(spec, whole=spec.whole and not is_pair))
     if _length(source) == 0:
         raise UsageError("it has no rows")
 

@@ -1,9 +1,8 @@
-"""The kinds of data set: arrays in memory or on disk, map-style data sets, and streams."""
+"""What every data set can do, and those that are arrays in memory or on disk."""
 
 import functools
-import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import DataLoader, default_collate
 
-from trainer.core.errors import UsageError
-from trainer.core.randomness import derived, draws_in_background, fork_rng
-from trainer.data.batches import Batch, as_batch
+from trainer.core.log import logger
+from trainer.core.names import listed
+from trainer.core.randomness import draws_in_background
+from trainer.data.batches import Batch, InputSpec, as_batch
 from trainer.distributed.workers import Workers
 
 _MOST_RANGES = 4096  # elements of a sample that each keep a range of their own
@@ -32,8 +31,11 @@ class Data:
     shuffle: bool | None = None
     drop_last: bool | None = None
     device = torch.device("cpu")
-    dtype = torch.float32  # that float64 values become
-    whole = False  # whether batches go to a BatchLoss unsplit
+    spec = InputSpec()
+    needs_targets = True
+    is_repeatable = True  # false for an iterator
+    old_digest: str | None = None  # what format 1 knew it by, if that differs
+    _has_doubted = False
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
         """All samples in their own order; with `workers`, this worker's part of them."""
@@ -61,6 +63,21 @@ class Data:
         """Whether loading a batch draws from the global generators, as random augmentation does."""
         return draws_in_background(lambda: next(self.batches(1)))
 
+    def place(self, rows: Tensor) -> str:
+        """Names some of its rows by their numbers in its source."""
+        numbers = rows.cpu() if self.rows is None else self.rows[rows.cpu()]
+        return f"row{'s' * (len(rows) > 1)} {listed(numbers.tolist(), 64)} (counted from 0)"
+
+    def _batch(self, raw: Any, samples: int | None = None) -> Batch:
+        batch = as_batch(raw, self.spec, self.device, samples, self.needs_targets)
+        if batch.doubt and not self._has_doubted:
+            self._has_doubted = True
+            logger.warning(
+                f"the rows of a {type(raw).__name__} batch cannot be counted: {batch.doubt}. Each such batch counts "
+                "as one row in means and in run.samples; to weigh them, return a weight from the loss"
+            )
+        return batch
+
     def first_shape(self) -> tuple[int, ...] | None:
         inputs = next(self.batches(1)).inputs
         return tuple(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
@@ -72,6 +89,9 @@ class Indexed(Data):
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
         """A batch for each tensor of row numbers."""
         raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        """Called before each epoch of training."""
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
         rows = torch.arange(self.size)
@@ -144,89 +164,10 @@ class Mapped(_Stored):
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
         for chosen in (self._rows[each] for each in rows):
             pair = self._finish(self._inputs[chosen.numpy()], chosen)
-            yield as_batch(pair, self.whole, self.device, self.dtype)
+            yield self._batch(pair, len(chosen))
 
     @functools.cached_property
     def digest(self) -> str:
         spread = torch.arange(0, self.size, max(1, self.size // 256))
         batch = next(self.load([spread], 0))
         return f"{self.size} samples with checksum {_checksum(tree_leaves(batch.inputs))}"
-
-
-class _SeededBatches(torch.utils.data.Dataset[Any]):
-    """A batch's random augmentation depends on its rows and the epoch, not on who loads it."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
-        self.dataset, self._collate, self._seed = dataset, collate, seed
-
-    def __getitem__(self, rows: list[int]) -> Any:
-        with fork_rng(derived(self._seed, rows[0], rows[-1])):
-            several = getattr(self.dataset, "__getitems__", None)
-            return self._collate(several(rows) if several else [self.dataset[row] for row in rows])
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-class Samples(Indexed):
-    """A map-style data set, whose order is ours to choose."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] = default_collate, **loader: Any) -> None:
-        self.dataset, self.collate, self.loader = dataset, collate, loader
-        self.size = len(dataset)
-        classes = getattr(dataset, "classes", None)
-        self.labels = list(classes) if isinstance(classes, Sequence) else None
-
-    def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
-        loader = DataLoader(
-            _SeededBatches(self.dataset, self.collate, seed),
-            batch_size=None,
-            sampler=(each.tolist() for each in rows),
-            collate_fn=_unchanged,
-            generator=torch.Generator().manual_seed(seed),
-            **self.loader,
-        )
-        return (as_batch(raw, self.whole, self.device, self.dtype) for raw in loader)
-
-
-class Stream(Data):
-    """Any iterable of batches."""
-
-    def __init__(self, source: Iterable[Any]) -> None:
-        self._source = source
-        try:
-            self.length = len(source) if isinstance(source, Sized) else None  # in batches
-        except TypeError:  # a DataLoader of a data set that has no length
-            self.length = None
-
-    @property
-    def is_repeatable(self) -> bool:
-        return not isinstance(self._source, Iterator)
-
-    def epoch(self, epoch: int, seed: int) -> Iterator[Batch]:
-        """Seeded batch by batch, so that a resumed run can replay its way to where it was."""
-        for part in (self._source, *(getattr(self._source, n, None) for n in ("sampler", "dataset"))):
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch)
-        with fork_rng(derived(seed, epoch)):
-            batches = iter(self._source)
-        for index in itertools.count():
-            with fork_rng(derived(seed, epoch, index)):
-                raw = next(batches, None)
-            if raw is None:
-                break
-            yield as_batch(raw, self.whole, self.device, self.dtype)
-        if index == 0:
-            raise UsageError(
-                "the data yielded no batch; an iterator or generator can be read only once, "
-                "so pass a DataLoader, a list or another object with __iter__"
-            )
-
-    def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
-        workers = workers or Workers()
-        return itertools.islice(self.epoch(0, 0), workers.rank, None, workers.count)
-
-    @functools.cached_property
-    def digest(self) -> str:
-        return f"a stream of {self.length or 'uncounted'} batches"

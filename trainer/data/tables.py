@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 import polars as pl
-from loguru import logger
 
 from trainer.core.arguments import Natural, checked
 from trainer.core.errors import UsageError, at
+from trainer.core.log import logger
 from trainer.core.names import listed, squashed
 from trainer.data import cells
 from trainer.data.arrays import existing
@@ -98,7 +98,9 @@ class Table:
             else None
         )
         x = pl.DataFrame([values.cast(pl.Float32).alias(str(n)) for n, (values, _) in enumerate(read)])
-        return Source(x.to_numpy(order="c", writable=True), y, schema, self._place, [columns[i] for i in carried])
+        return Source(
+            x.to_numpy(order="c", writable=True), y, schema, self._place, [columns[i].alias(names[i]) for i in carried]
+        )
 
     @staticmethod
     def _may_have_commas(columns: list[pl.Series], suspects_commas: bool) -> bool:
@@ -145,10 +147,10 @@ class Table:
     def _columns(self, names: list[str], frame: Any, as_text: list[int], exact: list[int]) -> dict[int, pl.Series]:
         if self._file:
             frame = self._file.read(as_text, exact)
-            columns = {i: column.alias(names[i]) for i, column in enumerate(frame)}
+            columns = {i: cells.named(column, names[i]) for i, column in enumerate(frame)}
         else:
             keys = getattr(frame, "columns", frame)
-            columns = {i: pl.Series(name, frame[name]) for i, name in enumerate(names) if name in keys}
+            columns = {i: cells.named(pl.Series(frame[name]), name) for i, name in enumerate(names) if name in keys}
         if len(sizes := {len(column) for column in columns.values()}) > 1 or 0 in sizes:
             raise UsageError(f"{self._path} has " + ("no rows" if sizes == {0} else "columns of different lengths"))
         return columns
@@ -171,7 +173,7 @@ class Table:
         return cells.numbers(column, self._mark, self._place, required)
 
     def _feature(self, column: pl.Series, literal: bool, known: Column | None) -> tuple[pl.Series, Column]:
-        name = known.name if known else column.name
+        name = known.name if known else cells.name_of(column)
         if not literal and (values := self._numbers(column, required=known is not None)) is not None:
             return values, Column(name)
         with at(str(self._path)):
@@ -194,7 +196,8 @@ class Table:
         if values.has_nulls():
             row = values.is_null().arg_true()[0]
             raise UsageError(
-                f"{self._place(row)}, column {column.name}: the label is missing; fill it in, or remove the row"
+                f"{self._place(row)}, column {cells.name_of(column)}: the label is missing; "
+                "fill it in, or remove the row"
             )
         if values.dtype == pl.String:
             with at(str(self._path)):
@@ -206,12 +209,12 @@ class Table:
             codes = values.replace_strict(places, default=len(places))
         if len(strays := (codes >= len(schema.labels)).arg_true()):
             raise UsageError(
-                f"{self._place(strays[0])}, column {column.name}: the label {column[strays[0]]!r} "
+                f"{self._place(strays[0])}, column {cells.name_of(column)}: the label {column[strays[0]]!r} "
                 f"is not among the training data's: {listed(schema.labels)}"
             )
         if kind == "binary" and len(schema.labels) != 2:
             raise UsageError(
-                f"{self._path}: binary_cross_entropy needs two labels, but column {column.name} has "
+                f"{self._path}: binary_cross_entropy needs two labels, but column {cells.name_of(column)} has "
                 f"{len(schema.labels)} ({listed(schema.labels)}); use cross_entropy"
             )
         return codes.cast(pl.Int64).to_numpy(writable=True)
@@ -219,7 +222,7 @@ class Table:
     def _number_labels(self, values: pl.Series) -> list[int]:
         if len(fractions := (~values.is_finite() | (values != values.round())).arg_true()):
             raise UsageError(
-                f"{self._place(fractions[0])}, column {values.name}: {values[fractions[0]]} is not a class; "
+                f"{self._place(fractions[0])}, column {cells.name_of(values)}: {values[fractions[0]]} is not a class; "
                 'to predict numbers, use [loss] type = "squared_error"'
             )
         found = [int(value) for value in values.unique().sort()]
@@ -261,7 +264,9 @@ def _are_classes(values: pl.Series, kind: Targets) -> bool:
 def _plain(column: pl.Series, as_text: bool) -> pl.Series:
     """Numbers, or text without stray spaces."""
     if column.dtype.is_nested() or column.dtype.is_temporal() or column.dtype in (pl.Binary, pl.Object):
-        raise UsageError(f"column {column.name} holds {column.dtype}; turn it into numbers, or list it in ignore")
+        raise UsageError(
+            f"column {cells.name_of(column)} holds {column.dtype}; turn it into numbers, or list it in ignore"
+        )
     if column.dtype.is_numeric() and not as_text:
         return column if column.dtype.is_float() else column.cast(pl.Float64)
     return cells.stripped(column.cast(pl.String))

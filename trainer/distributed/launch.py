@@ -5,12 +5,14 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from trainer.core.errors import RunError
+from trainer.core.signals import STOP_SIGNALS
 
 
 def _work(rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any) -> None:
@@ -24,6 +26,9 @@ def _work(rank: int, count: int, threads: int, address: str, main: Callable[...,
 def launch(count: int, main: Callable[..., int], *arguments: Any) -> int:
     """Runs `main(address, *arguments)` in `count` processes, and returns the job's exit code."""
     threads = max(1, torch.get_num_threads() // count)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    resource_tracker.ensure_running()  # multiprocessing's helper, which so outlives a signal to the whole job
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with tempfile.TemporaryDirectory() as folder:
         everything = (count, threads, f"file://{folder}/meeting", main, *arguments)
         context = start_processes(_work, everything, count, join=False)
@@ -33,7 +38,8 @@ def launch(count: int, main: Callable[..., int], *arguments: Any) -> int:
                 if process.is_alive():
                     os.kill(process.pid, number)
 
-        before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+        heeded = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) is not signal.SIG_IGN]
+        before = {number: signal.signal(number, pass_on) for number in heeded}
         try:
             while not context.join(grace_period=10):
                 pass

@@ -11,6 +11,7 @@ from torch import Tensor
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.engines.step import Step, Update
+from trainer.networks.objective import Result
 
 CALL_SECONDS = 0.05  # after which the loop wants control back, for timed hooks and signals
 
@@ -37,13 +38,17 @@ class Engine(Protocol):
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Any, Tensor, dict[str, Tensor]]:
-        """The outputs, the loss, and the outputs of the layers that the patterns `activations` ask for."""
+    ) -> tuple[Result, dict[str, Tensor]]:
+        """The loss and outputs, and the outputs of the layers that the patterns `activations` ask for."""
 
     def backward(self, loss: Tensor) -> None: ...
 
     def show_gradients(self) -> None:
         """Puts the gradients in each parameter's `grad`, where hooks may change them before `apply`."""
+
+    def gradients(self, update: Update) -> list[Tensor]:
+        """Those that `apply` is about to use, for the check that they are finite."""
+        return [grad for each in update.optimizers for p in each.parameters() if (grad := p.grad) is not None]
 
     def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
         """Clips the gradients, and has the optimizers use them."""

@@ -1,5 +1,6 @@
 """Each step's loss in this epoch: the values behind `train.*`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,11 @@ class EpochLosses:
         if isinstance(loss, float):
             self._losses[position] = loss
             return
-        if len(self._pending) >= _MOST_PENDING:
-            self.synchronise()
         self._pending.append(loss)
+
+    @property
+    def is_far_behind(self) -> bool:
+        return len(self._pending) >= _MOST_PENDING
 
     def record_fused(self, steps: int, samples: int, batch_size: int) -> None:
         """Of steps that are not counted yet, and whose losses an engine has written itself."""
@@ -49,7 +52,7 @@ class EpochLosses:
             self._sizes[first : first + steps] = batch_size
         self._sizes[first + steps - 1] = samples - batch_size * (steps - 1)
 
-    def synchronise(self) -> None:
+    def synchronise(self, place: Callable[[int], str]) -> None:
         """Waits for the device, so that hooks see the losses of all the steps made."""
         if not self._pending:
             return
@@ -57,8 +60,11 @@ class EpochLosses:
         self._pending.clear()
         self._losses[counters.epoch_steps - len(losses) : counters.epoch_steps] = losses.numpy()
         if len(bad := (~losses.isfinite()).nonzero()):
-            step = counters.step - len(losses) + int(bad[0]) + 1
-            raise RunError(f"the loss was {float(losses[int(bad[0])])} at step {step}; no later state was saved")
+            back = len(losses) - int(bad[0]) - 1
+            raise RunError(
+                f"the loss or a gradient was not finite at step {counters.step - back}; no later state was saved. "
+                f"The step had {place(back)}"
+            )
 
     def pool(self, workers: Workers) -> None:
         """The epoch's losses become those of all the workers' samples."""

@@ -23,6 +23,7 @@ from trainer.native.optimizers import groups_of, state_of, step_hooks
 from trainer.native.tensors import UnsupportedError, array
 from trainer.networks.activations import layers_matching
 from trainer.networks.losses import conformed_targets
+from trainer.networks.objective import Result
 from trainer.optim.state import create_state
 
 _MOST_FACTORS = 8192
@@ -127,7 +128,7 @@ class NativeEngine(Engine):
         return (
             list(map(_address, self._held)),
             [p.requires_grad + 2 * bool(p._backward_hooks or p._post_accumulate_grad_hooks) for p in self._parameters],
-            len(self._scheduled.optimizer.param_groups),
+            [list(map(id, group["params"])) for group in self._scheduled.optimizer.param_groups],
         )
 
     def refresh(self) -> None:
@@ -182,7 +183,7 @@ class NativeEngine(Engine):
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Any, Tensor, dict[str, Tensor]]:
+    ) -> tuple[Result, dict[str, Tensor]]:
         self.refresh()
         if getattr(batch.inputs, "shape", ())[1:] != self._data.inputs.shape[1:]:
             raise UnsupportedError("a hook changed the shape of the samples")
@@ -193,7 +194,7 @@ class NativeEngine(Engine):
         if not math.isfinite(loss) and isinstance(self._loss, nn.CrossEntropyLoss):
             check_labels(targets, self._plan.width, self._loss.ignore_index)
         kept = {name: self._read(name, rows) for name in layers_matching(self._network, activations)}
-        return self._read("", rows), torch.tensor(loss, dtype=torch.float32), kept
+        return Result(torch.tensor(loss, dtype=torch.float32), self._read("", rows)), kept
 
     def backward(self, loss: Tensor) -> None:
         """`forward` has made the gradients too."""
@@ -202,6 +203,11 @@ class NativeEngine(Engine):
         self._shown = [parameter for parameter in self._parameters if parameter.requires_grad]
         for parameter in self._shown:
             parameter.grad = self._gradients[parameter].clone()
+
+    def gradients(self, update: Update) -> list[Tensor]:
+        if self._shown:
+            return super().gradients(update)
+        return [self._gradients[parameter] for parameter in self._parameters if parameter.requires_grad]
 
     def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
         if self._shown and not self._take_back_gradients():

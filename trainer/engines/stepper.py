@@ -6,20 +6,23 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from loguru import logger
-from torch import Tensor
+from torch import Tensor, nn
 
+from trainer.core.errors import RunError
+from trainer.core.log import logger
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
-from trainer.engines.diagnosis import non_finite_loss
+from trainer.engines.diagnosis import bad_data, bad_gradient, cause_of_loss
 from trainer.engines.engine import CALL_SECONDS
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import Step, Update
 from trainer.engines.values import StepValues
+from trainer.native.finite import all_finite, stored
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.objective import Objective
+from trainer.optim.thawing import Thawing
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
 
@@ -27,11 +30,12 @@ from trainer.scheduling.step_hooks import StepHooks
 class Stepper:
     def __init__(
         self, step: Step, batcher: Batcher, choice: EngineChoice, hook_phases: Mapping[str, str], counters: Counters,
-        losses: EpochLosses, values: StepValues, workers: Workers,
+        losses: EpochLosses, values: StepValues, workers: Workers, thawing: Thawing,
     ) -> None:  # fmt: skip
         self._step, self._batcher, self._choice = step, batcher, choice
         self._counters, self._losses, self._values, self._workers = counters, losses, values, workers
-        self._replicas, self._optimizers = step.strategy.replicas, step.optimizers
+        self._replicas, self._optimizers, self._thawing = step.strategy.replicas, step.optimizers, thawing
+        thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 
     # What the loop calls.
@@ -47,6 +51,7 @@ class Stepper:
             if hooks and (missing := hooks.phases.difference(self._engine.phases)):
                 raise UnsupportedError(f"a hook runs in the {min(missing)} phase")
             if hooks_have_run:
+                self._thawing.adopt()
                 self._engine.refresh()
         except UnsupportedError as why:
             self._fall_back(why)
@@ -64,10 +69,10 @@ class Stepper:
         return None
 
     def synchronise(self) -> None:
-        self._losses.synchronise()
+        self._losses.synchronise(self._batcher.place)
 
     def end_epoch(self) -> None:
-        self._losses.synchronise()
+        self.synchronise()
         self._losses.pool(self._workers)
         self._counters.end_epoch()
 
@@ -83,6 +88,8 @@ class Stepper:
         first, *rest = [self._update(update, batches, samples, own_samples, hooks) for update in self._step.updates]
         self._losses.record(sum(rest, first), own_samples)
         self._count(1, samples, own_samples)
+        if self._losses.is_far_behind:
+            self.synchronise()
 
     def _update(self, update: Update, batches: list[Batch], samples: int, own: int, hooks: StepHooks | None) -> Any:
         """Returns the loss: a number, or a tensor if reading it would wait for an accelerator."""
@@ -93,14 +100,41 @@ class Stepper:
         value = loss.item() if loss.is_cpu else loss
         if isinstance(value, float) and not math.isfinite(value) and own:
             step = self._step
-            raise non_finite_loss(
-                step.network, update.objective, step.precision, self._counters.step + 1, value, batches
+            cause = bad_data(batches, self._batcher) or cause_of_loss(
+                step.network, update.objective, step.precision, batches
             )
+            raise self._not_applied(f"the loss is {value}", cause)
         if hooks:
             self._gradients_phase(update, hooks)
-        if own or replicas > 1:
-            self._engine.apply(update, loss, lambda: self._gradients(update, batches, shares, None))
+        if not (own or replicas > 1):
+            return value
+
+        def recompute() -> Tensor:
+            again = self._gradients(update, batches, shares, hooks and hooks.after_batch())
+            if hooks:
+                self._gradients_phase(update, hooks)
+            return again
+
+        gradients = self._engine.gradients(update)
+        if not loss.is_cpu:  # the loss carries the news, so that nothing waits for the device
+            value = loss + 0 * nn.utils.get_total_norm(list(map(stored, gradients)), math.inf).to(loss)
+        elif not all_finite(gradients):
+            self._refuse_gradients(update, batches, gradients)
+        self._engine.apply(update, loss, recompute)
         return value
+
+    def _refuse_gradients(self, update: Update, batches: list[Batch], gradients: list[Tensor]) -> None:
+        is_clamped = all(each.clipping.value and not each.clipping.norm for each in update.optimizers)
+        if is_clamped and not any(stored(gradient).isnan().any() for gradient in gradients):
+            return
+        self._engine.show_gradients()
+        hint = "the loss is finite, so look for a sqrt, a log, a norm or a division at zero, or try a lower lr"
+        cause = bad_data(batches, self._batcher) or hint
+        raise self._not_applied(f"{bad_gradient(self._step.network)} is not finite", cause)
+
+    def _not_applied(self, what: str, cause: str) -> RunError:
+        step = self._counters.step + 1
+        return RunError(f"{what} at step {step}, which was not applied: {cause}. The step had {self._batcher.place()}")
 
     def _gradients(self, update: Update, batches: list[Batch], shares: Any, hooks: StepHooks | None) -> Tensor:
         self._engine.zero_grad()
@@ -121,10 +155,11 @@ class Stepper:
             batch.inputs, batch.targets = values["inputs"], values["targets"]
         patterns = hooks.activations if hooks else ()
         try:
-            values["outputs"], loss, activations = self._engine.forward(update, batch, self._counters.step, patterns)
+            result, activations = self._engine.forward(update, batch, self._counters.step, patterns)
         except UnsupportedError as why:
             self._fall_back(why)
-            values["outputs"], loss, activations = self._engine.forward(update, batch, self._counters.step, patterns)
+            result, activations = self._engine.forward(update, batch, self._counters.step, patterns)
+        values["outputs"], loss = result.outputs, result.loss
         if hooks:
             loss = self._loss_phase(update.objective, loss, activations, hooks)
         values["loss"] = loss.detach()
@@ -148,7 +183,7 @@ class Stepper:
                 loss = values["loss"]
             elif values["outputs"] is not outputs or values["targets"] is not targets:
                 with self._step.precision.autocast():
-                    loss = objective.of_outputs(values["outputs"], values["targets"])
+                    loss = objective.of_outputs(values["outputs"], values["targets"]).loss
         if activations:
             self._values.publish_activations({name: each.detach() for name, each in activations.items()})
         return loss
@@ -173,7 +208,7 @@ class Stepper:
             return None
         if objective.is_summed:
             return [replicas * bool(batch.rows) for batch in batches]
-        weights = [objective.weight(batch) for batch in batches]
+        weights = [batch.rows if objective.counts_rows else objective.weight(batch) for batch in batches]
         total = sum(weights)
         if replicas > 1 and objective.counts_rows:
             total = samples

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.engines.engine import Engine
 from trainer.engines.step import Step, Update
 from trainer.networks.activations import capturing
-from trainer.networks.objective import Objective
+from trainer.networks.objective import Objective, Result
 from trainer.scheduling.state import INSIDE_STEP
 
 
@@ -23,7 +24,7 @@ class _WithLoss(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, objective: Objective, inputs: Any, targets: Any) -> tuple[Any, Tensor]:
+    def forward(self, objective: Objective, inputs: Any, targets: Any) -> Result:
         return objective(self.network, inputs, targets)
 
 
@@ -33,9 +34,12 @@ class TorchEngine(Engine):
     def __init__(self, step: Step, batcher: Batcher) -> None:
         self._step = step
         self._parameters: list[Tensor] = []
+        self._own_zeroing = [
+            o for each in step.optimizers if type(o := each.optimizer).zero_grad is not Optimizer.zero_grad
+        ]
         self._learning: list[bool] | None = None  # when it was last wrapped
         self._wrapped: nn.Module | None = None
-        self._forward: Callable[..., tuple[Any, Tensor]] = _WithLoss(step.network).forward
+        self._forward: Callable[..., Result] = _WithLoss(step.network).forward
 
     def refresh(self) -> None:
         step, own = self._step, list(self._step.network.parameters())
@@ -50,6 +54,8 @@ class TorchEngine(Engine):
         self._learning = learning
 
     def zero_grad(self) -> None:
+        for optimizer in self._own_zeroing:
+            optimizer.zero_grad()
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -58,12 +64,12 @@ class TorchEngine(Engine):
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Any, Tensor, dict[str, Tensor]]:
+    ) -> tuple[Result, dict[str, Tensor]]:
         precision = self._step.precision
         if not activations and precision.name == "float32":
-            return *self._forward(update.objective, batch.inputs, batch.targets), {}
+            return self._forward(update.objective, batch.inputs, batch.targets), {}
         with precision.autocast(), capturing(self._step.network, activations) as kept:
-            return *self._forward(update.objective, batch.inputs, batch.targets), kept
+            return self._forward(update.objective, batch.inputs, batch.targets), kept
 
     def backward(self, loss: Tensor) -> None:
         if loss.requires_grad:  # not so when a hook has frozen everything

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core import catalogue
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import RunError, UsageError, at
 from trainer.core.names import listed
 from trainer.data.pipeline import Pipeline
 from trainer.data.preprocessors import Preprocessor
@@ -19,7 +19,8 @@ from trainer.networks.graph import Graph, specs_of
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.storage.encoding import decode, encode
-from trainer.storage.headers import FORMAT, KEY, header_of, model_file, reading
+from trainer.storage.finding import model_file
+from trainer.storage.headers import FORMAT, KEY, header_of, reading
 from trainer.storage.tensors import differences, fill_weights, read_tensors, read_weights, write_tensors
 
 MAX_LAYERS = 10_000
@@ -31,11 +32,12 @@ def describe_model(registry: Registry) -> dict[str, Any]:
     shape = next(iter(network.shapes.values()))[0] if isinstance(network, Graph) else registry.get("data.train.shape")
     pipeline = registry.get("preprocess.self") or Pipeline()
     layers = {f"layers.{name}": module for name, module in network.named_modules() if name}
+    specs = specs_of(network) if shape is not None else None
     return {
         "format": FORMAT,
         "seed": registry.get("run.seed"),
         "step": registry.get("run.step", 0),
-        "layers": specs_of(network) if shape is not None else None,
+        "layers": specs if specs is not None and len(specs) <= MAX_LAYERS else None,
         "input_shape": shape,
         "input_range": encode(registry.get("data.train.range"), None, "range"),
         "preprocess": encode(pipeline.state_dict(), None, "preprocess"),
@@ -50,6 +52,8 @@ def describe_model(registry: Registry) -> dict[str, Any]:
 def save_model(registry: Registry, path: Path | str, weights: Mapping[str, Tensor] | None = None) -> None:
     """Writes a run's network, or other `weights` for it, as a file that `load_model` reads."""
     weights = unwrapped(registry["network.self"]).state_dict() if weights is None else weights
+    if (check := registry.get("run.non_finite")) and not registry["run.failure"] and (fault := check(weights)):
+        raise RunError(f"{Path(path).name} was not written, because {fault}")
     write_tensors(Path(path), weights, {KEY: json.dumps(describe_model(registry))})
 
 

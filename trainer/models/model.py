@@ -10,13 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.core.errors import UsageError
+from trainer.core.errors import RunError, UsageError
 from trainer.data.arrays import read_array
+from trainer.data.batches import InputSpec
 from trainer.data.pipeline import Pipeline
-from trainer.data.prepare import InputSpec, check_finite, converted, is_frame, read_frame
+from trainer.data.prepare import check_finite, converted, is_frame, read_frame
 from trainer.data.source import Source
+from trainer.native.finite import count_non_finite
 from trainer.networks.activations import evaluating
-from trainer.networks.objective import call, linked
+from trainer.networks.calling import call
+from trainer.networks.objective import linked
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 
@@ -99,4 +102,10 @@ class Model:
                 f"samples of shape {tuple(inputs.shape[1:])} do not fit the network, "
                 f"which was trained on {self.input_shape}: {error}"
             ) from error
-        return linked(outputs, self.link, self.class_axis).cpu()  # type: ignore[no-any-return]
+        values: Tensor = linked(outputs, self.link, self.class_axis).cpu()
+        if count_non_finite(values):
+            row = start + int((~values.isfinite()).reshape(len(values), -1).any(1).nonzero()[0])
+            broken = next((name for name, p in self.network.named_parameters() if count_non_finite(p)), None)
+            cause = f"layers.{broken} is not either" if broken else "its values may be far outside training's"
+            raise RunError(f"{source.place(row)}: the prediction is not finite; {cause}")
+        return values

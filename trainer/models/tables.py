@@ -16,8 +16,9 @@ _NUMBER = r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
 
 def _inert(text: pl.Series) -> pl.Series:
     """A spreadsheet takes a cell that starts with an apostrophe as text, and never as a formula."""
+    name, text = text.name, text.alias("text")  # Polars would take a name such as `^a.*$` for a pattern
     is_formula = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
-    return ("'" + text).zip_with(is_formula.fill_null(False), text).alias(text.name)
+    return ("'" + text).zip_with(is_formula.fill_null(False), text).alias(name)
 
 
 def write_table(columns: Sequence[pl.Series], path: Path) -> None:
@@ -25,12 +26,15 @@ def write_table(columns: Sequence[pl.Series], path: Path) -> None:
     if len(set(names)) < len(names):
         raise UsageError(f"{path} would have two columns named {max(names, key=names.count)}; rename the input's")
     with replacing(path) as partial:
-        if path.suffix.lower() == ".parquet":
-            pl.DataFrame(columns).write_parquet(partial)
-        else:
-            frame = pl.DataFrame([_inert(c) if c.dtype == pl.String else c for c in columns])
-            frame.columns = _inert(pl.Series(names)).to_list()
-            frame.write_csv(partial, separator="\t" if path.suffix.lower() == ".tsv" else ",")
+        try:
+            if path.suffix.lower() == ".parquet":
+                pl.DataFrame(columns).write_parquet(partial)
+            else:
+                frame = pl.DataFrame([_inert(c) if c.dtype == pl.String else c for c in columns])
+                frame.columns = _inert(pl.Series(names)).to_list()
+                frame.write_csv(partial, separator="\t" if path.suffix.lower() == ".tsv" else ",")
+        except pl.exceptions.PolarsError as error:
+            raise OSError(str(error)) from error
 
 
 def prediction_columns(model: Model, predictions: Predictions) -> list[pl.Series]:

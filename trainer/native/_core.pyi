@@ -70,6 +70,10 @@ class Group:
     def __init__(self, kind: OptimizerKind, /) -> None: ...
     def state(self) -> list[State]: ...
 
+def all_finite(
+    tensors: Sequence[Any], kind: type, float32: object, strided: object, threads: int, /
+) -> list[Any] | None: ...
+
 class Parameter:
     def __init__(
         self,

@@ -1,12 +1,12 @@
 """Reads and changes layers' outputs during a forward pass."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from trainer.core.containers import inside
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.registry.patterns import parse
@@ -32,8 +32,13 @@ def layer_named(network: nn.Module, name: str) -> nn.Module:
 
 
 def main_output(output: Any) -> Tensor | None:
-    """Of a layer that returns several tensors, as torch's recurrent ones do, the first."""
-    return next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)), None)
+    """Of a layer that returns several tensors, its `logits` or else the first."""
+    logits = logits_of(output)
+    return next(inside(output if logits is None else logits, Tensor), None)
+
+
+def logits_of(output: Any) -> Any:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import functools
 import graphlib
+import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,6 +78,7 @@ class Graph(nn.Module):
         with at(f"given samples of shape {shape}"):
             module = spec["type"]
             if not isinstance(module, nn.Module):
+                _check_size(spec, shape)
                 module = instantiate("layers", spec, folder, less=_WIRING, input_shape=shape)
             elif arguments := [key for key in spec if key not in (*_WIRING, "type")]:
                 raise UsageError(f"its module is already made, so it takes no {listed(arguments)}")
@@ -103,7 +106,7 @@ class Graph(nn.Module):
             except Exception as error:
                 shapes = listed(tuple(values[n].shape) for n in inputs)
                 if isinstance(error, TrainerError):
-                    error.args = (f"layer {name}, given {shapes}: {error}",)
+                    error.prefix(f"layer {name}, given {shapes}")
                 else:
                     error.add_note(f"in layer {name}, given {shapes}")
                 raise
@@ -139,6 +142,26 @@ class Graph(nn.Module):
             tensor.copy_(staged)
 
 
+def _check_size(spec: dict[str, Any], shape: Shape) -> None:
+    """A built-in layer with large numbers is first made without memory, to see whether it could have any."""
+    values = [item for value in spec.values() for item in (value if isinstance(value, list | tuple) else [value])]
+    sizes = [abs(value) or 1 for value in values if type(value) is int]
+    is_large = math.prod(sizes) * max([math.prod(shape), *sizes]) > 2**26
+    if not is_large or not catalogue.is_built_in("layers", spec["type"]) or torch.get_default_device().type == "meta":
+        return
+    try:
+        with torch.device("meta"):
+            module = instantiate("layers", dict(spec), None, less=_WIRING, input_shape=shape)
+        needed = sum(parameter.nbytes for parameter in module.parameters())
+    except RuntimeError:  # the size overflows
+        needed = 2**63
+    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise UsageError(
+            f"its weights would take {needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f}; "
+            "make it smaller"
+        )
+
+
 def wiring_of(graph: Graph) -> list[tuple[str, tuple[str, ...], str | None]]:
     """Each node's name, its inputs and how they are combined, in the order of the forward pass."""
     return [(wire.name, wire.inputs, wire.combine) for wire in graph._wires]
@@ -151,6 +174,10 @@ def resolved_layers(graph: Graph) -> list[dict[str, Any]]:
 
 def specs_of(network: nn.Module) -> list[dict[str, Any]] | None:
     """Built-in layers that rebuild `network` as it is now, or None if only its own code can."""
+    if any(
+        name.endswith(("_g", "_v", "_orig")) or ".parametrizations." in name for name, _ in network.named_parameters()
+    ):
+        return None  # `weight_norm` and its like
     if type(network) is nn.Sequential:
         found = {name: module and spec_of(module) for name, module in network._modules.items()}
         return [{"name": name, **spec} for name, spec in found.items() if spec] if all(found.values()) else None

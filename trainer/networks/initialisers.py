@@ -13,6 +13,7 @@ from trainer.core.errors import at
 from trainer.registry.tensors import log_coverage, tensors_matching
 from trainer.registry.tree import Registry
 from trainer.registry.views import copy_into
+from trainer.storage.finding import finding_once
 from trainer.storage.tensors import read_weight
 
 Distribution = Literal["uniform", "normal"]
@@ -56,7 +57,7 @@ def initialise(
     """
     registry = Registry.of(network)
     for pattern, rule in rules.items():
-        with at(f'initialiser "{pattern}"'), torch.no_grad():
+        with at(f'initialiser "{pattern}"'), torch.no_grad(), finding_once():
             spec = rule if isinstance(rule, dict) else {"type": rule}
             tensors = tensors_matching(registry, pattern)
             for path, tensor in tensors.items():

@@ -1,9 +1,10 @@
 """The layer types: torch's modules, made from the shape of one sample of their input."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -199,7 +200,7 @@ def _pool(one: Any, two: Any) -> Callable[..., nn.Module]:
 
 def _recurrent(kind: Any) -> Callable[..., nn.Module]:
     def make(
-        input_shape: Shape, size: Count, layers: Count = 1, bidirectional: bool = False,
+        input_shape: Shape, size: Count, layers: Annotated[Count, Field(le=1000)] = 1, bidirectional: bool = False,
         output: Literal["all", "last"] = "all",
     ) -> nn.Module:  # fmt: skip
         _need(input_shape, "time, features")

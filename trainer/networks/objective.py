@@ -1,6 +1,11 @@
 """How a network and a loss turn a batch into outputs, a number and predictions."""
 
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -8,9 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
+from trainer.core.randomness import BackgroundThread
 from trainer.data.batches import Batch
 from trainer.networks.activations import main_output
+from trainer.networks.calling import WholeOrLogits, call
 from trainer.networks.losses import class_axis, conformed_targets, is_known
+from trainer.networks.mistakes import may_broadcast, odd_binary_targets, watch_broadcast
 
 Link = Literal["softmax", "sigmoid", "exp", "none"]
 _AS_MODULES: dict[Any, type[nn.Module]] = {
@@ -41,55 +50,105 @@ def linked(outputs: Any, link: str, axis: int = -1) -> Any:
     return outputs.softmax(axis) if link == "softmax" else getattr(torch, link)(outputs)
 
 
-def call(network: nn.Module, inputs: Any) -> Any:
-    """A tuple of inputs is passed as arguments, and a dict as keyword arguments."""
-    if isinstance(inputs, Tensor):
-        outputs = network(inputs)
-    elif isinstance(inputs, Mapping):
-        outputs = network(**inputs)
-    else:
-        outputs = network(*inputs) if isinstance(inputs, tuple | list) else network(inputs)
-    return outputs if isinstance(outputs, Tensor) else getattr(outputs, "logits", outputs)
+@dataclass(slots=True)
+class Result:
+    """What a forward pass over one batch gave."""
+
+    loss: Tensor
+    outputs: Any  # as the loss took them
+    whole: Any = None  # as the network gave them, if that differs
 
 
 class Objective:
     def __init__(self, loss: Any, link: Link | None = None) -> None:
         if isinstance(loss, type) or not (callable(loss) or isinstance(loss, BatchLoss)):
             raise UsageError(f"loss = {loss!r} should be a function or an instance, such as nn.MSELoss()")
-        self.loss: Any = _AS_MODULES[loss]() if isinstance(loss, type(call)) and loss in _AS_MODULES else loss
+        self.loss: Any = _AS_MODULES[loss]() if inspect.isfunction(loss) and loss in _AS_MODULES else loss
         usual = next((name for kind, name in _LINKS.items() if isinstance(self.loss, kind)), "none")
         self.link: str = link or getattr(self.loss, "link", usual)
         if self.link not in (*_LINKS.values(), "none"):
             raise UsageError(f"link = {self.link!r} should be softmax, sigmoid, exp or none")
         self.class_axis = class_axis(self.loss)
-        self.is_summed = getattr(self.loss, "reduction", "mean") == "sum"
+        self.is_summed = _setting(self.loss, "reduction", "mean") == "sum"
+        self.ignore_index: int = _setting(self.loss, "ignore_index", -100)
         self.takes_labels = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
-        self.counts_rows = not self.takes_labels  # whether `weight` is always a batch's rows
+        self.counts_rows = not is_known(self.loss)  # whether `weight` is always a training batch's rows
+        self.checks_targets = isinstance(self.loss, nn.BCEWithLogitsLoss)  # until they are known, or known to be odd
+        self._is_known, self._watches_shapes, self._give = is_known(self.loss), True, WholeOrLogits()
 
-    def __call__(self, network: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Tensor]:
+    def __call__(self, network: nn.Module, inputs: Any, targets: Any) -> Result:
         if isinstance(self.loss, BatchLoss):
-            result = self.loss.function(network, inputs)
-            loss, outputs = result if isinstance(result, tuple) else (result, None)
-            return outputs, _scalar(loss)
-        outputs = call(network, inputs)
-        return outputs, self.of_outputs(outputs, targets)
+            given = self.loss.function(network, inputs)
+            loss, outputs = given if isinstance(given, tuple) else (given, None)
+            return Result(_scalar(loss), outputs)
+        return self.of_outputs(call(network, inputs), targets)
 
-    def of_outputs(self, outputs: Any, targets: Any) -> Tensor:
-        if not isinstance(outputs, Tensor) and is_known(self.loss):
-            outputs = main_output(outputs)
-        return _scalar(self.loss(outputs, conformed_targets(self.loss, outputs, targets)))
+    def of_outputs(self, outputs: Any, targets: Any) -> Result:
+        whole, loss = outputs, self.loss
+        if self._is_known:
+            outputs = outputs if isinstance(outputs, Tensor) else main_output(outputs)
+            if self.checks_targets and getattr(targets, "is_cpu", False) and not torch.compiler.is_compiling():
+                self.check_targets(targets)
+            value = loss(outputs, conformed_targets(loss, outputs, targets))
+        else:
+            value = self._give(lambda given: self._own_loss(given, targets), outputs)
+        is_logits = hasattr(whole, "logits") and (self._is_known or self._give.takes_logits)
+        return Result(_scalar(value), whole.logits if is_logits else whole, whole if is_logits else None)
+
+    def _own_loss(self, outputs: Any, targets: Any) -> Any:
+        if not self._watches_shapes or torch.compiler.is_compiling() or not may_broadcast(outputs, targets):
+            self._watches_shapes &= getattr(targets, "shape", ())[:1] == (1,)  # one row cannot show it
+            return self.loss(outputs, targets)
+        self._watches_shapes = False
+        value, warning = watch_broadcast(lambda: self.loss(outputs, targets), outputs, targets)
+        if warning:
+            logger.warning(warning)
+        return value
+
+    def check_targets(self, targets: Any) -> None:
+        if self.checks_targets and (warning := odd_binary_targets(self.loss, targets)):
+            logger.warning(warning)
+            self.checks_targets = False
 
     def weight(self, batch: Batch) -> Any:
         """What the batch's mean loss was divided by, up to a factor that all batches share."""
         labels = batch.targets
-        if not (self.takes_labels and batch.rows and isinstance(labels, Tensor)) or self.is_summed:
+        if not (self._is_known and batch.rows and isinstance(labels, Tensor)) or self.is_summed:
             return batch.rows
-        if labels.is_floating_point() and labels.ndim > 1 and labels.shape[-1] > 1:
+        if not self.takes_labels or (labels.is_floating_point() and labels.ndim > 1 and labels.shape[-1] > 1):
             return labels.numel()
         counted = labels != self.loss.ignore_index
         if self.loss.weight is None:
             return counted.sum()
         return (self.loss.weight[labels.long() * counted] * counted).sum()
+
+    def modules(self) -> list[nn.Module]:
+        """The loss itself or a `BatchLoss`'s function, if that is a module."""
+        return [each for each in (self.loss, getattr(self.loss, "function", None)) if isinstance(each, nn.Module)]
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Calls made inside leave no trace in the buffers of a loss that keeps running statistics."""
+        buffers = [] if self._is_known else [(m, n, b) for each in self.modules() for m, n, b in _buffers(each)]
+        for module, name, buffer in buffers:
+            module._buffers[name] = buffer.clone()
+        try:
+            yield
+        finally:
+            for module, name, buffer in buffers:
+                module._buffers[name] = buffer
+
+
+def _buffers(loss: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    is_background = isinstance(threading.current_thread(), BackgroundThread)  # training is using them
+    for module in () if is_background else loss.modules():
+        yield from ((module, name, buffer) for name, buffer in module.named_buffers(recurse=False))
+
+
+def _setting(loss: Any, name: str, default: Any) -> Any:
+    """Of a module, or of a function that `functools.partial` has given it."""
+    found = loss.keywords.get(name, default) if isinstance(loss, functools.partial) else getattr(loss, name, default)
+    return found if isinstance(found, type(default)) else default
 
 
 def _scalar(loss: Any) -> Tensor:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.optim.schedules import Factor, Schedule
+from trainer.optim.stepping import clip, step
 from trainer.registry.optimizers import Clipping, optimizer_entries
 from trainer.registry.rates import LearningRates
 
@@ -34,14 +35,10 @@ class ScheduledOptimizer:
 
     def step(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
         """Clips the gradients of `loss`, and updates. An optimizer such as LBFGS has them made again."""
-        first = [loss]
 
-        def closure() -> Any:
-            value = first.pop() if first else recompute()
-            if self.clipping.norm:
-                nn.utils.clip_grad_norm_(self.parameters(), self.clipping.norm)
-            if self.clipping.value:
-                nn.utils.clip_grad_value_(self.parameters(), self.clipping.value)
+        def clipped(value: Tensor) -> Tensor:
+            if self.clipping:
+                clip(self.parameters(), self.clipping)
             return value
 
-        self.optimizer.step(closure)
+        step(self.optimizer, self.parameters, clipped(loss), lambda: clipped(recompute()))

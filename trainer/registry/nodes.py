@@ -7,6 +7,7 @@ from typing import Any
 from trainer.core.errors import UsageError
 
 Link = tuple[Mapping[str, Any], str, Any]  # holds while table[key] is that object
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 class Node:
@@ -120,7 +121,7 @@ def _first(table: dict[Any, Any]) -> Iterable[Any]:
 def is_plain(value: object) -> bool:
     """Whether JSON and TOML can hold `value`: a scalar, or a short list of them."""
     if isinstance(value, list | tuple):
-        return len(value) <= 1000 and all(map(is_plain, value))
+        return len(value) <= 1000 and (_SCALARS.issuperset(map(type, value)) or all(map(is_plain, value)))
     return value is None or isinstance(value, bool | int | float | str)
 
 

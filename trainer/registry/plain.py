@@ -22,7 +22,7 @@ def plain_values(values: Mapping[str, Any], most: int = 1) -> dict[str, Any]:
 
 def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return list(value) if set(map(type, value)) == {int} else [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -35,7 +35,7 @@ def described(value: Any) -> Any:
     found = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
     if not math.prod(value.shape):
         return found
-    numbers = value.detach().float().cpu().numpy() if hasattr(value, "detach") else value
+    numbers = value.detach().to_dense().float().cpu().numpy() if hasattr(value, "detach") else value
     statistics = {name: getattr(numbers, name)() for name in ("mean", "std", "min", "max")}
     return found | {name: _finite(float(number)) for name, number in statistics.items()}
 

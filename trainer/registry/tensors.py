@@ -1,9 +1,9 @@
 """Finds a network's tensors by pattern."""
 
-from loguru import logger
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.registry.tree import Registry
 
 

@@ -265,6 +265,8 @@ class Registry:
             places = " and ".join(f"{name}." for name in self._open_under or ())
             raise UnknownKeyError(f"{missing} (new keys go under {places})") from None
         *parents, last = path.split(".")
+        if len(parents) >= MAX_DEPTH:
+            raise UsageError(f"{path[:60]}… is nested over {MAX_DEPTH} deep; use a flatter name") from None
         table = self._root.items
         for depth, name in enumerate(parents):
             table = table.setdefault(name, {})

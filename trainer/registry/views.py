@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -118,7 +119,7 @@ def set_frozen(parameter: Tensor, frozen: bool) -> None:
 def copy_into(tensor: Tensor, value: Any, name: str) -> None:
     """Writes a tensor of the same shape, or one number for all elements."""
     try:
-        source = torch.as_tensor(value, dtype=tensor.dtype)
+        source = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, dtype=tensor.dtype)
     except (TypeError, ValueError, RuntimeError):
         raise UsageError(f"{name} takes a tensor or a number, not {value!r:.60}") from None
     if source.ndim and source.shape != tensor.shape:

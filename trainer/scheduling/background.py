@@ -1,12 +1,12 @@
 """Runs a hook on a thread, on a copy of what it reads."""
 
 import contextvars
-import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.core.modules import copy_of
 from trainer.core.randomness import BackgroundThread
 from trainer.registry.nodes import Entry, is_plain
 from trainer.registry.tree import OPEN, Registry
@@ -37,7 +37,7 @@ class LateResult:
 
 
 def _copied(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+    return value.detach().clone() if isinstance(value, Tensor) else copy_of(value)
 
 
 def snapshot(registry: Registry, reads: tuple[str, ...]) -> tuple[Registry, nn.Module | None]:
@@ -68,7 +68,7 @@ class Background:
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._thread: BackgroundThread | None = None
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self.running: LateResult | None = None
         self.delivered: LateResult | None = None
 
@@ -91,7 +91,7 @@ class Background:
         seen.subscribe(written.append)
         try:
             self._hook.invoke(seen)
-        except Exception as error:
+        except BaseException as error:  # `sys.exit` too, which would end only this thread
             blame(error, self._hook.name, f"in the background, for step {result.step}")
             self._error = error
         result.values = {path: seen[path] for path in written if path in seen}

@@ -88,7 +88,7 @@ class FunctionHook(Hook):
 
 def blame(error: BaseException, hook: str, when: str) -> None:
     if isinstance(error, TrainerError):
-        error.args = (f"hook {hook}, {when}: {error}",)
+        error.prefix(f"hook {hook}, {when}")
     else:
         error.add_note(f"in hook {hook}, {when}")
 

@@ -41,6 +41,7 @@ class Scheduler:
         self._event: str | None = None
         self._considered: set[ScheduledHook] = set()  # in this moment
         self._inside_step: list[ScheduledHook] = []
+        self._stop_saves: list[Callable[[Any], None]] = []
         self._saver: ScheduledHook | None = None  # the first to ask for this moment's save, which is charged for it
 
     # Before step 1, and again when a hook's options are edited.
@@ -48,6 +49,7 @@ class Scheduler:
     @contextmanager
     def set_up(self) -> Iterator[None]:
         with self._teardowns:
+            self._teardowns.callback(self._status.saves.clear)  # after an error
             self._teardowns.callback(self._registry.subscribe(self._written.append))
             for hook in sorted(self._hooks.values(), key=lambda hook: -hook.options.priority):
                 hook.on_change = functools.partial(self._changed, hook)
@@ -269,12 +271,18 @@ class Scheduler:
             self._fire(hook, causes, True)
 
     def _fire(self, hook: ScheduledHook, causes: list[str], counts: bool) -> bool:
+        is_capped_at_stop = self._status.phase == "stop" and hook.options.times is not None and "stop" not in causes
+        if is_capped_at_stop and self._status.stop_reason != "finished":
+            return False  # the run may be resumed, and the hook then fires where it would have without the break
         if hook.trigger.condition is not None:
             with blamed(hook.name, f"testing when at step {self._counters.step}"):
                 if not hook.trigger.passes(self._counters, self._registry):
                     return False
         hook.trigger.fired += counts
         self._coordinator.invoke(self, hook, causes)
+        if is_capped_at_stop and self._stop_saves and not self._registry.get("run.exported"):
+            self._status.saves += self._stop_saves  # so that a longer run knows of the firing, and has its effects
+            self._coordinator.save(self)
         return True
 
     def invoke(self, hook: ScheduledHook, causes: list[str]) -> None:
@@ -312,6 +320,8 @@ class Scheduler:
     def save(self) -> None:
         requests, self._status.saves[:], began = list(self._status.saves), [], perf_counter()
         state = self._capture()
+        if self._event == "stop":
+            self._stop_saves = requests
         for request in requests:
             request(state)
         if self._saver:

@@ -1,5 +1,6 @@
 """The hooks that look inside one step."""
 
+import copy
 from collections.abc import Callable
 from time import perf_counter
 
@@ -20,6 +21,12 @@ class StepHooks:
         self.phases = {hook.options.phase for hook in inside}
         self.keeps_gradients = any(hook.options.touches_gradients for hook in due)
         self.activations = [pattern for hook in due for pattern in hook.options.activations]
+
+    def after_batch(self) -> "StepHooks":
+        """For a further pass over batches that the hooks of the `batch` phase have had already."""
+        later = copy.copy(self)
+        later.phases = self.phases - {"batch"}
+        return later
 
     def fire(self, phase: str) -> None:
         if phase not in self.phases:

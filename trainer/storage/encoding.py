@@ -11,11 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.storage.checksums import TYPES
 from trainer.storage.headers import STATE
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _INLINE_TYPES = {str(t): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
+_SPARSE = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
+_STORED_TYPES = {getattr(torch, name) for name in TYPES.values()}
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor that a safetensors file can hold as it is."""
+    is_plain = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+    return is_plain and value.dtype in _STORED_TYPES
+
+
+def _sparse(indices: Tensor, values: Tensor, shape: list[int], layout: str) -> Tensor:
+    made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+    return made.coalesce().to_sparse(layout=_SPARSE[layout])
 
 
 @dataclass
@@ -25,20 +39,25 @@ class SavedModule:
     weights: dict[str, Tensor]
 
 
-def encode(value: Any, tensors: dict[str, Tensor] | None, place: str) -> Any:
+def encode(value: Any, tensors: dict[str, Tensor] | None, place: str, prefix: str = STATE) -> Any:
     """Tensors go into `tensors` under new names or, without it, into the JSON."""
 
     def inner(item: Any, key: object = "") -> Any:
-        return encode(item, tensors, f"{place}.{key}" if key != "" else place)
+        return encode(item, tensors, f"{place}.{key}" if key != "" else place, prefix)
 
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return {"numpy": inner(np.asarray(value))}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor) and value.layout is torch.strided:
+    if isinstance(value, torch.dtype | torch.device):
+        return {type(value).__name__: str(value)}
+    if isinstance(value, Tensor) and value.layout in _SPARSE.values():
+        listed = value.detach().to_sparse_coo().coalesce()
+        return {"sparse": inner([listed.indices(), listed.values(), list(value.shape), str(value.layout)])}
+    if is_dense(value):
         if tensors is None:
             return {"values": value.tolist(), "dtype": str(value.dtype)}
-        tensors[name := f"{STATE}{len(tensors)}"] = value.detach()
+        tensors[name := f"{prefix}{len(tensors)}"] = value.detach()
         return {"tensor": name}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": inner(torch.from_numpy(value.copy()))}
@@ -59,8 +78,9 @@ def encode(value: Any, tensors: dict[str, Tensor] | None, place: str) -> Any:
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return {name: list(map(inner, value))}
+    kind = f"tensor of {value.dtype} and {value.layout}" if isinstance(value, Tensor) else type(value).__name__
     raise UsageError(
-        f"{place} is a {type(value).__name__}, which cannot be saved; "
+        f"{place} is a {kind}, which cannot be saved; "
         "use tensors, arrays, numbers and text, in lists, tuples, sets and dicts"
     )
 
@@ -77,6 +97,7 @@ def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
     makers: dict[str, Any] = {
         "tensor": tensors.__getitem__, "array": Tensor.numpy, "numpy": lambda array: array[()],
         "dict": dict, "deque": lambda parts: deque(*parts), "module": SavedModule,
+        "dtype": _INLINE_TYPES.__getitem__, "device": torch.device, "sparse": lambda parts: _sparse(*parts),
         "bytes": bytes.fromhex, "path": Path, "counter": Counter,
         "defaultdict": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
     }  # fmt: skip

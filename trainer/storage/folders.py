@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -54,8 +55,34 @@ def origin_of(run: Path) -> dict[str, Any]:
         return {}
 
 
+def origin_for(run: Path, config: Path) -> dict[str, str]:
+    """Three ways to know a config again: where it is, where it is from the run, and what it holds."""
+    relative = os.path.relpath(config, run.resolve())
+    return {"config": str(config), "relative": relative, "checksum": f"{zlib.crc32(config.read_bytes()):08x}"}
+
+
 def newest_run(root: Path, config: Path) -> Path | None:
-    return next((p for p in reversed(_numbered(root)) if origin_of(p).get("config") == str(config)), None)
+    """The run that `config` made, also if the project, the config or the run has been moved or renamed since."""
+    if config.name == "config.toml" and is_run(config.parent):
+        return config.parent
+    named = sorted((path.parent for path in root.glob(f"*/{ORIGIN}")), key=lambda run: (run / ORIGIN).stat().st_mtime)
+    origins = {run: origin_of(run) for run in reversed([*named, *_numbered(root)])}
+    homes = {
+        run: [Path(origin["config"]), *([(run / origin["relative"]).resolve()] if origin.get("relative") else [])]
+        for run, origin in origins.items()
+        if isinstance(origin.get("config"), str)
+    }
+    if own := [run for run, places in homes.items() if config in places]:
+        return own[0]
+    lost = [run for run, places in homes.items() if not any(map(Path.exists, places))]
+    checksum = origin_for(root, config)["checksum"]
+    alike = [run for run in lost if origins[run].get("checksum") == checksum]
+    alike += [run for run in lost if homes[run][0].name == config.name]
+    if alike:
+        from trainer.core.log import logger  # the commands that talk to a live run need none
+
+        logger.warning(f"{alike[0]} was made from {homes[alike[0]][0]}, which is gone; taking {config} to be that")
+    return next(iter(alike), None)
 
 
 def is_run(path: Path) -> bool:

@@ -1,7 +1,7 @@
-"""Finds model files and reads what they say of themselves, without torch."""
+"""Reads what a model file says of itself, without torch."""
 
 import json
-import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +14,7 @@ from trainer.core.errors import TrainerError, UsageError
 FORMAT = 2
 KEY = "hooktrainer"  # of our JSON among a safetensors file's metadata
 STATE = "state/"  # in front of a checkpoint's tensors that are not the network's
+EXTRA = "extra/"  # in front of those inside a module's extra state, or a sparse tensor
 MODEL = "model.safetensors"
 
 
@@ -53,29 +54,11 @@ def header_of(path: Path) -> dict[str, Any] | None:
         return header
 
 
-def checkpoint_name(hook: str, step: int, resumable: bool = True) -> str:
-    return f"{hook}-{step:09d}{'' if resumable else '.model'}.safetensors"
-
-
-def checkpoints_in(run: Path, hook: str | None = None) -> list[Path]:
-    """Newest first: those that a run can resume from or, for one `hook`, all that it wrote."""
-    form = rf"{re.escape(hook)}-(\d+)(?:\.model)?\.safetensors" if hook else r"[\w-]+-(\d+)\.safetensors"
-    found = [(re.fullmatch(form, path.name), path) for path in (run / "checkpoints").glob("*")]
-    steps = [(int(match[1]), path.stat().st_mtime_ns, path) for match, path in found if match]
-    return [path for *_, path in sorted(steps, reverse=True)]
-
-
-def model_file(path: Path) -> Path:
-    """The file itself, or a run folder's model: its newest checkpoint, if that is of a later step."""
-    if not path.exists():
-        raise UsageError(f"there is no model {path}; give a .safetensors file or a run folder")
-    if not path.is_dir():
-        return path
-    model, newest = path / MODEL, next(iter(checkpoints_in(path)), None)
-    if model.is_file():
-        with reading(model):
-            is_behind = newest and (header_of(model) or {}).get("step", 0) < int(newest.stem.rpartition("-")[2])
-        return newest if newest and is_behind else model
-    if newest:
-        return newest
-    raise UsageError(f"{path} holds no {MODEL} and no checkpoint")
+def layout_of(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the tensors' bytes start, and each one's `dtype`, `shape` and `data_offsets`."""
+    metadata_of(path)  # the library checks the header against the file
+    with reading(path), path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        entries = json.loads(file.read(length))
+        entries.pop("__metadata__", None)
+        return 8 + length, entries

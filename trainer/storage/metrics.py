@@ -2,26 +2,53 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
-from loguru import logger
-
+from trainer.core.log import logger
 from trainer.registry.plain import plain_values
 from trainer.storage.atomic import sync
 
 _FILE = "metrics.jsonl"
+_PIECE = 1 << 16
+_KEY = re.compile(rb'"[^"]*":')
+_FEW_LINES = 64
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
     """Each whole line."""
     with suppress(FileNotFoundError), (run / _FILE).open("rb") as file:
-        for line in file:
-            with suppress(ValueError):
-                if isinstance(row := json.loads(line), dict) and "run.step" in row:
-                    yield row
+        yield from filter(None, map(_row, file))
+
+
+def last_metrics(run: Path) -> dict[str, tuple[int, Any]]:
+    """Each key's last step and value. From the end backwards, it parses only the pieces that have a new key."""
+    found: dict[str, tuple[int, Any]] = {}
+    seen: set[bytes] = set()
+    with suppress(FileNotFoundError), (run / _FILE).open("rb") as file:
+        end, rest = file.seek(0, os.SEEK_END), b""
+        while end:
+            start = file.seek(max(0, end - max(_PIECE, len(rest))))
+            piece, end = file.read(end - start) + rest, start
+            rest, _, piece = piece.partition(b"\n") if start else (b"", b"", piece)
+            is_known = len(seen) <= 16 and sum(map(piece.count, seen)) == piece.count(b'":')
+            for line in () if is_known or seen.issuperset(_KEY.findall(piece)) else reversed(piece.split(b"\n")):
+                if row := _row(line):
+                    seen.update(_KEY.findall(line))
+                    found |= {key: (row["run.step"], value) for key, value in row.items() if key not in found}
+    return found
+
+
+def _row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and "run.step" in row else None
 
 
 class MetricsLog:
@@ -31,7 +58,7 @@ class MetricsLog:
         self._path: Path | None = None
         self._closed_bytes = 0
         self._open: dict[int, dict[str, Any]] = {}
-        self._has_failed = False
+        self._has_failed, self._rest_until = False, 0.0
 
     def write_into(self, run: Path | None) -> None:
         self._path = run and run / _FILE
@@ -41,13 +68,20 @@ class MetricsLog:
         if plain := plain_values(values):
             self._open.setdefault(step, {"run.step": step, "run.epoch": epoch}).update(plain)
 
-    def flush(self, open_from: int) -> None:
-        """Writes all lines. Those before the step `open_from` will not change again."""
-        if self._path is None:
-            return
+    def flush(self, open_from: int, may_wait: bool = False) -> None:
+        """Writes all lines. Those before the step `open_from` will not change again.
+
+        With `may_wait`, many lines that stay open, as on a full disk, take at most 2% of the time.
+        """
+        if self._path and not (may_wait and monotonic() < self._rest_until):
+            began = monotonic()
+            self._write(self._path, open_from)
+            self._rest_until = began + 50 * (monotonic() - began) if len(self._open) > _FEW_LINES else 0.0
+
+    def _write(self, path: Path, open_from: int) -> None:
         lines = {step: (json.dumps(row) + "\n").encode() for step, row in sorted(self._open.items())}
         try:
-            with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+            with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
                 if file.seek(0, os.SEEK_END) < self._closed_bytes:  # cut short since the checkpoint
                     file.seek(0)
                     self._closed_bytes = file.read().rfind(b"\n") + 1
@@ -56,7 +90,7 @@ class MetricsLog:
                 file.truncate()
         except OSError as error:  # the lines stay open, for when there is room again
             if not self._has_failed:
-                logger.error(f"cannot write {self._path}: {error.strerror}; the run goes on")
+                logger.error(f"cannot write {path}: {error.strerror}; the run goes on")
             self._has_failed = True
             return
         for step in [step for step in lines if step < open_from]:

@@ -11,6 +11,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         counters = {key: run[key] for key in ("step", "epoch", "samples", "own_samples", "mid_epoch", "train_seconds")}
         new["counters"] = counters | {"epoch_steps": run["position"], "epoch_samples": run["offset"]}
         new["losses"] = {"losses": run["losses"], "sizes": run["sizes"]}
+        new["batches"], new["unsaved"] = {}, []
         new["engine"] = {"fell_back": run["fell_back"]}
         return new | ({"optimizers": [old["optimizer"]]} if "optimizer" in old else {})
 

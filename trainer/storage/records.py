@@ -11,28 +11,30 @@ from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.registry.patterns import parse
 from trainer.registry.plain import described
-from trainer.storage.headers import MODEL, STATE, checkpoints_in, header_of, model_file, reading
-from trainer.storage.metrics import read_metrics
+from trainer.storage.finding import model_file, whole_checkpoint
+from trainer.storage.headers import EXTRA, MODEL, STATE, header_of, reading
+from trainer.storage.metrics import last_metrics
 
 
 def summary(run: Path, saved: dict[str, Any] | None = None) -> dict[str, Any]:
     """The last value of each key in the metrics, a checkpoint's `saved` values and summary.json."""
-    rows = sorted([*read_metrics(run), *([saved] if saved else [])], key=lambda row: row["run.step"])
-    values = {key: value for row in rows for key, value in row.items()}
+    logged, saved = last_metrics(run), saved or {}
+    values = {key: value for key, (_, value) in logged.items()}
+    values |= {key: value for key, value in saved.items() if key not in logged or logged[key][0] <= saved["run.step"]}
     with suppress(FileNotFoundError, ValueError):
         values |= json.loads((run / "summary.json").read_bytes())
     return values
 
 
 def last_values(run: Path, pattern: str) -> dict[str, Any]:
-    newest, parsed = checkpoints_in(run)[:1], parse(pattern + ".**")
-    header = (header_of(newest[0]) if newest else None) or {}
+    newest, parsed = whole_checkpoint(run), parse(pattern + ".**")
+    header = (header_of(newest) if newest else None) or {}
     values = summary(run, header.get("values"))
     tags = header.get("tags", {})
     known, found = list(values), {}
     for file in [model_file(run)] if newest or (run / MODEL).exists() else ():
         with reading(file), safe_open(file, "numpy") as tensors:
-            for name in [name for name in tensors.offset_keys() if not name.startswith(STATE)]:
+            for name in [name for name in tensors.offset_keys() if not name.startswith((STATE, EXTRA))]:
                 known.append(path := f"layers.{name}")
                 tags[path] = ["buffer" if name in header.get("buffers", ()) else "parameter"]
                 if parsed.matches(path, lambda prefix: tags.get(prefix, ())):

@@ -8,8 +8,9 @@ from typing import Any
 
 from trainer.storage import channel
 from trainer.storage.atomic import replacing, write_text
-from trainer.storage.folders import ORIGIN
-from trainer.storage.headers import FORMAT, MODEL, checkpoint_name, checkpoints_in
+from trainer.storage.finding import checkpoint_name, checkpoints_in
+from trainer.storage.folders import ORIGIN, origin_of
+from trainer.storage.headers import FORMAT, MODEL
 
 Requests = Callable[[], Iterator[tuple[Any, Callable[[dict[str, Any]], None]]]]
 
@@ -39,7 +40,10 @@ class RunFiles:
         (self.folder / "summary.json").unlink(missing_ok=True)
         if self._config is not None:
             write_text(self.folder / "config.toml", self._config)
-        write_text(self.folder / ORIGIN, json.dumps({"format": FORMAT, **self._origin}, default=str))
+        origin = {"format": FORMAT, **self._origin}
+        if origin.get("relative") == "config.toml":  # resumed from its own copy, it still belongs to the first
+            origin |= {key: value for key, value in origin_of(self.folder).items() if key not in ("format", "kept")}
+        write_text(self.folder / ORIGIN, json.dumps(origin, default=str))
 
     def write_summary(self, values: Mapping[str, Any]) -> None:
         write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")

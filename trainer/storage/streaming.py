@@ -13,14 +13,12 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.storage.headers import STATE, header_of, metadata_of, model_file, reading
+from trainer.storage.checksums import TYPES
+from trainer.storage.finding import model_file
+from trainer.storage.folders import is_run
+from trainer.storage.headers import EXTRA, STATE, header_of, layout_of, reading
 
-_TYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "C64": torch.complex64,
-    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
-    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
-}  # fmt: skip
+_TYPES: dict[str, torch.dtype] = {short: getattr(torch, name) for short, name in TYPES.items()}
 INDEX = ".safetensors.index.json"
 
 
@@ -69,21 +67,18 @@ class StoredModel:
                     raise ValueError("it names a shard outside its folder")
             self.files = [self.index.parent / name for name in names]
         else:
-            self.files = alone if len(alone) == 1 else [model_file(path)]
+            self.files = [model_file(alone[0] if len(alone) == 1 and not is_run(path) else path)]
         self.header = header_of(self.files[0])
-        self.tensors = {name: stored for file in self.files for name, stored in _contents(file).items()}
+        self.contents = {name: stored for file in self.files for name, stored in _contents(file).items()}
+        self.tensors = {name: s for name, s in self.contents.items() if not (self.header and name.startswith(EXTRA))}
 
 
 def _contents(path: Path) -> dict[str, Stored]:
-    metadata_of(path)  # the library checks the header against the file
-    with reading(path), path.open("rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8))
-        entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
+    start, entries = layout_of(path)
     if odd := [name for name, entry in entries.items() if entry["dtype"] not in _TYPES]:
         raise UsageError(f"{path}: {odd[0]} has the type {entries[odd[0]]['dtype']}, which cannot be merged")
     return {
-        name: Stored(path, 8 + length + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
+        name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"])
         if not name.startswith(STATE)
     }

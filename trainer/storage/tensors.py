@@ -1,7 +1,9 @@
 """Reads and writes the tensors of a safetensors file."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -10,44 +12,59 @@ from torch import Tensor, nn
 from trainer.core.errors import UsageError
 from trainer.core.names import listed, suggestion
 from trainer.storage.atomic import replacing
-from trainer.storage.headers import STATE, header_of, model_file, reading
+from trainer.storage.checksums import UNSEALED, seal
+from trainer.storage.encoding import decode, encode, is_dense
+from trainer.storage.finding import model_file
+from trainer.storage.headers import EXTRA, KEY, STATE, reading
 
 
-def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def dense_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: value for name, value in state.items() if is_dense(value)}
+
+
+def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A `state_dict` as tensors, and as metadata for what else it holds. It refuses what cannot be saved."""
+    tensors, inner = dense_tensors(state), dict[str, Tensor]()
+    rest = {name: encode(value, inner, f"layers.{name}", EXTRA) for name, value in state.items() if name not in tensors}
+    return tensors | inner, {"extra": json.dumps(rest)} if rest else {}
+
+
+def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Contiguous, on the CPU, and with a copy for each further name of a shared tensor."""
     made, storages = {}, set()
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise UsageError(f"the network's state {name} is a {type(tensor).__name__}; only tensors can be saved")
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = tensor.detach().cpu().resolve_conj().contiguous()
         storage = tensor.untyped_storage().data_ptr()
         made[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     return made
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str]) -> None:
+    tensors, extra = split_state(state)
     with replacing(path) as partial:
-        save_file(storable(tensors), partial, {"format": "pt"} | metadata)
+        save_file(_storable(tensors), partial, {"format": "pt"} | metadata | extra | UNSEALED)
+        seal(partial)
 
 
-def read_tensors(path: Path, with_state: bool = False) -> dict[str, Tensor]:
+def read_tensors(path: Path, with_state: bool = False) -> dict[str, Any]:
     """Copies, so that nothing depends on the file afterwards."""
     with reading(path), safe_open(path, "pt") as file:
         names = [name for name in file.offset_keys() if with_state or not name.startswith(STATE)]
-        return {name: file.get_tensor(name).clone() for name in names}
+        tensors, texts = {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+        if KEY not in texts:
+            return tensors
+        rest = {name: decode(data, tensors) for name, data in json.loads(texts.get("extra", "{}")).items()}
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(EXTRA)} | rest
 
 
-def read_weights(path: Path | str) -> dict[str, Tensor]:
-    """The network's tensors in a model, a checkpoint or a run folder."""
-    file = model_file(Path(path))
-    header_of(file)  # refuses a newer format
-    return read_tensors(file)
+def read_weights(path: Path | str) -> dict[str, Any]:
+    """The network's state in a model, a checkpoint or a run folder."""
+    return read_tensors(model_file(Path(path)))
 
 
 def read_weight(path: Path, key: str) -> Tensor:
     file = model_file(path)
-    header_of(file)
     with reading(file), safe_open(file, "pt") as opened:
         if key not in (keys := opened.offset_keys()):
             raise UsageError(f"{path} has no {key}; {suggestion(key, keys)}")
@@ -61,14 +78,15 @@ def differences(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[
     return found + [
         f"layers.{name} was saved with shape {tuple(saved[name].shape)} but has {tuple(tensor.shape)}"
         for name, tensor in own.items()
-        if name in saved and not nn.parameter.is_lazy(tensor) and saved[name].shape != tensor.shape
+        if name in saved and not name.endswith("_extra_state") and isinstance(tensor, Tensor)
+        if not nn.parameter.is_lazy(tensor) and saved[name].shape != tensor.shape
     ]
 
 
 def fill_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """All or nothing. Of tied tensors, as Hugging Face saves them, one name is enough."""
     own = network.state_dict(keep_vars=True)
-    by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
+    by_identity = {id(own[name]): tensor for name, tensor in weights.items() if isinstance(own.get(name), Tensor)}
     weights = {**{n: by_identity[id(t)] for n, t in own.items() if id(t) in by_identity}, **weights}
     if found := differences(weights, own):
         raise UsageError(f"the weights do not fit the network: {listed(found, 4)}")

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from trainer.core.errors import UsageError
-from trainer.data.batching import Batcher, RowBatcher, StreamBatcher
+from trainer.core.log import logger
+from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Data, Indexed
+from trainer.data.stream_batching import StreamBatcher
 from trainer.distributed.strategies import DataParallel, Strategy
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Precision, Step, Update
@@ -27,7 +29,7 @@ def assemble_step(
     device = device_of(options.device, network)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    for thing in (network, *(update.objective.loss for update in updates), *sets):
+    for thing in (network, *(module for update in updates for module in update.objective.modules()), *sets):
         if isinstance(thing, nn.Module | Data):
             thing.to(device)
     if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
@@ -43,6 +45,12 @@ def strategy_for(options: DistributedOptions, workers: Workers) -> Strategy:
 
 
 def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
+    if (options.shuffle, options.drop_last) != (None, None) and not isinstance(data, Indexed):
+        if data.unordered is None:
+            logger.warning("shuffle and drop_last do not apply to a stream, or to a loader with its own sampler")
+        else:
+            data.unordered.spec, data.unordered.device = data.spec, data.device
+            data = data.unordered
     common = (data, data.batch_size or options.batch_size, options.accumulate, options.seed, workers)
     if not isinstance(data, Indexed):
         return StreamBatcher(*common)

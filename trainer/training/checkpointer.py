@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from loguru import logger
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.core import randomness
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.core.names import counted, listed, state_id
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
@@ -19,10 +19,10 @@ from trainer.scheduling.hook import blamed
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.checkpoints import Snapshot
 from trainer.storage.encoding import encode
-from trainer.storage.tensors import differences
-from trainer.training.facts import layer_changes, layer_facts, short
+from trainer.storage.tensors import differences, split_state
+from trainer.training.facts import attribute_marks, layer_changes, layer_facts, name_changes, short, without_folders
 from trainer.training.published import published, republish
-from trainer.training.settings import apply_settings, are_same, is_read_only, settings_of
+from trainer.training.settings import apply_settings, are_same, is_fixed, settings_of
 
 
 class Stateful(Protocol):
@@ -45,13 +45,12 @@ class Checkpointer:
         self.config_facts: dict[str, str] = {}  # further things, by their description, that cannot change
         self._configured: dict[str, Any] = {}
         self._unsaved: set[str] = set()
-        self._groups = [len(each.optimizer.param_groups) for each in step.optimizers]  # more may be added in the run
+        # As configured. Hooks may add to them and take from them.
+        self._groups = [group for each in step.optimizers for group in self._members(each)]
+        self._marks: dict[str, dict[str, Any]] = {}
 
     def _facts(self) -> dict[str, Any]:
-        registry, optimizers = self._registry, self._step.optimizers
-        members = [
-            group for each, count in zip(optimizers, self._groups, strict=True) for group in self._members(each)[:count]
-        ]
+        registry, optimizers, members = self._registry, self._step.optimizers, self._groups
         paths = [f"layers.{name}".rstrip(".") for name, _ in self._step.network.named_modules()]
         return {
             **{path.removesuffix(".self"): data.digest for path, data in registry.select("data.*.self").items()},
@@ -72,14 +71,15 @@ class Checkpointer:
         tensors = [
             parameter for each in self._step.optimizers for parameter in each.parameters() if parameter not in own
         ]
-        for loss in (update.objective.loss for update in self._step.updates):
-            if isinstance(loss, nn.Module) and not type(loss).__module__.startswith(("torch.", "trainer.")):
+        for loss in (module for update in self._step.updates for module in update.objective.modules()):
+            if not type(loss).__module__.startswith(("torch.", "trainer.")):
                 tensors += loss.buffers()
         return tensors
 
     def note_configuration(self) -> None:
         """Remembers each setting as the user gave it, the first time that it is seen."""
         self._configured = settings_of(self._registry) | self._configured
+        self._marks = {each.name: attribute_marks(each.hook) for each in self._hooks} | self._marks
 
     def check_saveable(self) -> None:
         for each in self._hooks:
@@ -88,9 +88,11 @@ class Checkpointer:
                     encode(each.hook.state_dict(), {}, "state_dict()")
         encode(self._registry.select("{shared,scores}.**"), {}, "the registry")
         encode([each.optimizer.state_dict() for each in self._step.optimizers], {}, "the optimizer's state")
-        describe_model(self._registry)
+        encode(self._outside(), {}, "the loss's state")
+        split_state(self._step.network.state_dict())
+        encode(describe_model(self._registry), None, "the model's description")
 
-    def _saveable(self, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    def _saveable(self, values: Mapping[str, Any], lost: list[str], prefix: str = "") -> dict[str, Any]:
         """One value that cannot be saved must not cost the run all the rest."""
         kept = {}
         for name, value in values.items():
@@ -101,6 +103,7 @@ class Checkpointer:
                 if prefix + name not in self._unsaved:
                     logger.error(f"checkpoints leave this out: {error}")
                 self._unsaved.add(prefix + name)
+                lost.append(prefix + name)
         return kept
 
     def capture(self) -> Snapshot:
@@ -108,13 +111,20 @@ class Checkpointer:
         is_first = self._workers.rank == 0
         hooks = {each.name: each.state_dict() for each in self._hooks if each.is_set_up}
         settings = settings_of(registry)
+        lost = [
+            f"hooks.{each.name}.{name}"
+            for each in self._hooks
+            for name, mark in attribute_marks(each.hook).items()
+            if self._marks.get(each.name, {}).get(name) != mark
+        ]
         own: dict[str, Any] = {
             "settings": {k: v for k, v in settings.items() if k.startswith("hooks.") and k.split(".")[1] in hooks},
             **{key: thing.state_dict() for key, thing in self._stateful.items()},
             "random": randomness.get_state(),
             "outside": self._outside(),
-            "hooks": self._saveable(hooks, "hooks."),
-            "values": [entry for entry in published(registry) if self._saveable({".".join(entry[0]): entry[1]})],
+            "hooks": self._saveable(hooks, lost, "hooks."),
+            "values": [entry for entry in published(registry) if self._saveable({".".join(entry[0]): entry[1]}, lost)],
+            "unsaved": lost,
         }
         if is_first or self._step.strategy.replicas.count == 1:
             own["optimizers"] = [each.optimizer.state_dict() for each in optimizers]
@@ -129,9 +139,8 @@ class Checkpointer:
             "workers": [own, *others],
         }
         values = registry.plain("{{layers,hooks}.**<setting>,{run,train,optimizer,scores,shared}.**}")
-        broken = next((name for name, parameter in network.named_parameters() if parameter.isnan().any()), None)
         header = describe_model(registry) | {"values": values}
-        return Snapshot(header, network.state_dict(), state, broken and f"layers.{broken} holds NaN")
+        return Snapshot(header, network.state_dict(), state, registry["run.non_finite"]())
 
     def restore(self, snapshot: Snapshot) -> None:
         network, state, rank = self._step.network, snapshot.state, self._workers.rank
@@ -141,7 +150,7 @@ class Checkpointer:
         own = state["workers"][0] | state["workers"][rank % len(state["workers"])]
         network.load_state_dict(own["weights"] or snapshot.weights)
         for scheduled, common, saved in zip(self._step.optimizers, state["optimizers"], own["optimizers"], strict=True):
-            self._add_later_groups(scheduled, common["groups"])
+            self._regroup(scheduled, common["groups"])
             load_state(scheduled.optimizer, saved)
             scheduled.rates.load_state_dict(common["rates"])
         self._load_outside(own["outside"])
@@ -156,22 +165,31 @@ class Checkpointer:
             create_state(scheduled.optimizer)
         if rank < len(state["workers"]):
             randomness.set_state(own["random"])
+        if own["unsaved"]:
+            logger.warning(
+                f"the checkpoint lacks {listed(own['unsaved'])}, which could not be saved and so start afresh; "
+                "a hook keeps such state by returning tensors and plain values from state_dict"
+            )
         for path, value in changed.items():
             logger.info(f"resuming with {path} = {value!r}, which was configured as {before[path]!r}")
 
     def _refuse_changes(self, snapshot: Snapshot, changed: dict[str, Any], before: dict[str, Any]) -> None:
-        old, network = snapshot.state["facts"], self._step.network
+        old, network = dict(snapshot.state["facts"]), self._step.network
+        for path, data in self._registry.select("data.*.self").items():
+            if data.old_digest and old.get(name := path.removesuffix(".self")) == data.old_digest:
+                old[name] = data.digest
         found = differences(snapshot.weights, network.state_dict())
         found += layer_changes(snapshot.state["layers"], layer_facts(network))
         found += [
             f"{what} was {old[what]} and is now {now}"
             for what, now in self._facts().items()
-            if old.get(what, now) != now
+            if without_folders(old.get(what, now)) != without_folders(now)
         ]
+        found += name_changes(snapshot.header, describe_model(self._registry))
         found += [
             f"{path} was {before[path]} and is now {now}"
             for path, now in changed.items()
-            if is_read_only(self._registry, path)
+            if is_fixed(self._registry, path)
         ]
         if found:
             raise UsageError(
@@ -202,8 +220,13 @@ class Checkpointer:
         for tensor, value in zip(own, saved, strict=True):
             tensor.detach().copy_(value)
 
-    def _add_later_groups(self, scheduled: ScheduledOptimizer, groups: list[list[str]]) -> None:
+    def _regroup(self, scheduled: ScheduledOptimizer, groups: list[list[str]]) -> None:
+        """Adds the groups that were added in the run, and gives each the parameters that it had come to have."""
         optimizer, parameters = scheduled.optimizer, dict(self._step.network.named_parameters())
+        for group, now, names in zip(optimizer.param_groups, self._members(scheduled), groups, strict=False):
+            if now != names:
+                others = (p for p, name in zip(group["params"], now, strict=True) if name is None)
+                group["params"] = [parameters[name] if name else next(others) for name in names]
         for names in groups[len(optimizer.param_groups) :]:
             if not all(names):
                 raise UsageError("cannot resume: add the optimizer's later groups again in your hook's setup")

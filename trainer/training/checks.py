@@ -1,23 +1,24 @@
 """What is tried before step 1, apart from the hooks' own declarations."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from loguru import logger
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainer.core.errors import TrainerError, UsageError, at
 from trainer.core.randomness import fork_rng
 from trainer.data.batches import Batch
-from trainer.data.batching import Batcher, RowBatcher
+from trainer.data.batching import Batcher
 from trainer.data.sets import Arrays, Data, Mapped
-from trainer.engines.evaluation import lacks_a_column
 from trainer.engines.step import Precision
 from trainer.native.ops import check_labels
-from trainer.networks.activations import evaluating
+from trainer.networks.activations import evaluating, main_output
+from trainer.networks.calling import call
 from trainer.networks.losses import conformed_targets, is_known
-from trainer.networks.objective import BatchLoss, Objective, call
+from trainer.networks.objective import BatchLoss, Objective
 
 
 def dry_run(
@@ -31,13 +32,9 @@ def dry_run(
             batch = next(data.batches(min(2, batch_size)))
             try:
                 outputs = call(network, batch.inputs)
-                _check_targets(objective, data, batch, outputs, is_train=name == "train")
-                if name == "train" and lacks_a_column(outputs, batch.targets) and not is_known(objective.loss):
-                    logger.warning(
-                        "outputs have one column and targets none, so `outputs - targets` in your loss would "
-                        "pair every row with every other; squeeze the outputs there if you have not"
-                    )
-                objective.of_outputs(outputs, batch.targets)
+                _check_targets(objective, data, batch, main_output(outputs), is_train=name == "train")
+                with objective.observing():
+                    objective.of_outputs(outputs, batch.targets)
             except (RuntimeError, IndexError, ValueError) as error:
                 if isinstance(error, TrainerError):
                     raise
@@ -49,6 +46,9 @@ def dry_run(
 
 def _check_targets(objective: Objective, data: Data, batch: Batch, outputs: Any, is_train: bool) -> None:
     loss = objective.loss
+    if isinstance(data, Arrays) and is_known(loss) and not objective.takes_labels:
+        objective.check_targets(data.targets)
+        objective.counts_rows |= is_train
     if not (objective.takes_labels and isinstance(outputs, Tensor) and isinstance(batch.targets, Tensor)):
         return
     targets = data.targets if isinstance(data, Arrays) else batch.targets
@@ -66,11 +66,29 @@ def _check_targets(objective: Objective, data: Data, batch: Batch, outputs: Any,
         objective.counts_rows = labels.ndim == 1 and not bool((labels == loss.ignore_index).any())
 
 
-def check_last_batch(network: nn.Module, batcher: Batcher) -> None:
-    if not isinstance(batcher, RowBatcher) or batcher.smallest_batch > 1 or len(batcher.data.shape or (0, 0)) > 1:
-        return
-    if any(isinstance(module, nn.BatchNorm1d) and module.training for module in network.modules()):
+def check_last_batch(network: nn.Module, objective: Objective, precision: Precision, batcher: Batcher) -> None:
+    """Tries a batch of one row, if an epoch has one, to see whether a batch norm would get a single value."""
+    norms = {m: n for n, m in network.named_modules() if isinstance(m, _BatchNorm) and m.training}
+    starved: list[str] = []
+
+    def look(module: nn.Module, inputs: Any) -> None:
+        if inputs and inputs[0].numel() == inputs[0].shape[1]:
+            starved.append(norms[module])  # type: ignore[index]
+
+    with ExitStack() as stack:
+        stack.enter_context(fork_rng())
+        if not norms or (batch := batcher.batch_of_one()) is None:
+            return
+        for each in (torch.no_grad(), evaluating(network), objective.observing(), precision.autocast()):
+            stack.enter_context(each)
+        for module in norms:
+            stack.enter_context(module.register_forward_pre_hook(look))
+        with suppress(RuntimeError, ValueError, TypeError):  # a batch hook may be needed to make it fit
+            objective(network, batch.inputs, batch.targets)
+    if starved:
+        data = batcher.data
+        sizes = f"{data.size} samples in batches of {batcher.batch_size} leave" if data.size else "the data ends with"
         raise UsageError(
-            f"{batcher.data.size} samples in batches of {batcher.batch_size} leave a batch of one, "
-            "which batch norm cannot train on; set drop_last = true, or change batch_size"
+            f"{sizes} a batch of one, which the batch norm layers.{starved[0]} cannot train on; "
+            "set drop_last = true, or change batch_size"
         )

@@ -33,4 +33,3 @@ def train(stepper: Stepper, hooks: Scheduler, batches: Batcher, done: Counters, 
         if inside:
             stepper.forget()
     stepper.synchronise()
-    hooks.end()

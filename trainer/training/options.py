@@ -24,7 +24,7 @@ class RunOptions:
     device: str | torch.device | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
     accumulate: Count = 1
-    threads: Count | None = None
+    threads: Annotated[int, pydantic.Field(ge=1, le=1024)] | None = None
     compile: bool = False
     channels_last: bool | None = None
     shuffle: bool | None = None

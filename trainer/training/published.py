@@ -1,12 +1,12 @@
 """What hooks have published under `shared` and `scores`, as a checkpoint holds it."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.core.modules import copy_of
 from trainer.registry.nodes import Entry, Table
 from trainer.registry.tree import OPEN, Registry, nodes_of
 from trainer.storage.encoding import SavedModule
@@ -41,7 +41,7 @@ def republish(registry: Registry, saved: list[Published], network: nn.Module) ->
             table = table.setdefault(parent, {})
         now = table.get(key)
         if isinstance(value, SavedModule):
-            module = now if isinstance(now, nn.Module) else copy.deepcopy(network)
+            module = now if isinstance(now, nn.Module) else copy_of(network)
             if differences(value.weights, module.state_dict()):
                 path = ".".join([*parents, key])
                 raise UsageError(f"cannot resume {path}: it is not like the network, so make it in your hook's setup")

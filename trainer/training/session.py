@@ -7,21 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from loguru import logger
 
-from trainer.core.errors import UsageError
+from trainer.core.errors import RunError, UsageError
+from trainer.core.log import logger
 from trainer.core.names import counted
-from trainer.core.randomness import derived, fork_rng, get_state, set_state
+from trainer.core.randomness import derived, fork_rng, generators_held, get_state, set_state
 from trainer.data.prepare import Prepared
 from trainer.distributed.meetings import Meetings
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
+from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
 from trainer.engines.step import Step
 from trainer.engines.stepper import Stepper
 from trainer.engines.values import StepValues, step_keys
 from trainer.optim.state import create_state
+from trainer.optim.thawing import Thawing
 from trainer.registry.nodes import Entry
 from trainer.registry.tree import OPEN, Registry
 from trainer.scheduling.coordination import Alone, Coordinator
@@ -32,6 +34,8 @@ from trainer.storage.checkpoints import newest_checkpoint
 from trainer.storage.folders import claimed
 from trainer.storage.headers import MODEL
 from trainer.storage.run_files import RunFiles
+from trainer.storage.tensors import dense_tensors
+from trainer.training import cautions
 from trainer.training.assembly import batcher_for
 from trainer.training.checkpointer import Checkpointer, Stateful
 from trainer.training.checks import check_last_batch, dry_run
@@ -52,9 +56,12 @@ class Session:
         self._engine = EngineChoice(options.engine)
         self._random: dict[str, Any] | None = None  # where the last fit left the generators
         self._hook_seconds: dict[str, Entry] = {}
+        self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
+        self._said: set[str] = set()
         self.hooks = HookList(options.seed, workers.rank)
         self.registry = self._registry(prepared)
         stateful: dict[str, Stateful] = {"counters": self._counters, "losses": self._losses, "engine": self._engine}
+        stateful["batches"] = self._batcher
         self.checkpointer = Checkpointer(step, self.hooks, self.registry, workers, stateful)
 
     def _registry(self, prepared: Prepared) -> Registry:
@@ -64,6 +71,7 @@ class Session:
             may_be_native=options.engine != "torch",
         )  # fmt: skip
         constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
+        constants["non_finite"] = self._non_finite
         run = {
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
@@ -89,9 +97,18 @@ class Session:
             scheduler, stepper = stack.enter_context(self._checked(steps, epochs, resume))
             logger.info(f"{self._engine.name} engine: {self._engine.reason}")
             try:
+                began = self._counters.step
                 train(stepper, scheduler, self._batcher, self._counters, steps, epochs)
+                self._check_weights(has_stepped=self._counters.step > began)
+                scheduler.end()
+                self._check_weights(has_stepped=False)  # a hook may have chosen others
             finally:
                 self._random = get_state()
+
+    def _check_weights(self, has_stepped: bool) -> None:
+        if fault := self._non_finite():
+            samples = f". The step had {self._batcher.place()}" if has_stepped else ""
+            raise RunError(f"{fault} after step {self._counters.step}; try a lower lr{samples}")
 
     def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:
         with self._checked(steps, epochs, resume=False) as (scheduler, _):
@@ -100,11 +117,12 @@ class Session:
     @contextmanager
     def threaded(self) -> Iterator[None]:
         before = torch.get_num_threads()
-        torch.set_num_threads(self._options.threads or before)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before)
+        with generators_held():
+            torch.set_num_threads(self._options.threads or before)
+            try:
+                yield
+            finally:
+                torch.set_num_threads(before)
 
     @contextmanager
     def _checked(self, steps: float, epochs: float, resume: bool) -> Iterator[tuple[Scheduler, Stepper]]:
@@ -121,8 +139,9 @@ class Session:
             stack.callback(self._batcher.close)
             if not network.training:  # otherwise a layer left in evaluation mode stays so
                 network.train()
-            self._check_step()
-            self._workers.copy_from_first([] if status.has_started else network.state_dict().values())
+            self._check_step(steps)
+            self._thawing.note_frozen()
+            self._workers.copy_from_first([] if status.has_started else dense_tensors(network.state_dict()).values())
             self._set_length(steps, epochs)
             stack.enter_context(scheduler.set_up())
             try:
@@ -134,6 +153,7 @@ class Session:
                     self._set_length(steps, epochs)
                 self._check_length(steps, epochs, resume)
                 scheduler.check()
+                self._caution(steps, epochs)
                 if self._outputs.folder:
                     self.checkpointer.check_saveable()
                 yield scheduler, self._stepper()
@@ -156,15 +176,27 @@ class Session:
             create_state(each.optimizer)
         phases = {h.name: h.options.phase for h in self.hooks if h.options.enabled and h.options.phase in INSIDE_STEP}
         return Stepper(
-            self._step, self._batcher, self._engine, phases, self._counters, self._losses, self._values, self._workers
-        )
+            self._step, self._batcher, self._engine, phases, self._counters, self._losses, self._values, self._workers,
+            self._thawing,
+        )  # fmt: skip
 
-    def _check_step(self) -> None:
+    def _caution(self, steps: float, epochs: float) -> None:
+        found = list(cautions.about_network(self._step.network, self._outputs.folder is not None))
+        if not self._status.has_started and steps and epochs:
+            total = self._counters.total_steps or steps
+            found += cautions.about_hooks(self.hooks, total, epochs, self._batcher.steps_after(0))
+        for text in found:
+            if text not in self._said and self._workers.rank == 0:
+                self._said.add(text)
+                logger.warning(text)
+
+    def _check_step(self, steps: float) -> None:
         step = self._step
         if not any(each.options.phase == "batch" for each in self.hooks):  # one may reshape the batch
             for update in step.updates:
                 dry_run(step.network, update.objective, step.precision, self._sets, self._batcher.batch_size)
-        check_last_batch(step.network, self._batcher)
+        if steps >= (self._batcher.steps_after(0) or 0):
+            check_last_batch(step.network, step.updates[0].objective, step.precision, self._batcher)
 
     def _set_length(self, steps: float, epochs: float) -> None:
         """Works out the run's length, which schedules depend on."""

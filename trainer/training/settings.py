@@ -4,9 +4,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from trainer.registry.nodes import Entry, is_plain
 from trainer.registry.tree import Registry, nodes_of
 from trainer.registry.views import set_frozen
+
+_TUNABLE = ("p", "dropout", "momentum", "eps", "frozen", "training", "inplace", "max_norm", "sparse", "lower", "upper")
+_ACTIVATIONS = ("activation", "act", "act_fn", "activation_fn", "nonlinearity")
 
 
 def are_same(one: Any, two: Any) -> bool:
@@ -20,7 +25,13 @@ def settings_of(registry: Registry) -> dict[str, Any]:
     return copy.deepcopy(kept) | frozen
 
 
-def is_read_only(registry: Registry, path: str) -> bool:
+def is_fixed(registry: Registry, path: str) -> bool:
+    """Whether a resumed run must keep a setting: it is read-only, or says what a trained layer computes."""
+    owner, _, name = path.rpartition(".")
+    if isinstance(layer := registry.get(owner) if path.startswith("layers.") else None, nn.Module):
+        is_library = type(layer).__module__.startswith(("torch.", "trainer."))
+        if name in _ACTIVATIONS or (is_library and name not in _TUNABLE):
+            return True
     return any(isinstance(node, Entry) and node.write is None for node in nodes_of(registry, path).values())
 
 

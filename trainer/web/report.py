@@ -16,8 +16,9 @@ from trainer.analysis.pictures import new_figure, sample_grid
 from trainer.core.errors import UsageError, import_extra
 from trainer.registry.plain import shown
 from trainer.storage import records
+from trainer.storage.finding import model_file
 from trainer.storage.folders import is_run
-from trainer.storage.headers import header_of, model_file
+from trainer.storage.headers import header_of
 from trainer.storage.metrics import read_metrics
 
 _MOST_CURVES, _MOST_POINTS, _MOST_NUMBERED = 36, 2000, 20

@@ -1,19 +1,20 @@
 """The five parts of a gradient check, and the search for the layer at fault."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from trainer.analysis.gradcheck.differences import Differences, Variable
 from trainer.analysis.gradcheck.nudging import shifted
 from trainer.analysis.gradcheck.report import Report, Tolerance
 from trainer.core.arguments import NonNegative, Positive, checked
+from trainer.core.containers import inside, map_tensors
 from trainer.core.errors import UsageError
+from trainer.core.modules import copy_of, hold_spectral_norms
 from trainer.core.randomness import fork_rng
 from trainer.networks.activations import layers_matching, tapping
 from trainer.registry.patterns import as_patterns
@@ -41,7 +42,7 @@ class _Subject:
 
     def __init__(self, module: nn.Module, inputs: Any, forward: Forward, seed: int) -> None:
         self.module, self._forward, self._seed = module, forward, seed
-        self.inputs = tree_map_only(Tensor, _leaf, inputs)
+        self.inputs = map_tensors(_leaf, inputs)
         self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         named = {f"inputs{keystr(path)}": t for path, t in tree_leaves_with_path(self.inputs) if isinstance(t, Tensor)}
         self.floats = {name: tensor for name, tensor in named.items() if tensor.requires_grad and tensor.numel()}
@@ -51,15 +52,13 @@ class _Subject:
         torch.default_generator.manual_seed(self._seed)
         for buffer, saved in self._buffers:
             buffer.data.copy_(saved)
-        outputs = self._forward(self.module, *tree_map_only(Tensor, torch.clone, self.inputs))
-        floats = [
-            t.reshape(-1).double() for t in tree_leaves(outputs) if isinstance(t, Tensor) and t.is_floating_point()
-        ]
+        outputs = self._forward(self.module, *map_tensors(torch.clone, self.inputs))
+        floats = [t.reshape(-1).double() for t in inside(outputs, Tensor) if t.is_floating_point()]
         return torch.cat(floats) if floats else torch.zeros(0)
 
     def backward(self, trains: bool) -> tuple[list[str], list[str], list[str]]:
         """Of a frozen or unfrozen copy: the parameters with a gradient and without, and the inputs without."""
-        twin = _Subject(copy.deepcopy(self.module), self.inputs, self._forward, self._seed)
+        twin = _Subject(copy_of(self.module), self.inputs, self._forward, self._seed)
         parameters = {n: p.requires_grad_(trains) for n, p in twin.module.named_parameters() if p.is_floating_point()}
         if (outputs := twin()).requires_grad:
             outputs.backward(torch.ones_like(outputs))
@@ -95,14 +94,16 @@ def check_gradients(
     """
     tolerance = Tolerance(probe, relative_tolerance, absolute_tolerance)
     with fork_rng(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        twin = copy.deepcopy(unwrapped(module)).cpu().double()
+        twin = copy_of(unwrapped(module)).cpu().double()
         twin.zero_grad()
+        hold_spectral_norms(twin)
         subject, report = _Subject(twin, inputs, forward, seed), Report(tolerance, verbose)
         report.skipped = [f"{name} holds whole numbers" for name in subject.integers]
         learnt = _chosen_parameters(twin, parameters) if learning else {}
         tapped = _chosen_layers(twin, layers) if activations else {}
         _compare(subject, report, subject.floats if feedback else {}, learnt, tapped, seed, may_be_full=True)
         has_tensors = bool(subject.floats) or any(p.is_floating_point() for p in twin.parameters())
+        has_tensors = has_tensors and bool(len(subject()))  # with no output, there is no derivative to check
         if frozen and has_tensors:
             given, _, cut_off = subject.backward(trains=False)
             report.add_finding("frozen", {"gets a gradient though frozen": given, "gets no gradient": cut_off})

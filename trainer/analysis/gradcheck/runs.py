@@ -1,14 +1,14 @@
 """The gradient check of a run's network and loss."""
 
-import copy
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from trainer.analysis.gradcheck.checking import check_gradients
 from trainer.analysis.gradcheck.report import Report
+from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
+from trainer.core.modules import copy_of
 from trainer.core.randomness import fork_rng
 from trainer.networks.objective import Objective
 from trainer.registry.tree import Registry
@@ -21,9 +21,9 @@ def check_run(registry: Registry, rows: int, **options: Any) -> Report:
         raise UsageError("it would use up a batch of the training iterator; give a list or a DataLoader")
     with fork_rng():
         batch = next(data.batches(rows))
-    objective = Objective(copy.deepcopy(loss).cpu().double() if isinstance(loss, nn.Module) else loss)
-    targets = tree_map_only(Tensor, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), batch.targets)
+    objective = Objective(copy_of(loss).cpu().double() if isinstance(loss, nn.Module) else loss)
+    targets = map_tensors(lambda t: t.cpu().double() if t.is_floating_point() else t.cpu(), batch.targets)
     network = registry["network.self"]
     return check_gradients(
-        network, batch.inputs, forward=lambda net, inputs: objective(net, inputs, targets)[1], **options
+        network, batch.inputs, forward=lambda net, inputs: objective(net, inputs, targets).loss, **options
     )

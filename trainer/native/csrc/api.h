@@ -100,7 +100,7 @@ struct StepRange {
 class Chain {
  public:
   virtual ~Chain() = default;
-  // Returns the steps finished. A step whose loss is not finite is written down but not finished.
+  // Returns the steps finished. It stops before one whose loss or gradients may not be finite.
   virtual Index train(const StepSettings&, const StepRange&, int threads) = 0;
   // The two halves of a split step.
   virtual float gradients(const StepSettings&, const Samples<float>&, Index step, int threads) = 0;
@@ -127,10 +127,16 @@ struct Ops {
   double (*cross_entropy)(const Samples<T>&, Index classes, T scale, T* dlogits, int threads);
 };
 
+struct Span {
+  const float* data;
+  Index size;
+};
+
 struct Kernels {
   Ops<float> f32;
   Ops<double> f64;
   std::unique_ptr<Chain> (*chain)(std::vector<Stage>, Index capacity);
+  bool (*all_finite)(const std::vector<Span>&, int threads);
   double (*peak_flops)(int threads);
   int (*dense_threads)(Index rows, Index inputs, Index outputs, int offered);
 };

@@ -52,6 +52,24 @@ double cross_entropy(Array<const T, 2> logits, Array<const Index, 1> labels, dou
                                 T(scale), data_or_null(dlogits), threads);
 }
 
+// None if a value is not finite, and otherwise the tensors that it could not read. It asks each tensor for its
+// address, since making arrays of a small network's gradients would take longer than reading them.
+nb::object all_finite(nb::sequence tensors, nb::handle kind, nb::handle float32, nb::handle strided, int threads) {
+  static const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
+  static const nb::handle dtype = name("dtype"), is_cpu = name("is_cpu"), layout = name("layout"),
+                          is_contiguous = name("is_contiguous"), data_ptr = name("data_ptr"), nbytes = name("nbytes");
+  std::vector<Span> spans;
+  nb::list others;
+  for (nb::handle t : tensors) {
+    if (t.type().is(kind) && t.attr(dtype).is(float32) && t.attr(layout).is(strided) &&
+        nb::cast<bool>(t.attr(is_cpu)) && nb::cast<bool>(t.attr(is_contiguous)()))
+      spans.push_back({reinterpret_cast<const float*>(nb::cast<std::uintptr_t>(t.attr(data_ptr)())),
+                       nb::cast<Index>(t.attr(nbytes)) / Index(sizeof(float))});
+    else others.append(t);
+  }
+  return chosen_kernels().all_finite(spans, threads) ? nb::object(others) : nb::none();
+}
+
 template <class T>
 void bind(nb::module_& m) {
   m.def("dense_forward", dense_forward<T>, exact("x"), exact("weight"), exact("bias").none(),
@@ -68,6 +86,7 @@ void bind(nb::module_& m) {
 void bind_ops(nb::module_& m) {
   bind<float>(m);
   bind<double>(m);
+  m.def("all_finite", all_finite);
 }
 
 }  // namespace trainer

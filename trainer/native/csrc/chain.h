@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "finite.h"
 #include "losses.h"
 #include "optimizers.h"
 #include "product.h"
@@ -29,7 +30,9 @@ class DenseChain final : public Chain {
         }
     }
     if (trained_.empty()) return;
-    for (float*& gradient : gradients_) gradient = memory_.emplace_back().panels(widest, capacity).data;
+    gradients_.resize(stages_.size());
+    for (std::size_t s = lowest_; s < stages_.size(); ++s)
+      gradients_[s] = memory_.emplace_back().panels(stages_[s].width, capacity);
     by_sample_ = memory_.emplace_back().panels(capacity, widest).data;
     for (const Parameter* p : trained_) squares_.resize(squares_.size() + ceil_div(p->size, kPiece));
   }
@@ -48,8 +51,10 @@ class DenseChain final : public Chain {
         batch.count = std::min(range.batch, batch.count - done * range.batch);
         range.losses[done] = measure(team, settings, batch, range.first_step + done);
         if (!std::isfinite(range.losses[done])) return;
+        backward(team, batch.count);
+        if (!is_safe(team, batch.count)) return;
         const bool fused = settings.clip_norm == 0;  // a norm needs every gradient first
-        backward(team, settings, batch.count, fused ? rates.data() : nullptr);
+        learn(team, settings, batch.count, fused ? rates.data() : nullptr);
         if (!fused) update(team, settings, rates.data());
         const double spent = std::chrono::duration<double>(Clock::now() - began).count();
         if (++done, spent + spent / done > range.seconds) return;
@@ -62,7 +67,9 @@ class DenseChain final : public Chain {
     float loss = 0;
     with_team(batch.count, threads, [&](Team& team) {
       loss = measure(team, settings, batch, step);
-      if (std::isfinite(loss)) backward(team, settings, batch.count, nullptr);
+      if (!std::isfinite(loss)) return;
+      backward(team, batch.count);
+      learn(team, settings, batch.count, nullptr);
     });
     return loss;
   }
@@ -127,26 +134,38 @@ class DenseChain final : public Chain {
                     [&](Block block) { elementwise_forward(s, block); });
   }
 
-  Panels<float> gradient_at(std::size_t s) const { return {gradients_[s % 2], stages_[s].width}; }
-
   float measure(Team& team, const StepSettings& settings, const Samples<float>& batch, Index step) {
     seed_ = settings.seed;
     step_ = step;
     forward(team, batch);
-    return mean_loss(team, settings.loss, batch, values_.back().back(),
-                     gradient_at(stages_.size() - 1), 1.f, partial_.data());
+    return mean_loss(team, settings.loss, batch, values_.back().back(), gradients_.back(), 1.f, partial_.data());
+  }
+
+  // The gradients at every dense layer's output. No parameter changes yet.
+  void backward(Team& team, Index count) {
+    const std::size_t top = stages_.size() - 1;
+    elementwise_backward(top, gradients_[top], {0, stages_[top].width, 0, count});
+    for (std::size_t s = top; s > lowest_; --s)
+      dense_input_gradient(team, scratch_.data(), stages_[s].weight.value, gradients_[s], gradients_[s - 1], count,
+                           [&](Block block) { elementwise_backward(s - 1, gradients_[s - 1], block); });
+  }
+
+  // A weight's gradient is a product of these, so it is finite if they are not huge. They are far fewer
+  // than the weights, and are known before the first update.
+  bool is_safe(Team& team, Index count) {
+    factors_.clear();
+    for (std::size_t s = lowest_; s < stages_.size(); ++s)
+      for (const Panels<float>& each : {gradients_[s], values_[s - 1].back()})
+        factors_.push_back({each.data, Panels<float>::size(each.rows, count)});
+    return all_below<true>(team, factors_, 1e30f);
   }
 
   // With `rates`, each piece of a gradient updates its parameter at once and never reaches memory.
-  void backward(Team& team, const StepSettings& settings, Index count, const double* rates) {
-    const std::size_t top = stages_.size() - 1;
-    elementwise_backward(top, gradient_at(top), {0, stages_[top].width, 0, count});
-    for (std::size_t s = top; s >= lowest_; --s) {
+  void learn(Team& team, const StepSettings& settings, Index count, const double* rates) {
+    for (std::size_t s = lowest_; s < stages_.size(); ++s) {
       const Parameter &weight = stages_[s].weight, &bias = stages_[s].bias;
-      const Panels<float> dy = gradient_at(s), dx = gradient_at(s - 1);
-      if (s > lowest_)
-        dense_input_gradient(team, scratch_.data(), weight.value, dy, dx, count,
-                             [&](Block block) { elementwise_backward(s - 1, dx, block); });
+      const Panels<float> dy = gradients_[s];
+      const Index inputs = stages_[s - 1].width;
       if (bias.gradient) {
         dense_bias_gradient(team, dy, count, bias.gradient);
         if (rates) Update(settings, bias, rates[bias.group], 1)(0, bias.gradient, bias.size);
@@ -155,20 +174,20 @@ class DenseChain final : public Chain {
       const Panels<float> x{by_sample_, count};
       by_sample(team, values_[s - 1].back(), x);
       // Short rows would leave most of each vector idle, so they are updated as one run.
-      if (rates && dx.rows >= 128) {
+      if (rates && inputs >= 128) {
         std::array<const float*, 1 + kStates> tensors{weight.value};
         std::remove_copy(weight.state.begin(), weight.state.end(), tensors.begin() + 1, nullptr);
         auto fetch = [&](Block block) {
           for (const float* tensor : {tensors[0], tensors[1], tensors[2]})
             for (Index row = block.top; tensor && row < block.bottom; ++row)
               for (Index column = block.left; column < block.right; column += 16)
-                __builtin_prefetch(tensor + row * dx.rows + column, 1, 2);
+                __builtin_prefetch(tensor + row * inputs + column, 1, 2);
         };
-        dense_weight_gradient(team, scratch_.data(), dy, x, dx.rows, fetch,
+        dense_weight_gradient(team, scratch_.data(), dy, x, inputs, fetch,
                               Update(settings, weight, rates[weight.group], 1));
         continue;
       }
-      dense_weight_gradient(team, scratch_.data(), dy, x, dx.rows, [](Block) {},
+      dense_weight_gradient(team, scratch_.data(), dy, x, inputs, [](Block) {},
                             [&](Index at, const float* values, Index n) {
                               std::memcpy(weight.gradient + at, values, n * sizeof(float));
                             });
@@ -221,7 +240,8 @@ class DenseChain final : public Chain {
   std::vector<double> partial_, squares_;
   std::vector<Buffer<float>> memory_;
   std::vector<Scratch<float>> scratch_;
-  std::array<float*, 2> gradients_{};  // at the output and at the input of the stage in hand
+  std::vector<Panels<float>> gradients_;  // [stage], at its dense layer's output
+  std::vector<Span> factors_;
   float* by_sample_ = nullptr;
 };
 

@@ -37,7 +37,7 @@ constexpr Ops<T> kOps{dense_forward<T>, dense_backward<T>, softmax_cross_entropy
 }  // namespace
 
 const Kernels& kernels() {
-  static const Kernels all{kOps<float>, kOps<double>, make_chain, peak_flops, dense_threads};
+  static const Kernels all{kOps<float>, kOps<double>, make_chain, all_finite, peak_flops, dense_threads};
   return all;
 }
 

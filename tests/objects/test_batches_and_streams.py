@@ -1,0 +1,175 @@
+import collections
+import dataclasses
+import types
+
+import pytest
+import torch
+from support import assert_resumes, assert_same, blobs, mlp, refused, small_run
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from transformers import BatchEncoding
+
+from trainer import BatchLoss
+from trainer.core.containers import inside, on_device
+
+X, Y = blobs()
+ROWS = TensorDataset(X, Y)
+Rows = dataclasses.make_dataclass("Rows", ["x", "y"], frozen=True)
+
+
+class Slotted:
+    __slots__ = ("me", "x")
+
+    def __init__(self, x):
+        self.x, self.me = x, self
+
+
+class Moves:
+    def __init__(self, x):
+        self.x, self.stays = x, "cpu"
+
+    def to(self, device):
+        return Moves(self.x.to(device))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Rows(X, [Y, {"deep": (Y,)}]),
+        lambda: collections.defaultdict(list, x=X),
+        lambda: collections.UserDict(x=X),
+        lambda: types.MappingProxyType({"x": X}),
+        lambda: types.SimpleNamespace(x=X, name="text"),
+        lambda: [Moves(X)],
+        lambda: torch.max(X, 1),
+    ],
+)
+def test_any_container_moves_and_stays_its_kind(make):
+    moved = on_device(batch := make(), torch.device("meta"))
+    assert type(moved) is type(batch) and all(tensor.is_cpu for tensor in inside(batch, torch.Tensor))
+    assert [tensor.is_meta for tensor in inside(moved, torch.Tensor)] == [True] * len(list(inside(batch, torch.Tensor)))
+
+
+def test_containers_with_rules_of_their_own():
+    meta = torch.device("meta")
+    packed = on_device(pack_sequence([X]), meta)
+    assert packed.data.is_meta and packed.batch_sizes.is_cpu
+    assert on_device(Slotted(X), meta).x.is_meta and on_device(BatchEncoding({"x": X}), meta)["x"].is_meta
+
+
+def test_validation_weighs_each_kind_of_batch_by_its_rows():
+    for batches in (
+        [Rows(X[:45], Y[:45]), Rows(X[45:], Y[45:])],
+        DataLoader(ROWS, 45, collate_fn=lambda s: Rows(*map(torch.stack, zip(*s, strict=True)))),
+    ):
+        loss = BatchLoss(lambda network, rows: functional.cross_entropy(network(rows.x), rows.y))
+        got = small_run(network := mlp(), loss=loss, data={"train": batches, "validation": batches}).validate()
+        assert got["scores.validation.loss"] == pytest.approx(functional.cross_entropy(network(X), Y).item())
+
+
+def test_sequences_of_different_lengths_are_weighed_by_their_values():
+    batches = [(torch.randn(4, steps, 6), torch.randn(4, steps, 3)) for steps in (1, 9)]
+    got = small_run(network := mlp(), loss=nn.MSELoss(), data={"train": batches, "validation": batches}).validate()
+    errors = torch.cat([(network(x) - y).flatten() for x, y in batches])
+    assert got["scores.validation.loss"] == pytest.approx(errors.square().mean().item())
+
+
+def test_an_ambiguous_count_is_not_guessed(log):
+    batches = [{"nodes": X[:7], "edges": torch.ones(2, 11)}] * 2
+    summary = small_run(loss=BatchLoss(lambda n, b: n(b["nodes"]).mean()), data={"train": batches}).fit(epochs=2)
+    assert summary["run.samples"] == 4 and sum("they could be 2 or 7" in line for line in log) == 1
+
+
+class Shards(IterableDataset):
+    """It cannot be replayed: its order comes from a generator that lives on from epoch to epoch."""
+
+    def __init__(self, reads):
+        self.generator, self.order, self.reads = torch.Generator().manual_seed(1), [], reads
+
+    def __iter__(self):
+        self.order = self.order or torch.randperm(50, generator=self.generator).tolist()
+        while self.order:
+            self.reads.append(row := self.order.pop())
+            yield X[row], Y[row]
+
+    def state_dict(self):
+        return {"order": self.order, "generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+        self.generator.set_state(state["generator"])
+
+
+class Batches:
+    at = 0
+
+    def __iter__(self):
+        while self.at < 50:
+            self.at += 10
+            yield X[self.at - 10 : self.at], Y[self.at - 10 : self.at]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("source", [lambda: Shards([]), Batches])
+def test_a_source_with_a_state_dict_resumes_without_a_replay(source, accumulate, log):
+    assert_resumes(lambda out: small_run(data={"train": source()}, out=out, accumulate=accumulate), (2, 5, 6), epochs=3)
+    assert not any("replaying" in line for line in log)
+
+
+def test_a_stateful_source_is_not_read_again():
+    small_run(data={"train": Shards([])}, out="run").fit(steps=3)
+    small_run(data={"train": Shards(reads := [])}, out="run").fit(epochs=1, resume=True)
+    assert len(reads) == 20
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda generator: {"shuffle": True, "generator": generator},
+        lambda generator: {"sampler": WeightedRandomSampler([1] * 50, 50, generator=generator)},
+    ],
+)
+def test_a_replay_is_announced_and_follows_the_users_generator(options, log):
+    def make(out):
+        loader = DataLoader(ROWS, 10, **options(torch.Generator().manual_seed(3)))
+        return small_run(data={"train": loader, "validation": loader}, out=out)
+
+    assert_resumes(make, epochs=3)
+    assert any("replaying the epoch's first 2 batches" in line for line in log)
+
+
+def test_a_loader_with_a_generator_can_still_be_split():
+    loader = DataLoader(ROWS, 10, True, generator=torch.Generator())
+    assert small_run(data={"train": loader, "validation": 0.2}).fit(epochs=1)["run.samples"] == 40
+
+
+def test_a_further_fit_loses_no_batch_of_an_iterator():
+    whole, parts = (small_run(data={"train": zip(X.split(10), Y.split(10), strict=True)}) for _ in range(2))
+    whole.fit(steps=5), parts.fit(steps=2), parts.fit(steps=5)
+    assert_same(whole, parts)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        ROWS,
+        DataLoader(ROWS, 7),
+        DataLoader(ROWS, 7, sampler=WeightedRandomSampler([1] * 50, 50)),
+        list(zip(X.split(7), Y.split(7), strict=True)),
+    ],
+)
+def test_a_last_batch_of_one_is_refused_only_where_a_batch_norm_would_starve(data):
+    with refused("batch of one", "layers.1"):
+        small_run(mlp(nn.BatchNorm1d(9)), data={"train": data}, batch_size=7).fit(epochs=1)
+    assert small_run(mlp(nn.BatchNorm1d(9)), data={"train": data}, batch_size=7).fit(steps=3)["run.step"] == 3
+    over_time = mlp(nn.Unflatten(1, (3, 3)), nn.BatchNorm1d(3), nn.Flatten())
+    assert small_run(over_time, data={"train": data}, batch_size=7).fit(epochs=1)["run.step"] == 8

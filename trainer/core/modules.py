@@ -1,0 +1,48 @@
+"""Copies of networks, also of those with `weight_norm` or `spectral_norm`."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from trainer.core.containers import inside
+
+_Thing = TypeVar("_Thing")
+
+
+def copy_of(thing: _Thing) -> _Thing:
+    """`deepcopy` refuses a module that keeps the result of a forward pass, as the older `weight_norm` does."""
+    modules = thing.modules() if isinstance(thing, nn.Module) else ()
+    kept = (t for module in modules for t in inside(list(vars(module).values()), Tensor, 3) if not t.is_leaf)
+    return copy.deepcopy(thing, {id(tensor): tensor.detach().clone() for tensor in kept})
+
+
+def spectral_norms(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
+    """Each one of either kind, after the module that holds its weight."""
+    for module in network.modules():
+        inner = module.children() if isinstance(module, nn.utils.parametrize.ParametrizationList) else ()
+        for each in (*inner, *module._forward_pre_hooks.values()):
+            if isinstance(each, _SpectralNorm | SpectralNorm):
+                yield module, each
+
+
+def renew_spectral_norm(owner: nn.Module, norm: Any, iterations: int) -> None:
+    """Makes its estimate of the largest singular value that of the weight as it is now."""
+    with torch.no_grad():
+        for _ in range(iterations):
+            if isinstance(norm, SpectralNorm):
+                norm.compute_weight(owner, do_power_iteration=True)
+            else:
+                norm.train()
+                owner()
+                norm.eval()
+
+
+def hold_spectral_norms(network: nn.Module) -> None:
+    """Stops their estimates from moving in a forward pass, which autograd does not follow."""
+    for _, norm in spectral_norms(network):
+        norm.n_power_iterations = 0

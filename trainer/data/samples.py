@@ -1,0 +1,94 @@
+"""A map-style `Dataset`, whose order is ours to choose."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+
+from trainer.core.randomness import derived, fork_rng
+from trainer.data.batches import Batch
+from trainer.data.loaders import shielding, tell_epoch
+from trainer.data.sets import Indexed
+
+
+class _SeededBatches(Dataset[Any]):
+    """A batch's random augmentation depends on its rows and the epoch, not on who loads it."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset, self._collate = dataset, collate
+
+    def __getitem__(self, order: tuple[int, list[int]]) -> Any:
+        seed, rows = order
+        with fork_rng(seed):
+            several = getattr(self.dataset, "__getitems__", None)
+            return len(rows), self._collate(several(rows) if several else [self.dataset[row] for row in rows])
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # the user's code expects the user's data set
+    if users:
+        users(number)
+
+
+class _Orders:
+    """A sampler that is given each pass's rows anew, so that one loader can keep its processes."""
+
+    def __init__(self) -> None:
+        self.coming: Iterator[tuple[int, list[int]]] | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+        yield from self.coming or ()
+
+
+class Samples(Indexed):
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] = default_collate, **loader: Any) -> None:
+        self.dataset, self.collate, self.loader = dataset, collate, loader
+        self.size = len(dataset)
+        classes = getattr(dataset, "classes", None)
+        self.labels = list(classes) if isinstance(classes, Sequence) else None
+        self._idle: list[DataLoader[Any]] = []  # with persistent workers
+
+    def subset(self, rows: Tensor) -> "Samples":
+        part = Samples(self.dataset, self.collate, **self.loader)
+        part.rows, part.size = rows, len(rows)
+        for name in ("batch_size", "shuffle", "drop_last"):
+            setattr(part, name, getattr(self, name))
+        return part
+
+    def set_epoch(self, epoch: int) -> None:
+        tell_epoch(self.dataset, epoch)
+
+    def _loader(self, seed: int) -> DataLoader[Any]:
+        start: Any = functools.partial(_start_worker, self.loader.get("worker_init_fn"))
+        return DataLoader(
+            _SeededBatches(self.dataset, self.collate),
+            batch_size=None,
+            sampler=_Orders(),
+            collate_fn=_unchanged,
+            generator=torch.Generator().manual_seed(seed),
+            **self.loader | {"worker_init_fn": start},
+        )
+
+    def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
+        loader: Any = self._idle.pop() if self._idle else self._loader(seed)
+        loader.sampler.coming = (
+            (derived(seed, int(each[0]), int(each[-1])), (each if self.rows is None else self.rows[each]).tolist())
+            for each in rows
+        )
+        try:
+            with shielding([loader]):
+                batches = iter(loader)
+            for samples, raw in batches:
+                yield self._batch(raw, samples)
+        finally:
+            loader.sampler.coming = None
+            if loader.persistent_workers and not self._idle:
+                self._idle.append(loader)

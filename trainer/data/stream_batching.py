@@ -1,0 +1,128 @@
+"""Hands out a stream's batches, and finds the place in it at which a run was stopped."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from trainer.core.errors import UsageError
+from trainer.core.log import logger
+from trainer.core.names import counted
+from trainer.data.batches import Batch
+from trainer.data.batching import Batcher
+from trainer.data.streams import Stream, no_batch
+from trainer.distributed.workers import Workers
+from trainer.storage.encoding import encode
+
+Position = dict[str, Any] | None
+
+
+class StreamBatcher(Batcher):
+    """Reads one batch ahead, to know an epoch's last step before it is made."""
+
+    data: Stream
+
+    def __init__(self, data: Stream, batch_size: int, accumulate: int, seed: int, workers: Workers) -> None:
+        super().__init__(data, batch_size, accumulate, seed, workers)
+        self._per_step = accumulate * workers.count
+        self._batches: Iterator[Batch] | None = None
+        self._ahead: list[tuple[Batch, Position]] = []  # each with the source's position after it
+        self._taken: int | None = 0  # in this epoch; None if only the samples are known
+        self._last = range(0)
+        self._position: Position = None  # after the last batch that was taken
+        self._generators: list[Tensor] | None = None  # as this epoch found them, or as the next will
+        self._is_format_1 = self._has_refused_state = False
+
+    def steps_after(self, offset: int) -> int | None:
+        return None if self.data.length is None or offset else math.ceil(self.data.length / self._per_step)
+
+    def batch_of_one(self) -> Batch | None:
+        return self.data.batch_of_one()
+
+    def begin(self, epoch: int, offset: int) -> None:
+        if self._ahead and not self.data.is_repeatable:  # a further fit goes on with what was read ahead
+            return
+        is_restart, position = self._batches is None, None
+        if is_restart:
+            self.data.set_generator_states(self._generators or [])
+            position = self._position if self._position and self.data.position() else None
+        self._generators, self._ahead = self.data.generator_states(), []
+        first = (self._taken or 0) if offset and position else 0
+        self._batches = self.data.epoch(epoch, self._seed, first, position)
+        if offset and not position:
+            first = self._replay(self._batches, offset)
+        self._taken = first
+        self._look_ahead()
+        if position and not (offset or self._ahead):  # its state was that of an epoch's end
+            self._batches = self.data.epoch(epoch, self._seed)
+            self._look_ahead()
+        if offset and not self._ahead:
+            raise UsageError("the training data ends before the point at which the run was stopped")
+        if not self._ahead:
+            raise no_batch()
+
+    def _replay(self, batches: Iterator[Batch], samples: int) -> int:
+        if not self.data.is_repeatable:
+            logger.warning("the training data is an iterator without a state_dict, so it goes on from wherever it is")
+            return 0
+        amount = counted(samples, "sample") if self._taken is None else f"{self._taken:,} batches"
+        logger.warning(
+            f"replaying the epoch's first {amount} to find the place, since the data has no state_dict; this is "
+            "exact if they depend only on the epoch and on seeded generators"
+        )
+        count = 0
+        while (samples > 0 if self._taken is None else count < self._taken) and (batch := next(batches, None)):
+            count, samples = count + 1, samples - (_first_length(batch) if self._is_format_1 else batch.rows)
+        return count
+
+    def _look_ahead(self) -> None:
+        while len(self._ahead) <= self._per_step and self._batches and (batch := next(self._batches, None)):
+            self._ahead.append((batch, self.data.position()))
+        self.ready = min(1, len(self._ahead))
+        self.left = math.inf if len(self._ahead) > self._per_step else self.ready
+
+    def take(self) -> tuple[list[Batch], int]:
+        step, self._ahead = self._ahead[: self._per_step], self._ahead[self._per_step :]
+        self._last = range(self._taken or 0, (self._taken or 0) + len(step))
+        self._taken, self._position = self._last.stop, step[-1][1]
+        self._look_ahead()
+        if not self._ahead:
+            self._position, self._generators = self.data.position(), self.data.generator_states()
+        batches = [batch for batch, _ in step]
+        own = batches[self._workers.rank :: self._workers.count]
+        return own or [Batch(batches[0].inputs, batches[0].targets, 0)], sum(batch.rows for batch in batches)
+
+    def place(self, back: int = 0) -> str:
+        start = self._last.start - back * self._per_step
+        numbers = range(start, start + (self._per_step if back else len(self._last)))
+        own = numbers[self._workers.rank :: self._workers.count]
+        return f"batch{'es' * (len(own) > 1)} {', '.join(map(str, own))} of this epoch (counted from 0)"
+
+    def close(self) -> None:
+        if self.data.is_repeatable:
+            self._batches, self._ahead = None, []
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self._position
+        try:
+            encode(position, {}, "the training data's state_dict()")
+        except UsageError as error:
+            if not self._has_refused_state:
+                logger.warning(f"{error}; a resumed run will replay its epoch instead")
+            position, self._has_refused_state = None, True
+        counts = {"taken": self._taken, "batch_size": self.batch_size}
+        return counts | {"position": position, "generators": self._generators}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._is_format_1, self._batches, self._ahead = not state, None, []
+        self._taken = state["taken"] if state.get("batch_size") == self.batch_size else None
+        self._position, self._generators = state.get("position"), state.get("generators")
+        self.data.set_generator_states(self._generators or [])
+
+
+def _first_length(batch: Batch) -> int:
+    """The rows of a batch as format 1 counted them."""
+    leaves = tree_leaves([batch.targets, batch.inputs])
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)

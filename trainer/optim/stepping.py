@@ -1,0 +1,77 @@
+"""Clips gradients, and calls any optimizer's `step` as a hand-written loop would."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from trainer.native.finite import stored
+from trainer.registry.optimizers import Clipping
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def clip(parameters: Sequence[Tensor], clipping: Clipping) -> None:
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is not None:
+            if parameter.grad.is_sparse:  # it may list an element twice
+                parameter.grad = parameter.grad.coalesce()
+            gradients.append(stored(parameter.grad))
+    if clipping.norm and gradients:
+        scale = (clipping.norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(scale.to(gradient.device))
+    for gradient in gradients if clipping.value else ():
+        gradient.clamp_(-clipping.value, clipping.value)  # type: ignore[operator]
+
+
+@functools.lru_cache(maxsize=64)
+def _closure_argument(kind: type[Optimizer]) -> str | None:
+    """The name of the argument of `step` that takes a closure; "" for the first, whatever it is."""
+    arguments = list(inspect.signature(kind.step).parameters.values())[1:]
+    if not arguments:
+        return None
+    first = arguments[0]
+    if first.kind is first.VAR_KEYWORD or any(a.name == "closure" and a.kind != a.POSITIONAL_ONLY for a in arguments):
+        return "closure"
+    is_setting = first.default is not None and first.default is not first.empty  # such as `zero_grad=False`
+    return None if is_setting or first.kind is first.KEYWORD_ONLY else ""
+
+
+def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
+    """It changes with any element. Versions would not do, since optimizers write to `.data`."""
+    tensors = [each for parameter in parameters if parameter.grad is not None for each in (parameter, parameter.grad)]
+    values = (stored(each.detach()) for each in tensors)
+    bits = (
+        v.view(_INTEGERS[v.element_size()]) for v in (torch.view_as_real(v) if v.is_complex() else v for v in values)
+    )
+    return [each.sum(dtype=each.dtype).item() for each in bits]
+
+
+def step(
+    optimizer: Optimizer, parameters: Callable[[], Sequence[Tensor]], loss: Tensor, recompute: Callable[[], Tensor]
+) -> None:
+    """The gradients of `loss` are in place. If a closure is called with nothing changed, they are not made again."""
+    is_known = is_torchs(optimizer)
+    kind: Any = type(optimizer)
+    if (is_known and kind is not LBFGS) or (argument := _closure_argument(kind)) is None:
+        optimizer.step()
+        return
+    before = [None if is_known else _fingerprint(parameters())]
+
+    def closure() -> Any:
+        if before and before.pop() == (None if is_known else _fingerprint(parameters())):
+            return loss
+        with torch.enable_grad():
+            return recompute()
+
+    optimizer.step(**{argument: closure}) if argument else optimizer.step(closure)
