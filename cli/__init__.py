@@ -19,7 +19,7 @@ def main() -> None:
 
 for _command in (
     examples.init, training.fit, inspecting.describe, inspecting.check, models.score, models.predict,
-    models.merge, models.maximise, control.get, control.set_, control.pause, control.continue_,
-    control.stop, inspecting.report,
+    models.export, models.merge, models.maximise, control.get, control.set_, control.pause,
+    control.continue_, control.stop, inspecting.report,
 ):  # fmt: skip
     main.add_command(_command)

@@ -1,4 +1,4 @@
-"""The commands that work on saved models: `score`, `predict`, `merge` and `maximise`."""
+"""The commands that work on saved models: `score`, `predict`, `export`, `merge` and `maximise`."""
 
 import dataclasses
 import sys
@@ -67,17 +67,50 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
 @click.option("--encoding", default="utf-8", show_default=True, help="INPUT's encoding.")
 @click.option("--header/--no-header", default=True, help="Whether INPUT names its columns.")
 def predict(model: Path, input: Path, out: Path, config: Path | None, ids: tuple[str, ...], **format: Any) -> None:
-    """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, .npy or IDX file."""
+    """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, a .npy or IDX file, or pictures."""
     _need_suffix(out, ".csv", ".tsv", ".parquet")
     if out.exists() and input.exists() and out.samefile(input):
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
-    from trainer.models.tables import prediction_columns, write_table
+    from trainer.models.tables import carried_columns, prediction_columns, write_table
 
     loaded = _load(model, config)
     source = loaded.read(input, ids, **format)
     predictions = loaded.predict(source)
-    write_table([*(source.carried or ()), *prediction_columns(loaded, predictions)], out)
+    write_table([*carried_columns(source), *prediction_columns(loaded, predictions)], out)
     say(f"wrote {len(predictions.values):,} predictions to {out}")
+
+
+@click.command(short_help="Write a model as ONNX, a torch program or a Hugging Face folder.")
+@click.argument("model", type=PATH)
+@click.option("--format", type=click.Choice(["onnx", "torch", "hf"]), required=True, help="torch is torch.export's.")
+@click.option("--out", type=PATH, required=True, metavar="PATH", help="The file to write; for hf, a new folder.")
+@_own_code
+@click.option("--tokenizer", metavar="NAME", help="For hf.  [default: that of the model which was fine-tuned]")
+def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: str | None) -> None:
+    """Write MODEL for serving.
+
+    onnx and torch take raw values in batches of any size, and include the preprocessing and the link.
+    hf is a folder for from_pretrained, with its tokenizer.
+    """
+    if out.suffix == ".safetensors" or (out.exists() and out.samefile(model)):
+        raise click.BadParameter(f"{out} would be taken for a model; choose another name", param_hint="--out")
+    from trainer.config.spec import read_spec
+    from trainer.facade import Trainer
+    from trainer.models.exporting import export_model
+
+    loaded, example = _load(model, config), None
+    if config and format != "hf" and not (loaded.input_shape or loaded.preprocess.sample_shape):
+        data = Trainer.from_config(config).registry["data.train.self"]
+        batch = next(data.batches(2))
+        example = (
+            batch.inputs if data.spec.whole or not isinstance(batch.inputs, tuple) else (*batch.inputs, batch.targets)
+        )
+    if config and format == "hf" and not tokenizer:
+        spec = read_spec(config)
+        if isinstance(named := spec.tables.get("data", {}).get("train", {}).get("tokenizer"), str):
+            tokenizer = str(spec.folder / named) if (spec.folder / named).is_dir() else named
+    export_model(loaded, out, format, example=example, tokenizer=tokenizer)
+    say(f"wrote {out}")
 
 
 def _numbers(text: str, option: str) -> list[float]:

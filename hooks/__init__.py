@@ -1,5 +1,6 @@
 """The built-in hooks. As a user's do, they use only the public API and reach the run only through the registry."""
 
+from trainer.hooks.augmenting import Crop, Flip, Mixup
 from trainer.hooks.averaging import EMA, SWA
 from trainer.hooks.checkpoint import Checkpoint
 from trainer.hooks.gradient_check import GradientCheck
@@ -12,6 +13,6 @@ from trainer.hooks.torch_schedule import TorchSchedule
 from trainer.hooks.values import Log, Metric, RunningMean, Timing
 
 __all__ = [
-    "EMA", "SWA", "Checkpoint", "EarlyStop", "GradientCheck", "Log", "Maximise", "Merge", "Metric",
-    "Progress", "RunningMean", "Stop", "TensorBoard", "Timing", "TorchSchedule",
+    "EMA", "SWA", "Checkpoint", "Crop", "EarlyStop", "Flip", "GradientCheck", "Log", "Maximise", "Merge", "Metric",
+    "Mixup", "Progress", "RunningMean", "Stop", "TensorBoard", "Timing", "TorchSchedule",
 ]  # fmt: skip

@@ -89,7 +89,7 @@ class Checkpoint(Hook):
         except RunError as error:
             logger.error(f"{error}; the run goes on")
             return
-        logger.debug(f"saved {path}")
+        logger.trace(f"saved {path}")
         # Models and checkpoints are pruned apart: a resumed run knows nothing of a model saved at its stop.
         own = files.checkpoints(self.name)
         older = [each for each in own if each != path and each.suffixes == path.suffixes]

@@ -6,7 +6,19 @@ from typing import Any
 from trainer import Hook, Registry, RunError, logger, save_model
 from trainer.hooks.signals import has_failed
 
-_INNER = ("due", "condition_keys", "late", "saves", "logged", "edited", "phase", "awaited_step", "own_samples", "files")
+_INNER = (
+    "due",
+    "condition_keys",
+    "late",
+    "saves",
+    "logged",
+    "edited",
+    "phase",
+    "awaited_step",
+    "own_samples",
+    "files",
+    "loss_name",
+)
 
 
 def summary_of(registry: Registry) -> dict[str, Any]:
@@ -56,7 +68,7 @@ class Files(Hook):
 
 
 class Metrics(Hook):
-    """Gives `run.metrics` each new score, logged value and plain shared one, and a line for each epoch's end."""
+    """Gives `run.metrics` each new score, logged value and plain shared one, and the end of each epoch and the run."""
 
     state_id = "MetricsFile"
     every = ("write", "1 epoch", "5 s", "start", "resume", "stop")
@@ -65,6 +77,7 @@ class Metrics(Hook):
 
     def setup(self, registry: Registry) -> None:
         log = self._log = registry["run.metrics"]
+        self._rates = ["optimizers.*.current_lr"] * (len(registry["optimizers"]) > 1)
 
         def note(path: str) -> None:
             if not path.startswith(("scores.", "shared.", "run.logged")):
@@ -82,8 +95,10 @@ class Metrics(Hook):
 
     def invoke(self, registry: Registry) -> None:
         step, awaited = registry["run.step"], registry["run.awaited_step"]
-        if "1 epoch" in registry["run.due"]:
-            self._log.add(step, 0, registry.select(["run.epoch", "train.epoch_loss", "optimizer.current_lr"]))
+        if (has_ended := "1 epoch" in registry["run.due"]) or ("stop" in registry["run.due"] and step):
+            values = registry.select(["run.epoch", "train.*", "optimizer.current_lr", *self._rates])
+            left_out = ("train.losses",) if has_ended else ("train.losses", "train.epoch_loss")
+            self._log.add(step, 0, {path: value for path, value in values.items() if path not in left_out})
         self._log.flush(step if awaited is None else awaited, may_wait=registry["run.phase"] == "update")
 
     def teardown(self, registry: Registry) -> None:

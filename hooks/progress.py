@@ -1,18 +1,11 @@
 """Shows how the run is going."""
 
-import sys
-from contextlib import suppress
 from time import monotonic
 
 from pydantic import NonNegativeFloat
-from rich.columns import Columns
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
 
 from trainer import Hook, Registry, checked, logger
+from trainer.hooks.displays import Notebook, Terminal, open_display
 
 
 def _clock(seconds: float) -> str:
@@ -21,7 +14,7 @@ def _clock(seconds: float) -> str:
 
 
 class Progress(Hook):
-    """A live display on a terminal. Elsewhere, a log line at most once in `seconds`."""
+    """A live display on a terminal or in a notebook. Elsewhere, a log line at most once in `seconds`."""
 
     state_id = "Progress"
     every = ("0.25 s", "1 epoch")
@@ -32,7 +25,7 @@ class Progress(Hook):
     @checked
     def __init__(self, seconds: NonNegativeFloat = 5.0) -> None:
         self.seconds = seconds
-        self._live: Live | None = None
+        self._live: Terminal | Notebook | None = None
         self._fit_began = self._began = self._logged_at = 0.0  # `_began` restarts after a pause
         self._from = (0, 0, 0)  # step, samples and epoch at `_began`
 
@@ -42,25 +35,18 @@ class Progress(Hook):
             self._began = self._logged_at = now
             self._fit_began = self._fit_began if "continue" in due else now
             self._from = (registry["run.step"], registry["run.samples"], registry["run.epoch"])
-            if self._live is None and sys.stderr.isatty():
-                self._live = Live(
-                    console=Console(stderr=True),
-                    auto_refresh=False,
-                    transient=True,
-                    redirect_stdout=sys.stdout.isatty(),
-                )
-                self._live.start()
+            self._live = self._live or open_display()
             return
         if "finish" in due:
+            self._show(registry, now)
             self.teardown(registry)
             exported = f"; the model is {registry['run.exported']}" if registry["run.exported"] else ""
             took = f"{now - self._fit_began:.1f} s"
             logger.info(f"{registry['run.stop_reason']}, at step {registry['run.step']:,} after {took}{exported}")
             logger.info("  ".join(self._scores(registry)))
             return
-        if self._live and "1 epoch" not in due:
-            with suppress(OSError):  # after SIGHUP, there is no terminal
-                self._live.update(self._display(registry, now), refresh=True)
+        if "1 epoch" not in due:
+            self._show(registry, now)
         # Lines are best at an epoch's end, where the scores are fresh.
         is_first = "1 epoch" in due and registry["run.epoch"] == self._from[2] + 1
         waited = now - self._logged_at >= self.seconds * (1 if "1 epoch" in due else 4)
@@ -78,7 +64,11 @@ class Progress(Hook):
         return parts
 
     def _scores(self, registry: Registry) -> list[str]:
-        values = {"loss": registry.get("train.epoch_loss")} | registry.select("scores.**")
+        values = {"loss": registry.get("train.epoch_loss")}
+        parts = registry.select("train.*").items()
+        values |= {key[6:]: v for key, v in parts if key[6:] not in ("loss", "epoch_loss")} | registry.select(
+            "scores.**"
+        )
         numbers = {key.removeprefix("scores."): v for key, v in values.items() if isinstance(v, int | float)}
         return [
             f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in numbers.items()
@@ -90,17 +80,18 @@ class Progress(Hook):
             return ["paused"] * registry["run.paused"]
         spent = max(now - self._began, 1e-9)
         pace = [f"{(registry['run.samples'] - self._from[1]) / spent:,.0f} samples/s"]
-        return pace + ([f"{_clock((total - registry['run.step']) * spent / steps)} left"] if total else [])
+        return pace + (
+            [f"{_clock((total - registry['run.step']) * spent / steps)} left"]
+            if total and total > registry["run.step"]
+            else []
+        )
 
-    def _display(self, registry: Registry, now: float) -> Group:
-        top = Table.grid(padding=(0, 2))
-        bar = ProgressBar(registry["run.total_steps"], registry["run.step"], width=16)
-        top.add_row(bar, Text("  ".join([*self._place(registry), *self._pace(registry, now)])))
-        scores = [each if each.isprintable() else ascii(each)[1:-1] for each in self._scores(registry)]
-        return Group(top, Columns([Text(score, style="cyan") for score in scores], padding=(0, 2)))
+    def _show(self, registry: Registry, now: float) -> None:
+        if self._live:
+            place = [*self._place(registry), *self._pace(registry, now)]
+            self._live.show(registry["run.step"], registry["run.total_steps"], place, self._scores(registry))
 
     def teardown(self, registry: Registry) -> None:
         if self._live:
-            with suppress(OSError):
-                self._live.stop()
+            self._live.close()
         self._live = None

@@ -33,7 +33,7 @@ class TensorBoard(Hook):
         folder: Path | None = None,
     ) -> None:
         if not find_spec("tensorboard"):
-            raise UsageError("this needs tensorboard; run: pip install tensorboard pillow")
+            raise UsageError("this needs tensorboard; run: pip install tensorboard")
         self._scalars, self._histograms, self._images = (
             [each] if isinstance(each, str) else list(each) for each in (scalars, histograms, images)
         )

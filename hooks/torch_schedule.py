@@ -36,8 +36,10 @@ class TorchSchedule(Hook):
         self._rates = [(float(g["lr"]), float(g.get("initial_lr", g["lr"]))) for g in groups]
 
     def setup(self, registry: Registry) -> None:
-        if self._scheduler.optimizer is not registry["optimizer.self"]:
+        found = registry.select("{optimizer,optimizers.*}.self")
+        if not (own := [path for path, optimizer in found.items() if optimizer is self._scheduler.optimizer]):
             raise UsageError("the scheduler was made for another optimizer")
+        self.writes = (own[0].removesuffix("self") + "groups.*.scheduled",)
         self._paths = list(registry.select(self.writes[0]))
         vars(self._scheduler.optimizer)["_opt_called"] = True  # the native engine never calls `step`
 

@@ -14,6 +14,8 @@ from trainer import Hook, Registry, UsageError, checked, intervals
 from trainer.hooks.signals import is_signalled
 from trainer.scorers import Scorer, ScorerCollection
 
+_LOSS_SETTINGS = "{loss,losses}.**<setting>"
+
 
 def _texts(every: Any) -> tuple[str, ...]:
     return tuple(interval.text for interval in intervals(every))
@@ -42,16 +44,23 @@ class Validation(Hook):
         self._scorers = ScorerCollection()
         self._every: dict[str, tuple[str, ...]] = {}  # of each scorer; empty: whenever the run's own schedule is due
         self._scored: dict[str, float] = {}  # for each scorer, a fingerprint of the weights it saw
-        self._is_restored = False  # whether some scores are still a checkpoint's
+        # The loss's settings then. None while some scores are a checkpoint's, whose loss and scorers may have differed.
+        self._scored_with: dict[str, Any] | None = {}
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # the user's, and with the scorers'
 
     @property
     def network(self) -> str:
         return self._network
 
-    def add(self, scorer: Any, name: str | None = None, every: Any = None) -> None:
+    def add(self, scorer: Any, name: str | None = None, every: Any = None) -> str:
         texts = _texts(every)
-        self._every[self._scorers.add(scorer, name)] = texts
+        self._every[name := self._scorers.add(scorer, name)] = texts
+        return name
+
+    def remove(self, name: str) -> None:
+        del self._every[name]
+        self._scorers = self._scorers.only(self._every)
+        self._scored.pop(name, None)
 
     def take_scorers(self, other: "Validation") -> None:
         self._scorers, self._every = other._scorers, other._every
@@ -88,7 +97,7 @@ class Validation(Hook):
         elif not is_signalled(registry):
             now = _fingerprint(registry[self._network])
             stale = [name for name in ("loss", *self._scorers) if self._scored.get(name) != now]
-            if self._is_restored and registry["run.phase"] == "finish":  # the loss or the scorers may have changed
+            if registry["run.phase"] == "finish" and self._scored_with != registry.select(_LOSS_SETTINGS):
                 stale = ["loss", *self._scorers]
             if stale := registry["run.workers"].broadcast(stale):
                 self.score(registry, [name for name in stale if name != "loss"])
@@ -106,13 +115,14 @@ class Validation(Hook):
         for key, value in chosen.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
         self._scored |= dict.fromkeys(("loss", *chosen), _fingerprint(network))
-        self._is_restored &= len(list(chosen)) < len(list(self._scorers))
+        if self._scored_with is not None or len(list(chosen)) == len(list(self._scorers)):
+            self._scored_with = registry.select(_LOSS_SETTINGS)
 
     def state_dict(self) -> dict[str, Any]:
         return {"scored": self._scored}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scored, self._is_restored = state["scored"], True
+        self._scored, self._scored_with = state["scored"], None
 
 
 def _fingerprint(network: nn.Module) -> float:

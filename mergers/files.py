@@ -17,6 +17,7 @@ from trainer.core.names import suggestion
 from trainer.mergers.alignment import align as align_networks
 from trainer.mergers.averaging import is_blendable, widened
 from trainer.mergers.merger import Merger, combined, planned
+from trainer.mergers.pairing import pair_with
 from trainer.native.finite import count_non_finite
 from trainer.registry.patterns import parse
 from trainer.storage.atomic import replacing, replacing_folder
@@ -39,6 +40,7 @@ _OTHER_WEIGHTS = (
     ".tflite",
     ".mlmodel",
 )
+_OTHER_FORMATS = ("onnx", "openvino", "coreml", "original")
 
 
 class _InTurn(Sequence[Tensor]):
@@ -89,6 +91,8 @@ def merge_files(
     origin = None if base is None else StoredModel(Path(base))
     if origin and not any(each.needs_base for _, each in rules):
         raise UsageError("a base is only for task_arithmetic, ties and dare")
+    for other in (*opened[1:], *([origin] if origin else [])):
+        pair_with(opened[0], other)
     bases: Any = {each: origin for _, each in rules if origin}
     found = planned(rules, opened, bases, _matching, list(map(str, models)))  # type: ignore[arg-type]
     first = opened[0]
@@ -157,12 +161,25 @@ def _outputs(stack: ExitStack, given: Path, first: StoredModel, out: Path) -> li
     if not (first.index or given.is_dir()) or is_run(given):
         raise UsageError(f"{out} should end in .safetensors")
     folder = stack.enter_context(replacing_folder(out))
-    for file in first.files[0].parent.iterdir():
-        if file.is_file() and file.suffix not in _OTHER_WEIGHTS and not file.name.endswith(".bin.index.json"):
-            shutil.copyfile(file, folder / file.name)
+    _copy_companions(first.files[0].parent, folder, is_top=True)
     return [
         (file, folder / file.name, [n for n, s in first.contents.items() if s.file == file]) for file in first.files
     ]
+
+
+def _copy_companions(source: Path, target: Path, is_top: bool) -> None:
+    """All but the model's own weights in any format. A subfolder's, as of a sentence model's last layer, are kept."""
+    for path in sorted(source.iterdir()):
+        is_weights = path.suffix in _OTHER_WEIGHTS or path.name.endswith(".bin.index.json")
+        if path.is_dir():
+            is_copy = path.name in _OTHER_FORMATS or path.name.startswith((".", "checkpoint-"))
+            if not (is_copy or path.is_symlink()):
+                (target / path.name).mkdir()
+                _copy_companions(path, target / path.name, is_top=False)
+        elif path.is_file() and not (is_weights and is_top):
+            if is_weights:
+                logger.warning(f"{path} is copied from the first model, not merged; merge that file on its own")
+            shutil.copyfile(path, target / path.name)
 
 
 def _aligned(opened: list[StoredModel], scratch: Path) -> list[StoredModel]:

@@ -3,10 +3,11 @@
 from trainer.scorers.accuracy import Accuracy, BinaryAccuracy
 from trainer.scorers.classification import F1, ConfusionMatrix, Precision, Recall, RocAuc
 from trainer.scorers.collection import ScorerCollection
+from trainer.scorers.perplexity import Perplexity
 from trainer.scorers.regression import MAE, R2, RMSE
 from trainer.scorers.scorer import Scorer
 
 __all__ = [
-    "F1", "MAE", "R2", "RMSE", "Accuracy", "BinaryAccuracy", "ConfusionMatrix", "Precision",
-    "Recall", "RocAuc", "Scorer", "ScorerCollection",
+    "F1", "MAE", "R2", "RMSE", "Accuracy", "BinaryAccuracy", "ConfusionMatrix", "Perplexity",
+    "Precision", "Recall", "RocAuc", "Scorer", "ScorerCollection",
 ]  # fmt: skip

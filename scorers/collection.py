@@ -1,5 +1,6 @@
 """Several scorers that see the same batches."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -11,12 +12,13 @@ from trainer.scorers.scorer import Scorer
 
 
 class ScorerCollection:
-    """Scorers by name, which share the batches of `run.evaluate`. It always scores `loss` too."""
+    """Scorers by name, which share the batches of `run.evaluate`. It also scores the loss and its parts."""
 
     def __init__(self) -> None:
         self._scorers: dict[str, Scorer] = {}
         self._givers: dict[str, WholeOrLogits] = {}
-        self._loss = self._weight = 0.0
+        self._sums: dict[str, tuple[Any, Any]] = {}  # of the loss and its parts, each with the sum of its weights
+        self._summands: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._scorers)
@@ -40,11 +42,12 @@ class ScorerCollection:
 
     def score(self, batches: Iterable[Any]) -> None:
         """Resets the scorers, and shows them each batch."""
-        loss = weight = 0.0
+        self._sums = {"loss": (0.0, 0.0)}
         for scorer in self._scorers.values():
             scorer.reset()
         for batch in batches:
-            loss, weight, predictions = loss + batch.loss, weight + batch.weight, {}
+            self._add({"loss": (batch.loss, batch.weight)} | batch.parts)
+            self._summands, predictions = batch.summands, {}
             for name, scorer in self._scorers.items():
                 if batch.outputs is None:
                     raise UsageError(f"scorer {name} needs outputs; return (loss, outputs) from the batch loss")
@@ -60,22 +63,31 @@ class ScorerCollection:
                         give(lambda outputs: scorer.update(outputs, batch.targets), batch.whole)  # noqa: B023
                     else:
                         scorer.update(predictions[axis], batch.targets)
-        self._loss, self._weight = float(loss), float(weight)
+        self._sums = {name: (float(total), float(weight)) for name, (total, weight) in self._sums.items()}
+
+    def _add(self, sums: Mapping[str, tuple[Any, Any]]) -> None:
+        for name, (total, weight) in sums.items():
+            before = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = (before[0] + total, before[1] + weight)
 
     def merge(self, other: Self) -> None:
         """Takes in another worker's batches."""
-        self._loss, self._weight = self._loss + other._loss, self._weight + other._weight
+        self._add(other._sums)
+        self._summands = self._summands or other._summands
         for name, scorer in self._scorers.items():
             scorer.merge(other[name])
 
     def compute(self) -> dict[str, Any]:
-        results: dict[str, Any] = {"loss": self._loss / self._weight if self._weight else float("nan")}
+        results: dict[str, Any] = {"loss": math.nan}
+        results |= {name: total / weight if weight else math.nan for name, (total, weight) in self._sums.items()}
+        if self._summands:
+            results["loss"] = sum(results[name] for name in self._summands)
         for name, scorer in self._scorers.items():
             with at(f"scorer {name}"):
                 result = scorer.compute()
             for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
                 key = f"{name}_{snake_case(str(part))}" if part != "" else name
                 if key in results:
-                    raise UsageError(f"two scorers publish {key}; rename one")
+                    raise UsageError(f"two scorers, or one and the loss, publish {key}; rename one")
                 results[key] = value.tolist() if hasattr(value, "tolist") else value
         return results

@@ -45,6 +45,8 @@ def is_multi_label(totals: Mapping[str, Tensor], needs_probabilities: bool = Tru
 
 def labelled(predictions: Tensor, targets: Tensor, scorer: Scorer) -> Labelled:
     """One column of predictions is the probability of the second of two classes."""
+    if not isinstance(targets, Tensor):
+        raise UsageError("it needs the targets as one tensor; return them from the loss, as its key targets")
     predictions = predictions.unsqueeze(1) if predictions.ndim == 1 else predictions
     axis = -1 if scorer.class_axis is None else scorer.class_axis
     width = predictions.shape[axis]

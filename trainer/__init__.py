@@ -20,6 +20,7 @@ _HOMES = {
     "data.batching": ("batch_order",),
     "data.preprocessors": ("Preprocessor",),
     "facade": ("Trainer",),
+    "models.exporting": ("export_model",),
     "models.files": ("load_model", "load_weights", "save_model"),
     "models.model": ("Model",),
     "networks.graph": ("Graph",),

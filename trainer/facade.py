@@ -5,32 +5,32 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.config.build import build
-from trainer.config.schedules import as_schedule
-from trainer.config.spec import Overrides, RunSpec, as_toml, read_spec
+from trainer.config.resolved import settings_of_objects
+from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables, read_spec
+from trainer.config.updates import named_losses, plan_updates, takes_whole_batches
 from trainer.core.arguments import Natural, validated
 from trainer.core.construction import construct, instantiate
 from trainer.core.errors import UsageError, at
-from trainer.core.names import check_name, suggestion
+from trainer.core.names import check_name, snake_case, suggestion
+from trainer.core.notebook import Additions
 from trainer.data.batches import InputSpec
 from trainer.data.prepare import Prepared, prepare
 from trainer.data.preprocessors import Preprocessor
 from trainer.distributed.workers import Workers
-from trainer.engines.step import Update
 from trainer.hooks import Checkpoint, Progress
 from trainer.hooks.control import Control
 from trainer.hooks.files import Files, Metrics, summary_of
 from trainer.hooks.rounds import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
 from trainer.hooks.validation import Validation, hook_name
-from trainer.networks.objective import BatchLoss, Link, Objective
-from trainer.optim.optimizer import ScheduledOptimizer
+from trainer.networks.objective import BatchLoss, Link
 from trainer.optim.schedules import Schedule
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
@@ -43,56 +43,65 @@ from trainer.training.description import Description
 from trainer.training.options import DistributedOptions, RunOptions
 from trainer.training.session import Session
 
+if TYPE_CHECKING:
+    import polars
+
+
+_Loss = Callable[[Any, Any], Any] | BatchLoss | str
+
 
 class Trainer:
     """Trains plain PyTorch objects.
 
     `data` maps names to `(inputs, targets)`, a `Dataset`, a `DataLoader`, an iterable of batches,
     or a share of `train` such as 0.2. `options` are the keys of a config's `[run]` table.
+    `optimizer` and `loss` may be dicts by name; `docs/losses.md` has the forms.
     Without `out`, nothing is written to disk.
     """
 
     def __init__(
         self,
         network: nn.Module,
-        optimizer: Optimizer,
-        loss: Callable[[Any, Any], Tensor] | BatchLoss,
+        optimizer: Optimizer | Mapping[str, Optimizer | Mapping[str, Any]],
+        loss: _Loss | Mapping[str, _Loss],
         data: Mapping[str, Any],
         *,
         out: Path | str | None = None,
         preprocess: Sequence[Preprocessor] = (),
         schedule: Mapping[str, Any] | Schedule | LRScheduler | Callable[[int, int], float] | None = None,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-        link: Link | None = None,
+        clip_norm: float | Mapping[str, float] | None = None,
+        clip_value: float | Mapping[str, float] | None = None,
+        link: Link | Mapping[str, Link] | None = None,
         distributed: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(network, nn.Module) or not isinstance(optimizer, Optimizer):
-            given = f"{type(network).__name__} and {type(optimizer).__name__}"
-            raise UsageError(f"a Trainer starts with an nn.Module and a torch optimizer, not {given}")
+        if not isinstance(network, nn.Module):
+            raise UsageError(
+                f"a Trainer starts with an nn.Module and a torch optimizer, not a {type(network).__name__}"
+            )
         self._options: RunOptions = construct(RunOptions, options, None)
         with at("distributed"):
             sharing: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
         self._options.compile |= "_orig_mod" in network._modules
         network, self._files = unwrapped(network), None if out is None else RunFiles(Path(out))
-        inputs = InputSpec.of(network, isinstance(loss, BatchLoss), self._options.batch_size)
+        losses = named_losses(loss)
+        plan = plan_updates(optimizer, losses, link, schedule=schedule, clip_norm=clip_norm, clip_value=clip_value)
+        inputs = InputSpec.of(network, takes_whole_batches(losses), self._options.batch_size)
         prepared = data if isinstance(data, Prepared) else prepare(data, preprocess, inputs, self._options.seed)
-        with at("schedule"):
-            factors, scheduler = as_schedule(schedule, optimizer)
-        updates = [Update(Objective(loss, link), (ScheduledOptimizer(optimizer, factors),))]
         workers = Workers.joined(sharing.timeout)
-        step = assemble_step(network, updates, prepared.sets.values(), self._options, strategy_for(sharing, workers))
+        strategy = strategy_for(sharing, workers, len(plan.updates))
+        step = assemble_step(network, plan.updates, prepared.sets.values(), self._options, strategy)
         self._session = Session(step, prepared, self._options, workers)
         self.registry: Registry = self._session.registry
-        self.registry.update({"optimizer.clip_norm": clip_norm, "optimizer.clip_value": clip_value})
         with at("frozen"):
             freeze(self.registry, as_patterns(self._options.frozen))
         self._sets, self._validations = list(prepared.sets), dict[str, Validation]()
-        self._add_defaults(scheduler, sharing)
+        self._additions, self._keeps_history = Additions(), self._files is not None
+        self._add_defaults(plan.schedulers, sharing)
+        self._session.outputs.config = settings_of_objects(self.registry, self._options, sharing)
 
-    def _add_defaults(self, scheduler: Hook | None, sharing: DistributedOptions) -> None:
-        defaults: dict[str, Hook | None] = {"signals": Signals(), "schedule": scheduler}
+    def _add_defaults(self, schedulers: Mapping[str, Hook], sharing: DistributedOptions) -> None:
+        defaults: dict[str, Hook] = {"signals": Signals(), **schedulers}
         if sharing.strategy == "merge":
 
             def outer(parameters: list[Tensor]) -> Any:
@@ -107,8 +116,7 @@ class Trainer:
             autosave = Checkpoint(keep=3).scheduled(every=("3 min", "write", "stop"), reads=("run.edited",))
             defaults |= {"control": Control(), "autosave": autosave, "metrics": Metrics(), "files": Files()}
         for name, hook in defaults.items():
-            if hook is not None:
-                self._session.hooks.add(hook, name, default=True)
+            self._session.hooks.add(hook, name, default=True)
         for name in self._sets:
             if name != "train":
                 self.add_validation(name)
@@ -127,6 +135,8 @@ class Trainer:
         rules = {k: rule for k, rule in spec.tables.get("initialisers", {}).items() if isinstance(rule, dict)}
         rules = {k: {name: value for name, value in rule.items() if name != "path"} for k, rule in rules.items()}
         self._session.checkpointer.config_facts["[initialisers]"] = json.dumps(rules, default=str)
+        given = plain_tables(spec.tables)
+        self._session.outputs.config = given | {"run": self._session.outputs.config["run"] | given.get("run", {})}
         if self._files:
             origin = {
                 "config": None,
@@ -137,7 +147,16 @@ class Trainer:
 
     def add_hook(self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any) -> Hook:
         """`options` override the hook's own scheduling. A default hook's name replaces that hook."""
-        return self._session.hooks.add(hook, name, **options)
+        self._additions.make_way(("hook", name) if name else None, self._take_back)
+        added = self._session.hooks.add(hook, name, **options)
+        self._additions.note(("hook", added.name))
+        return added
+
+    def _take_back(self, kind: str, name: str, run: str = "") -> None:
+        if kind == "scorer":
+            self._validations[run].remove(name)
+        elif name in self.registry["hooks"]:
+            self._session.hooks.remove(name)
 
     def remove_hook(self, name: str) -> None:
         """Detaches and disables a hook, between two calls of `fit`."""
@@ -154,7 +173,9 @@ class Trainer:
             if each not in runs:
                 hint = suggestion(each, runs) if runs else "add a data set of that name"
                 raise UsageError(f"on = {each!r} is no validation run; {hint}")
-            runs[each].add(copy.deepcopy(scorer) if position else scorer, name, every)
+            self._additions.make_way(("scorer", name or snake_case(type(scorer).__name__), each), self._take_back)
+            added = runs[each].add(copy.deepcopy(scorer) if position else scorer, name, every)
+            self._additions.note(("scorer", added, each))
 
     def add_validation(
         self,
@@ -187,9 +208,20 @@ class Trainer:
             math.inf if value is None else validated(name, value, Natural)
             for name, value in (("steps", steps), ("epochs", epochs))
         ]
+        if not self._keeps_history:  # only now, so that it takes no name from a user's hook
+            self._session.hooks.add(Metrics(), default=True)
+            self._keeps_history = True
         self._session.fit(limits[0], limits[1], resume, self._files)
         raise_if_signalled(self.registry)
         return summary_of(self.registry)
+
+    def history(self) -> "polars.DataFrame":
+        """The logged values: a row for each logged step, and a column for each key."""
+        import polars
+
+        rows = self._session.outputs.metrics.rows()
+        schema = None if rows else {"run.step": polars.Int64, "run.epoch": polars.Int64}
+        return polars.DataFrame(rows, schema, strict=False, infer_schema_length=None)
 
     def describe(self, pattern: str | None = None) -> Description:
         """Makes the checks that come before step 1, and says what would run. Nothing is trained.

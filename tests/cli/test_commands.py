@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
+from hand_loops import LOOPS
 from safetensors.torch import load_file
 from sklearn import datasets, metrics
 from support import CONFIGS, FASHION, assert_same, command, config, needs_fashion
@@ -47,6 +48,7 @@ EXAMPLES = {
             marks=needs_fashion if "fashion" in p.stem else pytest.mark.pretrained if p.stem == "finetune" else (),
         )
         for p in sorted(CONFIGS.glob("*.toml"))
+        if p.stem not in LOOPS  # which tests/recipes has
     ],
 )
 def test_each_example_trains(name):

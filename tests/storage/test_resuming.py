@@ -94,7 +94,8 @@ def test_every_built_in_hook_resumes_bit_for_bit(kind, engine):
 
 def test_the_contract_covers_every_public_hook():
     covered = {catalogue.built_in("hooks", kind).__name__ for kind in BUILT_IN}
-    assert set(hooks.__all__) - covered == {"TorchSchedule"}  # which the next test has
+    # The next test has the first, and the images recipe the others.
+    assert set(hooks.__all__) - covered == {"TorchSchedule", "Flip", "Crop", "Mixup"}
 
 
 def test_background_validation_and_a_torch_scheduler_resume(engine):

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from trainer.config.schedules import schedule_from
+from trainer.config.optimizers import build_losses, build_optimizers
 from trainer.config.sections import Builder, Run
 from trainer.config.sources import read_sources
 from trainer.config.spec import RunSpec
+from trainer.config.updates import named_losses, takes_whole_batches
 from trainer.core.construction import construct, resolve
 from trainer.core.errors import at
 from trainer.core.names import squashed
@@ -22,10 +23,12 @@ from trainer.distributed.workers import Workers
 from trainer.models.files import load_model, load_weights
 from trainer.models.model import Model
 from trainer.networks.initialisers import initialise
-from trainer.networks.objective import BatchLoss
+from trainer.registry.patterns import as_patterns
+from trainer.registry.tree import Registry
 from trainer.storage.encoding import decode
 from trainer.storage.finding import model_file
 from trainer.storage.headers import header_of, reading
+from trainer.training.assembly import freeze
 from trainer.training.options import DistributedOptions, RunOptions
 
 _Run = TypeVar("_Run", bound=Run)
@@ -45,24 +48,19 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
         with at("run"):
             options: RunOptions = construct(RunOptions, tables.get("run", {}), None)
         with fork_rng(options.seed):
-            section = builder.section("loss")
-            with at("loss"):
-                loss = builder.make("loss", section, less=("link",), binds=2)
-            network, prepared = _network_and_data(builder, loss, options, fitted)
+            loss, link = build_losses(builder)
+            network, prepared = _network_and_data(builder, named_losses(loss), options, fitted)
             initialise(network, tables.get("initialisers", {}), folder=spec.folder)
-            optimizer, settings = builder.optimizer(network), tables["optimizer"]
-            with at("optimizer.schedule"):
-                schedule = settings.get("schedule") and schedule_from(settings["schedule"], optimizer, spec.folder)
+            with at("frozen"):
+                freeze(Registry.of(network), as_patterns(options.frozen))
+            optimizers = build_optimizers(builder, network)
             sharing = tables.get("distributed", {})
             for key, kind in (("merger", "mergers"), ("outer", "optimizer")):
                 with at(f"distributed.{key}"):
                     if isinstance(sharing.get(key), dict):
                         resolve(kind, sharing[key], spec.folder)
-            run = trainer(
-                network, optimizer, loss, prepared, out=out, schedule=schedule, link=section.get("link"),
-                clip_norm=settings.get("clip_norm"), clip_value=settings.get("clip_value"),
-                distributed=sharing, **tables.get("run", {}),
-            )  # fmt: skip
+            arguments = {"out": out, "link": link, "distributed": sharing, **tables.get("run", {})}
+            run = trainer(network, optimizers, loss, prepared, **arguments)
             builder.attach(run)
     if spec.model:
         load_weights(network, spec.model)
@@ -70,16 +68,17 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
 
 
 def _network_and_data(
-    builder: Builder, loss: Any, options: RunOptions, fitted: Pipeline | None
+    builder: Builder, losses: dict[str, Any], options: RunOptions, fitted: Pipeline | None
 ) -> tuple[nn.Module, Prepared]:
     """The user's own network says what types the data needs, and the data gives `[[layers]]` their sizes."""
-    network, is_whole = builder.own_network(), isinstance(loss, BatchLoss)
+    network, is_whole = builder.own_network(), takes_whole_batches(losses)
+    loss = next(iter(losses.values()))
     if network is None:
         embeds = any(squashed(str(layer.get("type"))) == "embedding" for layer in builder.tables["layers"])
         inputs = InputSpec(integers=embeds, whole=is_whole, batch_size=options.batch_size)
     else:
         inputs = InputSpec.of(network, is_whole, options.batch_size)
-    sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted.schema if fitted else None)
+    sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted)
     prepared = prepare(sources, fitted or builder.preprocessors(), inputs, options.seed)
     return builder.graph(prepared.sets["train"].first_shape()) if network is None else network, prepared
 

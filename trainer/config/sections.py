@@ -3,19 +3,19 @@
 import copy
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
 from torch import nn
-from torch.optim import Optimizer
 
 from trainer.config.spec import RunSpec
 from trainer.core.construction import checked_arguments, instantiate, resolve
 from trainer.core.errors import UsageError, at
-from trainer.core.names import suggestion
+from trainer.core.names import snake_case, suggestion
 from trainer.data.preprocessors import Preprocessor
+from trainer.hooks.augmenting import Transform
 from trainer.networks.graph import Graph, resolved_layers
-from trainer.optim.groups import parameter_groups
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import OPTIONS, Hook
 from trainer.scheduling.options import check_constructor
@@ -92,24 +92,6 @@ class Builder:
                 vars(made[-1]).update({key: spec[key] for key in common})
         return made
 
-    def optimizer(self, network: nn.Module) -> Optimizer:
-        spec = self.section("optimizer")
-        with at("optimizer"):
-            groups = spec.get("groups", {})
-            if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
-                raise UsageError('write each group as groups.<name> = { match = "…", … }')
-            parameters = parameter_groups(network, groups)
-            if not parameters:
-                raise UsageError("the network has no parameters to train")
-            ours = ("groups", "schedule", "clip_norm", "clip_value")
-            made: Optimizer = self.make("optimizer", spec, parameters, less=ours)
-            for name, group in groups.items():
-                for key in set(group) - {"match", "lr_scale", *made.defaults}:
-                    raise UsageError(
-                        f"group {name}: unknown key {key!r}; {suggestion(key, ['lr_scale', *made.defaults])}"
-                    )
-        return made
-
     def attach(self, run: Run) -> None:
         for name, spec in self.named("validations"):
             with at(f"validations.{name}"):
@@ -123,9 +105,22 @@ class Builder:
                 vars(scorer).update({key: spec[key] for key in common})
                 if spec.get("enabled", True):
                     run.add_scorer(scorer, spec.get("on", "validation"), name, spec.get("every"))
+        for position, spec in enumerate(self.tables.get("augment", [])):
+            with at(f"augment.{position}"):
+                self._augment(run, spec)
         for name, spec in self.named("hooks"):
             with at(f"hooks.{name}"):
                 self._hook(run, name, spec)
+
+    def _augment(self, run: Run, spec: dict[str, Any]) -> None:
+        made = self.make("augment", spec, less=("name", *OPTIONS), binds=1)
+        if not callable(made) and not isinstance(made, Hook):
+            raise UsageError(f"its type gave a {type(made).__name__}, which is neither a hook nor callable")
+        name = spec.get("name") or snake_case(getattr(made, "__name__", type(made).__name__))
+        taken = run.registry["hooks"].keys() | self.tables.get("hooks", {}).keys()
+        name = next(free for n in itertools.count(1) if (free := f"{name}_{n}".removesuffix("_1")) not in taken)
+        options = {"phase": "batch", "every": "1 step"} | _options(spec)
+        run.add_hook(made if isinstance(made, Hook) else Transform(made), name, **options)
 
     def _hook(self, run: Run, name: str, spec: dict[str, Any]) -> None:
         if "type" not in spec:  # settings for a default hook

@@ -12,11 +12,12 @@ from trainer.core.construction import construct, instantiate, located
 from trainer.core.errors import UsageError, at
 from trainer.core.names import suggestion
 from trainer.data.arrays import read_array
+from trainer.data.pipeline import Pipeline
 from trainer.data.samples import Samples
 from trainer.data.source import Schema, Source
 from trainer.data.splits import Split
 
-_KINDS = ("path", "inputs", "type", "split")
+_KINDS = ("path", "images", "inputs", "type", "split")
 _FORMAT = ("delimiter", "decimal", "encoding", "header")
 
 
@@ -39,7 +40,7 @@ def _takes(loss: Any) -> Any:
     return "numbers" if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss) else "any"
 
 
-def read_sources(tables: dict[str, Any], config_folder: Path, loss: Any, schema: Schema | None) -> dict[str, Any]:
+def read_sources(tables: dict[str, Any], config_folder: Path, loss: Any, fitted: Pipeline | None) -> dict[str, Any]:
     """What the `Trainer` takes as `data`. A `folder` key says where the sets' files are."""
     folder = config_folder
     if isinstance(tables.get("folder"), str):
@@ -57,13 +58,16 @@ def read_sources(tables: dict[str, Any], config_folder: Path, loss: Any, schema:
             if "type" in spec:
                 sources[name] = _own(spec, config_folder)
             elif "path" in spec:
-                known = schema or getattr(sources.get("train"), "schema", None)
+                known = (fitted and fitted.schema) or getattr(sources.get("train"), "schema", None)
                 sources[name] = _table(spec, folder, loss, tables["train"], known)
+            elif "images" in spec:
+                labels = (fitted and fitted.labels) or getattr(sources.get("train"), "labels", None)
+                sources[name] = _images(spec, folder, tables["train"], labels)
             elif "inputs" in spec or ("split" in spec and name != "train"):
                 sources[name] = construct(_arrays if "inputs" in spec else _share, spec, folder)
             else:
                 hint = f"; for {next(iter(spec))}, {suggestion(next(iter(spec)), _KINDS)}" if spec else ""
-                raise UsageError(f"it needs path, inputs, type or (except for train) split{hint}")
+                raise UsageError(f"it needs path, images, inputs, type or (except for train) split{hint}")
     return {name: sources[name] for name in tables}
 
 
@@ -75,6 +79,15 @@ def _table(spec: dict[str, Any], folder: Path, loss: Any, first: dict[str, Any],
             spec.setdefault(key, first[key])
     table: Table = construct(Table, spec, folder)
     return table.read(_takes(loss), known)
+
+
+def _images(spec: dict[str, Any], folder: Path, first: dict[str, Any], labels: list[str] | None) -> Source:
+    from trainer.data.images import labelled
+
+    for key in ("size", "channels") if "images" in first else ():
+        if key in first:
+            spec.setdefault(key, first[key])
+    return construct(labelled, spec, folder, labels=labels)  # type: ignore[no-any-return]
 
 
 def _own(spec: dict[str, Any], folder: Path) -> Any:

@@ -21,8 +21,9 @@ MAX_BYTES = 2**24
 MAX_DEPTH = 50
 TABLES = (
     "run", "data", "network", "initialisers", "loss", "optimizer", "scorers", "validations", "hooks", "distributed",
+    "losses", "optimizers",
 )  # fmt: skip
-LISTS = ("preprocess", "layers")
+LISTS = ("preprocess", "layers", "augment")
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -85,21 +86,23 @@ def resumed(spec: RunSpec, kept: Mapping[str, Any]) -> tuple[RunSpec, dict[str, 
         return value
 
     still = {k: v for k, (was, v) in kept.items() if k not in spec.overrides and in_file(k) == was}
-    given = {k: v for k, v in spec.overrides.items() if k.startswith(("optimizer.", "optimiser."))}
+    given = {k: v for k, v in spec.overrides.items() if re.match(r"optimi[sz]ers?\.", k)}
     kept = {key: (in_file(key), value) for key, value in (still | given).items()}
     return dataclasses.replace(read_spec(spec, still), kept=kept), still
 
 
-def as_toml(tables: Mapping[str, Any]) -> str:
-    def writable(value: Any) -> Any:  # overrides from Python may hold any object
-        if isinstance(value, Mapping):
-            return {str(key): writable(item) for key, item in value.items() if item is not None}
-        if isinstance(value, list | tuple):
-            return list(map(writable, value))
-        value = value.item() if getattr(value, "shape", None) == () else value
-        return value if isinstance(value, int | float | str | date | time) else str(value)
+def plain_tables(value: Any) -> Any:
+    """Overrides from Python may hold any object, which becomes its text."""
+    if isinstance(value, Mapping):
+        return {str(key): plain_tables(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return list(map(plain_tables, value))
+    value = value.item() if getattr(value, "shape", None) == () else value
+    return value if isinstance(value, int | float | str | date | time) else str(value)
 
-    return tomli_w.dumps(writable(tables))
+
+def as_toml(tables: Mapping[str, Any]) -> str:
+    return tomli_w.dumps(plain_tables(tables))
 
 
 def _read(path: Path, name: str) -> dict[str, Any]:
@@ -152,6 +155,9 @@ def _set(tables: dict[str, Any], key: str, value: Any, overrides: Mapping[str, A
     """None removes the key. An item of a list is found by its name, its type or its position."""
     top, *rest = [part.strip('"') for part in re.findall(r'"[^"]*"|[^.]+', key)] or [""]
     *parents, last = as_spelt_in(top, TABLES), *rest
+    for one, several in (("optimizer", "optimizers"), ("loss", "losses")):  # as in the registry, it is the first
+        if parents[:1] == [one] and one not in tables and isinstance(named := tables.get(several), dict) and named:
+            parents[:1] = [several, next(iter(named))]
     holder: Any = tables
     for depth, name in enumerate(parents):
         holder = holder[_position(holder, name)] if isinstance(holder, list) else holder.setdefault(name, {})

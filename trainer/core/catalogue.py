@@ -41,7 +41,9 @@ TYPES: dict[str, dict[str, str]] = {
         "trainer.scorers",
         accuracy="Accuracy", binary_accuracy="BinaryAccuracy", precision="Precision", recall="Recall",
         f1="F1", roc_auc="RocAuc", confusion_matrix="ConfusionMatrix", mae="MAE", rmse="RMSE", r2="R2",
+        perplexity="Perplexity",
     ),
+    "augment": _all_in("trainer.hooks", flip="Flip", crop="Crop", mixup="Mixup"),
     "mergers": _all_in(
         "trainer.mergers",
         average="AverageMerger", weighted="WeightedMerger", max="MaxMerger", slerp="SlerpMerger",

@@ -9,6 +9,7 @@ from trainer.core.errors import UsageError
 
 _SPELLINGS = {
     "optimiser": "optimizer",
+    "optimisers": "optimizers",
     "normalize": "normalise",
     "standardize": "standardise",
     "initializers": "initialisers",

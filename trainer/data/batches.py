@@ -33,6 +33,7 @@ class InputSpec:
     whole: bool = False  # whether batches go to a BatchLoss unsplit
     batch_size: int = 32
     keywords: frozenset[str] = frozenset()  # the arguments of `forward` that a first positional value is not
+    required: int = 1  # how many positional arguments `forward` must be given
 
     @classmethod
     def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "InputSpec":
@@ -41,7 +42,8 @@ class InputSpec:
         named = [p for p in arguments_of(network) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         first = [p for p in arguments_of(network)[:1] if p.kind is not p.KEYWORD_ONLY]
         keywords = frozenset(p.name for p in named if p not in first)
-        return cls(torch.float64 if is_double else torch.float32, embeds, whole, batch_size, keywords)
+        required = max(1, sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in arguments_of(network)))
+        return cls(torch.float64 if is_double else torch.float32, embeds, whole, batch_size, keywords, required)
 
 
 def arguments_of(network: Any) -> list[inspect.Parameter]:
@@ -53,7 +55,9 @@ def arguments_of(network: Any) -> list[inspect.Parameter]:
 
 def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[Any, Any]:
     """Inputs and targets. For a `BatchLoss`, the inputs are all of `raw`."""
-    if isinstance(raw, tuple | list) and len(raw) > 1 and not isinstance(raw, PackedSequence):
+    if type(raw) in (tuple, list) and not needs_targets and 0 < len(raw) <= spec.required:
+        inputs, targets = raw[0] if len(raw) == 1 else tuple(raw), None
+    elif isinstance(raw, tuple | list) and len(raw) > 1 and not isinstance(raw, PackedSequence):
         named = [i for i, name in enumerate(getattr(raw, "_fields", ())) if name in TARGET_KEYS]
         rest = list(raw)
         targets = rest.pop(named[-1] if named else -1)

@@ -53,6 +53,7 @@ class Pipeline:
     def __init__(self, schema: Schema | None = None) -> None:
         self.schema = schema
         self.sample_shape: tuple[int, ...] | None = None  # of an input, before preprocessing
+        self.labels: list[Any] | None = None  # the classes of a folder of pictures
         self._steps: list[_Step] = []
 
     def named(self) -> dict[str, Preprocessor]:
@@ -169,14 +170,15 @@ class Pipeline:
             }
 
         schema = self.schema and self.schema.state_dict()
-        return {"schema": schema, "sample_shape": self.sample_shape, "steps": list(map(saved, self._steps))}
+        state = {"schema": schema, "sample_shape": self.sample_shape, "steps": list(map(saved, self._steps))}
+        return state | ({"labels": self.labels} if self.labels else {})
 
     @classmethod
     def from_state(cls, state: dict[str, Any], custom: Sequence[Preprocessor] = ()) -> "Pipeline":
         """A name in the file never imports anything: a user's own classes come from `custom`."""
         schema = state["schema"]
         pipeline = cls(schema and Schema.of(schema))
-        pipeline.sample_shape = state["sample_shape"]
+        pipeline.sample_shape, pipeline.labels = state["sample_shape"], state.get("labels")
         spare = list(custom)
         for saved in state["steps"]:
             name = saved["preprocessor"]

@@ -16,6 +16,7 @@ from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, suggestion
 from trainer.core.randomness import generator
 from trainer.data.batches import InputSpec, as_tensor, split_batch
+from trainer.data.images import Pictures
 from trainer.data.pipeline import Pipeline
 from trainer.data.preprocessors import Preprocessor, Shuffle
 from trainer.data.samples import Samples
@@ -48,7 +49,7 @@ def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, 
             splits[name], sources[name] = item if isinstance(item, Split) else Split(item), sources["train"]
             continue
         with at(f"data.{name}"):
-            sources[name] = _source(item, spec.batch_size, getattr(sources.get("train"), "schema", None))
+            sources[name] = as_source(item, spec.batch_size, getattr(sources.get("train"), "schema", None))
     train, rows = sources["train"], {}
     if splits:
         classes = _classes(_pair(train, InputSpec(whole=True))[1]) if isinstance(train, Source) else None
@@ -68,6 +69,7 @@ def prepare_rows(
     """Each set is the `rows` of its source, or all of it. The first is `train`."""
     fitted, steps = (steps, ()) if isinstance(steps, Pipeline) else (None, steps)
     pipeline = fitted or Pipeline(getattr(sources["train"], "schema", None))
+    pipeline.labels = pipeline.labels or (sources["train"].labels if isinstance(sources["train"], Source) else None)
     sets: dict[str, Data] = {}
     for name, source in sources.items():
         with at(f"data.{name}"):
@@ -77,7 +79,11 @@ def prepare_rows(
             elif steps:
                 raise UsageError("preprocess needs arrays or a table; transform in your Dataset")
             else:
-                sets[name] = source.subset(rows[name]) if isinstance(source, Samples) and name in rows else source
+                sets[name] = (
+                    source.subset(rows[name], name == "train")
+                    if isinstance(source, Samples) and name in rows
+                    else source
+                )
             sets[name].spec, sets[name].rows = spec, rows.get(name)
     return Prepared(sets, pipeline)
 
@@ -96,14 +102,14 @@ def read_frame(frame: Any, known: Schema | None) -> Source:
     return Frame(frame).read(None, known)
 
 
-def _source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
+def as_source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
     if isinstance(item, Source | Data):
         return item
     if is_frame(item):
         raise UsageError("a data frame goes with its targets, as (frame.drop(columns='y'), frame['y'])")
     if isinstance(item, tuple) and len(item) == 2 and is_frame(item[0]):
         table = read_frame(item[0], known)
-        arrays: Any = _source((table.inputs, item[1]), batch_size, None)
+        arrays: Any = as_source((table.inputs, item[1]), batch_size, None)
         return dataclasses.replace(table, targets=arrays.inputs[1])
     if isinstance(item, Mapping) and not isinstance(item, dict) and all(map(_is_array, item.values())):
         item = dict(item)  # such as a tokenizer's output
@@ -195,10 +201,14 @@ def _arrays(
         return x, y
 
     data: Data
-    if isinstance(inputs, np.memmap) and inputs.size > MOST_IN_MEMORY:
+    is_large = isinstance(inputs, np.memmap | Pictures) and math.prod(inputs.shape) > MOST_IN_MEMORY
+    if isinstance(inputs, Pictures):
+        inputs.check(keep=math.prod(inputs.shape) <= 4 * MOST_IN_MEMORY)
+        rows = rows if is_large or rows is not None else torch.arange(len(inputs))
+    if is_large:
         rows = torch.arange(len(inputs)) if rows is None else rows
         if fit is not None:
-            count = max(2, _MOST_FITTED // inputs[0].size)
+            count = max(2, _MOST_FITTED // math.prod(inputs.shape[1:]))
             sample = rows[torch.randperm(len(rows), generator=generator(0))[:count]].sort().values
             finish(inputs[sample.numpy()], sample, fit)
         data = Mapped(inputs, rows, finish)
@@ -207,7 +217,7 @@ def _arrays(
         check_finite(x, source, rows, "input", inputs)
         check_finite(y, source, rows, "target", targets)
         data = Arrays((x, y) if spec.whole and is_pair else x, y)
-    data.labels = source.schema.labels if source.schema else None
+    data.labels = source.schema.labels if source.schema else source.labels
     return data
 
 

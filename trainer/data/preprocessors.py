@@ -216,7 +216,12 @@ class OneHot(Preprocessor):
         for i, column in enumerate(self.columns):
             feature = values[..., i : i + 1]
             hits = feature == self._codes(i, values)
-            strays = feature[~hits.any(-1, keepdim=True) & (feature == feature)]
+            is_stray = ~hits.any(-1, keepdim=True) & (feature == feature)
+            if torch.compiler.is_exporting():  # a program cannot refuse, so it gives NaN
+                is_missing = (feature != feature) | (is_stray & (self.unknown == "error"))
+                blocks.append(torch.where(is_missing, math.nan, hits.to(feature.dtype)))
+                continue
+            strays = feature[is_stray]
             if len(strays) and self.unknown == "error":
                 stray = column.categories[int(strays[0])] if column.categories else _text(strays[0].item())
                 raise UsageError(
@@ -280,10 +285,10 @@ class Reshape(Rearrangement):
             raise UsageError(f"samples of shape {self.before} cannot take the shape {self.shape}") from None
 
     def transform(self, values: Tensor) -> Tensor:
-        return values.reshape(len(values), *self.shape)
+        return values.reshape(values.shape[0], *self.shape)
 
     def inverse(self, values: Tensor) -> Tensor:
-        return values.reshape(len(values), *self.before)
+        return values.reshape(values.shape[0], *self.before)
 
 
 class Shuffle(Rearrangement):

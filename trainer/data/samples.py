@@ -1,5 +1,6 @@
 """A map-style `Dataset`, whose order is ours to choose."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
+from trainer.core.containers import inside
 from trainer.core.randomness import derived, fork_rng
 from trainer.data.batches import Batch
 from trainer.data.loaders import shielding, tell_epoch
@@ -56,12 +58,25 @@ class Samples(Indexed):
         self.labels = list(classes) if isinstance(classes, Sequence) else None
         self._idle: list[DataLoader[Any]] = []  # with persistent workers
 
-    def subset(self, rows: Tensor) -> "Samples":
-        part = Samples(self.dataset, self.collate, **self.loader)
+    def subset(self, rows: Tensor, is_trained_on: bool) -> "Samples":
+        """The other parts of a data set that has a `training` switch, as modules do, get a copy with that off."""
+        dataset = self.dataset
+        if not is_trained_on and getattr(dataset, "training", None) is True:
+            (dataset := copy.copy(dataset)).training = False
+        part = Samples(dataset, self.collate, **self.loader)
         part.rows, part.size = rows, len(rows)
         for name in ("batch_size", "shuffle", "drop_last"):
             setattr(part, name, getattr(self, name))
         return part
+
+    def augments(self) -> bool:
+        """Whether a sample differs from one seed to another."""
+        first = torch.arange(min(self.size, 8))
+        one, two = (list(inside(next(self.load([first], seed)).inputs, Tensor)) for seed in (0, 1))
+        return not all(
+            a.shape == b.shape and a.to_dense().allclose(b.to_dense(), 0, 0, True)
+            for a, b in zip(one, two, strict=False)
+        )
 
     def set_epoch(self, epoch: int) -> None:
         tell_epoch(self.dataset, epoch)

@@ -3,6 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.randomness import draws_in_background
-from trainer.data.batches import Batch, InputSpec, as_batch
+from trainer.data.batches import Batch, InputSpec, as_batch, split_batch
 from trainer.distributed.workers import Workers
 
 _MOST_RANGES = 4096  # elements of a sample that each keep a range of their own
@@ -80,6 +81,8 @@ class Data:
 
     def first_shape(self) -> tuple[int, ...] | None:
         inputs = next(self.batches(1)).inputs
+        if self.spec.whole:
+            inputs = split_batch(inputs, replace(self.spec, whole=False), needs_targets=False)[0]
         return tuple(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
 
 
@@ -112,7 +115,8 @@ def _checksum(arrays: Iterable[Any]) -> str:
 class _Stored(Indexed):
     @functools.cached_property
     def shape(self) -> tuple[int, ...] | None:
-        return self.first_shape()
+        """What a `BatchLoss` gives the network of a batch with several parts is not known."""
+        return self.first_shape() if isinstance(next(self.batches(1)).inputs, Tensor) else None
 
 
 class Arrays(_Stored):

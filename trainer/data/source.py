@@ -48,6 +48,8 @@ class Source:
     schema: Schema | None = None
     place: Callable[[int], str] = lambda row: f"row {row}"
     carried: Any = None  # columns that are passed on to the predictions
+    files: list[str] | None = None  # of pictures, which the predictions name
+    labels: list[Any] | None = None  # of pictures
 
 
 def chosen(wanted: str | int | Sequence[str | int], names: Sequence[str]) -> list[int]:

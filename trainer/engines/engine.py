@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.engines.step import Step, Update
-from trainer.networks.objective import Result
+from trainer.networks.results import Result
 
 CALL_SECONDS = 0.05  # after which the loop wants control back, for timed hooks and signals
 

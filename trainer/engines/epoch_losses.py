@@ -1,6 +1,7 @@
 """Each step's loss in this epoch: the values behind `train.*`."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,12 @@ class EpochLosses:
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step of this epoch]
         self._sizes: NDArray[np.int64] = np.zeros(0, np.int64)  # this worker's samples in each
         self._pending: list[Tensor] = []  # the latest losses, still on an accelerator
+        self.parts: dict[str, Any] = {}  # the latest value of each named loss, and of each part that a loss returns
+        self._entries = {
+            "loss": Entry(lambda: self.at(self._made("train.loss") - 1), clock="step"),
+            "losses": Entry(lambda: torch.from_numpy(self._losses[: self._counters.epoch_steps]), clock="step"),
+            "epoch_loss": Entry(self._mean, clock="epoch"),
+        }
 
     def reserve(self, steps: int) -> NDArray[np.float32]:
         """Makes room for `steps` more and returns it. The arrays are new: a `train.losses` handed out stays whole."""
@@ -40,6 +47,28 @@ class EpochLosses:
             self._losses[position] = loss
             return
         self._pending.append(loss)
+
+    def at(self, position: int) -> float:
+        return float(self._losses[position])
+
+    def expect(self, names: Iterable[str]) -> None:
+        """Makes the keys `train.<name>`, which have no value until a step gives them one."""
+        for name in names:
+            if name not in self._entries:
+                self._entries[name] = Entry(functools.partial(self._part, name), clock="step")
+
+    def record_parts(self, parts: Mapping[str, Any]) -> None:
+        self.expect(parts)
+        self.parts |= parts
+
+    def _part(self, name: str) -> float:
+        if name not in self.parts:
+            raise UnknownKeyError(f"train.{name} has no value until a step gives it one")
+        return float(self.parts[name])
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._pending)
 
     @property
     def is_far_behind(self) -> bool:
@@ -85,15 +114,12 @@ class EpochLosses:
         return float((losses.astype(np.float64) * sizes).sum() / max(1, sizes.sum()))
 
     def entries(self) -> dict[str, Entry]:
-        return {
-            "loss": Entry(lambda: float(self._losses[self._made("train.loss") - 1]), clock="step"),
-            "losses": Entry(lambda: torch.from_numpy(self._losses[: self._counters.epoch_steps]), clock="step"),
-            "epoch_loss": Entry(self._mean, clock="epoch"),
-        }
+        return self._entries
 
     def state_dict(self) -> dict[str, Any]:
         made = self._counters.epoch_steps
-        return {"losses": self._losses[:made], "sizes": self._sizes[:made]}
+        return {"losses": self._losses[:made], "sizes": self._sizes[:made], "parts": self.parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses, self._sizes = state["losses"], state["sizes"]
+        self.record_parts(state["parts"])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,10 @@ from trainer.data.sets import Arrays, Data, Indexed
 from trainer.distributed.workers import Workers
 from trainer.engines.chains import predictor
 from trainer.engines.diagnosis import bad_rows
-from trainer.engines.step import Precision
+from trainer.engines.step import Step, Update
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.activations import evaluating, main_output
-from trainer.networks.objective import Objective, linked
+from trainer.networks.objective import BatchLoss, linked
 
 _NATIVE_VALUES = 2**22  # in a batch of the native forward pass, which needs no more memory for it
 
@@ -38,27 +38,22 @@ class Evaluated:
     link: str
     ignore_index: int
     whole: Any  # the network's outputs, of which `outputs` may be only the logits
-    _predict: Callable[[Any, int], Any]
-
-    def predictions(self, class_axis: int) -> Any:
-        """The outputs after the loss's link, in the user's units."""
-        return self._predict(self.outputs, class_axis)
+    predictions: Callable[[int], Any]  # of the class axis: the outputs after the loss's link, in the user's units
+    parts: dict[str, tuple[Any, Any]]  # each named loss, and each part that a loss returns, as a `loss` and a `weight`
+    summands: tuple[str, ...] = ()  # with named losses, the parts whose means add up to the set's loss
 
 
 class Evaluator:
-    def __init__(
-        self, objective: Objective, precision: Precision, pipeline: Pipeline, batch_size: int, seed: int,
-        may_be_native: bool,
-    ) -> None:  # fmt: skip
-        self._objective, self._precision, self._pipeline = objective, precision, pipeline
+    def __init__(self, step: Step, pipeline: Pipeline, batch_size: int, seed: int, may_be_native: bool) -> None:
+        self._updates, self._precision, self._pipeline = step.updates, step.precision, pipeline
         self._batch_size, self._seed, self._has_warned = batch_size, seed, False
-        self._may_be_native = may_be_native and precision.name == "float32"
+        self._may_be_native = may_be_native and step.precision.name == "float32"
+        self._may_be_native &= not any(isinstance(update.objective.loss, BatchLoss) for update in step.updates)
 
     def __call__(
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
     ) -> Iterator[Evaluated]:
         """In evaluation mode. Close the iterator if you leave it early."""
-        objective = self._objective
         if not data.is_repeatable:
             raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
         forward, size = None, batch_size or self._batch_size
@@ -66,24 +61,43 @@ class Evaluator:
             with suppress(UnsupportedError):
                 forward = predictor(network, data.inputs.shape[1:]) if data.inputs.dtype is torch.float32 else None
                 size = batch_size or max(size, min(4096, _NATIVE_VALUES // data.inputs[0].numel()))
-        with fork_rng(self._seed), torch.no_grad(), evaluating(network), objective.observing():
+        with fork_rng(self._seed), torch.no_grad(), evaluating(network), ExitStack() as stack:
+            for update in self._updates:
+                stack.enter_context(update.objective.observing())
             before = 0  # rows
             for index, batch in enumerate(data.batches(size, workers)):
-                with self._precision.autocast():
-                    result = objective(forward or network, batch.inputs, batch.targets)  # type: ignore[arg-type]
-                outputs, loss, weight = result.outputs, result.loss, objective.weight(batch)
-                total = loss.double() if objective.is_summed else loss.double() * weight
-                if isinstance(weight, Tensor):  # with every target ignored, the mean is NaN
-                    total = torch.where(weight == 0, 0, total)
-                if not math.isfinite(total):
-                    self._report(batch, outputs, _place(data, workers, index, before, batch, outputs))
+                each = [self._evaluated(update, forward or network, batch) for update in self._updates]
+                for bad in (one for one in each if not math.isfinite(one.loss)):
+                    self._report(batch, bad.outputs, _place(data, workers, index, before, batch, bad.outputs))
                 before += batch.rows
-                targets = self._pipeline.restore_targets(batch.targets)
-                if lacks_a_column(outputs, targets):  # a scorer's `predictions - targets` would broadcast
-                    targets = targets.unsqueeze(-1)
-                meaning = (objective.class_axis, objective.link, objective.ignore_index)
-                whole = outputs if result.whole is None else result.whole
-                yield Evaluated(outputs, targets, total, weight, *meaning, whole, self._predict)
+                shown = next((one for one in each if one.outputs is not None), each[0])
+                shown.parts = {name: pair for one in each for name, pair in one.parts.items()}
+                shown.summands = tuple(update.name for update in self._updates if update.name)
+                yield shown
+
+    def _evaluated(self, update: Update, network: Any, batch: Batch) -> Evaluated:
+        objective = update.objective
+        with self._precision.autocast():
+            result = objective.observe(network, batch.inputs, batch.targets)
+        outputs, weight = result.outputs, objective.weight(batch) if result.weight is None else result.weight
+
+        def weighed(mean: Any) -> Any:
+            total = torch.as_tensor(mean).double() * weight
+            return total if type(weight) is int else torch.where(torch.as_tensor(weight == 0), 0, total)  # it is NaN
+
+        total = result.loss.double() if objective.is_summed and result.weight is None else weighed(result.loss)
+        parts = {update.name: (total, weight)} if update.name else {}
+        parts |= {name: (weighed(mean), weight) for name, mean in result.parts.items()}
+        targets = self._pipeline.restore_targets(batch.targets if result.targets is None else result.targets)
+        if lacks_a_column(outputs, targets):  # a scorer's `predictions - targets` would broadcast
+            targets = targets.unsqueeze(-1)
+
+        def predict(axis: int) -> Any:
+            return self._pipeline.restore_targets(linked(outputs, objective.link, axis))
+
+        meaning = (objective.class_axis, objective.link, objective.ignore_index)
+        whole = outputs if result.whole is None else result.whole
+        return Evaluated(outputs, targets, total, weight, *meaning, whole, predict, parts)
 
     def _report(self, batch: Batch, outputs: Any, place: str) -> None:
         if (main := main_output(outputs)) is not None and main.isnan().any():
@@ -93,9 +107,6 @@ class Evaluator:
         if not self._has_warned:
             self._has_warned = True
             logger.warning(f"the validation loss is not finite for {place}, and so neither is its score")
-
-    def _predict(self, outputs: Any, class_axis: int) -> Any:
-        return self._pipeline.restore_targets(linked(outputs, self._objective.link, class_axis))
 
 
 def _place(data: Data, workers: Workers | None, index: int, before: int, batch: Batch, outputs: Any) -> str:

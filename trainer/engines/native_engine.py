@@ -23,7 +23,7 @@ from trainer.native.optimizers import groups_of, state_of, step_hooks
 from trainer.native.tensors import UnsupportedError, array
 from trainer.networks.activations import layers_matching
 from trainer.networks.losses import conformed_targets
-from trainer.networks.objective import Result
+from trainer.networks.results import Result
 from trainer.optim.state import create_state
 
 _MOST_FACTORS = 8192
@@ -41,6 +41,9 @@ class NativeEngine(Engine):
             f"the precision is {precision.name}": precision.name != "float32",
             "compile is on": step.compile,
             "gradients are accumulated": batcher.accumulate > 1,
+            "the loss runs the network itself": data.spec.whole and len(step.optimizers) == 1,
+            "the optimizer skips steps": step.optimizers[0].period > 1,
+            "its loss has a name": bool(step.updates[0].name) and len(step.updates) == 1,
             "there are several optimizers": len(step.optimizers) > 1,
             "the training data is not one input and one target array in memory": not (
                 isinstance(data, Arrays) and data.is_one_pair_in_memory
@@ -133,6 +136,8 @@ class NativeEngine(Engine):
 
     def refresh(self) -> None:
         clipping = self._scheduled.clipping
+        if self._scheduled.period > 1:
+            raise UnsupportedError("the optimizer skips steps")
         if not self._structure.changed() and self._look() == self._seen:
             if not self._settings.changed() and self._clips == (clipping.norm, clipping.value):
                 return

@@ -25,6 +25,12 @@ class Update:
 
     objective: Objective
     optimizers: tuple[ScheduledOptimizer, ...]
+    name: str = ""  # of its loss, if the user gave it one
+
+    def at(self, step: int) -> "Update":
+        """With the optimizers that are due at `step`, counted from 1."""
+        due = tuple(each for each in self.optimizers if step % each.period == 0)
+        return self if len(due) == len(self.optimizers) else Update(self.objective, due, self.name)
 
 
 @dataclass(frozen=True)

@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.core.errors import RunError
+from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
+from trainer.engines.curve import Curve
 from trainer.engines.diagnosis import bad_data, bad_gradient, cause_of_loss
 from trainer.engines.engine import CALL_SECONDS
 from trainer.engines.epoch_losses import EpochLosses
+from trainer.engines.shares import Shares
 from trainer.engines.step import Step, Update
 from trainer.engines.values import StepValues
 from trainer.native.finite import all_finite, stored
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.objective import Objective
+from trainer.networks.results import Result
 from trainer.optim.thawing import Thawing
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
@@ -30,11 +34,12 @@ from trainer.scheduling.step_hooks import StepHooks
 class Stepper:
     def __init__(
         self, step: Step, batcher: Batcher, choice: EngineChoice, hook_phases: Mapping[str, str], counters: Counters,
-        losses: EpochLosses, values: StepValues, workers: Workers, thawing: Thawing,
+        losses: EpochLosses, values: StepValues, workers: Workers, thawing: Thawing, curve: Curve | None,
     ) -> None:  # fmt: skip
         self._step, self._batcher, self._choice = step, batcher, choice
         self._counters, self._losses, self._values, self._workers = counters, losses, values, workers
         self._replicas, self._optimizers, self._thawing = step.strategy.replicas, step.optimizers, thawing
+        self._curve, self._owners = curve, {update.name: update.name for update in step.updates}  # of `train.<name>`
         thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 
@@ -70,6 +75,8 @@ class Stepper:
 
     def synchronise(self) -> None:
         self._losses.synchronise(self._batcher.place)
+        if self._curve:
+            self._curve.write()
 
     def end_epoch(self) -> None:
         self.synchronise()
@@ -85,16 +92,25 @@ class Stepper:
     def _one_step(self, hooks: StepHooks | None) -> None:
         batches, samples = self._batcher.take()
         own_samples = sum(batch.rows for batch in batches)
-        first, *rest = [self._update(update, batches, samples, own_samples, hooks) for update in self._step.updates]
-        self._losses.record(sum(rest, first), own_samples)
+        updates, number = self._step.updates, self._counters.step + 1
+        if len(updates) == 1:
+            loss = self._update(updates[0].at(number), batches, samples, own_samples, hooks)
+        else:
+            for update in (due for each in updates if (due := each.at(number)).optimizers):
+                self._update(update, batches, samples, own_samples, hooks)
+                hooks = hooks and hooks.after_batch()
+            loss = sum((self._losses.parts.get(update.name, 0.0) for update in updates), 0.0)
+        self._losses.record(loss, own_samples)
         self._count(1, samples, own_samples)
         if self._losses.is_far_behind:
             self.synchronise()
 
     def _update(self, update: Update, batches: list[Batch], samples: int, own: int, hooks: StepHooks | None) -> Any:
         """Returns the loss: a number, or a tensor if reading it would wait for an accelerator."""
-        shares, replicas = self._shares(update.objective, batches, samples), self._replicas.count
-        loss = self._gradients(update, batches, shares, hooks)
+        replicas, self._values.loss_name = self._replicas.count, update.name or None
+        is_one = len(batches) == 1 and own and replicas == 1
+        shares = None if is_one else Shares(update.objective, batches, samples, self._replicas)
+        loss, parts = self._gradients(update, batches, shares, hooks)
         if replicas > 1 and own:  # so that the workers' mean by sample is the step's loss
             loss = loss * (samples / (replicas * own))
         value = loss.item() if loss.is_cpu else loss
@@ -103,14 +119,16 @@ class Stepper:
             cause = bad_data(batches, self._batcher) or cause_of_loss(
                 step.network, update.objective, step.precision, batches
             )
-            raise self._not_applied(f"the loss is {value}", cause)
+            raise self._not_applied(f"the loss {update.name}".rstrip() + f" is {value}", cause)
+        if parts or update.name:
+            self._publish(update, value, parts)
         if hooks:
             self._gradients_phase(update, hooks)
         if not (own or replicas > 1):
             return value
 
         def recompute() -> Tensor:
-            again = self._gradients(update, batches, shares, hooks and hooks.after_batch())
+            again, _ = self._gradients(update, batches, shares, hooks and hooks.after_batch())
             if hooks:
                 self._gradients_phase(update, hooks)
             return again
@@ -118,10 +136,17 @@ class Stepper:
         gradients = self._engine.gradients(update)
         if not loss.is_cpu:  # the loss carries the news, so that nothing waits for the device
             value = loss + 0 * nn.utils.get_total_norm(list(map(stored, gradients)), math.inf).to(loss)
+            self._publish(update, value, {})
         elif not all_finite(gradients):
             self._refuse_gradients(update, batches, gradients)
         self._engine.apply(update, loss, recompute)
         return value
+
+    def _publish(self, update: Update, loss: Any, parts: dict[str, Any]) -> None:
+        for name in parts:
+            if (owner := self._owners.setdefault(name, update.name)) != update.name or name == update.name:
+                raise UsageError(f"the losses {owner} and {update.name} would both publish train.{name}; rename it")
+        self._losses.record_parts(parts | ({update.name: loss} if update.name else {}))
 
     def _refuse_gradients(self, update: Update, batches: list[Batch], gradients: list[Tensor]) -> None:
         is_clamped = all(each.clipping.value and not each.clipping.norm for each in update.optimizers)
@@ -136,19 +161,36 @@ class Stepper:
         step = self._counters.step + 1
         return RunError(f"{what} at step {step}, which was not applied: {cause}. The step had {self._batcher.place()}")
 
-    def _gradients(self, update: Update, batches: list[Batch], shares: Any, hooks: StepHooks | None) -> Tensor:
+    def _gradients(
+        self, update: Update, batches: list[Batch], shares: Shares | None, hooks: StepHooks | None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Returns the loss and its parts."""
         self._engine.zero_grad()
         if shares is None:
-            return self._backward(update, batches[0], None, hooks)
-        losses = []
-        for batch, share in zip(batches[:-1], shares, strict=False):
-            with self._engine.accumulating():
-                losses.append(self._backward(update, batch, share, hooks))
-        losses.append(self._backward(update, batches[-1], shares[-1], hooks if batches[-1].rows else None))
-        return torch.stack(losses).sum()
+            result = self._forward(update, batches[0], hooks)
+            self._engine.backward(result.loss)
+            return self._values.batch["loss"], result.parts
+        losses, parts, total = [], dict[str, Any](), 0
+        for position, batch in enumerate(batches):
+            with self._engine.accumulating() if position < len(batches) - 1 else nullcontext():
+                result = self._forward(update, batch, hooks if batch.rows else None)
+                is_counted = torch.as_tensor((share := shares.of(position, result.weight)) != 0)
+                # With every target ignored, the mean is NaN and there is nothing to learn.
+                loss = torch.where(is_counted, result.loss, 0) * share
+                if self._replicas.count > 1 or not is_counted.is_cpu or is_counted:
+                    self._engine.backward(loss)
+            losses.append(loss.detach())
+            total += share
+            for name, value in result.parts.items():
+                parts[name] = parts.get(name, 0) + torch.where(is_counted, value, 0) * share
+        loss = torch.stack(losses).sum()
+        if (correction := shares.correction()) is not None:
+            for gradient in (loss, *self._engine.gradients(update)):
+                gradient.mul_(correction)
+        return loss, {name: value / total for name, value in parts.items()}
 
-    def _backward(self, update: Update, batch: Batch, share: Any, hooks: StepHooks | None) -> Tensor:
-        """One micro-batch: the `batch` phase, forward, the `loss` phase, backward."""
+    def _forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> Result:
+        """One micro-batch: the `batch` phase, the forward pass and the `loss` phase."""
         values = self._values.batch = {"inputs": batch.inputs, "targets": batch.targets}
         if hooks:
             hooks.fire("batch")
@@ -159,17 +201,13 @@ class Stepper:
         except UnsupportedError as why:
             self._fall_back(why)
             result, activations = self._engine.forward(update, batch, self._counters.step, patterns)
-        values["outputs"], loss = result.outputs, result.loss
+        values["outputs"] = result.outputs
         if hooks:
-            loss = self._loss_phase(update.objective, loss, activations, hooks)
-        values["loss"] = loss.detach()
-        if share is not None:
-            # With every target ignored, the mean is NaN but the gradient is zero.
-            loss = torch.where(torch.as_tensor(share != 0), loss, 0) * share
-        self._engine.backward(loss)
+            result.loss = self._loss_phase(update.objective, result.loss, activations, hooks)
+        values["loss"] = result.loss.detach()
         if isinstance(values["outputs"], Tensor):
             values["outputs"] = values["outputs"].detach()
-        return values["loss"] if share is None else loss.detach()
+        return result
 
     def _loss_phase(
         self, objective: Objective, loss: Tensor, activations: dict[str, Tensor], hooks: StepHooks
@@ -192,35 +230,24 @@ class Stepper:
         if not hooks.keeps_gradients and "gradients" not in hooks.phases:
             return
         self._engine.show_gradients()
-        self._values.publish_gradients(self._named_gradients())
+        self._values.publish_gradients(self._named_gradients(update))
         hooks.fire("gradients")
         if hooks.keeps_gradients and any(each.clipping for each in update.optimizers):  # `grads.*` are unclipped
-            self._values.publish_gradients({name: each.clone() for name, each in self._named_gradients().items()})
+            self._values.publish_gradients({name: each.clone() for name, each in self._named_gradients(update).items()})
 
-    def _named_gradients(self) -> dict[str, Tensor]:
+    def _named_gradients(self, update: Update) -> dict[str, Tensor]:
+        """With several losses, a parameter's gradient is that of the loss which its optimizer follows."""
+        own = {p for each in update.optimizers for p in each.parameters()} if len(self._step.updates) > 1 else None
         named = self._step.network.named_parameters(remove_duplicate=False)
-        return {name: parameter.grad for name, parameter in named if parameter.grad is not None}
-
-    def _shares(self, objective: Objective, batches: list[Batch], samples: int) -> list[Any] | None:
-        """The factor on each micro-batch's loss that gives the large batch's gradient."""
-        replicas = self._replicas.count  # their gradients are averaged
-        if len(batches) == 1 and batches[0].rows and replicas == 1:
-            return None
-        if objective.is_summed:
-            return [replicas * bool(batch.rows) for batch in batches]
-        weights = [batch.rows if objective.counts_rows else objective.weight(batch) for batch in batches]
-        total = sum(weights)
-        if replicas > 1 and objective.counts_rows:
-            total = samples
-        elif replicas > 1:
-            total = self._replicas.add_up(torch.as_tensor(total, dtype=torch.float64).clone())
-        return [replicas * weight / total if batch.rows else 0 for weight, batch in zip(weights, batches, strict=True)]
+        return {name: p.grad for name, p in named if p.grad is not None and (own is None or p in own)}
 
     def _count(self, steps: int, samples: int, own_samples: int) -> None:
         self._counters.count(steps, samples, own_samples)
         for optimizer in self._optimizers:
             if optimizer.factor:
                 optimizer.move_to(self._counters.step)
+        if self._curve and self._counters.step >= self._curve.due:
+            self._curve.note()
 
     def _fall_back(self, why: UnsupportedError) -> None:
         self._engine = self._choice.fall_back(self._step, self._batcher, why)

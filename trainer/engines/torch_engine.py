@@ -13,7 +13,8 @@ from trainer.data.batching import Batcher
 from trainer.engines.engine import Engine
 from trainer.engines.step import Step, Update
 from trainer.networks.activations import capturing
-from trainer.networks.objective import Objective, Result
+from trainer.networks.objective import Objective
+from trainer.networks.results import Result
 from trainer.scheduling.state import INSIDE_STEP
 
 

@@ -19,6 +19,7 @@ class StepValues:
         self.batch: dict[str, Any] = {}
         self.recall: Callable[[str], Any] | None = None  # makes the batch values that a fused step did not keep
         self.tree: dict[str, dict[str, Any]] = {"grads": {}, "activations": {}}
+        self.loss_name: str | None = None  # of the pass that is under way, among several
         self._status = status
 
     def entries(self) -> dict[str, Any]:

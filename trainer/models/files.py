@@ -49,12 +49,17 @@ def describe_model(registry: Registry) -> dict[str, Any]:
     }
 
 
+def frozen_names(network: nn.Module) -> list[str]:
+    return [name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad]
+
+
 def save_model(registry: Registry, path: Path | str, weights: Mapping[str, Tensor] | None = None) -> None:
     """Writes a run's network, or other `weights` for it, as a file that `load_model` reads."""
-    weights = unwrapped(registry["network.self"]).state_dict() if weights is None else weights
+    network = unwrapped(registry["network.self"])
+    weights = network.state_dict() if weights is None else weights
     if (check := registry.get("run.non_finite")) and not registry["run.failure"] and (fault := check(weights)):
         raise RunError(f"{Path(path).name} was not written, because {fault}")
-    write_tensors(Path(path), weights, {KEY: json.dumps(describe_model(registry))})
+    write_tensors(Path(path), weights, {KEY: json.dumps(describe_model(registry))}, frozen_names(network))
 
 
 def load_weights(network: nn.Module, path: Path | str) -> None:

@@ -1,20 +1,26 @@
 """A trained network with its preprocessing, and its predictions."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
+from trainer.core.containers import inside, is_collection, map_tensors, on_device
 from trainer.core.errors import RunError, UsageError
+from trainer.core.names import listed
+from trainer.core.randomness import fork_rng
+from trainer.data import images
 from trainer.data.arrays import read_array
-from trainer.data.batches import InputSpec
+from trainer.data.batches import InputSpec, split_batch
 from trainer.data.pipeline import Pipeline
-from trainer.data.prepare import check_finite, converted, is_frame, read_frame
+from trainer.data.prepare import as_source, check_finite, converted, is_frame, read_frame
+from trainer.data.sets import Data
 from trainer.data.source import Source
 from trainer.native.finite import count_non_finite
 from trainer.networks.activations import evaluating
@@ -24,6 +30,7 @@ from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 
 _ROWS_AT_A_TIME = 2**20  # in input elements
+_BATCH = 32
 
 
 @dataclass
@@ -56,30 +63,31 @@ class Model:
         )  # fmt: skip
 
     def read(self, path: Path | str, carry: Sequence[str] = (), **format: Any) -> Source:
-        """A table, an IDX file or a .npy file. `format` is `delimiter` and the like."""
+        """A table, an IDX file, a .npy file, a picture or a folder of them. `format` is `delimiter` and the like."""
         from trainer.data.tables import Table
 
         path, schema = Path(path), self.preprocess.schema
         name = path.name.lower().removesuffix(".gz")
         if name.endswith((".npy", "ubyte", "idx")) and not carry:
             return Source(read_array(path), None)
+        if schema is None and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
+            if not self.preprocess.labels:
+                raise UsageError(f"{path}: the model was not trained on a folder of pictures, so it cannot read them")
+            return images.unlabelled(path, self.preprocess.sample_shape or ())
         return Table(path, **format).read(None, schema, carry)
 
     def predict(self, inputs: Any, **format: Any) -> Predictions:
-        """For a file, a data frame, or a tensor or an array of samples before preprocessing."""
-        source = self.read(inputs, **format) if isinstance(inputs, str | Path) else inputs
-        if is_frame(source) and self.preprocess.schema:
-            source = read_frame(source, self.preprocess.schema)
-        if not isinstance(source, Source):
-            source = Source(source if isinstance(source, Tensor) else np.asarray(source), None)
-        raw, shape = source.inputs, self.preprocess.sample_shape
-        if shape and tuple(raw.shape) == shape:
-            raise UsageError(f"this is one sample of shape {shape}; give a batch of them, such as sample[None]")
-        if raw.ndim == 0 or len(raw) == 0:
-            raise UsageError("there are no samples to predict")
-        step = min(4096, max(1, _ROWS_AT_A_TIME // max(1, math.prod(raw.shape[1:]))))
-        with torch.no_grad(), evaluating(self.network):
-            parts = [self._outputs(source, start, start + step) for start in range(0, len(raw), step)]
+        """For a path, a data frame, samples before preprocessing, or any form of data that training takes."""
+        parts = []
+        with torch.no_grad(), evaluating(self.network), fork_rng():
+            for given, source, start in self._batches(self._source(inputs, format)):
+                parts.append(self._outputs(given, source, start))
+        if len(shapes := {tuple(part.shape[1:]) for part in parts}) != 1:
+            raise UsageError(
+                f"batches give outputs of the shapes {listed(shapes, 3)}; pad them alike, or predict each on its own"
+                if parts
+                else "there are no samples to predict"
+            )
         values = torch.cat(parts)
         if self.link == "none" or (self.link == "sigmoid" and values[0].numel() > 1):
             return Predictions(self.preprocess.restore_targets(values), None)
@@ -89,18 +97,62 @@ class Model:
         names = np.array([*self.labels, *range(len(self.labels), int(classes.max()) + 1)], dtype=object)
         return Predictions(values, names[classes.numpy()].tolist())
 
-    def _outputs(self, source: Source, start: int, stop: int) -> Tensor:
-        spec = InputSpec.of(self.network, False, 1)
-        inputs = self.preprocess.inputs(converted(source.inputs[start:stop], spec, True), source.schema)
-        check_finite(inputs, source, torch.arange(start, stop), "input", source.inputs)
+    def _source(self, given: Any, format: dict[str, Any]) -> Source | Data:
+        if isinstance(given, str | Path):
+            return self.read(given, **format)
+        if isinstance(given, tuple) and given and is_frame(given[0]):
+            given = given[0]
+        if is_frame(given) and self.preprocess.schema:
+            return read_frame(given, self.preprocess.schema)
+        if isinstance(given, Source | Tensor):
+            return given if isinstance(given, Source) else Source(given, None)
+        first = given[0] if isinstance(given, list | tuple) and given else None
+        is_nested = is_collection(first) and next(inside(first, (Tensor, np.ndarray)), None) is not None
+        shape = getattr(first, "shape", None)
+        is_batch = isinstance(given, tuple) and shape not in (None, self.preprocess.sample_shape)
+        is_plain = isinstance(given, list | tuple | float | int) or hasattr(given, "__array__")
+        if is_plain and not (is_nested or is_batch):
+            return Source(np.asarray(given), None)
+        return as_source(given, _BATCH, None)
+
+    def _batches(self, data: Source | Data) -> Iterator[tuple[Any, Source, int]]:
+        """The inputs of each, with what names its rows and the number of the first."""
+        spec, start = InputSpec.of(self.network, False, _BATCH), 0
+        if isinstance(data, Data):
+            data.spec, data.needs_targets = spec, False
+            for batch in data.batches(_BATCH):
+                yield batch.inputs, Source(None, None), start
+                start += batch.rows
+            return
+        raw = split_batch(data.inputs, spec, needs_targets=False)[0] if is_collection(data.inputs) else data.inputs
+        leaves, shape = tree_leaves(raw), self.preprocess.sample_shape
+        if shape and len(leaves) == 1 and tuple(leaves[0].shape) == shape:
+            raise UsageError(f"this is one sample of shape {shape}; give a batch of them, such as sample[None]")
+        size = math.prod(leaves[0].shape[1:]) if leaves else 1
+        # Each token stands for far more work than one number does.
+        step = (
+            _BATCH
+            if spec.integers and not self.preprocess.schema
+            else min(4096, max(1, _ROWS_AT_A_TIME // max(1, size)))
+        )
+        for start in range(0, len(leaves[0]) if leaves and leaves[0].shape else 0, step):
+            rows = slice(start, start + step)
+            yield tree_map(lambda a: converted(a[rows], spec, True), raw), replace(data, inputs=raw), start  # noqa: B023
+
+    def _outputs(self, inputs: Any, source: Source, start: int) -> Tensor:
+        if isinstance(inputs, Tensor):
+            inputs = self.preprocess.inputs(inputs, source.schema)
+            if source.inputs is not None:
+                check_finite(inputs, source, torch.arange(start, start + len(inputs)), "input", source.inputs)
         if (first := next(self.network.parameters(), None)) is not None:
-            inputs = inputs.to(first.device, first.dtype if inputs.is_floating_point() else None)
+            inputs = map_tensors(lambda t: t.to(first.dtype) if t.is_floating_point() else t, inputs)
+            inputs = on_device(inputs, first.device)
         try:
             outputs = call(self.network, inputs)
         except RuntimeError as error:
+            shapes = listed(tuple(tensor.shape[1:]) for tensor in inside(inputs, Tensor))
             raise UsageError(
-                f"samples of shape {tuple(inputs.shape[1:])} do not fit the network, "
-                f"which was trained on {self.input_shape}: {error}"
+                f"samples of shape {shapes} do not fit the network, which was trained on {self.input_shape}: {error}"
             ) from error
         values: Tensor = linked(outputs, self.link, self.class_axis).cpu()
         if count_non_finite(values):

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from trainer.core.errors import UsageError
+from trainer.data.source import Source
 from trainer.models.model import Model, Predictions
 from trainer.storage.atomic import replacing
 
@@ -35,6 +36,10 @@ def write_table(columns: Sequence[pl.Series], path: Path) -> None:
                 frame.write_csv(partial, separator="\t" if path.suffix.lower() == ".tsv" else ",")
         except pl.exceptions.PolarsError as error:
             raise OSError(str(error)) from error
+
+
+def carried_columns(source: Source) -> list[pl.Series]:
+    return [pl.Series("file", source.files)] if source.files else list(source.carried or ())
 
 
 def prediction_columns(model: Model, predictions: Predictions) -> list[pl.Series]:

@@ -5,21 +5,24 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trainer.core.construction import instantiate
+from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.randomness import BackgroundThread
 from trainer.data.batches import Batch
 from trainer.networks.activations import main_output
 from trainer.networks.calling import WholeOrLogits, call
+from trainer.networks.language_models import LanguageModels
 from trainer.networks.losses import class_axis, conformed_targets, is_known
 from trainer.networks.mistakes import may_broadcast, odd_binary_targets, watch_broadcast
+from trainer.networks.results import Result, result_of
 
 Link = Literal["softmax", "sigmoid", "exp", "none"]
 _AS_MODULES: dict[Any, type[nn.Module]] = {
@@ -34,7 +37,8 @@ _LINKS: dict[type, Link] = {nn.CrossEntropyLoss: "softmax", nn.BCEWithLogitsLoss
 class BatchLoss:
     """A loss that runs the network itself.
 
-    `function(network, batch)` returns the loss, or the loss and the outputs that scorers see.
+    `function(network, batch)` returns the loss; or the loss and the outputs that scorers see; or a mapping with
+    `loss` and any of `outputs`, `targets`, `weight` and further numbers.
     """
 
     def __init__(self, function: Callable[[nn.Module, Any], Any]) -> None:
@@ -50,19 +54,11 @@ def linked(outputs: Any, link: str, axis: int = -1) -> Any:
     return outputs.softmax(axis) if link == "softmax" else getattr(torch, link)(outputs)
 
 
-@dataclass(slots=True)
-class Result:
-    """What a forward pass over one batch gave."""
-
-    loss: Tensor
-    outputs: Any  # as the loss took them
-    whole: Any = None  # as the network gave them, if that differs
-
-
 class Objective:
     def __init__(self, loss: Any, link: Link | None = None) -> None:
+        loss = instantiate("loss", {"type": loss}, None) if isinstance(loss, str) else loss
         if isinstance(loss, type) or not (callable(loss) or isinstance(loss, BatchLoss)):
-            raise UsageError(f"loss = {loss!r} should be a function or an instance, such as nn.MSELoss()")
+            raise UsageError(f"loss = {loss!r} should be a name, a function or an instance, such as nn.MSELoss()")
         self.loss: Any = _AS_MODULES[loss]() if inspect.isfunction(loss) and loss in _AS_MODULES else loss
         usual = next((name for kind, name in _LINKS.items() if isinstance(self.loss, kind)), "none")
         self.link: str = link or getattr(self.loss, "link", usual)
@@ -75,13 +71,38 @@ class Objective:
         self.counts_rows = not is_known(self.loss)  # whether `weight` is always a training batch's rows
         self.checks_targets = isinstance(self.loss, nn.BCEWithLogitsLoss)  # until they are known, or known to be odd
         self._is_known, self._watches_shapes, self._give = is_known(self.loss), True, WholeOrLogits()
+        self._language, self._takes_gradients = LanguageModels(), False
 
     def __call__(self, network: nn.Module, inputs: Any, targets: Any) -> Result:
         if isinstance(self.loss, BatchLoss):
-            given = self.loss.function(network, inputs)
-            loss, outputs = given if isinstance(given, tuple) else (given, None)
-            return Result(_scalar(loss), outputs)
-        return self.of_outputs(call(network, inputs), targets)
+            if (model := self._language.model_in(network)) is None:
+                return self._of_batch(network, inputs)
+            return self._language.watching(model, lambda: self._of_batch(network, inputs))
+        outputs = call(network, inputs)
+        model = self._language.model_in(network) if self.takes_labels and not isinstance(outputs, Tensor) else None
+        if model is not None and (pair := self._language.next_tokens(model, inputs, main_output(outputs), targets)):
+            result = self.of_outputs(*pair)
+            result.targets, result.weight = pair[1], self.weight(Batch(inputs, pair[1], len(pair[1])))
+            return result
+        return self.of_outputs(outputs, targets)
+
+    def _of_batch(self, network: nn.Module, batch: Any) -> Result:
+        given = self.loss.function(network, batch)
+        return result_of(*given) if isinstance(given, tuple) and len(given) == 2 else result_of(given)
+
+    def observe(self, network: nn.Module, inputs: Any, targets: Any) -> Result:
+        """Without gradients, unless the loss itself takes some, as a gradient penalty does."""
+        try:
+            with torch.set_grad_enabled(self._takes_gradients):
+                result = self(network, inputs, targets)
+        except RuntimeError as error:
+            if self._takes_gradients or "require grad" not in str(error):
+                raise
+            self._takes_gradients = True
+            return self.observe(network, inputs, targets)
+        if self._takes_gradients:
+            result.loss, result.outputs = result.loss.detach(), map_tensors(Tensor.detach, result.outputs)
+        return result
 
     def of_outputs(self, outputs: Any, targets: Any) -> Result:
         whole, loss = outputs, self.loss
@@ -93,7 +114,7 @@ class Objective:
         else:
             value = self._give(lambda given: self._own_loss(given, targets), outputs)
         is_logits = hasattr(whole, "logits") and (self._is_known or self._give.takes_logits)
-        return Result(_scalar(value), whole.logits if is_logits else whole, whole if is_logits else None)
+        return result_of(value, whole.logits if is_logits else whole, whole if is_logits else None)
 
     def _own_loss(self, outputs: Any, targets: Any) -> Any:
         if not self._watches_shapes or torch.compiler.is_compiling() or not may_broadcast(outputs, targets):
@@ -149,10 +170,3 @@ def _setting(loss: Any, name: str, default: Any) -> Any:
     """Of a module, or of a function that `functools.partial` has given it."""
     found = loss.keywords.get(name, default) if isinstance(loss, functools.partial) else getattr(loss, name, default)
     return found if isinstance(found, type(default)) else default
-
-
-def _scalar(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.ndim:
-        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise UsageError(f"the loss must be a tensor of one number, not {found}; take its mean")
-    return loss

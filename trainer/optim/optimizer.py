@@ -6,22 +6,34 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.core.errors import UsageError
+from trainer.core.names import counted
 from trainer.optim.schedules import Factor, Schedule
 from trainer.optim.stepping import clip, step
+from trainer.registry.nodes import Entry
 from trainer.registry.optimizers import Clipping, optimizer_entries
 from trainer.registry.rates import LearningRates
+from trainer.scheduling.intervals import interval
 
 
 class ScheduledOptimizer:
     """The user's `optimizer`, with its rates, its schedule and its clipping."""
 
-    def __init__(self, optimizer: Optimizer, schedule: Schedule | None = None) -> None:
+    def __init__(self, optimizer: Optimizer, schedule: Schedule | None = None, name: str = "default") -> None:
+        self.name, self.period = name, 1  # it is stepped once in `period` steps
         self.optimizer, self._schedule = optimizer, schedule
         self.rates, self.clipping = LearningRates(optimizer), Clipping()
         self.factor: Factor | None = None  # the schedule, once the run's length is known
 
     def entries(self) -> dict[str, Any]:
-        return optimizer_entries(self.optimizer, self.rates, self.clipping)
+        every = Entry(lambda: counted(self.period, "step"), self.set_every, str, lambda: ("setting",))
+        return {"every": every} | optimizer_entries(self.optimizer, self.rates, self.clipping)
+
+    def set_every(self, text: str) -> None:
+        size, unit, _ = interval(text, events=True)
+        if unit != "steps":
+            raise UsageError(f'every = {text!r}: an optimizer\'s is counted in steps, such as "5 steps"')
+        self.period = int(size)
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

@@ -22,6 +22,6 @@ def tensors_matching(registry: Registry, pattern: str) -> dict[str, Tensor]:
     return tensors
 
 
-def log_coverage(what: str, count: int, registry: Registry, level: str = "DEBUG") -> None:
+def log_coverage(what: str, count: int, registry: Registry, level: str = "TRACE") -> None:
     total = sum(isinstance(value, Tensor) for value in registry.select("layers.**").values())
     logger.log(level, f"{what} covers {count} of the network's {total} tensors")

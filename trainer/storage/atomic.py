@@ -60,7 +60,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     with _beside(path) as partial:
         partial.mkdir()
         yield partial
-        for file in partial.iterdir():
+        for file in partial.rglob("*"):
             sync(file)
 
 

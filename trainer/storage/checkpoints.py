@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ class Snapshot:
     weights: dict[str, Any]
     state: dict[str, Any]
     fault: str | None = None
+    frozen: Collection[str] = ()  # among the weights
 
     @functools.cached_property
     def _content(self) -> tuple[dict[str, Any], dict[str, str]]:
@@ -35,7 +37,7 @@ class Snapshot:
     def write(self, path: Path) -> None:
         if self.fault:
             raise RunError(f"{path.name} was not written, because {self.fault}")
-        write_tensors(path, *self._content)
+        write_tensors(Path(path), *self._content, self.frozen)
 
 
 def read_checkpoint(path: Path) -> Snapshot:

@@ -4,7 +4,8 @@ import re
 import zlib
 from pathlib import Path
 
-from trainer.storage.headers import KEY, header_of, layout_of, metadata_of, reading
+from trainer.core.errors import UsageError
+from trainer.storage.headers import FROZEN, KEY, frozen_of, header_of, layout_of, metadata_of, reading
 
 UNSEALED = {"checksum": "--------"}  # among a file's metadata until `seal` has been
 TYPES = {
@@ -18,7 +19,7 @@ _PIECE = 1 << 20
 
 def _checksum(path: Path) -> str:
     texts, (start, entries) = metadata_of(path), layout_of(path)
-    total = zlib.crc32("".join(texts.get(key, "") for key in (KEY, "state", "extra")).encode())
+    total = zlib.crc32("".join(texts.get(key, "") for key in (KEY, "state", "extra", FROZEN)).encode())
     with path.open("rb") as file:
         for name, entry in sorted(entries.items()):
             total = zlib.crc32(f"{name} torch.{TYPES[entry['dtype']]} {entry['shape']}".encode(), total)
@@ -46,3 +47,9 @@ def verify(path: Path) -> None:
     with reading(path):
         if is_ours and ("checksum" in texts or is_checkpoint) and _checksum(path) != texts.get("checksum"):
             raise ValueError("its checksum does not match")
+    if (shared := frozen_of(path)[0]) != path:
+        if not shared.is_file():
+            raise UsageError(f"{path} has its frozen weights in {shared}, which is not there; copy that folder too")
+        if frozen_of(shared)[0] != shared:
+            raise UsageError(f"{shared} is not a file of frozen weights; copy it again")
+        verify(shared)

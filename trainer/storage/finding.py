@@ -56,10 +56,22 @@ def model_file(path: Path) -> Path:
     return found.get(path) or found.setdefault(path, _model_file(path))
 
 
+def _is_safetensors(path: Path) -> bool:
+    with reading(path), path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
 def _model_file(path: Path) -> Path:
     if not path.exists():
         raise UsageError(f"there is no model {path}; give a .safetensors file or a run folder")
     file = path / MODEL if path.is_dir() else path
+    pickled = sorted(path.glob("*model*.bin")) if path.is_dir() and not file.exists() else [path]
+    if pickled and pickled[0].suffix in (".bin", ".pt", ".pth", ".ckpt") and not _is_safetensors(pickled[0]):
+        raise UsageError(
+            f"{pickled[0]} is a pickle, which can run code and so is not opened. If you trust it, convert it: for a "
+            "Hugging Face folder, from_pretrained(folder).save_pretrained(new_folder) with the model's class; for a "
+            "state_dict, safetensors.torch.save_file(torch.load(file, weights_only=True), 'model.safetensors')"
+        )
     try:
         with reading(file):
             step = (header_of(file) or {}).get("step", 0) if file.is_file() else -1

@@ -1,6 +1,7 @@
 """Run folders: numbering them, and letting one process at a time train into each."""
 
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.storage.atomic import PARTIAL
 
 ORIGIN = "origin.json"
@@ -79,8 +81,6 @@ def newest_run(root: Path, config: Path) -> Path | None:
     alike = [run for run in lost if origins[run].get("checksum") == checksum]
     alike += [run for run in lost if homes[run][0].name == config.name]
     if alike:
-        from trainer.core.log import logger  # the commands that talk to a live run need none
-
         logger.warning(f"{alike[0]} was made from {homes[alike[0]][0]}, which is gone; taking {config} to be that")
     return next(iter(alike), None)
 
@@ -98,6 +98,14 @@ def is_alive(run: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def set_aside(run: Path) -> None:
+    """An earlier run makes way, under the next free name of run.1, run.2 and so on."""
+    if is_run(run) and not is_alive(run):
+        run = run.resolve()
+        names = (run.with_name(f"{run.name}.{number}") for number in itertools.count(1))
+        logger.info(f"the earlier run in {run} is now in {run.rename(next(n for n in names if not n.exists()))}")
 
 
 def _lock(path: Path) -> int:

@@ -15,6 +15,7 @@ FORMAT = 2
 KEY = "hooktrainer"  # of our JSON among a safetensors file's metadata
 STATE = "state/"  # in front of a checkpoint's tensors that are not the network's
 EXTRA = "extra/"  # in front of those inside a module's extra state, or a sparse tensor
+FROZEN = "frozen"  # the folder of weights that checkpoints share, and the key of their metadata that says which
 MODEL = "model.safetensors"
 
 
@@ -62,3 +63,20 @@ def layout_of(path: Path) -> tuple[int, dict[str, Any]]:
         entries = json.loads(file.read(length))
         entries.pop("__metadata__", None)
         return 8 + length, entries
+
+
+def frozen_of(path: Path) -> tuple[Path, dict[str, str]]:
+    """The file that holds a checkpoint's frozen tensors, and the name that each has there."""
+    texts = metadata_of(path)
+    if KEY not in texts or FROZEN not in texts:
+        return path, {}
+    with reading(path):
+        shared = json.loads(texts[FROZEN])
+        return path.parent / FROZEN / Path(shared["file"]).name, dict(shared["names"])
+
+
+def places_of(path: Path) -> dict[str, tuple[Path, str]]:
+    """For each of a file's tensors, frozen ones too, the file that holds it and its name there."""
+    file, names = frozen_of(path)
+    own = sorted(layout_of(path)[1].items(), key=lambda item: item[1]["data_offsets"])
+    return {name: (path, name) for name, _ in own} | {name: (file, there) for name, there in names.items()}

@@ -68,6 +68,11 @@ class MetricsLog:
         if plain := plain_values(values):
             self._open.setdefault(step, {"run.step": step, "run.epoch": epoch}).update(plain)
 
+    def rows(self) -> list[dict[str, Any]]:
+        """All lines so far, written or not."""
+        written = {row["run.step"]: row for row in read_metrics(self._path.parent)} if self._path else {}
+        return [row for _, row in sorted((written | self._open).items())]
+
     def flush(self, open_from: int, may_wait: bool = False) -> None:
         """Writes all lines. Those before the step `open_from` will not change again.
 

@@ -10,7 +10,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         run, new = old["run"], {key: value for key, value in old.items() if key not in ("run", "optimizer")}
         counters = {key: run[key] for key in ("step", "epoch", "samples", "own_samples", "mid_epoch", "train_seconds")}
         new["counters"] = counters | {"epoch_steps": run["position"], "epoch_samples": run["offset"]}
-        new["losses"] = {"losses": run["losses"], "sizes": run["sizes"]}
+        new["losses"] = {"losses": run["losses"], "sizes": run["sizes"], "parts": {}}
         new["batches"], new["unsaved"] = {}, []
         new["engine"] = {"fell_back": run["fell_back"]}
         return new | ({"optimizers": [old["optimizer"]]} if "optimizer" in old else {})

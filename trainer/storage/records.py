@@ -12,7 +12,7 @@ from trainer.core.names import suggestion
 from trainer.registry.patterns import parse
 from trainer.registry.plain import described
 from trainer.storage.finding import model_file, whole_checkpoint
-from trainer.storage.headers import EXTRA, MODEL, STATE, header_of, reading
+from trainer.storage.headers import EXTRA, MODEL, STATE, header_of, places_of, reading
 from trainer.storage.metrics import last_metrics
 
 
@@ -26,6 +26,14 @@ def summary(run: Path, saved: dict[str, Any] | None = None) -> dict[str, Any]:
     return values
 
 
+def _outline(file: Path, name: str) -> Any:
+    with reading(file), safe_open(file, "numpy") as tensors:
+        part = tensors.get_slice(name)
+        if part.get_dtype() == "BF16" or part.get_dtype().startswith("F8"):  # which numpy lacks
+            return {"shape": part.get_shape(), "dtype": part.get_dtype()}
+        return described(tensors.get_tensor(name))
+
+
 def last_values(run: Path, pattern: str) -> dict[str, Any]:
     newest, parsed = whole_checkpoint(run), parse(pattern + ".**")
     header = (header_of(newest) if newest else None) or {}
@@ -33,15 +41,13 @@ def last_values(run: Path, pattern: str) -> dict[str, Any]:
     tags = header.get("tags", {})
     known, found = list(values), {}
     for file in [model_file(run)] if newest or (run / MODEL).exists() else ():
-        with reading(file), safe_open(file, "numpy") as tensors:
-            for name in [name for name in tensors.offset_keys() if not name.startswith((STATE, EXTRA))]:
-                known.append(path := f"layers.{name}")
-                tags[path] = ["buffer" if name in header.get("buffers", ()) else "parameter"]
-                if parsed.matches(path, lambda prefix: tags.get(prefix, ())):
-                    part = tensors.get_slice(name)
-                    is_numpy = part.get_dtype() != "BF16" and not part.get_dtype().startswith("F8")
-                    outline = {"shape": part.get_shape(), "dtype": part.get_dtype()}
-                    found[path] = described(tensors.get_tensor(name)) if is_numpy else outline
+        for name, (holder, there) in places_of(file).items():
+            if name.startswith((STATE, EXTRA)):
+                continue
+            known.append(path := f"layers.{name}")
+            tags[path] = ["buffer" if name in header.get("buffers", ()) else "parameter"]
+            if parsed.matches(path, lambda prefix: tags.get(prefix, ())):
+                found[path] = _outline(holder, there)
     found |= {
         path: value for path, value in values.items() if parsed.matches(path, lambda prefix: tags.get(prefix, ()))
     }

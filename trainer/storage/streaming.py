@@ -16,7 +16,7 @@ from trainer.core.errors import UsageError
 from trainer.storage.checksums import TYPES
 from trainer.storage.finding import model_file
 from trainer.storage.folders import is_run
-from trainer.storage.headers import EXTRA, STATE, header_of, layout_of, reading
+from trainer.storage.headers import EXTRA, STATE, frozen_of, header_of, layout_of, reading
 
 _TYPES: dict[str, torch.dtype] = {short: getattr(torch, name) for short, name in TYPES.items()}
 INDEX = ".safetensors.index.json"
@@ -70,6 +70,9 @@ class StoredModel:
             self.files = [model_file(alone[0] if len(alone) == 1 and not is_run(path) else path)]
         self.header = header_of(self.files[0])
         self.contents = {name: stored for file in self.files for name, stored in _contents(file).items()}
+        if (shared := frozen_of(self.files[0]))[1]:
+            there = _contents(shared[0])
+            self.contents |= {name: there[key] for name, key in shared[1].items() if not name.startswith(STATE)}
         self.tensors = {name: s for name, s in self.contents.items() if not (self.header and name.startswith(EXTRA))}
 
 

@@ -1,7 +1,8 @@
 """Reads and writes the tensors of a safetensors file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from trainer.storage.atomic import replacing
 from trainer.storage.checksums import UNSEALED, seal
 from trainer.storage.encoding import decode, encode, is_dense
 from trainer.storage.finding import model_file
-from trainer.storage.headers import EXTRA, KEY, STATE, reading
+from trainer.storage.frozen import prune, share
+from trainer.storage.headers import EXTRA, FROZEN, KEY, STATE, metadata_of, places_of, reading
 
 
 def dense_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -40,18 +42,29 @@ def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return made
 
 
-def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str]) -> None:
+def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str], frozen: Collection[str] = ()) -> None:
     tensors, extra = split_state(state)
+    if shared := share(path, tensors, frozen, write_tensors):
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in shared["names"]}
+        extra[FROZEN] = json.dumps(shared)
     with replacing(path) as partial:
         save_file(_storable(tensors), partial, {"format": "pt"} | metadata | extra | UNSEALED)
         seal(partial)
+    if path.parent.name == "checkpoints":
+        prune(path.parent)
+
+
+def _read(places: Mapping[str, tuple[Path, str]]) -> dict[str, Tensor]:
+    """Copies, so that nothing depends on the files afterwards."""
+    with ExitStack() as stack:
+        files = {file: stack.enter_context(safe_open(file, "pt")) for file in {file for file, _ in places.values()}}
+        return {name: files[file].get_tensor(there).clone() for name, (file, there) in places.items()}
 
 
 def read_tensors(path: Path, with_state: bool = False) -> dict[str, Any]:
-    """Copies, so that nothing depends on the file afterwards."""
-    with reading(path), safe_open(path, "pt") as file:
-        names = [name for name in file.offset_keys() if with_state or not name.startswith(STATE)]
-        tensors, texts = {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+    with reading(path):
+        places, texts = places_of(path), metadata_of(path)
+        tensors = _read({name: place for name, place in places.items() if with_state or not name.startswith(STATE)})
         if KEY not in texts:
             return tensors
         rest = {name: decode(data, tensors) for name, data in json.loads(texts.get("extra", "{}")).items()}
@@ -65,11 +78,10 @@ def read_weights(path: Path | str) -> dict[str, Any]:
 
 def read_weight(path: Path, key: str) -> Tensor:
     file = model_file(path)
-    with reading(file), safe_open(file, "pt") as opened:
-        if key not in (keys := opened.offset_keys()):
-            raise UsageError(f"{path} has no {key}; {suggestion(key, keys)}")
-        tensor: Tensor = opened.get_tensor(key)
-        return tensor
+    if key not in (places := places_of(file)):
+        raise UsageError(f"{path} has no {key}; {suggestion(key, places)}")
+    with reading(file):
+        return _read({key: places[key]})[key]
 
 
 def differences(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[str]:

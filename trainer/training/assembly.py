@@ -39,9 +39,10 @@ def assemble_step(
     return Step(network, tuple(updates), Precision(options.precision, device), strategy, options.compile)
 
 
-def strategy_for(options: DistributedOptions, workers: Workers) -> Strategy:
+def strategy_for(options: DistributedOptions, workers: Workers, passes: int) -> Strategy:
     shares_gradients = workers.count > 1 and options.strategy == "ddp"
-    return DataParallel(workers, options.find_unused_parameters) if shares_gradients else Strategy()
+    has_unused = options.find_unused_parameters or passes > 1  # each of several losses may reach only a part
+    return DataParallel(workers, has_unused) if shares_gradients else Strategy()
 
 
 def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:

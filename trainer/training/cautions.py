@@ -1,12 +1,14 @@
 """What is allowed but seldom meant. Each is said once, before step 1."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from trainer.core.names import listed
+from trainer.data.samples import Samples
+from trainer.data.sets import Data
 from trainer.models.files import MAX_LAYERS
 from trainer.networks.graph import specs_of
 from trainer.registry.patterns import overlap
@@ -47,6 +49,15 @@ def about_network(network: nn.Module, is_saved: bool) -> Iterator[str]:
             f"the network has {count:,} layers and a model may list {MAX_LAYERS:,}, so loading it will need "
             "its config (--config), or in Python network=..."
         )
+
+
+def about_splits(sets: Mapping[str, Data]) -> Iterator[str]:
+    for name, data in sets.items():
+        if name != "train" and isinstance(data, Samples) and data.rows is not None and data.augments():
+            yield (
+                f"data.{name} is split from a data set that draws random numbers, so it is augmented too; move that "
+                "to [[augment]], or augment only while the data set's attribute training is true"
+            )
 
 
 def _can_be_due(hook: ScheduledHook, steps: float, per_epoch: int | None, epochs: float) -> bool:

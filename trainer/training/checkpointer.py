@@ -11,7 +11,7 @@ from trainer.core.log import logger
 from trainer.core.names import counted, listed, state_id
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
-from trainer.models.files import describe_model
+from trainer.models.files import describe_model, frozen_names
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.optim.state import create_state, load_state
 from trainer.registry.tree import Registry
@@ -138,9 +138,11 @@ class Checkpointer:
             "optimizers": [{"rates": each.rates.state_dict(), "groups": self._members(each)} for each in optimizers],
             "workers": [own, *others],
         }
-        values = registry.plain("{{layers,hooks}.**<setting>,{run,train,optimizer,scores,shared}.**}")
+        values = registry.plain(
+            "{{layers,hooks}.**<setting>,{run,train,optimizer,optimizers,loss,losses,scores,shared}.**}"
+        )
         header = describe_model(registry) | {"values": values}
-        return Snapshot(header, network.state_dict(), state, registry["run.non_finite"]())
+        return Snapshot(header, network.state_dict(), state, registry["run.non_finite"](), frozen_names(network))
 
     def restore(self, snapshot: Snapshot) -> None:
         network, state, rank = self._step.network, snapshot.state, self._workers.rank

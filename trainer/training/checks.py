@@ -13,7 +13,7 @@ from trainer.core.randomness import fork_rng
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.data.sets import Arrays, Data, Mapped
-from trainer.engines.step import Precision
+from trainer.engines.step import Precision, Step
 from trainer.native.ops import check_labels
 from trainer.networks.activations import evaluating, main_output
 from trainer.networks.calling import call
@@ -84,7 +84,7 @@ def check_last_batch(network: nn.Module, objective: Objective, precision: Precis
         for module in norms:
             stack.enter_context(module.register_forward_pre_hook(look))
         with suppress(RuntimeError, ValueError, TypeError):  # a batch hook may be needed to make it fit
-            objective(network, batch.inputs, batch.targets)
+            objective.observe(network, batch.inputs, batch.targets)
     if starved:
         data = batcher.data
         sizes = f"{data.size} samples in batches of {batcher.batch_size} leave" if data.size else "the data ends with"
@@ -92,3 +92,16 @@ def check_last_batch(network: nn.Module, objective: Objective, precision: Precis
             f"{sizes} a batch of one, which the batch norm layers.{starved[0]} cannot train on; "
             "set drop_last = true, or change batch_size"
         )
+
+
+def parts_of_losses(step: Step, data: Data, batch_size: int) -> list[str]:
+    """The further numbers that the losses return, as the first batch shows them."""
+    if not data.is_repeatable:
+        return []
+    names: list[str] = []
+    with fork_rng(), evaluating(step.network), step.precision.autocast():
+        batch = next(data.batches(batch_size))
+        for update in step.updates:
+            with update.objective.observing():
+                names += update.objective.observe(step.network, batch.inputs, batch.targets).parts
+    return names

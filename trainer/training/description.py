@@ -72,7 +72,8 @@ def _shapes(step: Step, data: Data) -> dict[str, Any]:
     handles = [m.register_forward_hook(lambda _, i, o, n=n: note(n, i, o)) for n, m in network.named_modules()]
     with suppress(RuntimeError), torch.no_grad(), evaluating(network), step.precision.autocast():
         batch = next(data.batches(1))  # a batch hook may be needed to make it fit
-        step.updates[0].objective(network, batch.inputs, batch.targets)
+        for update in step.updates:
+            update.objective.observe(network, batch.inputs, batch.targets)
     for handle in handles:
         handle.remove()
     return shapes
@@ -111,11 +112,13 @@ def _hook(scheduled: ScheduledHook) -> tuple[str, ...]:
 
 def _keys(registry: Registry, network: nn.Module) -> list[tuple[str, str]]:
     settings = registry.select("{layers,hooks,optimizer.groups,preprocess}.**<setting>")
+    several = registry.select("optimizers.**")
     groups = defaultdict(list)
     for path in [*registry.select("**"), "train.loss", "train.epoch_loss", *step_keys(network).select("**")]:
-        if path not in settings:
+        if path not in settings and path not in several:
             top, _, rest = path.partition(".")
             groups[top].append(rest)
+    groups["optimizers"] = [f"{name}.<as optimizer>" for name in registry["optimizers"]]
     groups["hooks"] = ["<name>.<setting>"]
     groups["layers"].append("<layer>.<setting>")
     return [(f"{top}.", listed(dict.fromkeys(names), 30)) for top, names in groups.items()]

@@ -1,16 +1,23 @@
 """The parts of a run's registry that nothing else owns."""
 
+import copy
+import functools
+import inspect
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer.core.arguments import annotations
 from trainer.data.prepare import Prepared
 from trainer.data.sets import Data
 from trainer.engines.step import Step
-from trainer.registry.nodes import Entry
+from trainer.networks.objective import BatchLoss, Objective
+from trainer.registry.nodes import Entry, is_plain, kind_like
 from trainer.registry.views import ModuleView, Settings
 from trainer.storage.metrics import MetricsLog
 from trainer.storage.run_files import RunFiles
+
+_PART_OF_ITS_KIND = ("training", "reduction", "ignore_index")
 
 
 @dataclass
@@ -23,21 +30,46 @@ class Outputs:
     exported: str | None = None
     edited: list[str] = field(default_factory=list)
     logged: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
 
     def entries(self) -> dict[str, Entry]:
         kinds = {"exported": str | None, "edited": list[str], "logged": dict[str, Any]}
-        return {name: Entry.attribute(self, name, kinds.get(name)) for name in ("folder", "files", "metrics", *kinds)}
+        own = {name: Entry.attribute(self, name, kinds.get(name)) for name in ("folder", "files", "metrics", *kinds)}
+        return own | {"config": Entry(lambda: copy.deepcopy(self.config))}
 
 
 def step_entries(step: Step) -> dict[str, Any]:
-    objective = step.updates[0].objective
-    loss = {"link": objective.link, "class_axis": objective.class_axis, "self": objective.loss}
+    """`optimizer` and `loss` are the first of `optimizers` and `losses`."""
+    optimizers = {
+        each.name: each.entries() | ({"loss": Entry.constant(update.name)} if update.name else {})
+        for update in step.updates
+        for each in update.optimizers
+    }
+    losses = {update.name: _loss_entries(update.objective) for update in step.updates}
     return {
         "layers": ModuleView(step.network),
         "network": {"self": Entry.constant(step.network)},
-        "optimizer": step.optimizers[0].entries(),
-        "loss": {name: Entry.constant(value) for name, value in loss.items()},
+        "optimizer": next(iter(optimizers.values())),
+        "optimizers": optimizers,
+        "loss": next(iter(losses.values())),
+        **({} if "" in losses else {"losses": losses}),
     }
+
+
+def _loss_entries(objective: Objective) -> dict[str, Any]:
+    fixed = {"link": objective.link, "class_axis": objective.class_axis, "self": objective.loss}
+    owner = objective.loss.function if isinstance(objective.loss, BatchLoss) else objective.loss
+    settings: dict[str, Any] = {}
+    if isinstance(owner, functools.partial):
+        given, kinds = owner.keywords, annotations(owner.func)
+        for name in (name for name, value in given.items() if is_plain(value)):
+            read, write = (functools.partial(each, name) for each in (given.__getitem__, given.__setitem__))
+            settings[name] = Entry(read, write, kinds.get(name) or kind_like(given[name]), lambda: ("setting",))
+    elif hasattr(owner, "__dict__") and not inspect.isroutine(owner):
+        view = Settings(owner)
+        settings = {name: found[0] for name in view.names() if (found := view.child(name))}
+    tunable = {name: entry for name, entry in settings.items() if name not in _PART_OF_ITS_KIND}
+    return tunable | {name: Entry.constant(value) for name, value in fixed.items()}
 
 
 def data_entries(prepared: Prepared) -> dict[str, Any]:

@@ -11,11 +11,13 @@ import torch
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted
+from trainer.core.notebook import current_cell
 from trainer.core.randomness import derived, fork_rng, generators_held, get_state, set_state
 from trainer.data.prepare import Prepared
 from trainer.distributed.meetings import Meetings
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
+from trainer.engines.curve import SHORT_EPOCH, Curve
 from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
@@ -25,20 +27,20 @@ from trainer.engines.values import StepValues, step_keys
 from trainer.optim.state import create_state
 from trainer.optim.thawing import Thawing
 from trainer.registry.nodes import Entry
-from trainer.registry.tree import OPEN, Registry
+from trainer.registry.tree import OPEN, Registry, nodes_of
 from trainer.scheduling.coordination import Alone, Coordinator
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
 from trainer.storage.checkpoints import newest_checkpoint
-from trainer.storage.folders import claimed
+from trainer.storage.folders import claimed, set_aside
 from trainer.storage.headers import MODEL
 from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import dense_tensors
 from trainer.training import cautions
 from trainer.training.assembly import batcher_for
 from trainer.training.checkpointer import Checkpointer, Stateful
-from trainer.training.checks import check_last_batch, dry_run
+from trainer.training.checks import check_last_batch, dry_run, parts_of_losses
 from trainer.training.description import Description, describe
 from trainer.training.keys import Outputs, data_entries, step_entries
 from trainer.training.loop import train
@@ -51,13 +53,14 @@ class Session:
     def __init__(self, step: Step, prepared: Prepared, options: RunOptions, workers: Workers) -> None:
         self._step, self._sets, self._options, self._workers = step, prepared.sets, options, workers
         self._batcher = batcher_for(prepared.sets["train"], options, workers)
-        self._counters, self._status, self._outputs = Counters(), Status(), Outputs()
+        self._counters, self._status, self.outputs = Counters(), Status(), Outputs()
         self._losses, self._values = EpochLosses(self._counters), StepValues(self._status)
         self._engine = EngineChoice(options.engine)
         self._random: dict[str, Any] | None = None  # where the last fit left the generators
         self._hook_seconds: dict[str, Entry] = {}
         self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
         self._said: set[str] = set()
+        self._losses.expect(update.name for update in step.updates if update.name)
         self.hooks = HookList(options.seed, workers.rank)
         self.registry = self._registry(prepared)
         stateful: dict[str, Stateful] = {"counters": self._counters, "losses": self._losses, "engine": self._engine}
@@ -66,19 +69,17 @@ class Session:
 
     def _registry(self, prepared: Prepared) -> Registry:
         step, options, batch_size = self._step, self._options, self._batcher.batch_size
-        evaluate = Evaluator(
-            step.updates[0].objective, step.precision, prepared.pipeline, batch_size, options.seed,
-            may_be_native=options.engine != "torch",
-        )  # fmt: skip
+        evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, may_be_native=options.engine != "torch")
         constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
         constants["non_finite"] = self._non_finite
         run = {
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
             **self._status.entries(),
-            **self._outputs.entries(),
+            **self.outputs.entries(),
             **self.hooks.entries(),
             **{name: Entry.constant(value) for name, value in constants.items()},
+            "loss_name": Entry.attribute(self._values, "loss_name"),
             "hook_seconds": self._hook_seconds,
         }
         tree = {"run": run, "train": self._losses.entries(), **step_entries(step), **data_entries(prepared)}
@@ -86,11 +87,13 @@ class Session:
         return Registry(tree, open_under=OPEN)
 
     def fit(self, steps: float, epochs: float, resume: bool, files: RunFiles | None) -> None:
-        status, outputs = self._status, self._outputs
+        status, outputs = self._status, self.outputs
         if resume and files is None:
             raise UsageError("resume needs the run's folder; give the Trainer out=")
         with ExitStack() as stack:
             if files and self._workers.rank == 0:
+                if not (resume or status.has_started) and current_cell():
+                    set_aside(files.folder)
                 stack.enter_context(claimed(files.folder, resume or status.has_started, lambda: status.has_started))
             outputs.folder, outputs.files = files.folder if files else None, files
             outputs.metrics.write_into(outputs.folder)
@@ -128,7 +131,7 @@ class Session:
     def _checked(self, steps: float, epochs: float, resume: bool) -> Iterator[tuple[Scheduler, Stepper]]:
         """Everything up to step 1. On leaving, hooks are torn down and the host has its own back."""
         network, status, seed, rank = self._step.network, self._status, self._options.seed, self._workers.rank
-        status.stop_reason = status.failure = self._outputs.exported = None
+        status.stop_reason = status.failure = self.outputs.exported = None
         status.phase, status.paused = "setup", False
         scheduler = self._scheduler()
         self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
@@ -148,13 +151,14 @@ class Session:
                 if self._random:
                     set_state(self._random)
                 self.checkpointer.note_configuration()
-                if resume and self._outputs.folder:
-                    self._resume(self._outputs.folder)
+                if resume and self.outputs.folder:
+                    self._resume(self.outputs.folder)
                     self._set_length(steps, epochs)
                 self._check_length(steps, epochs, resume)
+                self._expect_parts()
                 scheduler.check()
                 self._caution(steps, epochs)
-                if self._outputs.folder:
+                if self.outputs.folder:
                     self.checkpointer.check_saveable()
                 yield scheduler, self._stepper()
             except BaseException as error:
@@ -175,15 +179,26 @@ class Session:
         for each in self._step.optimizers:
             create_state(each.optimizer)
         phases = {h.name: h.options.phase for h in self.hooks if h.options.enabled and h.options.phase in INSIDE_STEP}
+        is_short = (self._batcher.steps_after(0) or math.inf) <= SHORT_EPOCH
+        curve = Curve(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
         return Stepper(
             self._step, self._batcher, self._engine, phases, self._counters, self._losses, self._values, self._workers,
-            self._thawing,
+            self._thawing, curve if self._workers.rank == 0 and not is_short else None,
         )  # fmt: skip
 
+    def _expect_parts(self) -> None:
+        """A loss is tried for its parts only if a hook wants one, since the user's code may count its calls."""
+        wanted = [key for hook in self.hooks for key in hook.options.reads if key.startswith("train.")]
+        if unknown := [key for key in wanted if not nodes_of(self.registry, key)]:
+            data = self._sets["train"]
+            self._losses.expect(parts_of_losses(self._step, data, self._batcher.batch_size))
+            self._losses.expect(key[6:] for key in unknown if key[6:].isidentifier() and not data.is_repeatable)
+
     def _caution(self, steps: float, epochs: float) -> None:
-        found = list(cautions.about_network(self._step.network, self._outputs.folder is not None))
+        found = list(cautions.about_network(self._step.network, self.outputs.folder is not None))
         if not self._status.has_started and steps and epochs:
             total = self._counters.total_steps or steps
+            found += cautions.about_splits(self._sets)
             found += cautions.about_hooks(self.hooks, total, epochs, self._batcher.steps_after(0))
         for text in found:
             if text not in self._said and self._workers.rank == 0:
@@ -192,7 +207,8 @@ class Session:
 
     def _check_step(self, steps: float) -> None:
         step = self._step
-        if not any(each.options.phase == "batch" for each in self.hooks):  # one may reshape the batch
+        own = (each for each in self.hooks if not getattr(each.hook, "keeps_shape", False))
+        if not any(each.options.phase == "batch" for each in own):  # one may reshape the batch
             for update in step.updates:
                 dry_run(step.network, update.objective, step.precision, self._sets, self._batcher.batch_size)
         if steps >= (self._batcher.steps_after(0) or 0):
@@ -219,6 +235,9 @@ class Session:
             if resume:
                 raise UsageError(f"{past}; epochs and steps are totals, so raise them")
             logger.warning(f"{past}; epochs and steps are totals, so nothing is trained")
+        elif done.step and not resume and (done.step == steps or done.epochs == epochs):
+            more = f"steps={2 * steps:.0f}" if done.step == steps else f"epochs={2 * epochs:.0f}"
+            logger.warning(f"the run has that length already, so nothing is trained; for as much again, fit({more})")
 
     def _resume(self, folder: Path) -> None:
         workers = self._workers

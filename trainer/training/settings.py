@@ -19,7 +19,10 @@ def are_same(one: Any, two: Any) -> bool:
 
 
 def settings_of(registry: Registry) -> dict[str, Any]:
-    found = registry.select("{layers,optimizer,hooks}.**<setting>")
+    found = registry.select("{layers,optimizer,loss,hooks}.**<setting>")
+    for several in ("optimizers", "losses"):
+        for name in list(registry.select(f"{several}.*"))[1:]:  # the first is there already
+            found |= registry.select(f"{name}.**<setting>")
     kept = {k: v for k, v in found.items() if is_plain(v) and not (k.startswith("layers.") and k.endswith(".frozen"))}
     frozen = {f"layers.{name}.frozen": not p.requires_grad for name, p in registry["network.self"].named_parameters()}
     return copy.deepcopy(kept) | frozen

@@ -1,0 +1,81 @@
+"""Each recipe is written by `trainer init`, matches a hand-written loop, and resumes bit for bit."""
+
+import itertools
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hand_loops import LOOPS
+from safetensors.torch import load_file
+from support import assert_resumes, assert_same, command, weights
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from trainer import Trainer
+
+STEPS = {"gpt": 4, "gan": 40, "vae": 30, "distillation": 50, "images": 15}
+
+
+def example(name):
+    assert name in command("init", "--help").stdout
+    command("init", name, "demo")
+    return lambda out=None, **more: Trainer.from_config("demo/config.toml", more, out=out)
+
+
+def by_hand(name, run, steps):
+    for _ in itertools.islice(LOOPS[name](run.registry, steps), steps):
+        pass
+    return run
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_recipe_is_its_hand_loop_and_resumes(name):
+    make, steps = example(name), STEPS[name]
+    assert_resumes(make, (steps // 2, steps - 1), steps=steps)
+    assert_same(load_file("whole/model.safetensors"), by_hand(name, make(), steps))
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "key", "least"),
+    [
+        ("distillation", "run.epochs=10", "accuracy", 0.93),
+        ("vae", "run.epochs=2", "kl", 1),
+        ("gpt", "run.steps=2", "perplexity", 99),
+    ],
+)
+def test_a_recipe_runs_from_the_command_line(name, setting, key, least):
+    example(name)
+    shown = command(
+        "fit", "demo/config.toml", "--set", setting, *(["--set", "hooks.sample.every=2 steps"] * (name == "gpt"))
+    )
+    assert json.loads(Path("runs/001/summary.json").read_text())[f"scores.validation.{key}"] >= least
+    assert "warning" not in shown.stderr and (name != "gpt" or "step 2: The " in shown.stderr)
+
+
+def test_the_gradients_of_each_of_a_gans_losses_are_checked():
+    example("gan")
+    assert "of 12 tensors agree" in command("check", "demo/config.toml", "--set", "network.width=8").stdout
+
+
+@pytest.mark.pretrained
+def test_lora_there_and_back():
+    make = example("lora")
+    few = {"data.validation.split": 0.02, "data.train.batch_size": 4}
+    make("run", **few).fit(steps=1)
+    (resumed := make("run", **few)).fit(steps=2, resume=True)  # both steps are in the warm-up, whatever the length
+    (whole := make(**few)).fit(steps=2)
+    assert_same(resumed, whole)
+    fresh = make(**few)
+    first = {name: tensor for name, tensor in weights(fresh).items() if "lora_" in name}
+    ours, theirs = (
+        torch.cat([(w[n] - first[n]).flatten() for n in first])
+        for w in map(weights, (whole, by_hand("lora", fresh, 2)))
+    )
+    assert (ours - theirs).norm() < 1e-3 * theirs.norm()  # weighing by rows would be off by a tenth
+    assert len(os.listdir("run/checkpoints/frozen")) == 1
+    assert [path.stat().st_size < 3e6 for path in Path("run/checkpoints").glob("*.safetensors")] == [True, True]
+    command("export", "run", "--format", "hf", "--out", "tuned", "--config", "demo/config.toml")
+    tokens = AutoTokenizer.from_pretrained("tuned")("The lamp was lit", return_tensors="pt")
+    logits = AutoModelForCausalLM.from_pretrained("tuned")(**tokens).logits
+    torch.testing.assert_close(logits, whole.registry["network.self"].eval()(**tokens).logits, rtol=1e-4, atol=1e-3)

@@ -1,0 +1,228 @@
+"""The ways out: predictions for any form of data, exports, and Hugging Face folders."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import polars as pl
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import assert_resumes, assert_same, blobs, command, config, mlp, refused, small_run
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+from trainer import BatchLoss, Model, RunError, Trainer, export_model, hooks, load_model
+from trainer.preprocessors import Standardise
+
+X, Y = blobs()
+
+
+class Two(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = mlp()
+
+    def forward(self, left, right):
+        return self.inner(left * right)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        (X, Y),
+        (X,),
+        {"x": X, "labels": Y},
+        {"x": X.numpy()},
+        TensorDataset(X, Y),
+        TensorDataset(X),
+        DataLoader(TensorDataset(X, Y), 7, shuffle=True),
+        list(zip(X.split(7), Y.split(7), strict=True)),
+        DataLoader(X, 7),
+        X.tolist(),
+        list(X.numpy()),
+    ],
+    ids=lambda form: type(form).__name__,
+)
+def test_predict_takes_what_training_takes(form):
+    (run := small_run(preprocess=[Standardise()])).fit(steps=1)
+    model = Model.of(run.registry)
+    torch.testing.assert_close(model.predict(form).values, model.predict(X).values)
+
+
+@pytest.mark.parametrize("form", [(X, X + 1), (X, X + 1, Y), {"right": X + 1, "left": X}, TensorDataset(X, X + 1, Y)])
+def test_predict_and_export_take_several_inputs(form):
+    (run := small_run(network := Two(), data={"train": (X, X + 1, Y)})).fit(steps=1)
+    wanted = network(X, X + 1).softmax(1)
+    torch.testing.assert_close(Model.of(run.registry).predict(form).values, wanted)
+    if not isinstance(form, TensorDataset):
+        export_model(Model.of(run.registry), "p.pt2", "torch", example=form)
+        torch.testing.assert_close(torch.export.load("p.pt2").module()(X, X + 1), wanted)
+
+
+def served(format, **inputs):
+    if format == "onnx":
+        return torch.from_numpy(onnxruntime.InferenceSession("out.onnx").run(None, inputs)[0])
+    with open("out.torch", "rb") as file:
+        return torch.export.load(file).module()(*map(torch.from_numpy, inputs.values()))
+
+
+@pytest.mark.parametrize("format", ["onnx", "torch"])
+@pytest.mark.parametrize(("name", "target"), [("wdbc", "diagnosis"), ("digits", "digit"), ("recurrent", "digit")])
+def test_an_export_gives_predicts_values_for_raw_rows(name, target, format):
+    command("fit", config(example=name), "--set", "run.epochs=1", "--out", "run")
+    command("export", "run", "--format", format, "--out", f"out.{format}")
+    table = next(Path("data").glob("*.csv"))
+    raw, wanted = pl.read_csv(table).drop(target).to_numpy().astype(np.float32), load_model("run").predict(table).values
+    for rows in (1, 2, len(raw)):
+        torch.testing.assert_close(served(format, inputs=raw[:rows]), wanted[:rows], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", ["onnx", "torch"])
+def test_an_export_with_text_columns_gaps_and_scaled_targets(format):
+    table = pl.DataFrame(
+        {"a": [1.0, None, 3, 9] * 5, "kind": list("xyzx") * 5, "b": range(20), "y": range(100, 300, 10)}
+    )
+    table.write_csv("t.csv")
+    steps = [{"type": "impute"}, {"type": "standardise"}, {"type": "standardise", "on": "targets"}]
+    tables = {
+        "data": {"train": {"path": "t.csv", "target": "y"}},
+        "preprocess": steps,
+        "layers": [{"type": "dense", "size": 1}],
+    }
+    Trainer.from_config(tables | {"loss": {"type": "squared_error"}, "optimizer": {"type": "sgd"}}, out="run").fit(
+        steps=3
+    )
+    command("export", "run", "--format", format, "--out", f"out.{format}")
+    numbers, codes = table["a", "b"].to_numpy().astype(np.float32), np.array([[0], [1], [2], [0]] * 5)
+    wanted = load_model("run").predict("t.csv").values
+    torch.testing.assert_close(served(format, inputs=numbers, categories=codes), wanted, rtol=1e-5, atol=0)
+    assert served(format, inputs=numbers, categories=codes + 3).isnan().all()
+    if format == "onnx":
+        described = onnxruntime.InferenceSession("out.onnx").get_modelmeta().custom_metadata_map
+        assert [json.loads(described[key]) for key in ("columns", "categories")] == [["a", "b"], {"kind": list("xyz")}]
+
+
+def test_a_network_of_ones_own_is_exported_with_its_config_for_any_number_of_tokens():
+    command("fit", config(example="gpt"), "--set", "run.steps=1", "--out", "run")
+    assert "--config" in command("export", "run", "--format", "onnx", "--out", "out.onnx", code=2).stderr
+    command("export", "run", "--format", "onnx", "--out", "out.onnx", "--config", "config.toml")
+    model, tokens = (
+        load_model("run", Trainer.from_config("config.toml").registry["network.self"]),
+        np.arange(14).reshape(2, 7),
+    )
+    torch.testing.assert_close(served("onnx", inputs=tokens), model.predict(tokens).values, rtol=0, atol=1e-4)
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class Unfaithful(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 + torch.compiler.is_exporting())
+
+
+@pytest.mark.parametrize(("kind", "message"), [(Branching, "cannot export"), (Unfaithful, "differs from predict")])
+def test_a_program_that_would_be_wrong_is_not_written(kind, message):
+    with pytest.raises(RunError, match=message):
+        export_model(Model.of(small_run(kind(6, 3)).registry), "out.torch", "torch")
+    assert not os.listdir()
+
+
+def tuned(out="run"):
+    torch.manual_seed(0)
+    base = GPT2LMHeadModel(GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=1))
+    base.save_pretrained("base")
+    tokens = torch.randint(11, (20, 5))
+    loss = BatchLoss(lambda network, batch: network(**batch).loss)
+    small_run(base, loss=loss, data={"train": {"input_ids": tokens, "labels": tokens}}, out=out).fit(epochs=1)
+    return base.eval()
+
+
+def test_a_fine_tune_goes_back_to_hugging_face(log):
+    export_model(Model(network := tuned(), None), "folder", "hf")
+    assert_same(AutoModelForCausalLM.from_pretrained("folder"), network)
+    assert any("has no tokenizer" in line for line in log)
+    with refused("not a Hugging Face model"):
+        export_model(Model(mlp(), None), "other", "hf")
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_run_merges_with_its_base_despite_tied_weights(is_old):
+    network = tuned()
+    base = AutoModelForCausalLM.from_pretrained("base").state_dict()
+    mean = {name: torch.lerp(tensor, base[name], 0.5) for name, tensor in network.state_dict().items()}
+    if is_old:  # as GPT-2's own file is: without the body's name, and with its mask
+        tensors = {name.removeprefix("transformer."): t for name, t in load_file("base/model.safetensors").items()}
+        save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, "base/model.safetensors", {"format": "pt"})
+    for folder, name in (("1_Pooling", "config.json"), ("onnx", "model.onnx"), (".git", "HEAD")):
+        Path("base", folder).mkdir(), Path("base", folder, name).write_text("{}")
+    command("merge", "run", "base", "--out", "mean.safetensors")
+    command("merge", "base", "run", "--out", "folder")
+    command(
+        "merge",
+        "run",
+        "run",
+        "--base",
+        "base",
+        "--method",
+        "task_arithmetic",
+        "--set",
+        "scale=0.25",
+        "--out",
+        "task.safetensors",
+    )
+    for merged in (
+        load_file("mean.safetensors"),
+        load_file("task.safetensors"),
+        AutoModelForCausalLM.from_pretrained("folder").state_dict(),
+    ):
+        torch.testing.assert_close(dict(merged), mean)
+    assert [path.name for path in Path("folder").glob("*/*")] == ["config.json"]
+
+
+def test_a_pickled_model_is_told_how_to_convert():
+    os.mkdir("old")
+    torch.save(mlp().state_dict(), "old/pytorch_model.bin")
+    for path in ("old", "old/pytorch_model.bin"):
+        assert "save_pretrained" in command("merge", path, path, "--out", "m.safetensors", code=2).stderr
+
+
+def test_frozen_weights_are_written_once_and_every_reader_finds_them():
+    def make(out):
+        torch.manual_seed(0)
+        run = small_run(mlp(nn.Linear(600, 600), hidden=600), frozen="layers.1", out=out)
+        run.add_hook(hooks.EMA(), "ema")
+        run.add_hook(hooks.Checkpoint(None), "often")
+        return run
+
+    assert_resumes(make, epochs=3)
+    sizes = sorted(path.stat().st_size for path in Path("whole/checkpoints").rglob("*.safetensors"))
+    assert len(sizes) == 5 and sizes[-2] < 2e5 and sizes[-1] > 600 * 600 * 4
+    last = "whole/checkpoints/often-000000015.safetensors"
+    command("merge", last, last, "--out", "merged.safetensors")
+    os.remove("whole/model.safetensors")
+    for path in (last, "whole", "merged.safetensors"):
+        assert_same(load_model(path).network, load_model("broken").network)
+    assert "[600, 600]" in command("get", "whole", "layers.1.weight").stdout
+    with refused("frozen weights", "copy that folder too"):
+        load_model(shutil.copy(last, "alone.safetensors"))
+    (shared,) = Path("whole/checkpoints/frozen").iterdir()
+    shared.write_bytes(shared.read_bytes()[:-1] + b"\x01")
+    with refused("checksum"):
+        load_model(last)
+
+
+def test_frozen_weights_that_a_hook_changes_are_written_anew_and_the_old_ones_pruned():
+    run = small_run(mlp(nn.Linear(600, 600), hidden=600), frozen="layers.1", out="run")
+    run.add_hook(lambda registry: registry["layers.1.bias"].add_(1))
+    run.add_hook(hooks.Checkpoint(1), "autosave", priority=1)
+    run.fit(epochs=5)
+    assert_same(load_model(next(Path("run/checkpoints").glob("*.safetensors"))).network, run)
+    assert len(os.listdir("run/checkpoints/frozen")) <= 2

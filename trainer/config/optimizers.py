@@ -1,0 +1,109 @@
+"""`[optimizer]` and `[loss]`, or `[optimizers.<name>]` and `[losses.<name>]`."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.config.schedules import schedule_from
+from trainer.config.sections import Builder
+from trainer.config.updates import SETTINGS
+from trainer.core.construction import checked_arguments, imported, resolve
+from trainer.core.errors import UsageError, at
+from trainer.core.names import listed, suggestion
+from trainer.networks.objective import BatchLoss
+from trainer.optim.groups import parameter_groups
+from trainer.registry.patterns import as_patterns
+from trainer.registry.tree import Registry
+
+_DEFAULT = "default"  # the name of `[loss]` beside `[losses.<name>]`
+
+
+def build_losses(builder: Builder) -> tuple[Any, Any]:
+    """The `Trainer`'s `loss` and `link`."""
+    if not (named := dict(builder.named("losses"))):
+        section = builder.section("loss")
+        with at("loss"):
+            return _loss(builder, section), section.get("link")
+    if "loss" in builder.tables:
+        named = {_DEFAULT: builder.tables["loss"]} | named
+    losses = {}
+    for name, spec in named.items():
+        with at("loss" if spec is builder.tables.get("loss") else f"losses.{name}"):
+            losses[name] = _loss(builder, spec)
+    return losses, {name: spec.get("link") for name, spec in named.items()}
+
+
+def _loss(builder: Builder, spec: dict[str, Any]) -> Any:
+    """A `batch` loss's other keys go to its function, or make it if that is a class."""
+    if resolve("loss", spec, builder.folder) is not BatchLoss or "function" not in spec:
+        return builder.make("loss", spec, less=("link",), binds=2)
+    if isinstance(function := spec["function"], str):
+        function, spec["function"] = imported(function, builder.folder)
+    arguments = {key: value for key, value in spec.items() if key not in ("type", "function", "link")}
+    is_class = bool(inspect.isclass(function))
+    values = checked_arguments(function, arguments, builder.folder, 0 if is_class else 2)
+    spec |= arguments
+    if is_class:
+        return BatchLoss(function(**values))
+    return BatchLoss(functools.partial(function, **values) if values else function)
+
+
+def build_optimizers(builder: Builder, network: nn.Module) -> dict[str, dict[str, Any]]:
+    """The `Trainer`'s `optimizer`. Parameters must already be frozen as they will be."""
+    named = dict(builder.named("optimizers"))
+    if named and "optimizer" in builder.tables:
+        raise UsageError("it needs either [optimizer] or [optimizers.<name>], and not both")
+    specs = named or {"default": builder.section("optimizer")}
+    owned, tables = _assigned(specs, network), {}
+    for name, spec in specs.items():
+        with at(f"optimizers.{name}" if named else "optimizer"):
+            table = tables[name] = {key: spec[key] for key in SETTINGS if key in spec}
+            table["optimizer"] = _optimizer(builder, spec, network, owned[name])
+            if "losses" in builder.tables and name not in builder.tables["losses"] and "loss" in builder.tables:
+                table.setdefault("loss", _DEFAULT)
+        if spec.get("schedule"):
+            with at(f"optimizers.{name}.schedule" if named else "optimizer.schedule"):
+                table["schedule"] = schedule_from(spec["schedule"], table["optimizer"], builder.folder)
+        else:
+            table.pop("schedule", None)
+    return tables
+
+
+def _assigned(specs: dict[str, dict[str, Any]], network: nn.Module) -> dict[str, set[Tensor]]:
+    """The one optimizer without `match` gets all that the others leave."""
+    registry, names = Registry.of(network), {p: f"layers.{name}" for name, p in network.named_parameters()}
+    owned: dict[str, set[Tensor]] = {}
+    for name, spec in specs.items():
+        with at(f"optimizers.{name}.match"):
+            for pattern in as_patterns(spec.get("match", ())):
+                found = [v for v in registry.select(pattern).values() if isinstance(v, nn.Module | nn.Parameter)]
+                if not found:
+                    raise registry.no_match(pattern)
+                members = (each.parameters() if isinstance(each, nn.Module) else [each] for each in found)
+                owned.setdefault(name, set()).update(*members)
+    for parameter, path in names.items():
+        if len(owners := [name for name, members in owned.items() if parameter in members]) > 1:
+            raise UsageError(f"{path} is matched by the optimizers {' and '.join(owners)}; leave it to one")
+    rest, takers = set[Tensor](names).difference(*owned.values()), [name for name in specs if name not in owned]
+    if len(takers) > 1:
+        raise UsageError(f"the optimizers {' and '.join(takers)} have no match; only one can take the rest")
+    if not takers and (idle := [path for p, path in names.items() if p in rest and p.requires_grad]):
+        raise UsageError(f"{listed(idle, 4)} would learn, but no optimizer matches it; match it, or list it in frozen")
+    return owned | dict.fromkeys(takers, rest)
+
+
+def _optimizer(builder: Builder, spec: dict[str, Any], network: nn.Module, own: set[Tensor]) -> Optimizer:
+    groups = spec.get("groups", {})
+    if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
+        raise UsageError('write each group as groups.<name> = { match = "…", … }')
+    made = [group | {"params": [p for p in group["params"] if p in own]} for group in parameter_groups(network, groups)]
+    if not (parameters := [group for group in made if group["params"]]):
+        raise UsageError("it has no parameters to train")
+    optimizer: Optimizer = builder.make("optimizer", spec, parameters, less=("groups", "match", *SETTINGS))
+    for name, group in groups.items():
+        for key in set(group) - {"match", "lr_scale", *optimizer.defaults}:
+            raise UsageError(f"group {name}: unknown key {key!r}; {suggestion(key, ['lr_scale', *optimizer.defaults])}")
+    return optimizer

@@ -1,0 +1,94 @@
+"""The `Trainer`'s optimizers and losses, one or several, as a step's updates."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from trainer.config.schedules import as_schedule
+from trainer.core.arguments import Positive, validated
+from trainer.core.errors import UsageError, at
+from trainer.core.names import check_name, suggestion
+from trainer.engines.step import Update
+from trainer.networks.objective import BatchLoss, Objective
+from trainer.networks.results import TAKEN
+from trainer.optim.optimizer import ScheduledOptimizer
+from trainer.scheduling.hook import Hook
+
+SETTINGS = ("loss", "every", "schedule", "clip_norm", "clip_value")
+
+
+@dataclass
+class Plan:
+    updates: list[Update]
+    schedulers: dict[str, Hook]  # torch's, by the name of their hook
+
+
+def takes_whole_batches(losses: Mapping[str, Any]) -> bool:
+    if len(kinds := {isinstance(loss, BatchLoss) for loss in losses.values()}) > 1:
+        raise UsageError("the losses share their batches, so either all are a BatchLoss or none is")
+    return True in kinds
+
+
+def named_losses(loss: Any) -> dict[str, Any]:
+    """A single loss has the empty name."""
+    if not isinstance(loss, Mapping):
+        return {"": loss}
+    for name in loss:
+        if check_name(name, "a loss") in TAKEN:
+            raise UsageError(f"train.{name} means something else; give the loss {name} another name")
+    return dict(loss)
+
+
+def _own(value: Any, name: str, optimizer: Optimizer, names: Mapping[str, Any]) -> Any:
+    """An argument holds for every optimizer, unless it is a dict by their names or a scheduler of one of them."""
+    if isinstance(value, Mapping) and "type" not in value and list(names) != ["default"]:
+        if unknown := [key for key in value if key not in names]:
+            raise UsageError(f"there is no optimizer {unknown[0]!r}; {suggestion(str(unknown[0]), names)}")
+        return value.get(name)
+    owner = getattr(value, "optimizer", optimizer)
+    is_anothers = owner is not optimizer and any(owner is table["optimizer"] for table in names.values())
+    return None if is_anothers else value
+
+
+def _tables(optimizer: Any) -> dict[str, dict[str, Any]]:
+    tables = {}
+    for name, given in (optimizer if isinstance(optimizer, Mapping) and optimizer else {"default": optimizer}).items():
+        table = tables[check_name(name, "an optimizer")] = dict(
+            given if isinstance(given, Mapping) else {"optimizer": given}
+        )
+        if not isinstance(table.get("optimizer"), Optimizer):
+            found = type(table.get("optimizer")).__name__
+            raise UsageError(f"a Trainer needs a torch optimizer, or a dict of them by name, not {found}")
+        if unknown := [key for key in table if key not in ("optimizer", *SETTINGS)]:
+            raise UsageError(f"optimizer {name}: unknown key {unknown[0]!r}; {suggestion(unknown[0], SETTINGS)}")
+    if len({id(table["optimizer"]) for table in tables.values()}) < len(tables):
+        raise UsageError("one optimizer is given under two names; make one for each")
+    return tables
+
+
+def plan_updates(optimizer: Any, losses: Mapping[str, Any], link: Any, **common: Any) -> Plan:
+    """Optimizers that follow the same loss share one pass, which comes where the first of them does."""
+    tables, groups, plan = _tables(optimizer), dict[str, list[ScheduledOptimizer]](), Plan([], {})
+    for name, table in tables.items():
+        with at(f"optimizer {name}") if len(tables) > 1 else nullcontext():
+            table = {key: _own(value, name, table["optimizer"], tables) for key, value in common.items()} | table
+            with at("schedule"):
+                factors, scheduler = as_schedule(table["schedule"], table["optimizer"])
+            scheduled = ScheduledOptimizer(table["optimizer"], factors, name)
+            scheduled.set_every(table.get("every", "1 step"))
+            for kind in ("norm", "value"):
+                setattr(scheduled.clipping, kind, validated(f"clip_{kind}", table[f"clip_{kind}"], Positive | None))
+            if (loss := table.get("loss", "" if "" in losses else name)) not in losses:
+                raise UsageError(f"there is no loss {loss!r} for it; {suggestion(str(loss), filter(None, losses))}")
+        groups.setdefault(loss, []).append(scheduled)
+        if scheduler:
+            plan.schedulers["schedule" if len(tables) == 1 else f"schedule_{name}"] = scheduler
+    if idle := [name for name in losses if name not in groups]:
+        raise UsageError(f"no optimizer follows the loss {idle[0]}; give it one, or remove it")
+    for name, optimizers in groups.items():
+        own_link = link.get(name) if isinstance(link, Mapping) else link
+        plan.updates.append(Update(Objective(losses[name], own_link), tuple(optimizers), name))
+    return plan

@@ -1,0 +1,46 @@
+"""How micro-batches and workers add up to the one large batch."""
+
+from typing import Any
+
+import torch
+
+from trainer.core.errors import UsageError
+from trainer.data.batches import Batch
+from trainer.distributed.workers import Workers
+from trainer.networks.objective import Objective
+
+
+class Shares:
+    """The factor on each micro-batch's loss, in one pass. The replicas' gradients are averaged."""
+
+    def __init__(self, objective: Objective, batches: list[Batch], samples: int, replicas: Workers) -> None:
+        self._batches, self._samples, self._replicas = batches, samples, replicas
+        self._given: dict[int, Any] = {}  # the weights that the loss has returned
+        if objective.is_summed:
+            self._planned: list[Any] = [replicas.count * bool(batch.rows) for batch in batches]
+            return
+        weights = [batch.rows if objective.counts_rows else objective.weight(batch) for batch in batches]
+        total = samples if replicas.count > 1 and objective.counts_rows else self._everyones(sum(weights))
+        pairs = zip(weights, batches, strict=True)
+        self._planned = [replicas.count * weight / total if batch.rows else 0 for weight, batch in pairs]
+
+    def _everyones(self, amount: Any) -> Any:
+        is_alone = self._replicas.count == 1
+        return amount if is_alone else self._replicas.add_up(torch.as_tensor(amount, dtype=torch.float64).clone())
+
+    def of(self, position: int, weight: Any) -> Any:
+        """The sum of the loss's own weights is not known until all have been, so the samples stand in for it."""
+        if weight is None:
+            return self._planned[position]
+        self._given[position] = weight * bool(self._batches[position].rows)
+        return self._replicas.count * self._given[position] / self._samples
+
+    def correction(self) -> Any:
+        """The factor that is then left to apply to the gradients and the loss, or None."""
+        given, self._given = self._given, {}
+        if not given:
+            return None
+        if len(given) < len(self._batches):
+            raise UsageError("the loss returned a weight for only some batches; return one for all")
+        total = torch.as_tensor(self._everyones(sum(given.values())), dtype=torch.float64)
+        return torch.where(total == 0, 0, self._samples / total)
