@@ -55,7 +55,7 @@ def test_parts_are_known_before_step_1_logged_and_resumed():
         return run
 
     assert_resumes(make, epochs=3)
-    row = metrics("whole")[0]
+    row = next(row for row in metrics("whole") if "train.loss" in row)
     assert row["train.loss"] == pytest.approx(row["train.fit"] + 0.4 * row["train.size"])
     (run := small_run(loss=two_terms)).add_hook(hooks.Log("train.sise"))
     with refused("did you mean train.size"):

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
+from trainer.core.containers import map_tensors
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.randomness import draws_in_background
@@ -126,13 +127,17 @@ class Arrays(_Stored):
         self.inputs, self.targets = inputs, targets
         self.size = len(tree_leaves(inputs)[0])
         self.is_one_pair_in_memory = isinstance(inputs, Tensor) and isinstance(targets, Tensor)
+        is_pair = type(inputs) is tuple and len(inputs) == 2 and all(isinstance(each, Tensor) for each in inputs)
+        self._is_whole_pair = is_pair and inputs[1] is targets  # for a `BatchLoss`
 
     def take(self, rows: Tensor) -> Batch:
         if self.is_one_pair_in_memory:
             inputs, targets = self.inputs.index_select(0, rows), self.targets.index_select(0, rows)
+        elif self._is_whole_pair:
+            inputs = (self.inputs[0].index_select(0, rows), targets := self.targets.index_select(0, rows))
         else:
             both = (self.inputs, self.targets)
-            inputs, targets = tree_map_only(Tensor, lambda t: t.index_select(0, rows), both)
+            inputs, targets = map_tensors(lambda tensor: tensor.index_select(0, rows), both)
         return Batch(inputs, targets, rows.shape[0])
 
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
@@ -143,7 +148,7 @@ class Arrays(_Stored):
     def to(self, device: torch.device) -> None:
         super().to(device)
         both = (self.inputs, self.targets)
-        self.inputs, self.targets = tree_map_only(Tensor, lambda t: t.to(device), both)
+        self.inputs, self.targets = map_tensors(lambda tensor: tensor.to(device), both)
 
     @functools.cached_property
     def digest(self) -> str:

@@ -82,7 +82,7 @@ class Evaluator:
         outputs, weight = result.outputs, objective.weight(batch) if result.weight is None else result.weight
 
         def weighed(mean: Any) -> Any:
-            total = torch.as_tensor(mean).double() * weight
+            total = torch.as_tensor(mean, dtype=torch.float64) * weight
             return total if type(weight) is int else torch.where(torch.as_tensor(weight == 0), 0, total)  # it is NaN
 
         total = result.loss.double() if objective.is_summed and result.weight is None else weighed(result.loss)

@@ -29,6 +29,8 @@ class Update:
 
     def at(self, step: int) -> "Update":
         """With the optimizers that are due at `step`, counted from 1."""
+        if len(self.optimizers) == 1 and step % self.optimizers[0].period == 0:
+            return self
         due = tuple(each for each in self.optimizers if step % each.period == 0)
         return self if len(due) == len(self.optimizers) else Update(self.objective, due, self.name)
 

@@ -182,7 +182,7 @@ class Stepper:
             losses.append(loss.detach())
             total += share
             for name, value in result.parts.items():
-                parts[name] = parts.get(name, 0) + torch.where(is_counted, value, 0) * share
+                parts[name] = parts.get(name, 0) + torch.where(is_counted, torch.as_tensor(value), 0) * share
         loss = torch.stack(losses).sum()
         if (correction := shares.correction()) is not None:
             for gradient in (loss, *self._engine.gradients(update)):

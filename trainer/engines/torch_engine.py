@@ -12,6 +12,7 @@ from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.engines.engine import Engine
 from trainer.engines.step import Step, Update
+from trainer.native import core
 from trainer.networks.activations import capturing
 from trainer.networks.objective import Objective
 from trainer.networks.results import Result
@@ -35,6 +36,9 @@ class TorchEngine(Engine):
     def __init__(self, step: Step, batcher: Batcher) -> None:
         self._step = step
         self._parameters: list[Tensor] = []
+        self._own: list[nn.Parameter] = []  # the network's among those
+        self._structure: core.Watch | None = None  # walking the network after every hook would show in a small step
+        self._members: list[list[int]] = []
         self._own_zeroing = [
             o for each in step.optimizers if type(o := each.optimizer).zero_grad is not Optimizer.zero_grad
         ]
@@ -43,9 +47,14 @@ class TorchEngine(Engine):
         self._forward: Callable[..., Result] = _WithLoss(step.network).forward
 
     def refresh(self) -> None:
-        step, own = self._step, list(self._step.network.parameters())
-        self._parameters = list(dict.fromkeys([*(p for each in step.optimizers for p in each.parameters()), *own]))
-        if (learning := [parameter.requires_grad for parameter in own]) == self._learning:
+        step, groups = self._step, [group for each in self._step.optimizers for group in each.optimizer.param_groups]
+        members = [list(map(id, group["params"])) for group in groups]
+        if self._structure is None or self._structure.changed() or members != self._members:
+            tables = [table for module in step.network.modules() for table in (module._modules, module._parameters)]
+            self._structure = core.Watch(tables, "") if all(type(table) is dict for table in tables) else None
+            self._own, self._members = list(step.network.parameters()), members
+            self._parameters = list(dict.fromkeys([*(p for group in groups for p in group["params"]), *self._own]))
+        if (learning := [parameter.requires_grad for parameter in self._own]) == self._learning:
             return
         if step.strategy.replicas.count > 1 or (step.compile and self._learning is None):
             self._wrapped = None  # the old wrapper's gradient hooks must go first

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainer.core.errors import UsageError
@@ -29,7 +30,9 @@ def _is_number(value: Any) -> bool:
 
 
 def _number(value: Any) -> Any:
-    return value.detach().reshape(()) if isinstance(value, Tensor) else float(value)
+    if not isinstance(value, Tensor):
+        return float(value)
+    return value.item() if value.is_cpu and not torch.compiler.is_compiling() else value.detach().reshape(())
 
 
 def _scalar(loss: Any) -> Tensor:
@@ -41,7 +44,7 @@ def _scalar(loss: Any) -> Tensor:
 
 def result_of(given: Any, outputs: Any = None, whole: Any = None) -> Result:
     """`outputs` and `whole` are the network's, which scorers get unless the loss gives others."""
-    if isinstance(given, Tensor) or not isinstance(given, Mapping):
+    if type(given) is not dict and (isinstance(given, Tensor) or not isinstance(given, Mapping)):
         return Result(_scalar(given), outputs, whole)
     if "loss" not in given:
         raise UsageError(
@@ -55,7 +58,7 @@ def result_of(given: Any, outputs: Any = None, whole: Any = None) -> Result:
             raise UsageError(f"the loss's weight should be one number from 0 up, such as a count, not {weight!r:.60}")
         result.weight = _number(weight)
     for name, value in given.items():
-        if name in (*_KEYS, "logits"):
+        if name in _KEYS or name == "logits":
             continue
         if _is_number(value):
             if name in TAKEN or not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
