@@ -31,7 +31,12 @@ class _Augmentation(Hook):
         return inputs
 
     def invoke(self, registry: Registry) -> None:
-        registry["batch.inputs"] = self._changed(self._checked(registry["batch.inputs"]))
+        inputs = registry["batch.inputs"]
+        if type(inputs) in (tuple, list) and len(inputs) == 2 and inputs[1] is registry["batch.targets"]:
+            inputs = type(inputs)((self._changed(self._checked(inputs[0])), inputs[1]))  # a `BatchLoss`'s whole batch
+        else:
+            inputs = self._changed(self._checked(inputs))
+        registry["batch.inputs"] = inputs
 
     def _changed(self, inputs: Tensor) -> Tensor:
         raise NotImplementedError

@@ -119,6 +119,8 @@ class RocAuc(Summing):
         if is_multi_label(self._totals, needs_probabilities=False):
             areas = list(map(_area, rows.T, joined("wanted").T))
         else:
+            if ((rows < 0) | (rows > 1)).any() and not rows.sum(1).allclose(rows.new_ones(()), atol=1e-2):
+                rows = rows.double().softmax(1)  # a class's logit ranks samples only beside the other classes'
             areas = [_area(rows[:, c], labels == c) for c in ([1] if rows.shape[1] == 2 else labels.unique().tolist())]
         return float(torch.stack(areas).mean())
 

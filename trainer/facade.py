@@ -190,6 +190,8 @@ class Trainer:
         `options` are a hook's, such as `every` and `background`.
         """
         sets, data = self._sets, data or check_name(name, "a validation run")
+        if not isinstance(data, str):
+            raise UsageError("data is the name of a set; put the samples in the Trainer's own data, under that name")
         if data not in sets:
             raise UsageError(f"data = {data!r} is no data set; {suggestion(data, sets)}")
         validation = Validation(name, data, network, batch_size)

@@ -13,6 +13,10 @@ from transformers import BatchEncoding
 
 from trainer import BatchLoss
 from trainer.core.containers import inside, on_device
+from trainer.data.batching import batch_order
+from trainer.data.stream_batching import StreamBatcher
+from trainer.data.streams import from_loader
+from trainer.distributed.workers import Workers
 
 X, Y = blobs()
 ROWS = TensorDataset(X, Y)
@@ -123,6 +127,51 @@ class Batches:
 def test_a_source_with_a_state_dict_resumes_without_a_replay(source, accumulate, log):
     assert_resumes(lambda out: small_run(data={"train": source()}, out=out, accumulate=accumulate), (2, 5, 6), epochs=3)
     assert not any("replaying" in line for line in log)
+
+
+class Yearly:
+    """Its state is no position."""
+
+    def __init__(self, is_told):
+        self.epoch, self.is_told = 0, is_told
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch if self.is_told else self.epoch
+
+    def __iter__(self):
+        self.epoch += not self.is_told
+        return zip((X + self.epoch).split(10), Y.split(10), strict=True)
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_a_state_dict_that_is_no_position_is_replayed_from(is_told):
+    assert_resumes(lambda out: small_run(data={"train": Yearly(is_told)}, out=out), (2, 5, 7), epochs=3)
+
+
+def test_validation_leaves_a_shared_sources_epoch_alone():
+    source = Yearly(True)
+    small_run(data={"train": source, "validation": source}).fit(epochs=3)
+    assert source.epoch == 2
+
+
+def test_a_loader_with_a_generator_is_evaluated_whole_and_in_order():
+    loader = DataLoader(ROWS, 16, True, drop_last=True, generator=torch.Generator())
+    (run := small_run(data={"train": loader})).fit(epochs=1)
+    assert (run.registry["run.batch_size"], run.registry["data.train.size"]) == (16, 50)
+    assert torch.cat([batch.inputs for batch in run.registry["data.train.self"].batches(7)]).equal(X)
+
+
+def test_format_1_finishes_its_epoch_in_the_order_that_it_began():
+    stream = from_loader(DataLoader(ROWS, 10, True, generator=torch.Generator()))
+    (batcher := StreamBatcher(stream, 10, 1, 7, Workers())).load_state_dict({})
+    batcher.begin(1, 20)
+    assert torch.cat([batcher.take()[0][0].inputs for _ in range(3)]).equal(X[batch_order(50, 7, 1)[20:]])
 
 
 def test_a_stateful_source_is_not_read_again():

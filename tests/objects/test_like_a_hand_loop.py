@@ -177,6 +177,27 @@ class Clears(SGD):
         super().step()
 
 
+class Edits(SGD):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad -= parameter.grad.mean()
+            parameter.data *= 0.99
+        return super().step(closure)
+
+
+class Centres(CallsFirst):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad -= parameter.grad.mean()
+        return super().step(closure=closure)
+
+
+class TakesRate(SGD):
+    def step(self, lr=None):
+        self.param_groups[0]["lr"] = lr or 0.05
+        super().step()
+
+
 class Remembers(SGD):
     cleared = 0
 
@@ -220,6 +241,17 @@ CASES = {
     ),
     "a label that comes first": Case(
         batches=lambda: [Backwards(y, x) for x, y in PAIRS], hand=lambda n, batch: ce(n(batch.image), batch.label)
+    ),
+    "a y that is an input": Case(
+        network=module(lambda self, x, y: self[0](x * y)),
+        batches=lambda: [collections.namedtuple("Point", "x y z")(x, x.flip(1), y) for x, y in PAIRS],
+        hand=lambda network, batch: ce(network(batch.x, batch.y), batch.z),
+    ),
+    "as many rows as inputs": Case(
+        network=module(lambda self, text, offsets=None: self[0](text, offsets), lambda: nn.EmbeddingBag(9, 3)),
+        batches=lambda: [(torch.arange(7), torch.tensor([0, 3]), Y[:2])],
+        hand=lambda network, batch: ce(network(*batch[:2]), batch[2]),
+        rows=2,
     ),
     "reversed arrays": Case(
         batches=lambda: [(x.numpy()[::-1], y.numpy()[::-1]) for x, y in PAIRS],
@@ -278,6 +310,9 @@ CASES = {
     "a step that starts with its closure": stepping(CallsFirst),
     "a step that reads the gradients first": stepping(Sharp, after_backward),
     "a step that clears the gradients": stepping(Clears, after_backward),
+    "a step that edits, and passes its closure to torch": stepping(Edits),
+    "a step that edits, and passes its closure to another's": stepping(Centres),
+    "a step that takes a setting": stepping(TakesRate),
     "an own zero_grad": stepping(Remembers),
     "a line search": stepping(
         lambda p, lr: torch.optim.LBFGS(p, lr, 3), lambda optimizer, closure: optimizer.step(closure)

@@ -10,9 +10,10 @@ from PIL import Image
 from support import assert_same, blobs, command, config, refused, small_run, watch
 from torch.utils.data import TensorDataset
 
-from trainer import Trainer, load_model
+from trainer import BatchLoss, Trainer, load_model
 from trainer.data import prepare
 from trainer.data.images import labelled
+from trainer.hooks import Flip
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 PICTURE = Image.fromarray(PIXELS)
@@ -159,3 +160,33 @@ def test_a_split_of_an_augmenting_data_set(log):
             == is_plain
         )
     assert sum("so it is augmented too" in line for line in log) == 1
+
+
+def test_a_training_switch_that_does_more_than_augment_is_left_on():
+    class Unlabelled(Noisy):
+        training = True
+
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return (x, y) if self.training else x
+
+    run = small_run(data={"train": Unlabelled(*blobs()), "validation": 0.2})
+    assert run.fit(epochs=1)["scores.validation.loss"] > 0 and run.registry["data.validation.self"].dataset.training
+
+
+def test_a_batch_losss_pictures_are_augmented():
+    x, seen = torch.rand(4, 1, 2, 3), []
+    loss = BatchLoss(lambda network, batch: seen.append(batch[0]) or network(batch[0].flatten(1)).mean())
+    run = small_run(loss=loss, data={"train": (x, torch.zeros(4))}, shuffle=False)
+    run.add_hook(Flip(1.0))
+    run.fit(steps=1)
+    assert seen[-1].equal(x.flip(-1))
+
+
+def test_bytes_are_predicted_as_their_picture_is():
+    command("fit", config(example="images"), "--set", "run.epochs=1", "--out", "run")
+    model = load_model("run")
+    values = model.read("data/shapes/triangle/007.png").inputs[:1]
+    torch.testing.assert_close(
+        model.predict((values * 255).round().astype("uint8")).values, model.predict(values).values
+    )

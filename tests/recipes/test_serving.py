@@ -85,7 +85,7 @@ def test_an_export_gives_predicts_values_for_raw_rows(name, target, format):
 @pytest.mark.parametrize("format", ["onnx", "torch"])
 def test_an_export_with_text_columns_gaps_and_scaled_targets(format):
     table = pl.DataFrame(
-        {"a": [1.0, None, 3, 9] * 5, "kind": list("xyzx") * 5, "b": range(20), "y": range(100, 300, 10)}
+        {"a": [1.0, None, 3, 9] * 5, "kind": [*"xyz", None] * 5, "b": range(20), "y": range(100, 300, 10)}
     )
     table.write_csv("t.csv")
     steps = [{"type": "impute"}, {"type": "standardise"}, {"type": "standardise", "on": "targets"}]
@@ -98,10 +98,10 @@ def test_an_export_with_text_columns_gaps_and_scaled_targets(format):
         steps=3
     )
     command("export", "run", "--format", format, "--out", f"out.{format}")
-    numbers, codes = table["a", "b"].to_numpy().astype(np.float32), np.array([[0], [1], [2], [0]] * 5)
+    numbers, codes = table["a", "b"].to_numpy().astype(np.float32), np.array([[0], [1], [2], [-1]] * 5)
     wanted = load_model("run").predict("t.csv").values
     torch.testing.assert_close(served(format, inputs=numbers, categories=codes), wanted, rtol=1e-5, atol=0)
-    assert served(format, inputs=numbers, categories=codes + 3).isnan().all()
+    assert served(format, inputs=numbers, categories=codes + 4).isnan().all()
     if format == "onnx":
         described = onnxruntime.InferenceSession("out.onnx").get_modelmeta().custom_metadata_map
         assert [json.loads(described[key]) for key in ("columns", "categories")] == [["a", "b"], {"kind": list("xyz")}]

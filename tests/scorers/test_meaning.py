@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torchmetrics.classification import MulticlassCohenKappa
 
-from trainer import hooks, load_model, scorers
+from trainer import BatchLoss, hooks, load_model, scorers
 
 X, Y = blobs(90)
 
@@ -100,3 +100,14 @@ def test_the_best_checkpoint_holds_the_network_that_was_scored(run_name, arrange
     for path in files:
         loss = functional.cross_entropy(load_model(path).network(x), y)
         assert loss.item() == pytest.approx(scored[int(path.name[5:14])], rel=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_roc_auc_of_logits_is_that_of_their_probabilities(classes):
+    x, y = blobs(classes=classes)
+    loss = BatchLoss(lambda n, b: (nn.functional.cross_entropy(logits := n(b[0]), b[1]), logits))
+    run = small_run(network := mlp(outputs=classes), loss=loss, data={"train": (x, y), "validation": (x, y)})
+    run.add_scorer(scorers.RocAuc())
+    shares = network(x).softmax(1).detach()
+    expected = sk.roc_auc_score(y, shares[:, 1] if classes == 2 else shares, multi_class="ovr")
+    assert run.validate()["scores.validation.roc_auc"] == pytest.approx(expected)

@@ -14,6 +14,7 @@ from trainer.core.containers import attributes, inside, is_collection, on_device
 from trainer.core.errors import UsageError
 
 TARGET_KEYS = ("targets", "target", "labels", "label", "y")
+_SURE_TARGETS = TARGET_KEYS[:-1]  # in a named tuple, `y` may be the second of `x`, `y` and `z`
 
 
 @dataclass(slots=True)
@@ -58,7 +59,7 @@ def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[
     if type(raw) in (tuple, list) and not needs_targets and 0 < len(raw) <= spec.required:
         inputs, targets = raw[0] if len(raw) == 1 else tuple(raw), None
     elif isinstance(raw, tuple | list) and len(raw) > 1 and not isinstance(raw, PackedSequence):
-        named = [i for i, name in enumerate(getattr(raw, "_fields", ())) if name in TARGET_KEYS]
+        named = [i for i, name in enumerate(getattr(raw, "_fields", ())) if name in _SURE_TARGETS]
         rest = list(raw)
         targets = rest.pop(named[-1] if named else -1)
         inputs = rest[0] if len(rest) == 1 else tuple(rest)
@@ -103,7 +104,8 @@ def as_batch(
         sizes = " or ".join(map(str, sorted(counts)))
         return Batch(inputs, targets, 1, f"they could be {sizes}" if counts else "it holds no tensor")
     rows = counts.pop()
-    if type(inputs) in (list, tuple) and not spec.whole and _are_samples(inputs, rows):
+    is_one_item = any(inputs is part for part in parts_of(raw).values())
+    if type(inputs) in (list, tuple) and is_one_item and spec.required == 1 and _are_samples(inputs, rows):
         inputs = (inputs,)  # one argument, as a detection model's pictures are
     return Batch(inputs, targets, rows)
 

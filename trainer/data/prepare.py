@@ -79,6 +79,7 @@ def prepare_rows(
             elif steps:
                 raise UsageError("preprocess needs arrays or a table; transform in your Dataset")
             else:
+                source.spec = spec
                 sets[name] = (
                     source.subset(rows[name], name == "train")
                     if isinstance(source, Samples) and name in rows

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,6 +41,14 @@ def _start_worker(users: Callable[[int], None] | None, number: int) -> None:
         users(number)
 
 
+def _are_equal(first: Any, second: Any) -> bool:
+    one, two = list(inside(first, Tensor)), list(inside(second, Tensor))
+    return len(one) == len(two) and all(
+        a.shape == b.shape and a.dtype is b.dtype and a.to_dense().allclose(b.to_dense(), 0, 0, True)
+        for a, b in zip(one, two, strict=True)
+    )
+
+
 class _Orders:
     """A sampler that is given each pass's rows anew, so that one loader can keep its processes."""
 
@@ -58,11 +67,21 @@ class Samples(Indexed):
         self.labels = list(classes) if isinstance(classes, Sequence) else None
         self._idle: list[DataLoader[Any]] = []  # with persistent workers
 
+    def _first(self, seed: int) -> Batch:
+        return next(self.load([torch.arange(min(self.size, 8))], seed))
+
+    def _unaugmented(self) -> Any:
+        """A copy of the data set with its `training` switch off, if all that this does is to end its randomness."""
+        if getattr(self.dataset, "training", None) is not True or not self.augments():
+            return self.dataset
+        (dataset := copy.copy(self.dataset)).training = False
+        plain = Samples(dataset, self.collate, **self.loader)
+        plain.spec = replace(self.spec, whole=True)  # it may have no targets now
+        is_same = plain.size == self.size and _are_equal(plain._first(0).targets, self._first(0).targets)
+        return dataset if is_same and not plain.augments() else self.dataset
+
     def subset(self, rows: Tensor, is_trained_on: bool) -> "Samples":
-        """The other parts of a data set that has a `training` switch, as modules do, get a copy with that off."""
-        dataset = self.dataset
-        if not is_trained_on and getattr(dataset, "training", None) is True:
-            (dataset := copy.copy(dataset)).training = False
+        dataset = self.dataset if is_trained_on else self._unaugmented()
         part = Samples(dataset, self.collate, **self.loader)
         part.rows, part.size = rows, len(rows)
         for name in ("batch_size", "shuffle", "drop_last"):
@@ -71,12 +90,7 @@ class Samples(Indexed):
 
     def augments(self) -> bool:
         """Whether a sample differs from one seed to another."""
-        first = torch.arange(min(self.size, 8))
-        one, two = (list(inside(next(self.load([first], seed)).inputs, Tensor)) for seed in (0, 1))
-        return not all(
-            a.shape == b.shape and a.to_dense().allclose(b.to_dense(), 0, 0, True)
-            for a, b in zip(one, two, strict=False)
-        )
+        return not _are_equal(self._first(0).inputs, self._first(1).inputs)
 
     def set_epoch(self, epoch: int) -> None:
         tell_epoch(self.dataset, epoch)

@@ -1,17 +1,21 @@
 """Hands out a stream's batches, and finds the place in it at which a run was stopped."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted
+from trainer.core.randomness import derived
 from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
+from trainer.data.batching import Batcher, batch_order
 from trainer.data.streams import Stream, no_batch
 from trainer.distributed.workers import Workers
 from trainer.storage.encoding import encode
@@ -33,7 +37,10 @@ class StreamBatcher(Batcher):
         self._last = range(0)
         self._position: Position = None  # after the last batch that was taken
         self._generators: list[Tensor] | None = None  # as this epoch found them, or as the next will
+        self._start: Position = None  # as this epoch found the source, if its state does not follow the batches
+        self._follows = True
         self._is_format_1 = self._has_refused_state = False
+        self._is_in_our_order = False  # format 1 shuffled the rows of a loader with a generator itself
 
     def steps_after(self, offset: int) -> int | None:
         return None if self.data.length is None or offset else math.ceil(self.data.length / self._per_step)
@@ -48,10 +55,16 @@ class StreamBatcher(Batcher):
         if is_restart:
             self.data.set_generator_states(self._generators or [])
             position = self._position if self._position and self.data.position() else None
-        self._generators, self._ahead = self.data.generator_states(), []
+        if position and position.get("is_start"):
+            self.data.restore(position)
+            position, self._follows = None, False
+        self._generators, self._ahead, self._start = self.data.generator_states(), [], self.data.position()
+        self._is_in_our_order &= offset > 0
         first = (self._taken or 0) if offset and position else 0
         self._batches = self.data.epoch(epoch, self._seed, first, position)
-        if offset and not position:
+        if self._is_in_our_order:
+            self._batches = self._in_our_order(epoch, offset)
+        elif offset and not position:
             first = self._replay(self._batches, offset)
         self._taken = first
         self._look_ahead()
@@ -62,6 +75,15 @@ class StreamBatcher(Batcher):
             raise UsageError("the training data ends before the point at which the run was stopped")
         if not self._ahead:
             raise no_batch()
+        if self._start and not position and len(self._ahead) > 1:
+            self._follows = not _are_alike(self._ahead[0][1], self._ahead[1][1])
+
+    def _in_our_order(self, epoch: int, offset: int) -> Iterator[Batch]:
+        data: Any = self.data.unordered
+        rows = batch_order(data.size, self._seed, epoch)[offset:]
+        count = len(rows) // self.batch_size if data.drop_last else None
+        data.set_epoch(epoch)
+        return itertools.islice(data.load(rows.split(self.batch_size), derived(self._seed, "load", epoch)), count)
 
     def _replay(self, batches: Iterator[Batch], samples: int) -> int:
         if not self.data.is_repeatable:
@@ -69,7 +91,7 @@ class StreamBatcher(Batcher):
             return 0
         amount = counted(samples, "sample") if self._taken is None else f"{self._taken:,} batches"
         logger.warning(
-            f"replaying the epoch's first {amount} to find the place, since the data has no state_dict; this is "
+            f"replaying the epoch's first {amount} to find the place, since no state_dict of the data holds it; this is "
             "exact if they depend only on the epoch and on seeded generators"
         )
         count = 0
@@ -90,6 +112,8 @@ class StreamBatcher(Batcher):
         self._look_ahead()
         if not self._ahead:
             self._position, self._generators = self.data.position(), self.data.generator_states()
+        if self._position and not self._follows:
+            self._position = ((self._ahead and self._start) or self._position) | {"is_start": True}
         batches = [batch for batch, _ in step]
         own = batches[self._workers.rank :: self._workers.count]
         return own or [Batch(batches[0].inputs, batches[0].targets, 0)], sum(batch.rows for batch in batches)
@@ -113,13 +137,22 @@ class StreamBatcher(Batcher):
                 logger.warning(f"{error}; a resumed run will replay its epoch instead")
             position, self._has_refused_state = None, True
         counts = {"taken": self._taken, "batch_size": self.batch_size}
-        return counts | {"position": position, "generators": self._generators}
+        return counts | {"position": position, "generators": self._generators, "our_order": self._is_in_our_order}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._is_format_1, self._batches, self._ahead = not state, None, []
+        self._is_in_our_order = self.data.unordered is not None and state.get("our_order", self._is_format_1)
         self._taken = state["taken"] if state.get("batch_size") == self.batch_size else None
         self._position, self._generators = state.get("position"), state.get("generators")
         self.data.set_generator_states(self._generators or [])
+
+
+def _are_alike(one: Any, two: Any) -> bool:
+    (first, structure), (second, other) = tree_flatten(one), tree_flatten(two)
+    pairs = zip(first, second, strict=False)
+    return structure == other and all(
+        torch.equal(a, b) if isinstance(a, Tensor) else np.array_equal(a, b) for a, b in pairs
+    )
 
 
 def _first_length(batch: Batch) -> int:

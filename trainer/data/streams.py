@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from trainer.core.errors import UsageError
@@ -39,17 +39,18 @@ def from_loader(loader: Any) -> Data:
     if not is_plain or len(sampler) != data.size:
         return stream
     if is_random and sampler.generator is not None:
-        stream.unordered = data
+        stream._unordered, stream.size, stream.batch_size = data, data.size, data.batch_size
         return stream
     return data
 
 
 def _is_stateful(thing: Any) -> bool:
-    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+    has_state = callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+    return has_state and not isinstance(thing, nn.Module)  # whose state is weights
 
 
 class Stream(Data):
-    unordered: Samples | None = None  # the same samples, for when the user asks for another order or a split
+    _unordered: Samples | None = None
 
     def __init__(self, source: Iterable[Any]) -> None:
         self._source = source
@@ -65,6 +66,16 @@ class Stream(Data):
         is_read_here = type(source) is DataLoader and isinstance(source.dataset, IterableDataset)
         owners = [source, *([source.dataset] if is_read_here and not source.num_workers else [])]  # type: ignore[attr-defined]
         self._stateful: Any = next(filter(_is_stateful, owners), None)
+
+    @property
+    def unordered(self) -> Samples | None:
+        """The same samples, for evaluation, a split, or another order than the loader's."""
+        if data := self._unordered:
+            data.spec, data.device, data.needs_targets = self.spec, self.device, self.needs_targets
+        return data
+
+    def restore(self, position: dict[str, Any]) -> None:
+        self._stateful.load_state_dict(copy.deepcopy(position["state"]))
 
     def position(self) -> dict[str, Any] | None:
         """The source's own `state_dict`, if it has one."""
@@ -107,7 +118,10 @@ class Stream(Data):
         """
         tell_epoch(self._source, epoch)
         if position:
-            self._stateful.load_state_dict(copy.deepcopy(position["state"]))
+            self.restore(position)
+        yield from self._read(epoch, seed, first)
+
+    def _read(self, epoch: int, seed: int, first: int) -> Iterator[Batch]:
         counts = itertools.islice(self._sample_counts(), first, None)
         with shielding(self._loaders):  # a generator starts its loader only when it is asked for a batch
             with fork_rng(derived(seed, epoch)):
@@ -124,10 +138,13 @@ class Stream(Data):
                 raw = next(batches, _END)
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
-        """Reading the data aside from training leaves the user's generators as they were."""
+        """Reading the data aside from training leaves its epoch and the user's generators as they were."""
+        if self.unordered:
+            yield from self.unordered.batches(size, workers)
+            return
         workers, states, batch = workers or Workers(), self.generator_states(), None
         try:
-            for index, batch in enumerate(self.epoch(0, 0)):
+            for index, batch in enumerate(self._read(0, 0, 0)):
                 if index % workers.count == workers.rank:
                     yield batch
         finally:

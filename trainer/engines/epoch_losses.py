@@ -118,7 +118,8 @@ class EpochLosses:
 
     def state_dict(self) -> dict[str, Any]:
         made = self._counters.epoch_steps
-        return {"losses": self._losses[:made], "sizes": self._sizes[:made], "parts": self.parts}
+        parts = {name: float(value) for name, value in self.parts.items()}
+        return {"losses": self._losses[:made], "sizes": self._sizes[:made], "parts": parts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses, self._sizes = state["losses"], state["sizes"]

@@ -153,7 +153,10 @@ class Stepper:
         if is_clamped and not any(stored(gradient).isnan().any() for gradient in gradients):
             return
         self._engine.show_gradients()
-        hint = "the loss is finite, so look for a sqrt, a log, a norm or a division at zero, or try a lower lr"
+        hint = (
+            "the loss is finite, so look for a sqrt, a log, a norm or a division at zero, try a lower lr, "
+            'or mend grads.** in a hook with phase = "gradients"'
+        )
         cause = bad_data(batches, self._batcher) or hint
         raise self._not_applied(f"{bad_gradient(self._step.network)} is not finite", cause)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -107,7 +108,9 @@ class Model:
         if isinstance(given, Source | Tensor):
             return given if isinstance(given, Source) else Source(given, None)
         first = given[0] if isinstance(given, list | tuple) and given else None
-        is_nested = is_collection(first) and next(inside(first, (Tensor, np.ndarray)), None) is not None
+        if isinstance(given, Image) or isinstance(first, Image | Path | str):
+            raise UsageError("give the path of one file or of a folder of pictures, or the samples as an array")
+        is_nested = is_collection(first) and any(each.ndim for each in inside(first, (Tensor, np.ndarray)))
         shape = getattr(first, "shape", None)
         is_batch = isinstance(given, tuple) and shape not in (None, self.preprocess.sample_shape)
         is_plain = isinstance(given, list | tuple | float | int) or hasattr(given, "__array__")
@@ -125,6 +128,9 @@ class Model:
                 start += batch.rows
             return
         raw = split_batch(data.inputs, spec, needs_targets=False)[0] if is_collection(data.inputs) else data.inputs
+        is_pictures = self.preprocess.labels and not self.preprocess.schema
+        if is_pictures and getattr(raw, "dtype", None) in (torch.uint8, np.uint8):
+            raw = torch.as_tensor(raw) / 255  # as pictures that are read from files are
         leaves, shape = tree_leaves(raw), self.preprocess.sample_shape
         if shape and len(leaves) == 1 and tuple(leaves[0].shape) == shape:
             raise UsageError(f"this is one sample of shape {shape}; give a batch of them, such as sample[None]")

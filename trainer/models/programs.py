@@ -42,7 +42,7 @@ class _Program(nn.Module):
     def named(self, raw: Any) -> dict[str, Tensor]:
         """The program's inputs for a batch as `predict` takes it."""
         if isinstance(raw, Tensor) and self._text:
-            both = {"inputs": raw[:, self._numbers], "categories": raw[:, self._text].long()}
+            both = {"inputs": raw[:, self._numbers], "categories": raw[:, self._text].nan_to_num(-1).long()}
             return {name: values for name, values in both.items() if values.shape[1]}
         if isinstance(raw, Tensor | Mapping):
             return {"inputs": raw} if isinstance(raw, Tensor) else dict(raw)
@@ -52,9 +52,8 @@ class _Program(nn.Module):
         model, inputs = self._model, values[0]
         if self._text:
             places = [*self._numbers, *self._text]
-            inputs = torch.cat([each.float() for each in values], 1)[
-                :, sorted(range(len(places)), key=places.__getitem__)
-            ]
+            codes = values[-1].float().masked_fill(values[-1] < 0, torch.nan)
+            inputs = torch.cat([*values[:-1], codes], 1)[:, sorted(range(len(places)), key=places.__getitem__)]
         if self._keys or (len(values) > 1 and not self._text):
             outputs = call(self.network, dict(zip(self._keys, values, strict=True)) if self._keys else values)
         else:
@@ -156,7 +155,9 @@ def write_program(model: Model, path: Path, format: str, example: Any) -> None:
             raise
         except Exception as error:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise RunError(f"torch cannot export this network for any batch size: {reason:.300}") from error
+            hint = ". If forward takes other inputs than the training data's, give a batch of them as example=..."
+            hint *= example is None
+            raise RunError(f"torch cannot export this network for any batch size: {reason:.300}{hint}") from error
         for result, rows in results:
             wanted = model.predict(rows if isinstance(rows, Tensor) else [rows]).values.float()
             error_size = float((result - wanted).abs().max()) if result.shape == wanted.shape else float("inf")

@@ -78,6 +78,11 @@ def conformed_targets(loss: Any, outputs: Any, targets: Any) -> Any:
             if targets.is_floating_point() and targets.is_cpu and not bool((targets == targets.round()).all()):
                 raise UsageError("the targets are not whole class numbers; to predict numbers, use squared_error")
             return targets.reshape(rows).long()
+        if targets.shape == outputs.shape[:-1]:
+            raise UsageError(
+                f"{type(loss).__name__} takes the classes on axis 1, and in outputs of shape {tuple(outputs.shape)} "
+                'they seem to be last; give the loss as "cross_entropy", which takes them there'
+            )
     elif not isinstance(loss, _POINTWISE):
         return targets
     if targets.shape != outputs.shape:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,14 +44,13 @@ def _closure_argument(kind: type[Optimizer]) -> str | None:
     first = arguments[0]
     if first.kind is first.VAR_KEYWORD or any(a.name == "closure" and a.kind != a.POSITIONAL_ONLY for a in arguments):
         return "closure"
-    is_setting = first.default is not None and first.default is not first.empty  # such as `zero_grad=False`
+    is_setting = first.default is not first.empty and "closure" not in first.name  # such as `lr=None`
     return None if is_setting or first.kind is first.KEYWORD_ONLY else ""
 
 
 def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
     """It changes with any element. Versions would not do, since optimizers write to `.data`."""
-    tensors = [each for parameter in parameters if parameter.grad is not None for each in (parameter, parameter.grad)]
-    values = (stored(each.detach()) for each in tensors)
+    values = (stored(each.detach()) for each in parameters)
     bits = (
         v.view(_INTEGERS[v.element_size()]) for v in (torch.view_as_real(v) if v.is_complex() else v for v in values)
     )
@@ -60,17 +60,27 @@ def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
 def step(
     optimizer: Optimizer, parameters: Callable[[], Sequence[Tensor]], loss: Tensor, recompute: Callable[[], Tensor]
 ) -> None:
-    """The gradients of `loss` are in place. If a closure is called with nothing changed, they are not made again."""
+    """The gradients of `loss` are in place, so a closure's first call makes them again only if they are stale."""
     is_known = is_torchs(optimizer)
     kind: Any = type(optimizer)
     if (is_known and kind is not LBFGS) or (argument := _closure_argument(kind)) is None:
         optimizer.step()
         return
-    before = [None if is_known else _fingerprint(parameters())]
+    learning = [] if is_known else [each for each in parameters() if each.grad is not None]
+    before = [_fingerprint(learning)]
+
+    def are_stale(weights: list[Any]) -> bool:
+        return weights != _fingerprint(learning) or not any(
+            p.grad is not None and stored(p.grad).any() for p in learning
+        )
 
     def closure() -> Any:
-        if before and before.pop() == (None if is_known else _fingerprint(parameters())):
-            return loss
+        if before:
+            # A subclass that passes its closure on to torch's `step` means its edits to stay, as they do without one.
+            is_passed_on = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim.")
+            weights = before.pop()
+            if is_known or is_passed_on or not are_stale(weights):
+                return loss
         with torch.enable_grad():
             return recompute()
 

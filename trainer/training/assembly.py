@@ -50,7 +50,6 @@ def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
         if data.unordered is None:
             logger.warning("shuffle and drop_last do not apply to a stream, or to a loader with its own sampler")
         else:
-            data.unordered.spec, data.unordered.device = data.spec, data.device
             data = data.unordered
     common = (data, data.batch_size or options.batch_size, options.accumulate, options.seed, workers)
     if not isinstance(data, Indexed):

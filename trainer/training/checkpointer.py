@@ -48,6 +48,7 @@ class Checkpointer:
         # As configured. Hooks may add to them and take from them.
         self._groups = [group for each in step.optimizers for group in self._members(each)]
         self._marks: dict[str, dict[str, Any]] = {}
+        self._layers: dict[str, dict[str, Any]] = {}
 
     def _facts(self) -> dict[str, Any]:
         registry, optimizers, members = self._registry, self._step.optimizers, self._groups
@@ -79,6 +80,7 @@ class Checkpointer:
     def note_configuration(self) -> None:
         """Remembers each setting as the user gave it, the first time that it is seen."""
         self._configured = settings_of(self._registry) | self._configured
+        self._layers = layer_facts(self._step.network) | self._layers
         self._marks = {each.name: attribute_marks(each.hook) for each in self._hooks} | self._marks
 
     def check_saveable(self) -> None:
@@ -132,7 +134,10 @@ class Checkpointer:
         others = self._workers.gather(None if is_first else own)[1:]
         state = {
             "facts": self._facts(),
-            "layers": layer_facts(network),
+            "layers": {
+                path: now | {"functions": self._layers.get(path, now)["functions"]}  # a hook may have changed one
+                for path, now in layer_facts(network).items()
+            },
             "settings": settings,
             "configured": {k: v for k, v in self._configured.items() if settings.get(k, v) != v},
             "optimizers": [{"rates": each.rates.state_dict(), "groups": self._members(each)} for each in optimizers],

@@ -17,7 +17,7 @@ from trainer.engines.values import step_keys
 from trainer.native import core
 from trainer.networks.activations import evaluating, main_output
 from trainer.networks.graph import Graph
-from trainer.registry.tree import Registry
+from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.options import option
 from trainer.scheduling.scheduled import ScheduledHook
 
@@ -114,7 +114,7 @@ def _keys(registry: Registry, network: nn.Module) -> list[tuple[str, str]]:
     settings = registry.select("{layers,hooks,optimizer.groups,preprocess}.**<setting>")
     several = registry.select("optimizers.**")
     groups = defaultdict(list)
-    for path in [*registry.select("**"), "train.loss", "train.epoch_loss", *step_keys(network).select("**")]:
+    for path in [*registry.select("**"), *nodes_of(registry, "train.*"), *step_keys(network).select("**")]:
         if path not in settings and path not in several:
             top, _, rest = path.partition(".")
             groups[top].append(rest)

@@ -35,6 +35,7 @@ def _is_library(kind: type) -> bool:
 
 def _instructions(code: CodeType, own_name: str) -> tuple[Any, ...]:
     constants = [_instructions(c, own_name) if isinstance(c, CodeType) else c for c in code.co_consts]
+    constants = [sorted(map(repr, c)) if isinstance(c, frozenset) else c for c in constants]  # its order is by hash
     return code.co_code, constants, [name for name in code.co_names if name != own_name]
 
 
@@ -130,7 +131,10 @@ def attribute_marks(hook: Hook) -> dict[str, Any]:
     def mark(value: Any) -> Any:
         if isinstance(value, Tensor | np.ndarray):
             return id(value), getattr(value, "_version", None) or (value.nbytes < 2**16 and short(value.tolist()))
-        return short(value) if is_plain(value) else (id(value), len(value))
+        if is_plain(value):
+            return short(value)
+        items = value.values() if isinstance(value, dict) else value
+        return id(value), len(value), len(value) <= 1000 and [short(v) if is_plain(v) else id(v) for v in items]
 
     kept = {name: value for name, value in vars(hook).items() if name not in (*RESERVED, "_overrides")}
     kinds = (Tensor, np.ndarray, list, dict, set, deque, int, float)
