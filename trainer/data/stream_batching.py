@@ -91,8 +91,8 @@ class StreamBatcher(Batcher):
             return 0
         amount = counted(samples, "sample") if self._taken is None else f"{self._taken:,} batches"
         logger.warning(
-            f"replaying the epoch's first {amount} to find the place, since no state_dict of the data holds it; this is "
-            "exact if they depend only on the epoch and on seeded generators"
+            f"replaying the epoch's first {amount} to find the place, since no state_dict of the data holds it; "
+            "this is exact if they depend only on the epoch and on seeded generators"
         )
         count = 0
         while (samples > 0 if self._taken is None else count < self._taken) and (batch := next(batches, None)):
