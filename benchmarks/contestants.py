@@ -6,15 +6,17 @@ import warnings
 
 import torch
 from torch import nn
+from workloads import Workload, called, cross_entropy
 
 import trainer
+import trainer.ops
 
 
-def ours(workload, engine="native", hook=None):
+def ours(workload, engine="auto", hook=None):
     network = workload.network()
     data = {"train": workload.data()}
     run = trainer.Trainer(
-        network, workload.optimizer_for(network), nn.CrossEntropyLoss(), data, batch_size=workload.batch, engine=engine
+        network, workload.optimizer_for(network), workload.loss, data, batch_size=workload.batch, engine=engine
     )
     if hook:
         run.add_hook(hook, every="1 step")
@@ -44,30 +46,53 @@ class Batches:
         return self.workload.steps
 
     def __iter__(self):
-        for rows in torch.randperm(len(self.x)).split(self.workload.batch):
-            yield self.x.index_select(0, rows), self.y.index_select(0, rows)
+        for rows in torch.randperm(len(self.y)).split(self.workload.batch):
+            x = (
+                tuple(each.index_select(0, rows) for each in self.x)
+                if isinstance(self.x, tuple)
+                else self.x.index_select(0, rows)
+            )
+            yield (
+                x.contiguous(memory_format=torch.channels_last) if getattr(x, "ndim", 0) == 4 else x,
+                self.y.index_select(0, rows),
+            )
 
 
-def _stepper(workload):
-    network = workload.network()
+def _loss_of(workload):
+    if callable(workload.loss):
+        return workload.loss
+    return nn.functional.cross_entropy if workload.data()[1].ndim == 1 else cross_entropy
+
+
+def _stepper(workload, wrap=lambda network: network):
+    network, loss = wrap(workload.network()), _loss_of(workload)
     optimizer = workload.optimizer_for(network)
 
     def step(x, y):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(network(x), y).backward()
+        loss(called(network, x), y).backward()
         optimizer.step()
 
     return step
 
 
-def torch_loop(workload):
-    step, batches = _stepper(workload), Batches(workload)
+def torch_loop(workload, wrap=lambda network: network):
+    step, batches = _stepper(workload, wrap), Batches(workload)
 
     def epoch():
         for x, y in batches:
             step(x, y)
 
     return epoch
+
+
+def accelerated_loop(workload):
+    return torch_loop(workload, trainer.ops.accelerate)
+
+
+def compiled_loop(workload):
+    torch.compiler.reset()
+    return torch_loop(workload, torch.compile)
 
 
 def ignite(workload):
@@ -83,6 +108,8 @@ def lightning(workload):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
 
+    loss = _loss_of(workload)
+
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
@@ -90,7 +117,7 @@ def lightning(workload):
             self.kept = workload.optimizer_for(self.network)
 
         def training_step(self, batch):
-            return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+            return loss(called(self.network, batch[0]), batch[1])
 
         def configure_optimizers(self):
             return self.kept
@@ -100,6 +127,9 @@ def lightning(workload):
 
 
 def jax_scan(workload):
+    """Of dense chains only."""
+    if not isinstance(workload, Workload):
+        return None
     import jax
     import optax
     from jax import numpy as jnp

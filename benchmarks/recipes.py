@@ -22,7 +22,12 @@ def race(name, folder):
     subprocess.run([sys.executable, "-m", "trainer", "init", name, f"{folder}/{name}"], check=True, capture_output=True)
     path, steps = f"{folder}/{name}/config.toml", STEPS[name]
     loop = LOOPS[name](Trainer.from_config(path).registry, steps * (TURNS + 1))
-    run, ours, hand, began = Trainer.from_config(path, out=f"{folder}/{name}/run"), [], [], [0.0]
+    run, ours, hand, began = (
+        Trainer.from_config(path, {"run.engine": "torch"}, out=f"{folder}/{name}/run"),
+        [],
+        [],
+        [0.0],
+    )
     for hook in {"score_validation", "sample", "draw"} & set(run.registry["hooks"]):
         run.registry[f"hooks.{hook}.enabled"] = False
 

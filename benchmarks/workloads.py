@@ -5,12 +5,18 @@ import gzip
 import itertools
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import networks
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map
+from torch.utils.flop_counter import FlopCounterMode
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
@@ -24,14 +30,42 @@ def fashion(part="train"):
     return torch.from_numpy(images.reshape(-1, 784) / np.float32(255)), torch.from_numpy(labels.astype(np.int64))
 
 
+class _Timed:
+    @property
+    def steps(self):
+        return -(-self.rows // self.batch)
+
+    def optimizer_for(self, network):
+        return getattr(torch.optim, self.optimizer)(network.parameters(), self.lr, fused=True)
+
+    @functools.cached_property
+    def flops(self):
+        """Of the products, convolutions and attention in a step, as torch counts them."""
+        x, y = tree_map(lambda each: each[: self.batch], self.data())
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            cross_entropy(called(self.network(), x), y).backward()
+        return counter.get_total_flops()
+
+
+def called(network, x):
+    return network(*x) if isinstance(x, tuple) else network(x)
+
+
+def cross_entropy(outputs, labels):
+    return nn.functional.cross_entropy(outputs.flatten(0, -2), labels.flatten())
+
+
 @dataclass(frozen=True)
-class Workload:
+class Workload(_Timed):
+    """A chain of dense layers with ReLU."""
+
     sizes: tuple
     batch: int
     optimizer: str = "Adam"
     lr: float = 1e-3
     dropout: tuple = ()
     rows: int = 60_000
+    loss = "cross_entropy"
 
     def data(self):
         if self.sizes[0] == 784:
@@ -47,24 +81,68 @@ class Workload:
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         return nn.Sequential(*layers[:-1])
 
-    def optimizer_for(self, network):
-        return getattr(torch.optim, self.optimizer)(network.parameters(), self.lr, fused=True)
 
-    @property
-    def steps(self):
-        return -(-self.rows // self.batch)
+@dataclass(frozen=True)
+class ModuleWorkload(_Timed):
+    """One of `networks`, on the random rows that `draw` makes."""
 
-    @property
-    def flops(self):
-        """Forward, weight gradient and input gradient, which the first layer does not need."""
-        weights = [a * b for a, b in itertools.pairwise(self.sizes)]
-        return 2 * self.batch * (3 * sum(weights) - weights[0])
+    make: Callable
+    draw: Callable
+    batch: int
+    rows: int
+    loss: Any = "cross_entropy"
+    optimizer, lr = "AdamW", 1e-3
+
+    def data(self):
+        torch.manual_seed(0)
+        return self.draw(self.rows)
+
+    def network(self, seed=0):
+        torch.manual_seed(seed)
+        network = self.make()
+        has_pictures = any(isinstance(module, nn.Conv2d) for module in network.modules())
+        return network.to(memory_format=torch.channels_last) if has_pictures else network
+
+
+def table_rows(rows):
+    return (torch.randn(rows, 20), torch.randint(50, (rows, 4))), torch.randint(5, (rows,))
+
+
+def pictures(*shape):
+    return lambda rows: (
+        torch.randn(rows, *shape).contiguous(memory_format=torch.channels_last),
+        torch.randint(10, (rows,)),
+    )
+
+
+def texts(length):
+    return lambda rows: (torch.randint(65, (rows, length)), torch.randint(65, (rows, length)))
+
+
+def padded(length):
+    def draw(rows):
+        is_kept = torch.arange(length) < torch.randint(length // 2, length + 1, (rows, 1))
+        return torch.randint(1, 1000, (rows, length)) * is_kept, torch.randint(4, (rows,))
+
+    return draw
+
+
+def focal_loss(outputs, labels):
+    each = nn.functional.cross_entropy(outputs, labels, reduction="none")
+    return ((1 - (-each).exp()) ** 2 * each).mean()
 
 
 WORKLOADS = {
     "tiny": Workload((30, 64, 32, 2), 32, rows=48_000),
     "small": Workload((784, 256, 128, 10), 64),
-    "wide": Workload((784, 1000, 800, 10), 100, "Adagrad", 0.02, (0.2, 0.4, 0.4)),
+    "wide": Workload((784, 1000, 800, 10), 100, "Adagrad", 0.02, (0.2, 0.4, 0.4), rows=20_000),
+    "deep": Workload((*[64] * 9, 2), 256, rows=102_400),
+    "residual": ModuleWorkload(networks.Residual, table_rows, 256, 51_200),
+    "own loss": ModuleWorkload(networks.Residual, table_rows, 256, 51_200, focal_loss),
+    "cnn": ModuleWorkload(networks.Cnn, pictures(1, 28, 28), 64, 3200),
+    "resnet": ModuleWorkload(networks.ResNet, pictures(3, 32, 32), 64, 1600),
+    "gpt": ModuleWorkload(networks.Gpt, texts(64), 12, 480),
+    "encoder": ModuleWorkload(networks.Encoder, padded(32), 32, 3200),
 }
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.nn import functional
 
+from trainer.core.containers import main_output
 from trainer.core.errors import UsageError
-from trainer.networks.activations import main_output
 from trainer.scorers.labels import labelled
 from trainer.scorers.scorer import Summing
 

@@ -205,7 +205,7 @@ def test_a_config_as_windows_saves_it_and_one_that_is_not_toml():
 def test_describe_shows_layers_engine_hooks_and_keys():
     path = config(example="recurrent")
     text = command("describe", path).stdout
-    assert re.search(r"reader +GRU +8 x 8 +96 +16,704", text) and "engine: torch: layers.reader is a GRU" in text
+    assert re.search(r"reader +GRU +8 x 8 +96 +16,704", text) and "engine: native (" in text
     assert (
         text.index("control") < text.index("score_validation") < text.index("metrics") and "validation.accuracy" in text
     )

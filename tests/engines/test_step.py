@@ -45,7 +45,7 @@ def test_updates_are_made_in_turn_and_their_optimizers_together():
 class Minimal(Engine):
     phases = ("batch",)
 
-    def __init__(self, step, batcher):
+    def __init__(self, step, batcher, terms):
         if step.compile:
             raise UnsupportedError("it compiles nothing")
         self.network = step.network

@@ -45,7 +45,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_weights_are_a_hand_written_loops_bit_for_bit(name):
     network = mlp(nn.BatchNorm1d(9), nn.ReLU(), nn.Dropout(0.2))
-    run = small_run(copy.deepcopy(network), OPTIMIZERS[name], batch_size=8)
+    run = small_run(copy.deepcopy(network), OPTIMIZERS[name], batch_size=8, engine="torch")
     assert run.fit(epochs=3)["run.engine"] == "torch" and not os.listdir()
     assert_same(run, by_hand(network, OPTIMIZERS[name](network.parameters())))
 

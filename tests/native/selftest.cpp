@@ -46,7 +46,7 @@ static void check(Index rows, Index inputs, Index outputs, int threads) {
   const DenseCall<float> call{rows, inputs, outputs, Function::tanh, x.data(), w.data()};
   Floats out(y.size()), dout(y.size()), dweight(w.size()), dinput(x.size());
   kernels.f32.dense_forward(call, b.data(), out.data(), threads);
-  expect("loss", kernels.f32.cross_entropy({out.data(), labels.data(), nullptr, nullptr, rows}, outputs, 1, dout.data(), threads), loss);
+  expect("loss", kernels.f32.cross_entropy(out.data(), labels.data(), rows, outputs, dout.data(), threads), loss);
   kernels.f32.dense_backward(call, out.data(), dout.data(), dinput.data(), dweight.data(), nullptr, threads);
   for (std::size_t i = 0; i < y.size(); ++i) expect("output", out[i], y[i]);
   for (std::size_t i = 0; i < x.size(); ++i) expect("input gradient", dinput[i], dx[i]);
@@ -55,11 +55,20 @@ static void check(Index rows, Index inputs, Index outputs, int threads) {
   Floats trained = w, bias = b, mean(w.size()), square(w.size());
   float step = 0, step_loss = 0;
   const double rate = 0.1, eps = 0.01;
-  const Parameter weight{trained.data(), dweight.data(), {mean.data(), square.data()}, &step, Index(w.size())};
-  const Parameter frozen{bias.data(), nullptr, {}, nullptr, outputs};
-  const auto chain = kernels.chain({{inputs}, {outputs, weight, frozen, {{Function::tanh}}}}, rows);
-  const Samples<float> samples{x.data(), labels.data(), nullptr, order.data(), rows};
-  chain->train({{}, {{OptimizerKind::adam, 0, eps, 0, 0, 0.9, 0.999}}}, {samples, rows, 0, 1, &rate, nullptr, &step_loss, 1}, threads);
+  const Rows in{0, inputs}, z{inputs, outputs}, dz{inputs + outputs, outputs}, losses{inputs + 2 * outputs, 1};
+  Operation gather{Kind::gather, {}, {}, {in}}, product{Kind::product, {}, {in}, {z}, {{0}, {1}}};
+  Operation cost{Kind::loss, Function::cross_entropy, {z}, {losses, dz}};
+  gather.source = 0, cost.source = 1, cost.outputs = product.outputs = outputs;
+  product.inputs = product.output_stride = inputs, product.input_stride = 1;
+  Operation gradient = product;
+  gradient.kind = Kind::weight_gradient, gradient.reads = {in, dz}, gradient.writes = {}, gradient.tensors = {{2}};
+  const Operation squash{Kind::map, Function::tanh, {z}, {z}}, back{Kind::map_back, Function::tanh, {z, dz}, {dz}};
+  const Plan plan{{}, {{gather, product, squash, cost, back}}, {gradient}, losses.start + 1};
+  const Index size = w.size();
+  const std::vector<Tensor> tensors{{trained.data(), size}, {bias.data(), outputs}, {dweight.data(), size, Role::gradient}};
+  const Optimizer adam{{{OptimizerKind::adam, 0, eps, 0, 0, 0.9, 0.999}}, {{0, 2, {mean.data(), square.data()}, &step}}};
+  const Source sources[] = {{x.data(), Type::floating, inputs}, {labels.data(), Type::int64, 1}};
+  kernels.program(plan, tensors)->train(adam, {{sources, order.data(), 0, rows}, rows, 1, 1, {}, &rate, nullptr, &step_loss, 1}, threads);
   expect("the step's loss", step_loss, loss);
   for (std::size_t i = 0; i < w.size(); ++i) expect("weight", trained[i], w[i] - rate * dw[i] / (std::abs(dw[i]) + eps));
 }

@@ -3,6 +3,7 @@ import functools
 
 import pytest
 import torch
+from forwards import Net
 from support import Script, assert_near, assert_same, blobs, mlp, refused, small_run, threads, watch, weights
 from torch import nn, optim
 
@@ -33,6 +34,9 @@ LOSSES = {
     "binary": (nn.BCEWithLogitsLoss(pos_weight=WEIGHTS), SHARES),
     "smoothed": (BinaryCrossEntropy(2.0, 0.2), (SHARES > 0.3).long()),
     "squared": (nn.MSELoss(), SHARES),
+    "absolute": ("absolute_error", SHARES),
+    "huber": (nn.HuberLoss(delta=0.3), SHARES),
+    "smooth": (nn.SmoothL1Loss(beta=0.3), SHARES),
 }
 ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.2), nn.Sigmoid(), nn.Tanh(), nn.GELU()]
 
@@ -85,6 +89,72 @@ def test_each_loss_and_activation_agrees_with_torch(isa, name, activation):
     on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data, look=scores)
 
 
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_sample_with_a_whole_weight_counts_as_so_many_copies(name, accumulate, engine):
+    (loss, targets), counts = LOSSES[name], torch.arange(53) // 4 % 3
+    counts[:18] = 0  # so that one micro-batch weighs nothing
+
+    def trained(dtype, is_weighted=False):
+        rows = (
+            (X, (targets, counts.float()))
+            if is_weighted
+            else tuple(t.repeat_interleave(counts, 0) for t in (X, targets))
+        )
+        options = {"batch_size": 54 // accumulate, "accumulate": accumulate, "engine": engine, "shuffle": False}
+        options = options if is_weighted else {"batch_size": 99, "engine": "torch"}
+        run = small_run(None, OPTIMIZERS["sgd"], loss, {"train": rows, "validation": rows}, dtype, **options)
+        run.fit(epochs=4)
+        return [weights(run), run.registry["train.loss"], run.registry["scores.validation.loss"]]
+
+    assert_near(trained(torch.float32, True), trained)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (torch.arange(53.0) - 1, "row 0 (counted from 0) has the weight -1"),
+        (torch.zeros(53), "every sample"),
+        (X, "one weight for each"),
+    ],
+)
+def test_wrong_weights_are_refused(weights, message):
+    with refused(message):
+        small_run(data={"train": (X, (LABELS, weights))}).fit(steps=1)
+
+
+@pytest.mark.parametrize(
+    "loss", ["cross_entropy", nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1)], ids=["last", "second"]
+)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_tokens_with_ignored_labels(isa, loss, accumulate):
+    labels = torch.randint(3, (53, 3)).where(torch.rand(53, 3) < 0.7, -100)
+    network = nn.Sequential(nn.Embedding(9, 6), mlp())
+    on_both(network, loss=loss, data={"train": (torch.randint(9, (53, 3)), labels)}, steps=12, accumulate=accumulate)
+
+
+def test_a_fault_in_a_later_micro_batch_loses_no_gradient(log):
+    def trained(dtype, engine="torch"):
+        torch.manual_seed(0)
+        network = Net(lambda m, codes: m.rest(m.table[codes]), table=(9, 6), rest=mlp(nn.BatchNorm1d(9)))
+        codes = torch.randint(9, (53,)).index_fill(0, torch.tensor(35), -1)  # torch counts it from the end
+        run = small_run(
+            network,
+            OPTIMIZERS["sgd"],
+            None,
+            {"train": (codes, LABELS)},
+            dtype,
+            engine=engine,
+            accumulate=2,
+            shuffle=False,
+        )
+        run.fit(epochs=1)
+        return weights(run)
+
+    assert_near(trained(torch.float32, "auto"), trained)
+    assert log[1].startswith("step 2: moving to the torch engine: an index is out of range")
+
+
 def test_graphs_nested_sequences_and_frozen_layers(isa):
     layers = [{"type": "tanh"}, {"type": "flatten"}, {"type": "dense", "size": 6, "activation": "gelu"}]
     network = nn.Sequential(Graph(layers, (2, 3)), mlp(), nn.Identity())
@@ -108,7 +178,7 @@ def wide_run(**options):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"batch_size": 2}])
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"batch_size": 2}, {"accumulate": 2}])
 def test_the_bits_depend_on_neither_cuts_nor_threads_nor_hooks(isa, options, monkeypatch):
     with threads(1):
         (plain := wide_run(**options)).fit(steps=14)
@@ -205,8 +275,9 @@ CHANGES = {
     "smoothing": (lambda r: setattr(r["loss.self"], "label_smoothing", 0.3), "update", "native"),
     "forward hook": (lambda r: r["layers.0"].register_forward_hook(lambda _, __, y: 2 * y), "update", "torch"),
     "tensor hook": (lambda r: r["layers.0.bias"].register_hook(torch.neg), "batch", "torch"),
-    "other layer": (lambda r: r["network.self"].__setitem__(1, nn.SiLU()), "update", "torch"),
-    "larger batch": (double_the_batch, "batch", "torch"),
+    "other layer": (lambda r: r["network.self"].__setitem__(1, nn.SiLU()), "update", "native"),
+    "unknown layer": (lambda r: r["network.self"].__setitem__(1, nn.Softshrink()), "update", "torch"),
+    "larger batch": (double_the_batch, "batch", "native"),
 }
 
 
@@ -224,26 +295,16 @@ def test_what_a_hook_changes_holds_from_then_on(name):
     assert (name == "state") == trained(torch.float32)["0.weight"].equal(trained(torch.float32, times=0)["0.weight"])
 
 
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 def hooked(network):
     network[0].register_forward_pre_hook(lambda *_: None)
     return network
 
 
-SHARED = nn.Linear(9, 9)
-
-
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"network": mlp(Doubled(9, 9))}, "layers.1 is a Doubled"),
-        ({"network": mlp(nn.GELU("tanh"))}, "layers.1 is a GELU"),
+        ({"network": mlp(nn.Softshrink())}, "in layers.1, softshrink is not an operation"),
         ({"network": hooked(mlp())}, "layers.0 has a forward or backward hook"),
-        ({"network": mlp(SHARED, SHARED)}, "share a weight"),
         ({"network": mlp().double(), "data": {"train": (X.double(), LABELS)}}, "float32"),
         ({"optimizer": partial(optim.Adam, maximize=True)}, "maximize"),
         ({"optimizer": partial(optim.SGD, momentum=0.9, dampening=0.1)}, "dampening"),
@@ -251,7 +312,6 @@ SHARED = nn.Linear(9, 9)
         ({"optimizer": lambda p: optim.SGD(list(p)[1:])}, "neither frozen nor in the optimizer"),
         ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "reduction"),
         ({"loss": nn.MultiMarginLoss()}, "MultiMarginLoss"),
-        ({"accumulate": 2}, "accumulated"),
         ({"data": {"train": [(X, LABELS)]}}, "in memory"),
     ],
 )

@@ -114,7 +114,7 @@ def test_a_folder_too_large_for_memory_trains_alike(monkeypatch):
     path, runs = config(example="images"), []
     for most in (2**29, 1000):
         monkeypatch.setattr(prepare, "MOST_IN_MEMORY", most)
-        runs.append(Trainer.from_config(path, {"preprocess": []}))
+        runs.append(Trainer.from_config(path, {"preprocess": [], "run.engine": "hybrid"}))
         runs[-1].fit(steps=3)
     assert type(runs[1].registry["data.train.self"]).__name__ == "Mapped"
     assert_same(*runs)

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 from hand_loops import LOOPS
-from safetensors.torch import load_file
 from support import assert_resumes, assert_same, command, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -33,7 +32,8 @@ def by_hand(name, run, steps):
 def test_a_recipe_is_its_hand_loop_and_resumes(name):
     make, steps = example(name), STEPS[name]
     assert_resumes(make, (steps // 2, steps - 1), steps=steps)
-    assert_same(load_file("whole/model.safetensors"), by_hand(name, make(), steps))
+    (run := make(**{"run.engine": "torch"})).fit(steps=steps)
+    assert_same(run, by_hand(name, make(), steps))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.arguments import Count, NonNegative, Positive, checked
+from trainer.core.containers import main_output
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.core.names import listed
 from trainer.data.pipeline import Pipeline
 from trainer.models.model import Model
-from trainer.networks.activations import layer_named, main_output, tapping
+from trainer.networks.activations import layer_named, tapping
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
 

@@ -26,6 +26,8 @@ TYPES: dict[str, dict[str, str]] = {
         "cross_entropy": "trainer.networks.losses:CrossEntropy",
         "binary_cross_entropy": "trainer.networks.losses:BinaryCrossEntropy",
         "squared_error": "trainer.networks.losses:SquaredError",
+        "absolute_error": "trainer.networks.losses:AbsoluteError",
+        "huber": "trainer.networks.losses:Huber",
         "batch": "trainer.networks.objective:BatchLoss",
     },
     "schedule": _all_in(

@@ -39,6 +39,16 @@ def inside(value: Any, kinds: Any, depth: int = _MOST_DEPTH, seen: set[int] | No
             yield from inside(part, kinds, depth - 1, seen)
 
 
+def main_output(output: Any) -> Tensor | None:
+    """Of a layer that returns several tensors, its `logits` or else the first."""
+    logits = logits_of(output)
+    return next(inside(output if logits is None else logits, Tensor), None)
+
+
+def logits_of(output: Any) -> Any:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+
+
 def is_collection(value: Any) -> bool:
     return isinstance(value, Mapping | list | tuple) or not pytree.tree_is_leaf(value)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,20 @@ def copy_of(thing: _Thing) -> _Thing:
     modules = thing.modules() if isinstance(thing, nn.Module) else ()
     kept = (t for module in modules for t in inside(list(vars(module).values()), Tensor, 3) if not t.is_leaf)
     return copy.deepcopy(thing, {id(tensor): tensor.detach().clone() for tensor in kept})
+
+
+@contextmanager
+def buffers_kept(*modules: nn.Module) -> Iterator[None]:
+    """What runs inside works on copies of their buffers."""
+    inner = [module for each in modules for module in each.modules()]
+    buffers = [(module, name, buffer) for module in inner for name, buffer in module.named_buffers(recurse=False)]
+    for module, name, buffer in buffers:
+        module._buffers[name] = buffer.clone()
+    try:
+        yield
+    finally:
+        for module, name, buffer in buffers:
+            module._buffers[name] = buffer
 
 
 def spectral_norms(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:

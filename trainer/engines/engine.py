@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -11,21 +12,31 @@ from torch import Tensor
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.engines.step import Step, Update
+from trainer.native.recordings import Recordings
 from trainer.networks.results import Result
 
 CALL_SECONDS = 0.05  # after which the loop wants control back, for timed hooks and signals
 
 
+@dataclass(frozen=True)
+class Terms:
+    """On which an engine is offered a run."""
+
+    recordings: Recordings  # of the network, which outlast the engine
+    must_gain: bool = False  # whether it should refuse a step that torch would make faster
+
+
 class Engine(Protocol):
     """Does a step's arithmetic, on the network's own parameters and the optimizers' own state.
 
-    It knows nothing of hooks or counters: `Stepper` calls it phase by phase. The constructor, `refresh` and
-    `forward` raise `UnsupportedError` for what it cannot run, and the torch engine then takes over.
+    It knows nothing of hooks or counters: `Stepper` calls it phase by phase. The constructor, `refresh`, `forward`,
+    `review` and `run_fused` raise `UnsupportedError` for what it cannot run, and the torch engine then takes over.
     """
 
     phases: ClassVar[Sequence[str]]  # those of a step in which hooks can change things
+    is_settled: bool = True  # false while only a first step can show whether it runs this job
 
-    def __init__(self, step: Step, batcher: Batcher) -> None: ...
+    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None: ...
 
     def refresh(self) -> None:
         """Follows what hooks have changed. It is also called before the first step."""
@@ -35,6 +46,10 @@ class Engine(Protocol):
     def accumulating(self) -> AbstractContextManager[None]:
         """Around each micro-batch but the last."""
         return nullcontext()
+
+    def weigh(self, share: Any) -> None:
+        """Before each of several micro-batches: the factor that `backward` will find on its loss."""
+        return None
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
@@ -52,6 +67,14 @@ class Engine(Protocol):
 
     def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
         """Clips the gradients, and has the optimizers use them."""
+
+    def review(self) -> None:
+        """After a step that was made phase by phase."""
+        return None
+
+    def hand_over(self) -> None:
+        """When the torch engine takes over: puts the gradients of the step's earlier micro-batches in `grad`."""
+        return None
 
     # An engine that can make whole steps faster than phase by phase also has these.
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.core.containers import main_output
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
@@ -16,14 +17,13 @@ from trainer.data.batches import Batch
 from trainer.data.pipeline import Pipeline
 from trainer.data.sets import Arrays, Data, Indexed
 from trainer.distributed.workers import Workers
-from trainer.engines.chains import predictor
 from trainer.engines.diagnosis import bad_rows
 from trainer.engines.step import Step, Update
-from trainer.native.tensors import UnsupportedError
-from trainer.networks.activations import evaluating, main_output
-from trainer.networks.objective import BatchLoss, linked
-
-_NATIVE_VALUES = 2**22  # in a batch of the native forward pass, which needs no more memory for it
+from trainer.native.predicting import Predictor
+from trainer.networks.activations import evaluating
+from trainer.networks.calling import arguments_for
+from trainer.networks.losses import is_known
+from trainer.networks.objective import linked
 
 
 @dataclass
@@ -44,11 +44,35 @@ class Evaluated:
 
 
 class Evaluator:
-    def __init__(self, step: Step, pipeline: Pipeline, batch_size: int, seed: int, may_be_native: bool) -> None:
+    def __init__(self, step: Step, pipeline: Pipeline, batch_size: int, seed: int, engine: str) -> None:
         self._updates, self._precision, self._pipeline = step.updates, step.precision, pipeline
         self._batch_size, self._seed, self._has_warned = batch_size, seed, False
-        self._may_be_native = may_be_native and step.precision.name == "float32"
-        self._may_be_native &= not any(isinstance(update.objective.loss, BatchLoss) for update in step.updates)
+        self._may_be_native = (
+            engine != "torch" and step.precision.name == "float32" and step.precision.device.type == "cpu"
+        )
+        self._must_gain = engine == "auto"
+        self._own = self._other = Predictor(step.network, self._must_gain)  # and that of the last other network
+
+    def _predictor(self, network: nn.Module) -> Predictor | None:
+        if not self._may_be_native:
+            return None
+        found = next((each for each in (self._own, self._other) if each.network is network), None)
+        if found is None:
+            found = self._other = Predictor(network, self._must_gain)
+        found.begin()
+        return found
+
+    def _larger(self, predictor: Predictor | None, data: Data) -> int:
+        """A recorded network treats each sample alone, so the size of its batches is free."""
+        if (
+            not (predictor and isinstance(data, Arrays))
+            or data.spec.whole
+            or not all(is_known(u.objective.loss) for u in self._updates)
+        ):
+            return self._batch_size
+        return predictor.batch_size(
+            lambda size: arguments_for(predictor.network, next(data.batches(size)).inputs), self._batch_size
+        )
 
     def __call__(
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
@@ -56,17 +80,14 @@ class Evaluator:
         """In evaluation mode. Close the iterator if you leave it early."""
         if not data.is_repeatable:
             raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
-        forward, size = None, batch_size or self._batch_size
-        if self._may_be_native and isinstance(data, Arrays) and data.is_one_pair_in_memory:
-            with suppress(UnsupportedError):
-                forward = predictor(network, data.inputs.shape[1:]) if data.inputs.dtype is torch.float32 else None
-                size = batch_size or max(size, min(4096, _NATIVE_VALUES // data.inputs[0].numel()))
+        predictor = self._predictor(network)
         with fork_rng(self._seed), torch.no_grad(), evaluating(network), ExitStack() as stack:
             for update in self._updates:
                 stack.enter_context(update.objective.observing())
             before = 0  # rows
-            for index, batch in enumerate(data.batches(size, workers)):
-                each = [self._evaluated(update, forward or network, batch) for update in self._updates]
+            for index, batch in enumerate(data.batches(batch_size or self._larger(predictor, data), workers)):
+                with predictor.active() if predictor else nullcontext():
+                    each = [self._evaluated(update, network, batch) for update in self._updates]
                 for bad in (one for one in each if not math.isfinite(one.loss)):
                     self._report(batch, bad.outputs, _place(data, workers, index, before, batch, bad.outputs))
                 before += batch.rows

@@ -1,4 +1,4 @@
-"""Steps in C++, on the same tensors that the torch engine would use."""
+"""Whole steps in C++, on the same tensors that the torch engine would use."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,226 +9,214 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainer.core.errors import UsageError
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Arrays
-from trainer.engines.chains import ChainPlan, watched_dicts
-from trainer.engines.engine import CALL_SECONDS, Engine
-from trainer.engines.native_losses import loss_of, samples_of
+from trainer.engines.engine import CALL_SECONDS, Engine, Terms
+from trainer.engines.native_losses import check_loss, output_of, targets_of
+from trainer.engines.native_step import NativeStep
 from trainer.engines.step import Step, Update
 from trainer.native import core
+from trainer.native.capture.reach import hook_tables
+from trainer.native.capture.recording import FAULT, Recording
+from trainer.native.costs import check_gain
 from trainer.native.ops import check_labels
-from trainer.native.optimizers import groups_of, state_of, step_hooks
-from trainer.native.tensors import UnsupportedError, array
+from trainer.native.optimizers import groups_of
+from trainer.native.tensors import UnsupportedError, samples
 from trainer.networks.activations import layers_matching
-from trainer.networks.losses import conformed_targets
+from trainer.networks.calling import arguments_for
+from trainer.networks.losses import class_axis
 from trainer.networks.results import Result
-from trainer.optim.state import create_state
 
 _MOST_FACTORS = 8192
-_address = Tensor.data_ptr
-_bump_versions = torch.autograd.graph.increment_version
+
+
+def check_device(step: Step) -> None:
+    """What any use of the kernels needs."""
+    precision = step.precision
+    if precision.device.type != "cpu":
+        raise UnsupportedError(f"the device is {precision.device}")
+    if precision.name != "float32" or step.compile:
+        raise UnsupportedError("compile is on" if step.compile else f"the precision is {precision.name}")
 
 
 class NativeEngine(Engine):
     phases = ("batch", "gradients")
 
-    def __init__(self, step: Step, batcher: Batcher) -> None:
-        data, precision = batcher.data, step.precision
+    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None:
+        check_device(step)
+        data = batcher.data
         obstacles = {
-            f"the device is {precision.device}": precision.device.type != "cpu",
-            f"the precision is {precision.name}": precision.name != "float32",
-            "compile is on": step.compile,
-            "gradients are accumulated": batcher.accumulate > 1,
             "the loss runs the network itself": data.spec.whole and len(step.optimizers) == 1,
             "the optimizer skips steps": step.optimizers[0].period > 1,
             "its loss has a name": bool(step.updates[0].name) and len(step.updates) == 1,
             "there are several optimizers": len(step.optimizers) > 1,
-            "the training data is not one input and one target array in memory": not (
-                isinstance(data, Arrays) and data.is_one_pair_in_memory
-            ),
+            "the training data is not arrays in memory": not isinstance(data, Arrays),
         }
         if reason := next((reason for reason, holds in obstacles.items() if holds), None):
             raise UnsupportedError(reason)
         assert isinstance(data, Arrays) and isinstance(batcher, RowBatcher)
-        self._network, self._loss, self._scheduled = step.network, step.updates[0].objective.loss, step.optimizers[0]
+        self._network, self._objective, self._scheduled = step.network, step.updates[0].objective, step.optimizers[0]
         self._data, self._batcher = data, batcher
-        self._capacity = min(batcher.batch_size, data.size)
+        self._recordings, self._size = terms.recordings, min(batcher.batch_size, data.size)
         self._order = torch.zeros(0, dtype=torch.int64)  # this worker's rows, from where the epoch was begun
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step from there]
-        self._own_steps = self._last = 0  # how many of those steps have rows, and the latest fused one
-        self._gradients: dict[Tensor, Tensor] = {}
+        self._last = 0  # the latest fused one of those steps
+        self._share, self._done = 1.0, 0  # of the next batch in its step, and the step's samples before it
         self._shown: list[Tensor] = []  # the parameters whose `grad` hooks may have changed
         self._bind()
+        if terms.must_gain:
+            check_gain(self._recording, self._size, "step")
+        self._trust(self._size)
         if step.strategy.replicas.count > 1:
-            raise UnsupportedError('"ddp" needs it; strategy = "merge" would train natively, faster')
+            raise UnsupportedError('"ddp" shares the gradients; strategy = "merge" would train natively, faster')
 
     # Binding: done once, and again when a hook has replaced something.
 
+    def _recorded(self, inputs: Any, layers: Sequence[nn.Module] = ()) -> tuple[Recording, Sequence[Tensor]]:
+        return self._recordings.get(*arguments_for(self._network, inputs), layers)
+
     def _bind(self) -> None:
-        optimizer = self._scheduled.optimizer
-        plan = self._plan = ChainPlan(self._network, self._data.inputs.shape[1:], training=True)
+        optimizer, loss = self._scheduled.optimizer, self._objective.loss
         groups_of(optimizer)
-        loss_settings = loss_of(self._loss, plan.width)
-        create_state(optimizer)
-        self._group_of = {p: i for i, g in enumerate(optimizer.param_groups) for p in g["params"]}
-        self._parameters = [parameter for _, parameter in plan.parameters()]
-        self._written: list[Tensor] = []
-        chain = self._chain = plan.chain(self._capacity, self._bind_parameter)
-        chain.set_loss(*loss_settings)
-        if not self._written:
-            raise UnsupportedError("the optimizer has no parameter of the network to train")
-        self._samples = samples_of(self._data.inputs, self._conformed(self._data.targets), plan.width)
-        self._bind_settings()
+        check_loss(loss)
+        tables = [*hook_tables(loss, "the loss"), vars(self._data)]
+        self._recording, self._inputs = self._recorded(self._data.inputs)
+        targets = targets_of(loss, output_of(self._recording)[1], self._data.targets, self._data.size)
+        self._sources = [samples(each) for each in (*self._inputs, *targets)]
+        self._fused = self._current = self._program(self._recording, targets)
         self._bind_epoch()
-        states = [optimizer.state[p] for p in self._parameters if p in optimizer.state]
-        dicts = [*plan.dicts, *watched_dicts(self._loss, "the loss"), *step_hooks(optimizer)]
-        unique = {id(d): d for d in [*dicts, vars(self._data), vars(optimizer), optimizer.state, *states]}
-        self._structure = core.Watch(list(unique.values()), "_opt_called")
-        self._held = list(dict.fromkeys([*self._parameters, *self._written]))
-        self._seen = self._look()
+        self._structure = core.Watch(tables, "")
 
-    def _bind_parameter(self, name: str, parameter: Tensor) -> core.Parameter:
-        optimizer, value = self._scheduled.optimizer, array(parameter, name)
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            raise UnsupportedError(f"{name} has a gradient hook")
-        if not parameter.requires_grad:
-            return core.Parameter(value, None, None, [], 0)
-        if parameter not in self._group_of:
-            raise UnsupportedError(f"{name} is neither frozen nor in the optimizer")
-        index, state = self._group_of[parameter], optimizer.state.get(parameter, {})
-
-        def bound(key: str) -> NDArray[Any]:
-            self._written.append(state[key])
-            return array(state[key], f"the {key} of {name}")
-
-        self._written.append(parameter)
-        step = bound("step") if "step" in state else None
-        moments = [(each, bound(each.name)) for each in state_of(optimizer, optimizer.param_groups[index])]
-        if parameter not in self._gradients or self._gradients[parameter].shape != parameter.shape:
-            self._gradients[parameter] = torch.empty_like(parameter.detach())  # a fused step never touches it
-        return core.Parameter(value, array(self._gradients[parameter], name), step, moments, index)
-
-    def _bind_settings(self) -> None:
-        optimizer, clipping = self._scheduled.optimizer, self._scheduled.clipping
-        self._clips = (clipping.norm, clipping.value)
-        self._chain.set_optimizer(groups_of(optimizer), clipping.norm or 0, clipping.value or 0, self._batcher.own_seed)
-        self._settings = core.Watch(optimizer.param_groups, "lr")
+    def _program(self, recording: Recording, targets: list[Tensor]) -> NativeStep:
+        found: NativeStep | None = recording.derived.pop("step", None)
+        if not (found and found.serves(self._objective.loss, targets) and found.follow()):
+            found = NativeStep(recording, self._objective.loss, targets, self._scheduled, self._size)
+        recording.derived["step"] = found
+        return found
 
     def _bind_epoch(self) -> None:
-        self._chain.set_epoch(self._samples, self._order.numpy(), self._capacity, self._losses)
-
-    def _conformed(self, targets: Any) -> Any:
-        outputs = torch.empty((len(targets), self._plan.width), device="meta", dtype=torch.float32)
-        try:
-            return conformed_targets(self._loss, outputs, targets)
-        except UsageError as error:
-            raise UnsupportedError(str(error)) from None
-
-    def _look(self) -> tuple[Any, ...]:
-        """What can change without any dict changing."""
-        return (
-            list(map(_address, self._held)),
-            [p.requires_grad + 2 * bool(p._backward_hooks or p._post_accumulate_grad_hooks) for p in self._parameters],
-            [list(map(id, group["params"])) for group in self._scheduled.optimizer.param_groups],
+        self._fused.core.set_epoch(
+            self._sources, self._order.numpy(), self._size, self._batcher.accumulate, self._losses
         )
 
+    def _trust(self, size: int) -> None:
+        if not self._recording.is_trusted(size):
+            self._recording.trust([tensor[:size] for tensor in self._inputs])
+
     def refresh(self) -> None:
-        clipping = self._scheduled.clipping
         if self._scheduled.period > 1:
             raise UnsupportedError("the optimizer skips steps")
-        if not self._structure.changed() and self._look() == self._seen:
-            if not self._settings.changed() and self._clips == (clipping.norm, clipping.value):
-                return
-            try:
-                return self._bind_settings()
-            except ValueError:  # the new settings need state that is not bound
-                pass
-        self._bind()
+        is_same = not self._structure.changed() and self._recording.is_current()
+        if not (is_same and self._fused.follow()):
+            self._bind()
 
     # Fused steps.
 
     def begin_epoch(self, losses: NDArray[np.float32]) -> None:
         self._order, self._losses = self._batcher.own_rows(), losses
-        self._own_steps = math.ceil(len(self._order) / self._capacity)
         self._bind_epoch()
 
     def run_fused(self, steps: int, first_step: int) -> int:
         position, factor = len(self._losses) - self._batcher.ready, self._scheduled.factor
-        steps = min(steps, self._own_steps - position)  # the other workers may have the epoch's last few samples
-        if steps <= 0:
+        accumulate, left = self._batcher.accumulate, len(self._order) - position * self._size * self._batcher.accumulate
+        steps = min(
+            steps, math.ceil(left / (self._size * accumulate))
+        )  # other workers may have the epoch's last samples
+        if steps <= 0 or (accumulate > 1 and not self._objective.counts_rows):
             return 0
+        self._trust(self._size)
+        if steps * self._size * accumulate > left and left % self._size:
+            if steps > 1 and not self._recording.is_trusted(left % self._size):  # torch may have to take that one
+                steps -= 1
+            else:
+                self._trust(left % self._size)
         factors = []
         if factor:
             steps = min(steps, _MOST_FACTORS)
             factors = list(map(factor, range(first_step, first_step + steps)))
-        rates = self._scheduled.rates.before_factor()
-        done = self._chain.train(position, steps, first_step, rates, factors, CALL_SECONDS, torch.get_num_threads())
-        self._last = position + done - 1
-        _bump_versions(self._written)
+        noise, rates = (self._batcher.own_seed, first_step, 0), self._scheduled.rates.before_factor()
+        done = self._fused.core.train(position, steps, noise, rates, factors, CALL_SECONDS, torch.get_num_threads())
+        if done:
+            self._last, self._recordings.calls = position + done - 1, first_step + done
+            self._recording.count(math.ceil(min(left, done * self._size * accumulate) / self._size))
+            self._fused.note_update()
         return done
 
     def recall(self, key: str) -> Any:
-        if key == "loss":
-            return torch.tensor(self._losses[self._last])
-        rows = self._order[self._last * self._capacity :][: self._capacity]
-        return self._read("", len(rows)) if key == "outputs" else getattr(self._data, key).index_select(0, rows)
-
-    def _read(self, layer: str, rows: int) -> Tensor:
-        stage, applied, shape = self._plan.outputs[layer]
-        values = torch.empty(rows, math.prod(shape), dtype=torch.float32)
-        self._chain.read(stage, applied, values.numpy())
-        return values.reshape(rows, *shape)
+        each = self._size * self._batcher.accumulate
+        rows = self._order[self._last * each :][:each].split(self._size)[-1]
+        if key == "outputs":
+            return self._fused.outputs(len(rows))
+        return torch.tensor(self._fused.core.last_loss()) if key == "loss" else getattr(self._data.take(rows), key)
 
     # A step phase by phase, which gives the fused one's bits.
 
     def zero_grad(self) -> None:
-        """The kernels overwrite the gradients."""
+        self._share, self._done = 1.0, 0
+
+    def weigh(self, share: Any) -> None:
+        self._share = float(share)
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[Result, dict[str, Tensor]]:
+        self._recordings.calls, loss = step, self._objective.loss
         self.refresh()
-        if getattr(batch.inputs, "shape", ())[1:] != self._data.inputs.shape[1:]:
-            raise UnsupportedError("a hook changed the shape of the samples")
-        if not 0 < (rows := len(batch.inputs)) <= self._capacity or batch.inputs.requires_grad:
-            raise UnsupportedError("a hook made the batch larger, or asked for its gradient")
-        targets = self._conformed(batch.targets)
-        loss = self._chain.gradients(samples_of(batch.inputs, targets, self._plan.width), step, torch.get_num_threads())
-        if not math.isfinite(loss) and isinstance(self._loss, nn.CrossEntropyLoss):
-            check_labels(targets, self._plan.width, self._loss.ignore_index)
-        kept = {name: self._read(name, rows) for name in layers_matching(self._network, activations)}
-        return Result(torch.tensor(loss, dtype=torch.float32), self._read("", rows)), kept
+        layers = layers_matching(self._network, activations)
+        recording, inputs = self._recorded(batch.inputs, list(layers.values()))
+        recording.trust(inputs)
+        rows, shape = len(inputs[0]), output_of(recording)[1]
+        targets = targets_of(loss, shape, batch.targets, rows)
+        program = self._program(recording, targets)
+        if self._done and program is not self._current:
+            raise UnsupportedError("a hook changed the network or the samples' shape between the batches of a step")
+        arrays, noise = [samples(each) for each in (*inputs, *targets)], (self._batcher.own_seed, step, self._done)
+        value = program.core.gradients(arrays, noise, self._share, self._done > 0, torch.get_num_threads())
+        if value is None:
+            if isinstance(loss, nn.CrossEntropyLoss):
+                check_labels(targets[0], (rows, *shape)[class_axis(loss)], loss.ignore_index)
+            raise UnsupportedError(FAULT)
+        self._current, self._done = program, self._done + rows
+        recording.count(1)
+        kept = {name: found for name, module in layers.items() if (found := program.layer(module, rows)) is not None}
+        return Result(torch.tensor(value, dtype=torch.float32), program.outputs(rows)), kept
 
     def backward(self, loss: Tensor) -> None:
         """`forward` has made the gradients too."""
 
     def show_gradients(self) -> None:
-        self._shown = [parameter for parameter in self._parameters if parameter.requires_grad]
-        for parameter in self._shown:
-            parameter.grad = self._gradients[parameter].clone()
+        self._shown = list(self._current.gradients)
+        for parameter in self._network.parameters():
+            gradient = self._current.gradients.get(parameter)
+            parameter.grad = None if gradient is None else gradient.clone()
+
+    def hand_over(self) -> None:
+        if self._done:
+            self.show_gradients()
 
     def gradients(self, update: Update) -> list[Tensor]:
-        if self._shown:
-            return super().gradients(update)
-        return [self._gradients[parameter] for parameter in self._parameters if parameter.requires_grad]
+        return super().gradients(update) if self._shown else list(self._current.gradients.values())
 
     def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        self._done = 0
         if self._shown and not self._take_back_gradients():
             return self._scheduled.step(loss, recompute)
-        self._chain.apply([group["lr"] for group in self._scheduled.optimizer.param_groups], torch.get_num_threads())
-        _bump_versions(self._written)
+        self._current.core.apply(
+            [group["lr"] for group in self._scheduled.optimizer.param_groups], torch.get_num_threads()
+        )
+        return self._current.note_update()
 
     def _take_back_gradients(self) -> bool:
         """False if hooks have left an update that only torch can make."""
-        chain, shown, self._shown = self._chain, self._shown, []
+        program, fused, shown, self._shown = self._current, self._fused, self._shown, []
         try:
             self.refresh()
         except UnsupportedError:
             return False
-        if self._chain is not chain or any(parameter.grad is None for parameter in shown):
+        with_gradients = {parameter for parameter in self._scheduled.parameters() if parameter.grad is not None}
+        if fused is not self._fused or not program.follow() or with_gradients != set(shown):
             return False
         for parameter in shown:
-            self._gradients[parameter].copy_(parameter.grad)  # type: ignore[arg-type]
+            program.gradients[parameter].copy_(parameter.grad)  # type: ignore[arg-type]
         return True

@@ -17,12 +17,12 @@ class Shares:
         self._batches, self._samples, self._replicas = batches, samples, replicas
         self._given: dict[int, Any] = {}  # the weights that the loss has returned
         if objective.is_summed:
-            self._planned: list[Any] = [replicas.count * bool(batch.rows) for batch in batches]
+            self.planned: list[Any] = [replicas.count * bool(batch.rows) for batch in batches]
             return
         weights = [batch.rows if objective.counts_rows else objective.weight(batch) for batch in batches]
         total = samples if replicas.count > 1 and objective.counts_rows else self._everyones(sum(weights))
         pairs = zip(weights, batches, strict=True)
-        self._planned = [replicas.count * weight / total if batch.rows else 0 for weight, batch in pairs]
+        self.planned = [replicas.count * weight / total if batch.rows else 0 for weight, batch in pairs]
 
     def _everyones(self, amount: Any) -> Any:
         is_alone = self._replicas.count == 1
@@ -31,7 +31,7 @@ class Shares:
     def of(self, position: int, weight: Any) -> Any:
         """The sum of the loss's own weights is not known until all have been, so the samples stand in for it."""
         if weight is None:
-            return self._planned[position]
+            return self.planned[position]
         self._given[position] = weight * bool(self._batches[position].rows)
         return self._replicas.count * self._given[position] / self._samples
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
+from trainer.core.modules import buffers_kept
+from trainer.core.randomness import fork_rng
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.distributed.workers import Workers
@@ -43,6 +45,26 @@ class Stepper:
         thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 
+    def announce(self) -> None:
+        """Logs the engine, now or after the first step."""
+        if self._engine.is_settled:
+            logger.info(f"{self._choice.name} engine: {self._choice.reason}")
+
+    def rehearse(self) -> None:
+        """Settles the engine without a step, by a forward pass that leaves no trace in the buffers."""
+        data = self._batcher.data
+        if self._engine.is_settled or not data.is_repeatable:
+            return
+        with fork_rng(), buffers_kept(self._step.network), suppress(RuntimeError):  # a hook may have to fit the batch
+            batch = next(data.batches(self._batcher.batch_size))
+            for update in self._step.updates:
+                with update.objective.observing():
+                    self._engine.forward(update, batch, 0, ())
+            try:
+                self._engine.review()
+            except UnsupportedError as why:
+                self._engine = self._choice.fall_back(self._step, self._batcher, why)
+
     # What the loop calls.
 
     def begin_epoch(self) -> None:
@@ -52,15 +74,17 @@ class Stepper:
 
     def train(self, steps: int, hooks: StepHooks | None, hooks_have_run: bool) -> None:
         """Makes at least one of `steps`, and returns within about 50 ms or one step."""
+        done = 0
         try:
             if hooks and (missing := hooks.phases.difference(self._engine.phases)):
                 raise UnsupportedError(f"a hook runs in the {min(missing)} phase")
             if hooks_have_run:
                 self._thawing.adopt()
                 self._engine.refresh()
+            done = 0 if hooks else self._engine.run_fused(steps, self._counters.step)
         except UnsupportedError as why:
             self._fall_back(why)
-        if hooks is None and (done := self._engine.run_fused(steps, self._counters.step)):
+        if done:
             samples, own_samples = self._batcher.skip(done)
             self._values.batch, self._values.recall = {}, self._engine.recall
             self._losses.record_fused(done, own_samples, self._batcher.batch_size)
@@ -102,8 +126,18 @@ class Stepper:
             loss = sum((self._losses.parts.get(update.name, 0.0) for update in updates), 0.0)
         self._losses.record(loss, own_samples)
         self._count(1, samples, own_samples)
+        self._review()
         if self._losses.is_far_behind:
             self.synchronise()
+
+    def _review(self) -> None:
+        was_settled = self._engine.is_settled
+        try:
+            self._engine.review()
+        except UnsupportedError as why:
+            self._fall_back(why, says_so=was_settled)
+        if not was_settled:
+            self.announce()
 
     def _update(self, update: Update, batches: list[Batch], samples: int, own: int, hooks: StepHooks | None) -> Any:
         """Returns the loss: a number, or a tensor if reading it would wait for an accelerator."""
@@ -176,6 +210,7 @@ class Stepper:
         losses, parts, total = [], dict[str, Any](), 0
         for position, batch in enumerate(batches):
             with self._engine.accumulating() if position < len(batches) - 1 else nullcontext():
+                self._engine.weigh(shares.planned[position])
                 result = self._forward(update, batch, hooks if batch.rows else None)
                 is_counted = torch.as_tensor((share := shares.of(position, result.weight)) != 0)
                 # With every target ignored, the mean is NaN and there is nothing to learn.
@@ -252,8 +287,10 @@ class Stepper:
         if self._curve and self._counters.step >= self._curve.due:
             self._curve.note()
 
-    def _fall_back(self, why: UnsupportedError) -> None:
-        self._engine = self._choice.fall_back(self._step, self._batcher, why)
-        logger.info(f"step {self._counters.step + 1}: moving to the torch engine: {why}")
+    def _fall_back(self, why: UnsupportedError, says_so: bool = True) -> None:
+        old, self._engine = self._engine, self._choice.fall_back(self._step, self._batcher, why)
+        if says_so:
+            logger.info(f"step {self._counters.step + 1}: moving to the torch engine: {why}")
         self._engine.refresh()
         self._engine.zero_grad()
+        old.hand_over()

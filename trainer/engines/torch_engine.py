@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
-from trainer.engines.engine import Engine
+from trainer.engines.engine import Engine, Terms
 from trainer.engines.step import Step, Update
 from trainer.native import core
 from trainer.networks.activations import capturing
@@ -33,7 +33,7 @@ class _WithLoss(nn.Module):
 class TorchEngine(Engine):
     phases = INSIDE_STEP
 
-    def __init__(self, step: Step, batcher: Batcher) -> None:
+    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None:
         self._step = step
         self._parameters: list[Tensor] = []
         self._own: list[nn.Parameter] = []  # the network's among those

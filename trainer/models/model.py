@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,14 @@ from trainer.data.prepare import as_source, check_finite, converted, is_frame, r
 from trainer.data.sets import Data
 from trainer.data.source import Source
 from trainer.native.finite import count_non_finite
+from trainer.native.predicting import Predictor
 from trainer.networks.activations import evaluating
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 
+_BATCHES_IN_TORCH = 8
 _ROWS_AT_A_TIME = 2**20  # in input elements
 _BATCH = 32
 
@@ -79,10 +82,12 @@ class Model:
 
     def predict(self, inputs: Any, **format: Any) -> Predictions:
         """For a path, a data frame, samples before preprocessing, or any form of data that training takes."""
-        parts = []
+        parts, predictor = list[Tensor](), Predictor(self.network)
         with torch.no_grad(), evaluating(self.network), fork_rng():
             for given, source, start in self._batches(self._source(inputs, format)):
-                parts.append(self._outputs(given, source, start))
+                # Recording takes as long as torch needs for a few batches, so only longer inputs gain from it.
+                with predictor.active() if len(parts) >= _BATCHES_IN_TORCH else nullcontext():
+                    parts.append(self._outputs(given, source, start))
         if len(shapes := {tuple(part.shape[1:]) for part in parts}) != 1:
             raise UsageError(
                 f"batches give outputs of the shapes {listed(shapes, 3)}; pad them alike, or predict each on its own"

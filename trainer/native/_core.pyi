@@ -5,15 +5,84 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
+_Noise: TypeAlias = tuple[int, int, int]
+_Pairs: TypeAlias = Sequence[tuple[int, int]]
 
 class Function(enum.Enum):
     none = 0
     relu = 1
-    leaky_relu = 2
-    sigmoid = 3
-    tanh = 4
-    gelu = 5
-    dropout = 6
+    sigmoid = 2
+    tanh = 3
+    gelu = 4
+    gelu_tanh = 5
+    silu = 6
+    mish = 7
+    sin = 8
+    cos = 9
+    exp = 10
+    log = 11
+    sqrt = 12
+    reciprocal = 13
+    abs = 14
+    erf = 15
+    affine = 16
+    leaky_relu = 17
+    elu = 18
+    softplus = 19
+    clamp = 20
+    hardtanh = 21
+    whole = 22
+    add = 23
+    subtract = 24
+    multiply = 25
+    divide = 26
+    less = 27
+    less_equal = 28
+    equal = 29
+    cross_entropy = 30
+    binary_cross_entropy = 31
+    squared_error = 32
+    huber = 33
+
+class Kind(enum.Enum):
+    gather = 0
+    scatter = 1
+    spread = 2
+    collect = 3
+    mix = 4
+    embed = 5
+    embed_back = 6
+    map = 7
+    map_back = 8
+    combine = 9
+    select = 10
+    dropout = 11
+    product = 12
+    weight_gradient = 13
+    depthwise = 14
+    depthwise_gradient = 15
+    max_pool = 16
+    max_pool_back = 17
+    norm = 18
+    norm_back = 19
+    channel_sums = 20
+    moments = 21
+    statistics = 22
+    standardise = 23
+    standardise_back = 24
+    softmax = 25
+    softmax_back = 26
+    matmul = 27
+    attention = 28
+    attention_back = 29
+    loss = 30
+    check = 31
+
+class Role(enum.Enum):
+    plain = 0
+    statistic = 1
+    gradient = 2
+    cleared_gradient = 3
 
 class State(enum.Enum): ...  # type: ignore[misc]  # named as in torch's `optimizer.state`
 
@@ -24,14 +93,10 @@ class OptimizerKind(enum.Enum):
     adadelta = 3
     rmsprop = 4
 
-class LossKind(enum.Enum):
-    cross_entropy = 0
-    binary_cross_entropy = 1
-    squared_error = 2
-
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def use_instruction_set(name: str, /) -> None: ...
+def lanes() -> int: ...
 def peak_flops(threads: int, /) -> float: ...
 def dense_threads(rows: int, inputs: int, outputs: int, offered: int, /) -> int: ...
 def dense_forward(
@@ -48,7 +113,7 @@ def dense_backward(
     dbias: _Array | None,
     threads: int,
 ) -> None: ...
-def cross_entropy(logits: _Array, labels: _Array, scale: float, dlogits: _Array | None, threads: int) -> float: ...
+def cross_entropy(logits: _Array, labels: _Array, dlogits: _Array | None, threads: int) -> float: ...
 
 class Watch:
     def __init__(self, dicts: Sequence[dict[Any, Any]], ignored: str, /) -> None: ...
@@ -73,42 +138,55 @@ class Group:
 def all_finite(
     tensors: Sequence[Any], kind: type, float32: object, strided: object, threads: int, /
 ) -> list[Any] | None: ...
+def is_across_samples(kind: Kind, /) -> bool: ...
+def slope_is_from_output(function: Function, /) -> bool: ...
+def dropout_mask(noise: _Noise, layer: int, p: float, out: _Array) -> None: ...
+
+class Operation:  # its settings are the fields that csrc/operation.h lists
+    def __init__(self, kind: Kind, reads: _Pairs, writes: _Pairs, tensors: _Pairs, /) -> None: ...
+    def set_windows(self, starts: _Array, sources: _Array, taps: _Array | None, factors: _Array | None) -> None: ...
 
 class Parameter:
     def __init__(
-        self,
-        value: _Array,
-        gradient: _Array | None,
-        step: _Array | None,
-        state: Sequence[tuple[State, _Array]],
-        group: int,
+        self, value: int, gradient: int, step: _Array | None, state: Sequence[tuple[State, _Array]], group: int
     ) -> None: ...
 
-class Stage:
+class Program:
     def __init__(
-        self, width: int, weight: Parameter | None, bias: Parameter | None, after: Sequence[tuple[Function, float]]
+        self,
+        forward: Sequence[Sequence[Operation]],
+        backward: Sequence[Sequence[Operation]],
+        last: Sequence[Operation],
+        rows: int,
+        tensors: Sequence[tuple[Role, int]],
+        /,
     ) -> None: ...
-
-class Samples:
-    def __init__(self, inputs: _Array, labels: _Array | None, targets: _Array | None) -> None: ...
-
-class Chain:
-    def __init__(self, stages: Sequence[Stage], capacity: int, /) -> None: ...
-    def set_loss(self, kind: LossKind, weights: _Array | None, smoothing: float, ignore: int) -> None: ...
-    def set_optimizer(self, groups: Sequence[Group], clip_norm: float, clip_value: float, seed: int, /) -> None: ...
-    def set_epoch(self, samples: Samples, order: _Array, batch: int, losses: _Array) -> None: ...
+    def set_tensors(self, arrays: Sequence[_Array]) -> None: ...
+    def set_gradients(self, all: _Array | None) -> None: ...
+    def set_optimizer(
+        self, groups: Sequence[Group], parameters: Sequence[Parameter], clip_norm: float, clip_value: float, /
+    ) -> None: ...
+    def set_epoch(
+        self, sources: Sequence[_Array], order: _Array, batch: int, accumulate: int, losses: _Array
+    ) -> None: ...
+    def forward(
+        self, sources: Sequence[_Array], results: Sequence[_Array], noise: _Noise, keeps_statistics: bool, threads: int
+    ) -> bool: ...
+    def backward(self, sources: Sequence[_Array], noise: _Noise, threads: int, /) -> None: ...
+    def gradients(
+        self, sources: Sequence[_Array], noise: _Noise, share: float, adds: bool, threads: int, /
+    ) -> float | None: ...
     def train(
         self,
         position: int,
         steps: int,
-        first_step: int,
+        noise: _Noise,
         rates: Sequence[float],
         factors: Sequence[float],
         seconds: float,
         threads: int,
         /,
     ) -> int: ...
-    def gradients(self, samples: Samples, step: int, threads: int, /) -> float: ...
     def apply(self, rates: Sequence[float], threads: int, /) -> None: ...
-    def predict(self, inputs: _Array, outputs: _Array, threads: int) -> None: ...
-    def read(self, stage: int, layer: int, out: _Array) -> None: ...
+    def last_loss(self) -> float: ...
+    def read(self, start: int, out: _Array) -> None: ...

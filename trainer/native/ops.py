@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.native import core
+from trainer.native.tensors import is_eager, is_plain
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x, "relu": torch.relu, "sigmoid": torch.sigmoid, "tanh": torch.tanh,
@@ -23,16 +23,8 @@ _IGNORED = -100
 
 
 def _kernels_can_run(*tensors: Tensor | None) -> bool:
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu"):
-        return False
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if is_transformed or torch._C._len_torch_dispatch_stack():
-        return False
-    return all(
-        type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.layout is torch.strided
-        for t in tensors
-        if t is not None
-    ) and getattr(tensors[0], "dtype", None) in (torch.float32, torch.float64)
+    is_float = getattr(tensors[0], "dtype", None) in (torch.float32, torch.float64)
+    return is_eager() and is_float and all(is_plain(t) for t in tensors if t is not None)
 
 
 def _memory(tensor: Tensor | None) -> Any:
@@ -110,7 +102,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
         slopes = logits.new_empty(logits.shape) if ctx.needs_input_grad[0] else None
-        loss = core.cross_entropy(_memory(logits), _memory(labels), 1.0, _memory(slopes), torch.get_num_threads())
+        loss = core.cross_entropy(_memory(logits), _memory(labels), _memory(slopes), torch.get_num_threads())
         if loss != loss:
             check_labels(labels, logits.shape[1])
         ctx.save_for_backward(logits, labels, slopes)

@@ -5,17 +5,49 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+SOURCE_TYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 class UnsupportedError(Exception):
     """Something that an engine or a kernel cannot run. The message says what."""
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill their memory, in any order of the axes."""
+    return (
+        tensor.is_contiguous()
+        or tensor.permute(*sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+    )
+
+
+def is_eager() -> bool:
+    """Whether operations simply run: nothing traces, transforms or casts them."""
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu"):
+        return False
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return not (is_transformed or torch._C._len_torch_dispatch_stack())
+
+
 def array(tensor: Tensor, what: str) -> NDArray[Any]:
     """The tensor's own memory, flat."""
-    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    if not (is_ordinary and tensor.is_cpu and tensor.dtype is torch.float32):
+    if not (is_plain(tensor) and tensor.dtype is torch.float32):
         raise UnsupportedError(f"{what} is not a plain float32 tensor on the CPU")
-    if not tensor.is_contiguous():
+    if not is_dense(tensor):
         raise UnsupportedError(f"{what} is not contiguous")
-    return tensor.detach().numpy().reshape(-1)
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).numpy()
+
+
+def samples(tensor: Tensor) -> NDArray[Any]:
+    """With a row for each sample."""
+    return tensor.contiguous().numpy(force=True)

@@ -1,12 +1,12 @@
 """Reads and changes layers' outputs during a forward pass."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.core.containers import inside
+from trainer.core.containers import main_output
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.registry.patterns import parse
@@ -29,16 +29,6 @@ def layer_named(network: nn.Module, name: str) -> nn.Module:
     if short not in layers:
         raise UsageError(f"the network has no layer {short!r}; {suggestion(short, layers)}")
     return layers[short]
-
-
-def main_output(output: Any) -> Tensor | None:
-    """Of a layer that returns several tensors, its `logits` or else the first."""
-    logits = logits_of(output)
-    return next(inside(output if logits is None else logits, Tensor), None)
-
-
-def logits_of(output: Any) -> Any:
-    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
 
 
 @contextmanager

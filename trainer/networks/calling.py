@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from trainer.native.accelerated import Accelerated
+
 
 @functools.lru_cache(maxsize=256)
 def _takes_whole(kind: Any, count: int, names: tuple[Any, ...]) -> bool:
@@ -25,16 +27,20 @@ def _takes_whole(kind: Any, count: int, names: tuple[Any, ...]) -> bool:
     return not binds(*[None] * count, **dict.fromkeys(names)) and binds(None)
 
 
-def call(network: Any, inputs: Any) -> Any:
+def arguments_for(network: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple of inputs is passed as arguments, and a dict as keyword arguments, if `forward` takes them so."""
-    kind: Any = type(network)
-    if isinstance(inputs, Tensor | PackedSequence):
-        return network(inputs)
+    kind: Any = type(network._wrapped if isinstance(network, Accelerated) else network)
     if isinstance(inputs, Mapping) and not _takes_whole(kind, 0, tuple(inputs)):
-        return network(**inputs)
-    if isinstance(inputs, tuple | list) and not _takes_whole(kind, len(inputs), ()):
-        return network(*inputs)
-    return network(inputs)
+        return (), dict(inputs)
+    is_several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+    return tuple(inputs) if is_several and not _takes_whole(kind, len(inputs), ()) else (inputs,), {}
+
+
+def call(network: Any, inputs: Any) -> Any:
+    if isinstance(inputs, Tensor):
+        return network(inputs)
+    args, kwargs = arguments_for(network, inputs)
+    return network(*args, **kwargs)
 
 
 class WholeOrLogits:

@@ -1,12 +1,13 @@
-"""The three built-in losses, and the shapes that targets must have for them."""
+"""The built-in losses, the shapes that targets must have for them, and weights for samples."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.core.arguments import NonNegative, Share, checked
+from trainer.core.arguments import NonNegative, Positive, Share, checked
 from trainer.core.errors import UsageError
 
 _POINTWISE = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
@@ -51,6 +52,69 @@ class SquaredError(nn.MSELoss):
 
     def __init__(self) -> None:
         super().__init__()
+
+
+class AbsoluteError(nn.L1Loss):
+    """The mean over samples and outputs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+class Huber(nn.HuberLoss):
+    """Half the squared error up to `delta`, and linear beyond."""
+
+    @checked
+    def __init__(self, delta: Positive = 1.0) -> None:
+        super().__init__(delta=delta)
+
+
+# The types that take weights for samples. A subclass may give a pair of targets a meaning of its own.
+_WEIGHED = (
+    nn.CrossEntropyLoss,
+    nn.NLLLoss,
+    *_POINTWISE,
+    CrossEntropy,
+    BinaryCrossEntropy,
+    SquaredError,
+    AbsoluteError,
+    Huber,
+)
+
+
+def apart(loss: Any, targets: Any) -> tuple[Any, Tensor | None]:
+    """The targets and the samples' weights, if `targets` is that pair."""
+    if isinstance(targets, Tensor) or type(loss) not in _WEIGHED or not isinstance(targets, tuple | list):
+        return targets, None
+    shapes = [tuple(getattr(each, "shape", ())) for each in targets]
+    if len(shapes) != 2 or not shapes[0] or shapes[1] not in (shapes[0][:1], (shapes[0][0], 1)):
+        raise UsageError(
+            f"the targets have parts of the shapes {' and '.join(map(str, shapes))}; give one tensor, "
+            "or a pair of the targets and one weight for each sample"
+        )
+    return targets[0], targets[1].flatten()
+
+
+def weight_of(loss: Any, targets: Tensor, weights: Tensor | None) -> Any:
+    """What a known loss's mean is divided by, up to a factor that all batches share."""
+    is_soft = targets.is_floating_point() and targets.ndim > 1 and targets.shape[-1] > 1
+    if is_soft or not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        return targets.numel() if weights is None else weights.sum() * (targets.numel() // len(targets))
+    counted = targets != loss.ignore_index
+    each = counted if loss.weight is None else loss.weight[targets.long() * counted] * counted
+    return each.sum() if weights is None else (each.reshape(len(weights), -1).sum(1) * weights).sum()
+
+
+def weighted(loss: Any, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """The loss that the batch would have if each sample were in it as many times as its weight says."""
+    unreduced = copy.copy(loss)
+    unreduced.reduction = "none"
+    each: Tensor = unreduced(outputs, targets).reshape(len(weights), -1)
+    total = (each.sum(1) * (weights := weights.to(torch.promote_types(each.dtype, torch.float32)))).sum()
+    if loss.reduction != "mean":
+        return total
+    divisor = weights.sum() * each.shape[1] if targets.is_floating_point() else weight_of(loss, targets, weights)
+    return total / torch.where(weights.sum() == 0, 1, divisor)
 
 
 def is_known(loss: Any) -> bool:

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core.construction import instantiate
-from trainer.core.containers import map_tensors
+from trainer.core.containers import main_output, map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
+from trainer.core.modules import buffers_kept
 from trainer.core.randomness import BackgroundThread
 from trainer.data.batches import Batch
-from trainer.networks.activations import main_output
 from trainer.networks.calling import WholeOrLogits, call
 from trainer.networks.language_models import LanguageModels
-from trainer.networks.losses import class_axis, conformed_targets, is_known
+from trainer.networks.losses import apart, class_axis, conformed_targets, is_known, weight_of, weighted
 from trainer.networks.mistakes import may_broadcast, odd_binary_targets, watch_broadcast
 from trainer.networks.results import Result, result_of
 
@@ -105,16 +105,21 @@ class Objective:
         return result
 
     def of_outputs(self, outputs: Any, targets: Any) -> Result:
-        whole, loss = outputs, self.loss
+        whole, loss, weights = outputs, self.loss, None
         if self._is_known:
             outputs = outputs if isinstance(outputs, Tensor) else main_output(outputs)
+            targets, weights = apart(loss, targets)
             if self.checks_targets and getattr(targets, "is_cpu", False) and not torch.compiler.is_compiling():
                 self.check_targets(targets)
-            value = loss(outputs, conformed_targets(loss, outputs, targets))
+            conformed = conformed_targets(loss, outputs, targets)
+            value = loss(outputs, conformed) if weights is None else weighted(loss, outputs, conformed, weights)
         else:
             value = self._give(lambda given: self._own_loss(given, targets), outputs)
         is_logits = hasattr(whole, "logits") and (self._is_known or self._give.takes_logits)
-        return result_of(value, whole.logits if is_logits else whole, whole if is_logits else None)
+        result = result_of(value, whole.logits if is_logits else whole, whole if is_logits else None)
+        if weights is not None:
+            result.targets = targets
+        return result
 
     def _own_loss(self, outputs: Any, targets: Any) -> Any:
         if not self._watches_shapes or torch.compiler.is_compiling() or not may_broadcast(outputs, targets):
@@ -133,37 +138,19 @@ class Objective:
 
     def weight(self, batch: Batch) -> Any:
         """What the batch's mean loss was divided by, up to a factor that all batches share."""
-        labels = batch.targets
-        if not (self._is_known and batch.rows and isinstance(labels, Tensor)) or self.is_summed:
+        targets, weights = apart(self.loss, batch.targets)
+        if not (self._is_known and batch.rows and isinstance(targets, Tensor)) or self.is_summed:
             return batch.rows
-        if not self.takes_labels or (labels.is_floating_point() and labels.ndim > 1 and labels.shape[-1] > 1):
-            return labels.numel()
-        counted = labels != self.loss.ignore_index
-        if self.loss.weight is None:
-            return counted.sum()
-        return (self.loss.weight[labels.long() * counted] * counted).sum()
+        return weight_of(self.loss, targets, weights)
 
     def modules(self) -> list[nn.Module]:
         """The loss itself or a `BatchLoss`'s function, if that is a module."""
         return [each for each in (self.loss, getattr(self.loss, "function", None)) if isinstance(each, nn.Module)]
 
-    @contextmanager
-    def observing(self) -> Iterator[None]:
+    def observing(self) -> AbstractContextManager[None]:
         """Calls made inside leave no trace in the buffers of a loss that keeps running statistics."""
-        buffers = [] if self._is_known else [(m, n, b) for each in self.modules() for m, n, b in _buffers(each)]
-        for module, name, buffer in buffers:
-            module._buffers[name] = buffer.clone()
-        try:
-            yield
-        finally:
-            for module, name, buffer in buffers:
-                module._buffers[name] = buffer
-
-
-def _buffers(loss: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    is_background = isinstance(threading.current_thread(), BackgroundThread)  # training is using them
-    for module in () if is_background else loss.modules():
-        yield from ((module, name, buffer) for name, buffer in module.named_buffers(recurse=False))
+        is_background = isinstance(threading.current_thread(), BackgroundThread)  # training is using them
+        return buffers_kept(*([] if self._is_known or is_background else self.modules()))
 
 
 def _setting(loss: Any, name: str, default: Any) -> Any:

@@ -46,7 +46,7 @@ def read_checkpoint(path: Path) -> Snapshot:
     with reading(path):
         if header is None:
             raise ValueError("it is another program's file")
-        state = migrated(decode(json.loads(metadata_of(path)["state"]), tensors), header["format"])
+        state = migrated(decode(json.loads(metadata_of(path)["state"]), tensors), header)
     return Snapshot(header, {name: value for name, value in tensors.items() if not name.startswith(STATE)}, state)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+def _from_version_1(state: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
     """Version 1 had one optimizer, one table for all the counters, and layers' class names among its facts."""
 
     def worker(old: dict[str, Any]) -> dict[str, Any]:
@@ -12,7 +12,12 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         new["counters"] = counters | {"epoch_steps": run["position"], "epoch_samples": run["offset"]}
         new["losses"] = {"losses": run["losses"], "sizes": run["sizes"], "parts": {}}
         new["batches"], new["unsaved"] = {}, []
-        new["engine"] = {"fell_back": run["fell_back"]}
+        new["engine"] = {
+            "name": header["values"].get("run.engine"),
+            "fell_back": run["fell_back"],
+            "shapes": [],
+            "changes": 0,
+        }
         return new | ({"optimizers": [old["optimizer"]]} if "optimizer" in old else {})
 
     kinds = {path: kind for path, kind in state["facts"].items() if path.partition(".")[0] == "layers"}
@@ -29,7 +34,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 _MIGRATIONS = [_from_version_1]
 
 
-def migrated(state: dict[str, Any], version: int) -> dict[str, Any]:
-    for migration in _MIGRATIONS[version - 1 :]:
-        state = migration(state)
+def migrated(state: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
+    for migration in _MIGRATIONS[header["format"] - 1 :]:
+        state = migration(state, header)
     return state

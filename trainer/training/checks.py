@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from trainer.core.containers import main_output
 from trainer.core.errors import TrainerError, UsageError, at
 from trainer.core.randomness import fork_rng
 from trainer.data.batches import Batch
@@ -15,9 +16,9 @@ from trainer.data.batching import Batcher
 from trainer.data.sets import Arrays, Data, Mapped
 from trainer.engines.step import Precision, Step
 from trainer.native.ops import check_labels
-from trainer.networks.activations import evaluating, main_output
+from trainer.networks.activations import evaluating
 from trainer.networks.calling import call
-from trainer.networks.losses import conformed_targets, is_known
+from trainer.networks.losses import apart, conformed_targets, is_known
 from trainer.networks.objective import BatchLoss, Objective
 
 
@@ -46,12 +47,19 @@ def dry_run(
 
 def _check_targets(objective: Objective, data: Data, batch: Batch, outputs: Any, is_train: bool) -> None:
     loss = objective.loss
+    targets, weights = apart(loss, data.targets if isinstance(data, Arrays) else batch.targets)
+    if weights is not None and len(bad := (~(weights.isfinite() & (weights >= 0))).nonzero()[:1, 0]):
+        raise UsageError(
+            f"{data.place(bad)} has the weight {weights[bad].item():g}; a sample's weight is a number from 0 up"
+        )
+    if weights is not None and isinstance(data, Arrays) and not weights.any():
+        raise UsageError("every sample has the weight 0; give some a weight")
+    is_train &= weights is None
     if isinstance(data, Arrays) and is_known(loss) and not objective.takes_labels:
-        objective.check_targets(data.targets)
+        objective.check_targets(targets)
         objective.counts_rows |= is_train
-    if not (objective.takes_labels and isinstance(outputs, Tensor) and isinstance(batch.targets, Tensor)):
+    if not (objective.takes_labels and isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         return
-    targets = data.targets if isinstance(data, Arrays) else batch.targets
     labels = conformed_targets(loss, torch.empty(len(targets), *outputs.shape[1:], device="meta"), targets)
     classes = outputs.shape[objective.class_axis]
     if data.labels and classes != len(data.labels) and not (classes > len(data.labels) and data.labels[0] == 0):

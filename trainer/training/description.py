@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.core.containers import main_output
 from trainer.core.names import listed
 from trainer.data.sets import Data
 from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step
 from trainer.engines.values import step_keys
 from trainer.native import core
-from trainer.networks.activations import evaluating, main_output
+from trainer.networks.activations import evaluating
 from trainer.networks.graph import Graph
 from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.options import option
@@ -49,7 +50,7 @@ def describe(
             del registry[path]
     sizes = ", ".join(f"{name} {data.size:,}" if data.size else name for name, data in sets.items())
     labels = sets["train"].labels
-    kernels = f" ({core.instruction_set()} kernels)" * (engine.name == "native")
+    kernels = f" ({core.instruction_set()} kernels)" * (engine.name != "torch")
     return Description(
         _layers(step.network, _shapes(step, sets["train"])),
         sizes + (f"; labels {listed(labels, 12)}" if labels else ""),

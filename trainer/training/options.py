@@ -20,7 +20,7 @@ class RunOptions:
     steps: Natural | None = None
     batch_size: Count = 32
     seed: Seed = 0
-    engine: Literal["auto", "native", "torch"] = "auto"
+    engine: Literal["auto", "native", "hybrid", "torch"] = "auto"
     device: str | torch.device | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
     accumulate: Count = 1

@@ -55,7 +55,7 @@ class Session:
         self._batcher = batcher_for(prepared.sets["train"], options, workers)
         self._counters, self._status, self.outputs = Counters(), Status(), Outputs()
         self._losses, self._values = EpochLosses(self._counters), StepValues(self._status)
-        self._engine = EngineChoice(options.engine)
+        self._engine = EngineChoice(options.engine, step.network)
         self._random: dict[str, Any] | None = None  # where the last fit left the generators
         self._hook_seconds: dict[str, Entry] = {}
         self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
@@ -69,7 +69,7 @@ class Session:
 
     def _registry(self, prepared: Prepared) -> Registry:
         step, options, batch_size = self._step, self._options, self._batcher.batch_size
-        evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, may_be_native=options.engine != "torch")
+        evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine)
         constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
         constants["non_finite"] = self._non_finite
         run = {
@@ -98,7 +98,7 @@ class Session:
             outputs.folder, outputs.files = files.folder if files else None, files
             outputs.metrics.write_into(outputs.folder)
             scheduler, stepper = stack.enter_context(self._checked(steps, epochs, resume))
-            logger.info(f"{self._engine.name} engine: {self._engine.reason}")
+            stepper.announce()
             try:
                 began = self._counters.step
                 train(stepper, scheduler, self._batcher, self._counters, steps, epochs)
@@ -114,7 +114,8 @@ class Session:
             raise RunError(f"{fault} after step {self._counters.step}; try a lower lr{samples}")
 
     def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:
-        with self._checked(steps, epochs, resume=False) as (scheduler, _):
+        with self._checked(steps, epochs, resume=False) as (scheduler, stepper):
+            stepper.rehearse()
             return describe(self._step, self._sets, self._engine, scheduler.order, self.registry, pattern)
 
     @contextmanager

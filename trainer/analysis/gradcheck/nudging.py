@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from trainer.core.containers import main_output
 from trainer.core.errors import UsageError
-from trainer.networks.activations import layer_named, main_output, tapping
+from trainer.networks.activations import layer_named, tapping
 
 
 def shifted(output: Any, shift: Callable[[Tensor], Tensor]) -> Any:

@@ -2,22 +2,13 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <memory>
-#include <vector>
+
+#include "operation.h"
 
 namespace trainer {
 
-using Index = std::int64_t;
-
-enum class Function { none, relu, leaky_relu, sigmoid, tanh, gelu, dropout };
 enum class OptimizerKind { sgd, adam, adagrad, adadelta, rmsprop };
-enum class LossKind { cross_entropy, binary_cross_entropy, squared_error };
-
-struct Elementwise {
-  Function function = Function::none;
-  double setting = 0;  // leaky_relu's slope, or dropout's p
-};
 
 // One parameter group's settings, less its rate, under torch.optim's names.
 struct Group {
@@ -46,68 +37,88 @@ inline std::vector<State> state_of(const Group& group) {
 }
 
 struct Parameter {
-  float* value = nullptr;     // null: a layer without a bias
-  float* gradient = nullptr;  // null: frozen
+  Index value = 0, gradient = 0;  // among the program's tensors
   std::array<float*, kStates> state{};
   float* step = nullptr;
-  Index size = 0;
   int group = 0;
 };
 
-// A dense layer and the elementwise layers up to the next one. Stage 0 is the input: no weight.
-struct Stage {
-  Index width = 0;
-  Parameter weight, bias;
-  std::vector<Elementwise> after;
-};
-
-template <class T>
-struct Loss {
-  LossKind kind = LossKind::cross_entropy;
-  const T* weights = nullptr;  // per class; for binary_cross_entropy, of the positives
-  double smoothing = 0;
-  Index ignore = -100;
-};
-
-// Row-major samples, with either `labels` or `targets`.
-template <class T>
-struct Samples {
-  const T* inputs = nullptr;
-  const Index* labels = nullptr;
-  const T* targets = nullptr;
-  const Index* order = nullptr;  // null: rows 0, 1, 2, ...
-  Index count = 0;
-  Index row(Index i) const { return order ? order[i] : i; }
-};
-
-struct StepSettings {
-  Loss<float> loss;
+struct Optimizer {
   std::vector<Group> groups;
+  std::vector<Parameter> parameters;
   double clip_norm = 0, clip_value = 0;  // 0: off
-  std::uint64_t seed = 0;
 };
 
-// Consecutive steps over `samples`, `batch` rows each.
+enum class Role {
+  plain,
+  statistic,         // changed by the forward pass
+  gradient,          // its first writer overwrites it
+  cleared_gradient,  // all its writers add to it
+};
+
+struct Tensor {
+  float* data = nullptr;
+  Index size = 0;
+  Role role = Role::plain;
+};
+
+// Stages run in order. One holds operations across samples, which do not depend on each other, or none such.
+struct Plan {
+  using Stages = std::vector<std::vector<Operation>>;
+  Stages forward, backward;
+  std::vector<Operation> last;  // weight gradients whose pieces can update their weights at once
+  Index rows = 0;
+};
+
+enum class Type { floating, int64, int32, uint8 };
+
+// A row for each sample.
+struct Source {
+  const void* data = nullptr;
+  Type type = Type::floating;
+  Index width = 0;
+};
+
+struct Batch {
+  const Source* sources = nullptr;
+  const Index* order = nullptr;  // null: rows from `first` on
+  Index first = 0, count = 0;    // with `order`, a place in it
+  Index row(Index i) const { return order ? order[first + i] : first + i; }
+};
+
+// What dropout's masks are made from.
+struct Noise {
+  std::uint64_t seed = 0;
+  Index step = 0, first_sample = 0;
+};
+
+// Consecutive steps over `samples`, each of `accumulate` batches of `batch` rows.
 struct StepRange {
-  Samples<float> samples;
-  Index batch = 0, first_step = 0, steps = 0;
+  Batch samples;
+  Index batch = 0, accumulate = 1, steps = 0;
+  Noise noise;
   const double* rates = nullptr;    // [group]
   const double* factors = nullptr;  // [steps], or null for 1
   float* losses = nullptr;          // [steps], written
   double seconds = 0;
 };
 
-class Chain {
+// A fault is an index or a label out of range, or a whole number too large for a float. A pass that meets one
+// leaves the statistics as they were.
+class Program {
  public:
-  virtual ~Chain() = default;
-  // Returns the steps finished. It stops before one whose loss or gradients may not be finite.
-  virtual Index train(const StepSettings&, const StepRange&, int threads) = 0;
-  // The two halves of a split step.
-  virtual float gradients(const StepSettings&, const Samples<float>&, Index step, int threads) = 0;
-  virtual void apply(const StepSettings&, const double* rates, int threads) = 0;
-  virtual void predict(const float* inputs, Index count, float* outputs, int threads) = 0;
-  // The last batch's values after `layer` elementwise layers of a stage, row-major.
-  virtual void read(Index stage, Index layer, Index count, float* out) = 0;
+  virtual ~Program() = default;
+  // False after a fault. `results` has row-major room for each scatter.
+  virtual bool forward(const Batch&, const Noise&, float* const* results, bool keeps_statistics, int threads) = 0;
+  virtual void backward(const Batch&, const Noise&, int threads) = 0;
+  // Both passes of a program with a loss, whose gradients count `share` times. False after a fault.
+  virtual bool gradients(const Batch&, const Noise&, double share, bool adds, float* loss, int threads) = 0;
+  virtual void apply(const Optimizer&, const double* rates, int threads) = 0;
+  // Returns the steps finished. It stops before one with a fault, or whose loss or gradients may not be finite.
+  virtual Index train(const Optimizer&, const StepRange&, int threads) = 0;
+  // Of the last batch: its mean loss, and values, row-major.
+  virtual float last_loss() const = 0;
+  virtual void read(Rows, Index count, float* out) = 0;
 };
 
 // y = activation(x weight' + bias), all row-major.
@@ -123,8 +134,8 @@ struct Ops {
   void (*dense_forward)(const DenseCall<T>&, const T* bias, T* y, int threads);
   void (*dense_backward)(const DenseCall<T>&, const T* y, const T* dy, T* dx, T* dweight, T* dbias,
                          int threads);
-  // The mean loss. With `dlogits`, also its gradient times `scale`.
-  double (*cross_entropy)(const Samples<T>&, Index classes, T scale, T* dlogits, int threads);
+  // The mean loss. With `dlogits`, also its gradient.
+  double (*cross_entropy)(const T* logits, const Index* labels, Index rows, Index classes, T* dlogits, int threads);
 };
 
 struct Span {
@@ -135,10 +146,13 @@ struct Span {
 struct Kernels {
   Ops<float> f32;
   Ops<double> f64;
-  std::unique_ptr<Chain> (*chain)(std::vector<Stage>, Index capacity);
+  // The plan and the tensors must outlive the program. The tensors' addresses may change between calls.
+  std::unique_ptr<Program> (*program)(const Plan&, const std::vector<Tensor>&);
+  void (*dropout_mask)(const Noise&, Index layer, double p, Index samples, Index rows, float* out);
   bool (*all_finite)(const std::vector<Span>&, int threads);
   double (*peak_flops)(int threads);
   int (*dense_threads)(Index rows, Index inputs, Index outputs, int offered);
+  Index lanes;
 };
 
 namespace portable { const Kernels& kernels(); }

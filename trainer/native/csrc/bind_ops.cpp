@@ -42,14 +42,12 @@ void dense_backward(Array<const T, 2> x, Array<const T, 2> weight, Function acti
 }
 
 template <class T>
-double cross_entropy(Array<const T, 2> logits, Array<const Index, 1> labels, double scale,
-                     Optional<T, 2> dlogits, int threads) {
+double cross_entropy(Array<const T, 2> logits, Array<const Index, 1> labels, Optional<T, 2> dlogits, int threads) {
   const Index rows = logits.shape(0), classes = logits.shape(1);
   require(classes > 0 && Index(labels.size()) == rows, "need one label for each row of logits");
   require(!dlogits || has_shape(*dlogits, rows, classes), "dlogits has the wrong shape");
   nb::gil_scoped_release released;
-  return ops<T>().cross_entropy({logits.data(), labels.data(), nullptr, nullptr, rows}, classes,
-                                T(scale), data_or_null(dlogits), threads);
+  return ops<T>().cross_entropy(logits.data(), labels.data(), rows, classes, data_or_null(dlogits), threads);
 }
 
 // None if a value is not finite, and otherwise the tensors that it could not read. It asks each tensor for its
@@ -77,8 +75,7 @@ void bind(nb::module_& m) {
   m.def("dense_backward", dense_backward<T>, exact("x"), exact("weight"), nb::arg("activation"),
         exact("y"), exact("dy"), exact("dx").none(), exact("dweight").none(), exact("dbias").none(),
         nb::arg("threads"));
-  m.def("cross_entropy", cross_entropy<T>, exact("logits"), exact("labels"), nb::arg("scale"),
-        exact("dlogits").none(), nb::arg("threads"));
+  m.def("cross_entropy", cross_entropy<T>, exact("logits"), exact("labels"), exact("dlogits").none(), nb::arg("threads"));
 }
 
 }  // namespace

@@ -34,7 +34,9 @@ template <class A>
 auto data_or_null(const std::optional<A>& array) { return array ? array->data() : nullptr; }
 
 const Kernels& chosen_kernels();
+void check(const Operation&, Index rows, const std::vector<Tensor>&);
+void bind_plan(nb::module_&);
 void bind_ops(nb::module_&);
-void bind_chain(nb::module_&);
+void bind_program(nb::module_&);
 
 }  // namespace trainer

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cmath>
 
-#include "panels.h"
+#include "team.h"
 
 namespace trainer::TRAINER_ISA {
 
@@ -19,14 +19,12 @@ inline float probe(const float* values, Index count) {
 #pragma GCC unroll 8
     for (Index s = 0; s < kSums; ++s) sums[s] = add(load(values + i + s * kLanes<float>), sums[s]);
   for (; i < count; i += kLanes<float>)
-    sums[0] = add(count - i >= kLanes<float> ? load(values + i) : load(values + i, count - i), sums[0]);
+    sums[0] = add(load_up_to(values + i, count - i), sums[0]);
   for (Index s = 1; s < kSums; ++s) sums[0] += sums[s];
   return total(sums[0]);
 }
 
-// Whether `probe` is below `limit` for every piece of the spans.
-template <bool Squares>
-inline bool all_below(Team& team, const std::vector<Span>& spans, float limit) {
+inline bool all_finite(Team& team, const std::vector<Span>& spans) {
   constexpr Index kPiece = 16384;
   Index pieces = 0, size = 0;
   for (const Span& span : spans) pieces += ceil_div(span.size, kPiece), size += span.size;
@@ -35,7 +33,7 @@ inline bool all_below(Team& team, const std::vector<Span>& spans, float limit) {
     const Span* span = spans.data();
     for (; piece >= ceil_div(span->size, kPiece); ++span) piece -= ceil_div(span->size, kPiece);
     const Index at = piece * kPiece;
-    if (!(probe<Squares>(span->data + at, std::min(kPiece, span->size - at)) < limit)) holds = false;
+    if (!(probe<false>(span->data + at, std::min(kPiece, span->size - at)) < 1)) holds = false;
   });
   return holds;
 }
@@ -44,8 +42,7 @@ inline bool all_finite(const std::vector<Span>& spans, int offered) {
   Index size = 0;
   for (const Span& span : spans) size += span.size;
   bool holds = true;
-  Team::assemble<FlushDenormals>(Team::threads_for(16 * size, offered),
-                                 [&](Team& team) { holds = all_below<false>(team, spans, 1); });
+  Team::assemble<FlushDenormals>(Team::threads_for(16 * size, offered), [&](Team& team) { holds = all_finite(team, spans); });
   return holds;
 }
 

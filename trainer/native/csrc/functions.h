@@ -1,11 +1,11 @@
-// Elementwise layers and their derivatives, on vectors.
+// Elementary functions on vectors.
 #pragma once
 
-#include "panels.h"
+#include "simd.h"
 
 namespace trainer::TRAINER_ISA {
 
-// Writes e^x as power * (1 + rest), with `power` a power of two. Needs x <= 0.
+// Writes e^x as power * (1 + rest), with `power` a power of two. Needs x <= 80.
 template <class V>
 TRAINER_INLINE void split_exponential(V x, V& power, V& rest) {
   using T = Lane<V>;
@@ -63,84 +63,59 @@ TRAINER_INLINE V normal_cdf(V x, V& density) {
   return x > 0 ? 1 - tail : tail;
 }
 
-template <class U>
-TRAINER_INLINE U scramble(U x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bu;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
-  return x ^ (x >> 16);
+// The rest have float32's precision only.
+using Floats = Vec<float>;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+TRAINER_INLINE Floats exponential(Floats x) {
+  const Floats root = exp_nonpositive(at_most(x * 0.5f, splat(80.f)));
+  return root * root;
 }
 
-// Dropout's mask is a hash of (key, feature, sample), so nothing is stored or shared.
-struct MaskKey {
-  std::uint32_t features = 0, samples = 0;
-  MaskKey() = default;
-  MaskKey(std::uint64_t seed, Index step, Index layer) {
-    std::uint64_t x = seed;
-    for (std::uint64_t part : {std::uint64_t(step), std::uint64_t(layer), std::uint64_t(0)}) {
-      x = (x ^ (x >> 31)) * 0x9e3779b97f4a7c15ull + part;
-      x = (x ^ (x >> 29)) * 0xbf58476d1ce4e5b9ull;
-    }
-    features = std::uint32_t(x >> 32);
-    samples = std::uint32_t(x ^ (x >> 29));
-  }
-};
-
-inline void drop(double p, MaskKey key, Panels<float> from, Panels<float> to, Block block) {
-  using Bits = Vec<std::uint32_t>;
-  const auto threshold = std::int32_t(std::lround(p * (1 << 24)));
-  const Vec<float> kept = splat(p < 1 ? float(1 / (1 - p)) : 0.f);
-  Bits lanes;
-  for (Index i = 0; i < kLanes<float>; ++i) lanes[i] = i;
-  for (Index column = block.left; column < block.right; column += kLanes<float>) {
-    const Bits samples = scramble(lanes + std::uint32_t(column + key.samples));
-    for (Index row = block.top; row < block.bottom; ++row) {
-      Bits bits = scramble(samples + scramble(std::uint32_t(row + key.features)));
-      Vec<float> scale = (Vec<std::int32_t>)(bits >> 8) < threshold ? Vec<float>{} : kept;
-      store(to.at(row, column), load(from.at(row, column)) * scale);
-    }
-  }
+TRAINER_INLINE Floats exp_less_one(Floats x) {
+  Floats power, rest;
+  split_exponential(x, power, rest);
+  return multiply_add(power, rest, power - 1);
 }
 
-template <class T>
-void activate(Elementwise layer, Panels<T> from, Panels<T> to, Block block) {
-  using V = Vec<T>;
-  const T slope = T(layer.setting);
-  auto map = [&](auto f) {
-    from.each(block, [&](Index at) { store(to.data + at, f(load(from.data + at))); });
-  };
-  switch (layer.function) {
-    case Function::relu: return map([](V x) { return at_least(x, V{}); });
-    case Function::leaky_relu: return map([=](V x) { return x > 0 ? x : x * slope; });
-    case Function::sigmoid: return map([](V x) { return sigmoid(x); });
-    case Function::tanh: return map([](V x) { return hyperbolic_tangent(x); });
-    case Function::gelu: return map([](V x) { V density; return x * normal_cdf(x, density); });
-    default: return map([](V x) { return x; });
-  }
+// log(1 + x), for x from -0.3 to 1: twice the inverse hyperbolic tangent of x / (2 + x).
+TRAINER_INLINE Floats log_one_plus(Floats x) {
+  const Floats s = x / (2 + x), square = s * s;
+  Floats series = splat(2.f / 15);
+#pragma GCC unroll 8
+  for (int k = 13; k > 0; k -= 2) series = multiply_add(series, square, splat(2.f / k));
+  return series * s;
 }
 
-// Turns the gradient at an activation's output into the gradient at its input, in place.
-template <class T>
-void pull_back(Elementwise layer, Panels<T> input, Panels<T> output, Panels<T> gradient,
-               Block block) {
-  using V = Vec<T>;
-  const T slope = T(layer.setting);
-  auto map = [&](Panels<T> seen, auto f) {
-    gradient.each(block, [&](Index at) {
-      store(gradient.data + at, f(load(seen.data + at), load(gradient.data + at)));
-    });
-  };
-  switch (layer.function) {
-    case Function::relu: return map(output, [](V y, V g) { return y <= 0 ? V{} : g; });
-    case Function::leaky_relu: return map(input, [=](V x, V g) { return x > 0 ? g : g * slope; });
-    case Function::sigmoid: return map(output, [](V y, V g) { return g * (1 - y) * y; });
-    case Function::tanh: return map(output, [](V y, V g) { return g * (1 - y * y); });
-    case Function::gelu:
-      return map(input, [](V x, V g) {
-        V density, cdf = normal_cdf(x, density);
-        return g * multiply_add(x, density, cdf);
-      });
-    default: return;
+TRAINER_INLINE Floats logarithm(Floats x) {
+  constexpr std::int32_t kRootOfHalf = 0x3f3504f3;
+  const Mask<float> bits = (Mask<float>)magnitude(x), exponent = (bits - kRootOfHalf) >> 23;
+  const Floats fraction = (Floats)(bits - exponent * (1 << 23));
+  const Floats y = multiply_add(__builtin_convertvector(exponent, Floats), splat(0.69314718f), log_one_plus(fraction - 1));
+  return x > 0 ? (x < kInfinity ? y : x) : x == 0 ? splat(-kInfinity) : splat(std::numeric_limits<float>::quiet_NaN());
+}
+
+TRAINER_INLINE Floats softplus(Floats x) { return at_least(x, Floats{}) + log_one_plus(exp_nonpositive(-magnitude(x))); }
+
+// sin(x + quarters * pi / 2)
+inline Floats sine(Floats x, int quarters) {
+  if (any(!(magnitude(x) < 8192))) {  // beyond which the three parts of pi / 2 are too few
+    Floats y = sine(magnitude(x) < 8192 ? x : Floats{}, quarters);
+    for (Index i = 0; i < kLanes<float>; ++i)
+      if (!(std::abs(x[i]) < 8192)) y[i] = quarters ? std::cos(x[i]) : std::sin(x[i]);
+    return y;
   }
+  constexpr float rounder = 1.5f * (1 << 23);
+  const Floats shifted = multiply_add(x, splat(0.63661977f), splat(rounder)), n = shifted - rounder;
+  Floats r = x;
+  for (float part : {1.5703125f, 4.837512969970703125e-4f, 7.54978995e-8f}) r = multiply_add(n, splat(-part), r);
+  const Floats square = r * r;
+  Floats odd = splat(1.f / 362880), even = splat(-1.f / 3628800);
+  for (float c : {-1.f / 5040, 1.f / 120, -1.f / 6}) odd = multiply_add(odd, square, splat(c));
+  for (float c : {1.f / 40320, -1.f / 720, 1.f / 24, -0.5f, 1.f}) even = multiply_add(even, square, splat(c));
+  const Mask<float> quadrant = (Mask<float>)shifted + quarters;
+  const Floats y = (quadrant & 1) != 0 ? even : multiply_add(odd * square, r, r);
+  return (quadrant & 2) != 0 ? -y : y;
 }
 
 }  // namespace trainer::TRAINER_ISA

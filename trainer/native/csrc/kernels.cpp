@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with TRAINER_ISA and TRAINER_BYTES set.
-#include "chain.h"
 #include "ops.h"
+#include "program.h"
 
 namespace trainer::TRAINER_ISA {
 namespace {
@@ -27,8 +27,8 @@ double peak_flops(int threads) {
   return 2.0 * kLanes<float> * kSums * kRounds * results.size() / spent.count();
 }
 
-std::unique_ptr<Chain> make_chain(std::vector<Stage> stages, Index capacity) {
-  return std::make_unique<DenseChain>(std::move(stages), capacity);
+std::unique_ptr<Program> make_program(const Plan& plan, const std::vector<Tensor>& tensors) {
+  return std::make_unique<PlannedProgram>(plan, tensors);
 }
 
 template <class T>
@@ -37,7 +37,8 @@ constexpr Ops<T> kOps{dense_forward<T>, dense_backward<T>, softmax_cross_entropy
 }  // namespace
 
 const Kernels& kernels() {
-  static const Kernels all{kOps<float>, kOps<double>, make_chain, all_finite, peak_flops, dense_threads};
+  static const Kernels all{kOps<float>, kOps<double>, make_program, dropout_mask, all_finite,
+                           peak_flops, dense_threads, kLanes<float>};
   return all;
 }
 

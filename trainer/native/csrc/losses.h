@@ -1,101 +1,130 @@
-// The three losses with their gradients, on outputs of [class][sample].
+// The losses with their gradients, on outputs of [position][class]. `a` is the label smoothing, where there is any.
 #pragma once
 
 #include "functions.h"
+#include "kernel.h"
 
 namespace trainer::TRAINER_ISA {
 
-// Each works on samples [first, first + kLanes), writes `gradient` and returns their losses.
-// `targets` may be `gradient` itself. Lanes whose `scale` is 0 hold no sample.
-
+// In float64 there is only cross-entropy.
 template <class T>
-Vec<T> cross_entropy(const Loss<T>& loss, const Samples<T>& samples, Index first, Panels<T> z,
-                     Panels<T> gradient, Vec<T> scale) {
+class Loss final : public Kernel<T> {
+ public:
+  using Kernel<T>::op;
   using V = Vec<T>;
-  Vec<Int<T>> label = splat(Int<T>(-1));
-  if (samples.labels)
-    for (Index i = 0; i < std::min(kLanes<T>, samples.count - first); ++i)
-      if (Index y = samples.labels[samples.row(first + i)]; y != loss.ignore) label[i] = y;
-  V largest = load(z.at(0, first));
-  for (Index c = 1; c < z.rows; ++c) largest = at_least(largest, load(z.at(c, first)));
-  auto share = [&](Index c) {  // of the loss that class c carries
-    V target = samples.labels ? (label == Int<T>(c) ? splat(T(1)) : V{}) : load(gradient.at(c, first));
-    target = multiply_add(target, splat(T(1 - loss.smoothing)), splat(T(loss.smoothing / z.rows)));
-    if (samples.labels) target = label < 0 ? V{} : target;
-    return loss.weights ? target * loss.weights[c] : target;
-  };
-  V sum{}, shares{}, value{};
-  for (Index c = 0; c < z.rows; ++c) {
-    const V shifted = load(z.at(c, first)) - largest, q = share(c);
-    sum += exp_nonpositive(shifted);
-    shares += q;
-    value -= q == 0 ? V{} : q * shifted;  // a class ruled out by -inf costs nothing
-  }
-  const V spread = shares / sum;
-  for (Index c = 0; c < z.rows; ++c) {
-    const V slope = exp_nonpositive(load(z.at(c, first)) - largest) * spread - share(c);
-    store(gradient.at(c, first), scale == 0 ? V{} : slope * scale);
-  }
-  for (Index i = 0; i < kLanes<T>; ++i)
-    if (shares[i] != 0) value[i] += shares[i] * std::log(sum[i]);
-  return value;
-}
+  explicit Loss(const Operation& operation) : Kernel<T>(operation) { this->work *= 4; }
 
-template <class T>
-Vec<T> pointwise_loss(const Loss<T>& loss, Index first, Panels<T> z, Panels<T> gradient,
-                      Vec<T> scale) {
-  using V = Vec<T>;
-  V value{};
-  for (Index c = 0; c < z.rows; ++c) {
-    const V x = load(z.at(c, first)), target = load(gradient.at(c, first));
-    V slope;
-    if (loss.kind == LossKind::squared_error) {
-      value += (x - target) * (x - target);
-      slope = 2 * (x - target);
-    } else {
-      const V smooth = multiply_add(target, splat(T(1 - loss.smoothing)), splat(T(loss.smoothing / 2)));
-      const V positive = loss.weights ? smooth * loss.weights[c] : smooth, negative = 1 - smooth;
-      V softplus = exp_nonpositive(-magnitude(x));
-      for (Index i = 0; i < kLanes<T>; ++i) softplus[i] = std::log1p(softplus[i]);
-      value += negative * (softplus + at_least(x, V{})) + positive * (softplus + at_least(-x, V{}));
-      slope = negative * sigmoid(x) - positive * sigmoid(-x);
+  // What the sum of the losses is divided by. A label out of range is a fault, and is never used as an index.
+  double divisor(const Frame<T>& frame) const {
+    const T* classes = frame.at(op.tensor(0));
+    const double unlabelled = op.positions * (op.function == Function::cross_entropy ? 1 : op.outputs);
+    double sum = 0, weights = 0;
+    for (Index i = 0; i < frame.batch.count; ++i) {
+      const Index row = frame.batch.row(i);
+      double own = op.source < 0 ? unlabelled : 0;
+      for (Index p = 0; op.source >= 0 && p < op.positions; ++p) {
+        const Index y = label(frame, row, p);
+        if (y == op.index) continue;
+        if (y < 0 || y >= op.outputs) frame.has_fault = true;
+        else own += classes ? classes[y] : 1;
+      }
+      sum += own * weight(frame, row), weights += weight(frame, row);
     }
-    store(gradient.at(c, first), scale == 0 ? V{} : slope * scale);
+    return op.weights >= 0 && weights == 0 ? 1 : sum;  // a batch whose samples all weigh nothing has no loss
   }
-  return value;
-}
 
-// The mean loss; `gradient` gets its gradient times `scale`. `partial` has room for one value
-// for each vector of samples. A label out of range gives NaN, and is never used as an index.
-template <class T>
-double mean_loss(Team& team, const Loss<T>& loss, const Samples<T>& samples, Panels<T> z,
-                 Panels<T> gradient, T scale, double* partial) {
-  const Index count = samples.count;
-  double divisor = loss.kind == LossKind::cross_entropy ? count : count * z.rows;
-  if (samples.labels) {
-    divisor = 0;
-    for (Index i = 0; i < count; ++i) {
-      const Index y = samples.labels[samples.row(i)];
-      if (y == loss.ignore) continue;
-      if (y < 0 || y >= z.rows) return std::numeric_limits<double>::quiet_NaN();
-      divisor += loss.weights ? loss.weights[y] : 1;
-    }
-  }
-  for_sample_vectors<T>(team, count, 4 * z.rows, [&](Index first) {
-    const Index present = std::min(kLanes<T>, count - first);
-    Vec<T> scales{};
-    for (Index i = 0; i < present && divisor != 0; ++i) scales[i] = T(scale / divisor);
-    if (!samples.labels) gather(samples.targets, samples.order, count, first, gradient);
-    const Vec<T> values = loss.kind == LossKind::cross_entropy
-                              ? cross_entropy(loss, samples, first, z, gradient, scales)
-                              : pointwise_loss(loss, first, z, gradient, scales);
+  double sum(const Frame<T>& frame) const {
     double sum = 0;
-    for (Index i = 0; i < present; ++i) sum += values[i];
-    partial[first / kLanes<T>] = sum;
-  });
-  double sum = 0;
-  for (Index i = 0; i < ceil_div(count, kLanes<T>); ++i) sum += partial[i];
-  return sum / divisor;
-}
+    for (Index v = 0; v < frame.vectors(); ++v)
+      for (Index p = 0; p < op.positions; ++p)
+        for (Index i = 0; i < frame.live(v); ++i) sum += frame.at(v, op.writes[0])[p][i];
+    return sum;
+  }
+
+  void run(const Frame<T>& frame, Piece piece, T*) const override {
+    const Range positions = piece.of(op.positions);
+    for (Index v = piece.first; v < piece.last; ++v) {
+      V weights;
+      for (Index i = 0; i < kLanes<T>; ++i) weights[i] = weight(frame, frame.row(v, i));
+      for (Index p = positions.begin; p < positions.end; ++p) {
+        const Index row = p * op.outputs;
+        const Operands at{frame.at(v, op.reads[0]) + row, op.read(1) ? frame.at(v, op.reads[1]) + row : nullptr,
+                          frame.at(v, op.writes[1]) + row, frame.at(op.tensor(0)), weights * frame.scale};
+        Mask<T> labels = splat(Int<T>(-1));
+        for (Index i = 0; op.source >= 0 && i < kLanes<T>; ++i)
+          if (const Index y = label(frame, frame.row(v, i), p); y != op.index && y >= 0 && y < op.outputs) labels[i] = y;
+        V& value = frame.at(v, op.writes[0])[p];
+        if (op.function == Function::cross_entropy) value = weights * cross_entropy(at, labels);
+        else if constexpr (sizeof(T) == 4) value = weights * pointwise(at);
+      }
+    }
+  }
+
+ private:
+  struct Operands {
+    const V *z, *targets;
+    V* gradient;
+    const T* classes;  // their weights; for binary cross-entropy, of the positives
+    V scale;
+  };
+
+  Index label(const Frame<T>& frame, Index row, Index position) const {
+    return static_cast<const Index*>(frame.batch.sources[op.source].data)[row * op.positions + position];
+  }
+  T weight(const Frame<T>& frame, Index row) const {
+    return op.weights < 0 ? 1 : static_cast<const T*>(frame.batch.sources[op.weights].data)[row];
+  }
+
+  V cross_entropy(const Operands& at, Mask<T> labels) const {
+    const V kept = splat(T(1 - op.a)), even = splat(T(op.a / op.outputs));
+    const V hit = labels < 0 ? V{} : kept + even, miss = labels < 0 ? V{} : even;
+    V largest = at.z[0];
+    for (Index c = 1; c < op.outputs; ++c) largest = at_least(largest, at.z[c]);
+    auto share = [&](Index c) {  // of the loss that class c carries
+      const V target = at.targets ? multiply_add(at.targets[c], kept, even) : labels == Int<T>(c) ? hit : miss;
+      return at.classes ? target * at.classes[c] : target;
+    };
+    V sum{}, shares{}, value{};
+    for (Index top = 0; top < op.outputs; top += 256) {  // a vocabulary's sum would lose its small terms in one go
+      V part{};
+      for (Index c = top; c < std::min(op.outputs, top + 256); ++c) {
+        const V shifted = at.z[c] - largest, q = share(c);
+        part += at.gradient[c] = exp_nonpositive(shifted);
+        shares += q;
+        value -= q == 0 ? V{} : q * shifted;  // a class ruled out by -inf costs nothing
+      }
+      sum += part;
+    }
+    const V spread = shares / sum;
+    for (Index c = 0; c < op.outputs; ++c) at.gradient[c] = (at.gradient[c] * spread - share(c)) * at.scale;
+    for (Index i = 0; i < kLanes<T>; ++i)
+      if (shares[i] != 0) value[i] += shares[i] * std::log(sum[i]);
+    return value;
+  }
+
+  V pointwise(const Operands& at) const {
+    const float a = op.a, b = op.b;
+    V value{};
+    for (Index c = 0; c < op.outputs; ++c) {
+      const V x = at.z[c], error = x - at.targets[c];
+      V slope;
+      if (op.function == Function::squared_error) {
+        value += error * error;
+        slope = 2 * error;
+      } else if (op.function == Function::huber) {
+        const V size = magnitude(error), sign = error > 0 ? splat(1.f) : error < 0 ? splat(-1.f) : error;
+        value += b * (size < a ? 0.5f * size * size / a : size - 0.5f * a);
+        slope = b * (size < a ? error / a : sign);
+      } else {
+        const V smooth = multiply_add(at.targets[c], splat(1 - a), splat(a / 2));
+        const V positive = at.classes ? smooth * at.classes[c] : smooth, negative = 1 - smooth;
+        value += negative * softplus(x) + positive * softplus(-x);
+        slope = negative * sigmoid(x) - positive * sigmoid(-x);
+      }
+      at.gradient[c] = slope * at.scale;
+    }
+    return value;
+  }
+};
 
 }  // namespace trainer::TRAINER_ISA

@@ -67,16 +67,13 @@ const Kernels& chosen_kernels() { return chosen().kernels(); }
 NB_MODULE(_core, m) {
   using namespace trainer;
   nb::set_leak_warnings(false);  // a host program may hold a Trainer until the interpreter ends
-  nb::enum_<Function>(m, "Function")
-      .value("none", Function::none).value("relu", Function::relu)
-      .value("leaky_relu", Function::leaky_relu).value("sigmoid", Function::sigmoid)
-      .value("tanh", Function::tanh).value("gelu", Function::gelu).value("dropout", Function::dropout);
   m.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& set : supported()) names.push_back(set.name);
     return names;
   });
   m.def("instruction_set", [] { return chosen().name; });
+  m.def("lanes", [] { return chosen_kernels().lanes; });
   m.def("use_instruction_set", [](const std::string& name) {
     for (const auto& set : supported())
       if (set.name == name) return void(chosen() = set);
@@ -90,6 +87,7 @@ NB_MODULE(_core, m) {
     return chosen_kernels().dense_threads(rows, inputs, outputs, offered);
   });
   nb::class_<Watch>(m, "Watch").def(nb::init<std::vector<nb::dict>, nb::str>()).def("changed", &Watch::changed);
+  bind_plan(m);
   bind_ops(m);
-  bind_chain(m);
+  bind_program(m);
 }

@@ -1,191 +1,154 @@
-// The one matrix product, and a dense layer's three uses of it.
+// A dense layer or a convolution, and the gradient at its input, which is the same with other strides.
 //
-// Every sum runs over its terms in order, whatever the blocking or the thread, so results depend
-// on neither.
+// Weights are broadcast from where torch keeps them. A block of them stays in the far cache while it meets each
+// tile's columns, which stay in the near one.
 #pragma once
 
-#include "panels.h"
+#include <map>
+
+#include "tile.h"
 
 namespace trainer::TRAINER_ISA {
 
-constexpr Index kMostDepth = 1024;            // terms of a sum taken at a time
-constexpr Index kBlockBytes = 352 * 1024;     // of the right operand: stays in a 512 KiB L2
-constexpr Index kMostRows = 8 * kTileRows;    // of a task
-constexpr Index kMostColumns = 1024;          // of a task
-
-// The left operand: (m, k) is at data[m * row + k / run * jump + k % run * step].
 template <class T>
-struct Left {
-  const T* data;
-  Index row, step, run = kMostDepth, jump = kMostDepth * step;
-};
+class Product final : public Kernel<T> {
+ public:
+  using Kernel<T>::op;
 
-// One thread's working memory.
-template <class T>
-struct Scratch {
-  Buffer<T> packed_memory, sums_memory;
-  T* packed = packed_memory.reserve(kMostRows * kMostDepth);
-  T* sums = sums_memory.reserve(kMostRows * (kMostColumns + kPanel<T>));
-};
+  explicit Product(const Operation& operation) : Kernel<T>(operation) {
+    const Caches& caches = Caches::get();
+    // A convolution sums a block of channels for all its taps, so its blocks must not follow the machine.
+    const Index deepest = op.taps > 1 ? std::max<Index>(16, 320 / op.taps)
+                                      : std::max<Index>(128, caches.near * 5 / 8 / (kTileVectors * TRAINER_BYTES));
+    depth_ = even_blocks(op.inputs, deepest);
+    height_ = even_blocks(op.outputs, caches.far / 4 / (depth_ * op.taps * sizeof(T)), kTileRows);
+    // Read in place, each term of a transposed weight would cost a cache line.
+    packs_ = op.input_stride > 16 && op.input_stride * depth_ * Index(sizeof(T)) > caches.near / 2;
+    packs_ |= op.taps > 1 && op.input_stride > 1 && op.inputs > 1 && op.positions >= 64;
+    strip_ = kTileRows * depth_ * op.taps + kLanes<T>;
+    if (packs_) this->scratch = strip_ * (height_ / kTileRows + 1);
+    this->weights = op.groups * op.outputs * op.inputs * op.taps;
+    find_patterns();
+  }
 
-// c[R][N vectors] = (resume ? c : bias) + a[R][depth] b[depth][N vectors]
-template <class T, int R, int N>
-void tile(const Left<T>& a, const T* b, Index depth, T* c, Index c_row, const T* bias, bool resume) {
-  constexpr Index lanes = kLanes<T>;
-  Vec<T> sums[R][N];
-#pragma GCC unroll 8
-  for (int r = 0; r < R; ++r)
-#pragma GCC unroll 4
-    for (int n = 0; n < N; ++n)
-      sums[r][n] = resume ? load(c + r * c_row + n * lanes) : splat(bias ? bias[r] : T(0));
-  const Index row = a.row, step = a.step;
-  for (const T* run = a.data; depth > 0; depth -= a.run, run += a.jump) {
-    const T* left = run;
-#pragma GCC unroll 4
-    for (const T* end = b + std::min(depth, a.run) * kPanel<T>; b != end; b += kPanel<T>, left += step) {
-      if constexpr (TRAINER_BYTES == 32) __builtin_prefetch(b + 8 * kPanel<T>);  // a line a term
-      Vec<T> right[N];
-#pragma GCC unroll 4
-      for (int n = 0; n < N; ++n) right[n] = load(b + n * lanes);
-#pragma GCC unroll 8
-      for (int r = 0; r < R; ++r) {
-        const Vec<T> value = splat(left[r * row]);
-#pragma GCC unroll 4
-        for (int n = 0; n < N; ++n) sums[r][n] = multiply_add(value, right[n], sums[r][n]);
+  void run(const Frame<T>& frame, Piece piece, T* scratch) const override {
+    const Index vectors = piece.last - piece.first;
+    const bool by_column = op.positions * vectors >= 8 * kTileVectors * piece.parts && op.positions > 1;
+    const bool by_group = !by_column && op.groups >= piece.parts;
+    const Piece whole{piece.first, piece.last};
+    const Range groups = (by_group ? piece : whole).of(op.groups);
+    const Range rows = (by_column || by_group ? whole : piece).of(op.outputs, kTileRows);
+    for (Index g = groups.begin; g < groups.end; ++g)
+      for (Index top = rows.begin; top < rows.end; top += height_)
+        for (Index k = 0; k == 0 || k < op.inputs; k += depth_)
+          block(frame, by_column ? piece : whole, g, {top, std::min(rows.end, top + height_)}, k, scratch);
+  }
+
+ private:
+  // Positions that use the same taps, at the same distances. So padding costs nothing.
+  struct Pattern {
+    std::vector<Run> runs;
+    std::vector<std::pair<Index, Index>> places;  // the first row of each, in x and in y
+  };
+
+  void find_patterns() {
+    const Windows& w = op.windows;
+    const Index reads = op.groups * op.inputs, writes = op.groups * op.outputs;
+    std::map<std::vector<Index>, std::size_t> known;
+    std::vector<Index> key{0, 0};
+    for (Index p = 0; p < op.positions; ++p) {
+      Index base = p;
+      if (!w.starts.empty()) {
+        key.clear();
+        base = w.starts[p] < w.starts[p + 1] ? w.sources[w.starts[p]] : 0;
+        for (Index e = w.starts[p]; e < w.starts[p + 1]; ++e) key.insert(key.end(), {w.taps[e], w.sources[e] - base});
       }
+      const auto [found, is_new] = known.try_emplace(key, patterns_.size());
+      if (is_new) {
+        Pattern& pattern = patterns_.emplace_back();
+        for (std::size_t i = 0; i < key.size(); i += 2)
+          append(pattern.runs, {packs_ ? slot(key[i]) * kTileRows * depth_ : key[i] * op.tap_stride, key[i + 1] * reads});
+      }
+      patterns_[found->second].places.emplace_back(base * reads, p * writes);
+      this->work += key.size() / 2 * reads * op.outputs;
     }
   }
-#pragma GCC unroll 8
-  for (int r = 0; r < R; ++r)
-#pragma GCC unroll 4
-    for (int n = 0; n < N; ++n) store(c + r * c_row + n * lanes, sums[r][n]);
-}
 
-template <class T, int... I>
-constexpr auto tiles(std::integer_sequence<int, I...>) {
-  return std::array{&tile<T, I / kTileVectors + 1, I % kTileVectors + 1>...};
-}
-template <class T>
-constexpr auto kTiles = tiles<T>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
+  // From one term of the weight to the next.
+  Index step() const { return packs_ ? kTileRows : op.inputs > 1 ? op.input_stride : op.tap_stride; }
 
-// Copies a left operand whose rows are adjacent and whose terms are far apart, a tile's rows
-// together. Read in place, each term would cost a cache line and often a page.
-template <class T>
-void pack(const Left<T>& a, Index rows, Index depth, T* to) {
-  const Index whole = rows / kTileRows * kTileRows;
-  for (Index k = 0; k < depth; ++k) {
-    const T* from = a.data + k * a.step;
-    if (k + 16 < depth)
-      for (Index m = 0; m < rows + 15; m += 16) __builtin_prefetch(from + 16 * a.step + m);
-    for (Index m = 0; m < whole; m += kTileRows)
-      std::memcpy(to + m * depth + k * kTileRows, from + m, kTileRows * sizeof(T));
-    for (Index m = whole; m < rows; ++m) to[whole * depth + k * kTileRows + m - whole] = from[m];
+  // Neighbouring taps often continue each other in both operands.
+  void append(std::vector<Run>& runs, Run run) const {
+    if (!runs.empty() && depth_ == op.inputs) {
+      const Index terms = runs.back().length * depth_;
+      if (run.a == runs.back().a + terms * step() && run.b == runs.back().b + terms) return void(++runs.back().length);
+    }
+    runs.push_back(run);
   }
-}
 
-template <class T>
-struct Product {
-  Left<T> a;    // [rows][b.rows]
-  Panels<T> b;  // [b.rows][columns]
-  Index rows, columns;
-  Panels<T> c{};  // without data, sums stay in scratch memory until `finish` has seen them
-  const T* bias = nullptr;
-};
+  // Where a tap is packed. On the way back, windows meet their taps in reverse.
+  Index slot(Index tap) const { return op.output_stride < op.input_stride ? op.taps - 1 - tap : tap; }
 
-// Calls `ahead(block)` before each tile's last terms, and `finish(block, sums, row_stride)` on
-// each strip of tiles while it is still in the nearest cache.
-template <class T, class Ahead, class Finish>
-void multiply(Team& team, Scratch<T>* scratch, const Product<T>& p, Ahead ahead, Finish finish) {
-  if (p.rows == 0 || p.columns == 0) return;
-  constexpr Index panel = kPanel<T>;
-  // With many columns, a shallower block is a wider one, over which packing `a` pays for itself.
-  const Index aim = std::min<Index>(round_up(p.columns, panel), 256);
-  const Index deepest = std::min<Index>(kBlockBytes / (aim * sizeof(T)) / panel * panel, kMostDepth);
-  const Index terms = p.b.rows, passes = std::max<Index>(1, ceil_div(terms, deepest));
-  const Index depth = round_up(std::max<Index>(1, ceil_div(terms, passes)), panel);
-  const Index fit = std::clamp<Index>(kBlockBytes / (depth * sizeof(T)), panel, kMostColumns);
-  const Index across = ceil_div(p.columns, fit / panel * panel);
-  const Index width = round_up(ceil_div(p.columns, across), panel);
-  const bool packs = p.a.row == 1 && terms * p.a.step * sizeof(T) > 16 * 1024;
-  const Index wanted = team.size() == 1 ? 1 : ceil_div((packs ? 3 : 12) * team.size(), across);
-  const Index height = std::min(kMostRows, round_up(ceil_div(p.rows, wanted), kTileRows));
-  const Index down = ceil_div(p.rows, height);
-  const Index c_row = p.c.data ? panel : width + panel;
-
-  team.share(across * down, p.rows * round_up(p.columns, kLanes<T>) * terms, [&](Index task, int thread) {
-    const Index top = task % down * height, bottom = std::min(p.rows, top + height);
-    const Index left = task / down * width, right = std::min(p.columns, left + width);
-    for (Index k = 0; k == 0 || k < terms; k += depth) {
-      const Index count = std::min(depth, terms - k);
-      const bool last = k + depth >= terms;
-      Left<T> a = p.a;
-      const T* start = p.a.data + top * a.row + k / a.run * a.jump + k % a.run * a.step;
-      Index strip = kTileRows * a.row;
-      if (packs) {
-        pack({start, 1, a.step}, bottom - top, count, scratch[thread].packed);
-        a = {start = scratch[thread].packed, 1, kTileRows};
-        strip = kTileRows * count;
-      }
-      for (Index m = top; m < bottom; m += kTileRows, start += strip) {
-        const Index end = std::min(bottom, m + kTileRows);
-        T* sums = scratch[thread].sums + (passes > 1 ? (m - top) * c_row : 0);
-        a.data = start;
-        for (Index n = left; n < right; n += panel) {
-          const Index stop = std::min(right, n + panel);
-          if (last) ahead(Block{m, end, n, stop});
-          kTiles<T>[(end - m - 1) * kTileVectors + (stop - n - 1) / kLanes<T>](
-              a, p.b.at(k, n), count, p.c.data ? p.c.at(m, n) : sums + n - left, c_row,
-              p.bias ? p.bias + m : nullptr, k > 0);
+  // [strip][tap][term][row]
+  void pack(const T* weight, Index rows, Index depth, T* to) const {
+    constexpr Index kCopy = 8;  // a strip's rows and two more, which the next term overwrites
+    for (Index tap = 0; tap < op.taps; ++tap)
+      for (Index k = 0; k < depth; ++k) {
+        const T* from = weight + tap * op.tap_stride + k * op.input_stride;
+        T* strip = to + (slot(tap) * depth_ + k) * kTileRows;
+        Index m = 0;
+        if (op.output_stride == 1 && op.taps == 1) {
+          for (Index line = 0; line < rows + 15; line += 16) __builtin_prefetch(from + 8 * op.input_stride + line);
+          for (; rows - m > kCopy; m += kTileRows, strip += strip_) std::memcpy(strip, from + m, kCopy * sizeof(T));
         }
-        if (last && left < right) finish(Block{m, end, left, right}, sums, c_row);
+        for (Index height; m < rows; m += height, strip += strip_) {
+          height = strip_height(rows - m);
+          for (Index r = 0; r < height; ++r) strip[r] = from[(m + r) * op.output_stride];
+        }
+      }
+  }
+
+  void block(const Frame<T>& frame, Piece piece, Index group, Range rows, Index k, T* scratch) const {
+    const T* weight = frame.at(op.tensors[0]) + group * op.group_stride + rows.begin * op.output_stride + k * op.input_stride;
+    const T* bias = op.tensor(1) ? frame.at(op.tensor(1)) + group * op.outputs + rows.begin : nullptr;
+    const Rows x = op.reads[0], y = op.writes[0];
+    Tile<T> tile;
+    tile.depth = std::min(depth_, op.inputs - k);
+    tile.row = packs_ ? 1 : op.output_stride;
+    tile.step = step();
+    tile.resumes = k > 0;
+    if (k + depth_ >= op.inputs) {
+      tile.has_addend = bool(op.read(1)), tile.addend = op.read(1).start - y.start;
+      tile.has_gate = bool(op.read(2)), tile.gate = op.read(2).start - y.start;
+      tile.has_relu = op.function == Function::relu;
+    }
+    if (packs_) pack(weight, rows.size(), tile.depth, scratch);
+    for (const Pattern& pattern : patterns_) {
+      tile.runs = pattern.runs.data(), tile.count = pattern.runs.size();
+      const Range places = piece.of(pattern.places.size(), kTileVectors);
+      Index v = piece.first, p = places.begin;
+      for (Index left = places.size() * (piece.last - piece.first); left > 0; left -= kTileVectors) {
+        const Index columns = std::min<Index>(left, kTileVectors);
+        for (Index n = 0; n < columns; ++n) {
+          tile.b[n] = frame.at(v, x) + pattern.places[p].first + group * op.inputs + k;
+          tile.c[n] = frame.at(v, y) + pattern.places[p].second + group * op.outputs + rows.begin;
+          if (++p == places.end) p = places.begin, ++v;
+        }
+        tile.a = packs_ ? scratch : weight;
+        for (Index m = 0, height; m < rows.size(); m += height) {
+          height = strip_height(rows.size() - m);
+          tile.bias = bias ? bias + m : nullptr;
+          multiply(tile, height, columns);
+          if (m + height < rows.size()) tile.a += packs_ ? strip_ : height * op.output_stride;
+          for (Index n = 0; n < columns; ++n) tile.c[n] += height;
+        }
       }
     }
-  });
-}
+  }
 
-// y[output][sample] = weight x + bias
-template <class T, class F>
-void dense_outputs(Team& team, Scratch<T>* scratch, const T* weight, const T* bias, Panels<T> x,
-                   Panels<T> y, Index count, F finish) {
-  multiply(team, scratch, Product<T>{{weight, x.rows, 1}, x, y.rows, count, y, bias}, [](Block) {},
-           [&](Block block, const T*, Index) { finish(block); });
-}
-
-// dx[input][sample] = weight' dy
-template <class T, class F>
-void dense_input_gradient(Team& team, Scratch<T>* scratch, const T* weight, Panels<T> dy,
-                          Panels<T> dx, Index count, F finish) {
-  multiply(team, scratch, Product<T>{{weight, 1, dx.rows}, dy, dx.rows, count, dx}, [](Block) {},
-           [&](Block block, const T*, Index) { finish(block); });
-}
-
-// dweight[output][input] = dy x', handed to `take(offset in the weight, values, count)` by pieces.
-template <class T, class Ahead, class Take>
-void dense_weight_gradient(Team& team, Scratch<T>* scratch, Panels<T> dy, Panels<T> x_by_sample,
-                           Index inputs, Ahead ahead, Take take) {
-  const Left<T> a{dy.data, kPanel<T>, 1, kPanel<T>, dy.rows * kPanel<T>};
-  multiply(team, scratch, Product<T>{a, x_by_sample, dy.rows, inputs}, ahead,
-           [&](Block block, const T* sums, Index stride) {
-             for (Index row = block.top; row < block.bottom; ++row, sums += stride)
-               take(row * inputs + block.left, sums, block.right - block.left);
-           });
-}
-
-template <class T>
-void dense_bias_gradient(Team& team, Panels<T> dy, Index count, T* dbias) {
-  team.share(ceil_div(dy.rows, 64), 4 * dy.rows * count, [&](Index task, int) {
-    for (Index top = task * 64; top < std::min(dy.rows, task * 64 + 64); top += kLanes<T>) {
-      const Index rows = std::min(kLanes<T>, dy.rows - top);
-      Vec<T> sums[kLanes<T>] = {};
-      for (Index column = 0; column < count; column += kLanes<T>)
-#pragma GCC unroll 16
-        for (Index i = 0; i < kLanes<T>; ++i)
-          if (i < rows) sums[i] += load(dy.at(top + i, column));
-      transpose<T>(sums);
-      for (Index i = 1; i < kLanes<T>; ++i) sums[0] += sums[i];
-      store(dbias + top, sums[0], rows);
-    }
-  });
-}
+  std::vector<Pattern> patterns_;
+  Index depth_, height_, strip_;
+  bool packs_;
+};
 
 }  // namespace trainer::TRAINER_ISA

@@ -35,6 +35,7 @@ struct VectorOf {
 template <class T> using Vec = typename VectorOf<T>::type;
 template <class T> using Int = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
 template <class T> constexpr Index kLanes = TRAINER_BYTES / sizeof(T);
+template <class T> using Mask = Vec<Int<T>>;
 template <class V> using Lane = std::decay_t<decltype(V{}[0])>;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -53,6 +54,26 @@ TRAINER_INLINE Vec<T> load(const T* from, Index count = kLanes<T>) {
 template <class T>
 TRAINER_INLINE void store(T* to, Vec<T> v, Index count = kLanes<T>) {
   std::memcpy(to, &v, count * sizeof(T));
+}
+
+// As `load` and `store`, for a `count` that is usually a whole vector's or more.
+template <class T>
+TRAINER_INLINE Vec<T> load_up_to(const T* from, Index count) { return count >= kLanes<T> ? load(from) : load(from, count); }
+template <class T>
+TRAINER_INLINE void store_up_to(T* to, Vec<T> v, Index count) { count >= kLanes<T> ? store(to, v) : store(to, v, count); }
+
+template <class T>
+TRAINER_INLINE Mask<T> lane_numbers() {
+  Mask<T> numbers;
+  for (Index i = 0; i < kLanes<T>; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <class M>
+TRAINER_INLINE bool any(M mask) {
+  Lane<M> found = 0;
+  for (Index i = 0; i < kLanes<Lane<M>>; ++i) found |= mask[i];
+  return found;
 }
 
 // Fused where the processor can. Spelt out, because a compiler left to choose may fuse one tile
@@ -84,7 +105,8 @@ TRAINER_INLINE Vec<float> square_root(Vec<float> x) {
 // These pass a NaN in `x` through.
 template <class V> TRAINER_INLINE V at_least(V x, V low) { return x < low ? low : x; }
 template <class V> TRAINER_INLINE V at_most(V x, V high) { return x > high ? high : x; }
-template <class V> TRAINER_INLINE V magnitude(V x) { return x < 0 ? -x : x; }
+template <class V>
+TRAINER_INLINE V magnitude(V x) { return (V)((Mask<Lane<V>>)x & std::numeric_limits<Int<Lane<V>>>::max()); }
 
 template <class V>
 TRAINER_INLINE Lane<V> total(V v) {
@@ -101,15 +123,34 @@ TRAINER_INLINE void swap_runs(V& a, V& b, std::integer_sequence<int, I...>) {
   V low = __builtin_shufflevector(a, b, ((I & S) ? n + I - S : I)...);
   b = __builtin_shufflevector(a, b, ((I & S) ? n + I : I + S)...);
 #else
-  using Mask = Vec<Int<Lane<V>>>;
-  V low = __builtin_shuffle(a, b, Mask{((I & S) ? n + I - S : I)...});
-  b = __builtin_shuffle(a, b, Mask{((I & S) ? n + I : I + S)...});
+  V low = __builtin_shuffle(a, b, Mask<Lane<V>>{((I & S) ? n + I - S : I)...});
+  b = __builtin_shuffle(a, b, Mask<Lane<V>>{((I & S) ? n + I : I + S)...});
 #endif
   a = low;
 }
 
 template <class T, int S = 1>
 TRAINER_INLINE void transpose(Vec<T>* square) {
+#if TRAINER_BYTES == 32 && defined(TRAINER_X86)
+  if constexpr (sizeof(T) == 4) {  // AVX2 has no one instruction for the first of the swaps below
+    Vec<T> pairs[8], fours[8];
+#pragma GCC unroll 4
+    for (int i = 0; i < 8; i += 2)
+      pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]), pairs[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      const int from = i / 2 * 4 + i % 2;
+      fours[2 * i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+      fours[2 * i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      square[i] = _mm256_insertf128_ps(fours[i], _mm256_castps256_ps128(fours[i + 4]), 1);
+      square[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+    return;
+  }
+#endif
   if constexpr (S < kLanes<T>) {
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes<T>; ++i)
@@ -117,6 +158,15 @@ TRAINER_INLINE void transpose(Vec<T>* square) {
         swap_runs<S>(square[i], square[i + S], std::make_integer_sequence<int, kLanes<T>>{});
     transpose<T, 2 * S>(square);
   }
+}
+
+// Lane i is the total of `square[i]`, which is used up.
+template <class T>
+TRAINER_INLINE Vec<T> totals(Vec<T>* square) {
+  transpose<T>(square);
+#pragma GCC unroll 16
+  for (Index i = 1; i < kLanes<T>; ++i) square[0] += square[i];
+  return square[0];
 }
 
 // Treats denormals as zero while it lives: optimizer moments decay into them, and they are slow.

@@ -1,0 +1,325 @@
+"""Forward passes that a recording could get wrong. Each is followed, or left to torch with the reason."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import itertools
+import os
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from forwards import Net, natively
+from torch import nn
+from torch.nn import functional as F
+
+from trainer.native.tensors import UnsupportedError
+from trainer.ops import accelerate
+
+SCALE = 1.0
+SEEN = []
+SETTINGS = types.SimpleNamespace(scale=1.0)
+TENSOR = torch.ones(4)
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float = 1.0
+
+    @property
+    def doubled(self):
+        return 2 * self.scale
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+    def __init__(self):
+        self.scale = 1.0
+
+
+class ByClass(Net):
+    scale = 1.0
+
+    def times(self, x):
+        return x * self.scale
+
+
+def counting(m, x):
+    m.count += 1
+    return m.a(x) * m.count
+
+
+def counting_in_a_buffer(m, x):
+    m.steps += 1
+    return m.a(x) * m.steps
+
+
+def counting_in_a_global(m, x):
+    global SCALE
+    SCALE += 1
+    return m.a(x) * SCALE
+
+
+def counting_in_a_class(m, x):
+    type(m).scale += 1
+    return m.times(m.a(x))
+
+
+def counting_in_a_cell():
+    count = 0
+
+    def forward(m, x):
+        nonlocal count
+        count += 1
+        return m.a(x) * count
+
+    return forward
+
+
+def counting_in_a_default(m, x, counts=[0]):  # noqa: B006
+    counts[0] += 1
+    return m.a(x) * counts[0]
+
+
+def keeping(m, x):
+    m.hidden = m.a(x).detach()
+    return m.a(x)
+
+
+def noting(m, x):
+    m.items.append(len(x))
+    return m.a(x) * len(m.items)
+
+
+def averaging(m, x):
+    m.ones.lerp_(x[0], 0.1)
+    return m.a(x) * m.ones
+
+
+def clipping(m, x):
+    m.a.weight.data.clamp_(-0.1, 0.1)
+    return m.a(x)
+
+
+def without_gradients(m, x):
+    with torch.no_grad():
+        gate = m.a(x).sigmoid()
+    return m.a(x) * gate
+
+
+def swallowing(m, x):
+    try:
+        return m.a(x).cumsum(1)
+    except BaseException:
+        return m.a(x)
+
+
+def hooking(m, x):
+    (h := m.a(x)).register_hook(torch.neg)
+    return h
+
+
+def importing(m, x):
+    from random import random
+
+    return m.a(x) * random()
+
+
+def by_size(m, x):
+    return m.a(x) + (torch.rand(4) if len(x) == 5 else 0)
+
+
+def aliasing(m, x):
+    h = m.a(x)
+    kept = h.detach()
+    h.mul_(2)
+    return h + kept
+
+
+def assign(name, value, target=lambda m: m):
+    return lambda m: setattr(target(m), name, value)
+
+
+def set_global(name, value):
+    return lambda _: globals().update({name: value})
+
+
+# The forward, and what changes between calls.
+FOLLOWED = {
+    "a global": (lambda m, x: m.a(x) * SCALE, set_global("SCALE", 3.0)),
+    "a global object": (lambda m, x: m.a(x) * SETTINGS.scale, assign("scale", 3.0, lambda _: SETTINGS)),
+    "a global tensor": (lambda m, x: m.a(x) * TENSOR, lambda _: TENSOR.mul_(3)),
+    "an attribute": (lambda m, x: m.a(x) * m.count, assign("count", 3)),
+    "an attribute by name": (
+        lambda m, x: m.a(x) * getattr(m, "set" + "tings").scale,
+        assign("scale", 3.0, lambda m: m.settings),
+    ),
+    "a new attribute": (lambda m, x: m.a(x) * getattr(m, "new", 1), assign("new", 3)),
+    "a property": (lambda m, x: m.a(x) * m.settings.doubled, assign("scale", 3.0, lambda m: m.settings)),
+    "a class": (lambda m, x: m.times(m.a(x)), assign("scale", 3.0, type)),
+    "a list": (lambda m, x: m.a(x) * sum(m.items), lambda m: m.items.append(2)),
+    "a nested dict": (lambda m, x: m.a(x) * m.table["deep"][0], lambda m: m.table["deep"].__setitem__(0, 3)),
+    "the mode": (lambda m, x: m.a(x) * (2 if m.training else 1), lambda m: m.eval()),
+    "a partial": (functools.partial(lambda m, x, by: m.a(x) * by[0], by=SEEN), lambda _: SEEN.insert(0, 3)),
+    "a buffer": (lambda m, x: m.a(x) * m.ones, lambda m: m.ones.data.mul_(3)),
+    "a folded buffer": (lambda m, x: m.a(x) * m.ones.cumsum(0), lambda m: m.ones.data.mul_(3)),
+    "a branch on a buffer": (lambda m, x: m.a(x) * (2 if m.steps > 1 else 1), lambda m: m.steps.data.add_(5)),
+    "a buffer's new memory": (lambda m, x: m.a(x)[:, m.order], assign("data", torch.tensor([3, 0]), lambda m: m.order)),
+    "a weight's new memory": (lambda m, x: m.a(x), lambda m: setattr(m.a.weight, "data", m.a.weight.data * 2)),
+    "a transposed weight": (lambda m, x: m.a(x), lambda m: setattr(m.a.weight, "data", m.a.weight.data.t())),
+    "a frozen weight": (lambda m, x: m.a(m.a(x)), lambda m: m.a.weight.requires_grad_(False)),
+    "another layer": (lambda m, x: m.a(x), lambda m: setattr(m, "a", nn.Sequential(m.a, nn.Tanh()))),
+    "numpy's arithmetic": (lambda m, x: m.a(x) / np.sqrt(m.count), assign("count", 3)),
+}
+REFUSED = {
+    "a counter": (counting, "changes an attribute"),
+    "a counter in a buffer": (counting_in_a_buffer, "both changes and reads layers.steps"),
+    "a counter in a global": (counting_in_a_global, "sets a global"),
+    "a counter in a class": (counting_in_a_class, "changes an attribute"),
+    "a counter in a cell": (None, "changes an attribute"),
+    "a counter in a default": (counting_in_a_default, "changes an attribute"),
+    "an iterator": (lambda m, x: m.a(x) * next(m.iterator), "iterator of the network may differ"),
+    "slots": (lambda m, x: m.a(x) * m.slotted.scale, "slotted of the network may differ"),
+    "an array": (lambda m, x: m.a(x) * m.array[0], "array of the network may differ"),
+    "a kept output": (keeping, "changes an attribute"),
+    "a growing list": (noting, "changes an attribute"),
+    "a running mean": (averaging, "changes layers.ones in place"),
+    "a clipped weight": (clipping, "uses a tensor's data"),
+    "Python's generator": (lambda m, x: m.a(x) * random.random(), "random.random (test_hostile.py, line"),
+    "numpy's generator": (lambda m, x: m.a(x) * np.random.rand(), "np.random.rand"),
+    "an own generator": (lambda m, x: m.a(x) * m.generator.random(), "generator of the network may differ"),
+    "torch's generator": (lambda m, x: m.a(x) + x.new_empty(4).normal_(), "draws random numbers"),
+    "noise of the same shape": (lambda m, x: m.a(x) + torch.randn_like(x), "randn_like"),
+    "dropped weights": (lambda m, x: F.linear(x, F.dropout(m.a.weight)), "one mask for the whole batch"),
+    "an import": (importing, "imports"),
+    "the clock": (lambda m, x: m.a(x) * (time.time() > 0), "time.time"),
+    "the environment": (lambda m, x: m.a(x) * len(os.environ.get("SCALE", "1")), "may differ"),
+    "printing": (lambda m, x: print(end="") or m.a(x), "print"),
+    "the gradient mode": (lambda m, x: m.a(x) * (1 + torch.is_grad_enabled()), "is_grad_enabled"),
+    "a branch on the data": (lambda m, x: m.a(x) * (2 if x[0, 0] > 0 else 1), "a value that depends on the data"),
+    "a branch on a weight": (lambda m, x: m.a(x) * m.a.bias[0].item(), "a value that depends on the data"),
+    "a list of the data": (lambda m, x: m.a(x) * x.tolist()[0][0], "tolist"),
+    "rows that are picked": (lambda m, x: m.a(x)[x[:, 0] > 0], "depend on the data"),
+    "the batch's mean": (lambda m, x: m.a(x) - x.mean(0), "mixes the samples"),
+    "the first row": (lambda m, x: m.a(x) + x[0], "mixes the samples"),
+    "the row before": (lambda m, x: m.a(x) + x.roll(1, 0), "mixes the samples"),
+    "pairs of rows": (lambda m, x: (m.a(x) @ x.T).sum(1), "mixes the samples"),
+    "the row's number": (lambda m, x: m.a(x) + torch.arange(len(x))[:, None], "mixes the samples"),
+    "the batch's size": (lambda m, x: m.a(x) + 1e-6 * len(x), "does something else"),
+    "the size in a tensor": (lambda m, x: m.a(x) + torch.tensor(1e-6 * len(x)), "does something else"),
+    "a branch on the size": (by_size, "rand"),
+    "another layer for the size": (lambda m, x: (m.a if len(x) < 4 else m.b)(x), "does something else"),
+    "three rows only": (lambda m, x: m.a(x)[:3], "differs from torch's"),
+    "no gradients": (without_gradients, "runs without gradients"),
+    "an own function": (lambda m, x: Reversal.apply(m.a(x)), "autograd function"),
+    "a swallowed refusal": (swallowing, "cumsum is not an operation"),
+    "a hook on a tensor": (hooking, "register_hook"),
+    "a changed input": (lambda m, x: m.a(x.mul_(2)), "changes an input"),
+    "a detached alias": (aliasing, "detached tensor in place"),
+    "float64": (lambda m, x: m.a(x).double().exp().float(), "float64"),
+    "an index of a maximum": (lambda m, x: m.a(x) * x.max(1)[1][:, None], "indices of a maximum"),
+}
+
+
+def trained(forward, change, wrap):
+    """All that can be seen of six passes: outputs, gradients, state, inputs and the generators."""
+    global SCALE
+    SCALE, SETTINGS.scale, ByClass.scale, SEEN[:], counting_in_a_default.__defaults__[0][0] = 1.0, 1.0, 1.0, [1], 0
+    TENSOR.fill_(1)
+    torch.manual_seed(0), np.random.seed(0), random.seed(0)
+    parts = {"a": (a := nn.Linear(4, 4)), "b": copy.deepcopy(a), "count": 1, "items": [1], "settings": Settings()}
+    parts |= {
+        "table": collections.OrderedDict(deep=[1]),
+        "ones": torch.ones(4),
+        "steps": torch.tensor(0),
+        "order": torch.tensor([1, 2]),
+    }
+    if change is None:
+        parts |= {
+            "iterator": itertools.count(1),
+            "generator": random.Random(0),
+            "slotted": Slotted(),
+            "array": np.ones(1),
+        }
+    network = ByClass(forward or counting_in_a_cell(), **parts)
+    run, seen = wrap(network), []
+    for number, rows in enumerate([8, 8, 5, 8, 5, 3]):
+        if number == 3 and change:
+            change(network)
+        network.zero_grad()
+        (y := run(x := torch.randn(rows, 4))).sin().sum().backward()
+        seen.append([x, y.detach(), [p.grad for p in network.parameters()], copy.deepcopy(network.state_dict())])
+    return seen, network.items, SCALE, torch.rand(1), np.random.rand(), random.random()
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_what_can_be_watched_is_followed(name):
+    ours, theirs = (trained(*FOLLOWED[name], wrap) for wrap in (natively, lambda network: network))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    with pytest.raises((AssertionError, TypeError)):
+        torch.testing.assert_close(ours, trained(FOLLOWED[name][0], lambda _: None, natively), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_rest_is_left_to_torch_and_the_attempt_leaves_no_trace(name, log):
+    forward, reason = REFUSED[name]
+    ours, theirs = (trained(forward, None, wrap) for wrap in (accelerate, lambda network: network))
+    torch.testing.assert_close(ours, theirs)
+    assert len(log) == 1 and reason in log[0]
+
+
+def test_a_refusal_names_the_layer_the_operation_and_the_line():
+    def forward(m, x):
+        return x.cumsum(1)
+
+    line = forward.__code__.co_firstlineno + 1
+    with pytest.raises(UnsupportedError, match=rf"in layers.1.0 \(test_hostile.py, line {line}\), cumsum is not"):
+        natively(nn.Sequential(nn.Linear(4, 4), nn.Sequential(Net(forward))))(torch.ones(2, 4))
+
+
+def test_parameters_that_share_memory_are_refused():
+    network = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    network[1].weight.data = network[0].weight.data
+    with pytest.raises(UnsupportedError, match="memory"):
+        natively(network)(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("index", [-1, 5, 2**40])
+def test_an_index_out_of_range_is_torchs_to_refuse(isa, index):
+    network = accelerate(nn.Sequential(nn.Embedding(5, 3), nn.BatchNorm1d(3)))
+    network(torch.tensor([0, 4]))
+    before = copy.deepcopy(network.state_dict())
+    with pytest.raises(IndexError):
+        network(torch.tensor([0, index]))
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+def test_whole_numbers_that_float32_would_round_are_left_to_torch():
+    network = Net(lambda m, ids: m.table(ids * 3 - 3 * 5_600_000), table=nn.Embedding(9, 2))
+    ids = torch.tensor([5_600_001, 5_600_002])
+    assert accelerate(network)(ids).equal(network(ids))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_an_encoder_that_torch_would_run_on_nested_tensors_gives_torchs_result():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    network = Net(lambda m, x, padding: m.encoder(x, src_key_padding_mask=padding).mean(1), encoder=encoder).eval()
+    fast, x = accelerate(network), torch.randn(4, 5, 8)
+    for padding in (torch.zeros(4, 5, dtype=torch.bool), torch.arange(5) > torch.tensor([[4], [1], [2], [3]])):
+        with torch.no_grad():
+            torch.testing.assert_close(fast(x, padding), network(x, padding))
