@@ -211,7 +211,7 @@ REFUSED = {
     "the environment": (lambda m, x: m.a(x) * len(os.environ.get("SCALE", "1")), "may differ"),
     "printing": (lambda m, x: print(end="") or m.a(x), "print"),
     "the gradient mode": (lambda m, x: m.a(x) * (1 + torch.is_grad_enabled()), "is_grad_enabled"),
-    "a branch on the data": (lambda m, x: m.a(x) * (2 if x[0, 0] > 0 else 1), "a value that depends on the data"),
+    "a branch on the data": (lambda m, x: m.a(x) * (2 if x[0, 0] else 1), "a value that depends on the data"),
     "a branch on a weight": (lambda m, x: m.a(x) * m.a.bias[0].item(), "a value that depends on the data"),
     "a list of the data": (lambda m, x: m.a(x) * x.tolist()[0][0], "tolist"),
     "rows that are picked": (lambda m, x: m.a(x)[x[:, 0] > 0], "depend on the data"),

@@ -26,7 +26,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from workloads import focal_loss, table_rows
 
-from trainer import BatchLoss, Trainer
+from trainer import BatchLoss, Model, Trainer
 from trainer.ops import accelerate
 
 X, Y = blobs(24)
@@ -255,5 +255,5 @@ def test_long_predictions_and_validation_are_torchs(monkeypatch):
     network, (inputs, _) = run.registry["network.self"].eval(), table_rows(700)
     before = len(passes)
     expected = lambda dtype: in_type(dtype, network)(*in_type(dtype, inputs)).softmax(1)  # noqa: E731
-    assert_near(run.predict(inputs).values, expected)
+    assert_near(Model.of(run.registry).predict(inputs).values, expected)
     assert len(passes) > before > 0

@@ -157,6 +157,17 @@ def test_dense_layers_across_blocks(isa, shape):
     assert_like_torch(network, torch.randn(rows, 5), retries=0)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 6, 12, 17])
+def test_dense_layers_over_time_with_few_samples(isa, rows):
+    network = Net(
+        lambda m, x: m.c((m.b(h := m.a(x)) + h).relu()),
+        a=nn.Linear(40, 350),
+        b=nn.Linear(350, 350),
+        c=nn.Linear(350, 37),
+    )
+    assert_like_torch(network, torch.randn(rows, 21, 40), retries=0)
+
+
 small = st.integers(1, 3)
 
 

@@ -20,7 +20,7 @@ from trainer.native.tensors import UnsupportedError
 
 PROBE = SHARED = 3
 _MOST_ROWS = 2**23  # of all values together. Capture would be slow beyond, and at such sizes torch is fast
-_MOST_OPERATIONS = 1500
+_MOST_OPERATIONS = 1000
 _NO_GRADIENT = (Function.none, Function.whole, Function.less, Function.less_equal, Function.equal)
 _MIXES = "mixes the samples of a batch"
 

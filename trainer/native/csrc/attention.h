@@ -2,7 +2,6 @@
 #pragma once
 
 #include "dropout.h"
-#include "norms.h"
 
 namespace trainer::TRAINER_ISA {
 

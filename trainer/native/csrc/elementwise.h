@@ -1,7 +1,6 @@
 // Kernels whose every row is made from the same row of their operands, one of which it may overwrite.
 #pragma once
 
-#include "finite.h"
 #include "functions.h"
 #include "transfers.h"
 
@@ -77,11 +76,13 @@ struct Map final : Kernel<T> {
         case Function::clamp:
         case Function::hardtanh: return map([=](V x) { return at_most(at_least(x, a), b); });
         case Function::whole:
-          return map([&](V x) {
-            const Mask<float> fits = magnitude(x) < kLargestWhole;
-            if (any(!fits)) frame.has_fault = true;
-            return __builtin_convertvector(__builtin_convertvector(fits ? x : V{}, Mask<float>), V);
-          });
+          for (Index v = piece.first; v < piece.last; ++v)
+            each_row(op, frame, {v, v + 1, piece.part, piece.parts}, [&](V x) {
+              const Mask<float> fits = magnitude(x) < kLargestWhole;
+              if (any(!fits & frame.is_live(v))) frame.has_fault = true;
+              return __builtin_convertvector(__builtin_convertvector(fits ? x : V{}, Mask<float>), V);
+            });
+          return;
         default: return;
       }
     }
@@ -181,9 +182,10 @@ struct Check final : Kernel<float> {
   explicit Check(const Operation& operation) : Kernel(operation) { work /= 2; }
   void run(const Frame<float>& frame, Piece piece, float*) const override {
     const Range rows = piece.of(op.reads[0].count);
-    for (Index v = piece.first; v < piece.last; ++v)
-      if (!(probe<true>(reinterpret_cast<float*>(frame.at(v, op.reads[0]) + rows.begin), rows.size() * kLanes<float>) < 1e30f))
-        frame.has_doubt = true;
+    for (Index v = piece.first; v < piece.last; ++v) {
+      const Floats* x = frame.at(v, op.reads[0]) + rows.begin;
+      if (any(!(sum_of(rows.size(), [&](Index i) { return x[i] * x[i]; }) < 1e30f) & frame.is_live(v))) frame.has_doubt = true;
+    }
   }
 };
 

@@ -67,6 +67,18 @@ TRAINER_INLINE V normal_cdf(V x, V& density) {
 using Floats = Vec<float>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// The sum of `term(i)` for i below `count`, in four chains so that none waits.
+template <class F>
+TRAINER_INLINE Floats sum_of(Index count, F term) {
+  Floats sums[4] = {};
+  Index i = 0;
+  for (; i + 4 <= count; i += 4)
+#pragma GCC unroll 4
+    for (Index j = 0; j < 4; ++j) sums[j] += term(i + j);
+  for (; i < count; ++i) sums[0] += term(i);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 TRAINER_INLINE Floats exponential(Floats x) {
   const Floats root = exp_nonpositive(at_most(x * 0.5f, splat(80.f)));
   return root * root;

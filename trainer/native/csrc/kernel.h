@@ -1,7 +1,7 @@
 // What every kernel is given, and how its work is cut up.
 //
-// The arena has a slab for each vector of samples: [vector][row][lane]. Lanes past the last sample hold copies
-// of it, and every sum across samples leaves them out.
+// The arena has a slab for each vector of samples: [vector][row][lane]. Lanes past the last sample may hold
+// anything: every sum across samples, and every check, leaves them out.
 #pragma once
 
 #include <atomic>
@@ -50,6 +50,7 @@ struct Frame {
   T* at(Place place) const { return place ? tensors[place.tensor] + place.offset : nullptr; }
   // The row of the sources that a lane holds.
   Index row(Index vector, Index lane) const { return batch.row(std::min(vector * kLanes<T> + lane, batch.count - 1)); }
+  bool is_sparse(Index vector) const { return 4 * live(vector) <= 3 * kLanes<T>; }
   Mask<T> is_live(Index vector) const { return lane_numbers<T>() < Int<T>(live(vector)); }
 };
 

@@ -6,18 +6,6 @@
 
 namespace trainer::TRAINER_ISA {
 
-// The sum of `term(i)` for i below `count`, in four chains so that none waits.
-template <class F>
-TRAINER_INLINE Floats sum_of(Index count, F term) {
-  Floats sums[4] = {};
-  Index i = 0;
-  for (; i + 4 <= count; i += 4)
-#pragma GCC unroll 4
-    for (Index j = 0; j < 4; ++j) sums[j] += term(i + j);
-  for (; i < count; ++i) sums[0] += term(i);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
 // What is normalised together: `outputs` adjacent channels, at each position.
 class NormGroup {
  public:

@@ -26,7 +26,9 @@ class Product final : public Kernel<T> {
     packs_ = op.input_stride > 16 && op.input_stride * depth_ * Index(sizeof(T)) > caches.near / 2;
     packs_ |= op.taps > 1 && op.input_stride > 1 && op.inputs > 1 && op.positions >= 64;
     strip_ = kTileRows * depth_ * op.taps + kLanes<T>;
-    if (packs_) this->scratch = strip_ * (height_ / kTileRows + 1);
+    packed_ = packs_ ? round_up(strip_ * (height_ / kTileRows + 1), 16) : 0;
+    folds_ = op.windows.starts.empty() && op.positions >= 8 && depth_ >= 32;
+    this->scratch = packed_ + folds_ * (depth_ + kTileRows) * (kFolded + kTileVectors * kLanes<T>);
     this->weights = op.groups * op.outputs * op.inputs * op.taps;
     find_patterns();
   }
@@ -45,6 +47,8 @@ class Product final : public Kernel<T> {
   }
 
  private:
+  static constexpr Index kFolded = (kTileVectors + 1) * kLanes<T>;  // room for a folded row
+
   // Positions that use the same taps, at the same distances. So padding costs nothing.
   struct Pattern {
     std::vector<Run> runs;
@@ -123,6 +127,17 @@ class Product final : public Kernel<T> {
       tile.has_relu = op.function == Function::relu;
     }
     if (packs_) pack(weight, rows.size(), tile.depth, scratch);
+    auto strips = [&](auto multiply_strip) __attribute__((always_inline)) {
+      tile.a = packs_ ? scratch : weight;
+      for (Index m = 0, height; m < rows.size(); m += height) {
+        height = strip_height(rows.size() - m);
+        tile.bias = bias ? bias + m : nullptr;
+        multiply_strip(m, height);
+        if (m + height < rows.size()) tile.a += packs_ ? strip_ : height * op.output_stride;
+      }
+    };
+    const bool folds = folds_ && frame.is_sparse(piece.last - 1);
+    piece.last -= folds;
     for (const Pattern& pattern : patterns_) {
       tile.runs = pattern.runs.data(), tile.count = pattern.runs.size();
       const Range places = piece.of(pattern.places.size(), kTileVectors);
@@ -134,21 +149,59 @@ class Product final : public Kernel<T> {
           tile.c[n] = frame.at(v, y) + pattern.places[p].second + group * op.outputs + rows.begin;
           if (++p == places.end) p = places.begin, ++v;
         }
-        tile.a = packs_ ? scratch : weight;
-        for (Index m = 0, height; m < rows.size(); m += height) {
-          height = strip_height(rows.size() - m);
-          tile.bias = bias ? bias + m : nullptr;
+        strips([&](Index, Index height) {
           multiply(tile, height, columns);
-          if (m + height < rows.size()) tile.a += packs_ ? strip_ : height * op.output_stride;
           for (Index n = 0; n < columns; ++n) tile.c[n] += height;
-        }
+        });
       }
+    }
+    if (!folds) return;
+    const Index v = piece.last, live = frame.live(v), reads = op.groups * op.inputs, writes = op.groups * op.outputs;
+    const Tile<T> ending = tile;
+    const Range positions = piece.of(op.positions, kTileVectors);
+    tile.has_addend = tile.has_gate = tile.has_relu = false;
+    T* flat = scratch + packed_;
+    Vec<T>*b = reinterpret_cast<Vec<T>*>(flat + (depth_ + kTileRows) * kFolded), *c = b + depth_ * kTileVectors;
+    for (Index n = 0; n < kTileVectors; ++n) tile.b[n] = b + n * depth_, tile.c[n] = c + n * kTileRows;
+    for (Index p = positions.begin, count; p < positions.end; p += count) {
+      count = std::min(positions.end - p, kTileVectors * kLanes<T> / live);
+      const Index columns = ceil_div(count * live, kLanes<T>);
+      fold(frame.at(v, x) + p * reads + group * op.inputs + k, reads, count, live, tile.depth, flat, b, depth_);
+      strips([&](Index m, Index height) {
+        Vec<T>* to = frame.at(v, y) + p * writes + group * op.outputs + rows.begin + m;
+        if (tile.resumes) fold(to, writes, count, live, height, flat, c, kTileRows);
+        multiply(tile, height, columns);
+        unfold(ending, c, count, live, height, flat, to, writes);
+      });
     }
   }
 
+  // In a vector with few samples, the lanes of `count` positions that are `stride` rows apart are put side by side,
+  // so that no multiply-add is spent on an empty lane.
+  static TRAINER_INLINE void fold(const Vec<T>* from, Index stride, Index count, Index live, Index rows, T* flat, Vec<T>* to, Index to_stride) {
+    for (Index p = 0; p < count; ++p)
+      for (Index r = 0; r < rows; ++r) store(flat + r * kFolded + p * live, from[p * stride + r]);
+    for (Index n = 0; n * kLanes<T> < count * live; ++n)
+      for (Index r = 0; r < rows; ++r) to[n * to_stride + r] = load(flat + r * kFolded + n * kLanes<T>);
+  }
+
+  static TRAINER_INLINE void unfold(const Tile<T>& ending, const Vec<T>* from, Index count, Index live, Index rows, T* flat, Vec<T>* to, Index stride) {
+    for (Index n = 0; n < kTileVectors; ++n)
+      for (Index r = 0; r < kTileRows; ++r) store(flat + r * kFolded + n * kLanes<T>, from[n * kTileRows + r]);
+    const Mask<T> is_live = lane_numbers<T>() < Int<T>(live);
+    const bool has_addend = ending.has_addend, has_relu = ending.has_relu, has_gate = ending.has_gate;
+    for (Index p = 0; p < count; ++p, to += stride)
+      for (Index r = 0; r < rows; ++r) {
+        Vec<T> sum = is_live ? load(flat + r * kFolded + p * live) : Vec<T>{};
+        if (has_addend) sum += to[r + ending.addend];
+        if (has_relu) sum = at_least(sum, Vec<T>{});
+        to[r] = has_gate ? (to[r + ending.gate] <= 0 ? Vec<T>{} : sum) : sum;
+      }
+  }
+
   std::vector<Pattern> patterns_;
-  Index depth_, height_, strip_;
-  bool packs_;
+  Index depth_, height_, strip_, packed_;
+  bool packs_, folds_;
 };
 
 }  // namespace trainer::TRAINER_ISA

@@ -6,7 +6,9 @@
 
 #include "attention.h"
 #include "elementwise.h"
+#include "finite.h"
 #include "losses.h"
+#include "norms.h"
 #include "product.h"
 #include "profile.h"
 #include "stage.h"

@@ -43,6 +43,13 @@ void multiply_tile(const Tile<T>& t) {
   if (t.resumes) TRAINER_EACH(sums[r][n] = t.c[n][r]);
   else if (t.bias) TRAINER_EACH(sums[r][n] = splat(t.bias[r]));
   else TRAINER_EACH(sums[r][n] = Vec<T>{});
+  for (int n = 0; n < N; ++n)  // another core may have these lines
+    for (int at = 0; at < R * TRAINER_BYTES; at += 64) {
+      const char* line = reinterpret_cast<const char*>(t.c[n]) + at;
+      __builtin_prefetch(line, 1);
+      if (t.has_addend) __builtin_prefetch(line + t.addend * TRAINER_BYTES);
+      if (t.has_gate) __builtin_prefetch(line + t.gate * TRAINER_BYTES);
+    }
   const Index row = t.row, step = t.step;
   for (const Run* run = t.runs; run != t.runs + t.count; ++run) {
     const T* left = t.a + run->a;

@@ -48,9 +48,11 @@ class WeightGradient final : public Kernel<T> {
       rest.part %= rest.parts;
       return own;
     };
-    // Parts that share columns each turn them, so rows come last.
+    // Parts that share columns each turn them, which pays only to update the rows that a thread has in its cache.
     const Range own = take(shares).of(shares), groups = take(op.groups).of(op.groups);
-    const Range columns = take(columns_ / kNarrowest).of(columns_, kPanel), rows = rest.of(op.outputs, kTileRows);
+    const Range block = take(frame.updates ? op.outputs / (kNarrowest / 2) : 1).of(op.outputs, kTileRows);
+    const Range columns = take(columns_ / kNarrowest).of(columns_, kPanel), within = rest.of(block.size(), kTileRows);
+    const Range rows{block.begin + within.begin, block.begin + within.end};
     for (Index share = own.begin; share < own.end; ++share)
       for (Index g = groups.begin; g < groups.end; ++g)
         sum_up(frame, {g, Piece{0, 0, share, shares}.of(steps), shares > 1 ? &partial_[share * share_size()] : nullptr}, rows, columns, scratch);
