@@ -1,28 +1,67 @@
 """Odd shapes, shared cores and a long run: where the native engine could do badly."""
 
+import functools
 import multiprocessing
 import resource
 import time
 from dataclasses import replace
 
 import contestants
+import networks
 from loguru import logger
 from steps import race
 from torch import nn
-from workloads import WORKLOADS, machine, table
+from workloads import WORKLOADS, machine, table, texts
 
 import trainer
 
 SMALL = WORKLOADS["small"]
+
+
+def sized(name, batch, steps, **changes):
+    return replace(WORKLOADS[name], batch=batch, rows=batch * steps, **changes)
+
+
+HUGE, WIDE_GPT = (784, 4096, 4096, 10), functools.partial(networks.Gpt, 512, 2)
 SHAPES = {
-    "small, batch 1": replace(SMALL, batch=1, rows=1000),
-    "small, batch 16": replace(SMALL, batch=16, rows=16_000),
-    "small, batch 1,024": replace(SMALL, batch=1024),
-    "small, batch 4,096": replace(SMALL, batch=4096),
-    "784-4096-4096-10, batch 1": replace(SMALL, sizes=(784, 4096, 4096, 10), batch=1, rows=20),
-    "784-4096-4096-10, batch 64": replace(SMALL, sizes=(784, 4096, 4096, 10), rows=1024),
-    "784-4096-4096-10, batch 1,024": replace(SMALL, sizes=(784, 4096, 4096, 10), batch=1024, rows=8192),
+    "small, batch 1": sized("small", 1, 500),
+    "small, batch 16": sized("small", 16, 500),
+    "small, batch 1,024": sized("small", 1024, 50),
+    "small, batch 4,096": sized("small", 4096, 14),
+    "784-4096-4096-10, batch 1": sized("small", 1, 15, sizes=HUGE),
+    "784-4096-4096-10, batch 64": sized("small", 64, 8, sizes=HUGE),
+    "784-4096-4096-10, batch 1,024": sized("small", 1024, 2, sizes=HUGE),
+    "residual, batch 4,096": sized("residual", 4096, 8),
+    "cnn, batch 1": sized("cnn", 1, 100),
+    "cnn, batch 4": sized("cnn", 4, 100),
+    "cnn, batch 512": sized("cnn", 512, 3),
+    "resnet of 64 to 256 channels, batch 16": sized("resnet", 16, 4, make=functools.partial(networks.ResNet, 64)),
+    "gpt, batch 1": sized("gpt", 1, 30),
+    "gpt, batch 4": sized("gpt", 4, 20),
+    "gpt of width 512, batch 8": sized("gpt", 8, 4, make=WIDE_GPT),
+    "gpt of context 512, batch 8": sized(
+        "gpt", 8, 4, make=functools.partial(networks.Gpt, 64, 2, 512), draw=texts(512)
+    ),
 }
+HEAVY = {name: SHAPES[name] for name in ("residual, batch 4,096", "cnn, batch 512", "gpt of context 512, batch 8")}
+HEAVY |= {
+    name: replace(WORKLOADS[name], rows=8 * WORKLOADS[name].batch)
+    for name in ("wide", "residual", "cnn", "resnet", "gpt")
+}
+
+
+def peak_of(name, engine, results):
+    logger.remove()
+    contestants.ours(HEAVY[name], engine)()
+    with open("/proc/self/status") as file:
+        results.put(next(int(line.split()[1]) for line in file if line.startswith("VmHWM")) / 1024)
+
+
+def peak_memory(name, engine):
+    """Of a process of its own, in MiB."""
+    context = multiprocessing.get_context("spawn")
+    context.Process(target=peak_of, args=(name, engine, results := context.Queue())).start()
+    return results.get()
 
 
 def timed_epochs(start, results):
@@ -61,17 +100,39 @@ def memory():
     return sizes
 
 
+def shapes():
+    entrants = {engine: functools.partial(contestants.ours, engine=engine) for engine in ("native", "torch")}
+    rows = []
+    for name, workload in SHAPES.items():
+        times, network = race(workload, entrants, 3), workload.network()
+        run = trainer.Trainer(
+            network,
+            workload.optimizer_for(network),
+            workload.loss,
+            {"train": workload.data()},
+            batch_size=workload.batch,
+        )
+        rows.append(
+            [
+                name,
+                f"{times['torch']:,.0f}",
+                f"{times['torch'] / times['native']:.2f}x",
+                run.describe().engine.split()[0].strip(":"),
+            ]
+        )
+    table(["", "µs a step on torch", "native speed", "auto takes"], rows)
+
+
 def main():
     logger.remove()
     print(machine(), end="\n\n")
+    shapes()
+    table(
+        ["Peak MiB", "native", "torch"],
+        [[name, *(f"{peak_memory(name, e):,.0f}" for e in ("native", "torch"))] for name in HEAVY],
+    )
     sizes = memory()
     print(f"Resident memory: {sizes[0]:.1f} MiB at step 100,000 and {sizes[-1]:.1f} MiB at step 1,000,000\n")
-    entrants = {"auto": lambda workload: contestants.ours(workload, "auto"), "torch": contestants.ours_on_torch}
-    times = {name: race(workload, entrants, 2) for name, workload in SHAPES.items()}
-    rows = [
-        [name, f"{t['auto']:,.0f}", f"{t['torch']:,.0f}", f"{t['torch'] / t['auto']:.2f}x"] for name, t in times.items()
-    ]
-    table(["µs a step", "auto", "torch engine", "speed"], rows)
     print(f"Two runs of small at once take {at_once(2) / at_once(1):.2f}x the time of one")
 
 

@@ -155,6 +155,27 @@ def test_a_fault_in_a_later_micro_batch_loses_no_gradient(log):
     assert log[1].startswith("step 2: moving to the torch engine: an index is out of range")
 
 
+def test_a_change_between_the_batches_of_a_step_loses_no_gradient():
+    def trained(dtype, engine="torch"):
+        run, swaps = small_run(dtype=dtype, engine=engine, accumulate=2), [nn.Tanh(), nn.SiLU(), nn.ReLU()]
+        run.add_hook(lambda r: r["network.self"].__setitem__(1, swaps.pop(0)), every="2 steps", phase="batch")
+        run.fit(steps=3)
+        return weights(run)
+
+    assert_near(trained(torch.float32, "auto"), trained)
+
+
+def test_changes_to_data_that_had_to_be_copied_are_followed():
+    def trained(dtype, engine="torch"):
+        x = torch.cat([X, X], 1).to(dtype)[:, :6]
+        run = small_run(mlp().to(dtype), data={"train": (x, LABELS)}, engine=engine)
+        run.add_hook(lambda _: x.mul_(1.5), every="2 steps")
+        run.fit(steps=5)
+        return weights(run)
+
+    assert_near(trained(torch.float32, "native"), trained)
+
+
 def test_graphs_nested_sequences_and_frozen_layers(isa):
     layers = [{"type": "tanh"}, {"type": "flatten"}, {"type": "dense", "size": 6, "activation": "gelu"}]
     network = nn.Sequential(Graph(layers, (2, 3)), mlp(), nn.Identity())

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 import os
@@ -151,6 +152,20 @@ def aliasing(m, x):
     return h + kept
 
 
+def stashing(m, x):
+    Settings.hidden = m.a(x)
+    return m.a(x)
+
+
+class Gated(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight, bias) * SCALE
+
+
+class Mode(enum.Enum):
+    plain, doubled = 1, 2
+
+
 def assign(name, value, target=lambda m: m):
     return lambda m: setattr(target(m), name, value)
 
@@ -184,11 +199,13 @@ FOLLOWED = {
     "a transposed weight": (lambda m, x: m.a(x), lambda m: setattr(m.a.weight, "data", m.a.weight.data.t())),
     "a frozen weight": (lambda m, x: m.a(m.a(x)), lambda m: m.a.weight.requires_grad_(False)),
     "another layer": (lambda m, x: m.a(x), lambda m: setattr(m, "a", nn.Sequential(m.a, nn.Tanh()))),
+    "an overridden helper": (lambda m, x: m.gated(m.a(x)[:, None])[:, 0], set_global("SCALE", 3.0)),
+    "an enum": (lambda m, x: m.a(x) * (2 if m.mode is Mode.doubled else 1), assign("mode", Mode.doubled)),
     "numpy's arithmetic": (lambda m, x: m.a(x) / np.sqrt(m.count), assign("count", 3)),
 }
 REFUSED = {
     "a counter": (counting, "changes an attribute"),
-    "a counter in a buffer": (counting_in_a_buffer, "both changes and reads layers.steps"),
+    "a counter in a buffer": (counting_in_a_buffer, "reads layers.steps"),
     "a counter in a global": (counting_in_a_global, "sets a global"),
     "a counter in a class": (counting_in_a_class, "changes an attribute"),
     "a counter in a cell": (None, "changes an attribute"),
@@ -197,6 +214,9 @@ REFUSED = {
     "slots": (lambda m, x: m.a(x) * m.slotted.scale, "slotted of the network may differ"),
     "an array": (lambda m, x: m.a(x) * m.array[0], "array of the network may differ"),
     "a kept output": (keeping, "changes an attribute"),
+    "an output kept in a class": (stashing, "changes an attribute"),
+    "a branch that is cut off": (lambda m, x: torch.stack([m.a(x), m.b(x)], 1)[:, 0], "depends on layers.b.bias"),
+    "the size in a sum": (lambda m, x: m.a(x) + 1e-6 * x / torch.ones_like(x[:, 0]).sum(), "does something else"),
     "a growing list": (noting, "changes an attribute"),
     "a running mean": (averaging, "changes layers.ones in place"),
     "a clipped weight": (clipping, "uses a tensor's data"),
@@ -249,6 +269,7 @@ def trained(forward, change, wrap):
         "steps": torch.tensor(0),
         "order": torch.tensor([1, 2]),
     }
+    parts |= {"gated": Gated(1, 1, 1), "mode": Mode.plain}
     if change is None:
         parts |= {
             "iterator": itertools.count(1),
@@ -292,6 +313,13 @@ def test_a_refusal_names_the_layer_the_operation_and_the_line():
         natively(nn.Sequential(nn.Linear(4, 4), nn.Sequential(Net(forward))))(torch.ones(2, 4))
 
 
+def test_a_forward_that_fills_its_argument_or_compares_its_arguments_is_left_to_torch():
+    cache, x = [], torch.ones(2, 4)
+    accelerate(Net(lambda m, x, cache: cache.append(h := m.a(x)) or h, a=nn.Linear(4, 4)))(x, cache)
+    assert len(cache) == 1
+    assert accelerate(Net(lambda m, x, z: x * (1 + 1e-5 * (x is z))))(x, x).gt(1).all()
+
+
 def test_parameters_that_share_memory_are_refused():
     network = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     network[1].weight.data = network[0].weight.data
@@ -316,8 +344,9 @@ def test_whole_numbers_that_float32_would_round_are_left_to_torch():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
-def test_an_encoder_that_torch_would_run_on_nested_tensors_gives_torchs_result():
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+@pytest.mark.parametrize("mask_check", [True, False])
+def test_an_encoder_that_torch_would_run_on_nested_tensors_gives_torchs_result(mask_check):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1, mask_check=mask_check)
     network = Net(lambda m, x, padding: m.encoder(x, src_key_padding_mask=padding).mean(1), encoder=encoder).eval()
     fast, x = accelerate(network), torch.randn(4, 5, 8)
     for padding in (torch.zeros(4, 5, dtype=torch.bool), torch.arange(5) > torch.tensor([[4], [1], [2], [3]])):

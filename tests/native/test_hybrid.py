@@ -16,6 +16,7 @@ from support import (
     config,
     in_type,
     mlp,
+    on_torch,
     refused,
     small_run,
     watch,
@@ -98,6 +99,22 @@ def test_it_is_one_node_and_an_unused_head_gets_no_gradient():
     ]
 
 
+def test_outputs_keep_their_links_and_heads_their_independence():
+    results = []
+    for wrap in (accelerate, lambda network: network):
+        torch.manual_seed(0)
+        hidden, y = wrap(Net(lambda m, x: (h := m.a(x), m.b(h)), a=nn.Linear(6, 2), b=nn.Linear(2, 2)))(X)
+        heads = Net(lambda m, x: (m.a(x), m.b(x)), a=mlp(), b=mlp(seed=1))
+        actor, critic = (forward := wrap(heads))(X)
+        actor.sum().backward()
+        torch.optim.SGD(heads.a.parameters(), 0.1).step()
+        critic.square().sum().backward()
+        heads.b[0].bias.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        forward(X)[0].sum().backward()
+        results.append([torch.autograd.grad(y.sum(), hidden), [parameter.grad for parameter in heads.parameters()]])
+    torch.testing.assert_close(*results)
+
+
 def test_torchs_errors_stay():
     network = accelerate(mlp())
     (loss := network(X).sum()).backward()
@@ -106,6 +123,10 @@ def test_torchs_errors_stay():
     loss = network(X).sum()
     torch.optim.SGD(network.parameters()).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    loss = accelerate(queued := Net(lambda m, x: m.a(x) @ m.queue, a=mlp(), queue=torch.ones(3, 2)))(X).sum()
+    queued.queue.mul_(3)
+    with pytest.raises(RuntimeError, match=r"layers\.queue is needed"):
         loss.backward()
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         network(X[:, :2])
@@ -116,7 +137,7 @@ def test_torchs_errors_stay():
 def test_it_stands_for_the_module(log):
     plain = mlp(nn.Dropout())
     fast = accelerate(plain)
-    assert fast.eval() is fast and not plain.training and accelerate(fast) is fast
+    assert fast.eval() is fast and not plain.training and accelerate(fast) is fast and len(fast) == 3
     assert list(nn.Sequential(fast).state_dict()) == list(nn.Sequential(plain).state_dict())
     assert list(map(id, fast.parameters())) == list(map(id, plain.parameters()))
     fast.load_state_dict(mlp(seed=1).state_dict())
@@ -131,6 +152,13 @@ def test_it_stands_for_the_module(log):
     assert copy.deepcopy(fast)[0].weight is not plain[0].weight and not log
     assert fast.double()(X.double()).equal(plain(X.double()))
     assert small_run(accelerate(mlp())).fit(steps=1)["run.engine"] == "native"
+
+
+def test_a_trainer_takes_it_on_any_engine(log):
+    for engine in ("hybrid", "torch"):
+        (run := small_run(accelerate(mlp()), engine=engine)).fit(epochs=1)
+        assert_near(run, on_torch(epochs=1))
+    assert not any("leaves" in message for message in log)
 
 
 def test_dropout_follows_torchs_seed():
@@ -208,7 +236,8 @@ def test_a_run_that_began_on_torch_resumes_on_it(log):
 
 def test_a_loss_that_calls_only_parts_means_torch_from_the_start(log):
     run = residual_run(BatchLoss(lambda network, batch: network.head(batch[0][0][:, :12]).square().mean()))
-    assert run.fit(steps=2)["run.engine"] == "torch"
+    seen = watch(run, "activations.head.1", every="1 step", reads="activations.head.1")
+    assert run.fit(steps=2)["run.engine"] == "torch" and len(seen) == 2
     assert log[0] == "torch engine: the loss calls parts of the network, and not the whole"
 
 

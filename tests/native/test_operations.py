@@ -52,7 +52,7 @@ def through_views(m, x):
     h = m.a(x)
     part = h[:, 1:].transpose(1, 2)
     part.mul_(2).add_(m.scale[:, None])
-    return h, part
+    return torch.cat([h, part.mT], 1)
 
 
 def bins(m, x):
@@ -91,6 +91,12 @@ FORWARDS = {
     "means": lambda m, x: m.a(x).mean(1) + m.a(x).sum((1, 2))[:, None] + m.a(x).mean(-1, keepdim=True)[:, 0],
     "spreads": lambda m, x: m.a(x).var(-1) + m.a(x).std(-1, unbiased=False) + m.a(x).norm(dim=2),
     "largest": lambda m, x: m.a(x).max(1).values.sum(-1) + m.a(x).max(-1)[0][:, 0],
+    "ties": lambda m, x: (
+        m.a(x).relu().amax((1, 2))[:, None, None] + torch.maximum(m.a(x), m.a(x).abs()) - torch.minimum(x, m.scale)
+    ),
+    "near zero": lambda m, x: (
+        (m.a(x).abs() * 1e-6).log1p() * 1e6 + m.a(x).abs().log1p() + F.celu(m.a(x), 0.5) * torch.FloatTensor([4])
+    ),
     "powers": lambda m, x: (h := m.a(x).abs() + 0.1) ** 3 + h.rsqrt() + h.log() + 2**h + h**-2,
     "choices": lambda m, x: torch.where((x > 0) & (x <= 1) | ~(x != x), m.a(x), m.scale).masked_fill(x < -1, 3),
     "token": lambda m, x: m.a(torch.cat([m.a(m.scale.expand(len(x), 1, 6)), x], 1)),

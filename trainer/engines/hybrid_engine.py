@@ -1,6 +1,7 @@
 """The torch engine, with the network as one native node of autograd."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -44,27 +45,33 @@ class HybridEngine(TorchEngine):
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[Result, dict[str, Tensor]]:
-        network, kept = self._step.network, dict[str, Tensor]()
+        network, seen = self._step.network, list[dict[str, Tensor]]()
         layers, self._accelerator.recordings.calls = layers_matching(network, activations), step
 
+        def watch() -> None:
+            """Of layers that torch runs, as when a loss calls them itself. A recording must not meet these hooks."""
+            seen.append(taps.enter_context(capturing(network, activations)) if activations else {})
+
         def run(plainly: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+            taps.close()
             try:
                 recording, inputs = self._accelerator.prepared(args, kwargs, list(layers.values()))
                 output, found = run_as_node(recording, inputs, (self._seed, step, self._done))
             except UnsupportedError as why:
                 self._refusal = (type(why), str(why))
-                with capturing(network, activations) as by_name:
-                    output = plainly(*args, **kwargs)
             else:
                 self._has_run, self._done = True, self._done + len(inputs[0])
-                by_name = {name: found[module] for name, module in layers.items() if module in found}
-            kept.update(by_name)
-            return output
+                seen.append({name: found[module] for name, module in layers.items() if module in found})
+                return output
+            finally:
+                watch()
+            return plainly(*args, **kwargs)
 
-        with Diversion(network, run):
+        with ExitStack() as taps, Diversion(network, run):
+            watch()
             result, _ = super().forward(update, batch, step, ())
         self._has_run |= batch.rows < self._size and self.is_settled  # a short batch says nothing of the others
-        return result, kept
+        return result, {name: tensor for each in seen for name, tensor in each.items()}
 
     def review(self) -> None:
         has_run, (kind, why) = self._has_run, self._refusal

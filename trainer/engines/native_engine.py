@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from trainer.core.containers import inside
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Arrays
@@ -22,7 +23,7 @@ from trainer.native.capture.recording import FAULT, Recording
 from trainer.native.costs import check_gain
 from trainer.native.ops import check_labels
 from trainer.native.optimizers import groups_of
-from trainer.native.tensors import UnsupportedError, samples
+from trainer.native.tensors import UnsupportedError, samples, versions
 from trainer.networks.activations import layers_matching
 from trainer.networks.calling import arguments_for
 from trainer.networks.losses import class_axis
@@ -84,7 +85,11 @@ class NativeEngine(Engine):
         self._recording, self._inputs = self._recorded(self._data.inputs)
         targets = targets_of(loss, output_of(self._recording)[1], self._data.targets, self._data.size)
         self._sources = [samples(each) for each in (*self._inputs, *targets)]
-        self._fused = self._current = self._program(self._recording, targets)
+        self._originals = list(inside((self._data.inputs, self._data.targets), Tensor))  # some are copied
+        self._versions = versions(self._originals)
+        self._fused = self._program(self._recording, targets)
+        if not self._done:  # or the step's gradients so far would be lost
+            self._current = self._fused
         self._bind_epoch()
         self._structure = core.Watch(tables, "")
 
@@ -108,7 +113,7 @@ class NativeEngine(Engine):
         if self._scheduled.period > 1:
             raise UnsupportedError("the optimizer skips steps")
         is_same = not self._structure.changed() and self._recording.is_current()
-        if not (is_same and self._fused.follow()):
+        if not (is_same and versions(self._originals) == self._versions and self._fused.follow()):
             self._bind()
 
     # Fused steps.

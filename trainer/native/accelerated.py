@@ -1,7 +1,7 @@
 """Calls of a module that run natively when they can: `trainer.ops.accelerate`, and the hybrid engine's core."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ class Accelerated(nn.Module):
             object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not is_eager():
+        if not is_eager() or isinstance(vars(self).get("forward"), Diversion):  # then an engine sees to it
             return self._wrapped(*args, **kwargs)
         self._accelerator.recordings.calls += 1
         try:
@@ -105,6 +105,18 @@ class Accelerated(nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self._wrapped[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._wrapped[key] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._wrapped
+
+    def __len__(self) -> int:
+        return len(self._wrapped)
+
+    def __bool__(self) -> bool:
+        return bool(self._wrapped)
 
 
 _RETURN_THEMSELVES = {

@@ -1,6 +1,7 @@
 """Keeps the recordings of a network: one for each shape of its inputs and each state that it was in."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,8 +47,12 @@ def _call(network: nn.Module, structure: Any, leaves: Sequence[Any], tensors: Se
     if structure is None:
         return network(*tensors)
     given = iter(tensors)
-    args, kwargs = pytree.tree_unflatten([next(given) if leaf is Tensor else leaf for leaf in leaves], structure)
-    return network(*args, **kwargs)
+    leaves = [next(given) if leaf is Tensor else leaf for leaf in leaves]
+    args, kwargs = pytree.tree_unflatten(leaves, structure)
+    output, (after, shape) = network(*args, **kwargs), pytree.tree_flatten((args, kwargs))
+    if shape != structure or not all(map(operator.is_, after, leaves)):
+        raise UnsupportedError("the network's forward changes a list or a dict that it is given")
+    return output
 
 
 class Recordings:

@@ -1,5 +1,6 @@
 """Tensors as the extension takes them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -51,3 +52,8 @@ def array(tensor: Tensor, what: str) -> NDArray[Any]:
 def samples(tensor: Tensor) -> NDArray[Any]:
     """With a row for each sample."""
     return tensor.contiguous().numpy(force=True)
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """They go up with each change in place."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]

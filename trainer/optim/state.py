@@ -11,7 +11,7 @@ from trainer.native.optimizers import state_of
 
 
 def create_state(optimizer: Optimizer) -> None:
-    """Makes what torch would make in the first update, so that hooks see it on either engine."""
+    """Makes what torch would make in the first update, so that hooks see it on any engine."""
     for group in optimizer.param_groups:
         names = [each.name for each in state_of(optimizer, group)]
         # With dampening, SGD's first update is not the one that a buffer of zeros gives.

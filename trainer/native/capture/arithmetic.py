@@ -192,6 +192,30 @@ def _bucketize(x: Any, edges: Tensor, is_int32: bool, right: bool) -> Any:
     return (len(edges) - above.sum(-1)).to(torch.int32 if is_int32 else torch.int64)
 
 
+@rewrite("amax")
+def _largest(x: Tensor, axes: Any, keepdim: bool) -> Any:
+    """Equal values share the gradient."""
+    if not (x.is_floating_point() and axes):
+        return NotImplemented
+    largest = (x + 0).detach()
+    for axis in axes:
+        largest = largest.max(axis, keepdim=True)[0]
+    wins = (x == largest) | x.isnan()
+    return torch.where(wins, x, 0).sum(axes, keepdim) / wins.sum(axes, keepdim)
+
+
+@rewrite("log1p")
+def _log_one_plus(x: Tensor) -> Tensor:
+    rounded = x + 1
+    return rounded.log() + torch.where(x.abs() < 0.5, (x - (rounded - 1)) / rounded, 0).detach()
+
+
+def _extreme(x: Tensor, z: Tensor, sign: int) -> Any:
+    if not (x.is_floating_point() and z.is_floating_point()):
+        return NotImplemented
+    return torch.where(x * sign > z * sign, x, torch.where(x * sign < z * sign, z, x / 2 + z / 2))
+
+
 def _logical(function: Any) -> Any:
     return lambda *given: (
         function(*given) if all(getattr(t, "dtype", None) is torch.bool for t in given) else NotImplemented
@@ -199,6 +223,9 @@ def _logical(function: Any) -> Any:
 
 
 REWRITES.update(
+    maximum=lambda x, z: _extreme(x, z, 1),
+    minimum=lambda x, z: _extreme(x, z, -1),
+    celu=lambda x, alpha: functional.elu(x / alpha) * alpha if alpha > 0 else NotImplemented,
     neg=lambda x: x * -1,
     rsqrt=lambda x: x.sqrt().reciprocal(),
     std=lambda x, *rest: NotImplemented if (variance := _variance(x, *rest)) is NotImplemented else _root(variance),

@@ -62,7 +62,10 @@ def _is_trusted(library: str | None) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _read(code: types.CodeType) -> tuple[list[tuple[int, str, list[str]]], set[str]]:
-    """Its uses of globals, each with its line and the attributes that follow it; and all its attributes' names."""
+    """Its uses of globals, each with its line and the attributes that follow it; and all its attributes' names.
+
+    The name of an attribute that it sets begins with "=".
+    """
     uses: list[tuple[int, str, list[str]]] = []
     names, follows = set[str](), False
     for each in dis.get_instructions(code):
@@ -74,6 +77,8 @@ def _read(code: types.CodeType) -> tuple[list[tuple[int, str, list[str]]], set[s
             uses.append((line, "", []))
         elif each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             uses.append((line, each.argval, []))
+        elif each.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            names.add("=" + each.argval)
         elif is_attribute:
             names.add(each.argval)
             uses[-1][2].append(each.argval) if follows else None
@@ -84,6 +89,19 @@ def _read(code: types.CodeType) -> tuple[list[tuple[int, str, list[str]]], set[s
         if isinstance(inner, types.CodeType):
             uses, names = uses + _read(inner)[0], names | _read(inner)[1]
     return uses, names
+
+
+def _called_by_forward(kind: Any) -> frozenset[str]:
+    """The attributes that a trusted class's forward pass reads, which a subclass may have overridden."""
+    names, waiting = set[str](), ["forward"]
+    while waiting:
+        for base in kind.__mro__[:-1]:
+            if isinstance(method := vars(base).get(waiting[-1]), types.FunctionType) and _is_trusted(base.__module__):
+                new = _read(method.__code__)[1] - names
+                names |= new
+                waiting[:0] = new
+        waiting.pop()
+    return frozenset(names | {"_call_impl", "_wrapped_call_impl"})
 
 
 class _Watched(dict[str, Any]):
@@ -116,7 +134,10 @@ class Reach:
                     queue.extend(self._inside(thing, what))
                 if len(self._seen) + len(queue) > _MOST_THINGS:
                     raise UnsupportedError(f"{what} holds too much to be watched")
+            stored = [name[1:] for name in self._names if name[0] == "="]
             for table, what, done in self._holders:
+                for name in () if isinstance(table, _Watched) else stored:
+                    self._snapshot.item(table, name)
                 wanted = {name for name in table if name[:2] != "__"} if self._reads_any else set()
                 for name in sorted((wanted | (self._names & table.keys())) - done):
                     done.add(name)
@@ -186,6 +207,8 @@ class Reach:
             self._snapshot.container(each)
         for each in hook_tables(thing, what):
             self._snapshot.container(each)
+        if getattr(thing, "use_nested_tensor", False) and not (thing.training or getattr(thing, "mask_check", True)):
+            raise UnsupportedError(f"{what} may run on nested tensors, which changes its padded outputs")
         prefix = "layers." if what == "the network" else f"{what}."
         found = [
             (value, prefix + name)
@@ -201,11 +224,13 @@ class Reach:
             found += [
                 (value, f"{name} of {what}") for name, value in own.items() if name[0] != "_"
             ]  # its code is not read
+        called = _called_by_forward(type(thing))
+        found += [(own[name], f"{name} of {what}") for name in own if name in called and callable(own[name])]
         self._hold(own, what)
         return [*found, (getattr(type(thing), "_wrapped", None) and thing._wrapped, what)]
 
     def _class(self, kind: type, what: str, is_called: bool) -> Iterable[tuple[Any, str]]:
-        if issubclass(kind, BaseException):
+        if issubclass(kind, BaseException | enum.Enum):
             return []
         if is_called and kind.__module__ == "builtins" and kind.__name__ not in _BUILT_INS:
             raise UnsupportedError(f"{what} may differ from call to call")
@@ -225,6 +250,10 @@ class Reach:
                 self._seen[key] = None
                 self._snapshot.item(table, "forward")
                 self._hold(table, base.__name__)
+                overridden = _called_by_forward(kind) & table.keys() if issubclass(kind, nn.Module) else ()
+                found += [
+                    (self._snapshot.item(table, name), f"{name} of {base.__name__}") for name in sorted(overridden)
+                ]
                 special = [
                     (name, value)
                     for name, value in table.items()

@@ -127,7 +127,7 @@ class _Escapes(TorchFunctionMode):
 class Recorder(Mode):
     def __init__(self, storages: Storages, state: Mapping[Tensor, Any], names: Mapping[nn.Module, str]) -> None:
         super().__init__(state)
-        self.signature: list[Any] = []
+        self.signature: list[Any] = []  # each call, and its result if that is one constant number
         self.calls = 0  # of the kernels that torch would run
         self._storages, self._names, self._refusal = storages, names, ""
         self._outermost = ""
@@ -139,7 +139,8 @@ class Recorder(Mode):
         except Refusal:
             result = None
         except Exception as error:
-            self._refusal = self._refusal or f"the network fails on a few samples: {error}"
+            cause = "" if isinstance(error, UnsupportedError) else "the network fails on a few samples: "
+            self._refusal = self._refusal or f"{cause}{error}"
         if self._refusal:
             raise UnsupportedError(self._refusal)
         return result
@@ -164,11 +165,17 @@ class Recorder(Mode):
         kwargs = kwargs or {}
         if not self._depth:
             self._outermost = func._opname.strip("_")
-        if signature := self.signature_of(func, args, kwargs):
-            self.signature.append(signature)
         try:
-            with self.nested():
-                return self._record(func, args, kwargs)
+            with torch._C.DisableTorchFunction():  # what is done here is not the user's
+                signature = self.signature_of(func, args, kwargs)
+                with self.nested():
+                    result = self._record(func, args, kwargs)
+                if signature:
+                    is_number = isinstance(result, Tensor) and result.numel() == 1 and not func._schema.is_mutable
+                    self.signature.append(
+                        (signature, repr(result.item()) if is_number and self._storages.is_constant(result) else None)
+                    )
+                return result
         except UnsupportedError as why:
             return self.refuse(f"{self._outermost} {why}")
 
@@ -241,6 +248,7 @@ class Recorder(Mode):
                 raise UnsupportedError(f"gives {result.dtype}, and the native engine computes in float32")
             ids = s.elements.mapped(Function.whole, ids)
         s.note(result, ids)
+        s.depend(result, tensors_in(arguments))
         for other in others:  # such as the indices of a maximum
             s.note_unknown(other)
         return results
@@ -263,6 +271,7 @@ class Recorder(Mode):
 
         moved = op([*map(shifted, first)] if isinstance(first, list | tuple) else shifted(first), *rest, **kwargs)
         s.note(result, moved.long().numpy() + fill)
+        s.depend(result, tensors_in([first]))
         return result
 
     def _in_place(self, op: Any, args: Any, kwargs: Any, is_traced: bool) -> Any:
@@ -289,4 +298,5 @@ class Recorder(Mode):
             else:
                 raise UnsupportedError("is not an operation that the native engine runs")
         s.overwrite(target, s.ids(result))
+        s.depend(target, [result])
         return target.copy_(result.clone())

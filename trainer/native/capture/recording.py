@@ -1,5 +1,6 @@
 """A module's forward pass as operations, and the checks that it can stand for the module."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from trainer.native.capture.recorder import Recorder, Refusal
 from trainer.native.capture.replay import Noise, Replay
 from trainer.native.capture.snapshot import Snapshot
 from trainer.native.capture.storages import Storages
+from trainer.native.plan.fusion import pruned
 from trainer.native.plan.operations import Kind, Numbers, Operation, Value
 from trainer.native.plan.program import Plan, Program
 from trainer.native.tensors import SOURCE_TYPES, UnsupportedError, is_plain, samples
@@ -39,6 +41,8 @@ def check_inputs(inputs: Sequence[Tensor]) -> None:
             raise UnsupportedError("the gradient of an input is asked for")
         if not (tensor.ndim and tensor.numel() and len(tensor) == len(inputs[0])):
             raise UnsupportedError("the inputs do not all have one row for each sample")
+    if len(set(map(id, inputs))) < len(inputs):
+        raise UnsupportedError("the network gets one tensor twice")
     if not inputs:
         raise UnsupportedError("the network gets no tensor")
 
@@ -83,6 +87,11 @@ class Recording:
         self.operations, self.masks, self._counters = s.elements.operations, s.elements.masks, s.counters
         self._statistics = [tensor for tensor, slot in s.slots.items() if slot.is_statistic]
         self._check_state(s)
+        for leaf, (value, _) in zip(inside(leaves, Tensor), self.outputs, strict=True):
+            if unused := s.parameters_of(leaf) - self.reached([value]):
+                raise UnsupportedError(
+                    f"no element of an output depends on {min(map(s.name, unused))}, which torch still trains"
+                )
         self._layouts, self._frozen = (
             self._look(),
             [(root, root.data_ptr(), part, copy) for root, part, copy in s.frozen],
@@ -138,6 +147,26 @@ class Recording:
         for (start, size, name), (after, _, _) in itertools.pairwise(spans):
             if start + size > after:
                 raise UnsupportedError(f"{name} shares its memory with another parameter")
+
+    def _leading_to(self, values: Sequence[Value]) -> list[Operation]:
+        return pruned([op for op in self.operations if op.writes and op.writes[0].learns], values)
+
+    def reached(self, values: Sequence[Value]) -> set[Tensor]:
+        """The parameters and buffers that the gradients of some values pass by."""
+        return {slot.tensor for op in self._leading_to(values) for slot in op.slots if slot.tensor is not None}
+
+    @functools.cached_property
+    def has_linked_outputs(self) -> bool:
+        """Whether one that learns is made from another, which one node of autograd cannot show."""
+        makers = {op.writes[0]: op for op in self.operations if op.writes}
+        learning = [value for value, _ in self.outputs if value.learns]
+        for position, value in enumerate(learning):
+            maker = makers[value]
+            is_copy = maker.kind is Kind.mix and [each.rows for each in maker.values] == [value.rows]
+            others = self._leading_to([*learning[:position], *learning[position + 1 :]])
+            if any((maker.values[0] if is_copy else value) in op.writes for op in others):
+                return True
+        return False
 
     def whole(self, tensors: Sequence[Tensor]) -> Any:
         """What the network returns, from a tensor for each of `outputs`."""

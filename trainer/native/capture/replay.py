@@ -29,14 +29,21 @@ class Replay(Mode):
         return self._has_differed or next(self._expected or iter(()), None) is not None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func._opname
-        if (
-            self._expected
-            and (signature := self.signature_of(func, args, kwargs))
-            and signature != next(self._expected, None)
-        ):
+        kwargs, number = kwargs or {}, None
+        if self._expected and (signature := self.signature_of(func, args, kwargs)):
+            expected, number = next(self._expected, (None, None))
+            self._require(signature == expected)
+        result = self._run(func, args, kwargs)
+        self._require(number is None or (result.numel() == 1 and repr(result.item()) == number))
+        return result
+
+    def _require(self, is_same: bool) -> None:
+        if not is_same:
             self._has_differed = True
             raise Refusal
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func._opname
         if name == "bernoulli_":  # every kind of dropout on the CPU comes to this
             mask = next(self._masks)
             core.dropout_mask(

@@ -54,6 +54,7 @@ class Storages:
         for tensor in filter(is_plain, state):
             self._state[_key(tensor)].append(tensor)
         self._ids: dict[int, Numbers | None] = {}  # for a storage that the trace made; None for a constant
+        self._parameters: dict[int, frozenset[Tensor]] = {}
         self._read_only: set[int] = set()
         self._unknown: set[int] = set()
         self._alive: list[Tensor] = []  # so that no key is used twice
@@ -83,8 +84,22 @@ class Storages:
     def is_traced(self, tensor: Tensor) -> bool:
         """Whether it comes from the batch or from a parameter."""
         if (root := self.root(tensor)) is not None:
-            return root.requires_grad or isinstance(root, nn.Parameter)
+            return (isinstance(root, nn.Parameter) and root.is_floating_point()) or root.requires_grad
         return tensor.numel() > 0 and self._ids[_key(tensor)] is not None
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether the trace made it, from no data or parameter."""
+        return _key(tensor) in self._ids and self._ids[_key(tensor)] is None
+
+    def parameters_of(self, tensor: Tensor) -> frozenset[Tensor]:
+        """Those that torch's autograd would give a gradient, if only of zeros."""
+        if (root := self.root(tensor)) is not None:
+            return frozenset([root] if root.requires_grad else [])
+        return self._parameters.get(_key(tensor), frozenset())
+
+    def depend(self, tensor: Tensor, sources: Sequence[Tensor]) -> None:
+        if tensor.is_floating_point():
+            self._parameters[_key(tensor)] = self.parameters_of(tensor).union(*map(self.parameters_of, sources))
 
     def note(self, tensor: Tensor, ids: Numbers | None = None) -> None:
         """A tensor with new memory. Without `ids`, it is a constant."""
@@ -129,6 +144,8 @@ class Storages:
     def freeze(self, tensor: Tensor) -> Tensor:
         """Its values are about to be used as a constant, so the capture holds only while they stay."""
         if (root := self.root(tensor)) is not None:
+            if any(root is counter for counter in self.counters):
+                raise UnsupportedError(f"reads {self.name(root)}, which changes with every pass")
             self.frozen.append((root, tensor, tensor.clone()))
         return tensor
 

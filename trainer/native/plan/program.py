@@ -33,7 +33,9 @@ class Plan:
         backward = pruned([*opening, *Backward(forward, given).operations], ())
         forward, backward = fused(forward, backward, kept), fused(backward, forward, kept)
         backward, cleared = accumulating(backward)
-        self.operations = [*forward, *backward]
+        self.needed = {
+            slot.tensor for op in backward for slot in op.slots if slot.tensor is not None
+        }  # on the way back
         losses = [op.writes[0] for op in forward if op.kind is Kind.loss]
         backward, last = set_apart(backward, samples) if losses else (backward, [])
         # With a loss, nothing comes between the passes, so a stage can run on from one into the other.
