@@ -229,6 +229,17 @@ def test_pooling(isa, data, axes, kind, channels):
     )
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "forward", [lambda m, h: m.pool(h), lambda m, h: m.pool(h.relu()), lambda m, h: m.pool(h.relu()) + h[..., :4, :4]]
+)
+def test_a_pool_after_a_batch_norm_whose_weights_have_any_sign(isa, forward, training):
+    layers = {"first": nn.Conv2d(2, 5, 1), "norm": unsettled(nn.BatchNorm2d(5)), "pool": nn.MaxPool2d(3, 2, 1)}
+    network = Net(lambda m, x: forward(m, m.norm(m.first(x))), **layers)
+    network.norm.weight.data = torch.tensor([1.5, -0.7, 0.0, 0.2, -2.0])
+    assert_like_torch(network.train(training), torch.randn(11, 2, 8, 7), retries=0)
+
+
 @given(
     st.sampled_from([1, 5, 13, 30]), st.sampled_from([1, 7, 30]), st.sampled_from([1, 5, 16]),
     st.sampled_from(["none", "causal", "shared", "padding", "added", "grouped"]),

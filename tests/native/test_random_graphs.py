@@ -24,6 +24,10 @@ STEPS = {
     "batch norm": (lambda t, w: nn.BatchNorm1d(w, 0.1), lambda layer, a, b: (layer(a.mT).mT + b).relu()),
     "convolution": (lambda t, w: nn.Conv1d(t, t, 3, padding=1), lambda layer, a, b: layer(a)),
     "depthwise": (lambda t, w: nn.Conv1d(w, w, 3, padding=1, groups=w), lambda layer, a, b: layer(a.mT).mT),
+    "pooled norm": (
+        lambda t, w: nn.Sequential(nn.BatchNorm1d(w, 0.1), nn.ReLU(), nn.MaxPool1d(3, 1, 1)),
+        lambda layer, a, b: layer(a.mT).mT,
+    ),
     "pool": (lambda t, w: nn.AvgPool1d(3, 1, 1), lambda layer, a, b: layer(a)),
     "attention": (
         lambda t, w: nn.MultiheadAttention(w, 1, batch_first=True),

@@ -132,6 +132,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.run, flat = run, run.forward()
+        ctx.save_for_backward(*[torch.empty(0)] * run.has_one_head)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(each for i, each in enumerate(flat) if i not in run.node.learning))
         return flat

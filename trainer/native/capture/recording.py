@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -28,6 +29,7 @@ Forward = Callable[[Sequence[Tensor]], Any]  # calls the network on the tensors 
 Output = tuple[Value, Arrangement]
 PLAIN = (type(None), bool, int, float, str)
 FAULT = "an index is out of range, or a whole number is too large for float32"
+_kind = operator.attrgetter("requires_grad", "shape", "dtype")
 _TOLERANCE = 1e-3  # of the largest output. It is there to catch another computation, not rounding
 
 
@@ -70,7 +72,7 @@ class Recording:
             (reach := Reach(snapshot)).explore(network)
         finally:
             snapshot.seal()
-        self._state = reach.tensors
+        self._state, self._strided = reach.tensors, list(filter(is_plain, reach.tensors))
         self.names = {t: f"layers.{name}" for name, t in (*network.named_parameters(), *network.named_buffers())}
         s, kept = Storages(list(self._state), self.names), dict[nn.Module, Any]()
         leaves, self._structure = pytree.tree_flatten(self._trace(s, network, inputs, layers, kept))
@@ -177,16 +179,16 @@ class Recording:
             [next(given) if each is Tensor else each for each in self._constants], self._structure
         )
 
-    def _look(self) -> list[Any]:
-        return [
-            (t.requires_grad, t.shape, t.dtype, t.is_cpu and t.layout is torch.strided and t.stride())
-            for t in self._state
-        ]
+    def _look(self) -> tuple[list[Any], list[Any]]:
+        """Another device means other memory, which a program notices itself."""
+        return list(map(_kind, self._strided)), list(map(Tensor.stride, self._strided))
 
     def is_current(self) -> bool:
         if self._snapshot.has_changed() or self._look() != self._layouts:
             return False
-        return all(root.data_ptr() == address and torch.equal(part, copy) for root, address, part, copy in self._frozen)
+        return not self._frozen or all(
+            root.data_ptr() == address and torch.equal(part, copy) for root, address, part, copy in self._frozen
+        )
 
     def count(self, passes: int) -> None:
         """Does to the network's counters what so many forward passes would."""

@@ -97,7 +97,7 @@ def _convolution(
 def _largest(sliding: _Sliding) -> Numbers:
     if not np.diff(sliding.windows.starts).all():
         raise UnsupportedError("has a window that lies in the padding")
-    return sliding.run(Kind.max_pool, [sliding.positions * sliding.channels] * 2, groups=sliding.channels)
+    return sliding.run(Kind.max_pool, [sliding.positions * sliding.channels] * 2, [None], groups=sliding.channels)
 
 
 def _max_pool(

@@ -72,7 +72,7 @@ struct Checker {
       case Kind::depthwise_gradient: return has({n, y}, {}, {weight, -G}), holds(I * O == 1), slides(false);
       case Kind::max_pool:
         holds(std::adjacent_find(op.windows.starts.begin(), op.windows.starts.end()) == op.windows.starts.end());
-        return has({n}, {P * G, P * G}), slides(false);
+        return has({n}, {P * G, P * G}, {-G}), slides(false);
       case Kind::max_pool_back: return has({n, n}, {P * G}), slides(false);
       case Kind::norm: return has({R * y}, {R * y, R * y, R * G}, {-G * O, -G * O});
       case Kind::norm_back: return has({R * y, R * y, R * G}, {R * y}, {-G * O});

@@ -44,7 +44,7 @@ using Index = std::int64_t;
   X(weight_gradient)  /* across: x, dy -> dweight, dbias? */                                                 \
   X(depthwise)        /* a product with I = O = 1 */                                                         \
   X(depthwise_gradient)                                                                                      \
-  X(max_pool)         /* x[][G] -> y[P][G], the taps that won */                                             \
+  X(max_pool)         /* x[][G]; weight? -> y[P][G], the taps that won */                                    \
   X(max_pool_back)    /* dy, the taps that won -> dx[P][G], through the inverse windows */                   \
   X(norm)             /* x[repeats][P][G][O]; weight?, bias? -> y, standardised x, 1 / deviations */         \
   X(norm_back)        /* dy, standardised x, 1 / deviations; weight? -> dx */                                \

@@ -80,19 +80,21 @@ class DepthwiseGradient final : public WindowKernel {
   static constexpr Index kChannels = 16;
 };
 
-// As in torch, the first of equal values wins, and a NaN beats any.
+// As in torch, the first of equal values wins, and a NaN beats any. With a weight, it is their products that compete.
 struct MaxPool final : WindowKernel {
   using WindowKernel::WindowKernel;
   void run(const Frame<float>& frame, Piece piece, float*) const override {
     const Windows& w = op.windows;
+    const float* weight = frame.at(op.tensors[0]);
     by_channels<4>(op, piece, [&](Index v, Index p, Index c, auto count) {
       const Floats* x = frame.at(v, op.reads[0]) + c;
-      Floats best[count()], winner[count()];
+      Floats best[count()], winner[count()], sign[count()];
+      for (Index i = 0; i < count; ++i) sign[i] = splat(weight ? float((weight[c + i] > 0) - (weight[c + i] < 0)) : 1.f);
       for (Index i = 0, e = w.starts[p]; i < count; ++i) best[i] = x[w.sources[e] * op.groups + i], winner[i] = splat(float(w.taps[e]));
       for (Index e = w.starts[p] + 1; e < w.starts[p + 1]; ++e)
         for (Index i = 0; i < count; ++i) {
           const Floats value = x[w.sources[e] * op.groups + i];
-          const Mask<float> wins = (value > best[i]) | (value != value);
+          const Mask<float> wins = (value * sign[i] > best[i] * sign[i]) | (value != value);
           best[i] = wins ? value : best[i], winner[i] = wins ? splat(float(w.taps[e])) : winner[i];
         }
       for (Index i = 0, row = p * op.groups + c; i < count; ++i)

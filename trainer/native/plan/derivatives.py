@@ -143,12 +143,15 @@ class Backward:
 
     _depthwise = _product
 
-    def _max_pool(self, op: Operation, dy: Value) -> None:
+    def _unpooled(self, op: Operation, dy: Value) -> Value:
         assert op.windows
-        x = op.values[0]
-        positions = x.rows // op.size("groups")
+        rows = op.values[0].rows
+        positions = rows // op.size("groups")
         settings, windows = op.settings | {"positions": positions}, op.windows.inverse(positions)
-        self._add(x, self._emit(Kind.max_pool_back, [dy, op.writes[1]], x.rows, (), windows, **settings))
+        return self._emit(Kind.max_pool_back, [dy, op.writes[1]], rows, (), windows, **settings)
+
+    def _max_pool(self, op: Operation, dy: Value) -> None:
+        self._add(op.reads[0], self._unpooled(op, dy))
 
     def _channel_sums(self, dy: Value, x: Value, channels: int, moments: Any, affine: Any, eps: float) -> Value:
         """Also gives the gradients of the norm's weight and bias."""
@@ -168,12 +171,16 @@ class Backward:
     def _standardise(self, op: Operation, dy: Value) -> None:
         x, (mean, variance, weight, _), collected = op.values[0], op.tensors, None
         sums = self._channel_sums(dy, x, op.size("groups"), [mean, variance], op.tensors[2:], op.settings["a"])
-        if not x.learns:
+        if not (x := op.pool.values[0] if op.pool else x).learns:
             return
         if mean and mean.slot.tensor is None:  # the batch's own, which depend on every sample
             self._emit(Kind.collect, [sums], 0, [collected := Place(Slot(sums.rows))])
         tensors = [mean, variance, weight, collected]
-        self._add(x, self._emit(Kind.standardise_back, [dy, x], x.rows, tensors, **op.settings))
+        dy, settings = (
+            self._unpooled(op.pool, dy) if op.pool else dy,
+            op.settings | {"positions": x.rows // op.size("groups")},
+        )
+        self._add(x, self._emit(Kind.standardise_back, [dy, x], x.rows, tensors, **settings))
 
     def _softmax(self, op: Operation, dy: Value) -> None:
         self._add(op.reads[0], self._emit(Kind.softmax_back, [op.writes[0], dy], dy.rows, **op.settings))

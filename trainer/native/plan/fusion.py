@@ -1,5 +1,6 @@
 """Fewer passes over memory, for the same bits."""
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -26,15 +27,29 @@ def _is_relu(op: Operation) -> bool:
 
 
 def pooled_first(operations: Sequence[Operation], kept: Collection[Value]) -> list[Operation]:
-    """A ReLU before a max pool goes after it, where there are fewer values."""
-    uses, relus, found = _uses(operations, kept), {op.writes[0]: op for op in operations if _is_relu(op)}, []
+    """A ReLU and a batch norm before a max pool go after it, where there are fewer values.
+
+    They also stay where they were for any other use, so what a hook reads changes no result.
+    """
+    makers, found = {op.writes[0]: op for op in operations if op.writes}, []
     for op in operations:
-        if op.kind is Kind.max_pool and (relu := relus.get(op.values[0])) and uses[op.values[0]] == 1:
-            pooled = replace(op.writes[0])
-            found.append(replace(op, reads=relu.reads, writes=[pooled, op.writes[1]]))
-            found.append(replace(relu, reads=[pooled], writes=op.writes[:1]))
-        else:
+        if op.kind is not Kind.max_pool:
             found.append(op)
+            continue
+        x, moved = op.values[0], []
+        if _is_relu(maker := makers[x]):
+            x, moved = maker.values[0], [replace(maker)]
+        pool = replace(op, reads=[x], writes=list(op.writes))
+        if (maker := makers[x]).kind is Kind.standardise and maker.size("groups") == op.size("groups"):
+            pool.reads, pool.tensors = (
+                maker.reads[:1],
+                maker.tensors[2:3],
+            )  # where its weight is negative, the least wins
+            moved.insert(0, replace(maker, settings=maker.settings | {"positions": op.size("positions")}, pool=pool))
+        for before, after in itertools.pairwise([pool, *moved]):
+            before.writes = [replace(op.writes[0]), *before.writes[1:]]
+            after.reads, after.writes = [before.writes[0], *after.reads[1:]], op.writes[:1]
+        found += [pool, *moved]
     return pruned(found, kept)
 
 

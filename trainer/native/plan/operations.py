@@ -72,6 +72,7 @@ class Operation:
     tensors: list[Place | None] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)  # fields of `core.Operation`
     windows: Windows | None = None
+    pool: "Operation | None" = None  # of a batch norm: the max pool that was moved from after it to before it
 
     @property
     def function(self) -> core.Function:
