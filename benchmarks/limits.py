@@ -126,12 +126,12 @@ def shapes():
 def main():
     logger.remove()
     print(machine(), end="\n\n")
+    sizes = memory()
     shapes()
     table(
         ["Peak MiB", "native", "torch"],
         [[name, *(f"{peak_memory(name, e):,.0f}" for e in ("native", "torch"))] for name in HEAVY],
     )
-    sizes = memory()
     print(f"Resident memory: {sizes[0]:.1f} MiB at step 100,000 and {sizes[-1]:.1f} MiB at step 1,000,000\n")
     print(f"Two runs of small at once take {at_once(2) / at_once(1):.2f}x the time of one")
 

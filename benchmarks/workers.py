@@ -29,6 +29,7 @@ def ours(network, workers, length, strategy):
         data,
         batch_size=64,
         distributed=sharing,
+        engine="torch" if sharing.get("strategy") == "ddp" else "auto",
         schedule={"type": "cosine"},
     )
     began = time.perf_counter()

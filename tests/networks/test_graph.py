@@ -7,7 +7,6 @@ from torch import nn
 
 from trainer import Graph, check_gradients, initialise, load_model, save_model
 from trainer.core import catalogue
-from trainer.networks.layers import Dense
 
 VECTOR, SEQUENCE, IMAGE = (4,), (3, 4), (2, 4, 4)
 LAYERS = {
@@ -106,11 +105,6 @@ def test_it_copies_exports_and_compiles():
         torch.compile(graph, backend="aot_eager", fullgraph=True),
     ):
         torch.testing.assert_close(other(x), graph(x))
-
-
-def test_the_dense_layer_uses_the_kernels_on_large_shapes_only():
-    layer = Dense(784, 1000, "relu")
-    assert ["_Dense" in type(layer(torch.ones(rows, 784)).grad_fn).__name__ for rows in (100, 1)] == [True, False]
 
 
 def test_nodes_load_by_name_all_or_nothing():

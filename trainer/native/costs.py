@@ -26,7 +26,7 @@ class _Costs(NamedTuple):
 
 # Ours, torch's, and the least gain for which the estimate is believed.
 _LEVELS = {
-    "step": (_Costs(100, 1, 1.6e-3, 3.3e-5, 2.7e-4), _Costs(370, 97, 1.85e-3, 3.3e-5, 1.2e-3), 1.05),
+    "step": (_Costs(100, 1, 1.6e-3, 3.3e-5, 2.7e-4), _Costs(370, 97, 2.2e-3, 3.3e-5, 1.2e-3), 1.05),
     "node": (_Costs(630, 21, 1.9e-3, 3.1e-5, 4.5e-4), _Costs(370, 97, 1.85e-3, 3.3e-5, 1.2e-3), 1.08),
     "forward": (_Costs(35, 4, 7.6e-5, 1.1e-5, 6.7e-5), _Costs(0, 15, 1e-4, 1.25e-5, 1.5e-4), 1.15),
 }

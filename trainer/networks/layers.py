@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from trainer.core.arguments import Count, Natural, Positive, Share
 from trainer.core.errors import UsageError
-from trainer.native import ops
 
 Shape = tuple[int, ...]
 Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "tanh", "gelu"]
@@ -21,13 +20,10 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x, "relu": torch.relu, "leaky_relu": functional.leaky_relu,
     "sigmoid": torch.sigmoid, "tanh": torch.tanh, "gelu": functional.gelu,
 }  # fmt: skip
-_FUSED = ("none", "relu", "sigmoid", "tanh")
-# Where benchmarks/ops.py shows the kernels ahead of torch: from so many multiply-adds, rows and units.
-_KERNEL_WORK, _KERNEL_ROWS, _KERNEL_WIDTH = 6_000_000, 16, 256
 
 
 class Dense(nn.Linear):
-    """An `nn.Linear` and its activation, on the C++ kernels where they are faster."""
+    """An `nn.Linear` and its activation."""
 
     state_id = "Dense"
 
@@ -38,13 +34,6 @@ class Dense(nn.Linear):
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() and type(input) is Tensor and input.is_cpu:
-            size = input.numel()
-            is_large = size * self.out_features >= _KERNEL_WORK and size >= _KERNEL_ROWS * self.in_features
-            if is_large and min(self.in_features, self.out_features) >= _KERNEL_WIDTH:
-                if self.activation in _FUSED:
-                    return ops.dense(input, self.weight, self.bias, self.activation)
-                return _FUNCTIONS[self.activation](ops.dense(input, self.weight, self.bias))
         return _FUNCTIONS[self.activation](functional.linear(input, self.weight, self.bias))
 
 
