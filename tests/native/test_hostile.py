@@ -10,6 +10,7 @@ import os
 import random
 import time
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -200,6 +201,7 @@ FOLLOWED = {
     "a frozen weight": (lambda m, x: m.a(m.a(x)), lambda m: m.a.weight.requires_grad_(False)),
     "another layer": (lambda m, x: m.a(x), lambda m: setattr(m, "a", nn.Sequential(m.a, nn.Tanh()))),
     "an overridden helper": (lambda m, x: m.gated(m.a(x)[:, None])[:, 0], set_global("SCALE", 3.0)),
+    "a warning": (lambda m, x: (m.count or warnings.warn("no count", stacklevel=1)) * m.a(x), assign("count", 3)),
     "an enum": (lambda m, x: m.a(x) * (2 if m.mode is Mode.doubled else 1), assign("mode", Mode.doubled)),
     "numpy's arithmetic": (lambda m, x: m.a(x) / np.sqrt(m.count), assign("count", 3)),
 }

@@ -11,6 +11,7 @@ import enum
 import functools
 import re
 import types
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -193,6 +194,8 @@ class Reach:
             return issubclass(Tensor, thing.__objclass__)
         if not isinstance(thing, types.BuiltinFunctionType) and type(thing).__name__ != "_ArrayFunctionDispatcher":
             return False
+        if thing is warnings.warn:  # if its branch is taken, it is heard while recording
+            return True
         if thing.__module__ == "builtins":
             return thing.__name__ in _BUILT_INS
         return _is_trusted(thing.__module__) and not _IMPURE.search(thing.__name__)
