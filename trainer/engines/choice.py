@@ -65,11 +65,10 @@ class EngineChoice:
     def _rule_out(self, why: UnsupportedError) -> None:
         if self._wanted != "auto":
             raise UsageError(f'engine = "{self._wanted}" cannot run this: {why}; use "auto"') from None
-        if isinstance(why, NoGainError) and self._obstacle:  # which is what the user can change
+        is_no_gain, self.reason = isinstance(why, NoGainError), str(why)
+        if is_no_gain and self._obstacle:  # which is what the user can change
             self.reason = f"{self._obstacle}, and the network alone would not be faster natively"
-        else:
-            self.reason = self._obstacle = str(why)
-        self._obstacle *= self.name == "native" and not isinstance(why, NoGainError)
+        self._obstacle = str(why) if self.name == "native" and not is_no_gain else ""
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -61,13 +61,12 @@ class Diversion:
 class Accelerated(nn.Module):
     """It has the very attributes of the module that it wraps, so the two can never differ."""
 
-    __slots__ = ("_accelerator", "_reason", "_wrapped")
+    __slots__ = ("_accelerator", "_has_warned", "_wrapped")
 
     def __init__(self, module: nn.Module) -> None:
-        own = {"__dict__": vars(module), "_wrapped": module, "_reason": None}
-        for name, value in (
-            own | {"_accelerator": Accelerator(Recordings(module, Patience()), must_gain=False)}
-        ).items():
+        accelerator = Accelerator(Recordings(module, Patience()), must_gain=False)
+        own = {"__dict__": vars(module), "_wrapped": module, "_has_warned": False, "_accelerator": accelerator}
+        for name, value in own.items():
             object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,9 +76,9 @@ class Accelerated(nn.Module):
         try:
             return self._accelerator(args, kwargs)
         except UnsupportedError as why:
-            if self._reason is None:
+            if not self._has_warned:
                 logger.warning(f"accelerate leaves {type(self._wrapped).__name__} to torch: {why}")
-                object.__setattr__(self, "_reason", str(why))
+                object.__setattr__(self, "_has_warned", True)
         return self._wrapped(*args, **kwargs)
 
     def __getattribute__(self, name: str) -> Any:

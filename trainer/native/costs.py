@@ -1,7 +1,8 @@
 """Whether the kernels would be faster than torch. A fixed rule says so, because a clock would make results vary.
 
-Its figures are microseconds, fitted to the networks of `benchmarks/limits.py` on two cores with AVX2. The one for
-torch's products is then set to ours, since torch is faster at them on some processors than on that one.
+Its figures are microseconds, fitted to 39 sizes of dense, convolutional and attention networks on two cores with AVX2,
+and then adjusted by hand: torch's products are set close to ours, since it is faster at them on some other processors.
+Those for other instruction sets are estimates. `benchmarks/limits.py` shows each choice beside the measured speed.
 """
 
 from typing import NamedTuple
