@@ -2,7 +2,7 @@
 
 import click
 
-from trainer.cli import control, examples, inspecting, models, training
+from trainer.cli import control, examples, inspecting, models, sweeping, training
 from trainer.cli.console import Commands
 
 __all__ = ["main"]
@@ -18,7 +18,7 @@ def main() -> None:
 
 
 for _command in (
-    examples.init, training.fit, inspecting.describe, inspecting.check, models.score, models.predict,
+    examples.init, training.fit, sweeping.sweep, inspecting.describe, inspecting.check, models.score, models.predict,
     models.export, models.merge, models.maximise, control.get, control.set_, control.pause,
     control.continue_, control.stop, inspecting.report,
 ):  # fmt: skip

@@ -7,6 +7,7 @@ import click
 
 from trainer.cli.console import PATH, print_values, say
 from trainer.core.errors import RunError, UsageError
+from trainer.storage.folders import is_alive, kind_of
 
 _run = click.argument("run", type=PATH)
 
@@ -22,7 +23,8 @@ def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None
 
 def _order(run: Path, command: str, argument: Any = None) -> dict[str, Any]:
     if (reply := _ask(run, command, argument)) is None:
-        raise RunError(f"the run in {run} is not alive; go on with: trainer fit {run}/config.toml --out {run} --resume")
+        again = f"trainer {'sweep' if kind_of(run) == 'sweep' else 'fit'} {run}/config.toml --out {run} --resume"
+        raise RunError(f"the run in {run} is not alive; go on with: {again}")
     return reply
 
 
@@ -37,7 +39,8 @@ def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
         return print_values(reply["values"], as_json)
     from trainer.storage.records import last_values
 
-    say(f"the run in {run} is not alive; these are its last saved values", err=True)
+    if not is_alive(run):
+        say(f"the run in {run} is not alive; these are its last saved values", err=True)
     print_values(last_values(run, pattern), as_json)
 
 

@@ -20,7 +20,7 @@ def init(arguments: tuple[str, ...]) -> None:
     """Write an example into DIR: config.toml, its data and a sample hooks.py.
 
     EXAMPLE is digits (the default), iris, wdbc, recurrent, merging, maximise, fashion_mnist,
-    fashion_cnn, images, gpt, gan, vae, distillation, finetune or lora.
+    fashion_cnn, images, gpt, gan, vae, distillation, finetune, lora or sweep.
     """
     if len(arguments) > 2:
         raise click.UsageError("give a folder, with at most an example's name before it")
@@ -46,4 +46,6 @@ def init(arguments: tuple[str, ...]) -> None:
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
     click.echo(f"wrote {', '.join([*files, *drawn])} in {folder}")
-    click.echo(f"next: trainer fit {shlex.quote(str(Path(folder) / 'config.toml'))}")
+    click.echo(
+        f"next: trainer {'sweep' if example == 'sweep' else 'fit'} {shlex.quote(str(Path(folder) / 'config.toml'))}"
+    )

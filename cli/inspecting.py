@@ -18,11 +18,12 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
 
     With PATTERN, show only the registry values that it matches. Nothing is trained or written.
     """
+    from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
 
     log_to_terminal("WARNING")
     # With a folder, the run has the hooks that `fit` would give it. It is never made.
-    run = Trainer.from_config(config, settings, out="unused").describe(pattern)
+    run = Trainer.from_config(one_fold(read_spec(config, settings)), out="unused").describe(pattern)
     if pattern:
         return print_values(run.values, as_json=False)
     print_table(("layer", "type", "input", "output", "parameters"), run.layers, right=(4,))
@@ -52,12 +53,13 @@ def check(
     if out and out.suffix not in (".md", ".json"):
         raise click.BadParameter(f"{out} should end in .md or .json", param_hint="--out")
     from trainer.analysis.gradcheck.runs import check_run
+    from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
     from trainer.storage.atomic import write_text
 
     log_to_terminal("WARNING")
     options: dict[str, Any] = dict.fromkeys(skip, False) | {"parameters": only or "layers.**", "verbose": verbose}
-    result = check_run(Trainer.from_config(config, settings).registry, rows, **options)
+    result = check_run(Trainer.from_config(one_fold(read_spec(config, settings))).registry, rows, **options)
     click.echo(printable_lines(repr(result)))
     if out:
         write_text(out, result.to_json() if out.suffix == ".json" else result.to_markdown())

@@ -1,6 +1,5 @@
 """The commands that work on saved models: `score`, `predict`, `export`, `merge` and `maximise`."""
 
-import dataclasses
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -45,20 +44,20 @@ def _load(model: Path, config: Path | None) -> "Model":
 def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -> None:
     """Run CONFIG's scorers on MODEL: a .safetensors file, a checkpoint or a run folder."""
     from trainer.config.spec import read_spec
-    from trainer.facade import Trainer
+    from trainer.experiments.judging import scores_of
     from trainer.registry.plain import plain_values
 
     log_to_terminal("WARNING")
-    run = Trainer.from_config(dataclasses.replace(read_spec(config, settings), model=model))
-    if not (scores := run.validate()):
+    if not (scores := scores_of(read_spec(config, settings), model)):
         raise UsageError(f"{config} has no data to score on; add a set such as [data.validation]")
     print_values(plain_values(scores), as_json)
 
 
-@click.command(short_help="Write a model's predictions for new data.")
+@click.command(short_help="Write a model's predictions for new data.", context_settings={"allow_extra_args": True})
 @click.argument("model", type=PATH)
 @click.argument("input", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
+@click.option("--with", "others", type=PATH, multiple=True, metavar="MODEL...", help="Average with these models.")
 @_own_code
 @click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
 @click.option("--delimiter", help="What separates INPUT's cells, if that is unclear.")
@@ -66,16 +65,23 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
 @click.option("--skip", type=click.IntRange(0), metavar="N", help="The lines above INPUT's header, if that is unclear.")
 @click.option("--encoding", default="utf-8", show_default=True, help="INPUT's encoding.")
 @click.option("--header/--no-header", default=True, help="Whether INPUT names its columns.")
-def predict(model: Path, input: Path, out: Path, config: Path | None, ids: tuple[str, ...], **format: Any) -> None:
+def predict(
+    model: Path, input: Path, out: Path, others: tuple[Path, ...], config: Path | None, ids: tuple[str, ...],
+    **format: Any,
+) -> None:  # fmt: skip
     """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, a .npy or IDX file, or pictures."""
     _need_suffix(out, ".csv", ".tsv", ".parquet")
+    if (further := click.get_current_context().args) and not others:
+        raise click.UsageError(f"got the extra argument {further[0]}; to average several models, use --with")
     if out.exists() and input.exists() and out.samefile(input):
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
+    from trainer.models.ensemble import Ensemble
     from trainer.models.tables import carried_columns, prediction_columns, write_table
 
-    loaded = _load(model, config)
+    models = [_load(each, config) for each in (model, *others, *map(Path, further))]
+    loaded = Ensemble(models) if others else models[0]
     source = loaded.read(input, ids, **format)
-    predictions = loaded.predict(source)
+    predictions = loaded.predict(input, **format) if others else loaded.predict(source)
     write_table([*carried_columns(source), *prediction_columns(loaded, predictions)], out)
     say(f"wrote {len(predictions.values):,} predictions to {out}")
 
@@ -94,13 +100,13 @@ def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: 
     """
     if out.suffix == ".safetensors" or (out.exists() and out.samefile(model)):
         raise click.BadParameter(f"{out} would be taken for a model; choose another name", param_hint="--out")
-    from trainer.config.spec import read_spec
+    from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
     from trainer.models.exporting import export_model
 
     loaded, example = _load(model, config), None
     if config and format != "hf" and not (loaded.input_shape or loaded.preprocess.sample_shape):
-        data = Trainer.from_config(config).registry["data.train.self"]
+        data = Trainer.from_config(one_fold(read_spec(config))).registry["data.train.self"]
         batch = next(data.batches(2))
         example = (
             batch.inputs if data.spec.whole or not isinstance(batch.inputs, tuple) else (*batch.inputs, batch.targets)
@@ -120,6 +126,19 @@ def _numbers(text: str, option: str) -> list[float]:
         raise click.BadParameter(f"{text!r} should be numbers with commas between them", param_hint=option) from None
 
 
+def _soup(config: Path, models: tuple[Path, ...], arguments: dict[str, Any]) -> tuple[Path, ...]:
+    """The models to average."""
+    from trainer.config.spec import read_spec
+    from trainer.core.construction import construct
+    from trainer.experiments.judging import soup_of
+
+    rows, goal, score = construct(soup_of, arguments, None, read_spec(config), models)
+    print_table(("model", goal, ""), ((path, f"{own:.5g}", "in the soup" * is_in) for path, own, is_in in rows))
+    say(f"the soup scores {score:.5g}")
+    kept = tuple(path for path, _, is_in in rows if is_in)
+    return kept if len(kept) > 1 else kept * 2  # the mean of a model and itself is that model
+
+
 @click.command(short_help="Merge saved weights.")
 @click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
 @click.option(
@@ -128,7 +147,7 @@ def _numbers(text: str, option: str) -> list[float]:
 @click.option(
     "--method",
     metavar="M",
-    help="average (the default), weighted, max, slerp, task_arithmetic, ties, dare, or file.py:Name.",
+    help="average (the default), weighted, max, slerp, task_arithmetic, ties, dare, soup, or file.py:Name.",
 )
 @click.option("--weights", metavar="3,8", help="A weight for each model.")
 @click.option(
@@ -139,10 +158,11 @@ def _numbers(text: str, option: str) -> list[float]:
 @click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="An argument of the method, such as density=0.3."
 )
+@click.option("--config", type=PATH, metavar="CONFIG", help="For soup: the data and scorers that judge it.")
 @click.option("--dry-run", is_flag=True, help="List each tensor's rule, and write nothing.")
 def merge(
     models: tuple[Path, ...], out: Path | None, method: str | None, weights: str | None, only: tuple[str, ...],
-    base: Path | None, align: bool, settings: tuple[str, ...], dry_run: bool,
+    base: Path | None, align: bool, settings: tuple[str, ...], config: Path | None, dry_run: bool,
 ) -> None:  # fmt: skip
     """Merge MODELs, each a .safetensors file, a checkpoint, a run folder or a Hugging Face folder.
 
@@ -157,6 +177,12 @@ def merge(
     from trainer.mergers import as_merger, merge_files
 
     log_to_terminal("WARNING")
+    if (method == "soup") != (config is not None):
+        raise click.UsageError("--method soup and --config CONFIG go together")
+    if config:
+        if weights or only or base or align:
+            raise click.UsageError("a soup is the plain mean of whole models; leave out the other methods' options")
+        models, method, settings = _soup(config, models, dict(map(setting, settings))), "average", ()
     method = "weighted" if weights and method in (None, "average") else method or "average"
     spec = {"type": method, **dict(map(setting, settings))} | (
         {"weights": _numbers(weights, "--weights")} if weights else {}

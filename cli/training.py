@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -13,10 +13,28 @@ from trainer.cli.console import PATH, guarded, log_to_terminal, overrides
 _RUNS = Path("runs")
 
 
+@contextmanager
+def run_folder(config: Path, out: Path | None, resume: bool, kind: str | None) -> Iterator[Path]:
+    """`out`, else the config's newest to resume, else a new one, which goes again if nothing was written to it."""
+    from trainer.storage.folders import new_run, newest_run
+
+    if out := out or (newest_run(_RUNS, config.resolve(), kind) if resume else None):
+        yield out
+        return
+    out = new_run(_RUNS)
+    try:
+        yield out
+    finally:
+        with suppress(OSError):
+            if out.exists():
+                out.rmdir()
+            _RUNS.rmdir()
+
+
 def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
-    from trainer.config.spec import read_spec, resumed
+    from trainer.config.spec import folded_set, read_spec, resumed
     from trainer.core.log import logger
-    from trainer.storage.folders import new_run, newest_run, origin_of
+    from trainer.storage.folders import origin_of
 
     log_to_terminal("INFO" if os.environ.get("RANK", "0") == "0" else "ERROR")
     spec = read_spec(path, settings)  # a mistake in it shows before torch has loaded
@@ -25,25 +43,23 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
     from trainer.distributed.workers import Workers
     from trainer.facade import Trainer
 
-    workers = Workers.joined(distributed_options(spec).timeout, address)
-    is_first, is_new = workers.rank == 0, False
-    if is_first and out is None:
-        out = newest_run(_RUNS, path.resolve()) if resume else None
-        out, is_new = out or new_run(_RUNS), out is None
-    out, origin = workers.broadcast((out, origin_of(out)) if is_first and out else None)
-    try:
+    workers, kind = Workers.joined(distributed_options(spec).timeout, address), "folds" if folded_set(spec) else None
+    with ExitStack() as stack:
+        stack.callback(workers.leave)
+        out = stack.enter_context(run_folder(path, out, resume, kind)) if workers.rank == 0 else None
+        out, origin = workers.broadcast((out, origin_of(out)) if out else None)
+        if "sweep" in spec.tables:
+            logger.info("training one run with the config's own values; to search [sweep], use trainer sweep")
+        if kind:
+            from trainer.experiments.folds import cross_validate
+
+            cross_validate(spec, out=out, resume=resume)
+            return
         if resume and origin:
             spec, still = resumed(spec, origin.get("kept", {}))
             for key, value in still.items():
                 logger.info(f"keeping {key} = {value!r} from an earlier --resume")
         Trainer.from_config(spec, out=out).fit(resume=resume)
-    finally:
-        with suppress(OSError):  # each goes only if nothing was written to it
-            if is_new and out and out.exists():
-                out.rmdir()
-            if is_new:
-                _RUNS.rmdir()
-        workers.leave()
 
 
 def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> int:
@@ -68,7 +84,7 @@ def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str],
 @click.option("--resume", is_flag=True, help="Go on from the newest checkpoint, or start afresh if there is none.")
 @click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Train in N local processes.")
 def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool, workers: int) -> None:
-    """Train the network that CONFIG describes, into a new run folder.
+    """Train the network that CONFIG describes, into a new run folder. With folds, it trains a run for each.
 
     With --resume and no --out, it takes this config's newest run.
     """

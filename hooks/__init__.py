@@ -6,13 +6,16 @@ from trainer.hooks.checkpoint import Checkpoint
 from trainer.hooks.gradient_check import GradientCheck
 from trainer.hooks.maximise import Maximise
 from trainer.hooks.merge import Merge
+from trainer.hooks.mlflow import MLflow
 from trainer.hooks.progress import Progress
+from trainer.hooks.prune import Prune
+from trainer.hooks.setting import Set
 from trainer.hooks.stopping import EarlyStop, Stop
 from trainer.hooks.tensorboard import TensorBoard
 from trainer.hooks.torch_schedule import TorchSchedule
 from trainer.hooks.values import Log, Metric, RunningMean, Timing
 
 __all__ = [
-    "EMA", "SWA", "Checkpoint", "Crop", "EarlyStop", "Flip", "GradientCheck", "Log", "Maximise", "Merge", "Metric",
-    "Mixup", "Progress", "RunningMean", "Stop", "TensorBoard", "Timing", "TorchSchedule",
+    "EMA", "SWA", "Checkpoint", "Crop", "EarlyStop", "Flip", "GradientCheck", "Log", "MLflow", "Maximise", "Merge",
+    "Metric", "Mixup", "Progress", "Prune", "RunningMean", "Set", "Stop", "TensorBoard", "Timing", "TorchSchedule",
 ]  # fmt: skip

@@ -18,6 +18,7 @@ _INNER = (
     "own_samples",
     "files",
     "loss_name",
+    "sweep",
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from trainer import Hook, Registry
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
+BREAKS = (*_NAMES, "trainer stop")  # the reasons to stop that come from outside the run
 
 
 class Signals(Hook):

@@ -17,6 +17,15 @@ _BETTER = {
 }
 
 
+def mode_for(key: str, given: Literal["min", "max"] | None) -> str:
+    """Whether a score is best low or high, which is known for the usual names."""
+    words = key.rpartition(".")[2].split("_")
+    usual = [way for way, known in _BETTER.items() if set(known) & set(words)]
+    if given is None and len(usual) != 1:
+        raise UsageError(f'say whether {key} is best low or high: mode = "min" or "max"')
+    return given or usual[0]
+
+
 class Stop(Hook):
     """Ends the run when its schedule or its `when` says so."""
 
@@ -70,11 +79,7 @@ class EarlyStop(Hook):
         min_delta: NonNegativeFloat = 0.0,
         restore_best: bool = False,
     ) -> None:
-        words = key.rpartition(".")[2].split("_")
-        usual = [way for way, known in _BETTER.items() if set(known) & set(words)]
-        if mode is None and len(usual) != 1:
-            raise UsageError(f'say whether {key} is best low or high: mode = "min" or "max"')
-        self._key, self._mode, self._restores = key, mode or usual[0], restore_best
+        self._key, self._mode, self._restores = key, mode_for(key, mode), restore_best
         self.patience, self.min_delta = patience, min_delta
         self._state: dict[str, Any] = {"of": (key, self._mode), "best": None, "step": 0, "waited": 0, "weights": None}
         self.requires = [Export(self, self._best_weights)] if restore_best else []

@@ -52,6 +52,10 @@ class Validation(Hook):
     def network(self) -> str:
         return self._network
 
+    @property
+    def data(self) -> str:
+        return self._data
+
     def add(self, scorer: Any, name: str | None = None, every: Any = None) -> str:
         texts = _texts(every)
         self._every[name := self._scorers.add(scorer, name)] = texts

@@ -11,7 +11,9 @@ from support import small_run
 from trainer.cli import main
 from trainer.config.spec import LISTS, TABLES
 from trainer.core import catalogue
+from trainer.data.splits import Split
 from trainer.data.tables import Table
+from trainer.experiments.space import Dimension, SweepOptions
 from trainer.scheduling.hook import RESERVED
 from trainer.scheduling.intervals import EVENTS
 from trainer.training.options import DistributedOptions, RunOptions
@@ -28,7 +30,7 @@ def signature(function):
 
 
 def surface():
-    for name in ("", ".hooks", ".scorers", ".mergers", ".preprocessors", ".ops"):
+    for name in ("", ".hooks", ".scorers", ".mergers", ".preprocessors", ".ops", ".experiments"):
         module = importlib.import_module("trainer" + name)
         for item in module.__all__:
             thing = getattr(module, item)
@@ -53,7 +55,13 @@ def surface():
             is_ours = catalogue.TYPES[kind][name].startswith("trainer")
             yield f"type {kind} {name}{signature(catalogue.built_in(kind, name)) if is_ours else ''}"
     yield f"table data{signature(Table)}"
-    for section, options in (("run", RunOptions), ("distributed", DistributedOptions)):
+    for section, options in (
+        ("run", RunOptions),
+        ("distributed", DistributedOptions),
+        ("sweep", SweepOptions),
+        ("sweep.space", Dimension),
+        ("data", Split),
+    ):
         yield from (f"key {section}.{field.name}={field.default!r}" for field in dataclasses.fields(options))
     for kind, names in (("section", TABLES + LISTS), ("reserved", RESERVED), ("event", EVENTS)):
         yield from (f"{kind} {name}" for name in names)

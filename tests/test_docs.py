@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 import shlex
+import tempfile
 import tomllib
 
 import pytest
@@ -11,8 +12,12 @@ from support import ROOT, command, small_run
 
 import trainer
 from trainer import Trainer
+from trainer.config.spec import one_fold, read_spec
 from trainer.core import catalogue
+from trainer.data.splits import Split
 from trainer.data.tables import Table
+from trainer.experiments import sweep
+from trainer.experiments.space import Dimension, SweepOptions
 from trainer.scheduling.hook import OPTIONS
 from trainer.scheduling.intervals import EVENTS
 from trainer.training.options import DistributedOptions, RunOptions
@@ -34,7 +39,10 @@ def test_the_samples_run(page):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "toml":
-            assert Trainer.from_config("iris/config.toml", tomllib.loads(code)).fit(epochs=2)["run.epoch"] == 2
+            spec = read_spec("iris/config.toml", tomllib.loads(code))
+            assert Trainer.from_config(one_fold(spec)).fit(epochs=2)["run.epoch"] == 2
+            if "sweep" in spec.tables:
+                assert sweep(spec, {"run.epochs": 4}, out=tempfile.mkdtemp(dir="."), trials=2)["sweep.trials"] == 2
         else:
             for line in code.splitlines():
                 command(*shlex.split(line, comments=True)[1:])
@@ -58,7 +66,11 @@ def test_every_type_option_and_key_is_in_the_reference():
     makers += [Table, Trainer, trainer.check_gradients, trainer.maximise]
     wanted = {name for names in catalogue.TYPES.values() for name in names}
     wanted |= {name for maker in makers for name in inspect.signature(maker).parameters}
-    wanted |= {field.name for options in (RunOptions, DistributedOptions) for field in dataclasses.fields(options)}
+    wanted |= {
+        field.name
+        for options in (RunOptions, DistributedOptions, SweepOptions, Dimension, Split)
+        for field in dataclasses.fields(options)
+    }
     wanted |= {*OPTIONS, *EVENTS, *trainer.__all__}
     wanted |= {path.split(".")[1] for path in small_run().registry.select("{run,train,loss}.*")}
     assert wanted - QUOTED <= {"args", "kwargs", "tensor", "each", "settings", "model", "module"}

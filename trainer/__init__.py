@@ -20,6 +20,7 @@ _HOMES = {
     "data.batching": ("batch_order",),
     "data.preprocessors": ("Preprocessor",),
     "facade": ("Trainer",),
+    "models.ensemble": ("Ensemble",),
     "models.exporting": ("export_model",),
     "models.files": ("load_model", "load_weights", "save_model"),
     "models.model": ("Model",),
@@ -35,7 +36,7 @@ __all__ = sorted(["ops", *(name for names in _HOMES.values() for name in names)]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "hooks", "scorers", "mergers", "preprocessors"):
+    if name in ("ops", "hooks", "scorers", "mergers", "preprocessors", "experiments"):
         return importlib.import_module(f"trainer.{name}")
     for home, names in _HOMES.items():
         if name in names:

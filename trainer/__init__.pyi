@@ -15,6 +15,7 @@ from trainer.core.randomness import fork_rng as fork_rng
 from trainer.data.batching import batch_order as batch_order
 from trainer.data.preprocessors import Preprocessor as Preprocessor
 from trainer.facade import Trainer as Trainer
+from trainer.models.ensemble import Ensemble as Ensemble
 from trainer.models.exporting import export_model as export_model
 from trainer.models.files import load_model as load_model
 from trainer.models.files import load_weights as load_weights

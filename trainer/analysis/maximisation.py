@@ -149,6 +149,8 @@ def maximise(
     "activations.hidden:3". Give one, a list, or "all". `bounds` are in the network's units.
     """
     model = model if isinstance(model, Model) else Model(model, Pipeline())
+    if len(model._parts()) > 1:
+        raise UsageError("it takes one network, and this is an ensemble; name one fold")
     network = copy_of(model.network).eval().requires_grad_(False)
     if not (shape := input_shape or model.input_shape):
         raise UsageError("the shape of an input is not known; give input_shape")

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from trainer.config.optimizers import build_losses, build_optimizers
+from trainer.config.reuse import reused
 from trainer.config.sections import Builder, Run
 from trainer.config.sources import read_sources
-from trainer.config.spec import RunSpec
+from trainer.config.spec import RunSpec, one_fold
 from trainer.config.updates import named_losses, takes_whole_batches
 from trainer.core.construction import construct, resolve
 from trainer.core.errors import at
@@ -19,13 +20,18 @@ from trainer.core.randomness import fork_rng
 from trainer.data.batches import InputSpec
 from trainer.data.pipeline import Pipeline
 from trainer.data.prepare import Prepared, prepare
+from trainer.data.sets import Arrays
+from trainer.data.source import Source
+from trainer.data.splits import Split
 from trainer.distributed.workers import Workers
+from trainer.models.ensemble import Ensemble
 from trainer.models.files import load_model, load_weights
 from trainer.models.model import Model
 from trainer.networks.initialisers import initialise
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.storage.encoding import decode
+from trainer.storage.experiments import folds_of
 from trainer.storage.finding import model_file
 from trainer.storage.headers import header_of, reading
 from trainer.training.assembly import freeze
@@ -79,7 +85,14 @@ def _network_and_data(
     else:
         inputs = InputSpec.of(network, is_whole, options.batch_size)
     sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted)
-    prepared = prepare(sources, fitted or builder.preprocessors(), inputs, options.seed)
+    steps = fitted or builder.preprocessors()
+    prepared = reused(
+        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed),
+        builder.tables["data"], builder.tables.get("preprocess"), type(loss), inputs.dtype, inputs.integers,
+        inputs.whole, options.seed, options.device, fitted,
+        may_keep=lambda made: not fitted and all(isinstance(each, Arrays) for each in made.sets.values())
+        and all(isinstance(each, Source | Split) for each in sources.values()),
+    )  # fmt: skip
     return builder.graph(prepared.sets["train"].first_shape()) if network is None else network, prepared
 
 
@@ -98,6 +111,9 @@ def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | Non
 
 def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
     """A saved model whose own classes come from a config. It reads no data if it can help it."""
+    if folds := folds_of(model):
+        return Ensemble([load_with(one_fold(spec, n), fold, trainer) for n, fold in enumerate(folds, 1)])
+    spec = one_fold(spec)
     builder, header = Builder(spec), header_of(model_file(model))
     with at(spec.name), fork_rng():
         network, custom = builder.own_network(), builder.preprocessors()

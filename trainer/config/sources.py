@@ -1,5 +1,6 @@
 """The `[data.<name>]` tables."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from trainer.core.arguments import Natural, Processes, validated
+from trainer.config.reuse import reused
+from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, instantiate, located
 from trainer.core.errors import UsageError, at
 from trainer.core.names import suggestion
@@ -15,9 +17,9 @@ from trainer.data.arrays import read_array
 from trainer.data.pipeline import Pipeline
 from trainer.data.samples import Samples
 from trainer.data.source import Schema, Source
-from trainer.data.splits import Split
+from trainer.data.splits import Split, is_split
 
-_KINDS = ("path", "images", "inputs", "type", "split")
+_KINDS = ("path", "images", "inputs", "type", "split", "folds")
 _FORMAT = ("delimiter", "decimal", "encoding", "header")
 
 
@@ -26,10 +28,6 @@ def _arrays(inputs: Path, targets: Path) -> Source:
     if len(x) != len(y):
         raise UsageError(f"{inputs.name} has {len(x)} rows but {targets.name} has {len(y)}")
     return Source(x[:, np.newaxis] if x.ndim == 1 else x, y)
-
-
-def _share(split: float, seed: Natural | None = None) -> Split:
-    return Split(split, seed)
 
 
 def _takes(loss: Any) -> Any:
@@ -50,35 +48,50 @@ def read_sources(tables: dict[str, Any], config_folder: Path, loss: Any, fitted:
     if not isinstance(tables.get("train"), dict):
         raise UsageError('it needs a [data.train] table, with path = "…" and target = "…"')
     sources: dict[str, Any] = {}
+    splits = [spec for spec in tables.values() if is_split(spec)]
+    keys = {kind: spec[kind] for spec in splits for kind in ("group", "time") if isinstance(spec.get(kind), str)}
     for name in sorted(tables, key=lambda name: name != "train"):
         spec = tables[name]
         with at(f"data.{name}"):
             if not isinstance(spec, dict):
                 raise UsageError(f"it should be a table, [data.{name}]")
+            train = sources.get("train")
             if "type" in spec:
-                sources[name] = _own(spec, config_folder)
+                make = functools.partial(_own, spec, config_folder)
             elif "path" in spec:
-                known = (fitted and fitted.schema) or getattr(sources.get("train"), "schema", None)
-                sources[name] = _table(spec, folder, loss, tables["train"], known)
+                known = (fitted and fitted.schema) or getattr(train, "schema", None)
+                make = functools.partial(
+                    _table, spec, folder, _takes(loss), tables["train"], known, {} if train else keys
+                )
             elif "images" in spec:
-                labels = (fitted and fitted.labels) or getattr(sources.get("train"), "labels", None)
-                sources[name] = _images(spec, folder, tables["train"], labels)
-            elif "inputs" in spec or ("split" in spec and name != "train"):
-                sources[name] = construct(_arrays if "inputs" in spec else _share, spec, folder)
+                labels = (fitted and fitted.labels) or getattr(train, "labels", None)
+                make = functools.partial(_images, spec, folder, tables["train"], labels)
+            elif "inputs" in spec or (("split" in spec or "folds" in spec) and name != "train"):
+                make = functools.partial(construct, _arrays if "inputs" in spec else Split, spec, folder)
             else:
                 hint = f"; for {next(iter(spec))}, {suggestion(next(iter(spec)), _KINDS)}" if spec else ""
-                raise UsageError(f"it needs path, images, inputs, type or (except for train) split{hint}")
+                raise UsageError(f"it needs path, images, inputs, type or (except for train) split or folds{hint}")
+            sources[name] = reused(f"data.{name}", spec, make, make.args, may_keep=_has_no_position)
     return {name: sources[name] for name in tables}
 
 
-def _table(spec: dict[str, Any], folder: Path, loss: Any, first: dict[str, Any], known: Schema | None) -> Source:
+def _has_no_position(data: Any) -> bool:
+    """A loader or a stream may go on from where the last run left it."""
+    return isinstance(data, Source | Samples | Split | tuple | dict) or (
+        hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
+    )
+
+
+def _table(
+    spec: dict[str, Any], folder: Path, takes: Any, first: dict[str, Any], known: Schema | None, keys: dict[str, str]
+) -> Source:
     from trainer.data.tables import Table  # Polars takes a while to import
 
     for key in (*_FORMAT, *(() if known else ("target", "features"))) if "path" in first else ():
         if key in first:
             spec.setdefault(key, first[key])
     table: Table = construct(Table, spec, folder)
-    return table.read(_takes(loss), known)
+    return table.read(takes, known, list(keys.values()), keys.get("group"))
 
 
 def _images(spec: dict[str, Any], folder: Path, first: dict[str, Any], labels: list[str] | None) -> Source:

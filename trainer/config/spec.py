@@ -21,7 +21,7 @@ MAX_BYTES = 2**24
 MAX_DEPTH = 50
 TABLES = (
     "run", "data", "network", "initialisers", "loss", "optimizer", "scorers", "validations", "hooks", "distributed",
-    "losses", "optimizers",
+    "losses", "optimizers", "sweep",
 )  # fmt: skip
 LISTS = ("preprocess", "layers", "augment")
 
@@ -74,6 +74,18 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
         for name, content in tables.items():
             _check_section(name, content)
     return dataclasses.replace(source, tables=tables, overrides=everything)
+
+
+def folded_set(spec: RunSpec) -> tuple[str, Any] | None:
+    """The name of the set that has `folds` and no `fold`, and how many it has."""
+    sets = {name: table for name, table in spec.tables.get("data", {}).items() if isinstance(table, dict)}
+    wanted = (name for name, table in sets.items() if "folds" in table and not {"fold", "type"} & set(table))
+    return next(((name, sets[name]["folds"]) for name in wanted), None)
+
+
+def one_fold(spec: RunSpec, number: int = 1) -> RunSpec:
+    """A config without folds stays as it is."""
+    return read_spec(spec, {f"data.{found[0]}.fold": number}) if (found := folded_set(spec)) else spec
 
 
 def resumed(spec: RunSpec, kept: Mapping[str, Any]) -> tuple[RunSpec, dict[str, Any]]:

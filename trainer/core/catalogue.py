@@ -56,6 +56,7 @@ TYPES: dict[str, dict[str, str]] = {
         stop="Stop", early_stop="EarlyStop", log="Log", running_mean="RunningMean", metric="Metric",
         timing="Timing", progress="Progress", checkpoint="Checkpoint", merge="Merge", ema="EMA",
         swa="SWA", maximise="Maximise", gradient_check="GradientCheck", tensorboard="TensorBoard",
+        mlflow="MLflow", prune="Prune", set="Set",
     ),
 }  # fmt: skip
 

@@ -1,7 +1,7 @@
 """The library's logger: loguru's, with each message safe for a terminal, and tidy unless the user has set it up."""
 
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import loguru
@@ -9,7 +9,7 @@ import loguru
 from trainer.core.notebook import current_cell
 from trainer.core.text import printable, printable_lines
 
-_INFO, _WARNING = 20, 30
+_TRACE, _INFO, _WARNING, _ERROR = 5, 20, 30, 40
 
 
 def _default_level() -> int | None:
@@ -21,7 +21,12 @@ def _default_level() -> int | None:
 
 def _prepare(record: Any) -> None:
     record["message"] = (printable_lines if record["extra"].get("lines") else printable)(record["message"])
-    level = record["level"]
+    level, said = record["level"], record["extra"].get("said")
+    if said is not None and _INFO <= level.no < _ERROR:
+        if level.no < _WARNING or record["message"] in said:
+            level.no = _TRACE
+        elif len(said) < 1000:
+            said.add(record["message"])
     if (least := _default_level()) and level.no >= max(least, _INFO):
         label = f"{level.name.lower()}: " * (level.no >= _WARNING)
         with suppress(OSError):
@@ -30,3 +35,8 @@ def _prepare(record: Any) -> None:
 
 
 logger = loguru.logger.patch(_prepare)
+
+
+def quietly(said: set[str]) -> AbstractContextManager[None]:
+    """For one of many alike runs: only warnings that are not yet `said` are shown. Its own log.txt has everything."""
+    return logger.contextualize(said=said)

@@ -30,7 +30,11 @@ def stripped(column: pl.Series) -> pl.Series:
     return column.str.strip_chars().replace("", None)
 
 
-def _first(mask: pl.Series) -> int | None:
+def without_missing(text: pl.Series) -> pl.Series:
+    return text.set(text.str.to_lowercase().is_in(_MISSING).fill_null(False), None)
+
+
+def first(mask: pl.Series) -> int | None:
     hits = mask.fill_null(False).arg_true()
     return hits[0] if len(hits) else None
 
@@ -41,7 +45,7 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
     doubt: dict[str, tuple[pl.Series, int]] = {}
     for column in columns:
         if column.dtype != pl.String:
-            if column.dtype.is_float() and (row := _first(column != column.round())) is not None:
+            if column.dtype.is_float() and (row := first(column != column.round())) is not None:
                 proof.setdefault(".", (column, row))
             continue
         if 2 * column.str.contains(r"^[-+]?[\d.,]+(?:[eE][-+]?\d+)?$").sum() < column.count():
@@ -50,7 +54,7 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
             either = column.str.contains(rf"^[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
             fits = column.str.contains(rf"^[-+]?(?:\d*|\d{{1,3}}(?:[{other}]\d{{3}})+)[{mark}]\d+(?:[eE][-+]?\d+)?$")
             for found, mask in ((proof, fits & ~either), (doubt, either)):
-                if (row := _first(mask)) is not None:
+                if (row := first(mask)) is not None:
                     found.setdefault(mark, (column, row))
 
     def cell(column: pl.Series, row: int) -> str:
@@ -68,8 +72,7 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
 
 def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Series | None:
     """The column as numbers, or None if it is text. A mixture of the two is refused."""
-    text = column.str.replace("^\u2212", "-")
-    text = text.set(text.str.to_lowercase().is_in(_MISSING).fill_null(False), None)
+    text = without_missing(column.str.replace("^\u2212", "-"))
     other = "," if mark == "." else "."
     is_grouped = text.str.contains(_GROUPED.format(f"(?:[{other}]|{_SPACES})", f"[{mark}]"))
     if is_grouped.any():
@@ -77,7 +80,7 @@ def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Se
     if mark == ",":
         text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
     values = text.cast(pl.Float64, strict=False)
-    row = _first(values.is_null() & text.is_not_null())
+    row = first(values.is_null() & text.is_not_null())
     if row is None:
         return values
     number_like = (values.is_not_null() | text.str.contains(_DRESSED) | column.str.contains(_DRESSED)).sum()

@@ -31,7 +31,7 @@ class _Step:
 
     def apply(self, values: Tensor, undo: bool = False) -> Tensor:
         step = self.preprocessor
-        function = step.inverse if undo else step.transform
+        function, values = step.inverse if undo else step.transform, _own_copy(step, values)
         if isinstance(step, Rearrangement):
             return function(values)
         values = values.movedim(step.axis, -1)
@@ -102,7 +102,7 @@ class Pipeline:
             return values, columns
         step.columns = [columns[i] for i in picked]
         fitted = _Step(step, picked, len(columns), [])
-        moved = table.movedim(step.axis, -1)
+        moved = _own_copy(step, table).movedim(step.axis, -1)
         step.fit(moved if fitted.takes_all else moved[..., picked])
         made = {i: step.outputs(position) for position, i in enumerate(picked)}
         fitted.widths = [len(each) for each in made.values()]
@@ -196,6 +196,11 @@ class Pipeline:
             vars(step).update(saved["state"], columns=list(map(Column.of, saved["state"]["columns"])))
             pipeline._steps.append(_Step(step, saved["chosen"], saved["width"], saved["widths"]))
         return pipeline
+
+
+def _own_copy(step: Preprocessor, values: Tensor) -> Tensor:
+    """A user's step may work in place, and other runs may share the data."""
+    return values if type(step).__module__.startswith("trainer.") else values.clone()
 
 
 def _numbered(count: int) -> list[Column]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils._pytree import tree_leaves, tree_map
 
+from trainer.core.construction import construct
 from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, suggestion
 from trainer.core.randomness import generator
@@ -22,7 +23,7 @@ from trainer.data.preprocessors import Preprocessor, Shuffle
 from trainer.data.samples import Samples
 from trainer.data.sets import Arrays, Data, Mapped
 from trainer.data.source import Schema, Source
-from trainer.data.splits import Split, split_rows
+from trainer.data.splits import Split, divided_by, is_split, split_rows
 from trainer.data.streams import Stream, from_loader
 
 MOST_IN_MEMORY = 2**29  # elements of a memory-mapped array that are simply loaded
@@ -44,6 +45,9 @@ def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, 
     splits: dict[str, Split] = {}
     for name, item in sorted(given.items(), key=lambda pair: pair[0] != "train"):
         check_name(name, "a data set")
+        if is_split(item):
+            with at(f"data.{name}"):
+                item = construct(Split, dict(item), None)
         if isinstance(item, float | int | Split) and name != "train":
             sources["train"] = getattr(sources["train"], "unordered", None) or sources["train"]
             splits[name], sources[name] = item if isinstance(item, Split) else Split(item), sources["train"]
@@ -53,13 +57,27 @@ def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, 
     train, rows = sources["train"], {}
     if splits:
         classes = _classes(_pair(train, InputSpec(whole=True))[1]) if isinstance(train, Source) else None
-        rows = split_rows(_length(train), splits, seed, classes)
+        rows = split_rows(_length(train), splits, seed, classes, _keys(splits, train, given["train"]))
     for step in () if isinstance(steps, Pipeline) else steps:
         if isinstance(step, Shuffle):
             order = rows.get("train", torch.arange(_length(train)))
             own_seed = seed if step.seed is None else step.seed
             rows["train"] = order[torch.randperm(len(order), generator=generator(own_seed, "shuffle"))]
-    return prepare_rows(sources, rows, steps, spec)
+    prepared = prepare_rows(sources, rows, steps, spec)
+    for name, split in splits.items():
+        prepared.sets[name].fold = split.fold
+    return prepared
+
+
+def _keys(splits: Mapping[str, Split], train: Source | Data, given: Any) -> Tensor | None:
+    if (by := divided_by(splits)) is None:
+        return None
+    from trainer.data.split_keys import split_keys  # Polars takes a while to import
+
+    kind, key = by
+    if isinstance(key, str) and isinstance(given, tuple) and is_frame(given[0]) and key in given[0].columns:
+        key = given[0][key]
+    return split_keys(kind, key, train, _length(train))
 
 
 def prepare_rows(

@@ -2,36 +2,164 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Annotated, Any
 
+import numpy as np
+import pydantic
 import torch
 from torch import Tensor
 
+from trainer.core.arguments import Count, Natural
 from trainer.core.errors import UsageError
+from trainer.core.names import counted
 from trainer.core.randomness import generator
+
+Folds = Annotated[int, pydantic.Field(ge=2, le=1000)]
+_MOST_STRATA = 100  # classes that groups are balanced by
 
 
 @dataclass(frozen=True)
 class Split:
-    """A share of `train`, drawn with the run's seed unless it has its own."""
+    """A share of `train`, or one of its folds. It is drawn with the run's seed unless it has its own.
 
-    share: float
-    seed: int | None = None
+    `group` and `time` are a column's name, or a value for each row.
+    """
+
+    split: float | None = None
+    seed: Natural | None = None
+    folds: Folds | None = None
+    fold: Count | None = None
+    group: Any = None
+    time: Any = None
+
+    def __post_init__(self) -> None:
+        if (self.split is None) == (self.folds is None):
+            raise UsageError("it needs either split = 0.2 or folds = 5, and not both")
+        if self.group is not None and self.time is not None:
+            raise UsageError("it has both group and time; keep one")
+        if self.fold and self.fold > (self.folds or 0):
+            raise UsageError(f"fold = {self.fold} needs at least that many folds")
+        if self.folds and not self.fold:
+            raise UsageError(
+                f"folds = {self.folds} makes that many runs, and a Trainer is one; "
+                "use trainer.experiments.cross_validate, or choose one with fold = 1"
+            )
+
+    @property
+    def by(self) -> tuple[str, Any] | None:
+        return next(
+            ((kind, key) for kind, key in (("group", self.group), ("time", self.time)) if key is not None), None
+        )
 
 
-def split_rows(size: int, splits: Mapping[str, Split], seed: int, classes: Tensor | None) -> dict[str, Tensor]:
-    """The row indices of each split, and of `train`. Each class is spread over them in proportion, to within a row."""
-    counts = {name: round(split.share * size) if 0 < split.share < 1 else 0 for name, split in splits.items()}
-    if min(counts.values()) < 1 or sum(counts.values()) >= size:
-        given = ", ".join(f"data.{name}: split = {split.share}" for name, split in splits.items())
+def is_split(item: Any) -> bool:
+    """Whether a table of a config, or a dict from Python, describes one."""
+    return isinstance(item, Mapping) and any(isinstance(item.get(key), int | float) for key in ("split", "folds"))
+
+
+def divided_by(splits: Mapping[str, Split]) -> tuple[str, Any] | None:
+    """One set's `group` or `time` holds for all, since a test set that was drawn at random would leak."""
+    given = {name: split.by for name, split in splits.items() if split.by}
+    first = next(iter(given.values()), None)
+    for name, (kind, key) in list(given.items())[1:]:
+        if first and (kind != first[0] or not np.array_equal(key, first[1])):
+            raise UsageError(f"data.{name} is split by another {kind} than data.{next(iter(given))}; use one for both")
+    return first
+
+
+def split_rows(
+    size: int, splits: Mapping[str, Split], seed: int, classes: Tensor | None, keys: Tensor | None = None
+) -> dict[str, Tensor]:
+    """The row indices of each split, and of `train`. `keys` number the groups, or rank the times.
+
+    Shares are set aside first, so that a test set is the same for every fold.
+    """
+    shares = {name: split.split for name, split in splits.items() if split.split is not None}
+    counts = {name: round(share * size) if 0 < share < 1 else 0 for name, share in shares.items()}
+    if min(counts.values(), default=1) < 1 or sum(counts.values()) >= size:
+        given = ", ".join(f"data.{name}: split = {share}" for name, share in shares.items())
         raise UsageError(f"{given} must leave each set some of the {size} rows; use a share such as 0.2")
+    folded = {name: (split.folds, split.fold) for name, split in splits.items() if split.folds and split.fold}
+    if len(folded) > 1:
+        raise UsageError(f"the sets {' and '.join(folded)} both have folds; give one of them a split")
     random = generator(next((split.seed for split in splits.values() if split.seed is not None), seed), "split")
-    order = torch.randperm(size, generator=random)
+    kind, _ = divided_by(splits) or ("", None)
+    if keys is None:
+        rows = _stratified(size, counts, folded, classes, random)
+    else:
+        rows = _by_time(keys, counts, folded) if kind == "time" else _by_group(keys, counts, folded, classes, random)
+    if empty := [name for name, each in rows.items() if not len(each)]:
+        have = counted(size, "row") if keys is None else counted(len(keys.unique()), f"different {kind}")
+        raise UsageError(
+            f"data.{empty[0]} would have no rows, as the data has {have}; use fewer folds or a larger share"
+        )
+    return {name: each.sort().values for name, each in rows.items()}
+
+
+_Folded = Mapping[str, tuple[int, int]]
+
+
+def _stratified(
+    size: int, counts: Mapping[str, int], folded: _Folded, classes: Tensor | None, random: torch.Generator
+) -> dict[str, Tensor]:
+    """Evenly spaced picks from rows that are grouped by class, so each class is spread to within a row."""
+    order, rows = torch.randperm(size, generator=random), {}
     if classes is not None:
         order = order[classes[order].argsort(stable=True)]
-    rows = {}
-    for name, count in counts.items():  # evenly spaced picks from rows that are grouped by class
+    for name, count in counts.items():
         start = float(torch.rand((), generator=random))
         picks = ((torch.arange(count, dtype=torch.float64) + start) * (len(order) / count)).long()
         rest = torch.ones(len(order), dtype=torch.bool).index_fill_(0, picks, False)
-        rows[name], order = order[picks].sort().values, order[rest]
-    return rows | {"train": order.sort().values}
+        rows[name], order = order[picks], order[rest]
+    for name, (folds, fold) in folded.items():
+        is_held = (torch.arange(len(order)) % folds == fold - 1) & (len(order) >= folds)
+        rows[name], order = order[is_held], order[~is_held]
+    return rows | {"train": order}
+
+
+def _by_time(times: Tensor, counts: Mapping[str, int], folded: _Folded) -> dict[str, Tensor]:
+    """The set that is listed last has the latest rows. A fold trains on what precedes it, and no time is divided."""
+    ranks, order = times.sort(stable=True)
+    end, rows = len(order), {}
+
+    def edge(position: int) -> int:
+        if not 0 < position < end:
+            return min(max(position, 0), end)
+        sides = (int(torch.searchsorted(ranks, ranks[position], right=right)) for right in (False, True))
+        return min(sides, key=lambda side: (side in (0, end), abs(side - position)))
+
+    for name, count in reversed(list(counts.items())):
+        start = edge(end - count)
+        rows[name], end = order[start:end], start
+    for name, (folds, fold) in folded.items():
+        length = end // (folds + 1)
+        edges = [edge(end - length * later) for later in range(folds, -1, -1)]
+        rows[name] = order[edges[fold - 1] : edges[fold] * (len(set(edges)) > folds)]
+        end = edges[fold - 1]
+    return rows | {"train": order[:end]}
+
+
+def _by_group(
+    groups: Tensor, counts: Mapping[str, int], folded: _Folded, classes: Tensor | None, random: torch.Generator
+) -> dict[str, Tensor]:
+    """Each group, large ones first, goes to the part that lacks most of its classes."""
+    rest = len(groups) - sum(counts.values())
+    name, (folds, fold) = next(iter(folded.items()), ("", (1, 0)))
+    wanted = np.array([*counts.values(), *[rest / folds] * folds])
+    strata = torch.zeros_like(groups) if classes is None else classes.unique(return_inverse=True)[1]
+    strata = strata * (int(strata.max()) < _MOST_STRATA)
+    members = np.zeros((int(groups.max()) + 1, int(strata.max()) + 1))  # [group, class]
+    np.add.at(members, (groups.numpy(), strata.numpy()), 1)
+    weighed, filled = members / members.sum(0), np.zeros((len(wanted), members.shape[1]))
+    sizes = members.sum(1) * (1 + torch.rand(len(members), generator=random).numpy() / 2)  # so that the seed matters
+    parts, empty = np.zeros(len(members), np.int64), list(np.argsort(-wanted, kind="stable"))
+    for left, group in zip(range(len(members), 0, -1), np.argsort(-sizes, kind="stable"), strict=True):
+        costs = (filled + members[group] / 2) @ weighed[group] / wanted
+        parts[group] = part = empty[0] if left <= len(empty) else costs.argmin()
+        filled[part] += members[group]
+        if part in empty:
+            empty.remove(part)
+    part_of = torch.from_numpy(parts)[groups]
+    held = {each: position for position, each in enumerate(counts)} | ({name: len(counts) + fold - 1} if name else {})
+    rows = {each: (part_of == part).nonzero().flatten()[: 0 if empty else None] for each, part in held.items()}
+    return rows | {"train": (~torch.isin(part_of, torch.tensor(list(held.values())))).nonzero().flatten()}

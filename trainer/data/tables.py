@@ -54,8 +54,12 @@ class Table:
         self._file: DelimitedFile | None = None
         self._mark: str = decimal or "."
 
-    def read(self, targets: Targets | None, known: Schema | None = None, carry: Names = ()) -> Source:
+    def read(
+        self, targets: Targets | None, known: Schema | None = None, carry: Names = (), group: str | None = None
+    ) -> Source:
         """With `known`, columns are matched to it by name. Without `targets`, only features are read."""
+        if group and self._features is None:  # no group that is scored was trained on
+            self._ignore = [*_as_list(self._ignore), group]
         wanted = (self._target or (known.targets if known else [])) if targets else []
         if targets and not wanted:
             raise UsageError(f'{self._path} needs a target, such as target = "label"')

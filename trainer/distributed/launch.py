@@ -18,19 +18,23 @@ from trainer.core.signals import STOP_SIGNALS
 def _work(rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any) -> None:
     os.setpgrp()  # a terminal's Ctrl-C reaches the launcher alone, which passes it on once
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
+    if address:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
     sys.exit(main(address, *arguments))
 
 
-def launch(count: int, main: Callable[..., int], *arguments: Any) -> int:
-    """Runs `main(address, *arguments)` in `count` processes, and returns the job's exit code."""
+def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool = True) -> int:
+    """Runs `main(address, *arguments)` in `count` processes, and returns the job's exit code.
+
+    Unless they train `together`, they have no ranks, and no address to meet at.
+    """
     threads = max(1, torch.get_num_threads() // count)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     resource_tracker.ensure_running()  # multiprocessing's helper, which so outlives a signal to the whole job
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with tempfile.TemporaryDirectory() as folder:
-        everything = (count, threads, f"file://{folder}/meeting", main, *arguments)
+        everything = (count, threads, f"file://{folder}/meeting" * together, main, *arguments)
         context = start_processes(_work, everything, count, join=False)
 
         def pass_on(number: int, _: object) -> None:

@@ -27,6 +27,8 @@ def export_model(
     if not isinstance(model, Model):
         raise UsageError(f"it exports a Model, as load_model and Model.of give, not a {type(model).__name__}")
     if validated("format", format, Literal["onnx", "torch", "hf"]) == "hf":
+        if len(model._parts()) > 1:
+            raise UsageError("a Hugging Face folder holds one network; name one fold, or merge them first")
         _write_pretrained(model.network, Path(path), tokenizer)
     else:
         write_program(model, Path(path), format, example)

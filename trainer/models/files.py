@@ -1,5 +1,6 @@
 """A trained model as one file: weights, layers, fitted preprocessing and labels."""
 
+import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -11,14 +12,17 @@ from torch import Tensor, nn
 
 from trainer.core import catalogue
 from trainer.core.errors import RunError, UsageError, at
+from trainer.core.modules import copy_of
 from trainer.core.names import listed
 from trainer.data.pipeline import Pipeline
 from trainer.data.preprocessors import Preprocessor
+from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
 from trainer.networks.graph import Graph, specs_of
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.storage.encoding import decode, encode
+from trainer.storage.experiments import folds_of
 from trainer.storage.finding import model_file
 from trainer.storage.headers import FORMAT, KEY, header_of, reading
 from trainer.storage.tensors import differences, fill_weights, read_tensors, read_weights, write_tensors
@@ -70,12 +74,19 @@ def load_weights(network: nn.Module, path: Path | str) -> None:
 
 
 def load_model(path: Path | str, network: nn.Module | None = None, preprocess: Sequence[Preprocessor] = ()) -> Model:
-    """Opens a model file, a checkpoint or a run folder. It never runs code from the file.
+    """Opens a model file, a checkpoint or a run folder. A folder of folds gives an `Ensemble`. It never runs code.
 
     So a network or preprocessors of your own classes must be given, and are filled in.
     """
     if network is not None and not isinstance(network, nn.Module):
         raise UsageError(f"network = {network!r} should be an instance of an nn.Module")
+    if folds := folds_of(Path(path)):
+        return Ensemble(
+            [
+                load_model(fold, None if network is None else copy_of(network), copy.deepcopy(preprocess))
+                for fold in folds
+            ]
+        )
     file = model_file(Path(path))
     header, weights = header_of(file), read_tensors(file)
     with reading(file), at(str(file)):

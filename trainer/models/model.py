@@ -82,6 +82,17 @@ class Model:
 
     def predict(self, inputs: Any, **format: Any) -> Predictions:
         """For a path, a data frame, samples before preprocessing, or any form of data that training takes."""
+        return self._labelled(self._values(inputs, **format))
+
+    def _parts(self) -> list[tuple["Model", float]]:
+        """The single models behind this one, each with its share."""
+        return [(self, 1.0)]
+
+    def _mean(self, values: Sequence[Tensor]) -> Tensor:
+        """Of its parts' values."""
+        return values[0]
+
+    def _values(self, inputs: Any, **format: Any) -> Tensor:
         parts, predictor = list[Tensor](), Predictor(self.network)
         with torch.no_grad(), evaluating(self.network), fork_rng():
             for given, source, start in self._batches(self._source(inputs, format)):
@@ -94,9 +105,17 @@ class Model:
                 if parts
                 else "there are no samples to predict"
             )
-        values = torch.cat(parts)
-        if self.link == "none" or (self.link == "sigmoid" and values[0].numel() > 1):
-            return Predictions(self.preprocess.restore_targets(values), None)
+        return self._restored(torch.cat(parts))
+
+    def _are_classes(self, values: Tensor) -> bool:
+        return self.link != "none" and not (self.link == "sigmoid" and values.shape[1:].numel() > 1)
+
+    def _restored(self, values: Tensor) -> Tensor:
+        return values if self._are_classes(values) else self.preprocess.restore_targets(values)
+
+    def _labelled(self, values: Tensor) -> Predictions:
+        if not self._are_classes(values):
+            return Predictions(values, None)
         classes = (values.flatten() > 0.5).long() if self.link == "sigmoid" else values.argmax(self.class_axis)
         if not self.labels:
             return Predictions(values, classes.tolist())

@@ -32,8 +32,11 @@ class _Program(nn.Module):
 
     def __init__(self, model: Model, example: Any) -> None:
         super().__init__()
-        self.network = copy_of(model.network).cpu().float().eval().requires_grad_(False)
-        self._model = model
+        self._model, self._parts = model, [part for part, _ in model._parts()]
+        self.networks = nn.ModuleList(copy_of(part.network) for part in self._parts)
+        self.networks.cpu().float().eval().requires_grad_(False)
+        if any(part.preprocess.schema != model.preprocess.schema for part in self._parts):
+            raise UsageError("the models read their columns differently, so they cannot be one program; export each")
         columns = model.preprocess.schema.columns if model.preprocess.schema else []
         self._text = [i for i, column in enumerate(columns) if column.categories]
         self._numbers = [i for i, column in enumerate(columns) if not column.categories]
@@ -49,23 +52,22 @@ class _Program(nn.Module):
         return {f"inputs_{position}": values for position, values in enumerate(raw)}
 
     def forward(self, *values: Tensor) -> Tensor:
-        model, inputs = self._model, values[0]
+        inputs = values[0]
         if self._text:
             places = [*self._numbers, *self._text]
             codes = values[-1].float().masked_fill(values[-1] < 0, torch.nan)
             inputs = torch.cat([*values[:-1], codes], 1)[:, sorted(range(len(places)), key=places.__getitem__)]
-        if self._keys or (len(values) > 1 and not self._text):
-            outputs = call(self.network, dict(zip(self._keys, values, strict=True)) if self._keys else values)
-        else:
-            outputs = call(self.network, model.preprocess.inputs(inputs))
-        predictions: Tensor = linked(outputs, model.link, model.class_axis)
-        is_value = model.link == "none" or (model.link == "sigmoid" and predictions.shape[1:].numel() > 1)
-        return model.preprocess.restore_targets(predictions) if is_value else predictions
+        is_several, found = self._keys or (len(values) > 1 and not self._text), []
+        several = dict(zip(self._keys, values, strict=True)) if self._keys else values
+        for part, network in zip(self._parts, self.networks, strict=True):
+            outputs = call(network, several if is_several else part.preprocess.inputs(inputs))
+            found.append(part._restored(linked(outputs, part.link, part.class_axis)))
+        return self._model._mean(found)
 
 
 def _example(model: Model, given: Any) -> Any:
     """A few rows of raw inputs: the user's, or else some made up within the training data's range."""
-    spec = InputSpec.of(model.network, False, _ROWS)
+    spec = InputSpec.of(model._parts()[0][0].network, False, _ROWS)
     if given is not None:
         inputs = as_batch(given, spec, torch.device("cpu"), needs_targets=False).inputs
         tensors = (

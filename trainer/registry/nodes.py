@@ -47,14 +47,19 @@ class Entry(Node):
     def tags(self) -> Collection[str]:
         return self.labels()
 
-    def set(self, path: str, value: Any) -> None:
+    def checked(self, path: str, value: Any) -> tuple[Callable[[Any], None], Any]:
+        """What writes the value, and the value as it would be written."""
         if self.write is None:
             raise UsageError(f"{path} is read-only")
-        if self.kind is not None:
-            from trainer.core.arguments import validated  # pydantic is slow to import
+        if self.kind is None:
+            return self.write, value
+        from trainer.core.arguments import validated  # pydantic is slow to import
 
-            value = validated(path, value, self.kind)
-        self.write(value)
+        return self.write, validated(path, value, self.kind)
+
+    def set(self, path: str, value: Any) -> None:
+        write, value = self.checked(path, value)
+        write(value)
 
 
 class Branch(Node):

@@ -154,6 +154,16 @@ class Registry:
             raise
         return [path for path, _ in replaced]
 
+    def check(self, values: Mapping[str, Any]) -> None:
+        """Refuses the keys and types that `update` would, and changes nothing."""
+        for pattern, value in values.items():
+            if not (found := self._nodes(pattern)):
+                raise self.no_match(pattern)
+            for path, node in found:
+                if not isinstance(node, Entry):
+                    raise UsageError(f"{path} cannot be replaced; set the entries under it")
+                node.checked(path, value)
+
     def declare(self, path: str, value: Any, kind: Any = None, *, read_only: bool = False) -> None:
         """Adds an entry that takes only values of `kind`, a type annotation, or none at all."""
         cell = Item({"": None}, "")

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import RunError, UsageError
-from trainer.storage.folders import is_alive, is_run
+from trainer.storage.experiments import STOP, runs_in
+from trainer.storage.folders import is_alive, is_run, kind_of
 
 _FOLDER = "control"
 _MOST_BYTES = 1 << 20
@@ -57,6 +58,8 @@ def ask(run: Path, request: Any, on_slow: Callable[[], None] = lambda: None) -> 
     """The run's reply, or None if it is not alive. It waits as long as the run lives."""
     if not is_run(run):
         raise UsageError(f"{run} is not a run folder; give one such as runs/001")
+    if kind_of(run):
+        return _ask_experiment(run, request)
     path = run / _FOLDER / f"{time.time_ns()}-{os.getpid()}.request"
     reply, slow_at, is_posted = path.with_suffix(".reply"), time.monotonic() + 2, False
     try:
@@ -80,3 +83,14 @@ def ask(run: Path, request: Any, on_slow: Callable[[], None] = lambda: None) -> 
         for file in (path, reply):
             with suppress(OSError):
                 file.unlink()
+
+
+def _ask_experiment(folder: Path, request: Any) -> dict[str, Any] | None:
+    if request[0] == "get" or not is_alive(folder):
+        return None
+    if request[0] == "stop":
+        (folder / STOP).touch()
+    living = [run for run in runs_in(folder) if is_alive(run)]
+    if request[0] != "stop":
+        raise UsageError(f"{folder} holds several runs; name one" + "".join(f", such as {run}" for run in living[:1]))
+    return {"step": max(((ask(run, request) or {}).get("step", 0) for run in living), default=0)}

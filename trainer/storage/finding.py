@@ -9,6 +9,7 @@ from pathlib import Path
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.storage.checksums import verify
+from trainer.storage.experiments import best_of, folds_of
 from trainer.storage.headers import MODEL, DamagedFileError, header_of, reading
 
 _found: ContextVar[dict[Path, Path] | None] = ContextVar("found", default=None)
@@ -64,6 +65,9 @@ def _is_safetensors(path: Path) -> bool:
 def _model_file(path: Path) -> Path:
     if not path.exists():
         raise UsageError(f"there is no model {path}; give a .safetensors file or a run folder")
+    if folds := folds_of(path):
+        raise UsageError(f"{path} holds {len(folds)} models, and this takes one; name a fold, such as {folds[0]}")
+    path = best_of(path)
     file = path / MODEL if path.is_dir() else path
     pickled = sorted(path.glob("*model*.bin")) if path.is_dir() and not file.exists() else [path]
     if pickled and pickled[0].suffix in (".bin", ".pt", ".pth", ".ckpt") and not _is_safetensors(pickled[0]):

@@ -1,6 +1,5 @@
 """Run folders: numbering them, and letting one process at a time train into each."""
 
-import fcntl
 import itertools
 import json
 import os
@@ -8,27 +7,19 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.storage.atomic import PARTIAL
+from trainer.storage.locks import Lock, is_held
 
 ORIGIN = "origin.json"
-_LOCK = ".lock"
+LOCK = ".lock"
+_KINDS = {None: "a single run", "folds": "folds", "sweep": "a sweep"}
 _LEFTOVERS = (f".*{PARTIAL}", ".tmp??????")  # of a killed save: ours, and the safetensors library's
-_held: set[int] = set()
-
-
-def _drop_inherited_locks() -> None:
-    """A loader's forked process must not keep a killed run looking alive."""
-    while _held:
-        os.close(_held.pop())
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _numbered(root: Path) -> list[Path]:
@@ -63,7 +54,7 @@ def origin_for(run: Path, config: Path) -> dict[str, str]:
     return {"config": str(config), "relative": relative, "checksum": f"{zlib.crc32(config.read_bytes()):08x}"}
 
 
-def newest_run(root: Path, config: Path) -> Path | None:
+def newest_run(root: Path, config: Path, kind: str | None = None) -> Path | None:
     """The run that `config` made, also if the project, the config or the run has been moved or renamed since."""
     if config.name == "config.toml" and is_run(config.parent):
         return config.parent
@@ -72,7 +63,7 @@ def newest_run(root: Path, config: Path) -> Path | None:
     homes = {
         run: [Path(origin["config"]), *([(run / origin["relative"]).resolve()] if origin.get("relative") else [])]
         for run, origin in origins.items()
-        if isinstance(origin.get("config"), str)
+        if isinstance(origin.get("config"), str) and origin.get("kind") == kind
     }
     if own := [run for run, places in homes.items() if config in places]:
         return own[0]
@@ -86,18 +77,16 @@ def newest_run(root: Path, config: Path) -> Path | None:
 
 
 def is_run(path: Path) -> bool:
-    return any((path / name).exists() for name in (_LOCK, ORIGIN))
+    return any((path / name).exists() for name in (LOCK, ORIGIN))
+
+
+def kind_of(folder: Path) -> str | None:
+    """For a folder of several runs, "folds" or "sweep"."""
+    return origin_of(folder).get("kind")
 
 
 def is_alive(run: Path) -> bool:
-    try:
-        with (run / _LOCK).open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
+    return is_held(run / LOCK, shared=kind_of(run) == "sweep")
 
 
 def set_aside(run: Path) -> None:
@@ -108,41 +97,41 @@ def set_aside(run: Path) -> None:
         logger.info(f"the earlier run in {run} is now in {run.rename(next(n for n in names if not n.exists()))}")
 
 
-def _lock(path: Path) -> int:
-    descriptor = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+def _lock(path: Path, shared: bool) -> Lock:
+    lock = Lock(path / LOCK)
     for _ in range(20):  # `is_alive` holds it for an instant
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return descriptor
+        if lock.acquire(wait=False, shared=shared):
+            return lock
         time.sleep(0.02)
-    os.close(descriptor)
     raise UsageError(f"another process is training into {path}; end it with: trainer stop {path}")
 
 
 @contextmanager
-def claimed(path: Path, continues: bool, has_started: Callable[[], bool]) -> Iterator[None]:
-    """Holds the folder. One that was empty is removed if the run fails before it starts."""
+def claimed(path: Path, continues: bool, has_started: Callable[[], bool], kind: str | None = None) -> Iterator[None]:
+    """Holds the folder, which only a sweep's workers share. One that was empty is removed if nothing starts in it."""
+    is_shared = kind == "sweep"
     try:
         path.mkdir(parents=True, exist_ok=True)
         was_empty = not any(path.iterdir())
         if not was_empty and not is_run(path):
             raise UsageError(f"{path} holds files that are not a run's; choose a new or empty folder")
-        _held.add(descriptor := _lock(path))
+        lock = _lock(path, is_shared)
     except OSError as error:
         raise UsageError(f"cannot write to {path}: {error.strerror}; choose another run folder") from None
     try:
         if not was_empty and not continues:
             raise UsageError(f"{path} holds an earlier run; resume it (--resume, resume=True), or choose another")
+        if (path / ORIGIN).exists() and (found := kind_of(path)) != kind:
+            raise UsageError(f"{path} holds {_KINDS.get(found, found)}, not {_KINDS[kind]}; choose another folder")
         if not os.access(path, os.W_OK):
             raise UsageError(f"cannot write to {path}; choose another run folder")
-        for leftover in [file for name in _LEFTOVERS for file in path.glob(f"**/{name}") if file.is_file()]:
-            leftover.unlink()
+        for leftover in [file for name in _LEFTOVERS * (not kind) for file in path.glob(f"**/{name}")]:
+            if leftover.is_file():
+                leftover.unlink()
         yield
     except BaseException:
         if was_empty and not has_started():
             shutil.rmtree(path, ignore_errors=True)
         raise
     finally:
-        if descriptor in _held:
-            _held.remove(descriptor)
-            os.close(descriptor)
+        lock.release()

@@ -38,12 +38,23 @@ class RunFiles:
     def begin(self) -> None:
         """Records what the run was made from, and removes the summary of an earlier stop."""
         (self.folder / "summary.json").unlink(missing_ok=True)
+        self.record()
+
+    def record(self) -> None:
         if self._config is not None:
             write_text(self.folder / "config.toml", self._config)
+        self.record_origin()
+
+    def record_origin(self) -> None:
         origin = {"format": FORMAT, **self._origin}
         if origin.get("relative") == "config.toml":  # resumed from its own copy, it still belongs to the first
             origin |= {key: value for key, value in origin_of(self.folder).items() if key not in ("format", "kept")}
         write_text(self.folder / ORIGIN, json.dumps(origin, default=str))
+
+    def is_reconfigured(self) -> bool:
+        """Whether the folder's run was made from another config than this one."""
+        stored = self.folder / "config.toml"
+        return stored.exists() and stored.read_text(encoding="utf-8") != self._config
 
     def write_summary(self, values: Mapping[str, Any]) -> None:
         write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")

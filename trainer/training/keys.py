@@ -31,9 +31,10 @@ class Outputs:
     edited: list[str] = field(default_factory=list)
     logged: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
+    sweep: Any = None
 
     def entries(self) -> dict[str, Entry]:
-        kinds = {"exported": str | None, "edited": list[str], "logged": dict[str, Any]}
+        kinds = {"exported": str | None, "edited": list[str], "logged": dict[str, Any], "sweep": Any}
         own = {name: Entry.attribute(self, name, kinds.get(name)) for name in ("folder", "files", "metrics", *kinds)}
         return own | {"config": Entry(lambda: copy.deepcopy(self.config))}
 

@@ -1,0 +1,118 @@
+"""`trainer sweep`, and its table of trials."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trainer.cli.console import PATH, log_to_terminal, overrides, say
+from trainer.cli.training import run_folder
+from trainer.core.text import printable, printable_lines
+from trainer.registry.plain import shown
+
+if TYPE_CHECKING:
+    from trainer.experiments.journal import Trial
+    from trainer.experiments.searches import Search
+
+_STYLES = {"running": "cyan", "pruned": "dim", "failed": "red"}
+
+
+def _progress(folder: Path) -> str:
+    from trainer.storage.metrics import last_metrics
+
+    run = max(folder.glob("fold-*"), key=lambda path: (len(path.name), path.name), default=folder)
+    step = last_metrics(run).get("run.step", (0, 0))[0]
+    return ", ".join([run.name.replace("-", " ")] * (run != folder) + [f"step {step:,}"] * bool(step)) or "starting"
+
+
+def _table(search: "Search", trials: list["Trial"], most: int) -> Any:
+    """The running trials, and then the best."""
+    from rich.console import Group
+    from rich.table import Table
+    from rich.text import Text
+
+    counted, best = search.counted(trials), search.standing(trials)
+    running = [each for each in trials if each.state == "running"]
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for name in ("trial", "state", search.options.goal.removeprefix("scores."), *search.space):
+        table.add_column(Text(printable(name)), justify="left" if len(table.columns) < 2 else "right", overflow="fold")
+    for trial in [*running, *best, *(each for each in counted if each.state != "complete")][:most]:
+        state = _progress(search.folder / trial.name) if trial in running else trial.state
+        cells = [
+            trial.name,
+            state,
+            "" if trial.score is None else shown(trial.score),
+            *map(shown, trial.settings.values()),
+        ]
+        style = "bold green" if trial in best[:1] else _STYLES.get(trial.state)
+        table.add_row(*(Text(printable(cell)) for cell in cells), style=style)
+    states = [each.state for each in counted]
+    head = (
+        f"round {trials[-1].lineage['round']}"
+        if trials and trials[-1].lineage
+        else f"{len(counted)}/{search.size} trials"
+    )
+    notes = "".join(f", {states.count(state)} {state}" for state in ("pruned", "failed") if state in states)
+    return Group(Text(head + notes), table)
+
+
+@contextmanager
+def _live_table(search: "Search") -> Iterator[None]:
+    """It only reads the folder, so it shows every worker's trials, on whichever host."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from trainer.experiments.journal import Journal
+
+    console, journal, is_over = Console(stderr=True), Journal(search.folder), threading.Event()
+
+    def draw() -> None:
+        with suppress(OSError):
+            live.update(_table(search, journal.trials(), max(3, min(12, console.height - 5))), refresh=True)
+
+    def follow() -> None:
+        while not is_over.wait(0.5):
+            draw()
+
+    with Live(console=console, auto_refresh=False, redirect_stdout=sys.stdout.isatty()) as live:
+        (thread := threading.Thread(target=follow, daemon=True)).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+            draw()
+
+
+@click.command(short_help="Search a config's settings.")
+@click.argument("config", type=PATH)
+@click.option("--out", type=PATH, metavar="DIR", help="The sweep's folder.  [default: the next of runs/001, ...]")
+@overrides
+@click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Train N trials at a time.")
+@click.option("--resume", is_flag=True, help="Go on with the sweep, or join it if it is running.")
+def sweep(config: Path, out: Path | None, settings: tuple[str, ...], workers: int, resume: bool) -> None:
+    """Train a run for each trial of CONFIG's [sweep], and print the best settings.
+
+    With --resume and no --out, it takes this config's newest sweep.
+    """
+    from trainer.config.spec import as_toml, read_spec
+
+    log_to_terminal()
+    spec = read_spec(config, settings)
+    from trainer.experiments.runs import Runs
+    from trainer.experiments.sweeps import run_sweep
+
+    with run_folder(config, out, resume, "sweep") as out:
+        watcher = _live_table if sys.stderr.isatty() else None
+        summary = run_sweep(Runs.of(spec, (), None), {}, out, workers, resume, watcher)
+    if "sweep.best.run" in summary:
+        best = out / Path(summary["sweep.best.run"]).name
+        say(f"# {summary['sweep.goal']} = {shown(summary['sweep.best.score'])} in {best}")
+        say(f"# the whole config is {out / 'best.toml'}")
+        click.echo(
+            printable_lines(as_toml(summary.get("sweep.best.schedule") or summary["sweep.best.settings"])), nl=False
+        )

@@ -1,0 +1,97 @@
+"""Reads dates and times, in their usual spellings, as seconds since 1970 in UTC."""
+
+import polars as pl
+
+from trainer.core.errors import UsageError
+from trainer.data.cells import Place, first, name_of, without_missing
+
+_MONTHS = (
+    "january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november",
+    "december",
+)  # fmt: skip
+_NUMBERS = {name[:size]: str(n) for n, name in enumerate(_MONTHS, 1) for size in (3, 4, 9)}
+_MONTH, _DAY = f"(?<month>{'|'.join(_NUMBERS)})[.]?", r"(?<day>\d{1,2})(?:st|nd|rd|th|[.])?"
+_YEAR, _WEEKDAY = r"(?<year>\d{4}|\d{2})", r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.]?,? )?"
+_CLOCK = (
+    r"(?<hour>\d{1,2}):(?<minute>[0-5]\d)(?::(?<second>[0-5]\d(?:[.]\d+)?))? ?(?<half>am|pm)?"
+    r" ?(?:z|utc|gmt)?(?:(?<zone>[-+]\d{2}):?(?<zone_minutes>\d{2})?)?"
+)
+_EITHER = rf"(?<day>\d{{1,2}})[-/.](?<month>\d{{1,2}})[-/.]{_YEAR}"  # or the month is first
+_SPELLINGS = (
+    r"(?<year>\d{4})[-/.](?<month>\d{1,2})[-/.](?<day>\d{1,2})",
+    rf"{_DAY}[-/ ]?{_MONTH}[-/, ]*{_YEAR}",
+    rf"{_MONTH}[-/ ]{_DAY}[-/, ]+{_YEAR}",
+    r"(?<year>(?:19|20)\d{2})[-/](?<month>0[1-9]|1[0-2])",
+    rf"{_MONTH}[-/, ]+(?<year>\d{{4}})",
+)
+_FIELDS = ("year", "month", "day", "hour", "minute", "second", "half", "zone", "zone_minutes")
+
+
+def _whole(date: str) -> str:
+    return rf"^{_WEEKDAY}{date}(?:(?:t|,? |, ?){_CLOCK})?$"
+
+
+_PATTERNS = (*map(_whole, (_EITHER, *_SPELLINGS)), f"^{_CLOCK}$")
+
+
+def _tidy(column: pl.Series) -> pl.Series:
+    return without_missing(column).str.to_lowercase().str.replace_all(r"\s+", " ")
+
+
+def are_dates(column: pl.Series) -> bool:
+    """Whether it holds dates or times of day, or text that mostly does."""
+    if column.dtype != pl.String:
+        return column.dtype in (pl.Date, pl.Datetime, pl.Time)
+    some = column.drop_nulls()
+    some = _tidy(some.gather_every(max(1, len(some) // 500))).drop_nulls()
+    return 2 * sum(int(some.str.contains(pattern).sum()) for pattern in _PATTERNS) > len(some)
+
+
+def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl.Series, bool | None]:
+    """Also whether the day comes before the month: as given, or else as the cells show, or None if nothing does."""
+    if column.dtype == pl.Time:
+        return column.to_physical() / 1e9, day_first
+    if column.dtype.is_temporal():
+        return column.dt.epoch("us") / 1e6, day_first
+
+    def cell(row: int) -> str:
+        return f"{place(row)}, column {name_of(column)}: {column[row]!r:.60}"
+
+    text = _tidy(column.cast(pl.String))
+    parts = pl.select(pl.repeat(None, len(text), dtype=pl.String).alias(name) for name in _FIELDS)
+    for pattern in (each for each in _PATTERNS if text.str.contains(each).any()):
+        found = text.str.extract_groups(pattern).struct.unnest()
+        parts = parts.with_columns(parts[each.name].fill_null(each) for each in found)
+    parts = parts.with_columns(pl.col("month").replace(_NUMBERS), short=pl.col("year").str.len_chars() == 2)
+    parts = parts.with_columns(pl.exclude("half", "short", "zone").cast(pl.Float64))
+    day, month, is_either = parts["day"], parts["month"], text.str.contains(_PATTERNS[0]).fill_null(False)
+    proofs = {is_day: first(is_either & (values > 12)) for is_day, values in ((True, day), (False, month))}
+    if day_first is None and (one := proofs[True]) is not None and (other := proofs[False]) is not None:
+        raise UsageError(f"{cell(one)} has the day first, but {cell(other)} the month; use one order")
+    day_first = next((key for key, row in proofs.items() if row is not None), None) if day_first is None else day_first
+    if day_first is None and (row := first(is_either & (day != month))) is not None:
+        raise UsageError(
+            f"{cell(row)} may have the day or the month first; set day_first = true or false "
+            "(--day-first or --month-first)"
+        )
+    if day_first is False:
+        parts = parts.with_columns(day=month.zip_with(is_either, day), month=day.zip_with(is_either, month))
+    values = parts.select(_instants()).to_series()
+    if (row := first(values.is_null() & text.is_not_null())) is not None:
+        order = f" with the {'day' if day_first else 'month'} first" * bool(is_either[row])
+        remedy = ", or set day_first (--day-first or --month-first)" * bool(order)
+        raise UsageError(f"{cell(row)} is not a date or a time{order}; write it like 2024-01-31{remedy}")
+    return values.alias(column.name), day_first
+
+
+def _instants() -> pl.Expr:
+    year, hour, half, zone = pl.col("year"), pl.col("hour"), pl.col("half"), pl.col("zone")
+    year = pl.when("short").then(year + pl.when(year < 69).then(2000).otherwise(1900)).otherwise(year)
+    pieces = (year, pl.col("month"), pl.col("day").fill_null(1))
+    date = pl.concat_str([each.cast(pl.Int32) for each in pieces], separator="-").str.to_date("%Y-%m-%d", strict=False)
+    midnight = pl.when(year.is_null() & hour.is_not_null()).then(0).otherwise(date.dt.epoch("s"))
+    hours = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "pm")).fill_null(0)
+    ahead = zone.cast(pl.Float64).abs() * 60 + pl.col("zone_minutes").fill_null(0)
+    ahead = pl.when(zone.str.starts_with("-")).then(-ahead).otherwise(ahead).fill_null(0)
+    minutes = 60 * hours + pl.col("minute").fill_null(0) - ahead
+    return pl.when(hour.fill_null(0) <= 24).then(midnight + 60 * minutes + pl.col("second").fill_null(0))

@@ -1,0 +1,122 @@
+"""A sweep's trials, in an Optuna journal that several processes share and that any kill leaves usable."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState
+
+from trainer.core.errors import RunError
+from trainer.experiments.space import Dimension
+from trainer.storage.locks import Lock
+
+JOURNAL = "journal.log"
+_STUDY = "sweep"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """For a population, one round of one member."""
+
+    number: int  # Optuna's, from 0
+    name: str  # of its folder
+    settings: dict[str, Any]
+    state: str  # running, complete, pruned or failed
+    score: float | None
+    reason: str  # why it ended
+    lineage: dict[str, Any]  # in a population
+
+    @classmethod
+    def of(cls, frozen: FrozenTrial) -> "Trial":
+        start, going = frozen.user_attrs["start"], {"state": "running", "score": None, "reason": ""}
+        end: Any = frozen.user_attrs["end"] if frozen.state.is_finished() else going
+        return cls(frozen.number, start["name"], start["settings"], lineage=start["lineage"], **end)
+
+
+def ranked(trials: list[Trial], mode: str | None) -> list[Trial]:
+    """The complete ones, best first."""
+    sign = 1 if mode == "min" else -1
+    return sorted((each for each in trials if each.state == "complete"), key=lambda each: sign * (each.score or 0))
+
+
+class _Turns:
+    """Optuna's own lock is a file that outlives a killed process, and its reader fails on a line that a kill tore."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal, self._lock, self._depth = journal, Lock(journal.with_name(".journal.lock")), 0
+
+    def acquire(self) -> bool:
+        if not self._depth:
+            self._lock.acquire()
+            with self._journal.open("a+b") as file:
+                if (size := file.seek(0, os.SEEK_END)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                    file.seek(0)
+                    file.truncate(file.read().rfind(b"\n") + 1)
+        self._depth += 1
+        return True
+
+    def release(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._lock.release()
+
+
+class Journal:
+    def __init__(self, folder: Path, mode: str | None = None) -> None:
+        """Without `mode`, it must exist."""
+        self._turns, self._worst = _Turns(folder / JOURNAL), math.inf if mode == "min" else -math.inf
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        try:
+            with self.alone():
+                storage = JournalStorage(JournalFileBackend(str(folder / JOURNAL), self._turns))  # type: ignore[arg-type]
+                if not storage.get_all_studies():
+                    direction: Any = "minimize" if mode == "min" else "maximize"
+                    optuna.create_study(storage=storage, study_name=_STUDY, direction=direction)
+                self._storage, self._id = storage, storage.get_study_id_from_name(_STUDY)
+        except (ValueError, LookupError) as error:
+            raise RunError(f"{folder / JOURNAL} is damaged ({error}); restore it, or start a new sweep") from None
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """No other process writes meanwhile."""
+        self._turns.acquire()
+        try:
+            yield
+        finally:
+            self._turns.release()
+
+    def study(self) -> optuna.Study:
+        """A new one, since a sampler sees the trials as they were when its study was first read."""
+        return optuna.load_study(study_name=_STUDY, storage=self._storage)
+
+    def trials(self) -> list[Trial]:
+        return [Trial.of(frozen) for frozen in self._storage.get_all_trials(self._id, deepcopy=False)]
+
+    def start(self, name: str, settings: Mapping[str, Any], space: Mapping[str, Dimension], **lineage: Any) -> None:
+        """One line, so a trial has all its settings or does not exist."""
+        trial = optuna.create_trial(
+            state=TrialState.RUNNING,
+            params={key: each.stored(settings[key]) for key, each in space.items()},
+            distributions={key: each.distribution for key, each in space.items()},
+            user_attrs={"start": {"name": name, "settings": settings, "lineage": lineage}},
+        )
+        self._storage.create_new_trial(self._id, trial)
+
+    def end(self, trial: Trial, state: str, score: float | None, reason: str) -> None:
+        """A failed trial has the worst value there is: a sampler takes no notice of Optuna's own failures."""
+        key = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+        self._storage.set_trial_user_attr(key, "end", {"state": state, "score": score, "reason": reason})
+        if state == "pruned":
+            self._storage.set_trial_state_values(key, TrialState.PRUNED)
+        else:
+            self._storage.set_trial_state_values(key, TrialState.COMPLETE, [self._worst if score is None else score])

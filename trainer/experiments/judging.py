@@ -1,0 +1,119 @@
+"""Scores saved models on a config's data: one, an ensemble of folds, or candidates for a soup."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainer.config.reuse import reusing
+from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
+from trainer.core.errors import UsageError
+from trainer.core.modules import copy_of
+from trainer.core.names import suggestion
+from trainer.facade import Trainer
+from trainer.hooks.stopping import mode_for
+from trainer.mergers import greedy_soup
+from trainer.models.ensemble import Ensemble
+from trainer.models.files import load_weights
+from trainer.models.model import Model
+from trainer.networks.calling import call
+from trainer.networks.objective import linked
+from trainer.storage.experiments import best_of, folds_of
+
+
+def _run(spec: RunSpec, model: Path) -> Trainer:
+    """With folds, a fold's model is scored on the rows that it has not seen."""
+    if (found := folded_set(spec)) is not None:
+        own = (model if model.is_dir() else model.parent).resolve().name.partition("fold-")[2]
+        if not own.isdecimal():
+            raise UsageError(f"{model} is not one of the config's folds; choose with --set data.{found[0]}.fold=1")
+        spec = one_fold(spec, int(own))
+    return Trainer.from_config(dataclasses.replace(spec, model=model))
+
+
+def scores_of(spec: RunSpec, model: Path) -> dict[str, Any]:
+    """Folds are scored as one model, except on the rows that they were cut from: each has seen the others'."""
+    if not (folds := folds_of(model)):
+        return _run(spec, best_of(model)).validate()
+    runs = [_run(read_spec(spec, {"run.engine": "torch"}), fold) for fold in folds]
+    first, registry = runs[0], runs[0].registry
+    is_folded, shared = folded_set(spec) is not None, {}
+    for name, hook in dict(first._validations).items():
+        data = registry[f"data.{hook.data}.self"]
+        if not is_folded and data.rows is not None and hook.data != "train":
+            raise UsageError(
+                f"the folds were trained on the rows of data.{hook.data}; score them with their own config"
+            )
+        if hook.network == "network.self" and not data.fold and hook.data != "train":
+            shared[name] = hook.data
+    each = [run.validate() for run in runs]
+    scores = {key: np.mean([one[key] for one in each], 0).tolist() for key in each[0]}
+    for name, data in shared.items():
+        registry["shared.ensemble"] = _Mean(runs, data)
+        first.add_validation(name, data, "shared.ensemble", registry["run.batch_size"])
+        first._validations[name].score(registry)
+        scores |= registry.select(f"scores.{name}.**")
+    return scores
+
+
+class _Mean(nn.Module):
+    """Stands in for the first run's network, over one set. Each member gets the batch as it preprocesses it."""
+
+    def __init__(self, runs: Sequence[Trainer], data: str) -> None:
+        super().__init__()
+        self._ensemble = Ensemble([Model.of(run.registry) for run in runs])
+        self.networks = self._ensemble.network
+        self._batches: list[Iterator[Any] | None] = [
+            run.registry[f"data.{data}.self"].batches(run.registry["run.batch_size"])
+            if member.preprocess.named()
+            else None
+            for run, member in zip(runs, self._ensemble.members, strict=True)
+        ]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        ensemble, values = self._ensemble, []
+        for member, batches in zip(ensemble.members, self._batches, strict=True):
+            outputs = call(member.network, next(batches).inputs) if batches else member.network(*args, **kwargs)
+            values.append(member._restored(linked(outputs, member.link, member.class_axis)))
+        mean = ensemble._mean(values)
+        if ensemble.link == "none":
+            return ensemble.preprocess.targets(mean)  # type: ignore[no-any-return]
+        return mean.logit(1e-7) if ensemble.link == "sigmoid" else mean.clamp(min=torch.finfo(mean.dtype).tiny).log()
+
+
+def soup_of(
+    spec: RunSpec, models: Sequence[Path], goal: str | None = None, mode: Literal["min", "max"] | None = None
+) -> tuple[list[tuple[Path, float, bool]], str, float]:
+    """Each model with its score and whether it goes in, the goal, and the soup's score."""
+    own = spec.tables.get("sweep", {})
+    goal, mode = (goal, mode) if goal else (own.get("goal", "scores.validation.loss"), mode or own.get("mode"))
+    if folded_set(spec):
+        raise UsageError(f"{spec.name} has folds, and each has trained on the others' rows; use a config with a split")
+    with reusing():
+        runs = [_run(spec, model) for model in models]
+    run, network = runs[0], runs[0].registry["network.self"]
+    for model, other in zip(models, runs, strict=True):
+        for path, data in run.registry.select("data.*.self").items():
+            if other.registry[path].digest != data.digest:
+                raise UsageError(
+                    f"{model} has other rows or other preprocessing in {path.removesuffix('.self')} than {models[0]}; "
+                    "train the models on one split, by giving it a seed of its own"
+                )
+    networks, seen = [], []
+    for model in models:
+        networks.append(copy_of(network))
+        load_weights(networks[-1], model)
+
+    def score(candidate: nn.Module) -> float:
+        network.load_state_dict(candidate.state_dict())
+        if not isinstance((scores := run.validate()).get(goal), float):
+            raise UsageError(f"goal = {goal!r} is none of the config's scores; {suggestion(goal, scores)}")
+        seen.append(scores[goal])
+        return scores[goal]  # type: ignore[no-any-return]
+
+    soup, kept = greedy_soup(networks, score, mode_for(goal, mode))  # type: ignore[arg-type]
+    return [(model, seen[i], i in kept) for i, model in enumerate(models)], goal, score(soup)

@@ -1,0 +1,78 @@
+"""Chooses each trial's settings: by TPE, at random, or from a grid."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.samplers import RandomSampler, TPESampler
+
+from trainer.core.errors import UsageError, at
+from trainer.core.randomness import derived
+from trainer.experiments.checks import Checked
+from trainer.experiments.journal import Journal, Trial, ranked
+from trainer.experiments.runs import Runs
+from trainer.experiments.space import MOST_TRIALS, SweepOptions
+from trainer.facade import Trainer
+
+
+class Search:
+    """Each choice follows from the seed, the trial's number and the journal, so a resumed sweep makes the same."""
+
+    def __init__(self, options: SweepOptions, checked: Checked, folder: Path) -> None:
+        self.options, self.space, self.folder = options, checked.space, folder
+        self._grid: dict[str, list[Any]] = {}
+        for key, each in self.space.items() if options.method == "grid" else ():
+            with at(f"space.{key}"):
+                self._grid[key] = each.grid()
+        self.size = options.trials or 0
+        if self._grid:
+            self.size = math.prod(map(len, self._grid.values()))
+            if self.size > (options.trials or MOST_TRIALS):
+                remedy = "leave trials out" if options.trials and self.size <= MOST_TRIALS else "make it smaller"
+                raise UsageError(f'the grid has {self.size:,} trials; {remedy}, or use method = "random"')
+
+    def start_next(self, journal: Journal, trials: list[Trial]) -> bool:
+        """Whether there was one to start."""
+        if (number := len(trials)) >= self.size:
+            return False
+        settings = self._from_grid(number) if self._grid else self.sampled(journal, number)
+        journal.start(f"trial-{number + 1:03d}", settings, self.space)
+        return True
+
+    def _from_grid(self, number: int) -> dict[str, Any]:
+        settings = {}
+        for key, values in reversed(self._grid.items()):
+            number, position = divmod(number, len(values))
+            settings[key] = values[position]
+        return dict(reversed(settings.items()))
+
+    def sampled(self, journal: Journal, number: int) -> dict[str, Any]:
+        seed, blank = derived(self.options.seed, "trial", number), optuna.create_trial(value=0.0)
+        study = journal.study()
+        wanted = {key: each.distribution for key, each in self.space.items()}
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            is_tpe = self.options.method == "tpe"
+            sampler = TPESampler(seed=seed, multivariate=True, constant_liar=False) if is_tpe else RandomSampler(seed)
+        open_ones = {key: each for key, each in wanted.items() if not each.single()}
+        found, rest = sampler.sample_relative(study, blank, open_ones), RandomSampler(seed)
+        found |= {
+            k: rest.sample_independent(study, blank, k, each) for k, each in wanted.items() if k not in found
+        }
+        return {key: each.value(found[key]) for key, each in self.space.items()}
+
+    def make(self, runs: Runs, trial: Trial) -> Trainer:
+        return runs.having(trial.settings).make(self.folder / trial.name)
+
+    def standing(self, trials: list[Trial]) -> list[Trial]:
+        """Those that the best is chosen among, best first."""
+        return ranked(trials, self.options.mode)
+
+    def counted(self, trials: list[Trial]) -> list[Trial]:
+        """Those that the summary counts."""
+        return [each for each in trials if each.state != "running"]
+
+    def remarks(self, best: Trial) -> dict[str, Any]:
+        """What else the summary says."""
+        return {}

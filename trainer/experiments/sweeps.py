@@ -1,0 +1,131 @@
+"""A sweep from start to end: its checks, its folder and its workers."""
+
+import dataclasses
+import json
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.config.reuse import reusing
+from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables
+from trainer.core.arguments import Processes, validated
+from trainer.core.construction import construct, resolve
+from trainer.core.errors import RunError, TrainerError, UsageError, at
+from trainer.core.log import logger, quietly
+from trainer.core.names import listed
+from trainer.distributed.launch import launch
+from trainer.experiments.checks import Checked, check_space
+from trainer.experiments.journal import JOURNAL, Journal
+from trainer.experiments.population import Population
+from trainer.experiments.runs import Given, Runs, StoppedError
+from trainer.experiments.searches import Search
+from trainer.experiments.space import SweepOptions, read_space
+from trainer.experiments.worker import Worker
+from trainer.storage.experiments import STOP
+from trainer.storage.folders import claimed, origin_of
+from trainer.storage.run_files import RunFiles
+from trainer.training.facts import without_folders
+
+Watcher = Callable[[Search], AbstractContextManager[object]]
+_MAY_CHANGE = ("sweep.trials", "run.threads", "run.device")
+
+
+def sweep(
+    config: Given, overrides: Overrides = (), *, out: Path | str, folds: int | None = None, workers: int = 1,
+    resume: bool = False, **options: Any,
+) -> dict[str, Any]:  # fmt: skip
+    """Trains a run for each trial under `out`, and returns the summary. `options` are the keys of `[sweep]`.
+
+    `config` is a config, or a function of `(settings, out)` that returns a `Trainer`.
+    """
+    workers = max(1, validated("workers", workers, Processes))
+    return run_sweep(Runs.of(config, overrides, folds), options, Path(out), workers, resume)
+
+
+def run_sweep(
+    runs: Runs, given: Mapping[str, Any], folder: Path, workers: int, resume: bool, watcher: Watcher | None = None
+) -> dict[str, Any]:
+    """A `watcher` shows the trials, which are otherwise logged."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UsageError("a sweep starts its own workers; run it without torchrun, and give --workers")
+    spec, said = runs.source if isinstance(runs.source, RunSpec) else None, set[str]()
+    table = (spec.tables.get("sweep", {}) if spec else {}) | dict(given)
+    with reusing():
+        with at("sweep"):
+            options: SweepOptions = construct(SweepOptions, table, None)
+            if options.method == "population" and runs.folds:
+                raise UsageError("a population is judged on one validation set; use split in place of folds")
+            if isinstance(options.merger, dict) and spec:
+                resolve("mergers", options.merger, spec.folder)
+            with quietly(said):
+                checked = check_space(runs, read_space(options.space), options, folder)
+            search = (Population if options.method == "population" else Search)(options, checked, folder)
+        with claimed(folder, resume, (folder / JOURNAL).exists, "sweep"):
+            _record(runs, table, options, checked, folder)
+            worker, is_stopped = Worker(runs, search, said, not watcher), True
+            with watcher(search) if watcher else nullcontext(), suppress(StoppedError):
+                if workers == 1:
+                    worker.work()
+                else:
+                    _work_in_processes(workers, runs, search, said, not watcher)
+                is_stopped = (folder / STOP).exists()
+            summary = worker.summarise()
+    if is_stopped:
+        logger.info(f"stopped; go on with --out {folder} --resume")
+    elif "sweep.best.run" not in summary:
+        raise RunError(f"no trial is complete; the last one: {Journal(folder).trials()[-1].reason}")
+    elif summary.get("sweep.best.blends"):
+        logger.warning("the winner descends from a blend of members, so its schedule alone does not reproduce it")
+    return summary
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flat(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, without_folders(json.dumps(value, default=str))
+
+
+def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: Checked, folder: Path) -> None:
+    """Trials can be compared only while all else stays the same, so a resumed sweep must be the one that began."""
+    space = {key: dataclasses.asdict(each) for key, each in checked.space.items()}
+    merger = options.merger if isinstance(options.merger, str | dict | None) else type(options.merger).__name__
+    described = {**(checked.tables or {}), "sweep": vars(options) | {"space": space, "merger": merger}}
+    facts = dict(_flat(plain_tables(described))) | {"folds": str(runs.folds)}
+    facts |= {path.removesuffix(".self"): digest for path, digest in checked.data.items()}
+    with Journal(folder, options.mode).alone():
+        old, free = origin_of(folder).get("facts", facts), _MAY_CHANGE[options.method == "population" :]
+        if changed := [key for key in old | facts if old.get(key) != facts.get(key) and key not in free]:
+            changes = [f"{key} was {old.get(key, 'not set')} and is now {facts.get(key, 'not set')}" for key in changed]
+            raise UsageError(f"cannot resume the sweep: {listed(changes, 3)}. Undo that, or start a new one")
+        text = as_toml(checked.tables | {"sweep": table}) if checked.tables else None
+        RunFiles(folder, text, {"kind": "sweep", "facts": facts, **runs.origin(folder)}).record()
+        (folder / STOP).unlink(missing_ok=True)
+
+
+def _work_in_processes(count: int, runs: Runs, search: Search, said: set[str], logs_trials: bool) -> None:
+    try:
+        pickle.dumps((runs, search))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UsageError(f"other processes cannot be given the function ({error}); define it at a file's top") from None
+    if code := launch(count, _work, runs, search, said, logs_trials, together=False):
+        if code > 128:
+            raise KeyboardInterrupt if code == 130 else SystemExit(code)
+        raise RunError("a worker failed; mend the cause above, and go on with --resume")
+
+
+def _work(_: str, runs: Runs, search: Search, said: set[str], logs_trials: bool) -> int:
+    try:
+        with reusing(), suppress(StoppedError):
+            Worker(runs, search, said, logs_trials).work()
+    except KeyboardInterrupt:
+        return 130
+    except TrainerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,75 @@
+"""Several models as one, whose prediction is the mean of theirs."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.core.errors import UsageError
+from trainer.core.names import listed, squashed
+from trainer.data.source import Source
+from trainer.models.model import Model
+
+
+class Ensemble(Model):
+    """Each member applies its own preprocessing, so they may differ in anything but what they predict."""
+
+    def __init__(self, members: Sequence[Model]) -> None:
+        if not members or not all(isinstance(member, Model) for member in members):
+            raise UsageError("an Ensemble takes a list of models, as load_model gives them")
+        first, self.members = members[0], list(members)
+        for position, other in enumerate(members[1:], 2):
+            if _predicts(other) != _predicts(first):
+                raise UsageError(
+                    f"model {position} predicts {_predicts(other)} and model 1 {_predicts(first)}, "
+                    "so they cannot be averaged"
+                )
+        networks = nn.ModuleList(member.network for member in members)
+        details = (first.labels, first.link, first.class_axis, first.input_shape, first.input_range)
+        super().__init__(networks, first.preprocess, *details)
+
+    def _parts(self) -> list[tuple[Model, float]]:
+        return [(part, share / len(self.members)) for member in self.members for part, share in member._parts()]
+
+    def _values(self, inputs: Any, **format: Any) -> Tensor:
+        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+        read: dict[str, Any] = {}  # by schema, so that folds read a file once
+        found = []
+        for member, _ in self._parts():
+            key = repr((member.preprocess.schema, member.preprocess.sample_shape))
+            if isinstance(inputs, Source) and inputs.schema and member.preprocess.schema != self.preprocess.schema:
+                raise UsageError("the models read their columns differently; give the path or the frame itself")
+            if key not in read:
+                read[key] = member.read(inputs, **format) if isinstance(inputs, str | Path) else inputs
+            found.append(member._values(read[key]))
+        return self._mean(found)
+
+    def _mean(self, values: Sequence[Tensor]) -> Tensor:
+        """Of each part's values, with their classes in the first's order and form."""
+        total: Any = 0
+        for (member, share), each in zip(self._parts(), values, strict=True):
+            each = self._like_first(member, each, values[0])
+            if not torch.compiler.is_exporting() and each.shape != values[0].shape:
+                shapes = f"{tuple(values[0].shape[1:])} and {tuple(each.shape[1:])}"
+                raise UsageError(f"the models' predictions have the shapes {shapes}, so they cannot be averaged")
+            total = total + share * each
+        return total  # type: ignore[no-any-return]
+
+    def _like_first(self, member: Model, values: Tensor, first: Tensor) -> Tensor:
+        if not (self.labels and member.labels) or (member.labels == self.labels and member.link == self.link):
+            return values.reshape(first.shape) if values.shape[1:].numel() == first.shape[1:].numel() == 1 else values
+        if member.link == "sigmoid":
+            values = torch.stack([1 - values.flatten(), values.flatten()], 1)
+        own = list(map(str, member.labels))
+        values = values[..., [own.index(str(label)) for label in self.labels]]
+        return values[:, 1].reshape(first.shape) if self.link == "sigmoid" else values
+
+
+def _predicts(model: Model) -> str:
+    schema = model.preprocess.schema
+    if model.labels:
+        return f"the labels {listed(sorted(map(str, model.labels)), 1000)}"
+    kind = "numbers" if model.link == "none" else "probabilities"
+    return kind + (f" for {listed(map(squashed, schema.targets), 1000)}" if schema and schema.targets else "")

@@ -1,0 +1,43 @@
+"""What a folder of folds or of trials says of its runs, read without torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trainer.core.errors import UsageError
+from trainer.storage.folders import is_run, kind_of
+
+SUMMARY = "summary.json"
+STOP = "stop"  # a file that asks the experiment's workers to stop
+
+
+def fold_name(number: int) -> str:
+    return f"fold-{number}"
+
+
+def _summary(folder: Path, key: str, lacking: str) -> Any:
+    try:
+        return json.loads((folder / SUMMARY).read_bytes())[key]
+    except (OSError, ValueError, LookupError, TypeError):
+        raise UsageError(f"{folder} has {lacking}; go on with --resume, or name one of its runs") from None
+
+
+def best_of(path: Path) -> Path:
+    """A sweep's best trial. Any other path stands for itself."""
+    if not (path.is_dir() and kind_of(path) == "sweep"):
+        return path
+    return path / Path(str(_summary(path, "sweep.best.run", "no finished trial"))).name
+
+
+def folds_of(path: Path) -> list[Path]:
+    """The runs that a folder of folds stands for, and none for any other path."""
+    if not ((path := best_of(path)).is_dir() and kind_of(path) == "folds"):
+        return []
+    count = _summary(path, "folds.count", "folds that are not finished")
+    return [path / fold_name(number + 1) for number in range(min(int(count), 1000))]
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The single runs, at any depth."""
+    inner = [path for path in sorted(folder.iterdir()) if path.is_dir() and is_run(path)]
+    return [run for path in inner for run in (runs_in(path) if kind_of(path) else [path])]
