@@ -25,7 +25,7 @@ def ours(folder):
 
 
 def lightning(folder):
-    """The same data, network, search and epochs, with a checkpoint and a log for each trial as Lightning's defaults give."""
+    """The same data, network, search and epochs, with Lightning's default checkpoint and log."""
     import lightning
     import numpy as np
     import optuna
@@ -52,8 +52,12 @@ def lightning(folder):
 
     def objective(trial):
         lr, size = trial.suggest_float("lr", 1e-4, 1e-1, log=True), trial.suggest_categorical("size", [32, 64, 128])
-        run = lightning.Trainer(max_epochs=20, default_root_dir=folder, enable_progress_bar=False, enable_model_summary=False)
-        run.fit(Digits(lr, size, trial.suggest_float("p", 0, 0.5)), DataLoader(train, 32, True), DataLoader(validation, 360))
+        run = lightning.Trainer(
+            max_epochs=20, default_root_dir=folder, enable_progress_bar=False, enable_model_summary=False
+        )
+        run.fit(
+            Digits(lr, size, trial.suggest_float("p", 0, 0.5)), DataLoader(train, 32, True), DataLoader(validation, 360)
+        )
         return run.callback_metrics["accuracy"].item()
 
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
@@ -73,7 +77,7 @@ def peer(folder):
 
 
 def overhead(folder):
-    """From the end of one trial's training to the start of the next, and to its own end, with one epoch each."""
+    """All the time between the ends of two trials, less the second's steps and validation."""
     from loguru import logger
 
     from trainer.data.tables import Table
@@ -90,9 +94,13 @@ def overhead(folder):
     logger.add(note, level="INFO", filter=lambda record: record["message"].startswith("trial-"))
     sweep(CONFIGS / "digits.toml", SETTINGS | {"run.epochs": 1, "sweep.trials": 200}, out=folder)
     runs = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("trial-*/summary.json"))]
-    extra = [1e3 * (b - a - run["run.train_seconds"]) for a, b, run in zip(ends, ends[1:], runs[1:], strict=False)]
-    print(f"ms a trial beyond its steps: median {statistics.median(extra):.0f}, of the last 50 {statistics.median(extra[-50:]):.0f}")
-    print(f"MiB after 20, 100 and 200 trials: {memory[19]:.0f}, {memory[99]:.0f}, {memory[199]:.0f}; reads: {len(reads)}")
+    training = [run["run.train_seconds"] + run["run.hook_seconds.score_validation"] for run in runs]
+    extra = [1e3 * (b - a - spent) for a, b, spent in zip(ends, ends[1:], training[1:], strict=False)]
+    usual, late = statistics.median(extra), statistics.median(extra[-50:])
+    print(f"ms a trial beyond its steps and validation: {usual:.0f}, and {late:.0f} in the last 50")
+    print(
+        f"MiB after 20, 100 and 200 trials: {memory[19]:.0f}, {memory[99]:.0f}, {memory[199]:.0f}; reads: {len(reads)}"
+    )
 
 
 def population(folder):
@@ -102,8 +110,15 @@ def population(folder):
     from trainer.experiments import sweep
 
     logger.remove()
-    space = {"optimizer.lr": {"low": 1e-5, "high": 1e-1, "log": True}, "optimizer.weight_decay": {"low": 1e-4, "high": 1.0, "log": True}}
-    changes = {"data.validation": {"split": 1 / 6}, "scorers.accuracy.on": ["validation", "test"], "optimizer.type": "adamw"}
+    space = {
+        "optimizer.lr": {"low": 1e-5, "high": 1e-1, "log": True},
+        "optimizer.weight_decay": {"low": 1e-4, "high": 1.0, "log": True},
+    }
+    changes = {
+        "data.validation": {"split": 1 / 6},
+        "scorers.accuracy.on": ["validation", "test"],
+        "optimizer.type": "adamw",
+    }
     changes |= {"run.batch_size": 128, "validations.test.every": "stop"}
     for schedule in (None, {"type": "cosine"}):
         for method in ("random", "population"):
@@ -114,9 +129,14 @@ def population(folder):
                     out=tempfile.mkdtemp(dir=folder), method=method, trials=8, seed=seed, space=space,
                     goal="scores.validation.accuracy",
                 )  # fmt: skip
-                scores.append(json.loads(Path(found["sweep.best.run"], "summary.json").read_text())["scores.test.accuracy"])
+                scores.append(
+                    json.loads(Path(found["sweep.best.run"], "summary.json").read_text())["scores.test.accuracy"]
+                )
             each = ", ".join(f"{score:.4f}" for score in scores)
-            print(f"{'cosine' if schedule else 'constant'} rate, {method}: {statistics.mean(scores):.4f} ({each})", flush=True)
+            print(
+                f"{'cosine' if schedule else 'constant'} rate, {method}: {statistics.mean(scores):.4f} ({each})",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

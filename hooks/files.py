@@ -34,18 +34,8 @@ class Files(Hook):
 
     def setup(self, registry: Registry) -> None:
         self._stack = ExitStack()
-        if (folder := registry["run.folder"]) is None:
-            return
-        file = self._stack.enter_context((folder / "log.txt").open("a", encoding="utf-8", buffering=1))
-
-        def write(line: str) -> None:
-            with suppress(OSError):  # a full disk must not end the run
-                file.write(line)
-
-        self._stack.enter_context(logger.contextualize(trainer_run=id(self)))
-        form = "{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}"
-        sink = logger.add(write, level=0, format=form, filter=lambda r: r["extra"].get("trainer_run") == id(self))
-        self._stack.callback(logger.remove, sink)
+        if files := registry["run.files"]:
+            self._stack.enter_context(files.logging())
 
     def invoke(self, registry: Registry) -> None:
         if (files := registry["run.files"]) is None:

@@ -1,5 +1,6 @@
 """Every built-in `type`. A new one is a file and a line here. Nothing is imported until used."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -70,9 +71,13 @@ def _targets(kind: str) -> dict[str, Any]:
     return {name.lower(): f"torch.optim:{name}" for name, c in classes.items() if c is not optim.Optimizer}
 
 
+@functools.cache
+def _loosely(kind: str) -> dict[str, str]:
+    return {squashed(key): target for key, target in _targets(kind).items()}
+
+
 def _target(kind: str, name: object) -> str | None:
-    targets = {squashed(key): target for key, target in _targets(kind).items()}
-    return targets.get(squashed(respelt(name.lower()))) if isinstance(name, str) else None
+    return _loosely(kind).get(squashed(respelt(name.lower()))) if isinstance(name, str) else None
 
 
 def is_built_in(kind: str, name: object) -> bool:

@@ -1,7 +1,9 @@
 """The library's logger: loguru's, with each message safe for a terminal, and tidy unless the user has set it up."""
 
 import sys
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import loguru
@@ -40,3 +42,32 @@ logger = loguru.logger.patch(_prepare)
 def quietly(said: set[str]) -> AbstractContextManager[None]:
     """For one of many alike runs: only warnings that are not yet `said` are shown. Its own log.txt has everything."""
     return logger.contextualize(said=said)
+
+
+_has_sink = ContextVar("has_sink", default=False)
+
+
+@contextmanager
+def copying_log(write: Callable[[str], None] | None = None) -> Iterator[None]:
+    """Gives `write` each line that is logged inside, at any level.
+
+    Adding a sink takes as long as training a small trial, so an experiment holds one open, without `write`.
+    """
+    with ExitStack() as stack:
+        if not _has_sink.get():
+            own = object()
+            sink = logger.add(
+                lambda line: line.record["extra"]["copy"](line), level=0,
+                format="{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}",
+                filter=lambda record: record["extra"].get("sink") is own and bool(record["extra"]["copy"]),
+            )  # fmt: skip
+            stack.callback(_remove, sink)
+            stack.callback(_has_sink.reset, _has_sink.set(True))
+            stack.enter_context(logger.contextualize(sink=own))
+        stack.enter_context(logger.contextualize(copy=write))
+        yield
+
+
+def _remove(sink: int) -> None:
+    with suppress(ValueError):  # the user's code has removed every sink
+        logger.remove(sink)

@@ -57,9 +57,7 @@ class Search:
             sampler = TPESampler(seed=seed, multivariate=True, constant_liar=False) if is_tpe else RandomSampler(seed)
         open_ones = {key: each for key, each in wanted.items() if not each.single()}
         found, rest = sampler.sample_relative(study, blank, open_ones), RandomSampler(seed)
-        found |= {
-            k: rest.sample_independent(study, blank, k, each) for k, each in wanted.items() if k not in found
-        }
+        found |= {k: rest.sample_independent(study, blank, k, each) for k, each in wanted.items() if k not in found}
         return {key: each.value(found[key]) for key, each in self.space.items()}
 
     def make(self, runs: Runs, trial: Trial) -> Trainer:

@@ -15,7 +15,7 @@ from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables
 from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, resolve
 from trainer.core.errors import RunError, TrainerError, UsageError, at
-from trainer.core.log import logger, quietly
+from trainer.core.log import copying_log, logger, quietly
 from trainer.core.names import listed
 from trainer.distributed.launch import launch
 from trainer.experiments.checks import Checked, check_space
@@ -54,7 +54,7 @@ def run_sweep(
         raise UsageError("a sweep starts its own workers; run it without torchrun, and give --workers")
     spec, said = runs.source if isinstance(runs.source, RunSpec) else None, set[str]()
     table = (spec.tables.get("sweep", {}) if spec else {}) | dict(given)
-    with reusing():
+    with reusing(), copying_log():
         with at("sweep"):
             options: SweepOptions = construct(SweepOptions, table, None)
             if options.method == "population" and runs.folds:
@@ -121,7 +121,7 @@ def _work_in_processes(count: int, runs: Runs, search: Search, said: set[str], l
 
 def _work(_: str, runs: Runs, search: Search, said: set[str], logs_trials: bool) -> int:
     try:
-        with reusing(), suppress(StoppedError):
+        with reusing(), copying_log(), suppress(StoppedError):
             Worker(runs, search, said, logs_trials).work()
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,6 @@
 """One process's part in a sweep: it takes trials from the journal until none is left."""
 
+import gc
 import json
 import time
 from dataclasses import dataclass, field
@@ -44,6 +45,16 @@ class Worker:
 
     def work(self) -> None:
         """It waits for the others' last trials too, since it must take over one whose process is killed."""
+        # Each trial leaves garbage, and each search for it would also visit the million objects of torch's imports.
+        was_frozen = gc.get_freeze_count()
+        gc.freeze()
+        try:
+            self._work()
+        finally:
+            if not was_frozen:
+                gc.unfreeze()
+
+    def _work(self) -> None:
         while not (self._folder / STOP).exists():
             with self._journal.alone():
                 taken, trials = self._take(), self._journal.trials()
@@ -58,7 +69,8 @@ class Worker:
                 with self._journal.alone():
                     self._journal.end(trial, state, score, reason)
                     claim.path.unlink()
-                    self.summarise()
+                    if self._search.standing(self._journal.trials())[:1] != self._search.standing(trials)[:1]:
+                        self.summarise()
             finally:
                 claim.release()
             settings = "  ".join(f"{key} {shown(value)}" for key, value in trial.settings.items())

@@ -1,5 +1,6 @@
 """A hook's scheduling options, parsed and checked."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,10 +69,13 @@ def option(hook: Hook, name: str) -> Any:
     return vars(hook).get("_overrides", {}).get(name, getattr(hook, name))
 
 
+_signature: Callable[[Any], inspect.Signature] = functools.lru_cache(maxsize=256)(inspect.signature)
+
+
 def check_constructor(kind: type[Hook]) -> None:
     if kind.invoke is Hook.invoke:
         raise UsageError(f"{kind.__name__} needs an invoke(registry) method")
-    if taken := [key for key in inspect.signature(kind).parameters if key in RESERVED]:
+    if taken := [key for key in _signature(kind).parameters if key in RESERVED]:
         raise UsageError(
             f"{kind.__name__}'s constructor takes {taken[0]!r}, which is reserved for scheduling; rename that argument"
         )

@@ -17,6 +17,7 @@ from trainer.storage.headers import STATE
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _INLINE_TYPES = {str(t): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
+_PLAIN = frozenset({type(None), bool, int, float, str})
 _SPARSE = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
 _STORED_TYPES = {getattr(torch, name) for name in TYPES.values()}
 
@@ -41,10 +42,18 @@ class SavedModule:
 
 def encode(value: Any, tensors: dict[str, Tensor] | None, place: str, prefix: str = STATE) -> Any:
     """Tensors go into `tensors` under new names or, without it, into the JSON."""
+    if type(value) in _PLAIN:
+        return value
 
     def inner(item: Any, key: object = "") -> Any:
+        if type(item) in _PLAIN:
+            return item
         return encode(item, tensors, f"{place}.{key}" if key != "" else place, prefix)
 
+    if type(value) in (list, tuple) and _PLAIN.issuperset(map(type, value)):  # such as a generator's 625 numbers
+        return list(value) if type(value) is list else {"tuple": list(value)}
+    if type(value) is dict:
+        return {"dict": [[inner(key), inner(item, key)] for key, item in value.items()]}
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return {"numpy": inner(np.asarray(value))}
     if value is None or isinstance(value, bool | int | float | str):
@@ -68,7 +77,7 @@ def encode(value: Any, tensors: dict[str, Tensor] | None, place: str, prefix: st
     if isinstance(value, defaultdict) and value.default_factory and value.default_factory in _FACTORIES.values():
         return {"defaultdict": [value.default_factory.__name__, inner(dict(value))]}
     if isinstance(value, Mapping):
-        return {"dict": [[inner(key), inner(item, key)] for key, item in value.items()]}
+        return inner(dict(value))
     if isinstance(value, deque):
         return {"deque": [list(map(inner, value)), value.maxlen]}
     if isinstance(value, nn.Module | SavedModule):

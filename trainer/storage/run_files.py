@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from trainer.core.log import copying_log
 from trainer.storage import channel
 from trainer.storage.atomic import replacing, write_text
 from trainer.storage.finding import checkpoint_name, checkpoints_in
@@ -58,6 +59,17 @@ class RunFiles:
 
     def write_summary(self, values: Mapping[str, Any]) -> None:
         write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")
+
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """All that is logged inside also goes to log.txt."""
+
+        def write(line: str) -> None:
+            with suppress(OSError):  # a full disk must not end the run
+                file.write(line)
+
+        with (self.folder / "log.txt").open("a", encoding="utf-8", buffering=1) as file, copying_log(write):
+            yield
 
     @contextmanager
     def listening(self) -> Iterator[Requests]:
