@@ -18,7 +18,8 @@ def main() -> None:
 
 
 for _command in (
-    examples.init, training.fit, sweeping.sweep, inspecting.describe, inspecting.check, models.score, models.predict,
+    examples.init, training.fit, sweeping.sweep, inspecting.describe, inspecting.check, models.score, models.importance,
+    models.predict,
     models.export, models.merge, models.maximise, control.get, control.set_, control.pause,
     control.continue_, control.stop, inspecting.report,
 ):  # fmt: skip

@@ -6,17 +6,34 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from trainer.core.errors import TrainerError, UsageError
 from trainer.core.text import printable, printable_lines
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 overrides = click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override one value of the config."
 )
+
+
+def table_format(command: _F) -> _F:
+    """The options that say how a table is written, where that is unclear."""
+    options = (
+        click.option("--delimiter", help="What separates the table's cells, if that is unclear."),
+        click.option("--decimal", type=click.Choice([".", ","]), help="Its decimal mark, if that is unclear."),
+        click.option("--skip", type=click.IntRange(0), metavar="N", help="The lines above its header, if unclear."),
+        click.option("--encoding", help="Its encoding.  [default: utf-8]"),
+        click.option("--header/--no-header", default=None, help="Whether it names its columns."),
+        click.option("--sheet", metavar="NAME", help="The sheet of a workbook, if several have a table."),
+        click.option("--day-first/--month-first", default=None, help="How to read a date such as 01/02/2024."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 def say(text: str, err: bool = False) -> None:

@@ -4,24 +4,57 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from typing import Any
 
 import click
 
 import trainer
+from trainer.cli.console import PATH, log_to_terminal, print_table, say, table_format
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 
 _SHAPES = "data/shapes"
 
 
-@click.command(short_help="Write a runnable config, its data and a sample hooks.py.")
+def _from_table(table: Path, folder: Path, *wishes: Any) -> None:
+    if (path := folder / "config.toml").exists():
+        raise UsageError(f"{path} already exists; choose another folder")
+    from trainer.config.from_table import config_for
+    from trainer.storage.atomic import write_text
+
+    log_to_terminal()
+    text, survey = config_for(table, folder, *wishes)
+    write_text(path, text)
+    rows = (
+        (f.name, f.role if f.column or f.role in ("target", "ignored") else f"left out: {f.role}", f.note)
+        for f in survey.findings
+    )
+    print_table(("column", "read as", ""), rows)
+    say(f"wrote {path}, for {survey.rows:,} rows")
+    say(f"next: trainer fit {shlex.quote(str(path))}")
+
+
+@click.command(short_help="Write a config: for your own table, or an example.")
 @click.argument("arguments", nargs=-1, required=True, metavar="[EXAMPLE] DIR")
-def init(arguments: tuple[str, ...]) -> None:
-    """Write an example into DIR: config.toml, its data and a sample hooks.py.
+@click.option("--from", "table", type=PATH, metavar="TABLE", help="Write the config for this table.")
+@click.option("--target", "targets", multiple=True, metavar="COLUMN", help="What to predict. Repeatable.")
+@click.option("--ignore", multiple=True, metavar="COLUMN", help="Leave this column out. Repeatable.")
+@click.option("--time", metavar="COLUMN", help="If you will predict later rows: the column that orders them.")
+@click.option("--task", type=click.Choice(["classification", "regression"]), help="[default: from the target's values]")
+@table_format
+def init(
+    arguments: tuple[str, ...], table: Path | None, targets: tuple[str, ...], ignore: tuple[str, ...], time: str | None,
+    task: Any, **format: Any,
+) -> None:  # fmt: skip
+    """Write DIR/config.toml for your own table, or else write an example there with its data and a sample hooks.py.
 
     EXAMPLE is digits (the default), iris, wdbc, recurrent, merging, maximise, fashion_mnist,
     fashion_cnn, images, gpt, gan, vae, distillation, finetune, lora or sweep.
     """
+    if table or targets or ignore or time or task or any(value is not None for value in format.values()):
+        if not (table and targets and len(arguments) == 1):
+            raise click.UsageError("for your own table, give --from TABLE, --target COLUMN and a folder")
+        return _from_table(table, Path(arguments[0]), targets, ignore, time, task, format)
     if len(arguments) > 2:
         raise click.UsageError("give a folder, with at most an example's name before it")
     *_, example, folder = "digits", *arguments

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values, say
+from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values, say, table_format
 from trainer.core.errors import UsageError, at
 
 if TYPE_CHECKING:
@@ -53,6 +53,22 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
     print_values(plain_values(scores), as_json)
 
 
+@click.command(short_help="Show how much a model relies on each column.")
+@click.argument("config", type=PATH)
+@click.argument("model", type=PATH)
+@overrides
+@click.option("--on", default="validation", show_default=True, metavar="SET", help="The config's set to measure on.")
+@click.option("--repeats", type=click.IntRange(1, 1000), default=3, show_default=True, help="Shuffles of each column.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def importance(config: Path, model: Path, settings: tuple[str, ...], on: str, repeats: int, as_json: bool) -> None:
+    """Shuffle each column of the table in turn, and show how much MODEL's loss rises."""
+    from trainer.config.spec import read_spec
+    from trainer.experiments.judging import importance_of
+
+    log_to_terminal("WARNING")
+    print_values(importance_of(read_spec(config, settings), model, on, repeats), as_json)
+
+
 @click.command(short_help="Write a model's predictions for new data.", context_settings={"allow_extra_args": True})
 @click.argument("model", type=PATH)
 @click.argument("input", type=PATH)
@@ -60,11 +76,7 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
 @click.option("--with", "others", type=PATH, multiple=True, metavar="MODEL...", help="Average with these models.")
 @_own_code
 @click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
-@click.option("--delimiter", help="What separates INPUT's cells, if that is unclear.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="INPUT's decimal mark, if that is unclear.")
-@click.option("--skip", type=click.IntRange(0), metavar="N", help="The lines above INPUT's header, if that is unclear.")
-@click.option("--encoding", default="utf-8", show_default=True, help="INPUT's encoding.")
-@click.option("--header/--no-header", default=True, help="Whether INPUT names its columns.")
+@table_format
 def predict(
     model: Path, input: Path, out: Path, others: tuple[Path, ...], config: Path | None, ids: tuple[str, ...],
     **format: Any,
@@ -76,14 +88,11 @@ def predict(
     if out.exists() and input.exists() and out.samefile(input):
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
     from trainer.models.ensemble import Ensemble
-    from trainer.models.tables import carried_columns, prediction_columns, write_table
+    from trainer.models.tables import write_predictions
 
     models = [_load(each, config) for each in (model, *others, *map(Path, further))]
-    loaded = Ensemble(models) if others else models[0]
-    source = loaded.read(input, ids, **format)
-    predictions = loaded.predict(input, **format) if others else loaded.predict(source)
-    write_table([*carried_columns(source), *prediction_columns(loaded, predictions)], out)
-    say(f"wrote {len(predictions.values):,} predictions to {out}")
+    rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format)
+    say(f"wrote {rows:,} predictions to {out}")
 
 
 @click.command(short_help="Write a model as ONNX, a torch program or a Hugging Face folder.")

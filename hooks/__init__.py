@@ -4,6 +4,7 @@ from trainer.hooks.augmenting import Crop, Flip, Mixup
 from trainer.hooks.averaging import EMA, SWA
 from trainer.hooks.checkpoint import Checkpoint
 from trainer.hooks.gradient_check import GradientCheck
+from trainer.hooks.judging import Importance, Threshold
 from trainer.hooks.maximise import Maximise
 from trainer.hooks.merge import Merge
 from trainer.hooks.mlflow import MLflow
@@ -16,6 +17,7 @@ from trainer.hooks.torch_schedule import TorchSchedule
 from trainer.hooks.values import Log, Metric, RunningMean, Timing
 
 __all__ = [
-    "EMA", "SWA", "Checkpoint", "Crop", "EarlyStop", "Flip", "GradientCheck", "Log", "MLflow", "Maximise", "Merge",
-    "Metric", "Mixup", "Progress", "Prune", "RunningMean", "Set", "Stop", "TensorBoard", "Timing", "TorchSchedule",
+    "EMA", "SWA", "Checkpoint", "Crop", "EarlyStop", "Flip", "GradientCheck", "Importance", "Log", "MLflow",
+    "Maximise", "Merge", "Metric", "Mixup", "Progress", "Prune", "RunningMean", "Set", "Stop", "TensorBoard",
+    "Threshold", "Timing", "TorchSchedule",
 ]  # fmt: skip

@@ -24,7 +24,11 @@ _INNER = (
 
 def summary_of(registry: Registry) -> dict[str, Any]:
     values = registry.plain("{run.**,train.epoch_loss,scores.**,shared.**}")
-    return {path: value for path, value in values.items() if path.removeprefix("run.") not in _INNER}
+    return {
+        path: value
+        for path, value in values.items()
+        if path.removeprefix("run.") not in _INNER and (path, value) != ("run.threshold", None)
+    }
 
 
 class Files(Hook):

@@ -12,7 +12,7 @@ from trainer.hooks.export import Export, copied
 from trainer.hooks.validation import scored_network
 
 _BETTER = {
-    "min": ("loss", "mae", "rmse", "error", "perplexity"),
+    "min": ("loss", "mae", "rmse", "error", "perplexity", "brier"),
     "max": ("accuracy", "precision", "recall", "f1", "auc", "auroc", "r2"),
 }
 

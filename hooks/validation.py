@@ -14,7 +14,7 @@ from trainer import Hook, Registry, UsageError, checked, intervals
 from trainer.hooks.signals import is_signalled
 from trainer.scorers import Scorer, ScorerCollection
 
-_LOSS_SETTINGS = "{loss,losses}.**<setting>"
+_LOSS_SETTINGS = ("{loss,losses}.**<setting>", "run.threshold")
 
 
 def _texts(every: Any) -> tuple[str, ...]:
@@ -109,7 +109,9 @@ class Validation(Hook):
     def score(self, registry: Registry, names: Iterable[str] | None = None) -> None:
         """Runs the named scorers, or all."""
         chosen = self._scorers.only(self._scorers if names is None else names)
-        network, workers = registry[self._network], registry["run.workers"]
+        network, workers, cut = registry[self._network], registry["run.workers"], registry["run.threshold"]
+        for name in (name for name in chosen if type(chosen[name]).__module__.startswith("trainer.")):
+            chosen[name].threshold = 0.5 if cut is None else cut
         batches = registry["run.evaluate"](network, registry[f"data.{self._data}.self"], workers, self.batch_size)
         with closing(batches):
             chosen.score(batches)

@@ -9,7 +9,7 @@ from torch import Tensor
 from trainer.core.arguments import Count, Share, checked
 from trainer.core.errors import UsageError
 from trainer.scorers.labels import is_multi_label, labelled
-from trainer.scorers.scorer import Summing
+from trainer.scorers.scorer import Summing, weights_for
 
 
 class Accuracy(Summing):
@@ -33,20 +33,22 @@ class Accuracy(Summing):
         batch = labelled(predictions, targets, self)
         rows, labels = batch.rows, batch.labels
         if batch.wanted is not None:
-            self._add(exact=(batch.chosen == batch.wanted).all(1).sum(), **batch.evidence())
+            self._add(exact=((batch.chosen == batch.wanted).all(1) * batch.weights).sum(), **batch.evidence())
         own = rows.gather(1, labels[:, None])
         # Of equal predictions the first wins, as in argmax. A NaN is never right.
         is_earlier = torch.arange(rows.shape[1], device=rows.device) < labels[:, None]
         ranks = (~(rows <= own) | ((rows == own) & is_earlier)).sum(1)
-        hits = [((ranks < k) & ~own[:, 0].isnan()).sum() for k in self.top]
-        self._add(counts=torch.stack([*hits, hits[0].new_tensor(len(rows))]))
+        if self.threshold != 0.5 and rows.shape[1] == 2:
+            ranks = (batch.predicted(self.threshold) != labels).long()
+        hits = [(((ranks < k) & ~own[:, 0].isnan()) * batch.weights).sum() for k in self.top]
+        self._add(counts=torch.stack([*hits, batch.weights.sum()]))
 
     def compute(self) -> float | dict[str, float]:
         *hits, count = self._totals["counts"].tolist() if self._totals else [0] * (len(self.top) + 1)
         if is_multi_label(self._totals):
             if self.top != (1,):
                 raise UsageError("top needs one label for each row, and the targets are multi-label; leave it out")
-            hits = [int(self._totals["exact"])]
+            hits = [self._totals["exact"].item()]
         shares = [hit / count if count else math.nan for hit in hits]
         if self.top == (1,):
             return shares[0]
@@ -67,8 +69,10 @@ class BinaryAccuracy(Summing):
         if width != 1:
             raise UsageError(f"binary_accuracy needs predictions 1 column wide, not {width}; use accuracy")
         values, targets = predictions.flatten(), targets.flatten()
+        weights = weights_for(self, len(values), values)
         if len(values) == len(targets):
-            values, targets = (each[(targets != self.ignore_index) & (targets != -100)] for each in (values, targets))
+            kept = (targets != self.ignore_index) & (targets != -100)
+            values, targets, weights = values[kept], targets[kept], weights[kept]
         if len(strays := values[(values < 0) | (values > 1)]):
             raise UsageError(
                 f"binary_accuracy needs predictions in 0..1, not {float(strays[0]):.4g}; "
@@ -76,8 +80,10 @@ class BinaryAccuracy(Summing):
             )
         if len(targets) != len(values) or not bool(((targets == 0) | (targets == 1)).all()):
             raise UsageError("binary_accuracy needs a target of 0 or 1 for each prediction")
-        right = torch.where(targets == 0, values < self.lower, values > self.upper).sum()
-        self._add(right=right, count=right.new_tensor(len(values)))
+        right = torch.where(targets == 0, values < self.lower, values > self.upper)
+        if self.lower == self.upper == 0.5 != self.threshold:
+            right = (values > self.threshold) == (targets == 1)
+        self._add(right=(right * weights).sum(), count=weights.sum())
 
     def compute(self) -> float:
         return float(self._totals["right"].double() / self._totals["count"]) if self._totals else math.nan

@@ -5,6 +5,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.scorers.scorer import Scorer
 
 
@@ -14,7 +15,7 @@ def _is_from(value: object, package: str) -> bool:
 
 class _Metric(Scorer):
     def __init__(self, metric: Any) -> None:
-        self._metric = metric
+        self._metric, self._has_warned = metric, False
         self.raw, self.class_axis = (getattr(metric, "raw", False), getattr(metric, "class_axis", None))
         self._classifies = any(_is_from(each, "torchmetrics.classification") for each in metric.modules())
         self._ignores = any(getattr(each, "ignore_index", None) is not None for each in metric.modules())
@@ -28,6 +29,9 @@ class _Metric(Scorer):
         self._metric.reset()
 
     def update(self, predictions: Tensor, targets: Tensor) -> None:
+        if self.weights is not None and not self._has_warned:
+            self._has_warned = True
+            logger.warning(f"{type(self._metric).__name__} is from torchmetrics, and so ignores the samples' weights")
         if self._classifies and not self._ignores and not targets.is_floating_point():
             predictions, targets = self._counted(predictions, targets)
         if not len(targets):

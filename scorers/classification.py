@@ -1,17 +1,21 @@
 """Scores of classifiers, defined as scikit-learn defines them."""
 
 import math
-from typing import Literal, Self
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from trainer.core.arguments import checked
 from trainer.core.errors import UsageError
-from trainer.scorers.labels import Labelled, is_multi_label, labelled
+from trainer.scorers.labels import is_multi_label, labelled
 from trainer.scorers.scorer import Summing
 
 MAX_CONFUSED = 1000
+
+
+def _ratio(above: Tensor, below: Tensor) -> Tensor:
+    return above / torch.where(below == 0, 1, below)
 
 
 class _PerClass(Summing):
@@ -26,24 +30,25 @@ class _PerClass(Summing):
 
     def update(self, predictions: Tensor, targets: Tensor) -> None:
         batch = labelled(predictions, targets, self)
-        classes, chosen = batch.rows.shape[1], batch.rows.argmax(1)
+        classes, chosen = batch.rows.shape[1], batch.predicted(self.threshold)
         if self.average == "binary" and classes != 2:
             raise UsageError(f'average = "binary" needs 2 classes, not {classes}; use "macro"')
-        counted = (batch.labels[chosen == batch.labels], chosen, batch.labels)
-        self._add(single=torch.stack([each.bincount(minlength=classes) for each in counted]))
+        counted = ((batch.labels, chosen == batch.labels), (chosen, None), (batch.labels, None))
+        self._add(single=torch.stack([batch.tally(cells, classes, among) for cells, among in counted]))
         if batch.wanted is not None:
             cells = torch.stack([batch.chosen & batch.wanted, batch.chosen, batch.wanted])
             above, below = self._fraction(*cells.sum(2).double())
-            self._add(multi=cells.sum(1), by_row=(above / below.clamp(min=1)).sum(), **batch.evidence())
+            by_row = (_ratio(above, below) * batch.weights).sum()
+            self._add(multi=(cells * batch.weights[:, None]).sum(1), by_row=by_row, **batch.evidence())
 
     def compute(self) -> float:
         totals = self._totals
-        if not totals or not (rows := int(totals["single"][2].sum())):
+        if not totals or not (rows := totals["single"][2].sum().item()):
             return math.nan
         is_multi = is_multi_label(totals)
         hits, predicted, actual = totals["multi" if is_multi else "single"].double()
         above, below = self._fraction(hits, predicted, actual)
-        scores = above / below.clamp(min=1)
+        scores = _ratio(above, below)
         average = self.average or ("binary" if len(hits) == 2 and not is_multi else "macro")
         if average == "binary":
             if is_multi:
@@ -52,9 +57,9 @@ class _PerClass(Summing):
         if average == "samples" and is_multi:
             return float(totals["by_row"] / rows)
         if average in ("micro", "samples"):
-            return float(above.sum() / below.sum().clamp(min=1))
+            return float(_ratio(above.sum(), below.sum()))
         weights = actual if average == "weighted" else (predicted + actual > 0) | is_multi
-        return float((scores * weights).sum() / weights.sum().clamp(min=1))
+        return float(_ratio((scores * weights).sum(), weights.sum()))
 
 
 class Precision(_PerClass):
@@ -80,53 +85,12 @@ class ConfusionMatrix(Summing):
         if (classes := batch.rows.shape[1]) > MAX_CONFUSED:
             raise UsageError(f"a confusion matrix takes up to {MAX_CONFUSED} classes, not {classes}")
         if "counts" not in self._totals:
-            self._add(counts=batch.labels.new_zeros(classes, classes))
-        cells = batch.labels * classes + batch.rows.argmax(1)
-        self._totals["counts"].view(-1).index_add_(0, cells, torch.ones_like(cells))
+            self._add(counts=batch.weights.new_zeros(classes, classes))
+        cells = batch.labels * classes + batch.predicted(self.threshold)
+        self._totals["counts"].view(-1).index_add_(0, cells, batch.weights)
         self._add(**batch.evidence())
 
     def compute(self) -> list[list[int]]:
         if is_multi_label(self._totals, needs_probabilities=False):
             raise UsageError("a confusion matrix needs one label for each row; for multi-label targets, use f1")
         return self._totals["counts"].tolist() if self._totals else []
-
-
-class RocAuc(Summing):
-    """For more than two classes, or multi-label targets, the mean of each class against the rest."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        super().reset()
-        self._batches: list[Labelled] = []
-
-    def update(self, predictions: Tensor, targets: Tensor) -> None:
-        self._batches.append(batch := labelled(predictions.cpu(), targets.cpu(), self))
-        self._add(**batch.evidence())
-
-    def merge(self, other: Self) -> None:
-        super().merge(other)
-        self._batches += other._batches
-
-    def compute(self) -> float:
-        def joined(name: str) -> Tensor:
-            return torch.cat([getattr(batch, name) for batch in self._batches])
-
-        if not self._batches or not len(labels := joined("labels")):
-            return math.nan
-        rows = joined("rows")
-        if is_multi_label(self._totals, needs_probabilities=False):
-            areas = list(map(_area, rows.T, joined("wanted").T))
-        else:
-            if ((rows < 0) | (rows > 1)).any() and not rows.sum(1).allclose(rows.new_ones(()), atol=1e-2):
-                rows = rows.double().softmax(1)  # a class's logit ranks samples only beside the other classes'
-            areas = [_area(rows[:, c], labels == c) for c in ([1] if rows.shape[1] == 2 else labels.unique().tolist())]
-        return float(torch.stack(areas).mean())
-
-
-def _area(scores: Tensor, is_positive: Tensor) -> Tensor:
-    """The chance that a positive outranks a negative, with ties as halves. NaN if either is absent."""
-    negatives, positives = scores[~is_positive].sort().values, scores[is_positive].contiguous()
-    beaten = sum(torch.searchsorted(negatives, positives, right=right).sum() for right in (False, True))
-    return torch.as_tensor(beaten).double() / (2 * len(positives) * len(negatives))

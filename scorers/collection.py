@@ -57,6 +57,8 @@ class ScorerCollection:
                 for setting in ("link", "ignore_index"):
                     if getattr(scorer, setting) == getattr(Scorer, setting):
                         vars(scorer)[setting] = getattr(batch, setting)
+                if (weights := getattr(batch, "sample_weights", None)) is not None or scorer.weights is not None:
+                    scorer.weights = weights
                 with at(f"scorer {name}"):
                     if scorer.raw:
                         give = self._givers.setdefault(name, WholeOrLogits())

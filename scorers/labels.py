@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.native.ops import check_labels
-from trainer.scorers.scorer import Scorer
+from trainer.scorers.scorer import Scorer, weights_for
 
 
 @dataclass
@@ -21,12 +21,23 @@ class Labelled:
 
     rows: Tensor  # [row, class]
     labels: Tensor  # [row]
+    weights: Tensor  # [row]
     wanted: Tensor | None = None  # [row, class], true or false, if the targets may be multi-label
     is_single: Tensor | None = None  # [row]
 
     @property
     def chosen(self) -> Tensor:
         return self.rows > 0.5
+
+    def predicted(self, threshold: float) -> Tensor:
+        is_cut = threshold != 0.5 and self.rows.shape[1] == 2
+        return (self.rows[:, 1] > threshold).long() if is_cut else self.rows.argmax(1)
+
+    def tally(self, cells: Tensor, size: int, among: Tensor | None = None) -> Tensor:
+        """The weight of the rows in each cell, which is their number if they have no weights."""
+        return self.weights.new_zeros(size).index_add_(
+            0, cells, self.weights if among is None else self.weights * among
+        )
 
     def evidence(self) -> dict[str, Tensor]:
         """To be summed for `is_multi_label`."""
@@ -51,13 +62,14 @@ def labelled(predictions: Tensor, targets: Tensor, scorer: Scorer) -> Labelled:
     axis = -1 if scorer.class_axis is None else scorer.class_axis
     width = predictions.shape[axis]
     rows = predictions.movedim(axis, -1).reshape(-1, width)
+    weights = weights_for(scorer, len(rows), rows)
     if width > 1 and targets.shape == predictions.shape:
         shares = targets.movedim(axis, -1).reshape(-1, width).double()
         if scorer.link in ("softmax", "exp"):  # a row of zeros adds nothing to the loss
-            return Labelled(rows[kept := shares.any(1)], shares[kept].argmax(1))
+            return Labelled(rows[kept := shares.any(1)], shares[kept].argmax(1), weights[kept])
         wanted = shares > 0.5
         is_single = (wanted.sum(1) == 1) | (((shares.sum(1) - 1).abs() < 1e-2) & (shares >= 0).all(1))
-        return Labelled(rows, shares.argmax(1), wanted, is_single)
+        return Labelled(rows, shares.argmax(1), weights, wanted, is_single)
     if targets.numel() != len(rows):
         raise UsageError(
             f"predictions of shape {tuple(predictions.shape)} do not go with targets of shape "
@@ -67,6 +79,6 @@ def labelled(predictions: Tensor, targets: Tensor, scorer: Scorer) -> Labelled:
         raise UsageError("the targets are not classes; to score numbers, use mae, rmse or r2")
     rows, labels = rows if width > 1 else torch.cat([1 - rows, rows], 1), targets.flatten().long()
     if not bool((kept := (labels != scorer.ignore_index) & (labels != -100)).all()):
-        rows, labels = rows[kept], labels[kept]
+        rows, labels, weights = rows[kept], labels[kept], weights[kept]
     check_labels(labels, rows.shape[1])
-    return Labelled(rows, labels)
+    return Labelled(rows, labels, weights)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.scorers.scorer import Scorer
+from trainer.scorers.scorer import Scorer, weights_for
 
 
 class _Errors(Scorer):
@@ -23,14 +23,14 @@ class _Errors(Scorer):
             )
         width = predictions.shape[-1] if predictions.ndim > 1 else 1
         actual = targets.reshape(-1, width).double()
-        errors, mean = predictions.reshape(-1, width).double() - actual, actual.mean(0)
-        spread = (actual - mean).square().sum(0)
-        if len(actual):
-            self._add(
-                torch.stack(
-                    [torch.full_like(mean, len(actual)), errors.abs().sum(0), errors.square().sum(0), mean, spread]
-                )
-            )
+        errors, weights = (
+            predictions.reshape(-1, width).double() - actual,
+            weights_for(self, len(actual), actual)[:, None],
+        )
+        count = weights.sum().double().expand(width)
+        mean = (weights * actual).sum(0) / torch.where(count == 0, 1, count)
+        sums = [(weights * each).sum(0) for each in (errors.abs(), errors.square(), (actual - mean).square())]
+        self._add(torch.stack([count, *sums[:2], mean, sums[2]]))
 
     def merge(self, other: Self) -> None:
         if other._sums is not None:
@@ -41,7 +41,7 @@ class _Errors(Scorer):
         old = self._sums
         if old is not None:
             new = new.to(old.device)
-            shift, share = new[3] - old[3], new[0] / (old[0] + new[0])
+            shift, share = new[3] - old[3], (new[0] / (old[0] + new[0])).nan_to_num()
             new = new + old
             new[3], new[4] = old[3] + shift * share, new[4] + shift.square() * old[0] * share
         self._sums = new

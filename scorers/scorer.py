@@ -3,6 +3,7 @@
 import functools
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 
@@ -17,6 +18,8 @@ class Scorer:
     class_axis: int | None = None  # by default the loss's, or the last when used alone
     ignore_index = -100  # the label that the loss leaves out, filled in from it
     link = "none"  # what the predictions have been through, filled in from the loss
+    weights: Tensor | None = None  # of the rows that `update` is given, if the samples have any
+    threshold = 0.5  # above which the second of two classes is predicted
 
     def reset(self) -> None:
         raise NotImplementedError
@@ -30,6 +33,13 @@ class Scorer:
     def merge(self, other: Self) -> None:
         """Takes in another worker's batches. Needed only with several workers."""
         raise NotImplementedError
+
+
+def weights_for(scorer: Scorer, rows: int, like: Tensor) -> Tensor:
+    """A weight for each of `rows`, of which a sample may have several. Without weights, integers."""
+    if scorer.weights is None:
+        return torch.ones(rows, dtype=torch.int64, device=like.device)
+    return scorer.weights.to(like.device, torch.float64).repeat_interleave(rows // max(1, len(scorer.weights)))
 
 
 class Summing(Scorer):

@@ -1,4 +1,4 @@
-"""Kills sweeps again and again, and compares their ends with unbroken ones': sweep_kills.py [COUNT]."""
+"""Kills sweeps again and again, and compares their ends with unbroken ones': sweep_kills.py [COUNT [KIND ...]]."""
 
 import multiprocessing
 import random
@@ -36,7 +36,8 @@ def outcome(folder):
     models = {str(path.relative_to(folder)): load_file(path) for path in folder.glob("**/model.safetensors")}
     models = {path: {name: tensor.tolist() for name, tensor in each.items()} for path, each in models.items()}
     texts = {str(path.relative_to(folder)): path.read_text() for path in folder.glob("**/metrics.jsonl")}
-    return Journal(folder).trials(), models, texts, (folder / "best.toml").read_text()
+    trials = {trial.name: trial for trial in Journal(folder).trials()}
+    return trials | models | texts | {"best.toml": (folder / "best.toml").read_text()}
 
 
 def killed_sweeps(folder, kind, kills):
@@ -64,13 +65,17 @@ def killed_sweeps(folder, kind, kills):
             assert process.exitcode == -9
             made += 1
             inside += any(not (each.parent / "summary.json").exists() for each in out.glob("**/checkpoints"))
-        assert outcome(out) == outcome(folder / "whole")
+        ours, whole = outcome(out), outcome(folder / "whole")
+        differing = [key for key in ours | whole if ours.get(key) != whole.get(key)]
+        assert not differing, (
+            f"{differing[0]} is {ours.get(differing[0])!s:.2000}, not {whole.get(differing[0])!s:.2000}"
+        )
     return inside
 
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 50
-    for name in KINDS:
+    for name in sys.argv[2:] or KINDS:
         with tempfile.TemporaryDirectory() as scratch:
             inside = killed_sweeps(Path(scratch), name, count)
             print(

@@ -30,7 +30,7 @@ def signature(function):
 
 
 def surface():
-    for name in ("", ".hooks", ".scorers", ".mergers", ".preprocessors", ".ops", ".experiments"):
+    for name in ("", ".hooks", ".scorers", ".mergers", ".preprocessors", ".ops", ".experiments", ".estimators"):
         module = importlib.import_module("trainer" + name)
         for item in module.__all__:
             thing = getattr(module, item)

@@ -9,6 +9,7 @@ _HOMES = {
     "analysis.gradcheck.checking": ("check_gradients",),
     "analysis.gradcheck.nudging": ("nudge",),
     "analysis.gradcheck.runs": ("check_run",),
+    "analysis.importance": ("permutation_importance",),
     "analysis.maximisation": ("maximise",),
     "analysis.pictures": ("as_image",),
     "analysis.saving": ("save_found",),
@@ -36,7 +37,7 @@ __all__ = sorted(["ops", *(name for names in _HOMES.values() for name in names)]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "hooks", "scorers", "mergers", "preprocessors", "experiments"):
+    if name in ("ops", "hooks", "scorers", "mergers", "preprocessors", "experiments", "estimators"):
         return importlib.import_module(f"trainer.{name}")
     for home, names in _HOMES.items():
         if name in names:

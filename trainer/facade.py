@@ -30,6 +30,7 @@ from trainer.hooks.files import Files, Metrics, summary_of
 from trainer.hooks.rounds import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
 from trainer.hooks.validation import Validation, hook_name
+from trainer.networks.losses import balance
 from trainer.networks.objective import BatchLoss, Link
 from trainer.optim.schedules import Schedule
 from trainer.registry.patterns import as_patterns
@@ -88,6 +89,8 @@ class Trainer:
         plan = plan_updates(optimizer, losses, link, schedule=schedule, clip_norm=clip_norm, clip_value=clip_value)
         inputs = InputSpec.of(network, takes_whole_batches(losses), self._options.batch_size)
         prepared = data if isinstance(data, Prepared) else prepare(data, preprocess, inputs, self._options.seed)
+        for each in losses.values():
+            balance(each, getattr(prepared.sets["train"], "targets", None), prepared.sets["train"].labels)
         workers = Workers.joined(sharing.timeout)
         strategy = strategy_for(sharing, workers, len(plan.updates))
         step = assemble_step(network, plan.updates, prepared.sets.values(), self._options, strategy)

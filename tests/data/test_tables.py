@@ -50,6 +50,10 @@ FORMS = {
     "spaced quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN).replace(",", ", "),
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "letter case": CLEAN.replace("kind", "Kind").replace("size", "SIZE"),
+    "dollars": CLEAN.replace("1200", '"$1,200"').replace(",30,", ",$ 30.00,").replace("-2.25", "(2.25)"),
+    "euros": EUROPEAN.replace("1200", "1\u00a0200,00 €").replace("30", "30 €"),
+    "percentages": CLEAN.replace("1.5", "150%").replace("-2.25", "-225 %").replace("\n3,", "\n300%,"),
+    "kilograms": re.sub(r",(1200|30|4.5),", r",\1 kg,", CLEAN),
     "minus sign": CLEAN.replace("-", "\u2212"),
 }
 
@@ -77,7 +81,8 @@ def test_other_formats_and_options():
     [
         (CLEAN.replace("30", "3o"), ("line 3, column weight", "'3o' is not a number")),
         ("\nTitle\n" + CLEAN.replace("\n3,", "\n\nx,"), ("line 7, column size", "'x'")),
-        (re.sub(r",(1200|30|4.5),", r",$\1,", CLEAN), ("line 2, column weight", "'$1200'")),
+        (CLEAN.replace("1200", "$1200").replace("30", "€30"), ("line 3, column weight", "'€30' is not in $")),
+        (CLEAN.replace("1200", "12%").replace("30", "3%"), ("line 4, column weight", "'4.5' is not in %")),
         ("a;kind\n1,234;x\n5,678;y\n", ("fraction or thousands", "decimal")),
         ("a;kind\n1.234;x\n5;y\n", ("fraction or thousands", "decimal")),
         ("a;kind\n1,5;x\n2.5;y\n", ("one decimal mark",)),
@@ -94,7 +99,7 @@ def test_other_formats_and_options():
         (CLEAN.replace("red", "röd").encode("cp1252"), ("encoding",)),
         (CLEAN.encode("utf-16-le"), ("encoding",)),
         ("", ("empty",)),
-        ("id,kind\n" + "".join(f"u{i},a\n" for i in range(1001)), ("column id has 1,001", "ignore")),
+        ("id,kind\n" + "".join(f"u{i},a\n" for i in range(1001)), ("differs in every row", "ignore")),
         ("id,kind\n" + "".join(f"u{i},a\n" for i in range(30)), ("differs in every row", "ignore")),
         (",kind\n,x\n", ("no column is left",)),
         ("a,kind\n1,0.5\n", ("squared_error",)),

@@ -44,6 +44,8 @@ BUILT_IN = {
     "timing": hooks.Timing,
     "set": lambda: hooks.Set({"7 steps": {"optimizer.lr": 0.1}, "2 epochs": {"layers.2.p": 0.1}}),
     "prune": hooks.Prune,
+    "threshold": hooks.Threshold,
+    "importance": hooks.Importance,
     "mlflow": lambda: hooks.MLflow(f"sqlite:///{os.getcwd()}/mlflow.db"),
     "progress": hooks.Progress,
     "checkpoint": lambda: hooks.Checkpoint(keep=None).scheduled(when="new_min(scores.validation.loss)"),
@@ -84,7 +86,11 @@ class Noise(Hook):
 def test_every_built_in_hook_resumes_bit_for_bit(kind, engine):
     def make(out):
         run = small_run(
-            mlp(nn.Tanh(), nn.Dropout()), out=out, engine=engine, schedule={"type": "cosine", "warmup": "3 steps"}
+            mlp(nn.Tanh(), nn.Dropout(), outputs=2 if kind == "threshold" else 3),
+            out=out,
+            engine=engine,
+            schedule={"type": "cosine", "warmup": "3 steps"},
+            data={"train": blobs(classes=2), "validation": blobs(21, 1, classes=2)} if kind == "threshold" else None,
         )
         run.add_scorer(Accuracy())
         run.add_hook(BUILT_IN[kind](), "it")

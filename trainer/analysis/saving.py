@@ -45,8 +45,8 @@ def _write_table(found: Sequence[Found], path: Path, model: Model | None) -> Non
     columns = [pl.Series(name, [getattr(each, name) for each in found]) for name in ("target", "success", "cost")]
     rows, schema = [each.input.flatten().tolist() for each in found], model and model.preprocess.schema
     for position, values in enumerate(zip(*rows, strict=True)):
-        column = schema.columns[position] if schema else None
+        column = schema.features[position] if schema else None
         cells = [column.categories[round(v)] for v in values] if column and column.categories else values
         name = column.name if column else f"input_{position}"
         columns.append(pl.Series(f"input_{name}" if name in ("target", "success", "cost") else name, cells))
-    write_table(columns, path)
+    write_table([columns], path)

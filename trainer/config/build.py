@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,14 +15,14 @@ from trainer.config.sources import read_sources
 from trainer.config.spec import RunSpec, one_fold
 from trainer.config.updates import named_losses, takes_whole_batches
 from trainer.core.construction import construct, resolve
-from trainer.core.errors import at
+from trainer.core.errors import UsageError, at
 from trainer.core.names import squashed
 from trainer.core.randomness import fork_rng
 from trainer.data.batches import InputSpec
 from trainer.data.pipeline import Pipeline
 from trainer.data.prepare import Prepared, prepare
 from trainer.data.sets import Arrays
-from trainer.data.source import Source
+from trainer.data.source import Schema, Source
 from trainer.data.splits import Split
 from trainer.distributed.workers import Workers
 from trainer.models.ensemble import Ensemble
@@ -32,7 +33,7 @@ from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.storage.encoding import decode
 from trainer.storage.experiments import folds_of
-from trainer.storage.finding import model_file
+from trainer.storage.finding import checkpoints_in, model_file
 from trainer.storage.headers import header_of, reading
 from trainer.training.assembly import freeze
 from trainer.training.options import DistributedOptions, RunOptions
@@ -55,7 +56,7 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             options: RunOptions = construct(RunOptions, tables.get("run", {}), None)
         with fork_rng(options.seed):
             loss, link = build_losses(builder)
-            network, prepared = _network_and_data(builder, named_losses(loss), options, fitted)
+            network, prepared = _network_and_data(builder, named_losses(loss), options, fitted, _untyped(out))
             initialise(network, tables.get("initialisers", {}), folder=spec.folder)
             with at("frozen"):
                 freeze(Registry.of(network), as_patterns(options.frozen))
@@ -70,30 +71,43 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             builder.attach(run)
     if spec.model:
         load_weights(network, spec.model)
+        run.registry["run.threshold"] = (header_of(model_file(spec.model)) or {}).get("threshold")
     return run, dataclasses.replace(spec, tables=tables)
 
 
+def _untyped(out: Path | str | None) -> Pipeline | None:
+    """The columns of a run that began in format 1. They are read as they were then, or it could not resume."""
+    for path in checkpoints_in(Path(out)) if out else ():
+        with suppress(UsageError), reading(path):
+            state = decode((header_of(path) or {})["preprocess"], {})["schema"]
+            return Pipeline(Schema.of(state)) if state and not state.get("is_typed") else None
+    return None
+
+
 def _network_and_data(
-    builder: Builder, losses: dict[str, Any], options: RunOptions, fitted: Pipeline | None
+    builder: Builder, losses: dict[str, Any], options: RunOptions, fitted: Pipeline | None, untyped: Pipeline | None
 ) -> tuple[nn.Module, Prepared]:
     """The user's own network says what types the data needs, and the data gives `[[layers]]` their sizes."""
     network, is_whole = builder.own_network(), takes_whole_batches(losses)
     loss = next(iter(losses.values()))
     if network is None:
         embeds = any(squashed(str(layer.get("type"))) == "embedding" for layer in builder.tables["layers"])
-        inputs = InputSpec(integers=embeds, whole=is_whole, batch_size=options.batch_size)
+        takes_codes = any(layer.get("type") == "columns" for layer in builder.tables["layers"])
+        inputs = InputSpec(integers=embeds, whole=is_whole, batch_size=options.batch_size, embeds=takes_codes)
     else:
         inputs = InputSpec.of(network, is_whole, options.batch_size)
-    sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted)
+    sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted or untyped)
     steps = fitted or builder.preprocessors()
     prepared = reused(
         "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed),
         builder.tables["data"], builder.tables.get("preprocess"), type(loss), inputs.dtype, inputs.integers,
-        inputs.whole, options.seed, options.device, fitted,
+        inputs.whole, inputs.embeds, options.seed, options.device, fitted,
         may_keep=lambda made: not fitted and all(isinstance(each, Arrays) for each in made.sets.values())
         and all(isinstance(each, Source | Split) for each in sources.values()),
     )  # fmt: skip
-    return builder.graph(prepared.sets["train"].first_shape()) if network is None else network, prepared
+    return builder.graph(
+        prepared.sets["train"].first_shape(), prepared.pipeline.codes
+    ) if network is None else network, prepared
 
 
 def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | None:
@@ -112,13 +126,13 @@ def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | Non
 def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
     """A saved model whose own classes come from a config. It reads no data if it can help it."""
     if folds := folds_of(model):
-        return Ensemble([load_with(one_fold(spec, n), fold, trainer) for n, fold in enumerate(folds, 1)])
+        return Ensemble([load_with(spec, fold, trainer) for fold in folds])
     spec = one_fold(spec)
     builder, header = Builder(spec), header_of(model_file(model))
     with at(spec.name), fork_rng():
         network, custom = builder.own_network(), builder.preprocessors()
         if header and header["input_shape"] and not header["layers"] and network is None:
-            network = builder.graph(tuple(header["input_shape"]))
+            network = builder.graph(tuple(header["input_shape"]), decode(header["preprocess"], {}).get("codes"))
     if header and (network is not None or header["layers"]):
         return load_model(model, network, custom)
     return Model.of(build(dataclasses.replace(spec, model=model), trainer, None)[0].registry)

@@ -72,11 +72,14 @@ class Builder:
                 raise UsageError(f"its type gave a {type(made).__name__}, not an nn.Module")
         return made
 
-    def graph(self, shape: tuple[int, ...] | None) -> Graph:
+    def graph(self, shape: tuple[int, ...] | None, codes: list[int] | None) -> Graph:
         if shape is None:
             raise UsageError("[[layers]] take one tensor as input; for several, write a [network]")
         layers = self.tables["layers"]
-        graph = Graph(layers, shape, folder=self.folder)
+        counts = {"counts": codes} if codes else {}  # they differ from fold to fold, so the config does not keep them
+        graph = Graph(
+            [counts | each if each.get("type") == "columns" else each for each in layers], shape, folder=self.folder
+        )
         for spec, resolved in zip(layers, resolved_layers(graph), strict=True):
             spec |= {key: resolved[key] for key in spec}
         return graph

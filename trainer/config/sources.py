@@ -12,7 +12,7 @@ from trainer.config.reuse import reused
 from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, instantiate, located
 from trainer.core.errors import UsageError, at
-from trainer.core.names import suggestion
+from trainer.core.names import squashed, suggestion
 from trainer.data.arrays import read_array
 from trainer.data.pipeline import Pipeline
 from trainer.data.samples import Samples
@@ -20,7 +20,7 @@ from trainer.data.source import Schema, Source
 from trainer.data.splits import Split, is_split
 
 _KINDS = ("path", "images", "inputs", "type", "split", "folds")
-_FORMAT = ("delimiter", "decimal", "encoding", "header")
+_FORMAT = ("delimiter", "decimal", "encoding", "header", "day_first", "missing_target")
 
 
 def _arrays(inputs: Path, targets: Path) -> Source:
@@ -90,8 +90,22 @@ def _table(
     for key in (*_FORMAT, *(() if known else ("target", "features"))) if "path" in first else ():
         if key in first:
             spec.setdefault(key, first[key])
+    if (
+        spec is not first
+        and "weights" in first
+        and "weights" not in spec
+        and _has_column(spec, folder, first["weights"])
+    ):
+        spec["weights"] = first["weights"]
     table: Table = construct(Table, spec, folder)
     return table.read(takes, known, list(keys.values()), keys.get("group"))
+
+
+def _has_column(spec: dict[str, Any], folder: Path, name: str) -> bool:
+    from trainer.data.tables import Table, as_list
+
+    names = construct(Table, dict(spec), folder).open(as_list(spec.get("target"))).names
+    return squashed(str(name)) in map(squashed, names)
 
 
 def _images(spec: dict[str, Any], folder: Path, first: dict[str, Any], labels: list[str] | None) -> Source:

@@ -83,7 +83,7 @@ def folded_set(spec: RunSpec) -> tuple[str, Any] | None:
     return next(((name, sets[name]["folds"]) for name in wanted), None)
 
 
-def one_fold(spec: RunSpec, number: int = 1) -> RunSpec:
+def one_fold(spec: RunSpec, number: int | str = 1) -> RunSpec:
     """A config without folds stays as it is."""
     return read_spec(spec, {f"data.{found[0]}.fold": number}) if (found := folded_set(spec)) else spec
 

@@ -17,7 +17,7 @@ TYPES: dict[str, dict[str, str]] = {
         **_all_in("trainer.networks.layers", "dense", "dropout", "flatten", "reshape", "conv1d", "conv2d"),
         **_all_in("trainer.networks.layers", "max_pool", "avg_pool", "global_avg_pool", "batch_norm"),
         **_all_in("trainer.networks.layers", "layer_norm", "embedding", "elementwise", "rnn", "gru"),
-        **_all_in("trainer.networks.layers", "lstm", "attention", "leaky_relu", "identity"),
+        **_all_in("trainer.networks.layers", "lstm", "attention", "leaky_relu", "identity", "columns"),
         **_all_in("torch.nn", relu="ReLU", sigmoid="Sigmoid", tanh="Tanh", gelu="GELU"),
     },
     "network": {},
@@ -39,10 +39,12 @@ TYPES: dict[str, dict[str, str]] = {
         "trainer.data.preprocessors",
         normalise="Normalise", standardise="Standardise", one_hot="OneHot", impute="Impute",
         permute="Permute", reshape="Reshape", shuffle="Shuffle",
+    ) | _all_in("trainer.data.encoders", codes="Codes", bins="Bins", robust="Robust"
     ),
     "scorers": _all_in(
         "trainer.scorers",
         accuracy="Accuracy", binary_accuracy="BinaryAccuracy", precision="Precision", recall="Recall",
+        average_precision="AveragePrecision", log_loss="LogLoss", brier="Brier",
         f1="F1", roc_auc="RocAuc", confusion_matrix="ConfusionMatrix", mae="MAE", rmse="RMSE", r2="R2",
         perplexity="Perplexity",
     ),
@@ -57,7 +59,7 @@ TYPES: dict[str, dict[str, str]] = {
         stop="Stop", early_stop="EarlyStop", log="Log", running_mean="RunningMean", metric="Metric",
         timing="Timing", progress="Progress", checkpoint="Checkpoint", merge="Merge", ema="EMA",
         swa="SWA", maximise="Maximise", gradient_check="GradientCheck", tensorboard="TensorBoard",
-        mlflow="MLflow", prune="Prune", set="Set",
+        mlflow="MLflow", prune="Prune", set="Set", threshold="Threshold", importance="Importance",
     ),
 }  # fmt: skip
 

@@ -25,7 +25,7 @@ def _prepare(record: Any) -> None:
     record["message"] = (printable_lines if record["extra"].get("lines") else printable)(record["message"])
     level, said = record["level"], record["extra"].get("said")
     if said is not None and _INFO <= level.no < _ERROR:
-        if level.no < _WARNING or record["message"] in said:
+        if level.no < _WARNING or record["message"] in said or record["extra"]["is_silent"]:
             level.no = _TRACE
         elif len(said) < 1000:
             said.add(record["message"])
@@ -39,9 +39,9 @@ def _prepare(record: Any) -> None:
 logger = loguru.logger.patch(_prepare)
 
 
-def quietly(said: set[str]) -> AbstractContextManager[None]:
+def quietly(said: set[str], is_silent: bool = False) -> AbstractContextManager[None]:
     """For one of many alike runs: only warnings that are not yet `said` are shown. Its own log.txt has everything."""
-    return logger.contextualize(said=said)
+    return logger.contextualize(said=said, is_silent=is_silent)
 
 
 _has_sink = ContextVar("has_sink", default=False)

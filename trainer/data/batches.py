@@ -35,6 +35,7 @@ class InputSpec:
     batch_size: int = 32
     keywords: frozenset[str] = frozenset()  # the arguments of `forward` that a first positional value is not
     required: int = 1  # how many positional arguments `forward` must be given
+    embeds: bool = False  # whether a table's categories become codes, and not one-hot
 
     @classmethod
     def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "InputSpec":

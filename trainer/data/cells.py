@@ -1,20 +1,31 @@
 """Reads a column of text as numbers or as categories, and refuses what could be misread."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import polars as pl
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
-from trainer.data.preprocessors import MAX_CATEGORIES
+from trainer.data.source import ABSENT
 
 Place = Callable[[int], str]
+MAX_CATEGORIES = 2_000_000
 
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"]
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n", "<na>", "#na", "nat"]
 _GROUPED = r"^[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?$"  # thousands mark, decimal mark
 _SPACES = "[ \u00a0\u202f'\u2019]"
 _DRESSED = r"^[-+(]?\s*(?:[$€£¥]|[A-Z]{3} )?\s*[-+]?\d[\d.,' \u00a0\u202f]*\s*(?:[%$€£¥)-]| [A-Za-z]{1,3})?$"
+
+
+_CURRENCY = r"(?:US|CA|AU|NZ|HK|[ACR])?[$]|[€£¥₹₩₽₺₪]"
+_AMOUNT = (
+    rf"^[(]?\s*[-+]?\s*(?<before>{_CURRENCY}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|CNY)?\s*[-+(]?"
+    rf"(?<digits>[.,]?\d(?:(?:[\d.,]|{_SPACES})*\d)?)[)]?"
+    rf"(?<after>\s*(?:{_CURRENCY}|%)|\s[A-Za-z]{{1,3}})?\s*[)]?$"
+)
 
 
 def named(column: pl.Series, name: str) -> pl.Series:
@@ -39,8 +50,50 @@ def first(mask: pl.Series) -> int | None:
     return hits[0] if len(hits) else None
 
 
-def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bool) -> str:
-    """The table's decimal mark, from the cells that can be read in only one way."""
+def undressed(column: pl.Series, place: Place) -> tuple[pl.Series, str, pl.Series | None]:
+    """A column of amounts without their unit; that unit; and which cells had it. Any other column stays as it is."""
+    if (
+        column.dtype != pl.String
+        or not column.str.contains(rf"\d(?:{_SPACES}[\dA-Za-z]|[)])|[%$€£¥₹₩₽₺₪]|^[A-Z]{{3}} ?\d").any()
+    ):
+        return column, "", None
+    text = without_missing(column.str.replace("\u2212", "-"))
+    found = text.str.extract_groups(_AMOUNT).struct.unnest()
+    is_amount = found["digits"].is_not_null() & (text.str.contains("[(]") == text.str.contains("[)]"))
+    if 2 * is_amount.sum() < text.count():
+        return column, "", None
+    units = found["before"].fill_null(found["after"]).str.strip_chars()
+    unit, row = (
+        str(units.drop_nulls().first() or ""),
+        first(found["before"].is_not_null() & found["after"].is_not_null()),
+    )
+    is_money = bool(re.fullmatch(f"{_CURRENCY}|[A-Z]{{3}}", unit))
+    is_other = (units.fill_null("") != unit) & (units.is_not_null() | ((found["digits"] != "0") & (not is_money)))
+    if (row := first(is_other & is_amount) if row is None else row) is not None:
+        raise UsageError(
+            f"{place(row)}, column {name_of(column)}: {column[row]!r:.60} is not in {unit}, as others are; "
+            "use one unit, or list the column in categories or ignore"
+        )
+    digits = found["digits"]
+    digits = digits.str.replace_all(_SPACES, "").zip_with(
+        digits.str.contains(_GROUPED.format(_SPACES, "[.,]")).fill_null(False), digits
+    )
+    if unit and unit[-1] in "$£¥₹₩" and not digits.str.contains(r",\d{1,2}$").any():  # their commas mark thousands
+        is_grouped = digits.str.contains(r"^[1-9]\d{0,2}(?:,\d{2})*(?:,\d{3})+(?:[.]\d*)?$").fill_null(False)
+        digits = digits.str.replace_all(",", "").zip_with(is_grouped, digits)
+    digits = ("-" + digits).zip_with(text.str.contains(r"^[^\d]*[-(]").fill_null(False), digits)
+    return digits.zip_with(is_amount.fill_null(False), column).alias(column.name), unit, units.is_not_null()
+
+
+def look_like_numbers(text: pl.Series) -> pl.Series:
+    text = text.str.replace("\u2212", "-")
+    return text.str.contains(_AMOUNT) | text.str.replace(",", ".").cast(pl.Float64, strict=False).is_finite().fill_null(
+        False
+    )
+
+
+def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bool) -> str | None:
+    """The table's decimal mark, from the cells that can be read in only one way, or None if no cell has one."""
     proof: dict[str, tuple[pl.Series, int]] = {}
     doubt: dict[str, tuple[pl.Series, int]] = {}
     for column in columns:
@@ -67,7 +120,7 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
             f"{cell(*(doubt.get(',') or doubt['.']))}, which may be a fraction or thousands; "
             'set decimal = "," or decimal = "."'
         )
-    return next(iter(proof), ".")
+    return next(iter(proof), None)
 
 
 def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Series | None:
@@ -100,27 +153,61 @@ def _loosely(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
-def categories(column: pl.Series, known: Sequence[str] | None, literal: bool) -> tuple[pl.Series, tuple[str, ...]]:
-    """Positions in a list of values that starts with `known`. Unless `literal`, near spellings are one."""
+def _as_number(text: str) -> str | None:
+    """Equal for `020`, `20` and `20.0`, which is what a data frame may have made of a code."""
+    found = re.fullmatch(r"(?:[+]|(-))?0*(\d+)(?:[.]0*|([.]\d*?)0*)?", text)
+    return found and "".join(part or "" for part in found.groups())
+
+
+def as_text(column: pl.Series) -> pl.Series:
+    """Without stray spaces. A whole number has no point, whatever type it came in."""
+    if column.dtype.is_float():
+        return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    return stripped(column.cast(pl.String))
+
+
+def categories(
+    column: pl.Series, known: Sequence[str] | None, literal: bool, merges_absent: bool = False
+) -> tuple[pl.Series, tuple[str, ...]]:
+    """Positions in a list of values that starts with `known`. Unless `literal`, near spellings are one.
+
+    With `merges_absent`, a gap and `NA` and its like are one value: a category if the table has one, and else missing.
+    """
+    was_text, column = column.dtype == pl.String, as_text(column)
     counts = column.drop_nulls().alias("value").value_counts(name="rows")
     if len(counts) > MAX_CATEGORIES and known is None:
         raise UsageError(
             f"column {name_of(column)} has {len(counts):,} different values, such as {counts[0, 0]!r:.40}, "
             f"and the limit for categories is {MAX_CATEGORIES:,}; list it in ignore"
         )
-    usual = {_loosely(value): value for value in reversed(known or ())}
-    spelling, exact = {}, set(known or ())
-    for value in counts.sort(["rows", "value"], descending=[True, False])["value"]:
-        stays = value in exact or (literal and known is None)
-        spelling[value] = value if stays else usual.setdefault(_loosely(value), value)
-    if known is None and (merged := [value for value, same in spelling.items() if value != same]):
+    seen = counts.sort(["rows", "value"], descending=[True, False])["value"].to_list()
+    exact = set(known or ())
+    absent = next((value for value in (seen if known is None else known) if value in ABSENT), None)
+    spelling = {value: absent for value in seen if value in ABSENT and merges_absent}
+    spelling |= {value: value for value in seen if value not in spelling and (value in exact if known else literal)}
+    if known and not was_text:  # its spelling is lost, so an exact match proves nothing
+        spelling = {value: same for value, same in spelling.items() if not _as_number(value)}
+    rest = [value for value in seen if value not in spelling]
+    usual = {_loosely(value): value for value in reversed(known or ())} if rest else {}
+    numbered: dict[str | None, list[str]] = {}
+    for value in known or () if rest else ():
+        numbered.setdefault(_as_number(value), []).append(value)
+    for value in rest:
+        alike = numbered.get(_as_number(value) or "", [])
+        if len(alike) > 1:
+            raise UsageError(f"column {name_of(column)}: {value} may be {alike[0]!r} or {alike[1]!r}; give it as text")
+        spelling[value] = alike[0] if alike else usual.setdefault(_loosely(value), value)
+    if known is None and (merged := [value for value in rest if spelling[value] != value]):
         logger.warning(
             f"column {name_of(column)}: {merged[0]!r} is read as {spelling[merged[0]]!r}; "
             "list the column in categories to keep them apart"
         )
-    values = (*(known or ()), *sorted(set(spelling.values()) - exact, key=lambda v: (v.casefold(), v)))
+    new = {same for same in spelling.values() if same is not None} - exact
+    is_numeric = merges_absent and all(value == absent or _as_number(value) for value in new)
+    order: Any = (lambda v: (v == absent, v != absent and float(v), v)) if is_numeric else lambda v: (v.casefold(), v)
+    values = (*(known or ()), *sorted(new, key=order))
     code = {value: position for position, value in enumerate(values)}
-    codes = {value: code[same] for value, same in spelling.items()}
-    if not codes:
-        return column.cast(pl.Float32), values
-    return column.replace_strict(codes, default=None, return_dtype=pl.Float32), values
+    codes = {value: code[same] for value, same in spelling.items() if same is not None}
+    found = column.replace_strict(codes, default=None, return_dtype=pl.Float32) if codes else column.clear(len(column))
+    found = found.cast(pl.Float32)
+    return found.fill_null(code[absent]) if merges_absent and absent else found, values

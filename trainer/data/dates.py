@@ -1,5 +1,8 @@
 """Reads dates and times, in their usual spellings, as seconds since 1970 in UTC."""
 
+import functools
+import operator
+
 import polars as pl
 
 from trainer.core.errors import UsageError
@@ -44,7 +47,15 @@ def are_dates(column: pl.Series) -> bool:
         return column.dtype in (pl.Date, pl.Datetime, pl.Time)
     some = column.drop_nulls()
     some = _tidy(some.gather_every(max(1, len(some) // 500))).drop_nulls()
-    return 2 * sum(int(some.str.contains(pattern).sum()) for pattern in _PATTERNS) > len(some)
+    return 2 * are_spelt_so(some).sum() > len(some)
+
+
+def are_spelt_so(column: pl.Series) -> pl.Series:
+    """For each cell, whether it has the form of a date or a time."""
+    if column.dtype != pl.String:
+        return column.is_not_null()
+    text = _tidy(column)
+    return functools.reduce(operator.or_, (text.str.contains(pattern) for pattern in _PATTERNS))
 
 
 def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl.Series, bool | None]:

@@ -9,6 +9,7 @@ import csv
 import gzip
 import io
 import itertools
+import re
 import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from trainer.core.log import logger
 from trainer.core.names import counted, squashed, suggestion
 
 _DELIMITERS = ",;\t|"
+_PADDED = re.compile(r"\s*0\d")
 _SAMPLE = 200  # records that the layout is judged on
 
 
@@ -35,10 +37,15 @@ class Format:
     header: bool = True
 
 
+def rows_in_a_piece(columns: int) -> int:
+    return max(16, min(20_000, 400_000 // max(1, columns)))
+
+
 class DelimitedFile:
-    def __init__(self, path: Path, given: Format, expected: Collection[str]) -> None:
-        """`expected` are column names, one of which marks the header among any title lines."""
-        self._path, self._format = path, given
+    def __init__(self, path: Path, given: Format, expected: Collection[str], text: str | None = None) -> None:
+        """`expected` are column names, one of which marks the header among any title lines. `text` is a workbook's."""
+        self._path, self._format, self._text = path, given, text
+        self._has_blanks = False  # among the rows that were read
         self.delimiter = given.delimiter or self._find_delimiter(expected)
         records = list(itertools.islice(self._records(self.delimiter), _SAMPLE))
         if not records:
@@ -54,22 +61,26 @@ class DelimitedFile:
             self.names, self._sample = [str(i + 1) for i in range(len(records[0][2]))], records
 
     def _open(self) -> io.TextIOBase:
+        if self._text is not None:
+            return io.StringIO(self._text)
         is_utf8 = squashed(self._format.encoding) == "utf8"
         opener = gzip.open if self._path.suffix.lower() == ".gz" else open
         return opener(self._path, "rt", encoding="utf-8-sig" if is_utf8 else self._format.encoding)
 
-    def _records(self, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
-        """The first line, the line after, and the cells of each record that is not blank."""
+    def _records(self, delimiter: str, blanks_too: bool = False) -> Iterator[tuple[int, int, list[str]]]:
+        """The first line, the line after, and the cells of each record. A blank one has no cells."""
         skip = self._format.skip or 0
         try:
             with self._open() as file:
                 lines = itertools.islice(file, skip, None)
                 reader, start = (csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), skip + 1)
                 for cells in reader:
-                    if any(cell.strip() for cell in cells):
+                    if any(map(str.strip, cells)):
                         if "\0" in cells[0]:
                             raise UnicodeError("it has zero bytes, as UTF-16 does")
                         yield start, skip + reader.line_num + 1, cells
+                    elif blanks_too:
+                        yield start, skip + reader.line_num + 1, []
                     start = skip + reader.line_num + 1
         except (UnicodeError, LookupError) as error:
             raise UsageError(
@@ -110,34 +121,51 @@ class DelimitedFile:
             "(if that line is not the header, set skip, delimiter or header = false)"
         )
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        return ((line, cells) for line, _, cells in self._records(self.delimiter) if line >= self._first_line)
+    def _rows(self, blanks_too: bool = False) -> Iterator[tuple[int, list[str]]]:
+        records = self._records(self.delimiter, blanks_too)
+        return ((line, cells) for line, _, cells in records if line >= self._first_line)
 
     def place(self, row: int) -> str:
-        line, _ = next(itertools.islice(self._rows(), row, None))
-        return f"{self._path}, line {line}"
+        line, _ = next(itertools.islice(self._rows(self._has_blanks), row, None))
+        return f"{self._path}, {'line' if self._text is None else 'row'} {line}"
 
-    def read(self, as_text: Collection[int], exact: Collection[int]) -> pl.DataFrame:
-        """Columns named by position. Those that are plainly numbers arrive so, the rest as text."""
+    def pieces(self) -> Iterator[list[pl.Series]]:
+        """As text. An empty row is kept unless only empty ones follow."""
+
+        def kept() -> Iterator[tuple[int, list[str]]]:
+            waiting = 0
+            for line, cells in self._rows(blanks_too=True):
+                waiting += not cells
+                if cells:
+                    yield from itertools.repeat((line, [""] * len(self.names)), waiting)
+                    waiting = 0
+                    yield line, cells
+
+        self._has_blanks = True
+        return (frame.get_columns() for frame in self._frames(kept()))
+
+    def read(self, as_text: Collection[int], exact: Collection[int]) -> list[pl.Series]:
+        """Columns that are plainly numbers arrive so, the rest as text."""
         keys = [str(i) for i in range(len(self.names))]
         schema: dict[str, type[pl.DataType]] = dict.fromkeys(keys, pl.String)
         if self._format.decimal != "," and (self.delimiter != ";" or self._format.decimal):
             for i in set(range(len(keys))) - set(as_text):
-                if all(_is_number(cells[i]) for *_, cells in self._sample if i < len(cells)):
+                sample = [cells[i] for *_, cells in self._sample if i < len(cells)]
+                if all(map(_is_number, sample)) and not (i in exact and any(map(_PADDED.match, sample))):
                     schema[keys[i]] = pl.Float64 if i in exact else pl.Float32
         frame = self._read_quickly(schema) if self._is_tidy() else None
         if frame is None:
-            frame = self._read_carefully(keys)
+            frame = pl.concat([pl.DataFrame(schema=dict.fromkeys(keys, pl.String)), *self._frames(self._rows())])
         is_blank = pl.all_horizontal(
             pl.col(key).is_null() if kind != pl.String else pl.col(key).str.strip_chars().fill_null("") == ""
             for key, kind in frame.schema.items()
         )
         may_be_blank = all(column.has_nulls() or column.dtype == pl.String for column in frame)
-        return frame.filter(~is_blank) if may_be_blank else frame
+        return (frame.filter(~is_blank) if may_be_blank else frame).get_columns()
 
     def _is_tidy(self) -> bool:
         """Polars reads only UTF-8 with ordinary line ends, and no space before a quote."""
-        if squashed(self._format.encoding) != "utf8":
+        if squashed(self._format.encoding) != "utf8" or self._text is not None:
             return False
         with self._open() as file:
             head = file.read(1 << 16)
@@ -156,24 +184,26 @@ class DelimitedFile:
         is_odd = any(c.str.contains('[\n"]').any() for c in frame if c.dtype == pl.String)
         return None if is_short or is_odd else frame
 
-    def _read_carefully(self, keys: list[str]) -> pl.DataFrame:
-        def checked() -> Iterator[list[str]]:
-            for line, cells in self._rows():
-                swallowed = (c for c in cells if "\n" in c and c.count(self.delimiter) >= max(1, len(keys) - 1))
-                if any(swallowed):
-                    raise UsageError(f'{self._path}, line {line}: a " is not closed, and swallows the rows below')
-                if len(cells) < len(keys) - self.names[::-1].index(next(filter(None, self.names[::-1]))) or any(
-                    cell.strip() for cell in cells[len(keys) :]
-                ):
-                    raise UsageError(
-                        f"{self._path}, line {line}: it has {counted(len(cells), 'cell')} and the header "
-                        f"{len(keys)}, split at {self.delimiter!r}; mend or remove it, or set delimiter"
-                    )
-                yield (cells + [""] * len(keys))[: len(keys)]
+    def _frames(self, rows: Iterator[tuple[int, list[str]]]) -> Iterator[pl.DataFrame]:
+        width = len(self.names)
+        least = 1 + max((position for position, name in enumerate(self.names) if name), default=0)
 
-        schema, rows = dict.fromkeys(keys, pl.String), checked()
-        chunks = iter(lambda: list(itertools.islice(rows, 20_000)), [])
-        return pl.concat([pl.DataFrame(schema=schema), *(pl.DataFrame(c, schema, orient="row") for c in chunks)])
+        def checked(line: int, cells: list[str]) -> list[str]:
+            may_swallow = self._text is None and "\n" in "".join(cells)
+            if may_swallow and any("\n" in c and c.count(self.delimiter) >= max(1, width - 1) for c in cells):
+                raise UsageError(f'{self._path}, line {line}: a " is not closed, and swallows the rows below')
+            if len(cells) == width:
+                return cells
+            if len(cells) < least or any(cell.strip() for cell in cells[width:]):
+                raise UsageError(
+                    f"{self._path}, line {line}: it has {counted(len(cells), 'cell')} and the header "
+                    f"{width}, split at {self.delimiter!r}; mend or remove it, or set delimiter"
+                )
+            return (cells + [""] * width)[:width]
+
+        schema, good = dict.fromkeys(map(str, range(width)), pl.String), itertools.starmap(checked, rows)
+        for piece in iter(lambda: list(itertools.islice(good, rows_in_a_piece(width))), []):
+            yield pl.DataFrame(piece, schema, orient="row")
 
 
 def _as_tuple(newlines: object) -> tuple[object, ...]:

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from trainer.core import catalogue
 from trainer.core.errors import UsageError, at
+from trainer.core.log import logger
 from trainer.core.names import snake_case, state_id
+from trainer.data.encoders import Bins, Codes
 from trainer.data.preprocessors import OneHot, Preprocessor, Rearrangement, Shuffle
 from trainer.data.source import Column, Schema, chosen
+
+_OPTIONAL = ("labels", "raw_range", "made_of", "codes")
 
 
 @dataclass
@@ -37,14 +41,16 @@ class _Step:
         values = values.movedim(step.axis, -1)
         if self.takes_all:
             return function(values).movedim(-1, step.axis)
-        made = dict(zip(self.chosen, self.widths, strict=True))
-        before, after = [1] * self.width, [made.get(i, 1) for i in range(self.width)]
-        pieces = list(values.split(after if undo else before, -1))
-        result = function(torch.cat([pieces[i] for i in self.chosen], -1))
-        parts = result.split([1] * len(self.chosen) if undo else self.widths, -1)
-        for position, part in zip(self.chosen, parts, strict=True):
-            pieces[position] = part
-        return torch.cat(pieces, -1).movedim(-1, step.axis)
+        made, position, places = dict(zip(self.chosen, self.widths, strict=True)), 0, {}
+        for feature in range(self.width):  # where each feature's columns are, after the step
+            places[feature] = range(position, position := position + made.get(feature, 1))
+        own = {feature: range(feature, feature + 1) for feature in range(self.width)}
+        source, target = (places, own) if undo else (own, places)
+        rest = [feature for feature in range(self.width) if feature not in made]
+        result = function(values[..., [i for feature in self.chosen for i in source[feature]]])
+        joined = torch.cat([result, values[..., [source[feature][0] for feature in rest]]], -1)
+        wanted = [i for feature in (*self.chosen, *rest) for i in target[feature]]
+        return joined[..., sorted(range(len(wanted)), key=wanted.__getitem__)].movedim(-1, step.axis)
 
 
 class Pipeline:
@@ -54,6 +60,9 @@ class Pipeline:
         self.schema = schema
         self.sample_shape: tuple[int, ...] | None = None  # of an input, before preprocessing
         self.labels: list[Any] | None = None  # the classes of a folder of pictures
+        self.raw_range: list[list[float]] | None = None  # a table's lowest and highest values, before preprocessing
+        self.made_of: list[str] | None = None  # the column behind each final feature, while they can be told apart
+        self.codes: list[int] | None = None  # how many each of those has, for a network that embeds them
         self._steps: list[_Step] = []
 
     def named(self) -> dict[str, Preprocessor]:
@@ -63,22 +72,33 @@ class Pipeline:
             found[f"{step.name}_{repeats + 1}" if repeats else step.name] = step.preprocessor
         return found
 
-    def fit(self, preprocessors: Sequence[Preprocessor], inputs: Tensor, targets: Any) -> tuple[Tensor, Any]:
-        """Fits each on what those before it give, and returns the result."""
-        self.sample_shape = tuple(inputs.shape[1:])
+    def fit(
+        self, preprocessors: Sequence[Preprocessor], inputs: Tensor, targets: Any, embeds: bool = False
+    ) -> tuple[Tensor, Any]:
+        """Fits each on what those before it give, and returns the result. With `embeds`, the network takes codes."""
+        self.sample_shape, schema = tuple(inputs.shape[1:]), self.schema
+        targets, weights = _apart(targets)
         values = {"inputs": inputs, "targets": targets}
-        columns = {"inputs": self.schema.columns if self.schema else None, "targets": None}
+        columns = {"inputs": schema.features if schema else None, "targets": None}
+        if schema and schema.is_typed and inputs.ndim == 2:
+            ends = (inputs.nan_to_num(torch.inf).amin(0), inputs.nan_to_num(-torch.inf).amax(0))
+            self.raw_range = [end.nan_to_num(0, 0, 0).tolist() for end in ends]
         for step in [*preprocessors, None]:
-            if step is None:  # whatever text is left becomes one-hot
-                if not any(column.categories for column in columns["inputs"] or ()):
+            if step is None:  # for whatever text is left
+                if not (schema and any(column.categories for column in columns["inputs"] or ())):
                     break
-                step = OneHot()
+                step = Codes() if embeds else OneHot(unknown="zeros" if schema.unknown == "zeros" else "error")
             if not isinstance(step, Preprocessor):
                 raise UsageError(f"preprocess takes instances of Preprocessor, not {step!r}")
             if not isinstance(step, Shuffle):
                 with at(f"preprocess {snake_case(type(step).__name__)}"):
+                    lent = vars(step) if isinstance(step, Bins) else {}
+                    lent["_targets"] = values["targets"]
                     values[step.on], columns[step.on] = self._fit(step, values[step.on], columns[step.on])
-        return values["inputs"], values["targets"]
+                    del lent["_targets"]
+        self.made_of = [column.made_of or column.name for column in columns["inputs"] or ()] or None
+        self.codes = [column.codes for column in columns["inputs"] or ()] if embeds else None
+        return values["inputs"], values["targets"] if weights is None else (values["targets"], weights)
 
     def _fit(self, step: Preprocessor, values: Tensor, columns: list[Column] | None) -> tuple[Tensor, Any]:
         if not isinstance(values, Tensor):
@@ -98,7 +118,10 @@ class Pipeline:
             for column in (columns[i] for i in picked):
                 if column.categories and not step.takes(column, columns):
                     raise UsageError(f"column {column.name} is text; put one_hot before this")
-        if not picked:
+        is_numbers = not any(columns[i].categories for i in picked)
+        if isinstance(step, OneHot):
+            step._is_typed = bool(self.schema and self.schema.is_typed)
+        if not picked or (isinstance(step, OneHot) and is_numbers and _is_remedy(step)):
             return values, columns
         step.columns = [columns[i] for i in picked]
         fitted = _Step(step, picked, len(columns), [])
@@ -115,7 +138,7 @@ class Pipeline:
         """From the user's units to the network's. `schema` is that of the table they came from."""
         if self._steps and tuple(values.shape[1:]) != self.sample_shape:
             self._check_shape(values)
-        seen = {column.name: column for column in schema.columns} if schema else {}
+        seen = {column.name: column for column in schema.columns if column.categories} if schema else {}
         for step in self._on("inputs"):
             columns = step.preprocessor.columns  # a later table may have more categories
             step.preprocessor.columns = [seen.get(c.name, c) if c.categories else c for c in columns]
@@ -137,9 +160,10 @@ class Pipeline:
             raise UsageError(f"samples have shape {tuple(values.shape[1:])}, but training's had {shape}")
 
     def targets(self, values: Any) -> Any:
+        values, weights = _apart(values) if self._on("targets") else (values, None)
         for step in self._on("targets"):
             values = _like(step.apply(_with_features(values)), values)
-        return values
+        return values if weights is None else (values, weights)
 
     def restore_inputs(self, values: Tensor) -> Tensor:
         for step in reversed(self._on("inputs")):
@@ -171,15 +195,15 @@ class Pipeline:
 
         schema = self.schema and self.schema.state_dict()
         state = {"schema": schema, "sample_shape": self.sample_shape, "steps": list(map(saved, self._steps))}
-        return state | ({"labels": self.labels} if self.labels else {})
+        return state | {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], custom: Sequence[Preprocessor] = ()) -> "Pipeline":
         """A name in the file never imports anything: a user's own classes come from `custom`."""
         schema = state["schema"]
         pipeline = cls(schema and Schema.of(schema))
-        pipeline.sample_shape, pipeline.labels = state["sample_shape"], state.get("labels")
-        spare = list(custom)
+        pipeline.sample_shape, spare = state["sample_shape"], list(custom)
+        vars(pipeline).update({name: state.get(name) for name in _OPTIONAL})
         for saved in state["steps"]:
             name = saved["preprocessor"]
             if name.startswith("custom:"):
@@ -196,6 +220,20 @@ class Pipeline:
             vars(step).update(saved["state"], columns=list(map(Column.of, saved["state"]["columns"])))
             pipeline._steps.append(_Step(step, saved["chosen"], saved["width"], saved["widths"]))
         return pipeline
+
+
+def _is_remedy(step: OneHot) -> bool:
+    """`unknown = "zeros"` is asked for because of text, and must not make categories of a table of measurements."""
+    is_default = step.on == "inputs" and step.features is None and step.values is None
+    if found := step._is_typed and step.unknown == "zeros" and is_default:
+        logger.warning("one_hot does nothing, as no column is text; to encode numbers, list them in its features")
+    return found
+
+
+def _apart(targets: Any) -> tuple[Any, Tensor | None]:
+    """The targets and the samples' weights, if they come as that pair."""
+    is_pair = type(targets) is tuple and len(targets) == 2 and all(isinstance(each, Tensor) for each in targets)
+    return targets if is_pair and targets[1].ndim == 1 else (targets, None)
 
 
 def _own_copy(step: Preprocessor, values: Tensor) -> Tensor:

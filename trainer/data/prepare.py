@@ -121,6 +121,22 @@ def read_frame(frame: Any, known: Schema | None) -> Source:
     return Frame(frame).read(None, known)
 
 
+def _with_labels(table: Source, targets: Any, known: Schema | None) -> Source:
+    """A frame's targets may be text, as a file's may."""
+    from trainer.data import cells
+    from trainer.data.columns import ColumnReader
+    from trainer.data.frames import as_series
+    from trainer.data.targets import read_targets
+
+    assert table.schema
+    (reader := ColumnReader(".", None)).place = table.place
+    column = cells.named(as_series(targets), str(getattr(targets, "name", None) or "of targets"))
+    y, table.schema.labels = read_targets([column], "classes", known, True, None, reader)
+    if len(y) != len(table.inputs):
+        raise UsageError(f"the data frame has {len(table.inputs):,} rows, and its targets {len(y):,}")
+    return dataclasses.replace(table, targets=y)
+
+
 def as_source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
     if isinstance(item, Source | Data):
         return item
@@ -128,6 +144,8 @@ def as_source(item: Any, batch_size: int, known: Schema | None) -> Source | Data
         raise UsageError("a data frame goes with its targets, as (frame.drop(columns='y'), frame['y'])")
     if isinstance(item, tuple) and len(item) == 2 and is_frame(item[0]):
         table = read_frame(item[0], known)
+        if not isinstance(item[1], Tensor | tuple) and (y := np.asarray(item[1])).ndim == 1 and y.dtype.kind in "OUS":
+            return _with_labels(table, item[1], known)
         arrays: Any = as_source((table.inputs, item[1]), batch_size, None)
         return dataclasses.replace(table, targets=arrays.inputs[1])
     if isinstance(item, Mapping) and not isinstance(item, dict) and all(map(_is_array, item.values())):
@@ -197,6 +215,7 @@ def _arrays(
     is_plain_pair = isinstance(source.inputs, tuple) and len(source.inputs) == 2
     is_pair = source.targets is not None or (is_plain_pair and not (spec.whole and hasattr(source.inputs, "_fields")))
     inputs, targets = _pair(source, dataclasses.replace(spec, whole=spec.whole and not is_pair))
+    targets = targets if source.weights is None else (targets, source.weights)
     if _length(source) == 0:
         raise UsageError("it has no rows")
 
@@ -211,7 +230,7 @@ def _arrays(
         x, y = pick(x, None, True), pick(targets, which, False)
         if isinstance(x, Tensor):
             x, y = (
-                pipeline.fit(fitting, x, y)
+                pipeline.fit(fitting, x, y, spec.embeds)
                 if fitting is not None
                 else (pipeline.inputs(x, source.schema), pipeline.targets(y))
             )
@@ -234,7 +253,13 @@ def _arrays(
     else:
         x, y = finish(inputs if rows is None else tree_map(lambda a: a[rows.numpy()], inputs), rows, fit)
         check_finite(x, source, rows, "input", inputs)
-        check_finite(y, source, rows, "target", targets)
+        check_finite(
+            y if source.weights is None else y[0],
+            source,
+            rows,
+            "target",
+            _pair(source, spec)[1] if source.schema else None,
+        )
         data = Arrays((x, y) if spec.whole and is_pair else x, y)
     data.labels = source.schema.labels if source.schema else source.labels
     return data
@@ -254,9 +279,13 @@ def check_finite(values: Any, source: Source, rows: Tensor | None, what: str, ra
     if not faults:
         raise UsageError(f"{source.place(row)}: preprocessing gave an {what} that is not finite")
     schema = source.schema
-    names = ([column.name for column in schema.columns] if what == "input" else schema.targets) if schema else None
+    names = (
+        ([column.made_of or column.name for column in schema.features] if what == "input" else schema.targets)
+        if schema
+        else None
+    )
     where = f"{source.place(row)}, " + (f"column {names[faults[0]]}" if names else f"element {faults[0]}")
     if cells[faults[0]].isinf():
         raise UsageError(f"{where}: the value is infinite, or too large for float32; mend it")
-    remedy = "train with impute among the preprocessing" if what == "input" else "remove the row"
+    remedy = "train with impute among the preprocessing" if what == "input" else 'set missing_target = "drop"'
     raise UsageError(f"{where}: the value is missing; fill it in, or {remedy}")

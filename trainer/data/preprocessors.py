@@ -9,10 +9,11 @@ from torch import Tensor
 
 from trainer.core.arguments import checked
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.data.source import Column
 
-MAX_CATEGORIES = 1000
+MOST_ONE_HOT = 1000
 _CHUNK = 1 << 22  # elements whose statistics are taken at a time, in float64
 
 Features = str | int | Sequence[str | int] | None
@@ -43,7 +44,7 @@ class Preprocessor:
 
     def takes(self, column: Column, among: Sequence[Column]) -> bool:
         """Whether `column` is chosen when `features` is not given."""
-        return column.categories is None
+        return column.is_number
 
     def outputs(self, position: int) -> list[Column]:
         """The columns that `transform` makes of one of `columns`."""
@@ -137,7 +138,14 @@ class Standardise(Preprocessor):
 
 
 class Impute(Preprocessor):
-    """Fills missing values with `value`, or by `strategy`. Text gets its most frequent value."""
+    """Fills missing values with `value`, or by `strategy`. Text gets its most frequent value.
+
+    With `indicator`, a number that is missing in any training row gains a column that says where.
+    Text is then left alone.
+    """
+
+    indicator = False
+    flagged: Sequence[int] = ()
 
     @checked
     def __init__(
@@ -145,20 +153,24 @@ class Impute(Preprocessor):
         strategy: Literal["mean", "median", "most_frequent"] = "mean",
         value: float | None = None,
         features: Features = None,
+        indicator: bool = False,
     ) -> None:
-        self.strategy, self.value, self.features = strategy, value, features
+        self.strategy, self.value, self.features, self.indicator = strategy, value, features, indicator
 
     def takes(self, column: Column, among: Sequence[Column]) -> bool:
-        return True
+        return not (self.indicator and column.categories is not None)
 
     def fit(self, values: Tensor) -> None:
         rows = _floating(values).reshape(-1, values.shape[-1])
         self.fill = torch.stack([self._fill(rows[:, i], c) for i, c in enumerate(self.columns)])
+        self.flagged = rows.isnan().any(0).nonzero().flatten().tolist() if self.indicator else []
 
     def _fill(self, values: Tensor, column: Column) -> Tensor:
         if self.value is not None and column.categories is None:
             return torch.tensor(self.value, dtype=torch.float64)
         present = values[values == values].double()
+        if not len(present) and self.indicator:
+            return torch.tensor(0, dtype=torch.float64)
         if not len(present):
             raise UsageError(f"column {column.name} is empty in every training row; ignore it")
         if column.categories is not None or self.strategy == "most_frequent":
@@ -169,11 +181,26 @@ class Impute(Preprocessor):
         return (present.median() - (-present).median()) / 2  # torch gives the lower middle value
 
     def transform(self, values: Tensor) -> Tensor:
-        return torch.where(values != values, self.fill.to(values), values)
+        filled = torch.where(values != values, self.fill.to(values), values)
+        if not self.flagged:
+            return filled
+        flags = {position: len(self.columns) + n for n, position in enumerate(self.flagged)}
+        order = [each for i in range(len(self.columns)) for each in (i, *([flags[i]] if i in flags else []))]
+        return torch.cat([filled, (values != values)[..., list(self.flagged)].to(filled.dtype)], -1)[..., order]
+
+    def inverse(self, values: Tensor) -> Tensor:
+        kept = [i + sum(each < i for each in self.flagged) for i in range(len(self.columns))]
+        return values[..., kept] if self.flagged else values
+
+    def outputs(self, position: int) -> list[Column]:
+        column = self.columns[position]
+        return [column, *[column.making(".missing", is_flag=True)] * (position in self.flagged)]
 
 
 class OneHot(Preprocessor):
     """A column for each value of each feature: the text ones by default, or all if none is text."""
+
+    _is_typed = False  # whether it is fitted on a table with typed columns
 
     @checked
     def __init__(
@@ -186,7 +213,7 @@ class OneHot(Preprocessor):
         self.values, self.unknown, self.features, self.on = values, unknown, features, on
 
     def takes(self, column: Column, among: Sequence[Column]) -> bool:
-        return column.categories is not None or all(other.categories is None for other in among)
+        return column.categories is not None or all(other.is_number for other in among)
 
     def fit(self, values: Tensor) -> None:
         self.known = [self._values(values[..., i], c) for i, c in enumerate(self.columns)]
@@ -194,14 +221,17 @@ class OneHot(Preprocessor):
     def _values(self, values: Tensor, column: Column) -> list[Any]:
         if self.values is not None:
             return [v if column.categories is None else _text(v) for v in self.values]
-        if column.categories is not None and self.unknown == "error":
-            return list(column.categories)  # of the whole file, so that no split can lack one
-        found = values[values == values].unique()
-        if len(found) > MAX_CATEGORIES:
+        is_whole_file = column.categories is not None and self.unknown == "error"  # so that no split can lack one
+        found = torch.arange(len(column.categories or ())) if is_whole_file else values[values == values].unique()
+        embed = 'begin the network with a layer of type = "columns", which embeds it'
+        if len(found) > MOST_ONE_HOT:
+            remedy = f"list it in ignore, or {embed}" if column.categories else "choose columns with features = [...]"
             raise UsageError(
-                f"feature {column.name} has {len(found):,} different values, and the limit is "
-                f"{MAX_CATEGORIES:,}; choose the categorical ones with features = [...]"
+                f"column {column.name} has {len(found):,} different values, "
+                f"and one-hot takes up to {MOST_ONE_HOT:,}; {remedy}"
             )
+        if (size := 4 * len(found) * values.numel()) > 2**27 and column.categories:
+            logger.warning(f"column {column.name} takes {size / 2**20:,.0f} MiB as one-hot; to save that, {embed}")
         return [column.categories[int(v)] if column.categories else v for v in found.tolist()]
 
     def _codes(self, position: int, like: Tensor) -> Tensor:
@@ -224,9 +254,10 @@ class OneHot(Preprocessor):
             strays = feature[is_stray]
             if len(strays) and self.unknown == "error":
                 stray = column.categories[int(strays[0])] if column.categories else _text(strays[0].item())
+                where = "[data.train] or one_hot" if column.categories else "one_hot"
                 raise UsageError(
                     f"feature {column.name} has the value {stray!r}, which is not among "
-                    f'{listed(map(_text, self.known[i]))}; mend it, or train with one_hot unknown = "zeros"'
+                    f'{listed(map(_text, self.known[i]))}; mend it, or train with unknown = "zeros" under {where}'
                 )
             blocks.append(torch.where(feature == feature, hits, feature))  # missing stays missing
         return torch.cat(blocks, -1)
@@ -236,7 +267,8 @@ class OneHot(Preprocessor):
         return torch.stack([self._codes(i, values)[b.argmax(-1)] for i, b in enumerate(blocks)], -1)
 
     def outputs(self, position: int) -> list[Column]:
-        return [Column(f"{self.columns[position].name}={_text(v)}") for v in self.known[position]]
+        is_flag = self.unknown == "zeros" and self._is_typed
+        return [self.columns[position].making(f"={_text(v)}", is_flag=is_flag) for v in self.known[position]]
 
 
 def _text(value: Any) -> str:

@@ -28,7 +28,7 @@ class Data:
     size: int | None = None
     labels: list[Any] | None = None
     rows: Tensor | None = None  # of its source, after a split or a shuffle
-    fold: int | None = None  # if it is one, counted from 1
+    fold: int | str | None = None  # if it is one: counted from 1, or "all" if it is trained on too
     # A DataLoader's own choices, which stand in for the run's.
     batch_size: int | None = None
     shuffle: bool | None = None

@@ -1,27 +1,55 @@
 """Data as read, before splitting and preprocessing."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.core.errors import UsageError
-from trainer.core.names import squashed, suggestion
+from trainer.core.names import listed, squashed, suggestion
 from trainer.registry.patterns import parse
+
+# What pandas reads as missing. A file and its data frame must agree, so among categories these and a gap are one value.
+ABSENT = frozenset({"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "-NaN", "-nan", "None"})
 
 
 @dataclass(frozen=True)
 class Column:
-    """A feature. One with `categories` holds positions in that list."""
+    """A table's column, or a feature made of one. One with `categories` holds positions in that list."""
 
     name: str
     categories: tuple[str, ...] | None = None
+    unit: str = ""  # of amounts, such as "$" or "%"
+    parts: tuple[str, ...] = ()  # of a date: the features that are made of it
+    start: float = 0.0  # of a date: the first, in seconds
+    day_first: bool | None = None
+    codes: int = 0  # how many it has, if it holds codes for an embedding
+    is_flag: bool = False  # 0 or 1, and so not to be scaled
+    made_of: str = ""  # the table's column, if that has another name
+
+    @property
+    def is_number(self) -> bool:
+        return self.categories is None and not self.codes and not self.is_flag
+
+    @functools.cached_property
+    def absent(self) -> int | None:
+        """The position of the category that stands for a missing value."""
+        return next((position for position, value in enumerate(self.categories or ()) if value in ABSENT), None)
+
+    def making(self, suffix: str, **details: Any) -> "Column":
+        return Column(self.name + suffix, made_of=self.made_of or self.name, **details)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"name": self.name, "categories": self.categories}
+        more = {f.name: getattr(self, f.name) for f in _DETAILS if getattr(self, f.name) != f.default}
+        return {"name": self.name, "categories": self.categories} | more
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> "Column":
-        return cls(state["name"], state["categories"])
+        return cls(**state)
+
+
+_DETAILS = dataclasses.fields(Column)[2:]
 
 
 @dataclass
@@ -31,14 +59,23 @@ class Schema:
     columns: list[Column]
     targets: list[str] = field(default_factory=list)
     labels: list[Any] | None = None
+    missing: tuple[str, ...] = ()  # further texts that stand for a missing number or date
+    unknown: str = "error"  # what one-hot makes of a category that training lacked
+    header: bool = True
+    is_typed: bool = True  # false in format 1, whose rules its models and runs keep
+
+    @property
+    def features(self) -> list[Column]:
+        """The columns of a `Source`'s inputs."""
+        return [f for each in self.columns for f in [each.making(f".{part}") for part in each.parts] or [each]]
 
     def state_dict(self) -> dict[str, Any]:
-        columns = [column.state_dict() for column in self.columns]
-        return {"columns": columns, "targets": self.targets, "labels": self.labels}
+        return vars(self) | {"columns": [column.state_dict() for column in self.columns]}
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> "Schema":
-        return cls(list(map(Column.of, state["columns"])), state["targets"], state["labels"])
+        given: dict[str, Any] = {"is_typed": False} | state | {"columns": list(map(Column.of, state["columns"]))}
+        return cls(**given)
 
 
 @dataclass
@@ -49,7 +86,10 @@ class Source:
     place: Callable[[int], str] = lambda row: f"row {row}"
     carried: Any = None  # columns that are passed on to the predictions
     files: list[str] | None = None  # of pictures, which the predictions name
-    labels: list[Any] | None = None  # of pictures
+    labels: list[Any] | None = None  # of pictures, or of targets that came apart from their table
+    weights: Any = None  # of the samples
+    empty: Any = None  # for each row, whether it has no cell at all
+    day_first: bool | None = None  # as the user has said
 
 
 def chosen(wanted: str | int | Sequence[str | int], names: Sequence[str]) -> list[int]:
@@ -66,6 +106,11 @@ def chosen(wanted: str | int | Sequence[str | int], names: Sequence[str]) -> lis
             found = [item % len(names)]
         elif item in exact or squashed(item) in loose:
             found = [exact[item]] if item in exact else loose[squashed(item)]
+            found = [i for i in found if names[i].casefold() == item.casefold()] or found
+            if len(found) > 1:
+                raise UsageError(
+                    f"{item!r} may be any of the columns {listed(names[i] for i in found)}; spell it exactly"
+                )
         elif "*" in item or "{" in item:
             pattern = parse(_flat(item))
             found = [i for i, name in enumerate(names) if pattern.matches(_flat(name))]

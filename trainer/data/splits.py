@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
@@ -28,16 +28,19 @@ class Split:
     split: float | None = None
     seed: Natural | None = None
     folds: Folds | None = None
-    fold: Count | None = None
+    fold: Count | Literal["all"] | None = None
     group: Any = None
     time: Any = None
+    refit: Annotated[int, pydantic.Field(ge=0, le=100)] = 0
 
     def __post_init__(self) -> None:
         if (self.split is None) == (self.folds is None):
             raise UsageError("it needs either split = 0.2 or folds = 5, and not both")
         if self.group is not None and self.time is not None:
             raise UsageError("it has both group and time; keep one")
-        if self.fold and self.fold > (self.folds or 0):
+        if (self.refit or self.fold == "all") and not self.folds:
+            raise UsageError("refit is for folds; give folds = 5 in place of split")
+        if isinstance(self.fold, int) and self.fold > (self.folds or 0):
             raise UsageError(f"fold = {self.fold} needs at least that many folds")
         if self.folds and not self.fold:
             raise UsageError(
@@ -79,7 +82,7 @@ def split_rows(
     if min(counts.values(), default=1) < 1 or sum(counts.values()) >= size:
         given = ", ".join(f"data.{name}: split = {share}" for name, share in shares.items())
         raise UsageError(f"{given} must leave each set some of the {size} rows; use a share such as 0.2")
-    folded = {name: (split.folds, split.fold) for name, split in splits.items() if split.folds and split.fold}
+    folded = {name: (s.folds, s.fold if isinstance(s.fold, int) else s.folds) for name, s in splits.items() if s.folds}
     if len(folded) > 1:
         raise UsageError(f"the sets {' and '.join(folded)} both have folds; give one of them a split")
     random = generator(next((split.seed for split in splits.values() if split.seed is not None), seed), "split")
@@ -93,6 +96,8 @@ def split_rows(
         raise UsageError(
             f"data.{empty[0]} would have no rows, as the data has {have}; use fewer folds or a larger share"
         )
+    for name in (name for name, split in splits.items() if split.fold == "all"):
+        rows["train"] = torch.cat([rows["train"], rows[name]])
     return {name: each.sort().values for name, each in rows.items()}
 
 

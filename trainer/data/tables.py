@@ -1,9 +1,10 @@
 """Reads a table's columns as features and targets."""
 
-import zipfile
-import zlib
+import dataclasses
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,23 +14,38 @@ import polars as pl
 from trainer.core.arguments import Natural, checked
 from trainer.core.errors import UsageError, at
 from trainer.core.log import logger
-from trainer.core.names import listed, squashed
+from trainer.core.names import counted, listed, squashed
 from trainer.data import cells
 from trainer.data.arrays import existing
-from trainer.data.delimited import DelimitedFile, Format
-from trainer.data.source import Column, Schema, Source, chosen
+from trainer.data.columns import ColumnReader, plain, summary
+from trainer.data.delimited import Format
+from trainer.data.frames import columns_of
+from trainer.data.source import Schema, Source, chosen
+from trainer.data.table_files import InMemory, TableFile, open_table
+from trainer.data.targets import Targets, is_missing, read_targets
 
-_FEW_ROWS = 20  # in a table so small, text may differ in every row without being an identifier
 Names = str | Sequence[str]
-Targets = Literal["classes", "binary", "numbers", "any"]  # what the loss takes
+PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
-def _as_list(names: Names | None) -> list[str]:
+def as_list(names: Names | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
+@dataclasses.dataclass
+class _Plan:
+    """The positions of the columns that are used."""
+
+    names: list[str]
+    inputs: list[int]
+    outputs: list[int]
+    literal: set[int]
+    carried: list[int]
+    weights: list[int]
+
+
 class Table:
-    """A CSV, TSV, Parquet, JSON Lines or .npz file. The arguments are `[data.<name>]`'s keys."""
+    """A CSV, TSV, Parquet, JSON, Excel or .npz file. The arguments are `[data.<name>]`'s keys."""
 
     @checked
     def __init__(
@@ -44,233 +60,225 @@ class Table:
         skip: Natural | None = None,
         encoding: str = "utf-8",
         header: bool = True,
+        sheet: str | None = None,
+        day_first: bool | None = None,
+        missing: Names = (),
+        missing_target: Literal["error", "drop"] = "error",
+        unknown: Literal["error", "zeros"] = "error",
+        weights: str | None = None,
+        positive: Any = None,
     ) -> None:
         delimiter = {"tab": "\t", "\\t": "\t"}.get(delimiter or "", delimiter)
         if delimiter is not None and len(delimiter.encode()) != 1:
             raise UsageError(f"delimiter = {delimiter!r} should be one character")
-        self._path, self._target, self._features = existing(path), _as_list(target), features
-        self._ignore, self._categories = ignore, categories
-        self._format = Format(delimiter, decimal, skip, encoding, header)
-        self._file: DelimitedFile | None = None
-        self._mark: str = decimal or "."
+        self.path, self._target, self._features = path, as_list(target), features
+        self._ignore, self._categories, self._weights = as_list(ignore), categories, weights
+        self.format, self._sheet, self.day_first = Format(delimiter, decimal, skip, encoding, header), sheet, day_first
+        self._missing, self._drops = tuple(as_list(missing)), missing_target == "drop"
+        self._unknown, self._positive = unknown, positive
+
+    def open(self, expected: Sequence[str]) -> TableFile:
+        return open_table(existing(self.path), self.format, self._sheet, expected)
+
+    def names_in(self, file: TableFile) -> list[str]:
+        if twice := [name for name, count in Counter(filter(None, file.names)).items() if count > 1]:
+            raise UsageError(f"{self.path} has two columns named {twice[0]!r}; rename one")
+        return [name or f"column {i + 1}" for i, name in enumerate(file.names)]
 
     def read(
         self, targets: Targets | None, known: Schema | None = None, carry: Names = (), group: str | None = None
     ) -> Source:
         """With `known`, columns are matched to it by name. Without `targets`, only features are read."""
-        if group and self._features is None:  # no group that is scored was trained on
-            self._ignore = [*_as_list(self._ignore), group]
-        wanted = (self._target or (known.targets if known else [])) if targets else []
-        if targets and not wanted:
-            raise UsageError(f'{self._path} needs a target, such as target = "label"')
+        if targets is None:
+            return _whole(list(self.pieces(known, carry)))
+        if not (wanted := self._target or (known.targets if known else [])):
+            raise UsageError(f'{self.path} needs a target, such as target = "label"')
+        file, plan = self._planned(wanted, known, carry, group)
+        has_text_labels = bool(known and known.labels and isinstance(known.labels[0], str))
+        as_text = [*plan.literal, *plan.carried, *(plan.outputs if has_text_labels else ())]
+        reader = self._reader(known)
+        source = self._source(file, plan, file.read(as_text, plan.outputs), 0, targets, known, reader)
+        reader.report(self.path.name)
+        return source
+
+    def pieces(self, known: Schema | None, carry: Names = ()) -> Iterator[Source]:
+        """The features of some rows at a time."""
+        file, plan = self._planned([], known, carry, None)
+        reader, start = self._reader(known), 0
+        for columns in file.pieces():
+            yield (source := self._source(file, plan, columns, start, None, known, reader))
+            known, start = known or source.schema, start + len(source.inputs)
+        if not start:
+            raise UsageError(f"{self.path} has no rows")
+        reader.report(self.path.name)
+
+    def _reader(self, known: Schema | None) -> ColumnReader:
+        missing = (*self._missing, *(known.missing if known else ()))
+        return ColumnReader(self.format.decimal, self.day_first, missing, known.is_typed if known else True)
+
+    def _planned(
+        self, wanted: list[str], known: Schema | None, carry: Names, group: str | None
+    ) -> tuple[TableFile, _Plan]:
         features = [column.name for column in known.columns] if known else []
-        names, frame = self._open([name for name in wanted if "*" not in name] or features)
+        file = self.open([name for name in wanted if "*" not in name] or features)
+        names = self.names_in(file)
         present = set(map(squashed, names))
-        with at(str(self._path)):
-            outputs = chosen(wanted, names)
+        with at(str(self.path)):
+            outputs, weights = chosen(wanted, names), chosen(as_list(self._weights) if wanted else [], names)
             if lacking := [name for name in features if squashed(name) not in present]:
                 raise UsageError(f"it lacks the training data's column {listed(map(repr, lacking))}; add or rename it")
-            inputs = chosen(features, names) if known else self._choose_features(names, outputs)
-            literal = chosen(self._categories, names)
-            carried = chosen(carry, names)
-        if isinstance(frame, dict):
-            arrays = list(frame.values())
-            if any(arrays[i].ndim != 1 for i in inputs + outputs):
-                return self._whole_arrays(arrays, inputs, outputs)
-            frame = {key: values for key, values in frame.items() if values.ndim == 1}
-        if known:
-            literal = [i for i, c in zip(inputs, known.columns, strict=True) if c.categories is not None]
-        has_text_labels = bool(known and known.labels and isinstance(known.labels[0], str))
-        as_text = [*literal, *carried, *(outputs if has_text_labels else ())]
-        columns = self._columns(names, frame, as_text, outputs)
-        self._drop_unnamed(names, columns, inputs)
-        if not inputs:
-            raise UsageError(f"{self._path}: no column is left as a feature; check features, ignore and delimiter")
-        used = {i: _plain(columns[i], i in as_text) for i in inputs + outputs}
-        open_ended = [column for i, column in used.items() if i not in literal]
-        has_text = any(column.dtype == pl.String for column in open_ended)
-        suspects_commas = bool(self._file and self._file.delimiter == ";")
-        if has_text and not self._format.decimal and self._may_have_commas(open_ended, suspects_commas):
-            self._mark = cells.decimal_mark(open_ended, self._place, suspects_commas)
-        read = [self._feature(used[i], i in literal, known.columns[n] if known else None) for n, i in enumerate(inputs)]
-        schema = Schema([column for _, column in read], [names[i] for i in outputs])
-        if not known and (text := [f"{c.name} ({len(c.categories)})" for c in schema.columns if c.categories]):
-            logger.info(f"{self._path.name}: read as categories: {listed(text)}")
-        y = (
-            self._targets([used[i] for i in outputs], targets, known, schema, literal=bool(set(outputs) & set(literal)))
-            if targets
-            else None
-        )
-        x = pl.DataFrame([values.cast(pl.Float32).alias(str(n)) for n, (values, _) in enumerate(read)])
-        return Source(
-            x.to_numpy(order="c", writable=True), y, schema, self._place, [columns[i].alias(names[i]) for i in carried]
-        )
+            literal = set(chosen(self._categories, names))
+            if known:
+                if len(inputs := chosen(features, names)) < len(features):
+                    twins = [name for name in features if sum(squashed(name) == squashed(f) for f in features) > 1]
+                    raise UsageError(f"it has only one column for {listed(twins)}; add the other")
+                literal = {i for i, c in zip(inputs, known.columns, strict=True) if c.categories is not None}
+            else:
+                unwanted = [group] if group and self._features is None else []  # no group that is scored is trained on
+                left_out = {*outputs, *weights, *chosen([*self._ignore, *unwanted], names)}
+                usual = (i for i, name in enumerate(names) if not PANDAS_INDEX.fullmatch(name))
+                inputs = [
+                    i for i in (usual if self._features is None else chosen(self._features, names)) if i not in left_out
+                ]
+            return file, _Plan(names, inputs, outputs, literal, chosen(carry, names), weights)
 
-    @staticmethod
-    def _may_have_commas(columns: list[pl.Series], suspects_commas: bool) -> bool:
-        text = (column for column in columns if column.dtype == pl.String)
-        return suspects_commas or any(column.str.contains(r"\d,\d").any() for column in text)
-
-    def _place(self, row: int) -> str:
-        return self._file.place(row) if self._file else f"{self._path}, row {row + 1}"
-
-    def _load(self) -> Any:
-        """The file's columns, unless it is delimited text."""
-        path = self._path
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        frame: Any = None
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        """An error about a cell names the file already."""
         try:
-            if suffix in (".parquet", ".pq"):
-                frame = pl.read_parquet(path, glob=False)
-            elif suffix in (".jsonl", ".ndjson"):
-                with path.open("rb") as file:
-                    frame = pl.read_ndjson(file.read().removeprefix(b"\xef\xbb\xbf"), infer_schema_length=None)
-            elif suffix == ".npz":
-                with np.load(path, allow_pickle=False) as archive:
-                    frame = dict(archive)
-        except (pl.exceptions.PolarsError, OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise UsageError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
-        if suffix in (".xls", ".xlsx", ".ods", ".json", ".npy"):
-            raise UsageError(f"{path} is not a table that can be read; save it as CSV, Parquet or JSON Lines")
-        return frame
+            yield
+        except UsageError as error:
+            if not error.args[0].startswith(str(self.path)):
+                error.prefix(str(self.path))
+            raise
 
-    def _open(self, expected: list[str]) -> tuple[list[str], Any]:
-        path, frame = self._path, self._load()
-        if frame is None:
-            self._file = DelimitedFile(path, self._format, expected if self._format.header else ())
-        names = self._file.names if self._file else list(getattr(frame, "columns", frame))
-        if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
-            raise UsageError(f"{path} has two columns named {twice[0]!r}; rename one")
-        return [name or f"column {i + 1}" for i, name in enumerate(names)], frame
+    def _source(
+        self, file: TableFile, plan: _Plan, raw: list[Any], start: int, targets: Targets | None, known: Schema | None,
+        reader: ColumnReader,
+    ) -> Source:  # fmt: skip
+        if any(isinstance(raw[i], np.ndarray) for i in plan.inputs + plan.outputs):
+            return self._whole_arrays(raw, plan.inputs, plan.outputs)
+        with self._blaming():
+            used = {i: plain(cells.named(raw[i], plan.names[i])) for i in plan.inputs + plan.outputs + plan.weights}
+            if len(sizes := set(map(len, used.values()))) > 1 or sizes == {0}:
+                raise UsageError(f"{self.path} has " + ("no rows" if sizes == {0} else "columns of different lengths"))
+            carried, kept = [raw[i].alias(plan.names[i]) for i in plan.carried], self._labelled(plan, used)
+            if kept is not None:
+                used, carried = {i: each[kept] for i, each in used.items()}, [each[kept] for each in carried]
 
-    def _choose_features(self, names: list[str], outputs: list[int]) -> list[int]:
-        picked = range(len(names)) if self._features is None else chosen(self._features, names)
-        left_out = {*outputs, *chosen(self._ignore, names)}
-        return [i for i in picked if i not in left_out]
+            def place(row: int) -> str:
+                return file.place(start + row if kept is None else kept[row])
 
-    def _columns(self, names: list[str], frame: Any, as_text: list[int], exact: list[int]) -> dict[int, pl.Series]:
-        if self._file:
-            frame = self._file.read(as_text, exact)
-            columns = {i: cells.named(column, names[i]) for i, column in enumerate(frame)}
-        else:
-            keys = getattr(frame, "columns", frame)
-            columns = {i: cells.named(pl.Series(frame[name]), name) for i, name in enumerate(names) if name in keys}
-        if len(sizes := {len(column) for column in columns.values()}) > 1 or 0 in sizes:
-            raise UsageError(f"{self._path} has " + ("no rows" if sizes == {0} else "columns of different lengths"))
-        return columns
+            if not (inputs := [i for i in plan.inputs if known or self._is_feature(file, plan, i, used[i])]):
+                raise UsageError("no column is left as a feature; check features, ignore and delimiter")
+            open_ended = [used[i] for i in inputs + plan.outputs + plan.weights if i not in plan.literal]
+            reader.begin(open_ended, place, getattr(file, "delimiter", "") == ";")
+            read = [
+                reader.feature(used[i], i in plan.literal, known.columns[n] if known else None)
+                for n, i in enumerate(inputs)
+            ]
+            schema = Schema([], missing=self._missing, unknown=self._unknown, header=self.format.header)
+            schema = dataclasses.replace(known or schema, columns=[column for _, column in read])
+            schema.targets, y = [plan.names[i] for i in plan.outputs], None
+            for kind, names in summary(() if known else schema.columns).items():
+                if names:
+                    logger.info(f"{self.path.name}: read as {kind}: {listed(names)}")
+            if targets:
+                is_literal, columns = not plan.literal.isdisjoint(plan.outputs), [used[i] for i in plan.outputs]
+                y, schema.labels = read_targets(columns, targets, known, is_literal, self._positive, reader)
+            weights = next((_weights(used[i], reader) for i in plan.weights), None)
+        features = (each for values, _ in read for each in values)
+        x = pl.DataFrame([each.cast(pl.Float32).alias(str(n)) for n, each in enumerate(features)])
+        empty = None if targets else _empty_rows(raw)
+        return Source(
+            x.to_numpy(order="c", writable=True), y, schema, place, carried, None, None, weights, empty, self.day_first
+        )
 
-    def _drop_unnamed(self, names: list[str], columns: dict[int, pl.Series], inputs: list[int]) -> None:
-        for i in [i for i in inputs if self._file and not self._file.names[i]]:
-            if _plain(columns[i], False).count() == 0:
-                inputs.remove(i)
-            elif self._features is None:
-                raise UsageError(f'{self._path}: {names[i]} has no name; name it, or set ignore = ["{names[i]}"]')
+    def _labelled(self, plan: _Plan, used: dict[int, pl.Series]) -> pl.Series | None:
+        """The rows to keep, if some are dropped."""
+        if not (self._drops and plan.outputs):
+            return None
+        lacks = (
+            pl.DataFrame([is_missing(used[i]) for i in plan.outputs]).select(pl.any_horizontal(pl.all())).to_series()
+        )
+        if lacks.all():
+            raise UsageError(f"no row has a value for {listed(plan.names[i] for i in plan.outputs)}; check target")
+        if count := int(lacks.sum()):
+            logger.info(f"{self.path.name}: left out {counted(count, 'row')} with no target")
+        return (~lacks).arg_true() if count else None
 
-    def _whole_arrays(self, arrays: list[Any], inputs: list[int], outputs: list[int]) -> Source:
+    def _is_feature(self, file: TableFile, plan: _Plan, position: int, column: pl.Series) -> bool:
+        if file.names[position] or not column.count():
+            return bool(file.names[position])
+        if self._features is None:
+            name = plan.names[position]
+            raise UsageError(f'{name} has no name; name it, or set ignore = ["{name}"]')
+        return True
+
+    def _whole_arrays(self, raw: list[Any], inputs: list[int], outputs: list[int]) -> Source:
+        arrays = [np.asarray(each) for each in raw]
         if len(inputs) != 1 or len(outputs) > 1 or len({arrays[i].shape[:1] for i in inputs + outputs}) > 1:
-            raise UsageError(f"{self._path}: choose one array as features, and one as long as target")
+            raise UsageError(f"{self.path}: choose one array as features, and one as long as target")
         return Source(arrays[inputs[0]], arrays[outputs[0]] if outputs else None)
-
-    def _numbers(self, column: pl.Series, required: bool) -> pl.Series | None:
-        if column.dtype != pl.String:
-            return column
-        return cells.numbers(column, self._mark, self._place, required)
-
-    def _feature(self, column: pl.Series, literal: bool, known: Column | None) -> tuple[pl.Series, Column]:
-        name = known.name if known else cells.name_of(column)
-        if not literal and (values := self._numbers(column, required=known is not None)) is not None:
-            return values, Column(name)
-        with at(str(self._path)):
-            codes, values_seen = cells.categories(column, known.categories if known else None, literal)
-        if known is None and not literal and len(values_seen) == len(column) > _FEW_ROWS:
-            raise UsageError(f"{self._path}: column {name} is text that differs in every row; list it in ignore")
-        return codes, Column(name, values_seen)
-
-    def _targets(
-        self, columns: list[pl.Series], kind: Targets, known: Schema | None, schema: Schema, literal: bool
-    ) -> Any:
-        labels = known.labels if known else None
-        is_text = literal or bool(labels and isinstance(labels[0], str))
-        needs_numbers = kind == "numbers" or len(columns) > 1 or known is not None
-        read = [None if is_text else self._numbers(column, needs_numbers) for column in columns]
-        column, values = columns[0], read[0]
-        if values is not None and (len(columns) > 1 or not (labels or (known is None and _are_classes(values, kind)))):
-            return pl.DataFrame(read).cast(pl.Float32).to_numpy(order="c", writable=True)
-        values = column if values is None else values.cast(pl.Float64).fill_nan(None)
-        if values.has_nulls():
-            row = values.is_null().arg_true()[0]
-            raise UsageError(
-                f"{self._place(row)}, column {cells.name_of(column)}: the label is missing; "
-                "fill it in, or remove the row"
-            )
-        if values.dtype == pl.String:
-            with at(str(self._path)):
-                codes, found = cells.categories(values, labels, literal)
-            schema.labels = labels or list(found)
-        else:
-            schema.labels = labels or self._number_labels(values)
-            places = {float(label): code for code, label in enumerate(schema.labels)}
-            codes = values.replace_strict(places, default=len(places))
-        if len(strays := (codes >= len(schema.labels)).arg_true()):
-            raise UsageError(
-                f"{self._place(strays[0])}, column {cells.name_of(column)}: the label {column[strays[0]]!r} "
-                f"is not among the training data's: {listed(schema.labels)}"
-            )
-        if kind == "binary" and len(schema.labels) != 2:
-            raise UsageError(
-                f"{self._path}: binary_cross_entropy needs two labels, but column {cells.name_of(column)} has "
-                f"{len(schema.labels)} ({listed(schema.labels)}); use cross_entropy"
-            )
-        return codes.cast(pl.Int64).to_numpy(writable=True)
-
-    def _number_labels(self, values: pl.Series) -> list[int]:
-        if len(fractions := (~values.is_finite() | (values != values.round())).arg_true()):
-            raise UsageError(
-                f"{self._place(fractions[0])}, column {cells.name_of(values)}: {values[fractions[0]]} is not a class; "
-                'to predict numbers, use [loss] type = "squared_error"'
-            )
-        found = [int(value) for value in values.unique().sort()]
-        return list(range(found[-1] + 1)) if found[0] == 0 and found[-1] < 2 * len(found) else found
 
 
 class Frame(Table):
-    """A pandas or Polars data frame of features, read as a file's columns are."""
+    """A pandas or Polars data frame, or records, read as a file's columns are."""
 
-    def __init__(self, frame: Any) -> None:
-        self._frame, self._path, self._file, self._format = frame, Path("the data frame"), None, Format()
-        self._target, self._features, self._ignore, self._categories, self._mark = [], None, (), (), "."
+    def __init__(self, frame: Any, **options: Any) -> None:
+        super().__init__(Path("the data frame"), **options)
+        self._frame = frame
 
-    def _load(self) -> Any:
-        def series(name: Any) -> pl.Series:
-            values = self._frame[name].to_numpy()
-            if values.dtype.kind != "O":
-                return pl.Series(str(name), values)
-            texts = [None if v is None or str(v) in ("nan", "<NA>") else str(v) for v in values]
-            return pl.Series(str(name), texts, pl.String)
-
-        if len(set(self._frame.columns)) < len(self._frame.columns):
-            raise UsageError("the data frame has two columns of one name; rename one")
-        return (
-            self._frame
-            if isinstance(self._frame, pl.DataFrame)
-            else pl.DataFrame(list(map(series, self._frame.columns)))
-        )
+    def open(self, expected: Sequence[str]) -> TableFile:
+        with at(str(self.path)):
+            return InMemory(self.path, *columns_of(self._frame))
 
 
-def _are_classes(values: pl.Series, kind: Targets) -> bool:
-    if kind == "binary":  # anything else between 0 and 1 is a probability
-        return not values.is_between(0, 1).all() or bool(
-            values.cast(pl.Float64).is_in([0.0, 1.0]).all() and values.n_unique() == 2
-        )
-    return kind == "classes"
-
-
-def _plain(column: pl.Series, as_text: bool) -> pl.Series:
-    """Numbers, or text without stray spaces."""
-    if column.dtype.is_nested() or column.dtype.is_temporal() or column.dtype in (pl.Binary, pl.Object):
+def _weights(column: pl.Series, reader: ColumnReader) -> Any:
+    values: Any = reader.numbers(column, required=True)
+    if (row := cells.first(~(values.cast(pl.Float64).is_finite() & (values >= 0)).fill_null(False))) is not None:
         raise UsageError(
-            f"column {cells.name_of(column)} holds {column.dtype}; turn it into numbers, or list it in ignore"
+            f"{reader.place(row)}, column {cells.name_of(column)}: the weight is {column[row]!r}; "
+            "give a number from 0 up"
         )
-    if column.dtype.is_numeric() and not as_text:
-        return column if column.dtype.is_float() else column.cast(pl.Float64)
-    return cells.stripped(column.cast(pl.String))
+    return values.cast(pl.Float32).to_numpy(writable=True)
+
+
+def _empty_rows(columns: list[Any]) -> Any:
+    found: Any = True
+    for column in (each for each in columns if isinstance(each, pl.Series) and each.dtype != pl.Object):
+        filled = (
+            cells.as_text(column) if column.dtype in (pl.String, pl.Float32, pl.Float64) and np.any(found) else column
+        )
+        found = found & filled.is_null().to_numpy()
+    return found if np.ndim(found) and found.any() else None
+
+
+def _whole(pieces: list[Source]) -> Source:
+    """Each piece numbers the categories that are new to it in its own way, so they are numbered again."""
+    first = pieces[0]
+    if len(pieces) == 1 or first.schema is None:
+        return first
+    known = {
+        c.name: {value: n for n, value in enumerate(c.categories)}
+        for c in first.schema.columns
+        if c.categories is not None
+    }
+    for piece in pieces[1:]:
+        for position, column in enumerate(piece.schema.features if piece.schema else ()):
+            if column.categories:
+                numbers = known[column.name]
+                table = np.array([*(numbers.setdefault(value, len(numbers)) for value in column.categories), np.nan])
+                piece.inputs[:, position] = table[np.nan_to_num(piece.inputs[:, position], nan=-1).astype(int)]
+    columns = [
+        dataclasses.replace(c, categories=tuple(known[c.name])) if c.name in known else c for c in first.schema.columns
+    ]
+    empty = np.concatenate([np.zeros(len(p.inputs), bool) if p.empty is None else p.empty for p in pieces])
+    carried = [
+        pl.concat(parts, how="vertical_relaxed")
+        for parts in zip(*([c.to_frame() for c in p.carried] for p in pieces), strict=True)
+    ]
+    return dataclasses.replace(
+        first, inputs=np.concatenate([piece.inputs for piece in pieces]), empty=empty,
+        schema=dataclasses.replace(first.schema, columns=columns), carried=[each.to_series() for each in carried],
+    )  # fmt: skip

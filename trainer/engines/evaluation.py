@@ -22,7 +22,7 @@ from trainer.engines.step import Step, Update
 from trainer.native.predicting import Predictor
 from trainer.networks.activations import evaluating
 from trainer.networks.calling import arguments_for
-from trainer.networks.losses import is_known
+from trainer.networks.losses import apart, is_known
 from trainer.networks.objective import linked
 
 
@@ -41,6 +41,7 @@ class Evaluated:
     predictions: Callable[[int], Any]  # of the class axis: the outputs after the loss's link, in the user's units
     parts: dict[str, tuple[Any, Any]]  # each named loss, and each part that a loss returns, as a `loss` and a `weight`
     summands: tuple[str, ...] = ()  # with named losses, the parts whose means add up to the set's loss
+    sample_weights: Tensor | None = None
 
 
 class Evaluator:
@@ -118,7 +119,18 @@ class Evaluator:
 
         meaning = (objective.class_axis, objective.link, objective.ignore_index)
         whole = outputs if result.whole is None else result.whole
-        return Evaluated(outputs, targets, total, weight, *meaning, whole, predict, parts)
+        return Evaluated(
+            outputs,
+            targets,
+            total,
+            weight,
+            *meaning,
+            whole,
+            predict,
+            parts,
+            (),
+            apart(objective.loss, batch.targets)[1],
+        )
 
     def _report(self, batch: Batch, outputs: Any, place: str) -> None:
         if (main := main_output(outputs)) is not None and main.isnan().any():

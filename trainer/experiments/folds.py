@@ -20,7 +20,7 @@ from trainer.models.model import Model
 from trainer.registry.plain import plain_values, shown
 from trainer.registry.tree import Registry
 from trainer.storage.atomic import write_text
-from trainer.storage.experiments import STOP, SUMMARY, fold_name
+from trainer.storage.experiments import STOP, SUMMARY, fold_name, refit_name
 from trainer.storage.folders import claimed
 from trainer.storage.run_files import RunFiles
 
@@ -50,7 +50,7 @@ def train_folds(
     runs: Runs, folder: Path, experiment: Path, resume: bool, said: set[str], prepare: Callable[[Trainer, int], None],
     is_shown: bool = False,
 ) -> dict[str, Any]:  # fmt: skip
-    """A pruned fold ends it at once, with that fold's summary."""
+    """A pruned fold ends it at once, with that fold's summary. `prepare` gets each run, and its fold or -1."""
     count, summaries, predictions = runs.folds or 0, [], []
     run = runs.make(folder / fold_name(1))
     is_first, tables = run.registry["run.workers"].rank == 0, runs.tables(run)
@@ -74,13 +74,19 @@ def train_folds(
                 predictions.append(_predicted(run.registry, name, fold))
             if is_shown:
                 logger.info(f"fold {fold}/{count}  {_line(summaries[-1])}")
-        summary = _pooled(summaries) | {"folds.count": count}
+        for number, each in enumerate(refits := runs.refits(run.registry["run.seed"]), 1):
+            with quietly(said), at(f"refit {number}"):
+                prepare(run := each.make(folder / refit_name(number), "all"), -1)
+                finish(run, folder / refit_name(number), experiment)
+            if is_shown:
+                logger.info(f"refit {number}/{len(refits)} on the rows of all the folds")
+        summary = _pooled(summaries) | {"folds.count": count, "folds.refit": len(refits)}
         if is_first:
             _write_predictions(predictions, folder / OUT_OF_FOLD)
             write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
     if is_shown:
         logger.info(f"mean of {count} folds  {_line(summary)}")
-        logger.info(f"the folds are in {folder}, which predicts as one model")
+        logger.info(f"run folder: {folder}, which predicts as one model")
     return summary
 
 
@@ -143,4 +149,4 @@ def _write_predictions(frames: Sequence[Any], path: Path) -> None:
     if any(frame is None for frame in frames):
         logger.info("there are no out-of-fold predictions, as they are not one row of numbers for each sample")
     else:
-        write_table(pl.concat(frames, how="vertical_relaxed").sort("row").get_columns(), path)
+        write_table([pl.concat(frames, how="vertical_relaxed").sort("row").get_columns()], path)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.analysis.importance import permutation_importance
 from trainer.config.reuse import reusing
 from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
 from trainer.core.errors import UsageError
@@ -28,10 +29,13 @@ from trainer.storage.experiments import best_of, folds_of
 def _run(spec: RunSpec, model: Path) -> Trainer:
     """With folds, a fold's model is scored on the rows that it has not seen."""
     if (found := folded_set(spec)) is not None:
-        own = (model if model.is_dir() else model.parent).resolve().name.partition("fold-")[2]
-        if not own.isdecimal():
+        kind, _, own = (model if model.is_dir() else model.parent).resolve().name.partition("-")
+        if not own.isdecimal() or kind not in ("fold", "refit"):
             raise UsageError(f"{model} is not one of the config's folds; choose with --set data.{found[0]}.fold=1")
-        spec = one_fold(spec, int(own))
+        if kind == "refit":  # it has a seed of its own, so the split's is in its config
+            seed = read_spec(model / "config.toml").tables["data"].get(found[0], {}).get("seed")
+            spec = read_spec(spec, {f"data.{found[0]}.seed": seed} if seed is not None else {})
+        spec = one_fold(spec, int(own) if kind == "fold" else "all")
     return Trainer.from_config(dataclasses.replace(spec, model=model))
 
 
@@ -50,14 +54,26 @@ def scores_of(spec: RunSpec, model: Path) -> dict[str, Any]:
             )
         if hook.network == "network.self" and not data.fold and hook.data != "train":
             shared[name] = hook.data
-    each = [run.validate() for run in runs]
+    held_out = folds_of(model, held_out=True)
+    each = [run.validate() for run in (runs if held_out == folds else (_run(spec, fold) for fold in held_out))]
     scores = {key: np.mean([one[key] for one in each], 0).tolist() for key in each[0]}
     for name, data in shared.items():
-        registry["shared.ensemble"] = _Mean(runs, data)
+        registry["shared.ensemble"] = mean = _Mean(runs, data)
+        registry["run.threshold"] = mean.ensemble.threshold
         first.add_validation(name, data, "shared.ensemble", registry["run.batch_size"])
         first._validations[name].score(registry)
         scores |= registry.select(f"scores.{name}.**")
     return scores
+
+
+def importance_of(spec: RunSpec, model: Path, on: str, repeats: int) -> dict[str, float]:
+    """For folds, the mean of each one's."""
+    each = [
+        permutation_importance(_run(spec, path).registry, on, repeats)
+        for path in folds_of(model, held_out=True) or [best_of(model)]
+    ]
+    means = {name: float(np.mean([one[name] for one in each])) for name in each[0]}
+    return dict(sorted(means.items(), key=lambda item: -item[1]))
 
 
 class _Mean(nn.Module):
@@ -65,17 +81,17 @@ class _Mean(nn.Module):
 
     def __init__(self, runs: Sequence[Trainer], data: str) -> None:
         super().__init__()
-        self._ensemble = Ensemble([Model.of(run.registry) for run in runs])
-        self.networks = self._ensemble.network
+        self.ensemble = Ensemble([Model.of(run.registry) for run in runs])
+        self.networks = self.ensemble.network
         self._batches: list[Iterator[Any] | None] = [
             run.registry[f"data.{data}.self"].batches(run.registry["run.batch_size"])
             if member.preprocess.named()
             else None
-            for run, member in zip(runs, self._ensemble.members, strict=True)
+            for run, member in zip(runs, self.ensemble.members, strict=True)
         ]
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        ensemble, values = self._ensemble, []
+        ensemble, values = self.ensemble, []
         for member, batches in zip(ensemble.members, self._batches, strict=True):
             outputs = call(member.network, next(batches).inputs) if batches else member.network(*args, **kwargs)
             values.append(member._restored(linked(outputs, member.link, member.class_axis)))

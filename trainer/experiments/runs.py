@@ -1,7 +1,6 @@
 """Makes an experiment's runs from a config or from the user's function, and trains each to its end."""
 
 import dataclasses
-import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from trainer.config.spec import Overrides, RunSpec, folded_set, read_spec
 from trainer.core.arguments import validated
 from trainer.core.construction import instantiate
 from trainer.core.errors import UsageError, at
-from trainer.data.splits import Folds
+from trainer.data.splits import Folds, is_split
 from trainer.facade import Trainer
 from trainer.hooks.signals import BREAKS
 from trainer.registry.tree import Registry
@@ -19,7 +18,7 @@ from trainer.scheduling.hook import OPTIONS
 from trainer.storage.experiments import STOP
 from trainer.storage.finding import checkpoints_in, whole_checkpoint
 from trainer.storage.folders import is_alive, is_run, origin_for
-from trainer.storage.headers import header_of
+from trainer.storage.headers import MODEL, header_of
 
 Make = Callable[[dict[str, Any], Path], Trainer]
 Given = Path | str | Mapping[str, Any] | RunSpec | Make
@@ -56,11 +55,22 @@ class Runs:
     def having(self, settings: Mapping[str, Any]) -> "Runs":
         return dataclasses.replace(self, settings={**self.settings, **settings})
 
+    def refits(self, seed: int) -> list["Runs"]:
+        """Those to train on all the folds, each from its own first weights."""
+        if not (
+            isinstance(self.source, RunSpec) and (found := folded_set(spec := read_spec(self.source, self.settings)))
+        ):
+            return []
+        sets = spec.tables["data"]
+        has_seed = any(is_split(table) and "seed" in table for table in sets.values())
+        pinned = {} if has_seed else {f"data.{found[0]}.seed": seed}  # a test set stays the same
+        return [self.having(pinned | {"run.seed": seed + n}) for n in range(sets[found[0]].get("refit", 0))]
+
     def origin(self, folder: Path) -> dict[str, Any]:
         path = self.source.path if isinstance(self.source, RunSpec) else None
         return {"config": None} | (origin_for(folder, path) if path else {})
 
-    def make(self, out: Path, fold: int = 1, hooks: Mapping[str, dict[str, Any]] | None = None) -> Trainer:
+    def make(self, out: Path, fold: int | str = 1, hooks: Mapping[str, dict[str, Any]] | None = None) -> Trainer:
         """`hooks` are tables, as a config has them."""
         settings, hooks = dict(self.settings), hooks or {}
         if isinstance(spec := self.source, RunSpec):
@@ -95,7 +105,7 @@ def finish(run: Trainer, folder: Path, experiment: Path) -> dict[str, Any]:
     workers, reason = run.registry["run.workers"], None
     if workers.rank == 0:
         if is_run(folder) and not checkpoints_in(folder) and not is_alive(folder):
-            shutil.rmtree(folder)
+            (folder / MODEL).unlink(missing_ok=True)  # with no checkpoint, it is trained again
         reason = None if run._files and run._files.is_reconfigured() else _verdict(folder)
     if reason := workers.broadcast(reason):
 

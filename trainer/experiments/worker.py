@@ -95,7 +95,7 @@ class Worker:
         complete = [self._folder / each.name for each in trials if each.state == "complete" and not each.lineage]
 
         def prepare(run: Trainer, fold: int) -> None:
-            others = [each / fold_name(fold) for each in complete] if fold else complete
+            others = [each / fold_name(fold) for each in complete if fold > 0] if fold else complete
             run.registry["run.sweep"] = Peers(goal, self._options.mode, others, self._curves)
             if "hooks.progress" in run.registry:
                 run.remove_hook("progress")

@@ -28,23 +28,38 @@ class Ensemble(Model):
                 )
         networks = nn.ModuleList(member.network for member in members)
         details = (first.labels, first.link, first.class_axis, first.input_shape, first.input_range)
-        super().__init__(networks, first.preprocess, *details)
+        cuts = [0.5 if each.threshold is None else each.threshold for each in members]
+        cuts = [cut if each.labels == first.labels else 1 - cut for each, cut in zip(members, cuts, strict=True)]
+        has_cut = any(each.threshold is not None for each in members)
+        super().__init__(networks, first.preprocess, *details, sum(cuts) / len(cuts) if has_cut else None)
 
     def _parts(self) -> list[tuple[Model, float]]:
         return [(part, share / len(self.members)) for member in self.members for part, share in member._parts()]
 
     def _values(self, inputs: Any, **format: Any) -> Tensor:
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
-        read: dict[str, Any] = {}  # by schema, so that folds read a file once
-        found = []
+        readers = self._readers()
+        if isinstance(inputs, Source) and inputs.schema and len(readers) > 1:
+            raise UsageError("the models read their columns differently; give the path or the frame itself")
+        return self._of_sources([reader._source(inputs, format) for reader in readers], readers)
+
+    def _readers(self) -> list[Model]:
+        """One member for each way of reading, so that folds read a file once."""
+        found: list[Model] = []
         for member, _ in self._parts():
-            key = repr((member.preprocess.schema, member.preprocess.sample_shape))
-            if isinstance(inputs, Source) and inputs.schema and member.preprocess.schema != self.preprocess.schema:
-                raise UsageError("the models read their columns differently; give the path or the frame itself")
-            if key not in read:
-                read[key] = member.read(inputs, **format) if isinstance(inputs, str | Path) else inputs
-            found.append(member._values(read[key]))
-        return self._mean(found)
+            found += [member] * (not any(_read_alike(member, other) for other in found))
+        return found
+
+    def _of_sources(self, sources: Sequence[Any], readers: Sequence[Model]) -> Tensor:
+        def source(member: Model) -> Any:
+            return next(each for each, reader in zip(sources, readers, strict=True) if _read_alike(member, reader))
+
+        return self._mean([member._values(source(member)) for member, _ in self._parts()])
+
+    def _stream(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[tuple[Source, Tensor]]:
+        readers = self._readers()
+        for sources in zip(*(reader._pieces(path, carry, format) for reader in readers), strict=True):
+            yield sources[0], self._of_sources(sources, readers)
 
     def _mean(self, values: Sequence[Tensor]) -> Tensor:
         """Of each part's values, with their classes in the first's order and form."""
@@ -65,6 +80,13 @@ class Ensemble(Model):
         own = list(map(str, member.labels))
         values = values[..., [own.index(str(label)) for label in self.labels]]
         return values[:, 1].reshape(first.shape) if self.link == "sigmoid" else values
+
+
+def _read_alike(one: Model, other: Model) -> bool:
+    return all(
+        getattr(one.preprocess, name) == getattr(other.preprocess, name)
+        for name in ("schema", "sample_shape", "labels")
+    )
 
 
 def _predicts(model: Model) -> str:

@@ -48,6 +48,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "labels": registry.get("data.train.labels"),
         "link": registry.get("loss.link", "none"),
         "class_axis": registry.get("loss.class_axis", -1),
+        "threshold": registry.get("run.threshold"),
         "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layers},
         "buffers": [name for name, _ in network.named_buffers()],
     }
@@ -100,8 +101,9 @@ def load_model(path: Path | str, network: nn.Module | None = None, preprocess: S
         shape = header["input_shape"] and tuple(header["input_shape"])
         if header["link"] not in ("softmax", "sigmoid", "exp", "none"):
             raise ValueError(f"its link is {header['link']!r}")
+        threshold = None if header.get("threshold") is None else float(header["threshold"])
         details = (header["labels"], header["link"], int(header["class_axis"]))
-        return Model(network, pipeline, *details, shape, decode(header["input_range"], {}))
+        return Model(network, pipeline, *details, shape, decode(header["input_range"], {}), threshold)
 
 
 def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:

@@ -1,7 +1,8 @@
 """A trained network with its preprocessing, and its predictions."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +36,7 @@ from trainer.registry.views import unwrapped
 _BATCHES_IN_TORCH = 8
 _ROWS_AT_A_TIME = 2**20  # in input elements
 _BATCH = 32
+_PIECE = 2**16  # rows of an array
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Model:
     class_axis: int = -1
     input_shape: tuple[int, ...] | None = None  # of one sample, as the network takes it
     input_range: tuple[Tensor, Tensor] | None = None
+    threshold: float | None = None  # above which the second of two labels is predicted
 
     @classmethod
     def of(cls, registry: Registry, network: str = "network.self") -> "Model":
@@ -64,24 +67,45 @@ class Model:
         return cls(
             unwrapped(registry[network]), get("preprocess.self") or Pipeline(), get("data.train.labels"),
             get("loss.link", "none"), get("loss.class_axis", -1), get("data.train.shape"), get("data.train.range"),
+            get("run.threshold"),
         )  # fmt: skip
 
     def read(self, path: Path | str, carry: Sequence[str] = (), **format: Any) -> Source:
         """A table, an IDX file, a .npy file, a picture or a folder of them. `format` is `delimiter` and the like."""
+        found = self._open(Path(path), carry, format)
+        return found if isinstance(found, Source) else found.read(None, self.preprocess.schema, carry)
+
+    def _pieces(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[Source]:
+        """What `read` gives, some rows at a time."""
+        if not isinstance(found := self._open(path, carry, format), Source):
+            yield from found.pieces(self.preprocess.schema, carry)
+        elif found.files or not len(found.inputs):
+            yield found
+        else:
+            for start in range(0, len(found.inputs), _PIECE):
+                yield Source(found.inputs[start : start + _PIECE], None, place=functools.partial(_row_after, start))
+
+    def _stream(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[tuple[Source, Tensor]]:
+        return ((source, self._values(source)) for source in self._pieces(path, carry, format))
+
+    def _open(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Any:
         from trainer.data.tables import Table
 
-        path, schema = Path(path), self.preprocess.schema
-        name = path.name.lower().removesuffix(".gz")
+        name, schema = path.name.lower().removesuffix(".gz"), self.preprocess.schema
         if name.endswith((".npy", "ubyte", "idx")) and not carry:
             return Source(read_array(path), None)
         if schema is None and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
             if not self.preprocess.labels:
                 raise UsageError(f"{path}: the model was not trained on a folder of pictures, so it cannot read them")
             return images.unlabelled(path, self.preprocess.sample_shape or ())
-        return Table(path, **format).read(None, schema, carry)
+        format = {key: value for key, value in format.items() if value is not None}
+        if schema and not schema.header and "header" not in format:  # as in training, unless it names the columns
+            named = Table(path, **format).open(()).names
+            format["header"] = {column.name for column in schema.columns} <= set(named)
+        return Table(path, **format)
 
     def predict(self, inputs: Any, **format: Any) -> Predictions:
-        """For a path, a data frame, samples before preprocessing, or any form of data that training takes."""
+        """For a path, a data frame, records, samples before preprocessing, or any form of data that training takes."""
         return self._labelled(self._values(inputs, **format))
 
     def _parts(self) -> list[tuple["Model", float]]:
@@ -93,9 +117,9 @@ class Model:
         return values[0]
 
     def _values(self, inputs: Any, **format: Any) -> Tensor:
-        parts, predictor = list[Tensor](), Predictor(self.network)
+        parts, predictor, data = list[Tensor](), Predictor(self.network), self._source(inputs, format)
         with torch.no_grad(), evaluating(self.network), fork_rng():
-            for given, source, start in self._batches(self._source(inputs, format)):
+            for given, source, start in self._batches(data):
                 # Recording takes as long as torch needs for a few batches, so only longer inputs gain from it.
                 with predictor.active() if len(parts) >= _BATCHES_IN_TORCH else nullcontext():
                     parts.append(self._outputs(given, source, start))
@@ -116,22 +140,29 @@ class Model:
     def _labelled(self, values: Tensor) -> Predictions:
         if not self._are_classes(values):
             return Predictions(values, None)
-        classes = (values.flatten() > 0.5).long() if self.link == "sigmoid" else values.argmax(self.class_axis)
-        if not self.labels:
-            return Predictions(values, classes.tolist())
-        names = np.array([*self.labels, *range(len(self.labels), int(classes.max()) + 1)], dtype=object)
-        return Predictions(values, names[classes.numpy()].tolist())
+        if self.link == "sigmoid" or self.threshold is not None:
+            classes = (
+                values.reshape(len(values), -1)[:, -1] > (0.5 if self.threshold is None else self.threshold)
+            ).long()
+        else:
+            classes = values.argmax(self.class_axis)
+        labels = self.labels or []
+        names = np.array([*labels, *range(len(labels), int(classes.max()) + 1)], dtype=object)[classes.numpy()]
+        names[values.reshape(len(values), -1)[:, 0].isnan().numpy()] = None  # an empty row
+        return Predictions(values, names.tolist())
 
     def _source(self, given: Any, format: dict[str, Any]) -> Source | Data:
         if isinstance(given, str | Path):
             return self.read(given, **format)
         if isinstance(given, tuple) and given and is_frame(given[0]):
             given = given[0]
-        if is_frame(given) and self.preprocess.schema:
-            return read_frame(given, self.preprocess.schema)
-        if isinstance(given, Source | Tensor):
-            return given if isinstance(given, Source) else Source(given, None)
         first = given[0] if isinstance(given, list | tuple) and given else None
+        if self.preprocess.schema and hasattr(given, "to_dict") and not is_frame(given) and hasattr(given, "index"):
+            given = given.to_dict()  # one row of a pandas frame
+        if self.preprocess.schema and (is_frame(given) or isinstance(given, Mapping) or isinstance(first, Mapping)):
+            return read_frame(given, self.preprocess.schema)
+        if isinstance(given, Source | Data | Tensor):
+            return given if isinstance(given, Source | Data) else Source(given, None)
         if isinstance(given, Image) or isinstance(first, Image | Path | str):
             raise UsageError("give the path of one file or of a folder of pictures, or the samples as an array")
         is_nested = is_collection(first) and any(each.ndim for each in inside(first, (Tensor, np.ndarray)))
@@ -170,8 +201,12 @@ class Model:
             yield tree_map(lambda a: converted(a[rows], spec, True), raw), replace(data, inputs=raw), start  # noqa: B023
 
     def _outputs(self, inputs: Any, source: Source, start: int) -> Tensor:
+        empty = None
         if isinstance(inputs, Tensor):
             inputs = self.preprocess.inputs(inputs, source.schema)
+            if source.empty is not None:  # without impute, such a row has an empty prediction
+                empty = torch.from_numpy(source.empty[start : start + len(inputs)]) & inputs.flatten(1).isnan().any(1)
+                inputs = inputs.index_fill(0, empty.nonzero().flatten(), 0)
             if source.inputs is not None:
                 check_finite(inputs, source, torch.arange(start, start + len(inputs)), "input", source.inputs)
         if (first := next(self.network.parameters(), None)) is not None:
@@ -190,4 +225,8 @@ class Model:
             broken = next((name for name, p in self.network.named_parameters() if count_non_finite(p)), None)
             cause = f"layers.{broken} is not either" if broken else "its values may be far outside training's"
             raise RunError(f"{source.place(row)}: the prediction is not finite; {cause}")
-        return values
+        return values if empty is None else values.index_fill(0, empty.nonzero().flatten(), torch.nan)
+
+
+def _row_after(start: int, row: int) -> str:
+    return f"row {start + row}"

@@ -3,8 +3,8 @@
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from trainer.core.errors import RunError, UsageError, import_extra
 from trainer.core.log import logger
 from trainer.core.modules import copy_of
 from trainer.data.batches import InputSpec, as_batch
+from trainer.data.calendar import date_features
+from trainer.data.source import Column
 from trainer.models.model import Model
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
@@ -28,7 +30,7 @@ _ROWS = 5
 
 
 class _Program(nn.Module):
-    """A table's numeric columns are the input `inputs`, and its text columns, as codes, `categories`."""
+    """A table's numeric columns are the input `inputs`, its text columns, as codes, `categories`, and then `dates`."""
 
     def __init__(self, model: Model, example: Any) -> None:
         super().__init__()
@@ -37,32 +39,58 @@ class _Program(nn.Module):
         self.networks.cpu().float().eval().requires_grad_(False)
         if any(part.preprocess.schema != model.preprocess.schema for part in self._parts):
             raise UsageError("the models read their columns differently, so they cannot be one program; export each")
-        columns = model.preprocess.schema.columns if model.preprocess.schema else []
-        self._text = [i for i, column in enumerate(columns) if column.categories]
-        self._numbers = [i for i, column in enumerate(columns) if not column.categories]
+        schema = model.preprocess.schema
+        self._kinds = (
+            _by_kind(model) if schema and not all(each.is_number and not each.parts for each in schema.columns) else {}
+        )
         self._keys = list(example) if isinstance(example, Mapping) else None
 
     def named(self, raw: Any) -> dict[str, Tensor]:
-        """The program's inputs for a batch as `predict` takes it."""
-        if isinstance(raw, Tensor) and self._text:
-            both = {"inputs": raw[:, self._numbers], "categories": raw[:, self._text].nan_to_num(-1).long()}
-            return {name: values for name, values in both.items() if values.shape[1]}
+        """The program's inputs for a batch as `predict` takes it. Dates are made up: they cannot be undone."""
+        if isinstance(raw, Tensor) and self._kinds and (schema := self._model.preprocess.schema):
+            at = {column.name: position for position, column in enumerate(schema.features)}
+            found = {
+                kind: raw[:, [at[c.name] for c in columns]] for kind, columns in self._kinds.items() if kind != "dates"
+            }
+            if "categories" in found:
+                found["categories"] = found["categories"].nan_to_num(-1).long()
+            if starts := [column.start for column in self._kinds.get("dates", ())]:
+                found["dates"] = torch.tensor(starts, dtype=torch.float64) + 3_456_789 * torch.arange(len(raw))[:, None]
+            return found
         if isinstance(raw, Tensor | Mapping):
             return {"inputs": raw} if isinstance(raw, Tensor) else dict(raw)
         return {f"inputs_{position}": values for position, values in enumerate(raw)}
 
+    def features(self, values: Sequence[Tensor]) -> Tensor:
+        """What reading the table would give."""
+        given, schema = dict(zip(self._kinds, values, strict=True)), self._model.preprocess.schema
+        blocks = [given["inputs"]] if "inputs" in given else []
+        names = [column.name for kind in ("inputs", "categories") for column in self._kinds.get(kind, ())]
+        if (codes := given.get("categories")) is not None:
+            gaps = torch.tensor([torch.nan if c.absent is None else c.absent for c in self._kinds["categories"]])
+            blocks.append(torch.where(codes < 0, gaps if schema and schema.is_typed else torch.nan, codes.float()))
+        for position, column in enumerate(self._kinds.get("dates", ())):
+            blocks.append(date_features(given["dates"][:, position], column.parts, column.start))
+            names += [f"{column.name}.{part}" for part in column.parts]
+        at = {name: position for position, name in enumerate(names)}
+        return torch.cat(blocks, 1)[:, [at[column.name] for column in (schema.features if schema else ())]]
+
     def forward(self, *values: Tensor) -> Tensor:
-        inputs = values[0]
-        if self._text:
-            places = [*self._numbers, *self._text]
-            codes = values[-1].float().masked_fill(values[-1] < 0, torch.nan)
-            inputs = torch.cat([*values[:-1], codes], 1)[:, sorted(range(len(places)), key=places.__getitem__)]
-        is_several, found = self._keys or (len(values) > 1 and not self._text), []
+        inputs = self.features(values) if self._kinds else values[0]
+        is_several, found = self._keys or (len(values) > 1 and not self._kinds), []
         several = dict(zip(self._keys, values, strict=True)) if self._keys else values
         for part, network in zip(self._parts, self.networks, strict=True):
             outputs = call(network, several if is_several else part.preprocess.inputs(inputs))
             found.append(part._restored(linked(outputs, part.link, part.class_axis)))
         return self._model._mean(found)
+
+
+def _by_kind(model: Model) -> dict[str, list[Column]]:
+    """A table's columns, by the input that they belong to."""
+    kinds: dict[str, list[Column]] = {"inputs": [], "categories": [], "dates": []}
+    for column in model.preprocess.schema.columns if model.preprocess.schema else ():
+        kinds["dates" if column.parts else "inputs" if column.is_number else "categories"].append(column)
+    return {kind: columns for kind, columns in kinds.items() if columns}
 
 
 def _example(model: Model, given: Any) -> Any:
@@ -78,6 +106,14 @@ def _example(model: Model, given: Any) -> Any:
         if not all(isinstance(tensor, Tensor) and tensor.ndim and len(tensor) for tensor in tensors.values()):
             raise UsageError("a program takes tensors with their rows first, alone or in a tuple or a dict")
         return _rows(inputs, _ROWS)
+    if (schema := model.preprocess.schema) and (ends := model.preprocess.raw_range):
+        low, high = torch.tensor(ends)
+        made = low + (high - low) * torch.rand((_ROWS, len(low)), generator=torch.Generator().manual_seed(0))
+        is_whole = torch.tensor([not each.is_number for each in schema.features]) | ((low % 1 == 0) & (high % 1 == 0))
+        made = torch.where(is_whole, made.round(), made)
+        with suppress(UsageError):  # numbers that are one-hot take only their own values
+            model.predict(made)
+            return made
     if (
         shape := (model.input_range and model.input_shape) or model.preprocess.sample_shape or model.input_shape
     ) is None:
@@ -107,11 +143,13 @@ def _quietly() -> Iterator[None]:
 
 
 def _description(model: Model) -> dict[str, str]:
-    columns = model.preprocess.schema.columns if model.preprocess.schema else []
+    kinds = _by_kind(model)
     found = {
         "labels": model.labels,
-        "columns": [column.name for column in columns if not column.categories],
-        "categories": {column.name: column.categories for column in columns if column.categories},
+        "threshold": model.threshold,
+        "columns": [column.name for column in kinds.get("inputs", ())],
+        "categories": {column.name: column.categories for column in kinds.get("categories", ())},
+        "dates": [column.name for column in kinds.get("dates", ())],
     }
     return {key: json.dumps(value) for key, value in found.items() if value}
 
@@ -161,6 +199,7 @@ def write_program(model: Model, path: Path, format: str, example: Any) -> None:
             hint *= example is None
             raise RunError(f"torch cannot export this network for any batch size: {reason:.300}{hint}") from error
         for result, rows in results:
+            rows = program.features(list(program.named(rows).values())) if program._kinds else rows
             wanted = model.predict(rows if isinstance(rows, Tensor) else [rows]).values.float()
             error_size = float((result - wanted).abs().max()) if result.shape == wanted.shape else float("inf")
             if not error_size <= TOLERANCE * max(1.0, float(wanted.abs().max())):

@@ -1,12 +1,15 @@
 """Predictions as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import polars as pl
 
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
+from trainer.core.names import counted
 from trainer.data.source import Source
 from trainer.models.model import Model, Predictions
 from trainer.storage.atomic import replacing
@@ -22,20 +25,46 @@ def _inert(text: pl.Series) -> pl.Series:
     return ("'" + text).zip_with(is_formula.fill_null(False), text).alias(name)
 
 
-def write_table(columns: Sequence[pl.Series], path: Path) -> None:
-    names = [column.name for column in columns]
-    if len(set(names)) < len(names):
-        raise UsageError(f"{path} would have two columns named {max(names, key=names.count)}; rename the input's")
-    with replacing(path) as partial:
+def write_table(pieces: Iterable[Sequence[pl.Series]], path: Path) -> int:
+    """Writes each piece's rows as it comes, and returns how many there were."""
+    rows, is_parquet = 0, path.suffix.lower() == ".parquet"
+    with replacing(path) as partial, partial.open("wb") as file, TemporaryDirectory(dir=path.parent) as parts:
         try:
-            if path.suffix.lower() == ".parquet":
-                pl.DataFrame(columns).write_parquet(partial)
-            else:
-                frame = pl.DataFrame([_inert(c) if c.dtype == pl.String else c for c in columns])
-                frame.columns = _inert(pl.Series(names)).to_list()
-                frame.write_csv(partial, separator="\t" if path.suffix.lower() == ".tsv" else ",")
+            for number, columns in enumerate(pieces):
+                names = [column.name for column in columns]
+                if len(set(names)) < len(names):
+                    twice = max(names, key=names.count)
+                    raise UsageError(f"{path} would have two columns named {twice}; rename the input's")
+                if is_parquet:
+                    pl.DataFrame(columns).write_parquet(f"{parts}/{number:012d}")
+                else:
+                    frame = pl.DataFrame([_inert(c) if c.dtype == pl.String else c for c in columns])
+                    frame.columns = _inert(pl.Series(names)).to_list()
+                    separator = "\t" if path.suffix.lower() == ".tsv" else ","
+                    file.write(frame.write_csv(separator=separator, include_header=not number).encode())
+                rows += len(columns[0])
+            if is_parquet:
+                scans = [pl.scan_parquet(part, glob=False) for part in sorted(Path(parts).iterdir())]
+                pl.concat(scans, how="vertical_relaxed").sink_parquet(file)
         except pl.exceptions.PolarsError as error:
             raise OSError(str(error)) from error
+    return rows
+
+
+def write_predictions(model: Model, input: Path, out: Path, carry: Sequence[str], format: dict[str, Any]) -> int:
+    """Its memory does not grow with the input."""
+    empty = 0
+
+    def pieces() -> Iterator[list[pl.Series]]:
+        nonlocal empty
+        for source, values in model._stream(input, carry, format):
+            empty += int(values.reshape(len(values), -1)[:, 0].isnan().sum())
+            yield [*carried_columns(source), *prediction_columns(model, model._labelled(values))]
+
+    rows = write_table(pieces(), out)
+    if empty:
+        logger.warning(f"{input.name} has {counted(empty, 'empty row')}, left empty in {out.name} too")
+    return rows
 
 
 def carried_columns(source: Source) -> list[pl.Series]:
@@ -49,11 +78,14 @@ def prediction_columns(model: Model, predictions: Predictions) -> list[pl.Series
     if predictions.labels is None:
         names: Any = schema.targets if schema and len(schema.targets) == width else range(width)
         return [
-            pl.Series(f"prediction_{name}" if width > 1 else "prediction", values[:, i]) for i, name in enumerate(names)
+            pl.Series(f"prediction_{name}" if width > 1 else "prediction", values[:, i], nan_to_null=True)
+            for i, name in enumerate(names)
         ]
     if predictions.values.ndim > 2:
         raise UsageError("the network labels each time step, which a table cannot hold; use trainer.load_model")
     labels = [*(model.labels or ()), *range(len(model.labels or ()), max(2, width))]
     shares = values.T if width > 1 else (1 - values[:, 0], values[:, 0])
-    probabilities = [pl.Series(f"probability_{label}", share) for label, share in zip(labels, shares, strict=False)]
+    probabilities = [
+        pl.Series(f"probability_{label}", share, nan_to_null=True) for label, share in zip(labels, shares, strict=False)
+    ]
     return [pl.Series("prediction", predictions.labels), *probabilities]

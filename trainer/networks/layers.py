@@ -1,5 +1,6 @@
 """The layer types: torch's modules, made from the shape of one sample of their input."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -12,13 +13,13 @@ from trainer.core.arguments import Count, Natural, Positive, Share
 from trainer.core.errors import UsageError
 
 Shape = tuple[int, ...]
-Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "tanh", "gelu"]
+Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu"]
 Window = Count | tuple[Count, ...]
 Padding = Natural | tuple[Natural, ...]
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x, "relu": torch.relu, "leaky_relu": functional.leaky_relu,
-    "sigmoid": torch.sigmoid, "tanh": torch.tanh, "gelu": functional.gelu,
+    "sigmoid": torch.sigmoid, "tanh": torch.tanh, "gelu": functional.gelu, "silu": functional.silu,
 }  # fmt: skip
 
 
@@ -72,6 +73,29 @@ class Embedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.long())  # a table's whole numbers arrive as floats
+
+
+class Columns(nn.Module):
+    """A table's numbers as they are, and then an embedding of each of its codes."""
+
+    state_id = "Columns"
+
+    def __init__(self, counts: Sequence[int], size: int) -> None:
+        super().__init__()
+        self._numbers, self._codes = (
+            [i for i, n in enumerate(counts) if bool(n) == is_code] for is_code in (False, True)
+        )
+        starts = [0, *itertools.accumulate(filter(None, counts))]
+        if self._codes:
+            self.weight = nn.Parameter(0.1 * torch.randn(starts[-1], size))
+            self.weight.detach()[starts[:-1]] = 0  # what is unseen, if no training row is, counts as nothing
+            self.starts = nn.Buffer(torch.tensor(starts[:-1], dtype=torch.float32))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self._codes:
+            return input
+        embedded = functional.embedding((input[:, self._codes] + self.starts).long(), self.weight).flatten(1)
+        return torch.cat([input[:, self._numbers], embedded], 1) if self._numbers else embedded
 
 
 class Elementwise(nn.Module):
@@ -225,6 +249,16 @@ def layer_norm(input_shape: Shape, eps: Positive = 1e-5) -> nn.Module:
 
 def embedding(count: Count, size: Count) -> nn.Module:
     return Embedding(count, size)
+
+
+def columns(input_shape: Shape, size: Count = 8, counts: Sequence[Natural] = ()) -> nn.Module:
+    """A config fills in `counts`: how many codes each column has, or 0 for a number."""
+    _need(input_shape, "features")
+    if counts and (len(counts) != input_shape[0] or sum(counts) >= 2**24):
+        raise UsageError(
+            f"it takes the table's {len(counts)} columns, with under 2^24 codes in all; make it the first layer"
+        )
+    return Columns(counts, size)
 
 
 def elementwise(input_shape: Shape) -> nn.Module:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +20,14 @@ class CrossEntropy(nn.CrossEntropyLoss):
 
     @checked
     def __init__(
-        self, weight: Sequence[NonNegative] | None = None, label_smoothing: Share = 0.0, ignore_index: int = -100
+        self,
+        weight: Sequence[NonNegative] | Literal["balanced"] | None = None,
+        label_smoothing: Share = 0.0,
+        ignore_index: int = -100,
     ) -> None:
-        weights = None if weight is None else torch.tensor(weight)
+        weights = None if weight is None or weight == "balanced" else torch.tensor(weight)
         super().__init__(weights, ignore_index=ignore_index, label_smoothing=label_smoothing)
+        self._is_balanced = weight == "balanced"
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if input.ndim > 2:
@@ -36,10 +40,13 @@ class BinaryCrossEntropy(nn.BCEWithLogitsLoss):
 
     @checked
     def __init__(
-        self, pos_weight: NonNegative | Sequence[NonNegative] | None = None, label_smoothing: Share = 0.0
-    ) -> None:
+        self, pos_weight: NonNegative | Sequence[NonNegative] | None = None, label_smoothing: Share = 0.0,
+        weight: Literal["balanced"] | None = None,
+    ) -> None:  # fmt: skip
+        if weight and pos_weight is not None:
+            raise UsageError("it has both weight and pos_weight; keep one")
         super().__init__(pos_weight=None if pos_weight is None else torch.tensor(pos_weight))
-        self.label_smoothing = label_smoothing
+        self.label_smoothing, self._is_balanced = label_smoothing, bool(weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         if self.label_smoothing:
@@ -93,6 +100,27 @@ def apart(loss: Any, targets: Any) -> tuple[Any, Tensor | None]:
             "or a pair of the targets and one weight for each sample"
         )
     return targets[0], targets[1].flatten()
+
+
+def balance(loss: Any, targets: Any, labels: Sequence[Any] | None) -> None:
+    """Gives a loss with `weight = "balanced"` the weights under which each class of `targets` counts the same."""
+    if not getattr(loss, "_is_balanced", False):
+        return
+    targets, weights = apart(loss, targets)
+    if not isinstance(targets, Tensor):
+        raise UsageError('weight = "balanced" needs the training data as a table or as arrays; give the weights')
+    each = (torch.ones(len(targets), device=targets.device) if weights is None else weights).double()[:, None]
+    rows = targets.reshape(len(targets), -1)
+    if isinstance(loss, BinaryCrossEntropy):
+        positives = (each * rows).sum(0)
+        loss.pos_weight = torch.where(positives > 0, (each.sum() - positives) / positives, 1).float()
+        return
+    if targets.is_floating_point() and rows.shape[1] > 1:
+        counts = (each * rows).sum(0)
+    else:
+        is_counted = (rows != loss.ignore_index) & (rows >= 0)
+        counts = rows[is_counted].long().bincount(each.expand(rows.shape)[is_counted], len(labels or ()))
+    loss.weight = torch.where(counts > 0, counts.sum() / (counts.count_nonzero() * counts), 0).float()
 
 
 def weight_of(loss: Any, targets: Tensor, weights: Tensor | None) -> Any:

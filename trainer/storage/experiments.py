@@ -29,11 +29,17 @@ def best_of(path: Path) -> Path:
     return path / Path(str(_summary(path, "sweep.best.run", "no finished trial"))).name
 
 
-def folds_of(path: Path) -> list[Path]:
-    """The runs that a folder of folds stands for, and none for any other path."""
+def refit_name(number: int) -> str:
+    return f"refit-{number}"
+
+
+def folds_of(path: Path, held_out: bool = False) -> list[Path]:
+    """The runs that a folder of folds stands for, and none for any other path. Refits stand in unless `held_out`."""
     if not ((path := best_of(path)).is_dir() and kind_of(path) == "folds"):
         return []
     count = _summary(path, "folds.count", "folds that are not finished")
+    if (refits := _summary(path, "folds.refit", "a damaged summary")) and not held_out:
+        return [path / refit_name(number + 1) for number in range(min(int(refits), 100))]
     return [path / fold_name(number + 1) for number in range(min(int(count), 1000))]
 
 

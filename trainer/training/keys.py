@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.core.arguments import annotations
+from trainer.core.arguments import Share, annotations
 from trainer.data.prepare import Prepared
 from trainer.data.sets import Data
 from trainer.engines.step import Step
@@ -32,9 +32,11 @@ class Outputs:
     logged: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     sweep: Any = None
+    threshold: float | None = None
 
     def entries(self) -> dict[str, Entry]:
-        kinds = {"exported": str | None, "edited": list[str], "logged": dict[str, Any], "sweep": Any}
+        kinds: dict[str, Any] = {"exported": str | None, "edited": list[str], "logged": dict[str, Any], "sweep": Any}
+        kinds["threshold"] = Share | None
         own = {name: Entry.attribute(self, name, kinds.get(name)) for name in ("folder", "files", "metrics", *kinds)}
         return own | {"config": Entry(lambda: copy.deepcopy(self.config))}
 

@@ -1,0 +1,48 @@
+"""A spreadsheet's cells as CSV text, so that titles, gaps and dates are read as in any other file."""
+
+import csv
+import io
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook
+
+from trainer.core.errors import UsageError
+from trainer.core.names import listed, squashed, suggestion
+
+_TOP = 200  # rows in which a header is looked for
+
+
+def _text(cell: Any) -> Any:
+    if hasattr(cell, "total_seconds"):
+        cell = cell.total_seconds()
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+
+def sheet_as_csv(path: Path, sheet: str | None, expected: Collection[str]) -> str:
+    """The named sheet, or the only one that has any of the `expected` column names."""
+    wanted = set(map(squashed, expected))
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            if sheet is not None and sheet not in book.sheet_names:
+                raise UsageError(f"{path} has no sheet {sheet!r}; {suggestion(sheet, book.sheet_names)}")
+            sheets = {name: book.get_sheet_by_name(name) for name in ([sheet] if sheet else book.sheet_names)}
+            filled = {name: each for name, each in sheets.items() if each.height}
+            fitting = [
+                name
+                for name, each in filled.items()
+                if any(
+                    wanted.intersection(map(squashed, map(str, row)))
+                    for row in each.to_python(nrows=_TOP)
+                    if sum(c != "" for c in row) >= min(2, len(wanted))
+                )
+            ] or list(filled)
+            if len(fitting) > 1:
+                raise UsageError(f"{path} has tables in the sheets {listed(fitting)}; choose one with sheet (--sheet)")
+            rows = filled[fitting[0]].to_python(skip_empty_area=False) if fitting else []
+    except (CalamineError, OSError) as error:
+        raise UsageError(f"cannot read {path}: {error}; save it again, or as CSV") from None
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_text, row) for row in rows)
+    return text.getvalue()
