@@ -34,6 +34,19 @@ def _from_table(table: Path, folder: Path, *wishes: Any) -> None:
     say(f"next: trainer fit {shlex.quote(str(path))}")
 
 
+def _messy(path: Path) -> None:
+    from trainer.cli.customers import write_customers
+
+    if path.exists():
+        raise UsageError(f"{path} already exists; choose another folder")
+    try:
+        write_customers(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    say(f"wrote {path}")
+    say(f"next: trainer init --from {shlex.quote(str(path))} --target left churn")
+
+
 @click.command(short_help="Write a config: for your own table, or an example.")
 @click.argument("arguments", nargs=-1, required=True, metavar="[EXAMPLE] DIR")
 @click.option("--from", "table", type=PATH, metavar="TABLE", help="Write the config for this table.")
@@ -49,7 +62,7 @@ def init(
     """Write DIR/config.toml for your own table, or else write an example there with its data and a sample hooks.py.
 
     EXAMPLE is digits (the default), iris, wdbc, recurrent, merging, maximise, fashion_mnist,
-    fashion_cnn, images, gpt, gan, vae, distillation, finetune, lora or sweep.
+    fashion_cnn, images, gpt, gan, vae, distillation, finetune, lora or sweep. messy is only a table, to try --from on.
     """
     if table or targets or ignore or time or task or any(value is not None for value in format.values()):
         if not (table and targets and len(arguments) == 1):
@@ -58,10 +71,12 @@ def init(
     if len(arguments) > 2:
         raise click.UsageError("give a folder, with at most an example's name before it")
     *_, example, folder = "digits", *arguments
+    if example == "messy":
+        return _messy(Path(folder) / "data/customers.csv")
     source = Path(trainer.__file__).parent / "configs"
     examples = {path.stem: path for path in sorted(source.glob("*.toml"))}
     if example not in examples:
-        raise UsageError(f"there is no example {example!r}; {suggestion(example, examples)}")
+        raise UsageError(f"there is no example {example!r}; {suggestion(example, [*examples, 'messy'])}")
     named = re.findall(r'"(data/[\w.]+|\w+\.py)[":]', examples[example].read_text(encoding="utf-8"))
     credit = ["data/README.md"] * any(name.startswith("data/") for name in named)
     files = {"config.toml": examples[example]} | {name: source / name for name in ("hooks.py", *named, *credit)}

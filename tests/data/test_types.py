@@ -56,7 +56,8 @@ def linear(text, data="", steps="", loss="squared_error", size=1, epochs=50):
     Path("t.csv").write_text(text)
     Path("c.toml").write_text(
         f'run.epochs = {epochs}\ndata.train = {{ path = "t.csv", target = "y"{data} }}\npreprocess = [{steps}]\n'
-        f'layers = [{{ type = "dense", size = {size} }}]\nloss.type = "{loss}"\noptimizer = {{ type = "adam", lr = 0.1 }}'
+        f'layers = [{{ type = "dense", size = {size} }}]\nloss.type = "{loss}"\n'
+        'optimizer = { type = "adam", lr = 0.1 }'
     )
     Trainer.from_config("c.toml", out=(out := f"run{len(list(Path().glob('run*')))}")).fit()
     return load_model(out)
@@ -137,10 +138,8 @@ def test_init_leaves_out_the_target_in_other_forms_and_only_warns_of_a_strong_co
 
 
 def test_a_table_without_header_or_some_targets_and_with_odd_cells_is_ordered_by_time():
-    rows = [
-        f"2021-{n // 28 + 1:02d}-{n % 28 + 1:02d},{'unknown' if n % 30 == 0 else n % 7}.5,{'' if n == 5 else n % 7 * 3.1}"
-        for n in range(200)
-    ]
+    days = pd.date_range("2021-01-01", periods=200).date
+    rows = [f"{day},{n % 7 if n % 30 else 'unknown'}.5,{'' if n == 5 else n % 23 * 3.1}" for n, day in enumerate(days)]
     Path("t.csv").write_text("\n".join(rows).replace("unknown.5", "unknown"))
     shown = command("init", "--from", "t.csv", "--target", "3", "--time", "1", ".").stdout
     assert "'unknown' taken as missing in 7 rows" in shown and "1 row without it" in shown
@@ -285,7 +284,7 @@ def test_a_dates_features_are_the_calendars(seconds):
     times = pd.to_datetime(seconds, unit="s")
     found = date_features(torch.tensor(seconds, dtype=torch.float64), ["day", "weekday", "hour"], 0.0)
     hours = times.hour + times.minute / 60 + times.second / 3600
-    np.testing.assert_allclose(found, np.stack([times.day, times.weekday, hours], 1), atol=1e-5)
+    np.testing.assert_allclose(found, np.stack([times.day, times.day_of_week, hours], 1), atol=1e-5)
 
 
 @given(st.integers(0, 1000), st.integers(2, 12))

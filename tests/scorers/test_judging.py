@@ -57,10 +57,17 @@ def test_a_column_of_weights_is_no_feature_and_weighs_the_loss_and_the_scores():
         frame.loc[frame.index.repeat(frame["w"])].drop(columns="w").to_csv("many.csv", index=False),
     )
     tables = {
-        "run": {"epochs": 5, "batch_size": 500}, "layers": [{"type": "dense", "size": 1}], "loss": {"type": "squared_error"},
-        "data": {"train": {"path": "t.csv", "target": "y", "weights": "w"}, "same": {"path": "t.csv"}, "many": {"path": "many.csv"}},
-        "optimizer": {"type": "sgd", "lr": 0.1}, "scorers": {n: {"type": n, "on": ["same", "many"]} for n in ("rmse", "mae", "r2")},
-    }  # fmt: skip
+        "run": {"epochs": 5, "batch_size": 500},
+        "layers": [{"type": "dense", "size": 1}],
+        "loss": {"type": "squared_error"},
+        "data": {
+            "train": {"path": "t.csv", "target": "y", "weights": "w"},
+            "same": {"path": "t.csv"},
+            "many": {"path": "many.csv"},
+        },
+        "optimizer": {"type": "sgd", "lr": 0.1},
+        "scorers": {n: {"type": n, "on": ["same", "many"]} for n in ("rmse", "mae", "r2")},
+    }
     found = (run := Trainer.from_config(tables)).fit()
     for name in ("loss", "rmse", "mae", "r2"):
         assert found[f"scores.same.{name}"] == pytest.approx(found[f"scores.many.{name}"], rel=1e-5)

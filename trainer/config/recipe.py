@@ -49,7 +49,7 @@ def recipe(job: Job) -> str:
     rows = job.rows if job.time else job.rows * (folds - 1) // folds  # that one network trains on
     is_large = rows > 8000
     batch = min(512 if rows > 100_000 else 256 if is_large else 128, 2 ** int(math.log2(max(2, rows / 8))))
-    steps = max(3500, 10 * rows // batch) if is_large else 800
+    steps = max(min(3500, 40 * rows // batch), 10 * rows // batch) if is_large else 800
     epochs = min(100, round(steps / math.ceil(max(1, rows) / batch)))
     loss = {"classes": "cross_entropy", "numbers": "squared_error"}.get(job.kind, "binary_cross_entropy")
     parts = [
@@ -72,7 +72,7 @@ def _validation(job: Job, folds: int, epochs: int) -> Iterator[str]:
         return
     if job.time:
         comment = "Each fold is scored on later rows than it trains on. The model is then trained again on all rows."
-        yield _table("[data.validation]", comment, folds=folds, time=job.time, refit=5)
+        yield _table("[data.validation]", comment, folds=folds, time=job.time, refit=4)
     else:
         comment = 'The model is the mean of the folds. If rows belong together, add group = "column".'
         yield _table("[data.validation]", comment, folds=folds)

@@ -86,6 +86,8 @@ def undressed(column: pl.Series, place: Place) -> tuple[pl.Series, str, pl.Serie
 
 
 def look_like_numbers(text: pl.Series) -> pl.Series:
+    if not (has_digit := text.str.contains("[0-9]")).any():
+        return has_digit
     text = text.str.replace("\u2212", "-")
     return text.str.contains(_AMOUNT) | text.str.replace(",", ".").cast(pl.Float64, strict=False).is_finite().fill_null(
         False
@@ -125,6 +127,8 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
 
 def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Series | None:
     """The column as numbers, or None if it is text. A mixture of the two is refused."""
+    if not required and not column.str.contains("[0-9]|(?i:inf)").any() and without_missing(column).count():
+        return None  # much sooner
     text = without_missing(column.str.replace("^\u2212", "-"))
     other = "," if mark == "." else "."
     is_grouped = text.str.contains(_GROUPED.format(f"(?:[{other}]|{_SPACES})", f"[{mark}]"))

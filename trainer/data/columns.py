@@ -5,13 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 import polars as pl
-import torch
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted, listed
 from trainer.data import cells, dates
-from trainer.data.calendar import date_features, parts_for
 from trainer.data.source import Column
 
 _FEW_ROWS = 20  # in a table so small, text may differ in every row without being an identifier
@@ -85,6 +83,10 @@ class ColumnReader:
             )
 
     def _date(self, column: pl.Series, name: str, known: Column | None) -> tuple[list[pl.Series], Column]:
+        import torch  # only now, so that `trainer init` is quick for most tables
+
+        from trainer.data.calendar import date_features, parts_for
+
         given = (self._day_first, self._orders.get(name), known.day_first if known else None)
         order = next((each for each in given if each is not None), None)
         read, self._orders[name] = dates.seconds(self._present(column), self.place, order)

@@ -46,7 +46,10 @@ def are_dates(column: pl.Series) -> bool:
     if column.dtype != pl.String:
         return column.dtype in (pl.Date, pl.Datetime, pl.Time)
     some = column.drop_nulls()
-    some = _tidy(some.gather_every(max(1, len(some) // 500))).drop_nulls()
+    some = some.gather_every(max(1, len(some) // 500))
+    if not some.str.contains(r"[0-9][-/.][0-9]+[-/.]|[0-9]:[0-9]|[0-9]{4}[-/]|[A-Za-z]{3}[-/., ]*[0-9]").any():
+        return False  # much sooner
+    some = _tidy(some).drop_nulls()
     return 2 * are_spelt_so(some).sum() > len(some)
 
 

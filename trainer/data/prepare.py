@@ -77,7 +77,7 @@ def _keys(splits: Mapping[str, Split], train: Source | Data, given: Any) -> Tens
     kind, key = by
     if isinstance(key, str) and isinstance(given, tuple) and is_frame(given[0]) and key in given[0].columns:
         key = given[0][key]
-    return split_keys(kind, key, train, _length(train))
+    return torch.from_numpy(split_keys(kind, key, train, _length(train)))
 
 
 def prepare_rows(

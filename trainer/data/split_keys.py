@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from trainer.core.errors import UsageError
 from trainer.core.names import squashed
@@ -13,7 +12,7 @@ from trainer.data import cells, dates
 from trainer.data.source import Source
 
 
-def split_keys(kind: str, given: Any, source: Any, size: int) -> Tensor:
+def split_keys(kind: str, given: Any, source: Any, size: int) -> NDArray[np.int64]:
     """A number from 0 for each row, equal within a group and rising with time."""
     place = source.place if isinstance(source, Source) else Source(None, None).place
     if isinstance(given, str):
@@ -38,4 +37,4 @@ def split_keys(kind: str, given: Any, source: Any, size: int) -> Tensor:
         raise UsageError(f"{place(row)}, column {cells.name_of(column)}: the {kind} is missing; fill it in")
     if kind == "group":  # by first appearance, which is the same whether they are read as numbers or as text
         column = column.to_frame("key").with_row_index().select(pl.col("index").min().over("key")).to_series()
-    return torch.from_numpy(column.rank("dense").cast(pl.Int64).to_numpy(writable=True)) - 1
+    return (column.rank("dense").cast(pl.Int64) - 1).to_numpy(writable=True)

@@ -238,7 +238,7 @@ class Surveyor:
         source.carried = [column[rows].alias(finding.name)]
         try:
             with at("--time"):
-                if len(split_keys("time", finding.name, source, len(rows)).unique()) < 4:
+                if split_keys("time", finding.name, source, len(rows)).max() < 3:
                     raise UsageError(f"column {finding.name} has under four different times; choose another")
         except UsageError as error:
             self._problems += [str(error)] * ("day_first" not in str(error) or not self._problems)

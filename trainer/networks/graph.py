@@ -144,7 +144,11 @@ class Graph(nn.Module):
 
 def _check_size(spec: dict[str, Any], shape: Shape) -> None:
     """A built-in layer with large numbers is first made without memory, to see whether it could have any."""
-    values = [item for value in spec.values() for item in (value if isinstance(value, list | tuple) else [value])]
+    given = (
+        sum(value) if key == "counts" and isinstance(value, list) and set(map(type, value)) <= {int} else value
+        for key, value in spec.items()
+    )
+    values = [item for value in given for item in (value if isinstance(value, list | tuple) else [value])]
     sizes = [abs(value) or 1 for value in values if type(value) is int]
     is_large = math.prod(sizes) * max([math.prod(shape), *sizes]) > 2**26
     if not is_large or not catalogue.is_built_in("layers", spec["type"]) or torch.get_default_device().type == "meta":
