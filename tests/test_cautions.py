@@ -109,7 +109,12 @@ def test_a_dropped_trainer_lets_go_of_its_data_without_the_collector(kind, engin
         data = {"train": forms.get(kind, (x, Y)), "validation": forms.get(kind, (x, Y))}
         run = small_run(mlp(nn.Tanh(), nn.Dropout()), data=data, out="run", engine="auto" if kind in forms else engine)
         for name, make in BUILT_IN.items():
-            run.add_hook(make(), name, enabled=name not in ("swa", "ema", "maximise" * (kind in forms)))
+            run.add_hook(
+                make(),
+                name,
+                enabled=name
+                not in ("swa", "ema", "threshold", "mlflow", *("maximise", "importance") * (kind in forms)),
+            )
         run.add_hook(lambda _: kind != "failed" or 1 / 0)
         try:
             run.fit(epochs=2)

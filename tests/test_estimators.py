@@ -55,3 +55,10 @@ def test_a_module_or_layers_of_your_own_are_trained_and_left_as_they_were():
         layers=[{"name": "mine", "type": "dense", "size": 7}], folds=1, settings={"loss.weight": "balanced"}
     ).fit(x, y)
     assert fitted.model_.members[0].network.out.in_features == 7
+
+
+def test_a_counting_column_is_kept_the_model_has_the_labels_and_settings_for_data_are_refused():
+    frame, y = pd.DataFrame({"dose": np.arange(60)}), np.repeat(["low", "high"], 30)
+    assert Classifier().fit(frame, y).model_.predict({"dose": [1, 58]}).labels == ["low", "high"]
+    with pytest.raises(ValueError, match="data.validation.refit"):
+        Classifier(settings={"data.validation.refit": 2}).fit(frame, y)

@@ -20,6 +20,7 @@ from trainer.data.prepare import is_frame
 from trainer.data.source import Column, Schema, Source
 from trainer.data.survey import Surveyor
 from trainer.data.tables import Frame
+from trainer.data.targets import rounded
 from trainer.facade import Trainer
 from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
@@ -76,7 +77,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(X, np.ndarray):
             return Source(X, None, Schema([Column(str(position)) for position in range(X.shape[1])]))
         frame = Frame(X)
-        survey = Surveyor(frame, frame.open(())).survey((), (), None, None)
+        survey = Surveyor(frame, frame.open(()), keeps_numbers=True).survey((), (), None, None)
         if left_out := [f"{each.name} ({each.role})" for each in survey.findings if not each.column]:
             logger.warning(f"left out the columns {listed(left_out)}")
         typed = [name for name in X.columns if str(X[name].dtype).lower().startswith(("categor", "enum"))]
@@ -84,13 +85,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return Frame(X, **keys).read(None)
 
     def _fit(self, X: Any, y: NDArray[Any], sample_weight: Any, kind: str, outputs: int) -> Self:
+        if odd := [key for key in self.settings or () if key.partition(".")[0] == "data"]:
+            raise UsageError(
+                f"settings has {odd[0]}, but the data is what fit is given; choose X's columns, or set folds"
+            )
         weights = validation._check_sample_weight(sample_weight, y, ensure_non_negative=True)
         if not weights.any():
             raise ValueError("every sample_weight is zero; give some samples a weight")
         with quietly(said := set[str]()):
             source = _merged(self._source(X), y, weights)
         assert source.schema
-        source.schema.labels = None if kind == "numbers" else list(range(outputs))
+        source.schema.labels = None if kind == "numbers" else self.classes_.tolist()
         spec = read_spec(
             self._tables(source, Job(len(source.inputs), source.schema.columns, outputs, kind)), self.settings or {}
         )
@@ -192,7 +197,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = self._checked(X, y, multi_output=True, y_numeric=True)
-        self._is_flat, y = y.ndim == 1, np.asarray(y, np.float32).reshape(len(y), -1)
+        self._is_flat, y = y.ndim == 1, rounded(np.asarray(y, np.float64).reshape(len(y), -1))
         return self._fit(X, y, sample_weight, "numbers", y.shape[1])
 
     def predict(self, X: Any) -> NDArray[np.float64]:

@@ -27,6 +27,7 @@ EXAMPLES = {
     "digits": ([], "scores.validation.accuracy", 0.96),
     "iris": ([], "scores.validation.accuracy", 0.9),
     "wdbc": ([], "scores.validation.accuracy", 0.95),
+    "sweep": ([], "scores.validation.accuracy", 0.95),
     "merging": ([], "scores.swa.accuracy", 0.96),
     "maximise": ([], "shared.ideal.success", True),
     "recurrent": (["run.epochs=8"], "scores.validation.accuracy", 0.93),

@@ -308,3 +308,16 @@ def test_any_amounts_keep_their_digits_or_are_refused(texts):
         assert (value is None and not any(map(str.isdigit, text))) or f"{abs(value):.7f}".replace(".", "").strip(
             "0"
         ) == digits
+
+
+def test_a_number_that_means_a_gap_is_one_in_every_form():
+    model = linear(
+        "x,y\n" + "1,1\n-999,7\n3,3\n" * 5, ', missing = ["-999", "inf"]', '{ type = "impute", indicator = true }'
+    )
+    assert model.preprocess.raw_range == [[1], [3]]
+    assert len({model.predict({"x": gap}).values.item() for gap in (None, -999, -999.0, "-999.00", np.inf)}) == 1
+
+
+def test_targets_that_float32_cannot_tell_apart_get_a_warning(log):
+    linear("x,y\n" + "".join(f"{n},{1.7e9 + n}\n" for n in range(20)), epochs=1)
+    assert any("subtract a constant" in line for line in log)

@@ -136,3 +136,18 @@ def test_the_soup_command_keeps_only_what_helps():
     assert (
         "one split" in command("merge", "a", "other", "--method", "soup", "--config", path, "--dry-run", code=2).output
     )
+
+
+def test_folds_are_not_scored_on_another_division_of_the_rows():
+    command("fit", path := config(example="wdbc"), "--out", "cv", *FOLDS)
+    assert "another split" in command("score", path, "cv", *FOLDS, "--set", "data.validation.folds=5", code=2).output
+    pl.read_csv("data/wdbc.csv").sample(fraction=1, shuffle=True, seed=0).write_csv("data/wdbc.csv")
+    assert "another split" in command("importance", "cv/config.toml", "cv", code=2).output
+
+
+def test_out_of_fold_rows_are_the_tables_although_some_were_dropped():
+    path, table = config(), pl.read_csv("data/iris.csv")
+    table[[0, 70], table.columns[-1]] = None
+    table.write_csv("data/iris.csv")
+    command("fit", path, "--out", "cv", *FOLDS, "--set", "data.train.missing_target=drop")
+    assert pl.read_csv("cv/out_of_fold.csv")["row"].to_list() == [row for row in range(2, 151) if row != 71]

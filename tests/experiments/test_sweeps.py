@@ -14,6 +14,7 @@ from optuna.storages.journal import JournalFileBackend
 from support import assert_same, blobs, command, config, metrics, refused, small_run, start, until
 
 from trainer import RunError, Trainer, UsageError, hooks, load_model
+from trainer.core.randomness import derived
 from trainer.data.tables import Table
 from trainer.experiments import sweep
 from trainer.experiments.journal import Journal
@@ -44,18 +45,20 @@ def test_a_sweep_ends_with_the_best_trial_as_its_model_and_its_config():
     assert (study.best_params, study.best_value) == (found["sweep.best.settings"], found["sweep.best.score"])
 
 
-def test_tpe_homes_in_where_random_search_does_not():
+def test_tpe_chooses_what_optunas_own_loop_does():
     def make(settings, out):
         run = small_run(out=out, steps=1, data={"train": blobs(10)}, engine="torch")
         miss = abs(settings["x"] - 0.3)
         run.add_hook(lambda registry: registry.__setitem__("shared.error", miss), every="start", writes="shared.error")
         return run
 
-    def late_error(method):
-        sweep(make, out=method, method=method, trials=30, goal="shared.error", space={"x": {"low": 0.0, "high": 1.0}})
-        return sorted(each.score for each in trials(method)[15:])[7]
-
-    assert late_error("tpe") < late_error("random") / 2
+    sweep(make, out="s", trials=16, goal="shared.error", space={"x": {"low": 0.0, "high": 1.0}})
+    study, theirs = optuna.create_study(), []
+    for number in range(16):
+        study.sampler = optuna.samplers.TPESampler(seed=derived(0, "trial", number), multivariate=True)
+        theirs.append((trial := study.ask()).suggest_float("x", 0, 1))
+        study.tell(trial, abs(theirs[-1] - 0.3))
+    assert [each.settings["x"] for each in trials("s")] == pytest.approx(theirs)
 
 
 def test_a_grid_has_each_combination_once_and_reads_the_table_once(monkeypatch):

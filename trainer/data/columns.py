@@ -38,9 +38,16 @@ class ColumnReader:
             self.mark = cells.decimal_mark(bare, place, suspects_commas)
 
     def _present(self, column: pl.Series) -> pl.Series:
-        if column.dtype != pl.String or not self._missing:
+        """A marker such as -999 is missing whether it comes as text or as a number, and however it is written."""
+        if not self._missing or not (column.dtype == pl.String or column.dtype.is_numeric()):
             return column
-        return column.set(column.str.to_lowercase().is_in(self._missing).fill_null(False), None)
+        kind = pl.Float32 if column.dtype == pl.Float32 else pl.Float64
+        is_marked = column.cast(kind, strict=False).is_in(
+            pl.Series(self._missing).cast(kind, strict=False).drop_nulls().to_list()
+        )
+        if column.dtype == pl.String:
+            is_marked = is_marked.fill_null(False) | column.str.to_lowercase().is_in(self._missing)
+        return column.set(is_marked.fill_null(False), None)
 
     def _amount(self, column: pl.Series) -> tuple[pl.Series, str, pl.Series | None]:
         if column.name not in self._amounts:
@@ -50,7 +57,7 @@ class ColumnReader:
     def numbers(self, column: pl.Series, required: bool) -> pl.Series | None:
         """None if it is text. A percentage is its fraction, as in a spreadsheet."""
         if column.dtype.is_numeric():
-            return column
+            return self._present(column)
         bare, unit, _ = self._amount(column if column.dtype == pl.String else column.cast(pl.String))
         values = cells.numbers(bare, self.mark or ".", self.place, required)
         return values / 100 if values is not None and unit == "%" else values

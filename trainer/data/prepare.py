@@ -261,6 +261,7 @@ def _arrays(
             _pair(source, spec)[1] if source.schema else None,
         )
         data = Arrays((x, y) if spec.whole and is_pair else x, y)
+    data.kept = source.kept
     data.labels = source.schema.labels if source.schema else source.labels
     return data
 

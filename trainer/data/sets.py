@@ -28,6 +28,7 @@ class Data:
     size: int | None = None
     labels: list[Any] | None = None
     rows: Tensor | None = None  # of its source, after a split or a shuffle
+    kept: Any = None  # the table's rows that its source has, if some were dropped
     fold: int | str | None = None  # if it is one: counted from 1, or "all" if it is trained on too
     # A DataLoader's own choices, which stand in for the run's.
     batch_size: int | None = None
@@ -51,6 +52,12 @@ class Data:
     def digest(self) -> str:
         """Differs for different data, as far as can be told without reading a data set's samples."""
         return f"{self.size} samples"
+
+    @functools.cached_property
+    def split_digest(self) -> str | None:
+        """Differs if other rows were split off, or the source's rows are in another order."""
+        targets = [each for each in tree_leaves(getattr(self, "targets", None)) if isinstance(each, Tensor)]
+        return None if self.rows is None else _checksum([self.rows, *targets[:1]])
 
     @functools.cached_property
     def range(self) -> tuple[Tensor, Tensor] | None:

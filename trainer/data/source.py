@@ -90,6 +90,7 @@ class Source:
     weights: Any = None  # of the samples
     empty: Any = None  # for each row, whether it has no cell at all
     day_first: bool | None = None  # as the user has said
+    kept: Any = None  # the table's rows that these are, if some were dropped
 
 
 def chosen(wanted: str | int | Sequence[str | int], names: Sequence[str]) -> list[int]:

@@ -54,7 +54,9 @@ class Survey:
 class Surveyor:
     """It goes on past each problem, so as to report them all at once."""
 
-    def __init__(self, table: Table, file: TableFile) -> None:
+    def __init__(self, table: Table, file: TableFile, keeps_numbers: bool = False) -> None:
+        """With `keeps_numbers`, no column of numbers is taken for an identifier."""
+        self._keeps_numbers = keeps_numbers
         self._names, self._table, self._problems = table.names_in(file), table, list[str]()
         self._file, self._missing, self._literal = file, list[str](), list[str]()
         self._dropped = 0
@@ -170,7 +172,9 @@ class Surveyor:
         )
 
     def _finding(self, name: str, column: pl.Series, is_unnamed: bool) -> Finding:
-        column = column.fill_nan(None) if column.dtype.is_float() else column
+        if column.dtype.is_float():
+            self._missing += cells.as_text(column.filter(column.is_infinite())).unique().to_list()
+            column = column.set(~column.is_finite().fill_null(True), None)
         present = (cells.without_missing(column) if column.dtype == pl.String else column).drop_nulls()
         different, gaps = present.n_unique(), len(column) - len(present)
         if different + bool(gaps) < 2:
@@ -181,7 +185,7 @@ class Surveyor:
             if "day_first" in str(error) or "one order" in str(error):
                 self._problems.append(str(error))
             return Finding(name, "unreadable", str(error).removeprefix(f"{self._table.path}, ").partition(";")[0])
-        is_unique = len(present) > _FEW_ROWS and different >= 0.98 * len(present)
+        is_unique = not self._keeps_numbers and len(present) > _FEW_ROWS and different >= 0.98 * len(present)
         if PANDAS_INDEX.fullmatch(name) or (
             finding.role == "number" and is_unique and _counts(name, finding.values, is_unnamed)
         ):

@@ -189,10 +189,10 @@ class Table:
             weights = next((_weights(used[i], reader) for i in plan.weights), None)
         features = (each for values, _ in read for each in values)
         x = pl.DataFrame([each.cast(pl.Float32).alias(str(n)) for n, each in enumerate(features)])
-        empty = None if targets else _empty_rows(raw)
-        return Source(
-            x.to_numpy(order="c", writable=True), y, schema, place, carried, None, None, weights, empty, self.day_first
-        )
+        source = Source(x.to_numpy(order="c", writable=True), y, schema, place, carried, weights=weights)
+        source.empty, source.day_first = None if targets else _empty_rows(raw), self.day_first
+        source.kept = None if kept is None else kept.to_numpy()
+        return source
 
     def _labelled(self, plan: _Plan, used: dict[int, pl.Series]) -> pl.Series | None:
         """The rows to keep, if some are dropped."""
@@ -246,7 +246,7 @@ def _weights(column: pl.Series, reader: ColumnReader) -> Any:
 
 def _empty_rows(columns: list[Any]) -> Any:
     found: Any = True
-    for column in (each for each in columns if isinstance(each, pl.Series) and each.dtype != pl.Object):
+    for column in (each.alias("x") for each in columns if isinstance(each, pl.Series) and each.dtype != pl.Object):
         filled = (
             cells.as_text(column) if column.dtype in (pl.String, pl.Float32, pl.Float64) and np.any(found) else column
         )

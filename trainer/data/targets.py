@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
@@ -94,7 +96,21 @@ def read_targets(
 def _matrix(columns: Sequence[Any], positive: Any) -> Any:
     if positive is not None:
         raise UsageError("positive chooses one of two labels, and the targets are not labels; leave it out")
-    return pl.DataFrame(columns).cast(pl.Float32).to_numpy(order="c", writable=True)
+    return rounded(pl.DataFrame(columns).cast(pl.Float64).to_numpy(order="c"))
+
+
+def rounded(targets: NDArray[np.float64]) -> NDArray[np.float32]:
+    """With a warning if that loses what there is to predict."""
+    with np.errstate(all="ignore"):
+        values = targets.astype(np.float32)
+        finite = np.isfinite(values).all(1)
+        lost, spread = (each[finite].std(0) if finite.any() else np.zeros(1) for each in (values - targets, targets))
+    if (lost > spread / 100).any():
+        logger.warning(
+            f"the targets lie near {targets[finite][0].max():.3g} and differ too little for float32's seven digits, "
+            "so scores and predictions will be wrong; subtract a constant from them"
+        )
+    return values
 
 
 def _position(label: Any, labels: list[Any]) -> int:

@@ -138,7 +138,8 @@ def _predicted(registry: Registry, name: str | None, fold: int) -> Any:
     if len({part.shape[1:] for part in parts}) > 1 or sum(map(len, parts)) != len(data.rows):
         return None
     columns = prediction_columns(model, model._labelled(torch.cat(parts)))
-    return pl.DataFrame([pl.Series("row", data.rows.numpy() + 1), pl.Series("fold", [fold] * len(data.rows)), *columns])
+    rows = data.rows.numpy() if data.kept is None else data.kept[data.rows.numpy()]
+    return pl.DataFrame([pl.Series("row", rows + 1), pl.Series("fold", [fold] * len(data.rows)), *columns])
 
 
 def _write_predictions(frames: Sequence[Any], path: Path) -> None:

@@ -13,6 +13,7 @@ from trainer.analysis.importance import permutation_importance
 from trainer.config.reuse import reusing
 from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
 from trainer.core.errors import UsageError
+from trainer.core.log import logger
 from trainer.core.modules import copy_of
 from trainer.core.names import suggestion
 from trainer.facade import Trainer
@@ -24,6 +25,8 @@ from trainer.models.model import Model
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
 from trainer.storage.experiments import best_of, folds_of
+from trainer.storage.finding import model_file
+from trainer.storage.headers import header_of
 
 
 def _run(spec: RunSpec, model: Path) -> Trainer:
@@ -36,7 +39,14 @@ def _run(spec: RunSpec, model: Path) -> Trainer:
             seed = read_spec(model / "config.toml").tables["data"].get(found[0], {}).get("seed")
             spec = read_spec(spec, {f"data.{found[0]}.seed": seed} if seed is not None else {})
         spec = one_fold(spec, int(own) if kind == "fold" else "all")
-    return Trainer.from_config(dataclasses.replace(spec, model=model))
+    run = Trainer.from_config(dataclasses.replace(spec, model=model))
+    now, then = run.registry["data.train.self"].split_digest, (header_of(model_file(model)) or {}).get("split")
+    if now and then and now != then:
+        problem = f"{model} was trained on another split or order of the rows, and may have seen those that are scored"
+        if found:
+            raise UsageError(f"{problem}; use the config.toml in its folder, and the table as it was")
+        logger.warning(problem)
+    return run
 
 
 def scores_of(spec: RunSpec, model: Path) -> dict[str, Any]:

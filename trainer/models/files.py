@@ -48,6 +48,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "labels": registry.get("data.train.labels"),
         "link": registry.get("loss.link", "none"),
         "class_axis": registry.get("loss.class_axis", -1),
+        "split": getattr(registry.get("data.train.self"), "split_digest", None),
         "threshold": registry.get("run.threshold"),
         "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layers},
         "buffers": [name for name, _ in network.named_buffers()],
