@@ -61,3 +61,12 @@ def test_a_version_1_run_resumes_after_its_classes_were_renamed():
     for name in (name for name in names if "workers" not in name):
         command("fit", f"{name}.toml", "--out", name, "--resume")
         assert_ends_as_released(name)
+
+
+def test_a_version_1_table_keeps_its_one_hot_dates_and_its_own_na_in_predictions_and_resumed_runs():
+    shutil.copytree(STOPPED.parent / "untyped", ".", dirs_exist_ok=True)
+    released = np.loadtxt("predictions.csv", skiprows=1)
+    np.testing.assert_allclose(load_model("run").predict("t.csv").values[:, 0], released, atol=1e-6)
+    for epochs in (3, 4):
+        command("fit", "c.toml", "--out", "run", "--resume", "--set", f"run.epochs={epochs}")
+    torch.testing.assert_close(load_file("run/model.safetensors"), load_file("finished.safetensors"))
