@@ -63,16 +63,21 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
 
 
 def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> int:
-    from trainer.core.errors import UsageError
+    from trainer.core.errors import TrainerError, UsageError
+    from trainer.distributed.launch import is_first_to_say
     from trainer.distributed.workers import LostWorkerError
 
     def work() -> None:
         try:
             _train(address, path, out, settings, resume)
-        except (LostWorkerError, UsageError) as error:
-            if os.environ["RANK"] == "0":  # one worker prints
-                raise
-            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except TrainerError as error:
+            if not is_first_to_say(address, None if isinstance(error, LostWorkerError) else str(error)):
+                sys.exit(2 if isinstance(error, UsageError) else 1)
+            raise
+        except Exception as error:
+            is_first_to_say(address, str(error))
+            error.add_note(f"on worker {os.environ['RANK']}")
+            raise
 
     return guarded(work)
 

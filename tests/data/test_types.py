@@ -321,3 +321,8 @@ def test_a_number_that_means_a_gap_is_one_in_every_form():
 def test_targets_that_float32_cannot_tell_apart_get_a_warning(log):
     linear("x,y\n" + "".join(f"{n},{1.7e9 + n}\n" for n in range(20)), epochs=1)
     assert any("subtract a constant" in line for line in log)
+
+
+def test_init_refuses_a_row_of_totals():
+    Path("t.csv").write_text("day,y\n" + "".join(f"2024-01-{n:02d},{n * 1.5}\n" for n in range(1, 29)) + "Total,609\n")
+    assert "line 30 is a row of totals" in command("init", "--from", "t.csv", "--target", "y", ".", code=2).output

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from trainer.core.containers import map_tensors
+from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.randomness import draws_in_background
@@ -48,6 +49,20 @@ class Data:
     def to(self, device: torch.device) -> None:
         self.device = device
 
+    def compare(self, workers: Workers) -> None:
+        """With the other workers' copies. Rows are shared out by their numbers, so all must have the same."""
+        found = workers.gather((self.size, self.digest))
+        if len({size for size, _ in found}) > 1:
+            raise UsageError(
+                f"the workers have {listed(size for size, _ in found)} samples; give each all the data, "
+                "or else a DataLoader with a DistributedSampler, or an iterable of its own batches"
+            )
+        if len(set(found)) > 1 and workers.rank == 0:
+            logger.warning(
+                f"the workers' arrays differ, and each will use one in {workers.count} of its own rows; "
+                "give each all the data, or else an iterable of its own batches"
+            )
+
     @functools.cached_property
     def digest(self) -> str:
         """Differs for different data, as far as can be told without reading a data set's samples."""
@@ -57,7 +72,7 @@ class Data:
     def split_digest(self) -> str | None:
         """Differs if other rows were split off, or the source's rows are in another order."""
         targets = [each for each in tree_leaves(getattr(self, "targets", None)) if isinstance(each, Tensor)]
-        return None if self.rows is None else _checksum([self.rows, *targets[:1]])
+        return None if self.rows is None else checksum([self.rows, *targets[:1]])
 
     @functools.cached_property
     def range(self) -> tuple[Tensor, Tensor] | None:
@@ -112,7 +127,7 @@ class Indexed(Data):
         return self.load((rows[start : start + size] for start in range(0, len(rows), size)), 0)
 
 
-def _checksum(arrays: Iterable[Any]) -> str:
+def checksum(arrays: Iterable[Any]) -> str:
     total = 0
     for values in arrays:
         if isinstance(values, Tensor):
@@ -161,7 +176,7 @@ class Arrays(_Stored):
     @functools.cached_property
     def digest(self) -> str:
         leaves = [t for t in tree_leaves((self.inputs, self.targets)) if isinstance(t, Tensor)]
-        return f"{self.size} samples with checksum {_checksum(leaves)}"
+        return f"{self.size} samples with checksum {checksum(leaves)}"
 
     @functools.cached_property
     def range(self) -> tuple[Tensor, Tensor] | None:
@@ -187,4 +202,4 @@ class Mapped(_Stored):
     def digest(self) -> str:
         spread = torch.arange(0, self.size, max(1, self.size // 256))
         batch = next(self.load([spread], 0))
-        return f"{self.size} samples with checksum {_checksum(tree_leaves(batch.inputs))}"
+        return f"{self.size} samples with checksum {checksum(tree_leaves(batch.inputs))}"

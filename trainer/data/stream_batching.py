@@ -16,7 +16,7 @@ from trainer.core.names import counted
 from trainer.core.randomness import derived
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher, batch_order
-from trainer.data.streams import Stream, no_batch
+from trainer.data.streams import Stream, are_different, no_batch
 from trainer.distributed.workers import Workers
 from trainer.storage.encoding import encode
 
@@ -30,7 +30,7 @@ class StreamBatcher(Batcher):
 
     def __init__(self, data: Stream, batch_size: int, accumulate: int, seed: int, workers: Workers) -> None:
         super().__init__(data, batch_size, accumulate, seed, workers)
-        self._per_step = accumulate * workers.count
+        self._filler, self._samples_ahead = list[Batch](), 0
         self._batches: Iterator[Batch] | None = None
         self._ahead: list[tuple[Batch, Position]] = []  # each with the source's position after it
         self._taken: int | None = 0  # in this epoch; None if only the samples are known
@@ -42,6 +42,15 @@ class StreamBatcher(Batcher):
         self._is_format_1 = self._has_refused_state = False
         self._is_in_our_order = False  # format 1 shuffled the rows of a loader with a generator itself
 
+    @property
+    def _readers(self) -> Workers:
+        """Those that take turns at this stream's batches."""
+        return self._workers.alone() if self.data.is_sharded else self._workers
+
+    @property
+    def _per_step(self) -> int:
+        return self.accumulate * self._readers.count
+
     def steps_after(self, offset: int) -> int | None:
         return None if self.data.length is None or offset else math.ceil(self.data.length / self._per_step)
 
@@ -49,7 +58,9 @@ class StreamBatcher(Batcher):
         return self.data.batch_of_one()
 
     def begin(self, epoch: int, offset: int) -> None:
-        if self._ahead and not self.data.is_repeatable:  # a further fit goes on with what was read ahead
+        if (
+            self._batches and self.ready and not self.data.is_repeatable
+        ):  # a further fit goes on with what was read ahead
             return
         is_restart, position = self._batches is None, None
         if is_restart:
@@ -67,13 +78,16 @@ class StreamBatcher(Batcher):
         elif offset and not position:
             first = self._replay(self._batches, offset)
         self._taken = first
+        if self._workers.count > 1 and not self.data.is_repeatable:
+            self._read_ahead()
+            self.data.is_sharded |= are_different((batch for batch, _ in self._ahead[:2]), self._workers)
         self._look_ahead()
-        if position and not (offset or self._ahead):  # its state was that of an epoch's end
+        if position and not (offset or self.ready):  # its state was that of an epoch's end
             self._batches = self.data.epoch(epoch, self._seed)
             self._look_ahead()
-        if offset and not self._ahead:
+        if offset and not self.ready:
             raise UsageError("the training data ends before the point at which the run was stopped")
-        if not self._ahead:
+        if not self.ready:
             raise no_batch()
         if self._start and not position and len(self._ahead) > 1:
             self._follows = not _are_alike(self._ahead[0][1], self._ahead[1][1])
@@ -99,29 +113,37 @@ class StreamBatcher(Batcher):
             count, samples = count + 1, samples - (_first_length(batch) if self._is_format_1 else batch.rows)
         return count
 
-    def _look_ahead(self) -> None:
+    def _read_ahead(self) -> None:
         while len(self._ahead) <= self._per_step and self._batches and (batch := next(self._batches, None)):
             self._ahead.append((batch, self.data.position()))
-        self.ready = min(1, len(self._ahead))
-        self.left = math.inf if len(self._ahead) > self._per_step else self.ready
+
+    def _look_ahead(self) -> None:
+        self._read_ahead()
+        step = self._ahead[: self._per_step]
+        found = [len(step), len(self._ahead) - len(step), sum(batch.rows for batch, _ in step)]
+        if self.data.is_sharded:  # the epoch lasts as long as the longest shard
+            found = self._workers.add_up(torch.tensor(found)).tolist()
+        self.ready, self._samples_ahead = min(1, found[0]), found[2]
+        self.left = math.inf if found[1] else self.ready
 
     def take(self) -> tuple[list[Batch], int]:
-        step, self._ahead = self._ahead[: self._per_step], self._ahead[self._per_step :]
+        step, self._ahead, samples = self._ahead[: self._per_step], self._ahead[self._per_step :], self._samples_ahead
         self._last = range(self._taken or 0, (self._taken or 0) + len(step))
-        self._taken, self._position = self._last.stop, step[-1][1]
+        self._taken, self._position = self._last.stop, step[-1][1] if step else self._position
         self._look_ahead()
-        if not self._ahead:
+        if not self.ready:
             self._position, self._generators = self.data.position(), self.data.generator_states()
         if self._position and not self._follows:
-            self._position = ((self._ahead and self._start) or self._position) | {"is_start": True}
-        batches = [batch for batch, _ in step]
-        own = batches[self._workers.rank :: self._workers.count]
-        return own or [Batch(batches[0].inputs, batches[0].targets, 0)], sum(batch.rows for batch in batches)
+            self._position = ((self.ready and self._start) or self._position) | {"is_start": True}
+        batches, readers = [batch for batch, _ in step], self._readers
+        self._filler = batches[:1] or self._filler or [next(self.data.batches(1))]
+        own = batches[readers.rank :: readers.count]
+        return own or [Batch(self._filler[0].inputs, self._filler[0].targets, 0)], samples
 
     def place(self, back: int = 0) -> str:
         start = self._last.start - back * self._per_step
         numbers = range(start, start + (self._per_step if back else len(self._last)))
-        own = numbers[self._workers.rank :: self._workers.count]
+        own = numbers[self._readers.rank :: self._readers.count]
         return f"batch{'es' * (len(own) > 1)} {', '.join(map(str, own))} of this epoch (counted from 0)"
 
     def close(self) -> None:

@@ -4,18 +4,20 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
+from trainer.core.containers import inside
 from trainer.core.errors import UsageError
 from trainer.core.randomness import derived, fork_rng
 from trainer.data.batches import Batch
 from trainer.data.loaders import loaders_in, parts, shielding, tell_epoch
 from trainer.data.samples import Samples
-from trainer.data.sets import Data
+from trainer.data.sets import Data, checksum
 from trainer.distributed.workers import Workers
 
 _OPTIONS = (
@@ -51,6 +53,7 @@ def _is_stateful(thing: Any) -> bool:
 
 class Stream(Data):
     _unordered: Samples | None = None
+    is_sharded = False  # whether each worker gets other batches from it already
 
     def __init__(self, source: Iterable[Any]) -> None:
         self._source = source
@@ -73,6 +76,21 @@ class Stream(Data):
         if data := self._unordered:
             data.spec, data.device, data.needs_targets = self.spec, self.device, self.needs_targets
         return data
+
+    def compare(self, workers: Workers) -> None:
+        """An iterator cannot be read ahead of training, so its batcher compares it."""
+        if not self.is_repeatable or self.unordered:
+            return
+        samplers = (part for loader in self._loaders for part in parts(loader))
+        self.is_sharded = any(getattr(part, "num_replicas", 1) == workers.count for part in samplers)
+        if not self.is_sharded:
+            position = self.position()
+            with closing(self.batches(1)) as batches:  # type: ignore[type-var]
+                self.is_sharded = are_different(list(itertools.islice(batches, 2)), workers)
+            if position:
+                self.restore(position)
+        if self.is_sharded and self.length is not None:
+            self.length = max(workers.gather(self.length))
 
     def restore(self, position: dict[str, Any]) -> None:
         self._stateful.load_state_dict(copy.deepcopy(position["state"]))
@@ -145,7 +163,7 @@ class Stream(Data):
         workers, states, batch = workers or Workers(), self.generator_states(), None
         try:
             for index, batch in enumerate(self._read(0, 0, 0)):
-                if index % workers.count == workers.rank:
+                if self.is_sharded or index % workers.count == workers.rank:
                     yield batch
         finally:
             self.set_generator_states(states)
@@ -155,6 +173,12 @@ class Stream(Data):
     @functools.cached_property
     def digest(self) -> str:
         return f"a stream of {self.length or 'uncounted'} batches"
+
+
+def are_different(batches: Iterable[Batch], workers: Workers) -> bool:
+    """Whether the workers have other batches. They were read with the same seeds, so chance plays no part."""
+    tensors = (each for batch in batches for each in inside([batch.inputs, batch.targets], Tensor))
+    return len(set(workers.gather(checksum(each for each in tensors if each.layout is torch.strided)))) > 1
 
 
 def no_batch() -> UsageError:

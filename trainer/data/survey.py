@@ -71,6 +71,7 @@ class Surveyor:
         survey = Survey(len(self._raw[0]), time=names[timed[0]] if timed else None)
         with quietly(set(), is_silent=True):
             usable = {i: plain(each) for i, each in columns.items() if _is_flat(each)}
+            self._check_last_row(list(usable.values()))
             self._reader = self._begin([each for i, each in usable.items() if i not in ignored])
             target, kept = self._target(survey, [usable.get(i) for i in outputs], task) if outputs else (None, None)
             for i, name in enumerate(names):
@@ -94,6 +95,11 @@ class Surveyor:
         more = {"ignore": left_out, "categories": literal, "missing": sorted(set(self._missing))}
         survey.keys |= {key: value for key, value in more.items() if value}
         return survey
+
+    def _check_last_row(self, columns: list[pl.Series]) -> None:
+        for column in (each for each in columns if each.dtype == pl.String):
+            if re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", column[-1] or "") and (column == column[-1]).sum() == 1:
+                self._problems.append(f"{self._file.place(len(column) - 1)} is a row of totals; remove it")
 
     def _chosen(self, wanted: Sequence[str]) -> list[int]:
         found = []

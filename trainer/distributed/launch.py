@@ -4,8 +4,11 @@ import os
 import signal
 import sys
 import tempfile
+import time
+import zlib
 from collections.abc import Callable
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +25,20 @@ def _work(rank: int, count: int, threads: int, address: str, main: Callable[...,
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
     sys.exit(main(address, *arguments))
+
+
+def is_first_to_say(address: str, error: str | None) -> bool:
+    """Each error of the local workers is shown once. That one has lost touch, None, is shown only if no cause is."""
+    folder = Path(address.removeprefix("file://")).parent
+    if error is None:
+        time.sleep(0.5)  # the worker that failed left the others before it could say why
+        if any(folder.glob("error-*")):
+            return False
+    try:
+        (folder / f"error-{zlib.crc32(repr(error).encode()):08x}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool = True) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.core.modules import copy_of
 from trainer.distributed.workers import Workers
 from trainer.registry.patterns import overlap
 from trainer.registry.tree import Registry
@@ -20,6 +21,8 @@ from trainer.scheduling.ordering import names_weights
 from trainer.scheduling.scheduled import ScheduledHook
 from trainer.scheduling.state import Counters, Status
 from trainer.scheduling.triggers import NEVER
+from trainer.storage.encoding import SavedModule
+from trainer.storage.tensors import differences
 
 _MEETING_SECONDS = 0.4
 _NOT_SENT = ("run.logged", "run.edited", "run.stop_reason", "run.paused")
@@ -135,12 +138,21 @@ class Meetings:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
+    def _is_like_network(self, value: Any) -> bool:
+        if type(value) is not type(self._network) or value is self._network:
+            return False
+        return repr(value) == repr(self._network) and not differences(value.state_dict(), self._network.state_dict())
+
+    def _plain(self, value: Any) -> Any:
+        """A copy of the network goes as its weights, since a parametrised module does not pickle."""
+        return SavedModule(value.state_dict()) if self._is_like_network(value) else value
+
     def _order(self, local: Dispatcher, action: str, argument: Any = None) -> None:
         """Sends what global hooks have written since the last order, and what to do now."""
         registry, paths, self._outbox = self._registry, dict.fromkeys(self._outbox), []
         weights = [p for p in paths if p.startswith("layers.") and isinstance(registry.get(p), Tensor)]
         sent = [path for path in paths if path not in _NOT_SENT and path not in weights]
-        values = {path: registry[path] for path in sent if path in registry}
+        values = {path: self._plain(registry[path]) for path in sent if path in registry}
         rates = [group.get("lr") for group in self._groups()]
         self._workers.broadcast((action, argument, values, [p for p in sent if p not in values], rates))
         self._act(local, action, argument)
@@ -154,6 +166,9 @@ class Meetings:
             for path in [path for path in removed if path in registry]:
                 del registry[path]
             for path, value in values.items():
+                if isinstance(value, SavedModule):
+                    now, weights = registry.get(path), value.weights
+                    (value := now if self._is_like_network(now) else copy_of(self._network)).load_state_dict(weights)
                 registry[path] = value
             for group, rate in zip(self._groups(), rates, strict=True):
                 group["lr"] = rate

@@ -1,9 +1,11 @@
 """How the workers' gradients come together inside a step."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from trainer.distributed.workers import Workers
 
@@ -21,6 +23,12 @@ class Strategy:
     def accumulating(self, wrapped: Any) -> AbstractContextManager[None]:
         """Around each micro-batch but the last."""
         return nullcontext()
+
+    def average(self, parameters: Sequence[Tensor]) -> None:
+        """The gradients of what learns outside the wrapped module, such as a loss's temperature."""
+        for parameter in (each for each in parameters if each.requires_grad):
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = self.replicas.add_up(gradient).div_(self.replicas.count)
 
 
 class DataParallel(Strategy):

@@ -1,7 +1,9 @@
 """The processes that train one run together, and what they can tell each other."""
 
-import datetime
+import io
 import os
+import pickle
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,13 +11,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributed
-from torch._C._distributed_c10d import PrefixStore
-from torch.distributed.rendezvous import rendezvous
 
 from trainer.core.errors import RunError
+from trainer.distributed import joining
 
 _ALONE = nullcontext()
-_SIGNS_OF_LOSS = ("gloo", "NCCL", "Connection ", "Timed out", "timed out")
+_FROM_GLOO = re.compile(r"\[[^\]]*gloo/[\w/]+\.\w+:\d+\]")  # its errors are plain ones, which name their source file
 
 
 class LostWorkerError(RunError):
@@ -44,6 +45,7 @@ class Workers:
     def __init__(self, rank: int = 0, count: int = 1, timeout: float = 0) -> None:
         self.rank, self.count, self.timeout = rank, count, timeout
         self.rounds: Rounds | None = None
+        self._control: Any = None
 
     @classmethod
     def joined(cls, timeout: float, address: str | None = None) -> "Workers":
@@ -51,17 +53,14 @@ class Workers:
         if distributed.is_available() and not distributed.is_initialized():
             rank, count = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE"))
             if count > 1:
-                backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-                limit = datetime.timedelta(seconds=timeout)
                 with cls(rank, count, timeout).in_touch():
-                    store, *_ = next(rendezvous(address or "env://", rank, count, timeout=limit))
-                    # torchrun keeps one store over its restarts, with the dead workers' addresses.
-                    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-                    store = PrefixStore(f"trainer/{attempt}", store)
-                    distributed.init_process_group(backend, timeout=limit, world_size=count, rank=rank, store=store)
-        if distributed.is_available() and distributed.is_initialized():
-            return cls(distributed.get_rank(), distributed.get_world_size(), timeout)
-        return cls()
+                    joining.join(address, rank, count, timeout)
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return cls()
+        workers = cls(distributed.get_rank(), distributed.get_world_size(), timeout)
+        with workers.in_touch():
+            workers._control = joining.control_group(timeout) if workers.count > 1 else None
+        return workers
 
     def alone(self) -> "Workers":
         """This worker without the others."""
@@ -70,7 +69,8 @@ class Workers:
     def leave(self) -> None:
         """Ends the process group, for a program that has no more use for it."""
         if self.count > 1 and distributed.is_initialized():
-            distributed.destroy_process_group()
+            joining.leave()
+            self._control = None
 
     def in_touch(self) -> AbstractContextManager[None]:
         return _ALONE if self.count == 1 else self._watching()
@@ -80,35 +80,38 @@ class Workers:
         try:
             yield
         except RuntimeError as error:
-            is_transport = isinstance(error, distributed.DistError) or any(s in str(error) for s in _SIGNS_OF_LOSS)
+            is_transport = isinstance(error, distributed.DistError) or _FROM_GLOO.search(str(error))
             if isinstance(error, RunError) or not is_transport:
                 raise
             raise LostWorkerError(
                 f"worker {self.rank} lost touch with another: it has died, or was silent for "
-                f"{self.timeout:g} s (distributed.timeout); start again with --resume"
+                f"{self.timeout:g} s (distributed.timeout); start again with --resume",
+                _FROM_GLOO.sub("", str(error)).strip().partition("\n")[0][:300],
             ) from error
 
     def broadcast(self, value: Any) -> Any:
         """The first worker's `value`."""
-        box = [value]
-        if self.count > 1:
-            with self.in_touch():
-                distributed.broadcast_object_list(box, 0, device=torch.device("cpu"))
-        return box[0]
+        if self.count == 1:
+            return value
+        box = [_packed(value) if self.rank == 0 else b""]
+        with self.in_touch():
+            distributed.broadcast_object_list(box, 0, self._control)
+        return value if self.rank == 0 else pickle.loads(box[0])
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's `value`, by rank."""
-        values = [value] * self.count
-        if self.count > 1:
-            with self.in_touch():
-                distributed.all_gather_object(values, value)
-        return values
+        if self.count == 1:
+            return [value]
+        boxes = [own := _packed(value)] * self.count
+        with self.in_touch():
+            distributed.all_gather_object(boxes, own, self._control)
+        return list(map(pickle.loads, boxes))
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """Sums over the workers, in place."""
         if self.count > 1:
             with self.in_touch():
-                distributed.all_reduce(tensor)
+                distributed.all_reduce(tensor, group=self._control if tensor.is_cpu else None)
         return tensor
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
@@ -118,6 +121,25 @@ class Workers:
         with self.in_touch(), torch.no_grad():
             for alike in kinds.values():
                 flat = torch.cat([tensor.reshape(-1) for tensor in alike])
-                distributed.broadcast(flat.view(torch.uint8), 0)
+                distributed.broadcast(flat.view(torch.uint8), 0, self._control if flat.is_cpu else None)
                 for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
                     tensor.copy_(part.view(tensor.shape))
+
+
+def _unpacked(content: Any, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
+    return torch.from_numpy(content.copy()).view(dtype).reshape(shape).to(device)
+
+
+class _Packer(pickle.Pickler):
+    """A tensor goes as its bytes. One on an accelerator arrives on the receiver's own, and not on the sender's."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if type(thing) is not Tensor or thing.layout is not torch.strided or thing.is_meta or not thing.numel():
+            return NotImplemented
+        content = thing.detach().cpu().resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy()
+        return _unpacked, (content, thing.dtype, tuple(thing.shape), thing.device.type)
+
+
+def _packed(value: Any) -> bytes:
+    _Packer(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()

@@ -13,7 +13,10 @@ from trainer.networks.objective import Objective
 class Shares:
     """The factor on each micro-batch's loss, in one pass. The replicas' gradients are averaged."""
 
-    def __init__(self, objective: Objective, batches: list[Batch], samples: int, replicas: Workers) -> None:
+    def __init__(
+        self, objective: Objective, batches: list[Batch], samples: int, replicas: Workers, device: torch.device
+    ) -> None:
+        self._device = device
         self._batches, self._samples, self._replicas = batches, samples, replicas
         self._given: dict[int, Any] = {}  # the weights that the loss has returned
         if objective.is_summed:
@@ -26,7 +29,12 @@ class Shares:
 
     def _everyones(self, amount: Any) -> Any:
         is_alone = self._replicas.count == 1
-        return amount if is_alone else self._replicas.add_up(torch.as_tensor(amount, dtype=torch.float64).clone())
+        # On the device even for a filler, whose amount is a plain 0: all workers must meet on one backend.
+        return (
+            amount
+            if is_alone
+            else self._replicas.add_up(torch.as_tensor(amount).to(self._device, torch.float64, copy=True))
+        )
 
     def of(self, position: int, weight: Any) -> Any:
         """The sum of the loss's own weights is not known until all have been, so the samples stand in for it."""

@@ -28,6 +28,7 @@ from trainer.native.finite import all_finite, stored
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.objective import Objective
 from trainer.networks.results import Result
+from trainer.optim.stepping import reads_loss
 from trainer.optim.thawing import Thawing
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
@@ -42,6 +43,14 @@ class Stepper:
         self._counters, self._losses, self._values, self._workers = counters, losses, values, workers
         self._replicas, self._optimizers, self._thawing = step.strategy.replicas, step.optimizers, thawing
         self._curve, self._owners = curve, {update.name: update.name for update in step.updates}  # of `train.<name>`
+        self._outside: set[Tensor] = set()  # what the optimizers train beside the network, if gradients are shared
+        if self._replicas.count > 1:
+            self._outside = {p for each in step.optimizers for p in each.parameters()}.difference(
+                step.network.parameters()
+            )
+        # Such a layer waits for the other workers in each forward pass, so all must make as many.
+        is_in_step = workers.count > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in step.network.modules())
+        self._least_batches = batcher.accumulate if is_in_step else 1
         thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 
@@ -115,6 +124,8 @@ class Stepper:
 
     def _one_step(self, hooks: StepHooks | None) -> None:
         batches, samples = self._batcher.take()
+        if len(batches) < self._least_batches:
+            batches = batches + [Batch(batches[0].inputs, batches[0].targets, 0)] * (self._least_batches - len(batches))
         own_samples = sum(batch.rows for batch in batches)
         updates, number = self._step.updates, self._counters.step + 1
         if len(updates) == 1:
@@ -143,8 +154,11 @@ class Stepper:
         """Returns the loss: a number, or a tensor if reading it would wait for an accelerator."""
         replicas, self._values.loss_name = self._replicas.count, update.name or None
         is_one = len(batches) == 1 and own and replicas == 1
-        shares = None if is_one else Shares(update.objective, batches, samples, self._replicas)
+        shares = (
+            None if is_one else Shares(update.objective, batches, samples, self._replicas, self._step.precision.device)
+        )
         loss, parts = self._gradients(update, batches, shares, hooks)
+        pooled = self._pooled(update, loss)
         if replicas > 1 and own:  # so that the workers' mean by sample is the step's loss
             loss = loss * (samples / (replicas * own))
         value = loss.item() if loss.is_cpu else loss
@@ -165,7 +179,7 @@ class Stepper:
             again, _ = self._gradients(update, batches, shares, hooks and hooks.after_batch())
             if hooks:
                 self._gradients_phase(update, hooks)
-            return again
+            return self._pooled(update, again)
 
         gradients = self._engine.gradients(update)
         if not loss.is_cpu:  # the loss carries the news, so that nothing waits for the device
@@ -173,8 +187,14 @@ class Stepper:
             self._publish(update, value, {})
         elif not all_finite(gradients):
             self._refuse_gradients(update, batches, gradients)
-        self._engine.apply(update, loss, recompute)
+        self._engine.apply(update, pooled, recompute)
         return value
+
+    def _pooled(self, update: Update, loss: Tensor) -> Tensor:
+        """An optimizer that looks at the loss must see the same on every worker."""
+        if self._replicas.count == 1 or not any(reads_loss(each.optimizer) for each in update.optimizers):
+            return loss
+        return self._replicas.add_up(loss.clone()) / self._replicas.count
 
     def _publish(self, update: Update, loss: Any, parts: dict[str, Any]) -> None:
         for name in parts:
@@ -222,6 +242,10 @@ class Stepper:
             for name, value in result.parts.items():
                 parts[name] = parts.get(name, 0) + torch.where(is_counted, torch.as_tensor(value), 0) * share
         loss = torch.stack(losses).sum()
+        if self._outside:
+            self._step.strategy.average(
+                [p for each in update.optimizers for p in each.parameters() if p in self._outside]
+            )
         if (correction := shares.correction()) is not None:
             for gradient in (loss, *self._engine.gradients(update)):
                 gradient.mul_(correction)

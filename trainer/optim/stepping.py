@@ -48,6 +48,12 @@ def _closure_argument(kind: type[Optimizer]) -> str | None:
     return None if is_setting or first.kind is first.KEYWORD_ONLY else ""
 
 
+def reads_loss(optimizer: Optimizer) -> bool:
+    """Whether its `step` may look at the loss, as a line search does."""
+    kind: Any = type(optimizer)
+    return kind is LBFGS or (not is_torchs(optimizer) and _closure_argument(kind) is not None)
+
+
 def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
     """It changes with any element. Versions would not do, since optimizers write to `.data`."""
     values = (stored(each.detach()) for each in parameters)
@@ -63,9 +69,10 @@ def step(
     """The gradients of `loss` are in place, so a closure's first call makes them again only if they are stale."""
     is_known = is_torchs(optimizer)
     kind: Any = type(optimizer)
-    if (is_known and kind is not LBFGS) or (argument := _closure_argument(kind)) is None:
+    if not reads_loss(optimizer):
         optimizer.step()
         return
+    argument = _closure_argument(kind)
     learning = [] if is_known else [each for each in parameters() if each.grad is not None]
     before = [_fingerprint(learning)]
 

@@ -18,7 +18,7 @@ from trainer.registry.tree import Registry
 from trainer.scheduling.hook import blamed
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.checkpoints import Snapshot
-from trainer.storage.encoding import encode
+from trainer.storage.encoding import decode, encode
 from trainer.storage.tensors import differences, split_state
 from trainer.training.facts import attribute_marks, layer_changes, layer_facts, name_changes, short, without_folders
 from trainer.training.published import published, republish
@@ -66,7 +66,7 @@ class Checkpointer:
         names = {parameter: name for name, parameter in self._step.network.named_parameters()}
         return [[names.get(p) for p in group["params"]] for group in scheduled.optimizer.param_groups]
 
-    def _outside(self) -> list[Tensor]:
+    def outside(self) -> list[Tensor]:
         """What changes in training and is not the network's, such as a loss's learnt temperature."""
         own = set(self._step.network.parameters())
         tensors = [
@@ -90,7 +90,7 @@ class Checkpointer:
                     encode(each.hook.state_dict(), {}, "state_dict()")
         encode(self._registry.select("{shared,scores}.**"), {}, "the registry")
         encode([each.optimizer.state_dict() for each in self._step.optimizers], {}, "the optimizer's state")
-        encode(self._outside(), {}, "the loss's state")
+        encode(self.outside(), {}, "the loss's state")
         split_state(self._step.network.state_dict())
         encode(describe_model(self._registry), None, "the model's description")
 
@@ -123,7 +123,7 @@ class Checkpointer:
             "settings": {k: v for k, v in settings.items() if k.startswith("hooks.") and k.split(".")[1] in hooks},
             **{key: thing.state_dict() for key, thing in self._stateful.items()},
             "random": randomness.get_state(),
-            "outside": self._outside(),
+            "outside": self.outside(),
             "hooks": self._saveable(hooks, lost, "hooks."),
             "values": [entry for entry in published(registry) if self._saveable({".".join(entry[0]): entry[1]}, lost)],
             "unsaved": lost,
@@ -131,7 +131,9 @@ class Checkpointer:
         if is_first or self._step.strategy.replicas.count == 1:
             own["optimizers"] = [each.optimizer.state_dict() for each in optimizers]
             own["weights"] = None if is_first else network.state_dict()
-        others = self._workers.gather(None if is_first else own)[1:]
+        tensors: dict[str, Tensor] = {}  # plain state is sent, since a live module may not pickle
+        sent = None if is_first else encode(own, tensors, "state")
+        others = [decode(*each) for each in self._workers.gather((sent, {n: t.cpu() for n, t in tensors.items()}))[1:]]
         state = {
             "facts": self._facts(),
             "layers": {
@@ -221,7 +223,7 @@ class Checkpointer:
                 logger.warning(f"hook {name} was a {state['type']} and is now a {now}, so it starts afresh")
 
     def _load_outside(self, saved: list[Tensor]) -> None:
-        own = self._outside()
+        own = self.outside()
         if [tensor.shape for tensor in own] != [tensor.shape for tensor in saved]:
             raise UsageError("cannot resume: the loss has other parameters or buffers than it had")
         for tensor, value in zip(own, saved, strict=True):

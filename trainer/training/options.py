@@ -10,6 +10,7 @@ import torch
 
 from trainer.core.arguments import Count, Natural, Positive
 from trainer.core.errors import UsageError
+from trainer.core.names import counted
 
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 
@@ -61,4 +62,8 @@ def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> to
         raise UsageError(f'device = {wanted!r} is not available here; use "auto" or "cpu"')
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count()):
+        raise UsageError(
+            f"{device} is not here, as this host has {counted(count, 'GPU')}; start one worker for each GPU"
+        )
     return device

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer.core.errors import RunError, UsageError
+from trainer.core.errors import RunError, UsageError, at
 from trainer.core.log import logger
 from trainer.core.names import counted
 from trainer.core.notebook import current_cell
@@ -52,6 +52,9 @@ class Session:
 
     def __init__(self, step: Step, prepared: Prepared, options: RunOptions, workers: Workers) -> None:
         self._step, self._sets, self._options, self._workers = step, prepared.sets, options, workers
+        for name, data in prepared.sets.items() if workers.count > 1 else ():
+            with at(f"data.{name}"):
+                data.compare(workers)
         self._batcher = batcher_for(prepared.sets["train"], options, workers)
         self._counters, self._status, self.outputs = Counters(), Status(), Outputs()
         self._losses, self._values = EpochLosses(self._counters), StepValues(self._status)
@@ -145,7 +148,10 @@ class Session:
                 network.train()
             self._check_step(steps)
             self._thawing.note_frozen()
-            self._workers.copy_from_first([] if status.has_started else dense_tensors(network.state_dict()).values())
+            if not status.has_started:
+                self._workers.copy_from_first(
+                    [*dense_tensors(network.state_dict()).values(), *self.checkpointer.outside()]
+                )
             self._set_length(steps, epochs)
             stack.enter_context(scheduler.set_up())
             try:

@@ -1,0 +1,141 @@
+"""What two workers do with awkward data and objects. It is run by `distributed/test_faults.py`."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from loguru import logger
+from support import blobs, mlp, small_run, weights
+from torch import distributed, nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from trainer import TrainerError, copy_of, hooks
+from trainer.distributed.workers import Workers
+from trainer.mergers import recompute_statistics
+
+X, Y = blobs(60)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.1, momentum=0.9)
+
+
+def shard(rank):
+    """The first worker has five batches, and the second two."""
+    return [(X[rows], Y[rows]) for rows in (torch.arange(45).split(10), torch.arange(45, 60).split(8))[rank]]
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heat = nn.Parameter(torch.zeros(()))
+
+    def forward(self, outputs, targets):
+        return nn.functional.cross_entropy(outputs * self.heat.exp(), targets)
+
+
+class Meeting(nn.SyncBatchNorm):
+    """Waits for the other workers as the real one does, which needs a GPU."""
+
+    def forward(self, input):
+        if self.training:
+            distributed.all_reduce(torch.zeros(1))
+        return input
+
+
+def tempered(dtype=torch.float32, batch_size=5):
+    loss, network = Tempered().to(dtype), mlp().to(dtype)
+    data, optimizer = {"train": (X.to(dtype), Y)}, lambda own: sgd([*own, loss.heat])
+    small_run(network, optimizer, loss, data, batch_size=batch_size, engine="torch").fit(epochs=2)
+    return [weights(network), loss.heat.detach()]
+
+
+def line_search(batch_size=15):
+    def optimizer(parameters):
+        return torch.optim.LBFGS(parameters, max_iter=4, line_search_fn="strong_wolfe")
+
+    run = small_run(optimizer=optimizer, data={"train": (X, Y)}, dtype=torch.float64, batch_size=batch_size)
+    run.fit(epochs=1)
+    return weights(run)
+
+
+def sharded(rank):
+    rows, found = TensorDataset(X, Y), {}
+    loaders = {name: DataLoader(rows, 5, sampler=DistributedSampler(rows)) for name in ("train", "validation")}
+    summary = (run := small_run(data=loaders)).fit(epochs=1)
+    found["sampler"] = (
+        summary["run.samples"],
+        summary["run.total_steps"],
+        summary["scores.validation.loss"],
+        weights(run),
+    )
+    for name, data, epochs in (("list", shard(rank), 2), ("iterator", iter(shard(rank)), 1), ("same", shard(0), 1)):
+        found[name] = (
+            (run := small_run(None, sgd, data={"train": data})).fit(epochs=epochs)["run.samples"],
+            weights(run),
+        )
+    for steps in (1, 3, 5, 10):
+        (run := small_run(None, sgd, data={"train": shard(rank)}, out="shards")).fit(steps=steps, resume=True)
+    found["resumed"] = weights(run)
+    try:
+        small_run(data={"train": (X[: 40 + rank], Y[: 40 + rank])})
+    except TrainerError as error:
+        found["arrays"] = str(error)
+    return found
+
+
+def parametrised():
+    def publish(registry):
+        registry["shared.twin"] = copy_of(registry["network.self"])
+
+    for epochs in (1, 2):
+        run = small_run(nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)), out="normed")
+        run.add_hook(hooks.EMA()), run.add_hook(publish)
+        run.fit(epochs=epochs, resume=True)
+    return [weights(run.registry[key]) for key in ("network.self", "shared.twin", "shared.ema.network")]
+
+
+@mock.patch.object(nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", mock.Mock())  # it wants a GPU
+def synchronised(rank):
+    network = mlp(Meeting(9, affine=False))
+    steps = small_run(network, data={"train": blobs(23)}, batch_size=4, accumulate=2, engine="torch").fit(epochs=2)[
+        "run.step"
+    ]
+    if rank == 0:
+        recompute_statistics(network, [X])
+    return steps, float(network[1].running_mean.abs().sum())
+
+
+def failure(loss):
+    run = small_run(loss=loss)
+    try:
+        run.fit(epochs=1)
+    except Exception as error:
+        return type(error).__name__, all(each.isfinite().all() for each in weights(run).values())
+
+
+def work(address, folder):
+    os.chdir(folder)
+    logger.remove()
+    distributed.init_process_group("gloo", address, rank=int(os.environ["RANK"]), world_size=2)  # the user's own
+    rank = (workers := Workers.joined(60)).rank
+
+    def timed_out(outputs, targets):
+        raise RuntimeError("the NCCL-free database timed out")
+
+    results = {"tempered": tempered(), "line search": line_search(), "parametrised": parametrised(), **sharded(rank)}
+    results["synchronised"] = synchronised(rank)
+    results["nan"] = failure(lambda outputs, y: nn.functional.cross_entropy(outputs, y) * (torch.nan if rank else 1))
+    results["own error"] = failure(timed_out)
+    Path(f"{rank}.results").write_bytes(pickle.dumps(results))
+    workers.leave()
+    return 0
+
+
+if __name__ == "__main__":
+    from trainer.distributed.launch import launch
+
+    sys.exit(launch(2, work, sys.argv[1]))

@@ -1,0 +1,57 @@
+"""Starts the process group, and a group of our own for all that is not a gradient."""
+
+import datetime
+import secrets
+import time
+from typing import Any
+
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
+
+_control: list[Any] = [None, None]  # the default group, and the control group that was made beside it
+
+
+def join(address: str | None, rank: int, count: int, timeout: float) -> None:
+    limit = datetime.timedelta(seconds=timeout)
+    store, *_ = next(rendezvous(address or "env://", rank, count, timeout=limit))
+    store = PrefixStore(f"trainer/{this_attempt(store, rank, count, timeout)}", store)
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    distributed.init_process_group(backend, timeout=limit, world_size=count, rank=rank, store=store)
+
+
+def this_attempt(store: Any, rank: int, count: int, timeout: float) -> str:
+    """A name that the living workers agree on.
+
+    torchrun keeps one store over its restarts, with the dead workers' addresses in it, and each host counts only
+    its own restarts. So each worker leaves a new token, and the first answers each one until all have heard.
+    """
+    own, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    if rank:
+        store.set(f"trainer/token/{rank}", own)
+        name: str = store.get(f"trainer/answer/{own}").decode()
+        store.set(f"trainer/{name}/heard/{rank}", "yes")
+        return name
+    waiting = list(range(1, count))
+    while waiting := [each for each in waiting if not store.check([f"trainer/{own}/heard/{each}"])]:
+        for key in (f"trainer/token/{each}" for each in waiting):
+            if store.check([key]):
+                store.set(f"trainer/answer/{store.get(key).decode()}", own)
+        if time.monotonic() > deadline:
+            raise distributed.DistStoreError(f"worker {waiting[0]} did not come")
+        time.sleep(0.005)
+    return own
+
+
+def control_group(timeout: float) -> Any:
+    """It takes CPU tensors whatever backend the user has chosen. All workers must ask for it together."""
+    if _control[0] is not distributed.group.WORLD:
+        made = distributed.new_group(backend="gloo", timeout=datetime.timedelta(seconds=timeout))
+        _control[:] = distributed.group.WORLD, made
+    return _control[1]
+
+
+def leave() -> None:
+    _control[:] = None, None
+    distributed.destroy_process_group()
