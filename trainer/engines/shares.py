@@ -27,6 +27,11 @@ class Shares:
         pairs = zip(weights, batches, strict=True)
         self.planned = [replicas.count * weight / total if batch.rows else 0 for weight, batch in pairs]
 
+    @property
+    def is_even(self) -> bool:
+        """Whether the first factor is known to be 1, without waiting for a device."""
+        return isinstance(self.planned[0], float) and self.planned[0] == 1
+
     def _everyones(self, amount: Any) -> Any:
         is_alone = self._replicas.count == 1
         # On the device even for a filler, whose amount is a plain 0: all workers must meet on one backend.

@@ -232,6 +232,10 @@ class Stepper:
             with self._engine.accumulating() if position < len(batches) - 1 else nullcontext():
                 self._engine.weigh(shares.planned[position])
                 result = self._forward(update, batch, hooks if batch.rows else None)
+                if len(batches) == 1 and shares.is_even and result.weight is None:  # the usual step of several workers
+                    self._engine.backward(result.loss)
+                    self._average_outside(update)
+                    return self._values.batch["loss"], result.parts
                 is_counted = torch.as_tensor((share := shares.of(position, result.weight)) != 0)
                 # With every target ignored, the mean is NaN and there is nothing to learn.
                 loss = torch.where(is_counted, result.loss, 0) * share
@@ -242,14 +246,17 @@ class Stepper:
             for name, value in result.parts.items():
                 parts[name] = parts.get(name, 0) + torch.where(is_counted, torch.as_tensor(value), 0) * share
         loss = torch.stack(losses).sum()
-        if self._outside:
-            self._step.strategy.average(
-                [p for each in update.optimizers for p in each.parameters() if p in self._outside]
-            )
+        self._average_outside(update)
         if (correction := shares.correction()) is not None:
             for gradient in (loss, *self._engine.gradients(update)):
                 gradient.mul_(correction)
         return loss, {name: value / total for name, value in parts.items()}
+
+    def _average_outside(self, update: Update) -> None:
+        if self._outside:
+            self._step.strategy.average(
+                [p for each in update.optimizers for p in each.parameters() if p in self._outside]
+            )
 
     def _forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> Result:
         """One micro-batch: the `batch` phase, the forward pass and the `loss` phase."""

@@ -87,8 +87,9 @@ class Columns(nn.Module):
         )
         starts = [0, *itertools.accumulate(filter(None, counts))]
         if self._codes:
-            self.weight = nn.Parameter(0.1 * torch.randn(starts[-1], size))
-            self.weight.detach()[starts[:-1]] = 0  # what is unseen, if no training row is, counts as nothing
+            self.weight = nn.Parameter(weight := torch.empty(starts[-1], size))
+            if not weight.is_meta:  # there, arithmetic takes seconds to import
+                weight.normal_().mul_(0.1)[starts[:-1]] = 0  # so an unseen value counts as nothing
             self.starts = nn.Buffer(torch.tensor(starts[:-1], dtype=torch.float32))
 
     def forward(self, input: Tensor) -> Tensor:
