@@ -129,6 +129,10 @@ def work(address, folder):
     results = {"tempered": tempered(), "line search": line_search(), "parametrised": parametrised(), **sharded(rank)}
     results["synchronised"] = synchronised(rank)
     results["nan"] = failure(lambda outputs, y: nn.functional.cross_entropy(outputs, y) * (torch.nan if rank else 1))
+    steep = small_run(
+        loss=lambda outputs, y: nn.functional.cross_entropy(outputs, y) * (900 if rank else 0.01), precision="float16"
+    )
+    results["float16"] = steep.fit(epochs=5)["run.skipped_steps"], weights(steep)
     results["own error"] = failure(timed_out)
     Path(f"{rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()

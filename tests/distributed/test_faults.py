@@ -67,6 +67,11 @@ def test_a_nan_on_one_worker_reaches_no_weights_and_a_users_error_is_no_lost_wor
     assert all(each["nan"] == ("RunError", True) and each["own error"][0] != "LostWorkerError" for each in both)
 
 
+def test_an_overflow_on_one_worker_is_skipped_on_both(both):
+    assert 3 < both[0]["float16"][0] == both[1]["float16"][0] < 15
+    assert_same(both[0]["float16"][1], both[1]["float16"][1])
+
+
 def test_workers_meet_in_a_store_that_dead_ones_have_used():
     store, names = torch.distributed.HashStore(), []
     store.set("trainer/token/1", "of a worker that died before it was answered")

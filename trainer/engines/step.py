@@ -9,6 +9,8 @@ from trainer.distributed.strategies import Strategy
 from trainer.networks.objective import Objective
 from trainer.optim.optimizer import ScheduledOptimizer
 
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -16,7 +18,7 @@ class Precision:
     device: torch.device
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.name == "bfloat16")
+        return torch.autocast(self.device.type, _HALVES.get(self.name, torch.bfloat16), self.name in _HALVES)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from trainer.engines.curve import Curve
 from trainer.engines.diagnosis import bad_data, bad_gradient, cause_of_loss
 from trainer.engines.engine import CALL_SECONDS
 from trainer.engines.epoch_losses import EpochLosses
+from trainer.engines.scaling import LossScale
 from trainer.engines.shares import Shares
 from trainer.engines.step import Step, Update
 from trainer.engines.values import StepValues
@@ -38,8 +39,9 @@ class Stepper:
     def __init__(
         self, step: Step, batcher: Batcher, choice: EngineChoice, hook_phases: Mapping[str, str], counters: Counters,
         losses: EpochLosses, values: StepValues, workers: Workers, thawing: Thawing, curve: Curve | None,
+        scale: LossScale,
     ) -> None:  # fmt: skip
-        self._step, self._batcher, self._choice = step, batcher, choice
+        self._step, self._batcher, self._choice, self._scale = step, batcher, choice, scale
         self._counters, self._losses, self._values, self._workers = counters, losses, values, workers
         self._replicas, self._optimizers, self._thawing = step.strategy.replicas, step.optimizers, thawing
         self._curve, self._owners = curve, {update.name: update.name for update in step.updates}  # of `train.<name>`
@@ -170,6 +172,8 @@ class Stepper:
             raise self._not_applied(f"the loss {update.name}".rstrip() + f" is {value}", cause)
         if parts or update.name:
             self._publish(update, value, parts)
+        if self._scale.is_used and self._overflowed(update, hooks):
+            return value
         if hooks:
             self._gradients_phase(update, hooks)
         if not (own or replicas > 1):
@@ -177,6 +181,8 @@ class Stepper:
 
         def recompute() -> Tensor:
             again, _ = self._gradients(update, batches, shares, hooks and hooks.after_batch())
+            if self._scale.is_used:
+                self._scale.unscale(self._engine.gradients(update))
             if hooks:
                 self._gradients_phase(update, hooks)
             return self._pooled(update, again)
@@ -189,6 +195,18 @@ class Stepper:
             self._refuse_gradients(update, batches, gradients)
         self._engine.apply(update, pooled, recompute)
         return value
+
+    def _overflowed(self, update: Update, hooks: StepHooks | None) -> bool:
+        """Unscales the gradients. They are every replica's by now, so all skip together."""
+        self._scale.unscale(gradients := self._engine.gradients(update))
+        is_finite = not gradients or bool(nn.utils.get_total_norm(list(map(stored, gradients)), math.inf).isfinite())
+        if not self._scale.skips(is_finite):
+            return False
+        for gradient in gradients:
+            stored(gradient).zero_()
+        if hooks and hooks.keeps_gradients:  # a hook that reads them after the update finds that none was made
+            self._values.publish_gradients(self._named_gradients(update))
+        return True
 
     def _pooled(self, update: Update, loss: Tensor) -> Tensor:
         """An optimizer that looks at the loss must see the same on every worker."""
@@ -225,7 +243,7 @@ class Stepper:
         self._engine.zero_grad()
         if shares is None:
             result = self._forward(update, batches[0], hooks)
-            self._engine.backward(result.loss)
+            self._engine.backward(self._scale.scaled(result.loss))
             return self._values.batch["loss"], result.parts
         losses, parts, total = [], dict[str, Any](), 0
         for position, batch in enumerate(batches):
@@ -233,14 +251,14 @@ class Stepper:
                 self._engine.weigh(shares.planned[position])
                 result = self._forward(update, batch, hooks if batch.rows else None)
                 if len(batches) == 1 and shares.is_even and result.weight is None:  # the usual step of several workers
-                    self._engine.backward(result.loss)
+                    self._engine.backward(self._scale.scaled(result.loss))
                     self._average_outside(update)
                     return self._values.batch["loss"], result.parts
                 is_counted = torch.as_tensor((share := shares.of(position, result.weight)) != 0)
                 # With every target ignored, the mean is NaN and there is nothing to learn.
                 loss = torch.where(is_counted, result.loss, 0) * share
                 if self._replicas.count > 1 or not is_counted.is_cpu or is_counted:
-                    self._engine.backward(loss)
+                    self._engine.backward(self._scale.scaled(loss))
             losses.append(loss.detach())
             total += share
             for name, value in result.parts.items():

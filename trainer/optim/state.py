@@ -31,6 +31,15 @@ def _is_plain(parameter: Tensor) -> bool:
     return parameter.requires_grad and parameter.is_cpu and not is_lazy
 
 
+def move_state(optimizer: Optimizer) -> None:
+    """To its parameters' devices, if they have moved since it was made. Torch's loader knows what stays on the CPU."""
+    pairs = (
+        (p, value) for p, state in optimizer.state.items() for value in state.values() if isinstance(value, Tensor)
+    )
+    if any(value.ndim and value.device != parameter.device for parameter, value in pairs):
+        optimizer.load_state_dict(optimizer.state_dict())
+
+
 def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     optimizer.load_state_dict(copy.deepcopy(saved))
     for parameter, state in optimizer.state.items():

@@ -15,6 +15,7 @@ from trainer.distributed.strategies import DataParallel, Strategy
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Precision, Step, Update
 from trainer.networks.graph import Graph
+from trainer.optim.state import move_state
 from trainer.registry.tree import Registry
 from trainer.registry.views import set_frozen
 from trainer.training.options import DistributedOptions, RunOptions, device_of
@@ -32,6 +33,10 @@ def assemble_step(
     for thing in (network, *(module for update in updates for module in update.objective.modules()), *sets):
         if isinstance(thing, nn.Module | Data):
             thing.to(device)
+    for optimizer in (each.optimizer for update in updates for each in update.optimizers):
+        move_state(optimizer)
+    if options.precision == "float16" and any(p.requires_grad and p.dtype is torch.float16 for p in own):
+        raise UsageError('precision = "float16" needs the weights that learn in float32; call network.float()')
     if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
         for module in network.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):

@@ -23,7 +23,7 @@ class RunOptions:
     seed: Seed = 0
     engine: Literal["auto", "native", "hybrid", "torch"] = "auto"
     device: str | torch.device | None = None
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
     accumulate: Count = 1
     threads: Annotated[int, pydantic.Field(ge=1, le=1024)] | None = None
     compile: bool = False

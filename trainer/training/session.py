@@ -21,6 +21,7 @@ from trainer.engines.curve import SHORT_EPOCH, Curve
 from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
+from trainer.engines.scaling import LossScale
 from trainer.engines.step import Step
 from trainer.engines.stepper import Stepper
 from trainer.engines.values import StepValues, step_keys
@@ -62,12 +63,13 @@ class Session:
         self._random: dict[str, Any] | None = None  # where the last fit left the generators
         self._hook_seconds: dict[str, Entry] = {}
         self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
+        self._scale = LossScale(options.precision == "float16")
         self._said: set[str] = set()
         self._losses.expect(update.name for update in step.updates if update.name)
         self.hooks = HookList(options.seed, workers.rank)
         self.registry = self._registry(prepared)
         stateful: dict[str, Stateful] = {"counters": self._counters, "losses": self._losses, "engine": self._engine}
-        stateful["batches"] = self._batcher
+        stateful |= {"batches": self._batcher, "scale": self._scale}
         self.checkpointer = Checkpointer(step, self.hooks, self.registry, workers, stateful)
 
     def _registry(self, prepared: Prepared) -> Registry:
@@ -79,6 +81,7 @@ class Session:
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
             **self._status.entries(),
+            **self._scale.entries(),
             **self.outputs.entries(),
             **self.hooks.entries(),
             **{name: Entry.constant(value) for name, value in constants.items()},
@@ -190,7 +193,7 @@ class Session:
         curve = Curve(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
         return Stepper(
             self._step, self._batcher, self._engine, phases, self._counters, self._losses, self._values, self._workers,
-            self._thawing, curve if self._workers.rank == 0 and not is_short else None,
+            self._thawing, curve if self._workers.rank == 0 and not is_short else None, self._scale,
         )  # fmt: skip
 
     def _expect_parts(self) -> None:
