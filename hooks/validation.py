@@ -134,6 +134,7 @@ class Validation(Hook):
 def _fingerprint(network: nn.Module) -> float:
     tensors: list[Tensor] = [t.detach() for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]
     tensors = [t if t.layout is torch.strided else t.to_sparse_coo().coalesce().values() for t in tensors]
+    tensors = [t if t.is_cpu or t.is_cuda else t.cpu() for t in tensors]  # other devices may have no float64
     return float(sum(torch.sum(t, dtype=torch.float64).nan_to_num(0, 0, 0) for t in tensors))
 
 

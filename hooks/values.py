@@ -18,8 +18,13 @@ _MEASURES: dict[str, Callable[[Tensor], Any]] = {
     "min": torch.min,
     "max": torch.max,
     "abs_max": lambda t: t.abs().max(),
-    "sparsity": lambda t: (t == 0).double().mean(),
+    "sparsity": lambda t: (t == 0).to(t.dtype).mean(),
 }
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """In float64, which only these devices are sure to have."""
+    return (tensor.detach() if tensor.is_cpu or tensor.is_cuda else tensor.detach().cpu()).double()
 
 
 def _patterns(keys: str | Sequence[str]) -> tuple[str, ...]:
@@ -72,7 +77,7 @@ class RunningMean(Hook):
             self._values.extend(registry["train.losses"][-fresh:].tolist() if fresh else ())
         elif self._key in registry:
             value = registry[self._key]
-            self._values.append(float(value.detach().double().mean() if isinstance(value, Tensor) else value))
+            self._values.append(float(_widened(value).mean() if isinstance(value, Tensor) else value))
         if self._values:
             registry[self.writes[0]] = sum(self._values) / len(self._values)
 
@@ -107,7 +112,7 @@ class Metric(Hook):
     def invoke(self, registry: Registry) -> None:
         for path, value in registry.select(self.reads).items():
             if isinstance(value, Tensor) and value.numel():
-                registry[f"shared.{self.name}.{path}"] = float(self._measure(value.detach().double()))
+                registry[f"shared.{self.name}.{path}"] = float(self._measure(_widened(value)))
 
 
 class Timing(Hook):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.arguments import Share, checked, validated
+from trainer.core.devices import for_float64
 from trainer.mergers.averaging import weighted_mean
 from trainer.mergers.merger import Merger
 
@@ -66,7 +67,10 @@ class SlerpMerger(Merger):
     def combine(self, tensors: Sequence[Tensor]) -> Tensor:
         a, b = tensors
         pairs = list(zip(a.flatten().split(1 << 20), b.flatten().split(1 << 20), strict=True))
-        aa, ab, bb = (sum(float(p[i].double() @ p[j].double()) for p in pairs) for i, j in ((0, 0), (0, 1), (1, 1)))
+        aa, ab, bb = (
+            sum(float(for_float64(p[i]).double() @ for_float64(p[j]).double()) for p in pairs)
+            for i, j in ((0, 0), (0, 1), (1, 1))
+        )
         cosine = ab / math.sqrt(aa * bb) if aa * bb else 1.0
         if not abs(cosine) < 0.9995 or self.t in (0, 1):  # along one line there is no arc
             return weighted_mean(tensors, [1 - self.t, self.t])

@@ -33,7 +33,7 @@ class Accuracy(Summing):
         batch = labelled(predictions, targets, self)
         rows, labels = batch.rows, batch.labels
         if batch.wanted is not None:
-            self._add(exact=((batch.chosen == batch.wanted).all(1) * batch.weights).sum(), **batch.evidence())
+            self._add(exact=((batch.chosen == batch.wanted).all(1) * batch.weights).sum())
         own = rows.gather(1, labels[:, None])
         # Of equal predictions the first wins, as in argmax. A NaN is never right.
         is_earlier = torch.arange(rows.shape[1], device=rows.device) < labels[:, None]
@@ -41,7 +41,7 @@ class Accuracy(Summing):
         if self.threshold != 0.5 and rows.shape[1] == 2:
             ranks = (batch.predicted(self.threshold) != labels).long()
         hits = [(((ranks < k) & ~own[:, 0].isnan()) * batch.weights).sum() for k in self.top]
-        self._add(counts=torch.stack([*hits, batch.weights.sum()]))
+        self._add(counts=torch.stack([*hits, batch.weights.sum()]), **batch.evidence())
 
     def compute(self) -> float | dict[str, float]:
         *hits, count = self._totals["counts"].tolist() if self._totals else [0] * (len(self.top) + 1)

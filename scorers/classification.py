@@ -39,7 +39,8 @@ class _PerClass(Summing):
             cells = torch.stack([batch.chosen & batch.wanted, batch.chosen, batch.wanted])
             above, below = self._fraction(*cells.sum(2).double())
             by_row = (_ratio(above, below) * batch.weights).sum()
-            self._add(multi=(cells * batch.weights[:, None]).sum(1), by_row=by_row, **batch.evidence())
+            self._add(multi=(cells * batch.weights[:, None]).sum(1), by_row=by_row)
+        self._add(**batch.evidence())
 
     def compute(self) -> float:
         totals = self._totals

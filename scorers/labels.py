@@ -24,6 +24,7 @@ class Labelled:
     weights: Tensor  # [row]
     wanted: Tensor | None = None  # [row, class], true or false, if the targets may be multi-label
     is_single: Tensor | None = None  # [row]
+    strays: Tensor | None = None  # how many labels are no class
 
     @property
     def chosen(self) -> Tensor:
@@ -42,11 +43,13 @@ class Labelled:
     def evidence(self) -> dict[str, Tensor]:
         """To be summed for `is_multi_label`."""
         if self.is_single is None:
-            return {}
+            return {} if self.strays is None else {"strays": self.strays}
         return {"several": (~self.is_single).sum(), "logits": ((self.rows < 0) | (self.rows > 1)).sum()}
 
 
 def is_multi_label(totals: Mapping[str, Tensor], needs_probabilities: bool = True) -> bool:
+    if totals.get("strays", 0):
+        raise UsageError(f"{int(totals['strays'])} labels are out of range; mend them, or widen the last layer")
     if (is_multi := bool(totals.get("several", 0))) and needs_probabilities and totals["logits"]:
         raise UsageError(
             'multi-label targets need predictions in 0..1; if they are logits, give the loss link = "sigmoid"'
@@ -78,7 +81,13 @@ def labelled(predictions: Tensor, targets: Tensor, scorer: Scorer) -> Labelled:
     if targets.is_floating_point() and not bool((targets == targets.round()).all()):
         raise UsageError("the targets are not classes; to score numbers, use mae, rmse or r2")
     rows, labels = rows if width > 1 else torch.cat([1 - rows, rows], 1), targets.flatten().long()
-    if not bool((kept := (labels != scorer.ignore_index) & (labels != -100)).all()):
+    kept = (labels != scorer.ignore_index) & (labels != -100)
+    if (
+        not labels.is_cpu
+    ):  # nothing waits for the device: ignored rows weigh nothing, and strays are reported at the end
+        inside = labels.clamp(0, rows.shape[1] - 1)
+        return Labelled(rows, inside, weights * kept, strays=((inside != labels) & kept).sum())
+    if not bool(kept.all()):
         rows, labels, weights = rows[kept], labels[kept], weights[kept]
     check_labels(labels, rows.shape[1])
     return Labelled(rows, labels, weights)

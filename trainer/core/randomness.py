@@ -23,25 +23,39 @@ def generator(seed: int, *labels: object) -> torch.Generator:
     return torch.Generator().manual_seed(derived(seed, *labels))
 
 
+_devices: dict[str, Any] = {}  # torch's module for each kind of accelerator that a run has used, other than CUDA
+
+
+def use_generator_of(device: torch.device) -> None:
+    """From now on it is seeded and saved with the others."""
+    if device.type not in ("cpu", "cuda") and hasattr(module := torch.get_device_module(device), "get_rng_state"):
+        _devices[device.type] = module
+
+
+def _accelerators() -> dict[str, Any]:
+    return _devices | ({"cuda": torch.cuda} if torch.cuda.is_initialized() else {})
+
+
 def get_state() -> dict[str, Any]:
     state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
-    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+    return state | {name: module.get_rng_state() for name, module in _accelerators().items()}
 
 
 def set_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    for name, module in _accelerators().items():
+        if name in state:
+            module.set_rng_state(state[name])
 
 
 def set_seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    for module in _accelerators().values():
+        module.manual_seed(seed)
 
 
 class BackgroundThread(threading.Thread):

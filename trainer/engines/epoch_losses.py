@@ -20,13 +20,14 @@ _MOST_PENDING = 4096
 class EpochLosses:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
+        self.place: Callable[[int], str] = str  # names the samples of the step that many before the last
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step of this epoch]
         self._sizes: NDArray[np.int64] = np.zeros(0, np.int64)  # this worker's samples in each
         self._pending: list[Tensor] = []  # the latest losses, still on an accelerator
         self.parts: dict[str, Any] = {}  # the latest value of each named loss, and of each part that a loss returns
         self._entries = {
             "loss": Entry(lambda: self.at(self._made("train.loss") - 1), clock="step"),
-            "losses": Entry(lambda: torch.from_numpy(self._losses[: self._counters.epoch_steps]), clock="step"),
+            "losses": Entry(self._all, clock="step"),
             "epoch_loss": Entry(self._mean, clock="epoch"),
         }
 
@@ -81,7 +82,7 @@ class EpochLosses:
             self._sizes[first : first + steps] = batch_size
         self._sizes[first + steps - 1] = samples - batch_size * (steps - 1)
 
-    def synchronise(self, place: Callable[[int], str]) -> None:
+    def synchronise(self) -> None:
         """Waits for the device, so that hooks see the losses of all the steps made."""
         if not self._pending:
             return
@@ -92,7 +93,7 @@ class EpochLosses:
             back = len(losses) - int(bad[0]) - 1
             raise RunError(
                 f"the loss or a gradient was not finite at step {counters.step - back}; no later state was saved. "
-                f"The step had {place(back)}"
+                f"The step had {self.place(back)}"
             )
 
     def pool(self, workers: Workers) -> None:
@@ -103,7 +104,12 @@ class EpochLosses:
             sums = workers.add_up(torch.from_numpy(np.stack([self._losses[:made] * sizes, sizes])))
             self._losses, self._sizes = (sums[0] / sums[1].clamp(min=1)).float().numpy(), sums[1].long().numpy()
 
+    def _all(self) -> Tensor:
+        self.synchronise()
+        return torch.from_numpy(self._losses[: self._counters.epoch_steps])
+
     def _made(self, key: str) -> int:
+        self.synchronise()
         if not (made := self._counters.epoch_steps):
             raise UnknownKeyError(f"{key} has no value until a step of this epoch is made")
         return made
@@ -117,6 +123,7 @@ class EpochLosses:
         return self._entries
 
     def state_dict(self) -> dict[str, Any]:
+        self.synchronise()
         made = self._counters.epoch_steps
         parts = {name: float(value) for name, value in self.parts.items()}
         return {"losses": self._losses[:made], "sizes": self._sizes[:made], "parts": parts}

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.core.containers import main_output
+from trainer.core.containers import main_output, map_tensors
+from trainer.core.devices import for_float64, widest
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
@@ -24,6 +25,9 @@ from trainer.networks.activations import evaluating
 from trainer.networks.calling import arguments_for
 from trainer.networks.losses import apart, is_known
 from trainer.networks.objective import linked
+from trainer.networks.results import Result
+
+_FIELDS = [field.name for field in fields(Result)]
 
 
 @dataclass
@@ -101,7 +105,11 @@ class Evaluator:
         objective = update.objective
         with self._precision.autocast():
             result = objective.observe(network, batch.inputs, batch.targets)
-        outputs, weight = result.outputs, objective.weight(batch) if result.weight is None else result.weight
+        weight: Any = map_tensors(for_float64, objective.weight(batch)) if result.weight is None else None
+        if widest(self._precision.device) is not torch.float64:  # which scores are summed in
+            result = Result(**{name: map_tensors(for_float64, getattr(result, name)) for name in _FIELDS})
+            batch = Batch(batch.inputs, map_tensors(for_float64, batch.targets), batch.rows)
+        outputs, weight = result.outputs, weight if result.weight is None else result.weight
 
         def weighed(mean: Any) -> Any:
             total = torch.as_tensor(mean, dtype=torch.float64) * weight

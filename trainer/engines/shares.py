@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from trainer.core.devices import widest
 from trainer.core.errors import UsageError
 from trainer.data.batches import Batch
 from trainer.distributed.workers import Workers
@@ -38,7 +39,7 @@ class Shares:
         return (
             amount
             if is_alone
-            else self._replicas.add_up(torch.as_tensor(amount).to(self._device, torch.float64, copy=True))
+            else self._replicas.add_up(torch.as_tensor(amount).to(self._device, widest(self._device), copy=True))
         )
 
     def of(self, position: int, weight: Any) -> Any:
@@ -55,5 +56,5 @@ class Shares:
             return None
         if len(given) < len(self._batches):
             raise UsageError("the loss returned a weight for only some batches; return one for all")
-        total = torch.as_tensor(self._everyones(sum(given.values())), dtype=torch.float64)
+        total = torch.as_tensor(self._everyones(sum(given.values())), dtype=widest(self._device))
         return torch.where(total == 0, 0, self._samples / total)

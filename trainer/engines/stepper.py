@@ -53,6 +53,7 @@ class Stepper:
         # Such a layer waits for the other workers in each forward pass, so all must make as many.
         is_in_step = workers.count > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in step.network.modules())
         self._least_batches = batcher.accumulate if is_in_step else 1
+        losses.place = batcher.place
         thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 
@@ -108,8 +109,13 @@ class Stepper:
                     break
         return None
 
+    @property
+    def is_ahead(self) -> bool:
+        """Of an accelerator, which has yet to give the latest losses."""
+        return self._losses.is_behind
+
     def synchronise(self) -> None:
-        self._losses.synchronise(self._batcher.place)
+        self._losses.synchronise()
         if self._curve:
             self._curve.write()
 

@@ -24,7 +24,7 @@ from trainer.facade import Trainer
 from trainer.mergers import as_merger, merge_files
 from trainer.registry.tree import Registry
 from trainer.scheduling.intervals import interval
-from trainer.storage.atomic import replacing_folder
+from trainer.storage.atomic import PARTIAL, replacing_folder
 from trainer.storage.checkpoints import read_checkpoint
 from trainer.storage.finding import checkpoints_in, whole_checkpoint
 from trainer.storage.folders import LOCK
@@ -118,7 +118,8 @@ class Population(Search):
         files = [file for parent in parents if (file := whole_checkpoint(parent))]
         if len(files) < len(parents):
             raise OSError(f"{listed(parents)} has no checkpoint to go on from; a population needs the autosave hook")
-        shutil.rmtree(folder, ignore_errors=True)
+        for leftover in (folder, *folder.parent.glob(f".{folder.name}.*{PARTIAL}")):  # of a kill
+            shutil.rmtree(leftover, ignore_errors=True)
         with replacing_folder(folder) as partial:
             (partial / LOCK).touch()
             (partial / "checkpoints").mkdir()

@@ -109,7 +109,8 @@ def balance(loss: Any, targets: Any, labels: Sequence[Any] | None) -> None:
     targets, weights = apart(loss, targets)
     if not isinstance(targets, Tensor):
         raise UsageError('weight = "balanced" needs the training data as a table or as arrays; give the weights')
-    each = (torch.ones(len(targets), device=targets.device) if weights is None else weights).double()[:, None]
+    targets = targets.cpu()
+    each = (torch.ones(len(targets)) if weights is None else weights.cpu()).double()[:, None]
     rows = targets.reshape(len(targets), -1)
     if isinstance(loss, BinaryCrossEntropy):
         positives = (each * rows).sum(0)

@@ -60,7 +60,7 @@ def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
     bits = (
         v.view(_INTEGERS[v.element_size()]) for v in (torch.view_as_real(v) if v.is_complex() else v for v in values)
     )
-    return [each.sum(dtype=each.dtype).item() for each in bits]
+    return [each.sum(dtype=each.dtype) for each in bits]  # reading them would wait for a device
 
 
 def step(
@@ -77,7 +77,7 @@ def step(
     before = [_fingerprint(learning)]
 
     def are_stale(weights: list[Any]) -> bool:
-        return weights != _fingerprint(learning) or not any(
+        return not all(map(torch.equal, weights, _fingerprint(learning))) or not any(
             p.grad is not None and stored(p.grad).any() for p in learning
         )
 

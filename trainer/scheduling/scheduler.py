@@ -161,6 +161,13 @@ class Scheduler:
                 hook.trigger.causes += hook.trigger.epochs_ending(epoch)
         return 1, StepHooks(due, self._fire, counters, self._status)
 
+    def need_only_weights(self) -> bool:
+        """Whether the hooks that are due read nothing else, so that an accelerator need not be waited for."""
+        due = [hook.options for hook in self.order if hook.trigger.due_at <= self._counters.step]
+        reads = (key for each in due for key in each.reads or ["**"])
+        publishes = any(key.startswith(("scores", "run", "*")) for each in due for key in each.writes)
+        return not publishes and all(key.startswith(("network.", "layers.", "batch.", "grads.")) for key in reads)
+
     def moment(self, epoch_ended: bool) -> None:
         """Runs the hooks that are due after the step just made."""
         if epoch_ended:

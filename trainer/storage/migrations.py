@@ -18,7 +18,7 @@ def _from_version_1(state: dict[str, Any], header: dict[str, Any]) -> dict[str, 
             "shapes": [],
             "changes": 0,
         }
-        new["scale"] = {}
+        new |= {"scale": {}, "on_device": []}
         return new | ({"optimizers": [old["optimizer"]]} if "optimizer" in old else {})
 
     kinds = {path: kind for path, kind in state["facts"].items() if path.partition(".")[0] == "layers"}

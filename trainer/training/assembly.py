@@ -8,6 +8,7 @@ from torch import nn
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
+from trainer.core.randomness import use_generator_of
 from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Data, Indexed
 from trainer.data.stream_batching import StreamBatcher
@@ -30,6 +31,7 @@ def assemble_step(
     device = device_of(options.device, network)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    use_generator_of(device)
     for thing in (network, *(module for update in updates for module in update.objective.modules()), *sets):
         if isinstance(thing, nn.Module | Data):
             thing.to(device)

@@ -21,7 +21,7 @@ from trainer.storage.checkpoints import Snapshot
 from trainer.storage.encoding import decode, encode
 from trainer.storage.tensors import differences, split_state
 from trainer.training.facts import attribute_marks, layer_changes, layer_facts, name_changes, short, without_folders
-from trainer.training.published import published, republish
+from trainer.training.published import on_accelerator, published, republish
 from trainer.training.settings import apply_settings, are_same, is_fixed, settings_of
 
 
@@ -128,6 +128,7 @@ class Checkpointer:
             "values": [entry for entry in published(registry) if self._saveable({".".join(entry[0]): entry[1]}, lost)],
             "unsaved": lost,
         }
+        own["on_device"] = on_accelerator(own["values"])
         if is_first or self._step.strategy.replicas.count == 1:
             own["optimizers"] = [each.optimizer.state_dict() for each in optimizers]
             own["weights"] = None if is_first else network.state_dict()
@@ -165,7 +166,7 @@ class Checkpointer:
         self._load_outside(own["outside"])
         for key, thing in self._stateful.items():
             thing.load_state_dict(own[key])
-        republish(self._registry, own["values"], network)
+        republish(self._registry, own["values"], network, own["on_device"])
         # First, since a hook's schedule decides what state it has.
         apply_settings(self._registry, state["settings"] | own["settings"] | changed)
         self._load_hooks(own["hooks"])

@@ -26,7 +26,7 @@ def train(stepper: Stepper, hooks: Scheduler, batches: Batcher, done: Counters, 
         epoch_is_open = batches.left > 0
         if not epoch_is_open:
             stepper.end_epoch()
-        elif done.step >= hooks.next_step or inside:
+        elif (done.step >= hooks.next_step or inside) and not (stepper.is_ahead and hooks.need_only_weights()):
             stepper.synchronise()
         done.train_seconds += perf_counter() - began
         hooks.moment(epoch_ended=not epoch_is_open)

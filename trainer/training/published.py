@@ -1,10 +1,11 @@
 """What hooks have published under `shared` and `scores`, as a checkpoint holds it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.core.containers import inside, map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.registry.nodes import Entry, Table
@@ -31,8 +32,16 @@ def published(registry: Registry) -> list[Published]:
     return [leaf for top, table in _roots(registry).items() for leaf in _leaves(table, (top,))]
 
 
-def republish(registry: Registry, saved: list[Published], network: nn.Module) -> None:
-    """A module is filled in where a hook's setup has made one, and is else taken to be like `network`."""
+def on_accelerator(values: list[Published]) -> list[str]:
+    plain = ((keys, value) for keys, value in values if not isinstance(value, nn.Module))
+    return [".".join(keys) for keys, value in plain if any(not each.is_cpu for each in inside(value, Tensor))]
+
+
+def republish(registry: Registry, saved: list[Published], network: nn.Module, on_device: Collection[str]) -> None:
+    """A module is filled in where a hook's setup has made one, and is else taken to be like `network`.
+
+    The paths `on_device` held tensors that were on the accelerator.
+    """
     roots = _roots(registry)
     roots["scores"].clear()
     for (*parents, key), value in saved:
@@ -49,6 +58,8 @@ def republish(registry: Registry, saved: list[Published], network: nn.Module) ->
             value = module
         elif isinstance(value, Tensor) and isinstance(now, Tensor):
             value = value.to(now.device)
+        elif ".".join([*parents, key]) in on_device and (first := next(network.parameters(), None)) is not None:
+            value = map_tensors(lambda tensor: tensor.to(first.device), value)
         if not isinstance(now, Entry):
             table[key] = value
         elif now.write:

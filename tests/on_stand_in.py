@@ -1,0 +1,104 @@
+"""Runs on the stand-in device, in a process of its own. It is run by `engines/test_devices.py`."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import stand_in
+import torch
+from loguru import logger
+from support import CONFIGS, blobs, mlp, small_run, weights
+from torch import nn
+
+from trainer import Trainer, TrainerError, hooks, scorers
+
+# Not `recurrent`: off the CPU, torch's GRU calls a kernel that only real devices have.
+EXAMPLES = ("iris", "digits", "wdbc", "merging", "maximise", "gpt", "gan", "vae", "distillation")
+
+
+def on_cpu(run):
+    return {name: tensor.cpu() for name, tensor in weights(run).items()}
+
+
+def example(name):
+    try:
+        return Trainer.from_config(CONFIGS / f"{name}.toml", {"run.device": "standin", "run.steps": 3}, out=name).fit()[
+            "run.step"
+        ]
+    except Exception as error:
+        return repr(error)
+
+
+def scored(device, **options):
+    x, y = blobs(21, 1)
+    data = {"train": blobs(), "validation": (x, y.where(torch.arange(21) % 5 > 0, -100))}
+    run = small_run(
+        optimizer=lambda p: torch.optim.Adagrad(p, 0.1), data=data, device=device, engine="torch", **options
+    )
+    for kind in (scorers.Accuracy, scorers.F1, scorers.RocAuc, scorers.LogLoss):
+        run.add_scorer(kind())
+    run.add_hook(hooks.Metric("layers.0.weight"))
+    return {key: value for key, value in run.fit(epochs=2).items() if key.startswith(("scores.", "shared."))}, on_cpu(
+        run
+    )
+
+
+def resumed(out, *lengths):
+    def add_up(registry):
+        registry["shared.sum"] = registry.get("shared.sum", 0) + registry["layers.0.bias"].detach()
+
+    for steps in lengths:
+        run = small_run(mlp(nn.Dropout()), device="standin", out=out)
+        run.add_hook(add_up, every="1 step")
+        run.fit(steps=steps, resume=True)
+    return on_cpu(run), run.registry["shared.sum"].cpu()
+
+
+def waits_in(steps, hook=None, **options):
+    """Of a whole run. Timed hooks are off, since they would depend on the clock."""
+    run = small_run(data={"train": blobs(900)}, device="standin", **options)
+    run.remove_hook("progress")
+    run.add_hook(hooks.Log().scheduled(every="stop"), "metrics")
+    if hook:
+        run.add_hook(hook())
+    stand_in.waits.clear()
+    run.fit(steps=steps)
+    return stand_in.waits.total()
+
+
+def losses_read_unannounced():
+    run, seen = small_run(device="standin"), []
+    run.add_hook(lambda registry: seen.append(registry["train.loss"]), every="1 step", reads="layers.0.weight")
+    run.fit(steps=4)
+    return seen, run.registry["train.losses"].tolist()
+
+
+def accuracy_alone():
+    scorer, shares = scorers.Accuracy(), torch.eye(3).to("standin")
+    labels = [torch.tensor(each).to("standin") for each in ([0, 2, -100], [0, 1, 7])]
+    stand_in.waits.clear()
+    scorer.update(shares, labels[0])
+    found = [stand_in.waits.total(), scorer.compute()]
+    scorer.update(shares, labels[1])
+    try:
+        scorer.compute()
+    except TrainerError as error:
+        return [*found, str(error)]
+
+
+if __name__ == "__main__":
+    logger.remove()
+    torch.set_num_threads(1)
+    with stand_in.Present():
+        results = {name: example(name) for name in EXAMPLES}
+        results["scored"] = [scored(device, accumulate=2) for device in ("standin", "cpu")]
+        results["resumed"] = [resumed("whole", 12), resumed("broken", 7, 12)]
+        jobs = {
+            "plain": {},
+            "accumulated": {"accumulate": 2},
+            "clipped": {"clip_norm": 1.0},
+            "ema": {"hook": hooks.EMA},
+        }
+        results["waits"] = {name: [waits_in(steps, **options) for steps in (10, 30)] for name, options in jobs.items()}
+        results["losses"], results["accuracy"] = losses_read_unannounced(), accuracy_alone()
+    Path(sys.argv[1]).write_bytes(pickle.dumps(results))
