@@ -326,3 +326,10 @@ def test_targets_that_float32_cannot_tell_apart_get_a_warning(log):
 def test_init_refuses_a_row_of_totals():
     Path("t.csv").write_text("day,y\n" + "".join(f"2024-01-{n:02d},{n * 1.5}\n" for n in range(1, 29)) + "Total,609\n")
     assert "line 30 is a row of totals" in command("init", "--from", "t.csv", "--target", "y", ".", code=2).output
+
+
+def test_an_identifier_in_json_is_copied_as_it_was():
+    linear("x,y\n" + "1,1\n2,5\n" * 5)
+    Path("new.json").write_text('[{"x": 1.5, "id": 7}, {"x": 2, "id": 8}]')
+    command("predict", "run0", "new.json", "--id", "id", "--out", "p.csv")
+    assert [line.split(",")[0] for line in Path("p.csv").read_text().split()] == ["id", "7", "8"]

@@ -82,7 +82,7 @@ class Codes(Preprocessor):
 class Robust(Preprocessor):
     """Subtracts the median, divides by the interquartile range, and bends the result to stay within `clip`.
 
-    So an outlier moves neither the scale nor the prediction much (Holzmüller et al., 2024).
+    So an outlier moves neither the scale nor the prediction much.
     """
 
     @checked
@@ -108,7 +108,7 @@ class Robust(Preprocessor):
 class Bins(Preprocessor):
     """Follows each number with ramps: features that rise from 0 to 1 between two of its values.
 
-    With them a network can learn sharp steps (Gorishniy et al., 2022). The values are those at which a decision
+    With them a network can learn sharp steps. The values are those at which a decision
     tree with `count` leaves would cut the column to predict the targets.
     """
 

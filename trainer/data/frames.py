@@ -28,6 +28,8 @@ def as_series(values: Any) -> pl.Series:
         return pl.Series(items, dtype=pl.Object)
     is_numeric = all(issubclass(kind, int | float | np.number) and kind is not bool for kind in kinds)
     if is_numeric and all(item is None or abs(item) < 2**53 for item in items):
+        if kinds and all(issubclass(kind, int | np.integer) for kind in kinds):
+            return pl.Series([None if item is None else int(item) for item in items], dtype=pl.Int64)
         return pl.Series([None if item is None else float(item) for item in items], dtype=pl.Float64)
     return pl.Series([None if item is None else str(item) for item in items], dtype=pl.String)
 

@@ -1,7 +1,8 @@
 """Each step's loss in this epoch: the values behind `train.*`."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ _MOST_PENDING = 4096
 class EpochLosses:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self.place: Callable[[int], str] = str  # names the samples of the step that many before the last
+        self._place: Callable[[int], str] = str
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step of this epoch]
         self._sizes: NDArray[np.int64] = np.zeros(0, np.int64)  # this worker's samples in each
         self._pending: list[Tensor] = []  # the latest losses, still on an accelerator
@@ -30,6 +31,15 @@ class EpochLosses:
             "losses": Entry(self._all, clock="step"),
             "epoch_loss": Entry(self._mean, clock="epoch"),
         }
+
+    @contextmanager
+    def naming(self, place: Callable[[int], str]) -> Iterator[None]:
+        """`place` names the samples of the step that many before the last. It holds the data, so it is not kept."""
+        self._place = place
+        try:
+            yield
+        finally:
+            self._place = str
 
     def reserve(self, steps: int) -> NDArray[np.float32]:
         """Makes room for `steps` more and returns it. The arrays are new: a `train.losses` handed out stays whole."""
@@ -93,7 +103,7 @@ class EpochLosses:
             back = len(losses) - int(bad[0]) - 1
             raise RunError(
                 f"the loss or a gradient was not finite at step {counters.step - back}; no later state was saved. "
-                f"The step had {self.place(back)}"
+                f"The step had {self._place(back)}"
             )
 
     def pool(self, workers: Workers) -> None:

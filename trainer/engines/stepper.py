@@ -53,7 +53,6 @@ class Stepper:
         # Such a layer waits for the other workers in each forward pass, so all must make as many.
         is_in_step = workers.count > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in step.network.modules())
         self._least_batches = batcher.accumulate if is_in_step else 1
-        losses.place = batcher.place
         thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 

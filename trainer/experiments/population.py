@@ -1,4 +1,4 @@
-"""Population-based training, after Jaderberg et al., 2017.
+"""Population-based training.
 
 Each round of each member is a run of its own, which starts from a copy of a checkpoint of the round before. So nothing
 that another member reads is ever changed. Its config is its first ancestor's with a `set` hook that has every change

@@ -147,6 +147,7 @@ class Session:
             stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
             stack.enter_context(torch.enable_grad())
             stack.callback(self._batcher.close)
+            stack.enter_context(self._losses.naming(self._batcher.place))
             if not network.training:  # otherwise a layer left in evaluation mode stays so
                 network.train()
             self._check_step(steps)
