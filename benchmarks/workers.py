@@ -5,6 +5,7 @@ Alone, it runs one worker and then two on loopback. Under torchrun, it runs as t
 
 import argparse
 import os
+import statistics
 import time
 
 import torch
@@ -50,7 +51,7 @@ def plain(network, workers, length, _):
     return steps * 64 * workers.count / (time.perf_counter() - began)
 
 
-def work(address, length):
+def work(address, length, turns=0):
     logger.remove()
     torch.set_num_threads(1)
     workers, (x, y) = Workers.joined(120, address), fashion("t10k")
@@ -65,6 +66,15 @@ def work(address, length):
         accuracy = (network(x).argmax(1) == y).float().mean()
         if workers.rank == 0:
             print(f"{workers.count} x {name}: {speed:,.0f} samples/s, test accuracy {accuracy:.4f}", flush=True)
+    if workers.count > 1 and turns:  # an all-reduce's time varies too much for two long runs to be compared
+        ratios = [
+            ours(SMALL.network(), workers, 60_000, "ddp") / plain(SMALL.network(), workers, 60_000, None)
+            for _ in range(turns)
+        ]
+        if workers.rank == 0:
+            print(
+                f"ddp over plain, by turns: median {statistics.median(ratios):.3f}, from {min(ratios):.2f} to {max(ratios):.2f}"
+            )
     workers.leave()
     return 0
 
@@ -75,4 +85,4 @@ if __name__ == "__main__":
     samples = parser.parse_args().samples
     work(None, samples)
     if "WORLD_SIZE" not in os.environ:
-        launch(2, work, samples)
+        launch(2, work, samples, 15)

@@ -1,12 +1,13 @@
 """Makes other weights than the live ones the run's result."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer import Hook, Registry, UsageError, copy_of
+from trainer import Hook, Registry, RunError, UsageError, copy_of
 from trainer.hooks.signals import has_failed
 
 
@@ -51,4 +52,5 @@ class Export(Hook):
 
     def teardown(self, registry: Registry) -> None:
         if has_failed(registry) and not registry["run.exported"]:
-            self.invoke(registry)
+            with suppress(RunError):  # sharded weights are lost with a worker
+                self.invoke(registry)

@@ -20,6 +20,7 @@ class TorchSchedule(Hook):
     every = "1 step"
     priority = -200
     scope = "worker"
+    reads = ("run.step",)
     writes = ("optimizer.groups.*.scheduled",)
 
     def __init__(self, scheduler: LRScheduler, key: str | None = None) -> None:

@@ -44,6 +44,7 @@ def scored(count, **options):
 LIKE_ONE = {
     "ddp": {},
     "accumulated": {"accumulate": 2, "loss": nn.CrossEntropyLoss(torch.tensor([1.0, 3, 0.5]))},
+    "fsdp": {"distributed": {"strategy": "fsdp"}},
     "merge": {"distributed": {"strategy": "merge", "every": "1 step"}},
     "merge on torch": {"distributed": {"strategy": "merge", "every": "1 step"}, "engine": "torch"},
 }
@@ -108,6 +109,7 @@ def resumed(out, sharing, signal_at=None, rank=0):
 
 SHARINGS = {
     "ddp": {},
+    "fsdp": {"strategy": "fsdp"},
     "merge": merging("7 steps"),
     "diloco": merging("7 steps", outer={"type": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}),
     "ties": merging("1 epoch", merger={"type": "ties", "density": 0.5}, only="layers.*.weight"),

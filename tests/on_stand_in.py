@@ -1,5 +1,6 @@
 """Runs on the stand-in device, in a process of its own. It is run by `engines/test_devices.py`."""
 
+import math
 import pickle
 import sys
 from pathlib import Path
@@ -9,11 +10,19 @@ import torch
 from loguru import logger
 from support import CONFIGS, blobs, mlp, small_run, weights
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from trainer import Trainer, TrainerError, hooks, scorers
 
 # Not `recurrent`: off the CPU, torch's GRU calls a kernel that only real devices have.
 EXAMPLES = ("iris", "digits", "wdbc", "merging", "maximise", "gpt", "gan", "vae", "distillation")
+
+
+OPTIMIZERS = {
+    "adam": lambda p: torch.optim.Adam(p, 0.01),
+    "momentum": lambda p: torch.optim.SGD(p, 0.1, 0.9),
+    "fused": lambda p: torch.optim.AdamW(p, 0.01, fused=True),
+}
 
 
 def on_cpu(run):
@@ -73,6 +82,22 @@ def losses_read_unannounced():
     return seen, run.registry["train.losses"].tolist()
 
 
+def spoilt(device, optimizer, where):
+    """Step 4 of 9 is not finite. Gives the error, the weights and the optimizer's state."""
+    run = small_run(optimizer=OPTIMIZERS[optimizer], data={"train": blobs(90)}, device=device, engine="torch")
+
+    def spoil(registry):
+        registry[where] = registry[where] * (math.nan if registry["run.step"] == 3 else 1)
+
+    phase = "loss" if where == "batch.loss" else "gradients"
+    run.add_hook(spoil, every="1 step", phase=phase, reads=where, writes=where)
+    try:
+        run.fit(epochs=1)
+    except TrainerError as error:
+        states = run.registry["optimizer.self"].state_dict()["state"]
+        return str(error), on_cpu(run), tree_map_only(torch.Tensor, torch.Tensor.cpu, states)
+
+
 def accuracy_alone():
     scorer, shares = scorers.Accuracy(), torch.eye(3).to("standin")
     labels = [torch.tensor(each).to("standin") for each in ([0, 2, -100], [0, 1, 7])]
@@ -100,5 +125,10 @@ if __name__ == "__main__":
             "ema": {"hook": hooks.EMA},
         }
         results["waits"] = {name: [waits_in(steps, **options) for steps in (10, 30)] for name, options in jobs.items()}
+        results["spoilt"] = {
+            (optimizer, where): [spoilt(device, optimizer, where) for device in ("standin", "cpu")]
+            for optimizer in OPTIMIZERS
+            for where in ("batch.loss", "grads.0.weight")
+        }
         results["losses"], results["accuracy"] = losses_read_unannounced(), accuracy_alone()
     Path(sys.argv[1]).write_bytes(pickle.dumps(results))

@@ -44,3 +44,11 @@ def test_a_hook_that_reads_the_loss_without_saying_so_gets_it(results):
 
 def test_accuracy_waits_only_at_the_end_and_still_refuses_a_stray_label(results):
     assert results["accuracy"][:2] == [0, 0.5] and "out of range" in results["accuracy"][2]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "momentum", "fused"])
+@pytest.mark.parametrize(("where", "what"), [("batch.loss", "the loss"), ("grads.0.weight", "layers.0.weight")])
+def test_a_step_that_is_not_finite_leaves_the_state_that_it_leaves_on_a_cpu(results, optimizer, where, what):
+    (error, *state), (_, *on_cpu) = results["spoilt"][optimizer, where]
+    assert f"{what} is not finite at step 4, which was not applied" in error
+    torch.testing.assert_close(state, on_cpu)

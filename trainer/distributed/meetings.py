@@ -4,7 +4,9 @@ Workers meet at epoch ends, at events, when a global hook is due, and every few 
 Each meeting fixes the step of the next, so clocks and commands cannot make the workers disagree.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
@@ -13,10 +15,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.core.modules import copy_of
+from trainer.distributed.sharding import FullySharded
+from trainer.distributed.strategies import Strategy
 from trainer.distributed.workers import Workers
 from trainer.registry.patterns import overlap
 from trainer.registry.tree import Registry
 from trainer.scheduling.coordination import Dispatcher
+from trainer.scheduling.options import HookOptions
 from trainer.scheduling.ordering import names_weights
 from trainer.scheduling.scheduled import ScheduledHook
 from trainer.scheduling.state import Counters, Status
@@ -33,7 +38,7 @@ class Meetings:
 
     def __init__(
         self, workers: Workers, hooks: Iterable[ScheduledHook], registry: Registry, counters: Counters, status: Status,
-        optimizers: Sequence[Optimizer],
+        optimizers: Sequence[Optimizer], strategy: Strategy,
     ) -> None:  # fmt: skip
         self._workers, self._hooks, self._registry = workers, {hook.name: hook for hook in hooks}, registry
         self._counters, self._status, self._optimizers = counters, status, optimizers
@@ -45,6 +50,31 @@ class Meetings:
         self._in_meeting = self._is_previewing = False
         self._outbox: list[str] = []
         self._waiting: dict[ScheduledHook, list[str]] = {}  # for the next round
+        self._sharding = strategy if isinstance(strategy, FullySharded) else None
+        if self._sharding:
+            self._sharding.is_watched = lambda: any(map(self._watches_weights, self._hooks.values()))
+
+    def _sees_weights(self, options: HookOptions) -> bool:
+        return not options.declared_reads or names_weights(self._registry, options.declared_reads)
+
+    def _watches_weights(self, hook: ScheduledHook) -> bool:
+        """Such a hook may be due on one worker alone, which could not gather them."""
+        options = hook.options
+        if not options.enabled or (options.scope != "worker" and options.phase == "update"):
+            return False
+        return self._sees_weights(options) or names_weights(self._registry, options.writes)
+
+    @contextmanager
+    def _asking(self, local: Dispatcher, is_allowed: bool) -> Iterator[None]:
+        """Says whether the other workers await orders, so that the first can have them help to gather."""
+        if (sharding := self._sharding) is None:
+            yield
+            return
+        before, sharding.ask = sharding.ask, functools.partial(self._order, local, "serve") if is_allowed else None
+        try:
+            yield
+        finally:
+            sharding.ask = before
 
     def begin(self, written_in_setup: Iterable[str]) -> None:
         """What global hooks published in their setup is what the other workers lack."""
@@ -72,7 +102,8 @@ class Meetings:
             if self._workers.add_up(torch.tensor(int(status.stop_reason is not None))):
                 status.stop_reason = next(filter(None, self._workers.gather(status.stop_reason)))
             self._in_meeting = True
-            self._lead(local) if self.leads else self._follow(local)
+            with self._asking(local, self.leads):
+                self._lead(local) if self.leads else self._follow(local)
             self._in_meeting = False
         local.run_due()
         return self._meeting
@@ -109,9 +140,9 @@ class Meetings:
         if writes_weights and rounds and not rounds.is_merged():
             self._waiting[hook] = causes
             return None
-        sees_weights = not options.declared_reads or names_weights(registry, options.declared_reads)
-        may_differ = rounds is not None or next(self._network.buffers(), None) is not None
-        if sees_weights and may_differ and not self._is_previewing:
+        may_differ = rounds or self._sharding or next(self._network.buffers(), None) is not None
+        is_seen = self._sees_weights(options) or (writes_weights and self._sharding)
+        if may_differ and is_seen and not self._is_previewing:
             self._order(local, "preview")
         versions = self._versions()
         if options.scope == "together" and not hook.job:
@@ -181,7 +212,14 @@ class Meetings:
             self._is_previewing = False
             if rounds:
                 rounds.go_on(keep=False)
-        if action == "preview":
+        if self._sharding and (
+            action in ("preview", "weights", "save")
+            or (action == "turn" and self._watches_weights(self._hooks[argument]))
+        ):
+            self._sharding.gather()
+        if action == "serve" and self._sharding:
+            self._sharding.serve(argument)
+        elif action == "preview":
             self._is_previewing = True
             rounds.preview() if rounds else self._workers.copy_from_first(self._network.buffers())
         elif action == "weights":
@@ -189,9 +227,11 @@ class Meetings:
             if rounds:
                 rounds.go_on(keep=True)
         elif action == "turn" and self._hooks[argument].trigger.due_at <= self._counters.step:
-            local.take_turn(self._hooks[argument])
+            with self._asking(local, False):
+                local.take_turn(self._hooks[argument])
         elif action == "invoke":
-            local.invoke(self._hooks[argument[0]], argument[1])
+            with self._asking(local, False):
+                local.invoke(self._hooks[argument[0]], argument[1])
         elif action == "save":
             local.save()
         elif action == "end":

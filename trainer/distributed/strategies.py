@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainer.distributed.workers import Workers
 
@@ -13,8 +14,24 @@ from trainer.distributed.workers import Workers
 class Strategy:
     """Each worker learns from its own batches, as it does alone and under `strategy = "merge"`."""
 
+    is_sharded = False
+
     def __init__(self) -> None:
         self.replicas = Workers()  # those whose gradients are averaged
+
+    def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> AbstractContextManager[None]:
+        """Around the steps of one `fit`."""
+        return nullcontext()
+
+    def anywhere(self, flags: Any) -> Any:
+        """Where each worker sees only a part of the gradients: whether a flag, or each in a tensor, is set on any."""
+        return flags
+
+    def gather(self) -> None:
+        """Makes the weights whole on every worker."""
+
+    def saved_state(self, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
+        return [optimizer.state_dict() for optimizer in optimizers]
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """The module that a step calls. It is wrapped again whenever a parameter is frozen or thawed."""

@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from trainer.core.errors import RunError
 from trainer.distributed import joining
 
 _ALONE = nullcontext()
+_BUCKET_BYTES = 2**25  # small tensors travel together, in a copy of about this size
 _FROM_GLOO = re.compile(r"\[[^\]]*gloo/[\w/]+\.\w+:\d+\]")  # its errors are plain ones, which name their source file
 
 
@@ -115,11 +116,12 @@ class Workers:
         return tensor
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        kinds = defaultdict(list)
+        buckets, sizes = defaultdict(list), Counter[Any]()
         for tensor in tensors if self.count > 1 else ():
-            kinds[tensor.dtype, tensor.device].append(tensor)
+            sizes[kind := (tensor.dtype, tensor.device)] += tensor.nbytes
+            buckets[kind, sizes[kind] // _BUCKET_BYTES].append(tensor)
         with self.in_touch(), torch.no_grad():
-            for alike in kinds.values():
+            for alike in buckets.values():
                 flat = torch.cat([tensor.reshape(-1) for tensor in alike])
                 distributed.broadcast(flat.view(torch.uint8), 0, self._control if flat.is_cpu else None)
                 for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):

@@ -32,6 +32,13 @@ class EngineChoice:
 
     def choose(self, step: Step, batcher: Batcher, hooks: Mapping[str, str]) -> Engine:
         """`hooks` has the phase of each hook that runs inside a step."""
+        if step.strategy.is_sharded:
+            from trainer.engines.sharded_engine import ShardedEngine  # FSDP is slow to import
+
+            if self._wanted != "torch":
+                self._rule_out(UnsupportedError("the weights are sharded"))
+            self.name, self.reason = "torch", "the weights are sharded"
+            return ShardedEngine(step, batcher, Terms(self._recordings))
         names, must_gain, self.reason = [self._wanted], False, "it was asked for"
         if self._wanted == "auto" and self._fell_back:
             names, self.reason = ["torch"], self._fell_back

@@ -58,15 +58,22 @@ class Engine(Protocol):
 
     def backward(self, loss: Tensor) -> None: ...
 
+    def end_backward(self, is_seen: bool) -> None:
+        """After the last of several micro-batches, or with several workers. `is_seen`: by a hook of this worker."""
+        return None
+
     def show_gradients(self) -> None:
         """Puts the gradients in each parameter's `grad`, where hooks may change them before `apply`."""
 
+    def gradients_by_parameter(self, update: Update) -> dict[Tensor, Tensor]:
+        return {p: grad for each in update.optimizers for p in each.parameters() if (grad := p.grad) is not None}
+
     def gradients(self, update: Update) -> list[Tensor]:
         """Those that `apply` is about to use, for the check that they are finite."""
-        return [grad for each in update.optimizers for p in each.parameters() if (grad := p.grad) is not None]
+        return list(self.gradients_by_parameter(update).values())
 
-    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
-        """Clips the gradients, and has the optimizers use them."""
+    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
+        """Clips the gradients, and has the optimizers use them. On an accelerator, `skip` may call that off."""
 
     def review(self) -> None:
         """After a step that was made phase by phase."""

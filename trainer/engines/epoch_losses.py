@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.core.errors import RunError, UnknownKeyError
+from trainer.core.errors import UnknownKeyError
 from trainer.distributed.workers import Workers
 from trainer.registry.nodes import Entry
 from trainer.scheduling.state import Counters
@@ -21,7 +21,7 @@ _MOST_PENDING = 4096
 class EpochLosses:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._place: Callable[[int], str] = str
+        self._hear: Callable[[int | None], None] | None = None
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step of this epoch]
         self._sizes: NDArray[np.int64] = np.zeros(0, np.int64)  # this worker's samples in each
         self._pending: list[Tensor] = []  # the latest losses, still on an accelerator
@@ -33,13 +33,13 @@ class EpochLosses:
         }
 
     @contextmanager
-    def naming(self, place: Callable[[int], str]) -> Iterator[None]:
-        """`place` names the samples of the step that many before the last. It holds the data, so it is not kept."""
-        self._place = place
+    def heard_by(self, hear: Callable[[int | None], None]) -> Iterator[None]:
+        """Once losses have come from an accelerator, `hear` is told how far back the first bad one lies."""
+        self._hear = hear
         try:
             yield
         finally:
-            self._place = str
+            self._hear = None  # it holds the data
 
     def reserve(self, steps: int) -> NDArray[np.float32]:
         """Makes room for `steps` more and returns it. The arrays are new: a `train.losses` handed out stays whole."""
@@ -99,12 +99,9 @@ class EpochLosses:
         counters, losses = self._counters, torch.stack(self._pending).float().cpu()
         self._pending.clear()
         self._losses[counters.epoch_steps - len(losses) : counters.epoch_steps] = losses.numpy()
-        if len(bad := (~losses.isfinite()).nonzero()):
-            back = len(losses) - int(bad[0]) - 1
-            raise RunError(
-                f"the loss or a gradient was not finite at step {counters.step - back}; no later state was saved. "
-                f"The step had {self._place(back)}"
-            )
+        if self._hear:
+            bad = (~losses.isfinite()).nonzero()
+            self._hear(len(losses) - int(bad[0]) - 1 if len(bad) else None)
 
     def pool(self, workers: Workers) -> None:
         """The epoch's losses become those of all the workers' samples."""

@@ -203,10 +203,10 @@ class NativeEngine(Engine):
     def gradients(self, update: Update) -> list[Tensor]:
         return super().gradients(update) if self._shown else list(self._current.gradients.values())
 
-    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
         self._done = 0
         if self._shown and not self._take_back_gradients():
-            return self._scheduled.step(loss, recompute)
+            return self._scheduled.step(loss, recompute, skip)
         self._current.core.apply(
             [group["lr"] for group in self._scheduled.optimizer.param_groups], torch.get_num_threads()
         )

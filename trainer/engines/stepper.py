@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.core.errors import RunError, UsageError
+from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.modules import buffers_kept
 from trainer.core.randomness import fork_rng
@@ -18,14 +18,14 @@ from trainer.data.batching import Batcher
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
 from trainer.engines.curve import Curve
-from trainer.engines.diagnosis import bad_data, bad_gradient, cause_of_loss
 from trainer.engines.engine import CALL_SECONDS
 from trainer.engines.epoch_losses import EpochLosses
+from trainer.engines.guard import Guard
 from trainer.engines.scaling import LossScale
 from trainer.engines.shares import Shares
 from trainer.engines.step import Step, Update
 from trainer.engines.values import StepValues
-from trainer.native.finite import all_finite, stored
+from trainer.native.finite import largest, stored
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.objective import Objective
 from trainer.networks.results import Result
@@ -39,10 +39,11 @@ class Stepper:
     def __init__(
         self, step: Step, batcher: Batcher, choice: EngineChoice, hook_phases: Mapping[str, str], counters: Counters,
         losses: EpochLosses, values: StepValues, workers: Workers, thawing: Thawing, curve: Curve | None,
-        scale: LossScale,
+        scale: LossScale, guard: Guard,
     ) -> None:  # fmt: skip
         self._step, self._batcher, self._choice, self._scale = step, batcher, choice, scale
         self._counters, self._losses, self._values, self._workers = counters, losses, values, workers
+        self._guard = guard
         self._replicas, self._optimizers, self._thawing = step.strategy.replicas, step.optimizers, thawing
         self._curve, self._owners = curve, {update.name: update.name for update in step.updates}  # of `train.<name>`
         self._outside: set[Tensor] = set()  # what the optimizers train beside the network, if gradients are shared
@@ -52,7 +53,7 @@ class Stepper:
             )
         # Such a layer waits for the other workers in each forward pass, so all must make as many.
         is_in_step = workers.count > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in step.network.modules())
-        self._least_batches = batcher.accumulate if is_in_step else 1
+        self._least_batches = batcher.accumulate if is_in_step or step.strategy.is_sharded else 1
         thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 
@@ -169,12 +170,8 @@ class Stepper:
         if replicas > 1 and own:  # so that the workers' mean by sample is the step's loss
             loss = loss * (samples / (replicas * own))
         value = loss.item() if loss.is_cpu else loss
-        if isinstance(value, float) and not math.isfinite(value) and own:
-            step = self._step
-            cause = bad_data(batches, self._batcher) or cause_of_loss(
-                step.network, update.objective, step.precision, batches
-            )
-            raise self._not_applied(f"the loss {update.name}".rstrip() + f" is {value}", cause)
+        if isinstance(value, float):
+            self._guard.check_loss(update, value if own else 0, batches)
         if parts or update.name:
             self._publish(update, value, parts)
         if self._scale.is_used and self._overflowed(update, hooks):
@@ -192,19 +189,21 @@ class Stepper:
                 self._gradients_phase(update, hooks)
             return self._pooled(update, again)
 
-        gradients = self._engine.gradients(update)
-        if not loss.is_cpu:  # the loss carries the news, so that nothing waits for the device
-            value = loss + 0 * nn.utils.get_total_norm(list(map(stored, gradients)), math.inf).to(loss)
-            self._publish(update, value, {})
-        elif not all_finite(gradients):
-            self._refuse_gradients(update, batches, gradients)
-        self._engine.apply(update, pooled, recompute)
+        if loss.is_cpu:
+            self._guard.check_gradients(update, self._engine.gradients(update), batches, self._engine.show_gradients)
+            self._engine.apply(update, pooled, recompute, None)
+            return value
+        skip, goes_on = self._guard.verdict(update, loss, self._engine.gradients_by_parameter(update))
+        if goes_on:
+            self._engine.apply(update, pooled, recompute, skip)
+        self._publish(update, value := loss.masked_fill(skip, math.nan), {})  # the loss carries the news
         return value
 
     def _overflowed(self, update: Update, hooks: StepHooks | None) -> bool:
         """Unscales the gradients. They are every replica's by now, so all skip together."""
         self._scale.unscale(gradients := self._engine.gradients(update))
-        is_finite = not gradients or bool(nn.utils.get_total_norm(list(map(stored, gradients)), math.inf).isfinite())
+        is_bad = not largest(gradients, self._step.precision.device).isfinite().all()
+        is_finite = not self._step.strategy.anywhere(is_bad)
         if not self._scale.skips(is_finite):
             return False
         for gradient in gradients:
@@ -225,22 +224,6 @@ class Stepper:
                 raise UsageError(f"the losses {owner} and {update.name} would both publish train.{name}; rename it")
         self._losses.record_parts(parts | ({update.name: loss} if update.name else {}))
 
-    def _refuse_gradients(self, update: Update, batches: list[Batch], gradients: list[Tensor]) -> None:
-        is_clamped = all(each.clipping.value and not each.clipping.norm for each in update.optimizers)
-        if is_clamped and not any(stored(gradient).isnan().any() for gradient in gradients):
-            return
-        self._engine.show_gradients()
-        hint = (
-            "the loss is finite, so look for a sqrt, a log, a norm or a division at zero, try a lower lr, "
-            'or mend grads.** in a hook with phase = "gradients"'
-        )
-        cause = bad_data(batches, self._batcher) or hint
-        raise self._not_applied(f"{bad_gradient(self._step.network)} is not finite", cause)
-
-    def _not_applied(self, what: str, cause: str) -> RunError:
-        step = self._counters.step + 1
-        return RunError(f"{what} at step {step}, which was not applied: {cause}. The step had {self._batcher.place()}")
-
     def _gradients(
         self, update: Update, batches: list[Batch], shares: Shares | None, hooks: StepHooks | None
     ) -> tuple[Tensor, dict[str, Any]]:
@@ -257,7 +240,7 @@ class Stepper:
                 result = self._forward(update, batch, hooks if batch.rows else None)
                 if len(batches) == 1 and shares.is_even and result.weight is None:  # the usual step of several workers
                     self._engine.backward(self._scale.scaled(result.loss))
-                    self._average_outside(update)
+                    self._share_gradients(update, hooks)
                     return self._values.batch["loss"], result.parts
                 is_counted = torch.as_tensor((share := shares.of(position, result.weight)) != 0)
                 # With every target ignored, the mean is NaN and there is nothing to learn.
@@ -269,13 +252,14 @@ class Stepper:
             for name, value in result.parts.items():
                 parts[name] = parts.get(name, 0) + torch.where(is_counted, torch.as_tensor(value), 0) * share
         loss = torch.stack(losses).sum()
-        self._average_outside(update)
+        self._share_gradients(update, hooks)
         if (correction := shares.correction()) is not None:
             for gradient in (loss, *self._engine.gradients(update)):
                 gradient.mul_(correction)
         return loss, {name: value / total for name, value in parts.items()}
 
-    def _average_outside(self, update: Update) -> None:
+    def _share_gradients(self, update: Update, hooks: StepHooks | None) -> None:
+        self._engine.end_backward(hooks is not None and hooks.see_gradients)
         if self._outside:
             self._step.strategy.average(
                 [p for each in update.optimizers for p in each.parameters() if p in self._outside]
@@ -319,7 +303,7 @@ class Stepper:
         return loss
 
     def _gradients_phase(self, update: Update, hooks: StepHooks) -> None:
-        if not hooks.keeps_gradients and "gradients" not in hooks.phases:
+        if not hooks.see_gradients:
             return
         self._engine.show_gradients()
         self._values.publish_gradients(self._named_gradients(update))

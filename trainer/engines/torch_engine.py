@@ -88,6 +88,6 @@ class TorchEngine(Engine):
     def show_gradients(self) -> None:
         """They are there already."""
 
-    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
         for optimizer in update.optimizers:
-            optimizer.step(loss, recompute)
+            optimizer.step(loss, recompute, skip)

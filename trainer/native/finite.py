@@ -27,3 +27,9 @@ def count_non_finite(tensor: Tensor) -> int:
 def all_finite(tensors: Sequence[Tensor]) -> bool:
     others = core.all_finite(tensors, Tensor, torch.float32, torch.strided, torch.get_num_threads())
     return others is not None and not any(map(count_non_finite, others))
+
+
+def largest(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The largest magnitude in each, or NaN. It does not wait for the device."""
+    values = [each if each.numel() else each.new_zeros(1) for each in map(stored, tensors)]
+    return torch.stack(torch._foreach_norm(values, math.inf)) if values else torch.zeros(0, device=device)

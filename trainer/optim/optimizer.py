@@ -1,6 +1,7 @@
 """A torch optimizer as part of a run."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 from trainer.core.errors import UsageError
 from trainer.core.names import counted
 from trainer.optim.schedules import Factor, Schedule
+from trainer.optim.skipping import undone_if
 from trainer.optim.stepping import clip, step
 from trainer.registry.nodes import Entry
 from trainer.registry.optimizers import Clipping, optimizer_entries
@@ -45,12 +47,13 @@ class ScheduledOptimizer:
         """Puts the rates for the update after `step` in force."""
         self.rates.set_factor(self.factor(step) if self.factor else 1.0)
 
-    def step(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
-        """Clips the gradients of `loss`, and updates. An optimizer such as LBFGS has them made again."""
+    def step(self, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
+        """Clips the gradients of `loss`, and updates unless `skip`. An optimizer such as LBFGS has them made again."""
 
         def clipped(value: Tensor) -> Tensor:
             if self.clipping:
                 clip(self.parameters(), self.clipping)
             return value
 
-        step(self.optimizer, self.parameters, clipped(loss), lambda: clipped(recompute()))
+        with nullcontext() if skip is None else undone_if(skip, self.optimizer):
+            step(self.optimizer, self.parameters, clipped(loss), lambda: clipped(recompute()))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
+from trainer.distributed.released import Released
 from trainer.native.optimizers import state_of
 
 
@@ -27,8 +28,8 @@ def create_state(optimizer: Optimizer) -> None:
 
 
 def _is_plain(parameter: Tensor) -> bool:
-    is_lazy = isinstance(parameter, nn.parameter.UninitializedParameter)
-    return parameter.requires_grad and parameter.is_cpu and not is_lazy
+    has_values = not isinstance(parameter, nn.parameter.UninitializedParameter | Released)
+    return parameter.requires_grad and parameter.is_cpu and has_values
 
 
 def move_state(optimizer: Optimizer) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from trainer.distributed.parts import own_part, whole
 from trainer.native.finite import stored
 from trainer.registry.optimizers import Clipping
 
@@ -28,11 +29,11 @@ def clip(parameters: Sequence[Tensor], clipping: Clipping) -> None:
                 parameter.grad = parameter.grad.coalesce()
             gradients.append(stored(parameter.grad))
     if clipping.norm and gradients:
-        scale = (clipping.norm / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
+        scale = (clipping.norm / (whole(nn.utils.get_total_norm(gradients)) + 1e-6)).clamp(max=1.0)
         for gradient in gradients:
-            gradient.mul_(scale.to(gradient.device))
+            own_part(gradient).mul_(scale.to(gradient.device))
     for gradient in gradients if clipping.value else ():
-        gradient.clamp_(-clipping.value, clipping.value)  # type: ignore[operator]
+        own_part(gradient).clamp_(-clipping.value, clipping.value)  # type: ignore[operator]
 
 
 @functools.lru_cache(maxsize=64)
@@ -54,13 +55,16 @@ def reads_loss(optimizer: Optimizer) -> bool:
     return kind is LBFGS or (not is_torchs(optimizer) and _closure_argument(kind) is not None)
 
 
+def bits_of(tensor: Tensor) -> Tensor:
+    """This worker's elements as integers, in the same memory."""
+    values = stored(own_part(tensor.detach()))
+    values = torch.view_as_real(values) if values.is_complex() else values
+    return values.view(_INTEGERS[values.element_size()])
+
+
 def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
     """It changes with any element. Versions would not do, since optimizers write to `.data`."""
-    values = (stored(each.detach()) for each in parameters)
-    bits = (
-        v.view(_INTEGERS[v.element_size()]) for v in (torch.view_as_real(v) if v.is_complex() else v for v in values)
-    )
-    return [each.sum(dtype=each.dtype) for each in bits]  # reading them would wait for a device
+    return [each.sum(dtype=each.dtype) for each in map(bits_of, parameters)]  # reading them would wait for a device
 
 
 def step(

@@ -20,6 +20,7 @@ class StepHooks:
         self._fired: set[ScheduledHook] = set()
         self.phases = {hook.options.phase for hook in inside}
         self.keeps_gradients = any(hook.options.touches_gradients for hook in due)
+        self.see_gradients = self.keeps_gradients or "gradients" in self.phases
         self.activations = [pattern for hook in due for pattern in hook.options.activations]
 
     def after_batch(self) -> "StepHooks":

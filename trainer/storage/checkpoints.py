@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
-from trainer.storage.encoding import decode, encode
+from trainer.storage.encoding import Deferred, decode, encode
 from trainer.storage.finding import whole_checkpoint
-from trainer.storage.headers import KEY, STATE, header_of, metadata_of, reading
+from trainer.storage.headers import KEY, STATE, header_of, metadata_of, places_of, reading
 from trainer.storage.migrations import migrated
+from trainer.storage.streaming import contents_of
 from trainer.storage.tensors import read_tensors, write_tensors
 
 
@@ -40,24 +41,43 @@ class Snapshot:
         write_tensors(Path(path), *self._content, self.frozen)
 
 
-def read_checkpoint(path: Path) -> Snapshot:
-    """Of a file that has been verified."""
-    header, tensors = header_of(path), read_tensors(path, with_state=True)
+def _of_optimizers(data: Any, is_inside: bool = False) -> Iterator[str]:
+    """The names of the tensors in each worker's `optimizers`, in an encoded state."""
+    if isinstance(data, dict) and is_inside and "tensor" in data:
+        yield data["tensor"]
+    elif isinstance(data, dict) and not is_inside:
+        for key, value in data.get("dict", ()):
+            if key in ("workers", "optimizers"):
+                yield from _of_optimizers(value, key == "optimizers")
+    elif isinstance(data, dict):
+        yield from _of_optimizers(data.get("dict", data.get("tuple")), is_inside)
+    elif isinstance(data, list):
+        for each in data:
+            yield from _of_optimizers(each, is_inside)
+
+
+def read_checkpoint(path: Path, defers: bool = False) -> Snapshot:
+    """Of a file that has been verified. If it `defers`, the optimizers' tensors are left in the file."""
+    header = header_of(path)
     with reading(path):
         if header is None:
             raise ValueError("it is another program's file")
-        state = migrated(decode(json.loads(metadata_of(path)["state"]), tensors), header)
+        encoded, stored = json.loads(metadata_of(path)["state"]), contents_of(path) if defers else {}
+        left = {name: stored[name] for name in _of_optimizers(encoded) if name in stored} if defers else {}
+        tensors = read_tensors(path, places_of(path).keys() - left)
+        deferred = {name: Deferred(each.shape, each.dtype, each.read) for name, each in left.items()}
+        state = migrated(decode(encoded, tensors | deferred), header)
     return Snapshot(header, {name: value for name, value in tensors.items() if not name.startswith(STATE)}, state)
 
 
-def newest_checkpoint(run: Path) -> Snapshot | None:
+def newest_checkpoint(run: Path, defers: bool = False) -> Snapshot | None:
     """The newest that is whole. Damaged ones that are newer are set aside."""
     damaged: list[Path] = []
     if (path := whole_checkpoint(run, damaged=damaged)) is None:
         if damaged:
             raise UsageError(f"every checkpoint in {run} is damaged; restore one, or remove them to start afresh")
         return None
-    snapshot = read_checkpoint(path)
+    snapshot = read_checkpoint(path, defers)
     for each in damaged:
         each.rename(each.with_name(each.name + ".damaged"))
     logger.info(f"resuming from {path}")

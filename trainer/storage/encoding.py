@@ -1,7 +1,7 @@
 """Nested state as JSON and tensors. Decoding makes only the types listed here, and runs no code."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -40,7 +40,16 @@ class SavedModule:
     weights: dict[str, Tensor]
 
 
-def encode(value: Any, tensors: dict[str, Tensor] | None, place: str, prefix: str = STATE) -> Any:
+@dataclass(frozen=True)
+class Deferred:
+    """A tensor that is fetched only when its turn comes, because all of them would not fit."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+
+def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str = STATE) -> Any:
     """Tensors go into `tensors` under new names or, without it, into the JSON."""
     if type(value) in _PLAIN:
         return value
@@ -63,6 +72,9 @@ def encode(value: Any, tensors: dict[str, Tensor] | None, place: str, prefix: st
     if isinstance(value, Tensor) and value.layout in _SPARSE.values():
         listed = value.detach().to_sparse_coo().coalesce()
         return {"sparse": inner([listed.indices(), listed.values(), list(value.shape), str(value.layout)])}
+    if isinstance(value, Deferred) and tensors is not None:
+        tensors[name := f"{prefix}{len(tensors)}"] = value
+        return {"tensor": name}
     if is_dense(value):
         if tensors is None:
             return {"values": value.tolist(), "dtype": str(value.dtype)}
@@ -94,7 +106,7 @@ def encode(value: Any, tensors: dict[str, Tensor] | None, place: str, prefix: st
     )
 
 
-def decode(data: Any, tensors: Mapping[str, Tensor]) -> Any:
+def decode(data: Any, tensors: Mapping[str, Any]) -> Any:
     if isinstance(data, list):
         return [decode(item, tensors) for item in data]
     if not isinstance(data, dict):

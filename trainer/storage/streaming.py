@@ -77,23 +77,26 @@ class StoredModel:
 
 
 def _contents(path: Path) -> dict[str, Stored]:
+    return {name: stored for name, stored in contents_of(path).items() if not name.startswith(STATE)}
+
+
+def contents_of(path: Path) -> dict[str, Stored]:
     start, entries = layout_of(path)
     if odd := [name for name, entry in entries.items() if entry["dtype"] not in _TYPES]:
         raise UsageError(f"{path}: {odd[0]} has the type {entries[odd[0]]['dtype']}, which cannot be merged")
     return {
         name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"])
-        if not name.startswith(STATE)
     }
 
 
-def write_header(file: BinaryIO, tensors: Iterable[tuple[str, Stored]], metadata: dict[str, str]) -> None:
-    """The tensors' bytes are to follow in the same order."""
+def write_header(file: BinaryIO, tensors: Iterable[tuple[str, Any]], metadata: dict[str, str]) -> None:
+    """Of anything with a `shape` and a `dtype`. The tensors' bytes are to follow in the same order."""
     entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    end = 0
-    for name, stored in tensors:
-        entries[name] = {"dtype": stored.type_name, "shape": stored.shape, "data_offsets": [end, end + stored.bytes]}
-        end += stored.bytes
+    end, names = 0, {dtype: short for short, dtype in _TYPES.items()}
+    for name, each in tensors:
+        begin, end = end, end + math.prod(each.shape) * each.dtype.itemsize
+        entries[name] = {"dtype": names[each.dtype], "shape": each.shape, "data_offsets": [begin, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)

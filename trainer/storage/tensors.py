@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.core.names import listed, suggestion
 from trainer.storage.atomic import replacing
 from trainer.storage.checksums import UNSEALED, seal
-from trainer.storage.encoding import decode, encode, is_dense
+from trainer.storage.encoding import Deferred, decode, encode, is_dense
 from trainer.storage.finding import model_file
 from trainer.storage.frozen import prune, share
 from trainer.storage.headers import EXTRA, FROZEN, KEY, STATE, metadata_of, places_of, reading
+from trainer.storage.streaming import memory_of, write_header
 
 
 def dense_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -31,24 +31,24 @@ def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, 
     return tensors | inner, {"extra": json.dumps(rest)} if rest else {}
 
 
-def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Contiguous, on the CPU, and with a copy for each further name of a shared tensor."""
-    made, storages = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().resolve_conj().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        made[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
-    return made
+def _write(path: Path, tensors: Mapping[str, Tensor | Deferred], metadata: dict[str, str]) -> None:
+    """A tensor at a time, so that no more than one is fetched from a device or from other workers."""
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))  # each is then aligned
+    with path.open("wb") as file:
+        write_header(file, ordered, metadata)
+        for _, each in ordered:
+            tensor = each.read() if isinstance(each, Deferred) else each
+            file.write(memory_of(tensor.detach().cpu().resolve_conj().contiguous()) if tensor.numel() else b"")
 
 
 def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str], frozen: Collection[str] = ()) -> None:
-    tensors, extra = split_state(state)
+    deferred = {name: value for name, value in state.items() if isinstance(value, Deferred)}
+    tensors, extra = split_state({name: value for name, value in state.items() if name not in deferred})
     if shared := share(path, tensors, frozen, write_tensors):
         tensors = {name: tensor for name, tensor in tensors.items() if name not in shared["names"]}
         extra[FROZEN] = json.dumps(shared)
     with replacing(path) as partial:
-        save_file(_storable(tensors), partial, {"format": "pt"} | metadata | extra | UNSEALED)
+        _write(partial, {**tensors, **deferred}, {"format": "pt"} | metadata | extra | UNSEALED)
         seal(partial)
     if path.parent.name == "checkpoints":
         prune(path.parent)
@@ -61,10 +61,11 @@ def _read(places: Mapping[str, tuple[Path, str]]) -> dict[str, Tensor]:
         return {name: files[file].get_tensor(there).clone() for name, (file, there) in places.items()}
 
 
-def read_tensors(path: Path, with_state: bool = False) -> dict[str, Any]:
+def read_tensors(path: Path, state: Collection[str] = ()) -> dict[str, Any]:
+    """The network's, and those among a checkpoint's others that `state` names."""
     with reading(path):
         places, texts = places_of(path), metadata_of(path)
-        tensors = _read({name: place for name, place in places.items() if with_state or not name.startswith(STATE)})
+        tensors = _read({name: place for name, place in places.items() if name in state or not name.startswith(STATE)})
         if KEY not in texts:
             return tensors
         rest = {name: decode(data, tensors) for name, data in json.loads(texts.get("extra", "{}")).items()}

@@ -12,11 +12,13 @@ from trainer.core.randomness import use_generator_of
 from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Data, Indexed
 from trainer.data.stream_batching import StreamBatcher
+from trainer.distributed.sharding import FullySharded
 from trainer.distributed.strategies import DataParallel, Strategy
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Precision, Step, Update
 from trainer.networks.graph import Graph
 from trainer.optim.state import move_state
+from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import set_frozen
 from trainer.training.options import DistributedOptions, RunOptions, device_of
@@ -28,6 +30,8 @@ def assemble_step(
     own = set(network.parameters())
     if all(own.isdisjoint(optimizer.parameters()) for update in updates for optimizer in update.optimizers):
         raise UsageError("the optimizer has none of this network's parameters; make it from network.parameters()")
+    if options.compile and strategy.is_sharded:
+        raise UsageError('compile does not go with strategy = "fsdp"; turn it off, or use ddp')
     device = device_of(options.device, network)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -47,6 +51,8 @@ def assemble_step(
 
 
 def strategy_for(options: DistributedOptions, workers: Workers, passes: int) -> Strategy:
+    if workers.count > 1 and options.strategy == "fsdp":
+        return FullySharded(workers, None if options.shard is None else as_patterns(options.shard))
     shares_gradients = workers.count > 1 and options.strategy == "ddp"
     has_unused = options.find_unused_parameters or passes > 1  # each of several losses may reach only a part
     return DataParallel(workers, has_unused) if shares_gradients else Strategy()

@@ -9,11 +9,12 @@ from trainer.core import randomness
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted, listed, state_id
+from trainer.distributed.sharding import FullySharded
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
 from trainer.models.files import describe_model, frozen_names
 from trainer.optim.optimizer import ScheduledOptimizer
-from trainer.optim.state import create_state, load_state
+from trainer.optim.state import load_state
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import blamed
 from trainer.scheduling.hook_list import HookList
@@ -129,8 +130,9 @@ class Checkpointer:
             "unsaved": lost,
         }
         own["on_device"] = on_accelerator(own["values"])
+        saved = self._step.strategy.saved_state([each.optimizer for each in optimizers])
         if is_first or self._step.strategy.replicas.count == 1:
-            own["optimizers"] = [each.optimizer.state_dict() for each in optimizers]
+            own["optimizers"] = saved
             own["weights"] = None if is_first else network.state_dict()
         tensors: dict[str, Tensor] = {}  # plain state is sent, since a live module may not pickle
         sent = None if is_first else encode(own, tensors, "state")
@@ -157,11 +159,16 @@ class Checkpointer:
         before = state["settings"] | state["configured"]
         changed = {k: v for k, v in self._configured.items() if k in before and not are_same(before[k], v)}
         self._refuse_changes(snapshot, changed, before)
-        own = state["workers"][0] | state["workers"][rank % len(state["workers"])]
+        own, strategy = state["workers"][0] | state["workers"][rank % len(state["workers"])], self._step.strategy
+        if strategy.replicas.count > 1:  # the checkpoint may be from workers that trained apart
+            own |= {key: state["workers"][0][key] for key in ("weights", "optimizers")}
         network.load_state_dict(own["weights"] or snapshot.weights)
         for scheduled, common, saved in zip(self._step.optimizers, state["optimizers"], own["optimizers"], strict=True):
             self._regroup(scheduled, common["groups"])
-            load_state(scheduled.optimizer, saved)
+            if isinstance(strategy, FullySharded):
+                strategy.load_state(network, scheduled.optimizer, saved)
+            else:
+                load_state(scheduled.optimizer, saved)
             scheduled.rates.load_state_dict(common["rates"])
         self._load_outside(own["outside"])
         for key, thing in self._stateful.items():
@@ -171,8 +178,6 @@ class Checkpointer:
         apply_settings(self._registry, state["settings"] | own["settings"] | changed)
         self._load_hooks(own["hooks"])
         apply_settings(self._registry, changed)
-        for scheduled in self._step.optimizers:
-            create_state(scheduled.optimizer)
         if rank < len(state["workers"]):
             randomness.set_state(own["random"])
         if own["unsaved"]:

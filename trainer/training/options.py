@@ -35,18 +35,21 @@ class RunOptions:
 
 @dataclass
 class DistributedOptions:
-    strategy: Literal["ddp", "merge"] = "ddp"
+    strategy: Literal["ddp", "merge", "fsdp"] = "ddp"
     timeout: Positive = 600.0
     find_unused_parameters: bool = False
     every: str | None = None
     merger: Any = None
     only: str | Sequence[str] | None = None
     outer: Any = None
+    shard: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         given = [name for name in ("every", "merger", "only", "outer") if getattr(self, name) is not None]
         if given and self.strategy != "merge":
             raise UsageError(f'{given[0]} is only for strategy = "merge"')
+        if self.shard is not None and self.strategy != "fsdp":
+            raise UsageError('shard is only for strategy = "fsdp"')
 
 
 def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> torch.device:

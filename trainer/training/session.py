@@ -21,6 +21,7 @@ from trainer.engines.curve import SHORT_EPOCH, Curve
 from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
+from trainer.engines.guard import Guard
 from trainer.engines.scaling import LossScale
 from trainer.engines.step import Step
 from trainer.engines.stepper import Stepper
@@ -108,6 +109,7 @@ class Session:
             try:
                 began = self._counters.step
                 train(stepper, scheduler, self._batcher, self._counters, steps, epochs)
+                self._step.strategy.gather()
                 self._check_weights(has_stepped=self._counters.step > began)
                 scheduler.end()
                 self._check_weights(has_stepped=False)  # a hook may have chosen others
@@ -147,7 +149,7 @@ class Session:
             stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
             stack.enter_context(torch.enable_grad())
             stack.callback(self._batcher.close)
-            stack.enter_context(self._losses.naming(self._batcher.place))
+            stack.enter_context(self._losses.heard_by((guard := Guard(self._step, self._batcher, self._counters)).hear))
             if not network.training:  # otherwise a layer left in evaluation mode stays so
                 network.train()
             self._check_step(steps)
@@ -171,7 +173,9 @@ class Session:
                 self._caution(steps, epochs)
                 if self.outputs.folder:
                     self.checkpointer.check_saveable()
-                yield scheduler, self._stepper()
+                optimizers = [each.optimizer for each in self._step.optimizers]
+                stack.enter_context(self._step.strategy.training(network, optimizers))
+                yield scheduler, self._stepper(guard)
             except BaseException as error:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 status.failure = INTERRUPTED if is_interrupt else f"{type(error).__name__}: {error}"
@@ -182,19 +186,21 @@ class Session:
         coordinator: Coordinator = Alone(status)
         if self._workers.count > 1:
             optimizers = [each.optimizer for each in self._step.optimizers]
-            coordinator = Meetings(self._workers, self.hooks, self.registry, counters, status, optimizers)
+            coordinator = Meetings(
+                self._workers, self.hooks, self.registry, counters, status, optimizers, self._step.strategy
+            )
         keys = step_keys(self._step.network)
         return Scheduler(self.hooks, self.registry, counters, status, coordinator, keys, self.checkpointer.capture)
 
-    def _stepper(self) -> Stepper:
-        for each in self._step.optimizers:
+    def _stepper(self, guard: Guard) -> Stepper:
+        for each in () if self._step.strategy.is_sharded else self._step.optimizers:
             create_state(each.optimizer)
         phases = {h.name: h.options.phase for h in self.hooks if h.options.enabled and h.options.phase in INSIDE_STEP}
         is_short = (self._batcher.steps_after(0) or math.inf) <= SHORT_EPOCH
         curve = Curve(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
         return Stepper(
             self._step, self._batcher, self._engine, phases, self._counters, self._losses, self._values, self._workers,
-            self._thawing, curve if self._workers.rank == 0 and not is_short else None, self._scale,
+            self._thawing, curve if self._workers.rank == 0 and not is_short else None, self._scale, guard,
         )  # fmt: skip
 
     def _expect_parts(self) -> None:
@@ -251,8 +257,8 @@ class Session:
             logger.warning(f"the run has that length already, so nothing is trained; for as much again, fit({more})")
 
     def _resume(self, folder: Path) -> None:
-        workers = self._workers
-        if not (snapshot := workers.broadcast(newest_checkpoint(folder) if workers.rank == 0 else None)):
+        workers, defers = self._workers, self._step.strategy.is_sharded
+        if not (snapshot := workers.broadcast(newest_checkpoint(folder, defers) if workers.rank == 0 else None)):
             if workers.broadcast((folder / MODEL).exists()):
                 raise UsageError(f"{folder} has a model but no checkpoint to resume from; train into a new folder")
             logger.info(f"there is no checkpoint in {folder}, so the run starts afresh")

@@ -1,0 +1,120 @@
+"""The `fsdp` strategy: when the weights are whole, and how an optimizer's state is saved a tensor at a time."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import LBFGS, Optimizer
+
+from trainer.core.containers import replaced
+from trainer.core.errors import RunError, UsageError
+from trainer.distributed.parts import is_spread, spread, whole
+from trainer.distributed.strategies import Strategy
+from trainer.distributed.units import sharded_parameters
+from trainer.distributed.workers import Workers
+from trainer.storage.encoding import Deferred
+
+if TYPE_CHECKING:
+    from trainer.distributed.shards import Shards
+
+
+class FullySharded(Strategy):
+    is_sharded = True
+
+    def __init__(self, workers: Workers, patterns: Sequence[str] | None) -> None:
+        super().__init__()
+        self.replicas, self._patterns = workers, patterns
+        self.shards: Shards | None = None  # during `fit`
+        # Set by `Meetings`: whether a hook on this worker may use the weights at any step; and, while the other
+        # workers await the first one's orders, a way to have all call `serve`.
+        self.is_watched: Callable[[], bool] = bool
+        self.ask: Callable[[int | None], None] | None = None
+        self._offered: list[Tensor] = []
+        self._served: Tensor | None = None
+
+    def _mesh(self, network: nn.Module) -> Any:
+        device = next(network.parameters()).device.type
+        return DeviceMesh.from_group(distributed.group.WORLD, device)  # type: ignore[arg-type]
+
+    @contextmanager
+    def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        from trainer.distributed.shards import Shards  # FSDP is slow to import
+
+        if any(isinstance(each, LBFGS) for each in optimizers):
+            raise UsageError('LBFGS needs whole parameters, so it cannot run under strategy = "fsdp"; use ddp')
+        for optimizer in optimizers:
+            self.load_state(network, optimizer, optimizer.state_dict())
+        self.shards = Shards(network, self._patterns, self.replicas, self._mesh(network), self._fetch)
+        try:
+            yield
+        finally:
+            self.shards, self.is_watched, self._offered = None, bool, []
+
+    def anywhere(self, flags: Any) -> Any:
+        found = self.replicas.add_up(torch.as_tensor(flags).to(torch.int32, copy=True)) > 0
+        return found if isinstance(flags, Tensor) else bool(found)
+
+    def gather(self) -> None:
+        if self.shards:
+            with self.replicas.in_touch():
+                self.shards.gather()
+
+    def _fetch(self) -> None:
+        if self.shards is None:
+            raise RunError("the run failed while its weights were spread over the workers; use its last checkpoint")
+        if self.ask is None:
+            raise RunError(
+                'under strategy = "fsdp", a hook that runs on each worker must name the weights that it uses; '
+                'add "network.self" to its reads'
+            )
+        self.ask(None)
+
+    def serve(self, offered: int | None) -> None:
+        """Gathers the weights, or one of the tensors that `saved_state` has offered."""
+        if offered is None:
+            return self.gather()
+        with self.replicas.in_touch():
+            tensor = whole(self._offered[offered])
+        self._served = tensor if self.replicas.rank == 0 else None
+        return None
+
+    def _read(self, offered: int) -> Tensor:
+        if self.ask is None:
+            raise UsageError('under strategy = "fsdp", write a snapshot inside the function that receives it')
+        self.ask(offered)
+        tensor, self._served = self._served, None
+        assert tensor is not None
+        return tensor
+
+    def saved_state(self, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
+        def offer(value: Any) -> Any:
+            if not is_spread(value):
+                return value
+            self._offered.append(value)
+            return Deferred(value.shape, value.dtype, functools.partial(self._read, len(self._offered) - 1))
+
+        self._offered = []
+        return [replaced(state, offer) for state in super().saved_state(optimizers)]
+
+    def load_state(self, network: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        mesh, sharded = self._mesh(network), set(sharded_parameters(network))
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+
+        def own(parameter: Tensor, value: Any) -> Any:
+            value = self.fetched(value) if isinstance(value, Deferred) else value
+            if not isinstance(value, Tensor) or is_spread(value) or not value.ndim or parameter not in sharded:
+                return value
+            return spread(value, mesh, is_cut=value.shape == parameter.shape)
+
+        state = {n: replaced(each, functools.partial(own, parameters[n])) for n, each in saved["state"].items()}
+        optimizer.load_state_dict(saved | {"state": state})
+
+    def fetched(self, value: Deferred) -> Tensor:
+        """From the first worker's file."""
+        tensor = value.read() if self.replicas.rank == 0 else torch.empty(value.shape, dtype=value.dtype)
+        self.replicas.copy_from_first([tensor])
+        return tensor
