@@ -20,7 +20,8 @@ from trainer.distributed.workers import Workers
 SMALL = WORKLOADS["small"]
 
 
-def ours(network, workers, length, strategy):
+def ours(network, workers, length, job):
+    strategy, _, engine = job.partition(" on ")
     sharing = {"strategy": strategy} if workers.count > 1 else {}
     data = {"train": SMALL.data()}
     run = trainer.Trainer(
@@ -30,7 +31,7 @@ def ours(network, workers, length, strategy):
         data,
         batch_size=64,
         distributed=sharing,
-        engine="torch" if sharing.get("strategy") == "ddp" else "auto",
+        engine=engine or "auto",
         schedule={"type": "cosine"},
     )
     began = time.perf_counter()
@@ -40,8 +41,8 @@ def ours(network, workers, length, strategy):
 def plain(network, workers, length, _):
     (x, y), optimizer, steps = SMALL.data(), SMALL.optimizer_for(network), length // (64 * workers.count)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    shared = nn.parallel.DistributedDataParallel(network) if workers.count > 1 else network
     began = time.perf_counter()
+    shared = nn.parallel.DistributedDataParallel(network) if workers.count > 1 else network
     order = torch.cat([trainer.batch_order(len(x), 0, epoch) for epoch in range(-(-length // len(x)))])
     for rows in order[workers.rank :: workers.count].split(64)[:steps]:
         optimizer.zero_grad()
@@ -56,7 +57,7 @@ def work(address, length, turns=0):
     torch.set_num_threads(1)
     workers, (x, y) = Workers.joined(120, address), fashion("t10k")
     jobs = (
-        {"merge": ours, "ddp": ours, "plain torch": plain}
+        {"merge": ours, "ddp": ours, "ddp on torch": ours, "plain torch": plain}
         if workers.count > 1
         else {"native": ours, "plain torch": plain}
     )
@@ -67,14 +68,13 @@ def work(address, length, turns=0):
         if workers.rank == 0:
             print(f"{workers.count} x {name}: {speed:,.0f} samples/s, test accuracy {accuracy:.4f}", flush=True)
     if workers.count > 1 and turns:  # an all-reduce's time varies too much for two long runs to be compared
-        ratios = [
-            ours(SMALL.network(), workers, 60_000, "ddp") / plain(SMALL.network(), workers, 60_000, None)
-            for _ in range(turns)
-        ]
-        if workers.rank == 0:
-            print(
-                f"ddp over plain, by turns: median {statistics.median(ratios):.3f}, from {min(ratios):.2f} to {max(ratios):.2f}"
-            )
+        ratios = {"ddp": [], "ddp on torch": []}
+        for _ in range(turns):
+            peer = plain(SMALL.network(), workers, 60_000, None)
+            for name, found in ratios.items():
+                found.append(ours(SMALL.network(), workers, 60_000, name) / peer)
+        for name, found in ratios.items() if workers.rank == 0 else ():
+            print(f"{name} over plain: median {statistics.median(found):.3f}, {min(found):.2f} to {max(found):.2f}")
     workers.leave()
     return 0
 
@@ -85,4 +85,4 @@ if __name__ == "__main__":
     samples = parser.parse_args().samples
     work(None, samples)
     if "WORLD_SIZE" not in os.environ:
-        launch(2, work, samples, 15)
+        launch(2, work, samples, 21)

@@ -125,12 +125,14 @@ class RowBatcher(Batcher):
         return torch.cat([steps[:, self._workers.rank].flatten(), self._own(self._order[whole:])])
 
     def _micro_batches(self, at: int) -> Iterator[Tensor]:
+        share, size = self.samples_per_step // self._workers.count, self.batch_size
         for start in range(at, self._count, self.samples_per_step):
-            rows = self._order[start : start + self.samples_per_step]
-            if self.samples_per_step == self.batch_size:
-                yield rows
+            if start + self.samples_per_step <= self._count:
+                first = start + self._workers.rank * share
+                yield from (self._order[each : each + size] for each in range(first, first + share, size))
             else:
-                yield from own.split(self.batch_size) if len(own := self._own(rows)) else [rows[:1]]
+                rows = self._order[start : self._count]
+                yield from own.split(size) if len(own := self._own(rows)) else [rows[:1]]
 
     def _advance(self, steps: int) -> tuple[int, int]:
         samples = min(steps * self.samples_per_step, self._count - self._at)

@@ -1,6 +1,8 @@
 """The `fsdp` strategy: when the weights are whole, and how an optimizer's state is saved a tensor at a time."""
 
+import ctypes
 import functools
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -22,12 +24,19 @@ if TYPE_CHECKING:
     from trainer.distributed.shards import Shards
 
 
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MiB. A step's many brief ones leave holes that would undo all the saving."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 2**20)  # M_MMAP_THRESHOLD
+
+
 class FullySharded(Strategy):
     is_sharded = True
 
     def __init__(self, workers: Workers, patterns: Sequence[str] | None) -> None:
         super().__init__()
         self.replicas, self._patterns = workers, patterns
+        _return_freed_memory()
         self.shards: Shards | None = None  # during `fit`
         # Set by `Meetings`: whether a hook on this worker may use the weights at any step; and, while the other
         # workers await the first one's orders, a way to have all call `serve`.

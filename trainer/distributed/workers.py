@@ -17,6 +17,7 @@ from trainer.distributed import joining
 
 _ALONE = nullcontext()
 _BUCKET_BYTES = 2**25  # small tensors travel together, in a copy of about this size
+_LARGE_BYTES = 2**16
 _FROM_GLOO = re.compile(r"\[[^\]]*gloo/[\w/]+\.\w+:\d+\]")  # its errors are plain ones, which name their source file
 
 
@@ -94,10 +95,13 @@ class Workers:
         """The first worker's `value`."""
         if self.count == 1:
             return value
-        box = [_packed(value) if self.rank == 0 else b""]
+        large: list[Any] = []  # sent from where they lie, or a checkpoint would be copied several times over
+        box = [(_packed(value, large), [each.nbytes for each in large]) if self.rank == 0 else (b"", [])]
         with self.in_touch():
             distributed.broadcast_object_list(box, 0, self._control)
-        return value if self.rank == 0 else pickle.loads(box[0])
+            for each in (large := large or [bytearray(size) for size in box[0][1]]):
+                distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), 0, self._control)
+        return value if self.rank == 0 else pickle.loads(box[0][0], buffers=large)
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's `value`, by rank."""
@@ -129,7 +133,7 @@ class Workers:
 
 
 def _unpacked(content: Any, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
-    return torch.from_numpy(content.copy()).view(dtype).reshape(shape).to(device)
+    return torch.from_numpy(content).view(dtype).reshape(shape).to(device)
 
 
 class _Packer(pickle.Pickler):
@@ -142,6 +146,14 @@ class _Packer(pickle.Pickler):
         return _unpacked, (content, thing.dtype, tuple(thing.shape), thing.device.type)
 
 
-def _packed(value: Any) -> bytes:
-    _Packer(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+def _packed(value: Any, large: list[memoryview] | None = None) -> bytes:
+    """With `large`, the memory of large tensors is put there instead."""
+
+    def stays(memory: pickle.PickleBuffer) -> bool:
+        if large is None or (view := memory.raw()).readonly or view.nbytes < _LARGE_BYTES:
+            return True
+        large.append(view)
+        return False
+
+    _Packer(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL, buffer_callback=stays).dump(value)
     return buffer.getvalue()
