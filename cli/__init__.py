@@ -2,7 +2,7 @@
 
 import click
 
-from trainer.cli import control, examples, inspecting, models, sweeping, training
+from trainer.cli import control, examples, inspecting, models, pages, sweeping, training
 from trainer.cli.console import Commands
 
 __all__ = ["main"]
@@ -18,9 +18,8 @@ def main() -> None:
 
 
 for _command in (
-    examples.init, training.fit, sweeping.sweep, inspecting.describe, inspecting.check, models.score, models.importance,
-    models.predict,
-    models.export, models.merge, models.maximise, control.get, control.set_, control.pause,
-    control.continue_, control.stop, inspecting.report,
+    examples.init, training.fit, sweeping.sweep, inspecting.describe, inspecting.check, pages.watch, pages.report,
+    models.score, models.importance, models.predict, models.export, models.merge, models.maximise,
+    control.get, control.set_, control.pause, control.continue_, control.save, control.stop,
 ):  # fmt: skip
     main.add_command(_command)

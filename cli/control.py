@@ -72,6 +72,13 @@ def continue_(run: Path) -> None:
 
 @click.command()
 @_run
+def save(run: Path) -> None:
+    """Have a live run save a checkpoint, which is kept."""
+    say(f"saved {run / _order(run, 'save')['values']['file']}")
+
+
+@click.command()
+@_run
 def stop(run: Path) -> None:
     """End a live run, with a checkpoint and a model."""
     say(f"stopping at step {_order(run, 'stop')['step']}")

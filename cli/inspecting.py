@@ -1,4 +1,4 @@
-"""`trainer describe`, `check` and `report`."""
+"""`trainer describe` and `check`."""
 
 from pathlib import Path
 from typing import Any
@@ -64,15 +64,3 @@ def check(
     if out:
         write_text(out, result.to_json() if out.suffix == ".json" else result.to_markdown())
     raise click.exceptions.Exit(0 if result.passed else 1)
-
-
-@click.command(short_help="Write one HTML page about one run or several.")
-@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
-@click.option("--out", type=PATH, required=True, metavar="FILE", help="The page to write.")
-def report(runs: tuple[Path, ...], out: Path) -> None:
-    """Write a self-contained page: curves, scores, time per hook, and how the configs differ."""
-    from trainer.storage.atomic import write_text
-    from trainer.web.report import page
-
-    write_text(out, page(runs))
-    say(f"wrote {out}")

@@ -15,8 +15,8 @@ from trainer.core.text import printable, printable_lines
 from trainer.registry.plain import shown
 
 if TYPE_CHECKING:
-    from trainer.experiments.journal import Trial
     from trainer.experiments.searches import Search
+    from trainer.storage.trials import Trial
 
 _STYLES = {"running": "cyan", "pruned": "dim", "failed": "red"}
 

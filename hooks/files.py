@@ -46,18 +46,23 @@ class Files(Hook):
             return
         if registry["run.phase"] == "finish":
             save_model(registry, files.model)
+            if diagnostics := registry["run.diagnostics"].compute():
+                files.write_diagnostics(diagnostics)
             files.write_summary(summary_of(registry))
         else:
             files.begin()
+            setup = {"config": registry["run.config"], "hooks": registry["run.schedule"]()}
+            step = registry["run.step"] if "resume" in registry["run.due"] else None
+            files.write_setup(setup | registry.plain("run.{total_steps,total_epochs,engine}"), step)
             logger.info(f"run folder: {files.folder}")
 
     def teardown(self, registry: Registry) -> None:
         with suppress(OSError, RunError), self._stack:
             if (files := registry["run.files"]) and has_failed(registry):
                 logger.trace(f"the run failed: {registry['run.failure']}")
+                files.write_summary(summary_of(registry))  # first, since it tells a resume whose model that is
                 if registry["run.exported"] and not registry["run.non_finite"]():
                     save_model(registry, files.model)
-                files.write_summary(summary_of(registry))
                 if registry["run.step"] and not registry["run.exported"]:  # not the state of a whole moment
                     save_model(registry, files.checkpoint("failed", registry["run.step"], resumable=False))
 

@@ -59,7 +59,7 @@ class Maximise(Hook):
         settings = {name: getattr(self, name) for name in names} | self._fixed
         seed = int(torch.randint(2**31, (), generator=self.generator))
         with fork_rng():
-            found = maximise(Model.of(registry, self._network), self._target, seed=seed, **settings)
+            found = maximise(model := Model.of(registry, self._network), self._target, seed=seed, **settings)
         success, cost, given, reason = self.writes
         failures = [f"{each.target}: {each.reason}" for each in found if not each.success]
         registry[success], registry[cost] = not failures, max(each.cost for each in found)
@@ -72,4 +72,4 @@ class Maximise(Hook):
             registry[given] = torch.stack([each.input for each in found]) if len(found) > 1 else found[0].input
         if folder := registry["run.folder"]:
             for suffix in ("npz", "png") if self._picture else ("npz",):
-                save_found(found, folder / "maximised" / f"{self.name}-{registry['run.step']:09d}.{suffix}")
+                save_found(found, folder / "maximised" / f"{self.name}-{registry['run.step']:09d}.{suffix}", model)

@@ -46,6 +46,7 @@ class Validation(Hook):
         self._scored: dict[str, float] = {}  # for each scorer, a fingerprint of the weights it saw
         # The loss's settings then. None while some scores are a checkpoint's, whose loss and scorers may have differed.
         self._scored_with: dict[str, Any] | None = {}
+        self._diagnostics: Any = None  # only a run with a folder has a page to show them on
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # the user's, and with the scorers'
 
     @property
@@ -78,6 +79,7 @@ class Validation(Hook):
             usual = _texts(own) or (() if all(asked) else ("1 epoch",))
             self._schedule = (own, tuple(dict.fromkeys(itertools.chain(usual, *asked))))
             self.scheduled(every=self._schedule[1])
+        self._diagnostics = registry["run.files"] and registry["run.diagnostics"]
         self.reads = (self._network, f"data.{self._data}.self", "run.evaluate")
         if registry["run.workers"].count > 1 and not self.background:
             for name in self._scorers:
@@ -112,12 +114,16 @@ class Validation(Hook):
         network, workers, cut = registry[self._network], registry["run.workers"], registry["run.threshold"]
         for name in (name for name in chosen if type(chosen[name]).__module__.startswith("trainer.")):
             chosen[name].threshold = 0.5 if cut is None else cut
-        batches = registry["run.evaluate"](network, registry[f"data.{self._data}.self"], workers, self.batch_size)
-        with closing(batches):
-            chosen.score(batches)
-        chosen, *others = workers.gather(chosen)
-        for other in others:
-            chosen.merge(other)
+        data, kept = registry[f"data.{self._data}.self"], self._diagnostics and self._diagnostics.new_sample()
+        with closing(batches := registry["run.evaluate"](network, data, workers, self.batch_size)):
+            chosen.score(kept.watching(batches) if kept else batches)
+        parts = workers.gather((chosen, kept))
+        for other, _ in parts[1:]:
+            parts[0][0].merge(other)
+        if kept:
+            samples = [each for _, each in parts]
+            self._diagnostics.note(self._run, samples, self._scorers, data.labels, registry["run.step"], cut)
+        chosen = parts[0][0]
         for key, value in chosen.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
         self._scored |= dict.fromkeys(("loss", *chosen), _fingerprint(network))

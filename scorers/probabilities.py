@@ -11,7 +11,7 @@ from trainer.scorers.labels import Labelled, is_multi_label, labelled
 from trainer.scorers.scorer import Summing
 
 
-def _above_each(scores: Tensor, is_positive: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def above_each(scores: Tensor, is_positive: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each different score from the highest down, and the weight of the positives and negatives that reach it."""
     levels, place = scores.unique(return_inverse=True)
     sums = [
@@ -19,6 +19,16 @@ def _above_each(scores: Tensor, is_positive: Tensor, weights: Tensor) -> tuple[T
         for side in (is_positive, ~is_positive)
     ]
     return levels.flip(0), sums[0].flip(0).cumsum(0), sums[1].flip(0).cumsum(0)
+
+
+def roc_area(positives: Tensor, negatives: Tensor) -> Tensor:
+    positives, negatives = (torch.cat([each.new_zeros(1), each]) for each in (positives, negatives))
+    return torch.trapezoid(positives, negatives) / (positives[-1] * negatives[-1])
+
+
+def average_precision(positives: Tensor, negatives: Tensor) -> Tensor:
+    found = positives.diff(prepend=positives.new_zeros(1))
+    return (found * (positives / (positives + negatives)).nan_to_num()).sum() / positives[-1]
 
 
 class _Ranking(Summing):
@@ -55,23 +65,21 @@ class _Ranking(Summing):
             if ((rows < 0) | (rows > 1)).any() and not rows.sum(1).allclose(rows.new_ones(()), atol=1e-2):
                 rows = rows.double().softmax(1)  # a class's logit ranks samples only beside the other classes'
             pairs = [(rows[:, c], labels == c) for c in ([1] if rows.shape[1] == 2 else labels.unique().tolist())]
-        return float(torch.stack([self._area(*_above_each(*pair, weights)[1:]) for pair in pairs]).mean())
+        return float(torch.stack([self._area(*above_each(*pair, weights)[1:]) for pair in pairs]).mean())
 
 
 class RocAuc(_Ranking):
     """The chance that a positive outranks a negative, with ties as halves. NaN if either is absent."""
 
     def _area(self, positives: Tensor, negatives: Tensor) -> Tensor:
-        positives, negatives = (torch.cat([each.new_zeros(1), each]) for each in (positives, negatives))
-        return torch.trapezoid(positives, negatives) / (positives[-1] * negatives[-1])
+        return roc_area(positives, negatives)
 
 
 class AveragePrecision(_Ranking):
     """The mean of the precisions at which the positives are found."""
 
     def _area(self, positives: Tensor, negatives: Tensor) -> Tensor:
-        found = positives.diff(prepend=positives.new_zeros(1))
-        return (found * (positives / (positives + negatives)).nan_to_num()).sum() / positives[-1]
+        return average_precision(positives, negatives)
 
 
 class _Proper(Summing):

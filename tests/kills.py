@@ -1,4 +1,4 @@
-"""Kills runs again and again, and compares each one's end with an unbroken run's: kills.py [COUNT]."""
+"""Kills runs again and again, and compares each one's end with an unbroken run's: kills.py [COUNT [FIRST_JOB]]."""
 
 import multiprocessing
 import os
@@ -93,7 +93,7 @@ def killed_run(folder, kills, job=JOBS[0]):
 
 if __name__ == "__main__":
     total = int(sys.argv[1]) if sys.argv[1:] else 1000
-    for job in JOBS:
+    for job in JOBS[int(sys.argv[2]) if sys.argv[2:] else 0 :]:
         with tempfile.TemporaryDirectory() as scratch:
             counts = killed_run(Path(scratch), -(-total // len(JOBS)), job)
         print(*job, counts, "; the weights and metrics are an unbroken run's", flush=True)

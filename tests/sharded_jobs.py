@@ -91,7 +91,8 @@ def _frozen():
 
 
 def _muon(parameters):
-    return torch.optim.Muon([p for p in parameters if p.ndim == 2], 0.01)
+    """Not for the head: its gradient lacks a rank, and Muon would blow the rounding there up to a full update."""
+    return torch.optim.Muon([next(p for p in parameters if p.ndim == 2)], 0.01)
 
 
 WAYS = ("plain", "tied", "parametrised", "in place", "unused", "recomputed", "twice", "outside")

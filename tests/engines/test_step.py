@@ -65,7 +65,7 @@ class Minimal(Engine):
     def show_gradients(self):
         pass
 
-    def apply(self, update, loss, recompute):
+    def apply(self, update, loss, recompute, skip):
         update.optimizers[0].optimizer.step()
 
 

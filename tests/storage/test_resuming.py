@@ -258,7 +258,7 @@ def test_state_that_cannot_be_saved_fails_before_step_1():
     assert run.registry["run.step"] == 0 and not os.path.exists("run")
 
 
-@pytest.mark.parametrize(("owner", "name"), [(tensors, "save_file"), (os, "fsync"), (os, "replace")])
+@pytest.mark.parametrize(("owner", "name"), [(tensors, "write_header"), (os, "fsync"), (os, "replace")])
 def test_a_failed_save_leaves_the_checkpoint_before_it(owner, name, monkeypatch, log):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -394,3 +394,17 @@ def test_what_would_disturb_trainings_random_numbers_is_refused_in_the_backgroun
     (run := small_run()).add_hook(hooks.GradientCheck(), background=True)
     with refused("cannot run in the background"):
         run.fit(epochs=1)
+
+
+def test_a_run_that_fails_before_its_first_checkpoint_starts_afresh_and_keeps_the_model_that_it_left():
+    def make(out):
+        (run := small_run(out=out)).add_hook(hooks.EMA(export=True))
+        return run
+
+    (run := make("run")).add_hook(lambda _: 1 / 0, every="3 steps")
+    with pytest.raises(ZeroDivisionError):
+        run.fit(steps=9)
+    left = Path("run/model.safetensors").read_bytes()
+    make("run").fit(steps=9, resume=True), make("whole").fit(steps=9)
+    assert_same(load_file("run/model.safetensors"), load_file("whole/model.safetensors"))
+    assert Path("run/checkpoints/failed-000000003.model.safetensors").read_bytes() == left

@@ -1,11 +1,14 @@
 """Samples as pictures."""
 
+import base64
+import io
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from trainer.core.errors import import_extra
 
@@ -20,6 +23,18 @@ def as_image(sample: NDArray[Any]) -> NDArray[Any]:
         sample = planes.transpose(1, 2, 0) if len(planes) == 3 else np.hstack(list(planes))
     scaled: NDArray[Any] = (sample - sample.min()) / (np.ptp(sample) or 1)
     return scaled
+
+
+def as_address(image: Image.Image) -> str:
+    """A PNG inside a URL, for a page."""
+    image.save(buffer := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def picture_address(sample: NDArray[Any]) -> str:
+    image = Image.fromarray((255 * as_image(np.nan_to_num(sample))).round().astype(np.uint8))
+    image.thumbnail((128, 128))
+    return as_address(image)
 
 
 def new_figure(width: float, height: float) -> Any:

@@ -22,6 +22,12 @@ _COMMENTS = {
     "positive": "the label that precision, recall and the threshold are about",
     "header": "the columns are named 1, 2 and so on",
 }
+_IMPORTANCE = """
+# How much the model relies on each column, for the page of trainer watch.
+[hooks.importance]
+type = "importance"
+repeats = 1
+"""
 
 
 def _lacks_header(file: TableFile) -> bool:
@@ -61,7 +67,8 @@ def config_for(
             f"    {line('x', each.name)[4:]},  # {printable(why)}" for each, why in zip(left_out, reasons, strict=True)
         )
         lines += ["ignore = [", *items, "]"]
-    return "\n".join([*lines, "", recipe(_job(survey, len(names)))]), survey
+    text = recipe(_job(survey, len(names)))
+    return "\n".join([*lines, "", text + _IMPORTANCE * ("[data.validation]" in text)]), survey
 
 
 def _job(survey: Survey, targets: int) -> Job:

@@ -46,6 +46,7 @@ class Evaluated:
     parts: dict[str, tuple[Any, Any]]  # each named loss, and each part that a loss returns, as a `loss` and a `weight`
     summands: tuple[str, ...] = ()  # with named losses, the parts whose means add up to the set's loss
     sample_weights: Tensor | None = None
+    inputs: Any = None
 
 
 class Evaluator:
@@ -138,6 +139,7 @@ class Evaluator:
             parts,
             (),
             apart(objective.loss, batch.targets)[1],
+            batch.inputs,
         )
 
     def _report(self, batch: Batch, outputs: Any, place: str) -> None:

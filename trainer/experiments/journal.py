@@ -4,46 +4,18 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
 from trainer.core.errors import RunError
 from trainer.experiments.space import Dimension
 from trainer.storage.locks import Lock
-
-JOURNAL = "journal.log"
-_STUDY = "sweep"
-
-
-@dataclass(frozen=True)
-class Trial:
-    """For a population, one round of one member."""
-
-    number: int  # Optuna's, from 0
-    name: str  # of its folder
-    settings: dict[str, Any]
-    state: str  # running, complete, pruned or failed
-    score: float | None
-    reason: str  # why it ended
-    lineage: dict[str, Any]  # in a population
-
-    @classmethod
-    def of(cls, frozen: FrozenTrial) -> "Trial":
-        start, going = frozen.user_attrs["start"], {"state": "running", "score": None, "reason": ""}
-        end: Any = frozen.user_attrs["end"] if frozen.state.is_finished() else going
-        return cls(frozen.number, start["name"], start["settings"], lineage=start["lineage"], **end)
-
-
-def ranked(trials: list[Trial], mode: str | None) -> list[Trial]:
-    """The complete ones, best first."""
-    sign = 1 if mode == "min" else -1
-    return sorted((each for each in trials if each.state == "complete"), key=lambda each: sign * (each.score or 0))
+from trainer.storage.trials import JOURNAL, STUDY, Trial
 
 
 class _Turns:
@@ -79,8 +51,8 @@ class Journal:
                 storage = JournalStorage(JournalFileBackend(str(folder / JOURNAL), self._turns))  # type: ignore[arg-type]
                 if not storage.get_all_studies():
                     direction: Any = "minimize" if mode == "min" else "maximize"
-                    optuna.create_study(storage=storage, study_name=_STUDY, direction=direction)
-                self._storage, self._id = storage, storage.get_study_id_from_name(_STUDY)
+                    optuna.create_study(storage=storage, study_name=STUDY, direction=direction)
+                self._storage, self._id = storage, storage.get_study_id_from_name(STUDY)
         except (ValueError, LookupError) as error:
             raise RunError(f"{folder / JOURNAL} is damaged ({error}); restore it, or start a new sweep") from None
         finally:
@@ -97,7 +69,7 @@ class Journal:
 
     def study(self) -> optuna.Study:
         """A new one, since a sampler sees the trials as they were when its study was first read."""
-        return optuna.load_study(study_name=_STUDY, storage=self._storage)
+        return optuna.load_study(study_name=STUDY, storage=self._storage)
 
     def trials(self) -> list[Trial]:
         return [Trial.of(frozen) for frozen in self._storage.get_all_trials(self._id, deepcopy=False)]

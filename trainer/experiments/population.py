@@ -16,7 +16,7 @@ from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.randomness import derived
 from trainer.experiments.checks import Checked
-from trainer.experiments.journal import Journal, Trial, ranked
+from trainer.experiments.journal import Journal
 from trainer.experiments.runs import PAUSE, Runs
 from trainer.experiments.searches import Search
 from trainer.experiments.space import SweepOptions
@@ -30,6 +30,7 @@ from trainer.storage.finding import checkpoints_in, whole_checkpoint
 from trainer.storage.folders import LOCK
 from trainer.storage.headers import FROZEN, MODEL
 from trainer.storage.tensors import read_tensors
+from trainer.storage.trials import Trial, ranked
 
 _DRAWN_ANEW = 0.25  # the chance that a setting is not moved from the parent's, but drawn from its whole range
 

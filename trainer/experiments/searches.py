@@ -11,10 +11,11 @@ from optuna.samplers import RandomSampler, TPESampler
 from trainer.core.errors import UsageError, at
 from trainer.core.randomness import derived
 from trainer.experiments.checks import Checked
-from trainer.experiments.journal import Journal, Trial, ranked
+from trainer.experiments.journal import Journal
 from trainer.experiments.runs import Runs
 from trainer.experiments.space import MOST_TRIALS, SweepOptions
 from trainer.facade import Trainer
+from trainer.storage.trials import Trial, ranked
 
 
 class Search:

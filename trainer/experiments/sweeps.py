@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -19,19 +19,20 @@ from trainer.core.log import copying_log, logger, quietly
 from trainer.core.names import listed
 from trainer.distributed.launch import launch
 from trainer.experiments.checks import Checked, check_space
-from trainer.experiments.journal import JOURNAL, Journal
+from trainer.experiments.journal import Journal
 from trainer.experiments.population import Population
 from trainer.experiments.runs import Given, Runs, StoppedError
 from trainer.experiments.searches import Search
 from trainer.experiments.space import SweepOptions, read_space
 from trainer.experiments.worker import Worker
+from trainer.registry.plain import flattened
 from trainer.storage.experiments import STOP
 from trainer.storage.folders import claimed, origin_of
 from trainer.storage.run_files import RunFiles
+from trainer.storage.trials import JOURNAL
 from trainer.training.facts import without_folders
 
 Watcher = Callable[[Search], AbstractContextManager[object]]
-_MAY_CHANGE = ("sweep.trials", "run.threads", "run.device")
 
 
 def sweep(
@@ -83,23 +84,17 @@ def run_sweep(
     return summary
 
 
-def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], dict)):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flat(item, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, without_folders(json.dumps(value, default=str))
-
-
 def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: Checked, folder: Path) -> None:
     """Trials can be compared only while all else stays the same, so a resumed sweep must be the one that began."""
     space = {key: dataclasses.asdict(each) for key, each in checked.space.items()}
     merger = options.merger if isinstance(options.merger, str | dict | None) else type(options.merger).__name__
     described = {**(checked.tables or {}), "sweep": vars(options) | {"space": space, "merger": merger}}
-    facts = dict(_flat(plain_tables(described))) | {"folds": str(runs.folds)}
+    facts = {key: without_folders(json.dumps(v, default=str)) for key, v in flattened(plain_tables(described)).items()}
+    facts |= {"folds": str(runs.folds)}
     facts |= {path.removesuffix(".self"): digest for path, digest in checked.data.items()}
     with Journal(folder, options.mode).alone():
-        old, free = origin_of(folder).get("facts", facts), _MAY_CHANGE[options.method == "population" :]
+        old = origin_of(folder).get("facts", facts)
+        free = ["run.threads", "run.device"] + ["sweep.trials"] * (options.method != "population")
         if changed := [key for key in old | facts if old.get(key) != facts.get(key) and key not in free]:
             changes = [f"{key} was {old.get(key, 'not set')} and is now {facts.get(key, 'not set')}" for key in changed]
             raise UsageError(f"cannot resume the sweep: {listed(changes, 3)}. Undo that, or start a new one")

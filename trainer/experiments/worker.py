@@ -10,7 +10,7 @@ from typing import Any
 from trainer.core.errors import TrainerError
 from trainer.core.log import logger, quietly
 from trainer.experiments.folds import train_folds
-from trainer.experiments.journal import Journal, Trial
+from trainer.experiments.journal import Journal
 from trainer.experiments.runs import Runs, StoppedError, finish
 from trainer.experiments.searches import Search
 from trainer.facade import Trainer
@@ -19,6 +19,7 @@ from trainer.storage.atomic import write_text
 from trainer.storage.experiments import STOP, SUMMARY, fold_name
 from trainer.storage.locks import Lock
 from trainer.storage.metrics import read_metrics
+from trainer.storage.trials import Trial
 
 
 @dataclass
@@ -69,8 +70,7 @@ class Worker:
                 with self._journal.alone():
                     self._journal.end(trial, state, score, reason)
                     claim.path.unlink()
-                    if self._search.standing(self._journal.trials())[:1] != self._search.standing(trials)[:1]:
-                        self.summarise()
+                    self.summarise()
             finally:
                 claim.release()
             settings = "  ".join(f"{key} {shown(value)}" for key, value in trial.settings.items())

@@ -117,9 +117,12 @@ class Registry:
         """The matches that JSON can hold: numbers, text and short lists. NaN and infinity become None."""
         return plain_values(self.select(pattern))
 
-    def describe(self, pattern: str | Sequence[str]) -> dict[str, Any]:
-        """Every match as JSON can hold it: a tensor as its shape and statistics, and an object as its type."""
-        return {path: described(value) for path, value in self.select(pattern).items()}
+    def describe(self, pattern: str | Sequence[str], bins: int = 0) -> dict[str, Any]:
+        """Every match as JSON can hold it: a tensor as its shape and statistics, and an object as its type.
+
+        With `bins`, a tensor also has a histogram.
+        """
+        return {path: described(value, bins) for path, value in self.select(pattern).items()}
 
     def format(self, pattern: str | Sequence[str]) -> dict[str, str]:
         """Every match as a short text, for a log line."""

@@ -50,12 +50,23 @@ class Trigger:
         """The first multiple of one of its step intervals that comes after `step`."""
         if self._has_no_limits and len(self._steps) == 1:
             return step + self._steps[0].size - step % self._steps[0].size
+        return self._next_of(self._steps, "steps", step)
+
+    def next_epoch(self, epoch: int) -> float:
+        """The same for its intervals in epochs."""
+        return self._next_of(self._epochs, "epochs", epoch)
+
+    def _next_of(self, periods: list[Interval], unit: str, now: int) -> float:
         after, until = self._options.after, self._options.until
-        if after and after.unit == "steps":
-            step = max(step, int(after.size) - 1)
-        soonest = min((step + each.size - step % each.size for each in self._steps), default=NEVER)
-        has_expired = until and until.unit == "steps" and soonest > until.size
+        if after and after.unit == unit:
+            now = max(now, int(after.size) - 1)
+        soonest = min((now + each.size - now % each.size for each in periods), default=NEVER)
+        has_expired = until and until.unit == unit and soonest > until.size
         return NEVER if has_expired or self._is_spent else soonest
+
+    def may_fire_after(self, done: Counters) -> bool:
+        until, now = self._options.until, {"steps": done.step, "epochs": done.epochs, "seconds": done.train_seconds}
+        return not (self._is_spent or (until and now[until.unit] > until.size))
 
     def steps_ending(self, step: int) -> list[str]:
         return [each.text for each in self._steps if step % each.size == 0]

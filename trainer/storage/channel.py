@@ -34,6 +34,11 @@ def close_channel(run: Path) -> None:
         (run / _FOLDER).rmdir()
 
 
+def is_listening(run: Path) -> bool:
+    """Of a run that is alive."""
+    return (run / _FOLDER).is_dir()
+
+
 def requests(run: Path) -> Iterator[tuple[Any, Callable[[dict[str, Any]], None]]]:
     """Each waiting request, oldest first, with the function that answers it."""
     try:
@@ -61,7 +66,7 @@ def ask(run: Path, request: Any, on_slow: Callable[[], None] = lambda: None) -> 
     if kind_of(run):
         return _ask_experiment(run, request)
     path = run / _FOLDER / f"{time.time_ns()}-{os.getpid()}.request"
-    reply, slow_at, is_posted = path.with_suffix(".reply"), time.monotonic() + 2, False
+    reply, slow_at, is_posted, rest = path.with_suffix(".reply"), time.monotonic() + 2, False, 0.01
     try:
         while True:
             was_alive = is_alive(run)
@@ -74,9 +79,9 @@ def ask(run: Path, request: Any, on_slow: Callable[[], None] = lambda: None) -> 
                     _post(path, request)
                     is_posted = True
             if time.monotonic() > slow_at:
-                slow_at = float("inf")
+                slow_at, rest = float("inf"), 0.1
                 on_slow()
-            time.sleep(0.01)
+            time.sleep(rest)
     except OSError as error:
         raise RunError(f"cannot reach the run in {run}: {error.strerror}") from None
     finally:

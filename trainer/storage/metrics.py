@@ -22,7 +22,7 @@ _FEW_LINES = 64
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
     """Each whole line."""
     with suppress(FileNotFoundError), (run / _FILE).open("rb") as file:
-        yield from filter(None, map(_row, file))
+        yield from filter(None, map(parsed_row, file))
 
 
 def last_metrics(run: Path) -> dict[str, tuple[int, Any]]:
@@ -37,13 +37,13 @@ def last_metrics(run: Path) -> dict[str, tuple[int, Any]]:
             rest, _, piece = piece.partition(b"\n") if start else (b"", b"", piece)
             is_known = len(seen) <= 16 and sum(map(piece.count, seen)) == piece.count(b'":')
             for line in () if is_known or seen.issuperset(_KEY.findall(piece)) else reversed(piece.split(b"\n")):
-                if row := _row(line):
+                if row := parsed_row(line):
                     seen.update(_KEY.findall(line))
                     found |= {key: (row["run.step"], value) for key, value in row.items() if key not in found}
     return found
 
 
-def _row(line: bytes) -> dict[str, Any] | None:
+def parsed_row(line: bytes) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):

@@ -6,13 +6,15 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.core.log import copying_log
+from trainer.core.log import copying_log, logger
 from trainer.storage import channel
 from trainer.storage.atomic import replacing, write_text
 from trainer.storage.finding import checkpoint_name, checkpoints_in
 from trainer.storage.folders import ORIGIN, origin_of
 from trainer.storage.headers import FORMAT, MODEL
 
+SETUP = "setup.json"
+DIAGNOSTICS = "diagnostics.json"
 Requests = Callable[[], Iterator[tuple[Any, Callable[[dict[str, Any]], None]]]]
 
 
@@ -37,9 +39,19 @@ class RunFiles:
         return checkpoints_in(self.folder, hook)
 
     def begin(self) -> None:
-        """Records what the run was made from, and removes the summary of an earlier stop."""
-        (self.folder / "summary.json").unlink(missing_ok=True)
+        """Records what the run was made from, and removes the results of an earlier stop."""
+        for name in ("summary.json", DIAGNOSTICS):
+            (self.folder / name).unlink(missing_ok=True)
         self.record()
+
+    def clear_for_restart(self) -> bool:
+        """For a run with no checkpoint. A failed run's model makes way; with a finished run's, it returns False."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if (summary := json.loads((self.folder / "summary.json").read_bytes()))["run.failure"]:
+                (kept := self.checkpoint("failed", summary["run.step"], resumable=False)).parent.mkdir(exist_ok=True)
+                self.model.replace(kept)
+                logger.info(f"the failed run's model is now {kept}")
+        return not self.model.exists()
 
     def record(self) -> None:
         if self._config is not None:
@@ -59,6 +71,20 @@ class RunFiles:
 
     def write_summary(self, values: Mapping[str, Any]) -> None:
         write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")
+
+    def write_setup(self, values: Mapping[str, Any], resumed_at: int | None) -> None:
+        """A run that goes back to an earlier checkpoint forgets its resumes after that."""
+        resumes = []
+        if resumed_at is not None:
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                resumes = [
+                    step for step in json.loads((self.folder / SETUP).read_bytes())["resumes"] if step < resumed_at
+                ]
+            resumes.append(resumed_at)
+        write_text(self.folder / SETUP, json.dumps({**values, "resumes": resumes}, default=str) + "\n")
+
+    def write_diagnostics(self, values: Mapping[str, Any]) -> None:
+        write_text(self.folder / DIAGNOSTICS, json.dumps(values, separators=(",", ":")) + "\n")
 
     @contextmanager
     def logging(self) -> Iterator[None]:

@@ -1,9 +1,12 @@
 """What `trainer describe` shows of a run that has passed its checks."""
 
+import math
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from trainer.networks.graph import Graph
 from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.options import option
 from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.state import Counters
 
 
 @dataclass
@@ -109,6 +113,30 @@ def _hook(scheduled: ScheduledHook) -> tuple[str, ...]:
     runs += [f"phase {options.phase}"] * (options.phase != "update") + ["in the background"] * options.background
     schedule = "; ".join(filter(None, runs)) if options.enabled else "disabled"
     return scheduled.name, type(hook).__name__, schedule, listed(options.writes, 3)
+
+
+def _upcoming(scheduled: ScheduledHook, done: Counters) -> str:
+    """When a hook is next due. Its condition, if it has one, is only tested then."""
+    options, trigger = scheduled.options, scheduled.trigger
+    step, epoch, times = trigger.next_step(done.step), trigger.next_epoch(done.epoch), list[str]()
+    if trigger.may_fire_after(done):
+        times += [f"step {step:,}"] * (step <= (done.total_steps or sys.maxsize))
+        times += [f"the end of epoch {epoch:,}"] * (epoch <= (done.total_epochs or sys.maxsize))
+        times += [f"in {max(0, math.ceil(each - monotonic())):,} s" for each in sorted(trigger.deadlines.values())[:1]]
+        if options.follows_writes and options.watched and not times:
+            times.append(f"when {listed(options.watched, 2)} is written")
+    if options.enabled and not times and {"stop", "finish"} & (options.events | options.always):
+        times.append("the end of the run")
+    return " or ".join(times) + ", if its condition holds" * bool(trigger.condition) if times else "not again"
+
+
+def schedule_of(hooks: Sequence[ScheduledHook], done: Counters) -> list[dict[str, Any]]:
+    """`run.schedule`."""
+    names = ("name", "type", "schedule", "writes")
+    return [
+        dict(zip(names, _hook(each), strict=True)) | {"next": _upcoming(each, done), "seconds": each.seconds}
+        for each in hooks
+    ]
 
 
 def _keys(registry: Registry, network: nn.Module) -> list[tuple[str, str]]:

@@ -1,13 +1,13 @@
 """A run between construction and the loop: its registry, what precedes step 1, and each call of `fit`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from trainer.analysis.diagnostics import Diagnostics
 from trainer.core.errors import RunError, UsageError, at
 from trainer.core.log import logger
 from trainer.core.names import counted
@@ -32,18 +32,18 @@ from trainer.registry.nodes import Entry
 from trainer.registry.tree import OPEN, Registry, nodes_of
 from trainer.scheduling.coordination import Alone, Coordinator
 from trainer.scheduling.hook_list import HookList
+from trainer.scheduling.scheduled import ScheduledHook
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
 from trainer.storage.checkpoints import newest_checkpoint
 from trainer.storage.folders import claimed, set_aside
-from trainer.storage.headers import MODEL
 from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import dense_tensors
 from trainer.training import cautions
 from trainer.training.assembly import batcher_for
 from trainer.training.checkpointer import Checkpointer, Stateful
 from trainer.training.checks import check_last_batch, dry_run, parts_of_losses
-from trainer.training.description import Description, describe
+from trainer.training.description import Description, describe, schedule_of
 from trainer.training.keys import Outputs, data_entries, step_entries
 from trainer.training.loop import train
 from trainer.training.options import RunOptions
@@ -66,6 +66,7 @@ class Session:
         self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
         self._scale = LossScale(options.precision == "float16")
         self._said: set[str] = set()
+        self._order: Callable[[], list[ScheduledHook]] = lambda: list(self.hooks)
         self._losses.expect(update.name for update in step.updates if update.name)
         self.hooks = HookList(options.seed, workers.rank)
         self.registry = self._registry(prepared)
@@ -77,7 +78,8 @@ class Session:
         step, options, batch_size = self._step, self._options, self._batcher.batch_size
         evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine)
         constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
-        constants["non_finite"] = self._non_finite
+        constants |= {"non_finite": self._non_finite, "diagnostics": Diagnostics(step, prepared.pipeline)}
+        constants["schedule"] = lambda: schedule_of(self._order(), self._counters)
         run = {
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
@@ -143,6 +145,7 @@ class Session:
         status.stop_reason = status.failure = self.outputs.exported = None
         status.phase, status.paused = "setup", False
         scheduler = self._scheduler()
+        self._order = lambda: scheduler.order
         self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
         with ExitStack() as stack:
             stack.enter_context(self.threaded())
@@ -164,8 +167,8 @@ class Session:
                 if self._random:
                     set_state(self._random)
                 self.checkpointer.note_configuration()
-                if resume and self.outputs.folder:
-                    self._resume(self.outputs.folder)
+                if resume and self.outputs.files:
+                    self._resume(self.outputs.files)
                     self._set_length(steps, epochs)
                 self._check_length(steps, epochs, resume)
                 self._expect_parts()
@@ -256,10 +259,10 @@ class Session:
             more = f"steps={2 * steps:.0f}" if done.step == steps else f"epochs={2 * epochs:.0f}"
             logger.warning(f"the run has that length already, so nothing is trained; for as much again, fit({more})")
 
-    def _resume(self, folder: Path) -> None:
-        workers, defers = self._workers, self._step.strategy.is_sharded
+    def _resume(self, files: RunFiles) -> None:
+        workers, defers, folder = self._workers, self._step.strategy.is_sharded, files.folder
         if not (snapshot := workers.broadcast(newest_checkpoint(folder, defers) if workers.rank == 0 else None)):
-            if workers.broadcast((folder / MODEL).exists()):
+            if not workers.broadcast(workers.rank == 0 and files.clear_for_restart()):
                 raise UsageError(f"{folder} has a model but no checkpoint to resume from; train into a new folder")
             logger.info(f"there is no checkpoint in {folder}, so the run starts afresh")
             return

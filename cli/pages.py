@@ -1,0 +1,42 @@
+"""`trainer watch` and `report`. Neither imports torch."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from trainer.cli.console import PATH, log_to_terminal, say
+
+_runs = click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+
+
+@click.command(short_help="Follow and steer runs in a browser.")
+@_runs
+@click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="[default: any free one]")
+def watch(runs: tuple[Path, ...], port: int) -> None:
+    """Serve a page with the curves, registry, hooks and model of each RUN, and print its address.
+
+    RUN is a run's folder, a sweep's, or a folder of runs such as runs. Only this computer can open the page.
+    """
+    from trainer.web.server import serve
+
+    def announce(address: str) -> None:
+        say(address)
+        say("open that address in a browser; Ctrl-C ends the page, and leaves the runs alone", err=True)
+
+    log_to_terminal("ERROR")
+    with suppress(KeyboardInterrupt):
+        serve(runs, port, announce)
+
+
+@click.command(short_help="Write that page as one offline file.")
+@_runs
+@click.option("--out", type=PATH, required=True, metavar="FILE", help="The .html file to write.")
+def report(runs: tuple[Path, ...], out: Path) -> None:
+    """Write the page that `trainer watch` shows as one file, which needs no server and no network."""
+    from trainer.storage.atomic import write_text
+    from trainer.web.report import report
+
+    log_to_terminal("WARNING")
+    write_text(out, report(runs))
+    say(f"wrote {out}")

@@ -1,0 +1,115 @@
+"""The run folders that a page shows, and the only way that it gets at their files."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from trainer.core.errors import UsageError
+from trainer.core.text import printable
+from trainer.storage.experiments import SUMMARY
+from trainer.storage.folders import ORIGIN, is_run
+from trainer.web.history import History
+
+_SEARCH_SECONDS = 2
+
+
+class Folder:
+    """A run, or a folder of folds or trials."""
+
+    def __init__(self, path: Path, name: str, root: Path, parent: "Folder | None") -> None:
+        self.path, self.name, self._root, self.parent = path, name, root, parent
+        self.children: list[Folder] = []
+        self._history: History | None = None
+        self._origin: dict[str, Any] = {}
+
+    def holds(self, path: Path) -> bool:
+        """Whether it is inside the folder that the user gave, also after following links."""
+        with suppress(OSError, RuntimeError):  # a loop of links
+            return path.resolve().is_relative_to(self._root)
+        return False
+
+    def file(self, name: str) -> Path | None:
+        return path if (path := self.path / name).is_file() and self.holds(path) else None
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if the file is missing or damaged."""
+        with suppress(OSError, ValueError, TypeError, RecursionError):
+            return (
+                dict(json.loads(path.read_bytes(), parse_constant=lambda _: None)) if (path := self.file(name)) else {}
+            )
+        return {}
+
+    def toml(self, name: str) -> dict[str, Any]:
+        with suppress(OSError, ValueError, RecursionError):
+            return tomllib.loads(path.read_text(encoding="utf-8")) if (path := self.file(name)) else {}
+        return {}
+
+    @property
+    def kind(self) -> str:
+        self._origin = self._origin or self.json(ORIGIN)
+        return self._origin["kind"] if self._origin.get("kind") in ("sweep", "folds") else "run"
+
+    def history(self) -> History:
+        """Up to date."""
+        if not (path := self.file("metrics.jsonl")):
+            return History(self.path)  # empty, since it is never updated
+        self._history = history = self._history or History(path)
+        history.update()
+        return history
+
+    def best(self) -> "Folder | None":
+        """A sweep's best trial so far."""
+        name = Path(str(self.json(SUMMARY).get("sweep.best.run"))).name
+        return next((each for each in self.children if each.path.name == name), None)
+
+    def runs(self) -> Iterator["Folder"]:
+        """The single runs in it, or itself."""
+        if self.kind == "run":
+            yield self
+        for child in self.children:
+            yield from child.runs()
+
+
+class Folders:
+    """Each path is a run, an experiment, or a folder of those. New runs are noticed."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths, self._found, self._searched = list(dict.fromkeys(paths)), dict[str, Folder](), 0.0
+        for path in self._paths:
+            if not (is_run(path) or (path.is_dir() and any(map(is_run, path.iterdir())))):
+                raise UsageError(f"{path} is not a run folder and holds none; give one such as runs/001")
+
+    def all(self) -> dict[str, Folder]:
+        if not self._found or monotonic() > self._searched + _SEARCH_SECONDS:
+            found: dict[str, Folder] = {}
+            for path in self._paths:
+                self._visit([path] if is_run(path) else _runs_in(path), path.resolve(), None, found)
+            self._found, self._searched = found, monotonic()
+        return self._found
+
+    def _visit(self, paths: list[Path], root: Path, parent: Folder | None, found: dict[str, Folder]) -> list[Folder]:
+        visited = []
+        for path in paths:
+            name = printable(str(path).encode(errors="replace").decode())
+            folder = self._found.get(name) or Folder(path, name, root, parent)
+            is_above = parent is not None and path.is_symlink() and parent.path.resolve().is_relative_to(path.resolve())
+            if name not in found and not is_above and (name in self._found or folder.holds(path)):
+                visited.append(found.setdefault(name, folder))
+                folder.children = [] if folder.kind == "run" else self._visit(_runs_in(path), root, folder, found)
+        return visited
+
+    def __getitem__(self, name: str) -> Folder:
+        if (folder := self.all().get(name)) is None:
+            raise UsageError(f"{name} is not among this page's runs; it may have been moved or deleted")
+        return folder
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        inner = [path for path in folder.iterdir() if path.name[0] != "." and is_run(path)]
+        return sorted(inner, key=lambda path: (path.name.rstrip("0123456789"), len(path.name), path.name))
+    return []

@@ -1,0 +1,202 @@
+"""The curves in a metrics.jsonl of any length, which may be growing."""
+
+import functools
+import json
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from trainer.storage.metrics import parsed_row
+
+# A series is an array of [field][bucket]. A bucket stands for some points, and keeps the lowest and the highest.
+_COUNT, _STEP, _MEAN, _LOW_STEP, _LOW, _HIGH_STEP, _HIGH = range(7)
+Series = NDArray[np.float64]
+
+_MOST_KEYS = 500
+_SHOWN, _KEPT = 700, 512  # buckets: for a panel's width, and for each piece of the file
+_PIECE, _OPEN = 4 << 20, 1 << 20  # bytes: read at once, and at the end, where the run still rewrites lines
+_MOST_CELLS = 4 << 20
+_KEY = re.compile(rb'"[^"]*":')
+
+
+def _merged(series: Series, groups: NDArray[Any]) -> Series:
+    """One bucket for each stretch of equal `groups`."""
+    starts = np.flatnonzero(np.diff(groups, prepend=-1))
+    sizes, counts = np.diff(starts, append=len(groups)), np.add.reduceat(series[_COUNT], starts)
+    fields = [counts, *(np.add.reduceat(series[each] * series[_COUNT], starts) / counts for each in (_STEP, _MEAN))]
+    for step, value, pick in ((_LOW_STEP, _LOW, np.minimum), (_HIGH_STEP, _HIGH, np.maximum)):
+        extremes = pick.reduceat(series[value], starts)
+        places = np.where(series[value] == extremes.repeat(sizes), series[step], -1)
+        fields += [np.maximum.reduceat(places, starts), extremes]
+    return np.stack(fields)
+
+
+def _rounded(values: NDArray[Any]) -> list[float]:
+    return [float(f"{value:.6g}") for value in values.tolist()]
+
+
+def _drawn(series: Series, first: float, last: float) -> dict[str, Any]:
+    """The steps `first` to `last` with a point beyond each end. `means` are for smoothing, if points were merged."""
+    start, stop = np.searchsorted(series[_STEP], [first, last])
+    series = series[:, max(0, start - 1) : stop + 2]
+    if series.shape[1] > 2 * _SHOWN:
+        width = np.ptp(series[_STEP]) / _SHOWN or 1
+        series = _merged(series, (series[_STEP] - series[_STEP].min()) // width)
+    if series[_COUNT].max() == 1:
+        return {"steps": series[_STEP].astype(int).tolist(), "values": _rounded(series[_MEAN])}
+    steps, values = series[[_LOW_STEP, _HIGH_STEP]].ravel(), series[[_LOW, _HIGH]].ravel()
+    steps, order = np.unique(steps, return_index=True)
+    means = {"steps": series[_STEP].astype(int).tolist(), "values": _rounded(series[_MEAN])}
+    return {"steps": steps.astype(int).tolist(), "values": _rounded(values[order]), "means": means}
+
+
+@dataclass(eq=False)
+class _Piece:
+    start: int
+    end: int
+    ending: bytes  # by which it shows that a resumed run has written something else there
+    series: dict[str, Series]
+    lasts: dict[str, tuple[int, float]]
+    edits: list[dict[str, Any]]
+    steps: tuple[float, float]
+
+
+def _edits(text: bytes) -> Iterator[dict[str, Any]]:
+    end = 0
+    while (found := text.find(b'"run.edited"', end)) >= 0:
+        end = text.index(b"\n", found)
+        if (row := parsed_row(text[text.rfind(b"\n", 0, found) + 1 : end])) and isinstance(row.get("run.edited"), list):
+            yield {"step": row["run.step"], "values": {str(key): row.get(str(key)) for key in row["run.edited"]}}
+
+
+class History:
+    """Each piece of the file is parsed once and kept coarsely. One that is zoomed into is read again."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._pieces: list[_Piece] = []
+        self._is_open = False  # whether the last piece may still change
+        self._keys: dict[str, bytes] = {"run.step": b'"run.step":'}
+        self._irregular: set[str] = set()  # the keys that have had values which are not numbers
+        self._fine = functools.lru_cache(2)(self._read_again)
+        self.version = ""
+
+    def update(self) -> None:
+        with self._lock, self._path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if (version := f"{status.st_size}-{status.st_mtime_ns}") == self.version:
+                return
+            pieces = self._pieces[: len(self._pieces) - self._is_open]
+            while pieces and not self._still_ends(file, pieces[-1]):
+                pieces.pop()
+            self._is_open = False
+            while not self._is_open:
+                start = file.seek(pieces[-1].end if pieces else 0)
+                self._is_open = status.st_size - start <= 2 * _OPEN
+                size = status.st_size - start if self._is_open else min(_PIECE, status.st_size - start - _OPEN)
+                text = file.read(size) + file.readline(_PIECE)
+                pieces.append(self._piece(text[: text.rfind(b"\n") + 1], start, start + len(text), not self._is_open))
+            self._pieces, self.version = pieces, version
+
+    @staticmethod
+    def _still_ends(file: BinaryIO, piece: _Piece) -> bool:
+        file.seek(piece.end - len(piece.ending))
+        return file.read(len(piece.ending)) == piece.ending
+
+    def _read_again(self, piece: _Piece) -> _Piece:
+        with self._path.open("rb") as file:
+            file.seek(piece.start)
+            text = file.read(piece.end - piece.start)
+        return self._piece(text, piece.start, piece.end, False) if text.endswith(piece.ending) else piece
+
+    def _piece(self, text: bytes, start: int, end: int, is_coarse: bool) -> _Piece:
+        series, lasts = {}, {}
+        for key, (steps, values) in self._points(text).items():
+            lasts[key] = (int(steps[-1]), float(values[-1]))
+            series[key] = np.stack([np.ones_like(steps), steps, values, steps, values, steps, values])
+            if is_coarse:
+                series[key] = _merged(series[key], np.arange(len(steps)) * _KEPT // len(steps))
+        steps = series.pop("run.step")[[_LOW, _HIGH]] if series else np.zeros(1)
+        return _Piece(start, end, text[-256:], series, lasts, list(_edits(text)), (steps.min(), steps.max()))
+
+    def _points(self, text: bytes) -> dict[str, NDArray[np.float64]]:
+        """Searching for keys is slow, so it is done only if the known ones do not account for all the values."""
+        self._learn(text[: 1 << 14])
+        found, total = self._parsed(text), text.count(b'":')
+        counts = {key: points.shape[1] for key, points in found.items()}
+        counts |= {key: text.count(self._keys[key]) for key in self._irregular}
+        if sum(counts.values()) != total and len(self._keys) < _MOST_KEYS:
+            found = self._parsed(text) if self._learn(text) else found
+            sizes = {key: found[key].shape[1] if key in found else 0 for key in self._keys}
+            self._irregular |= {key for key, spelt in self._keys.items() if text.count(spelt) != sizes[key]}
+        return found
+
+    def _learn(self, text: bytes) -> bool:
+        before = len(self._keys)
+        for spelt in dict.fromkeys(_KEY.findall(text)):
+            with suppress(ValueError):
+                if len(self._keys) < _MOST_KEYS:
+                    self._keys.setdefault(json.loads(spelt[:-1]), spelt)
+        return len(self._keys) > before
+
+    def _parsed(self, text: bytes) -> dict[str, NDArray[np.float64]]:
+        """Each key's steps and finite values."""
+        found, keys = {}, list(self._keys)
+        width = max(1, _MOST_CELLS // (text.count(b"\n") + 1))
+        for first in range(0, len(keys) if text else 0, width):
+            schema = dict.fromkeys(["run.step", *keys[first : first + width]], pl.Float64)
+            try:
+                frame = pl.read_ndjson(text, schema=schema, ignore_errors=True)
+            except pl.exceptions.PolarsError:  # a damaged line
+                whole = "".join(json.dumps(row) + "\n" for row in map(parsed_row, text.split(b"\n")) if row)
+                frame = pl.read_ndjson((whole or "{}").encode(), schema=schema, ignore_errors=True)
+            steps = frame.get_column("run.step").to_numpy()
+            for column in (each for each in frame.iter_columns() if each.null_count() < len(each)):
+                values = column.to_numpy()
+                if (kept := np.isfinite(values) & np.isfinite(steps)).any():
+                    found[column.name] = np.stack([steps[kept], values[kept]])
+        return found
+
+    @property
+    def is_cut(self) -> bool:
+        return len(self._keys) >= _MOST_KEYS
+
+    def lasts(self) -> dict[str, tuple[int, float]]:
+        """Each number's last step and value."""
+        return {key: last for piece in self._pieces for key, last in piece.lasts.items()}
+
+    def edits(self) -> list[dict[str, Any]]:
+        return [edit for piece in self._pieces for edit in piece.edits]
+
+    def extreme(self, key: str, mode: str) -> int | None:
+        """The step of the key's lowest or highest value."""
+        if not (parts := [piece.series[key] for piece in self._pieces if key in piece.series]):
+            return None
+        series = np.hstack(parts)
+        return int(
+            series[_LOW_STEP, series[_LOW].argmin()] if mode == "min" else series[_HIGH_STEP, series[_HIGH].argmax()]
+        )
+
+    def curves(self, first: float = -np.inf, last: float = np.inf) -> dict[str, dict[str, Any]]:
+        with self._lock:
+            pieces, lasts = self._pieces, self.lasts()
+            closed = pieces[: len(pieces) - self._is_open]
+            if len(seen := [each for each in closed if each.steps[0] <= last and each.steps[1] >= first]) <= 2:
+                pieces = [self._fine(each) if each in seen else each for each in pieces]
+        edited = [key for edit in self.edits() for key in edit["values"]]
+        curves = {}
+        for key in dict.fromkeys(key for piece in pieces for key in piece.series if key in lasts):
+            series = np.hstack([piece.series[key] for piece in pieces if key in piece.series])
+            if not key.startswith("run.") and series[_COUNT].sum() > edited.count(key):
+                is_constant = bool(series[_LOW].min() == series[_HIGH].max())
+                curves[key] = _drawn(series, first, last) | {"last": lasts[key][1], "constant": is_constant}
+        return curves

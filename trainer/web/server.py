@@ -1,0 +1,72 @@
+"""`trainer watch`: serves the page on loopback, to whoever has the token."""
+
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from trainer.core.errors import TrainerError, UsageError
+from trainer.web.answers import Answers
+from trainer.web.folders import Folders
+from trainer.web.page import page
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+_MOST_BYTES = 1 << 19
+
+
+def application(folders: Folders, token: str) -> Starlette:
+    answers, text = Answers(folders), page().encode()
+
+    def refusal(request: Request) -> Response | None:
+        if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
+            return PlainTextResponse("Open the whole address that trainer watch printed, with its token.", 403)
+        if request.headers.get("origin") not in (None, f"http://{request.headers['host']}"):
+            return PlainTextResponse("Only this server's own page may ask it.", 403)
+        return None
+
+    async def front(request: Request) -> Response:
+        return refusal(request) or HTMLResponse(text, headers=_HEADERS)
+
+    async def ask(request: Request) -> Response:
+        if refused := refusal(request):
+            return refused
+        try:
+            if not 0 < int(request.headers.get("content-length", 0)) <= _MOST_BYTES:
+                raise UsageError(f"a request should be a JSON object of up to {_MOST_BYTES >> 10} KiB")
+            reply = await run_in_threadpool(answers.to, request.path_params["question"], await request.json())
+            return JSONResponse(reply, headers=_HEADERS)
+        except (TrainerError, OSError, ValueError, RecursionError) as error:
+            return JSONResponse({"error": str(error).encode(errors="replace").decode()}, headers=_HEADERS)
+
+    routes = [Route("/", front), Route("/api/{question}", ask, methods=["POST"])]
+    hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"], www_redirect=False)
+    return Starlette(routes=routes, middleware=[hosts])
+
+
+def serve(paths: Sequence[Path], port: int, announce: Callable[[str], Any]) -> None:
+    """Until Ctrl-C. `announce` gets the address once it can be opened."""
+    token = secrets.token_urlsafe(24)
+    app = application(Folders(paths), token)
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UsageError(f"cannot listen on port {port}: {error.strerror}; give another --port, or none") from None
+    with listener:
+        announce(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
+        config = uvicorn.Config(app, log_level="error", ws="none", lifespan="off", timeout_graceful_shutdown=1)
+        uvicorn.Server(config).run([listener])

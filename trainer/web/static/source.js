@@ -1,0 +1,54 @@
+// Where answers come from: the server that sent the page or, in a report, the page itself.
+
+const saved = JSON.parse(byId("saved").textContent);
+const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+
+class Refusal extends Error {}
+
+// A report has no server to match patterns, so it knows only *, ** and {a,b}.
+function matcher(pattern) {
+  if (/[<>]/.test(pattern)) throw new Refusal("A report knows no <tags>; use *, ** and {a,b}, or trainer watch.");
+  const parts = { "**.": "(.*\\.)?", ".**": "(\\..*)?", "**": ".*", "*": "[^.]*", "{": "(", "}": ")", ",": "|" };
+  const source = pattern.replace(/\s/g, "").replace(/\*\*\.|\.\*\*|\*\*|\W/g, (part) => parts[part] ?? `\\${part}`);
+  try {
+    return new RegExp(`^(${source})(\\..*)?$`);
+  } catch {
+    throw new Refusal(`${pattern} has a brace without its partner`);
+  }
+}
+
+function savedAnswer(question, { run, runs, pattern }) {
+  if (question === "overview") {
+    const statuses = Object.entries(saved.answers).filter(([name]) => runs.includes(name));
+    return { folders: saved.folders, statuses: Object.fromEntries(statuses.map(([name, each]) => [name, each.status])) };
+  }
+  const answer = saved.answers[run][question];
+  if (question !== "registry" || answer.error || !pattern.trim()) return answer;
+  const form = matcher(pattern);
+  const found = Object.entries(answer.values).filter(([path]) => form.test(path));
+  if (!found.length) throw new Refusal(`no saved value matches ${pattern}`);
+  return { ...answer, values: Object.fromEntries(found), count: found.length };
+}
+
+async function fetched(question, body) {
+  const address = `api/${question}${location.search}`;
+  const response = await fetch(address, { method: "POST", body: JSON.stringify(body), signal: AbortSignal.timeout(120000) });
+  if (response.status === 403) throw new Error("The token is refused");
+  return response.ok ? response.json() : { error: `The server failed (${response.status}); see its terminal.` };
+}
+
+// A busy run gives { waiting: true }, and the same question later gets its answer.
+async function ask(question, body) {
+  const answer = saved ? savedAnswer(question, body) : await fetched(question, body);
+  if (answer.error) throw new Refusal(answer.error);
+  return answer;
+}
+
+async function order(run, command, more = {}) {
+  for (let hasWaited = false; ; hasWaited = true) {
+    const answer = await ask("command", { run, command, ...more });
+    if (!answer.waiting) return hasWaited && toast(""), answer;
+    toast("Waiting for the run to finish a step or a hook…", true);
+    await pause(0.25);
+  }
+}
