@@ -11,6 +11,12 @@ from trainer.scorers.adapter import as_scorer
 from trainer.scorers.scorer import Scorer
 
 
+def scores_in(name: str, result: Any) -> Iterator[tuple[str, Any]]:
+    """A scorer's result, which may be a mapping, as the names and values to publish."""
+    for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
+        yield f"{name}_{snake_case(str(part))}" if part != "" else name, value
+
+
 class ScorerCollection:
     """Scorers by name, which share the batches of `run.evaluate`. It also scores the loss and its parts."""
 
@@ -87,8 +93,7 @@ class ScorerCollection:
         for name, scorer in self._scorers.items():
             with at(f"scorer {name}"):
                 result = scorer.compute()
-            for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
-                key = f"{name}_{snake_case(str(part))}" if part != "" else name
+            for key, value in scores_in(name, result):
                 if key in results:
                     raise UsageError(f"two scorers, or one and the loss, publish {key}; rename one")
                 results[key] = value.tolist() if hasattr(value, "tolist") else value

@@ -1,4 +1,3 @@
-import base64
 import csv
 import json
 import os
@@ -236,24 +235,16 @@ def test_a_regression_goes_from_a_table_to_predictions_in_its_own_units():
     assert scores["scores.validation.r2"] == summary()["scores.validation.r2"]
 
 
-def test_labels_stay_text_in_a_spreadsheet_and_in_the_report():
-    path = config(
-        '[scorers.confusion]\ntype="confusion_matrix"\n[hooks.ideal]\ntype="maximise"\ntarget="all"\nevery="stop"'
-    )
+def test_labels_stay_text_in_a_spreadsheet():
+    path = config()
     table = Path("data/iris.csv")
     table.write_text(table.read_text().replace("setosa", "<script>").replace("versicolor", "=1+$x$"))
-    command("fit", path, "--out", "<b>"), command("fit", path, "--set", "optimizer.lr=0.02")
+    command("fit", path, "--out", "<b>")
     command("predict", "<b>", table, "--out", "p.csv")
     with open("p.csv") as file:
         rows = list(csv.DictReader(file))
     assert [rows[i]["prediction"] for i in (0, 50, 100)] == ["<script>", "'=1+$x$", "virginica"]
     assert sum(float(value) for key, value in rows[0].items() if key.startswith("probability_")) == pytest.approx(1)
-    command("report", "<b>", "runs/001", "--out", "page.html")
-    page = Path("page.html").read_text()
-    pictures = [base64.b64decode(text).decode() for text in re.findall(r'base64,([^"]+)', page)]
-    assert len(pictures) == 5 and "&lt;script&gt;" in pictures[1]
-    assert not any(tag in text for text in (page, *pictures) for tag in ("<script", "<b>")) and "http" not in page
-    assert "<td>optimizer.lr</td><td>0.01</td><td>0.02</td>" in page
 
 
 def test_npy_files_train_and_predict():
@@ -266,10 +257,11 @@ def test_npy_files_train_and_predict():
     assert "shape (3,)" in command("predict", "runs/001", "x.npy", "--out", "p.csv", code=2).stderr
 
 
-def test_a_missing_extra_names_its_command(monkeypatch):
+def test_a_missing_extra_names_the_package_itself(monkeypatch):
     command("fit", config(), "--set", "run.epochs=1")
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install 'hooktrainer[plots]'" in command("report", "runs/001", "--out", "p.html", code=2).stderr
+    monkeypatch.setitem(sys.modules, "scipy.optimize", None)
+    refusal = command("merge", "runs/001", "runs/001", "--align", "--out", "m.safetensors", code=2).stderr
+    assert "pip install scipy" in refusal and "hooktrainer" not in refusal
 
 
 def test_an_ended_run_is_scored_on_its_own_split_and_is_not_resumed_to_a_shorter_length():

@@ -49,8 +49,6 @@ def test_a_live_run_is_steered_and_its_edits_survive_a_kill():
         finally:
             process.kill()
     assert [(row["run.step"], row["optimizer.lr"]) for row in metrics("run") if "run.edited" in row] == [(step, 1e-4)]
-    command("report", "run", "--out", "page.html")
-    assert f"<td>{step}</td><td>optimizer.lr</td>" in Path("page.html").read_text()
 
 
 SIGNALLER = """

@@ -19,6 +19,7 @@ from trainer.engines.step import Step
 from trainer.networks.losses import is_known
 from trainer.registry.plain import shown
 from trainer.scorers import Scorer, ScorerCollection
+from trainer.scorers.collection import scores_in
 from trainer.scorers.labels import Labelled, labelled
 
 _MOST_PICTURES = 24
@@ -74,12 +75,8 @@ class Diagnostics:
         rows, total = rows_of(kept.samples)
         if not rows or not rows["predictions"].isfinite().all():
             return {}
-        predictions, targets, weights, link = (
-            rows["predictions"],
-            rows["targets"],
-            rows.get("weights"),
-            kept.samples[0].link,
-        )
+        predictions, targets, weights = rows["predictions"], rows["targets"], rows.get("weights")
+        link = kept.samples[0].link
         found: dict[str, Any] = {"rows": len(targets), "total": total}
         shares = (torch.ones(len(targets)) if weights is None else weights).double()
         is_soft = targets.shape == predictions.shape and not ((targets == 0) | (targets == 1)).all()
@@ -127,7 +124,7 @@ class Diagnostics:
                 with suppress(*_UNFIT):
                     (scorer := kept.meaning(copy.copy(scorer), weights)).reset()
                     scorer.update(outputs if scorer.raw else predictions, targets)
-                    scores[name] = scorer.compute()
+                    scores.update(scores_in(name, scorer.compute()))
         objective = self._updates[0].objective
         if (
             len(self._updates) == 1

@@ -25,7 +25,7 @@ _MOST_KEYS = 500
 _SHOWN, _KEPT = 700, 512  # buckets: for a panel's width, and for each piece of the file
 _PIECE, _OPEN = 4 << 20, 1 << 20  # bytes: read at once, and at the end, where the run still rewrites lines
 _MOST_CELLS = 4 << 20
-_KEY = re.compile(rb'"[^"]*":')
+_KEY = re.compile(rb'"(?:[^"\\]++|\\.)*+":')
 
 
 def _merged(series: Series, groups: NDArray[Any]) -> Series:

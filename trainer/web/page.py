@@ -20,12 +20,8 @@ def page(saved: dict[str, Any] | None = None) -> str:
     scripts = [get_plotlyjs(), '"use strict";\n' + "\n".join(_static(f"{name}.js") for name in _SCRIPTS)]
     hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
     allowed = " ".join(f"'sha256-{each}'" for each in hashes)
-    policy = (
-        f"default-src 'none'; script-src {allowed}; "
-        f"style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
-        + "; connect-src 'self'"
-        * (saved is None)
-    )
+    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
+    policy += "; form-action 'none'; connect-src " + ("'self'" if saved is None else "'none'")
     data = json.dumps(saved, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return "\n".join(
         [

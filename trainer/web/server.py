@@ -50,7 +50,7 @@ def application(folders: Folders, token: str) -> Starlette:
                 raise UsageError(f"a request should be a JSON object of up to {_MOST_BYTES >> 10} KiB")
             reply = await run_in_threadpool(answers.to, request.path_params["question"], await request.json())
             return JSONResponse(reply, headers=_HEADERS)
-        except (TrainerError, OSError, ValueError, RecursionError) as error:
+        except (TrainerError, OSError, ValueError, TypeError, RecursionError) as error:
             return JSONResponse({"error": str(error).encode(errors="replace").decode()}, headers=_HEADERS)
 
     routes = [Route("/", front), Route("/api/{question}", ask, methods=["POST"])]

@@ -14,13 +14,16 @@ function plain(text, most = 200) {
   return short.replace(/[&<>%$]/g, (character) => `&#${character.charCodeAt(0)};`);
 }
 
+// Plotly would write 200,000 as 2e+5.
+const plainUpTo = (values) => (ends(values.map(Math.abs))[1] < 1e9 && ends(values.map(Math.abs))[1] >= 1 ? { exponentformat: "none" } : {});
+
 function axis(title, more = {}) {
   const lines = { gridcolor: token("grid"), linecolor: token("line"), zeroline: false };
   const numbers = { automargin: true, exponentformat: "e", minexponent: 4, separatethousands: true, ticklabelstandoff: 4 };
   return { title: { text: plain(title, 60), standoff: 8, font: { size: 12 } }, ...lines, ...numbers, ...more };
 }
 
-const LOG = { type: "log", minorloglabels: "complete" };
+const LOG = { type: "log", minorloglabels: "complete", nticks: 5 };
 const ticks = (names, most = 22) => ({ tickvals: names.map((_, i) => i), ticktext: names.map((each) => plain(each, most)) });
 
 const sight = new IntersectionObserver(

@@ -231,7 +231,7 @@ class CurvesView {
       plot.mark = mark;
       draw(plot, lines.flatMap(tracesOf), {
         xaxis: axis("step", { range: [range[0], range[1] + margin], tickformat: ",~f", showgrid: false, showline: true, nticks: 7, ...spike }),
-        yaxis: axis("", { ...(isLog ? LOG : { type: "linear" }), fixedrange: true, ...heightOf(lines, range, isLog) }),
+        yaxis: axis("", { ...(isLog ? LOG : { type: "linear", ...plainUpTo(lines.flatMap((line) => line.values)) }), fixedrange: true, ...heightOf(lines, range, isLog) }),
         hovermode: "x unified",
         ...marks,
       });
@@ -252,7 +252,7 @@ function differences(runs) {
 function events(marks, namesRuns) {
   const columns = [
     namesRuns && { title: "run", cell: (mark) => mark.run },
-    { title: "step", isNumber: true, cell: (mark) => shown(mark.step) },
+    { title: "step", cell: (mark) => shown(mark.step) },
     { title: "event", cell: (mark) => `${SIGNS[mark.kind]} ${mark.kind}` },
     { title: "what", cell: (mark) => mark.text },
   ];

@@ -21,10 +21,10 @@ function settingCard(key, { goal, trials, best, is_log }) {
     dots(scored.filter((each) => each.name === best), { color: colour(1), size: 14, symbol: "star" }),
   ];
   const note = `The star is the best trial${traces[0].x.length ? ", and rings were pruned" : ""}.`;
-  const few = isRange && choices.length < 7 && { tickvals: unique(scored.map(place)) };
+  const few = isRange && choices.length < 7 && choices.length < scored.length && { tickvals: unique(scored.map(place)) };
   const scale = isRange ? { nticks: 6, ...(is_log[key] && LOG), ...few } : ticks(choices);
   const [low, high] = ends(scored.map((each) => each.score));
-  const height = low > 0 && high > 5 * low ? LOG : {};
+  const height = low > 0 && high > 30 * low ? LOG : plainUpTo([low, high]);
   return card(key, note, draw(chart(`${goal} against ${key}`, { height: 230 }), traces, { xaxis: axis("", scale), yaxis: axis(goal.split(".").at(-1), height) }));
 }
 
@@ -37,7 +37,7 @@ function spreadChart(label, groups, title) {
     { x: points.map((each) => each.x), y: points.map((each) => each.y), text: points.map((each) => each.text), mode: "markers",
       marker: { color: colour(0), size: 9, opacity: 0.65 }, hovertemplate: "%{text}: %{x:.5~g}<extra></extra>" },
   ];
-  const layout = { xaxis: axis(title, { nticks: 6 }), yaxis: axis("", { ...ticks(groups.map((each) => each[0])), range: [groups.length - 0.5, -0.5] }) };
+  const layout = { xaxis: axis(title, { nticks: 6, ...plainUpTo(traces[1].x) }), yaxis: axis("", { ...ticks(groups.map((each) => each[0])), range: [groups.length - 0.5, -0.5] }) };
   return draw(chart(label, { height: 70 + 26 * groups.length }), traces, layout);
 }
 
@@ -99,12 +99,13 @@ class ExperimentView {
       type: "checkbox", checked: page.overlaid.includes(run), "aria-label": `Show the curves of ${name}`, "data-id": `box ${name}`, onchange: () => page.toggle(run),
     });
     const opener = ({ run, name }) => (page.find(run) ? link(name, () => page.open(run, "model")) : name);
-    return [{ title: "curves", cell: box }, { title, value: (row) => row.name, cell: opener }];
+    const hasCurves = page.within(page.experiment().name).some((each) => each.kind === "run");
+    return present([hasCurves && { title: "curves", cell: box }, { title, value: (row) => row.name, cell: opener }]);
   }
 
   sorted(label, columns, rows, usual, isBest) {
     const { title, direction } = this.order ?? usual;
-    const column = columns.find((each) => each.title === title) ?? columns[1];
+    const column = columns.find((each) => each.title === title) ?? columns.find((each) => each.value);
     const isMissing = (row) => column.value(row) === null || column.value(row) === undefined;
     const ordered = [...rows].sort((a, b) => isMissing(a) - isMissing(b) || direction * compare(column.value(a), column.value(b)));
     column.sorted = direction > 0 ? "ascending" : "descending";

@@ -9,7 +9,7 @@ function scoresCard(members, set, reports) {
     const baselines = reports.map((each) => each.baseline?.[name]).filter(isNumber);
     const spread = values.length > 1 && element("small", {}, ` ± ${shown(deviation(values), 2)}`);
     return values.length > 0 && element(".tile", {}, name, element("b", {}, shown(mean(values)), spread),
-      element("span.quiet", {}, baselines.length ? `baseline ${shown(mean(baselines))}` : "no baseline"));
+      element("span.quiet", {}, baselines.length ? `baseline ${shown(Math.abs(mean(baselines)) < 1e-6 * Math.abs(mean(values)) ? 0 : mean(baselines))}` : "no baseline"));
   });
   const [first] = reports;
   const [rows, total] = ["rows", "total"].map((name) => sum(reports.map((each) => each[name])));
@@ -27,7 +27,7 @@ function confusionCard(matrices, labels, threshold) {
   const names = counts.map((_, i) => (labels?.length === counts.length ? labels[i] : i));
   const shares = counts.map((row) => row.map((count) => count / (sum(row) || 1)));
   const cell = (count, x, y) => `true ${plain(names[y])}<br>predicted ${plain(names[x])}<br>${shown(count)} (${shown(100 * shares[y][x], 3)}% of the row)`;
-  const numbered = (count, x, y) => ({ x, y, text: shown(count), showarrow: false, font: { color: token(shares[y][x] > 0.55 ? "card" : "text"), size: counts.length > 5 ? 10 : 14 } });
+  const numbered = (count, x, y) => ({ x, y, text: shown(count), showarrow: false, font: { color: token(shares[y][x] > 0.7 ? "card" : "text"), size: counts.length > 5 ? 10 : 14 } });
   const heatmap = {
     type: "heatmap", z: shares, zmin: 0, zmax: 1, xgap: counts.length > 30 ? 0 : 2, ygap: counts.length > 30 ? 0 : 2, showscale: false,
     colorscale: [[0, token("sunk")], [1, token("accent")]],
@@ -51,7 +51,7 @@ function rankingCards(reports) {
       hovertemplate: `${x[1]} %{x:.3f}<br>${y[1]} %{y:.3f}<br>threshold %{text}`,
     }));
     const plot = draw(chart(title), [...present([chance]), ...traces], { xaxis: axis(x[1], rangeOfOne), yaxis: axis(y[1], rangeOfOne) });
-    return card(title, note, legend(labels.map((label, i) => [colour(i), "solid", label, shown(of(label, score), 3)])), plot);
+    return card(title, note, legend(labels.map((label, i) => [colour(i), "solid", `${label}:`, of(label, score).toFixed(3)])), plot);
   };
   const which = `${labels.length > 1 ? "Each class against the rest." : ""}${reports.length > 1 ? " A line for each fold." : ""}`;
   const share = labels.length === 1 && of(labels[0], "share");
@@ -69,7 +69,7 @@ function calibrationCard(reports) {
   const bins = weights.map((_, i) => i).filter((i) => weights[i] > 0);
   const trace = {
     x: bins.map((i) => predicted[i] / weights[i]), y: bins.map((i) => observed[i] / weights[i]), text: bins.map((i) => shown(weights[i])),
-    mode: "lines+markers", line: { color: colour(0), width: 1.5 },
+    mode: "lines+markers", cliponaxis: false, line: { color: colour(0), width: 1.5 },
     marker: { size: bins.map((i) => 5 + 13 * Math.sqrt(weights[i] / sum(weights))), opacity: 1, line: { width: 0 } },
     hovertemplate: "predicted %{x:.3f}<br>observed %{y:.3f}<br>%{text} rows<extra></extra>",
   };
@@ -88,7 +88,7 @@ function residualCards(reports) {
       hovertemplate: `predicted %{x:.5~g}<br>${what} %{y:.5~g}<extra></extra>`,
     });
     const figure = (title, note, traces, y) =>
-      card(title + suffix, note, draw(chart(title, { height: 310 }), traces, { xaxis: axis("predicted"), yaxis: axis(y) }));
+      card(title + suffix, note, draw(chart(title, { height: 310 }), traces, { xaxis: axis("predicted", plainUpTo(predicted)), yaxis: axis(y, plainUpTo(traces[0].y)) }));
     const both = ends([...actual, ...predicted]);
     const some = actual.length < sum(reports.map((each) => each.residuals?.[output]?.count ?? 0)) ? " A sample of the points is drawn, with the worst." : "";
     return [

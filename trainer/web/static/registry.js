@@ -19,7 +19,7 @@ function settingEntry(run, path, onChange) {
     form.classList.remove("changed");
   };
   input.oninput = () => form.classList.add("changed");
-  input.onkeydown = (event) => event.key === "Escape" && settle();
+  input.addEventListener("keydown", (event) => event.key === "Escape" && settle());
   form.onsubmit = async (event) => {
     event.preventDefault();
     try {

@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainer.web import history
+from trainer.web.history import History
+
+PATH = Path("metrics.jsonl")
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def read():
+    (found := History(PATH)).update()
+    return found
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(history, "_PIECE", 1 << 16), monkeypatch.setattr(history, "_OPEN", 1 << 14)
+
+
+def test_a_long_history_keeps_each_spike_and_zooms_to_every_step(small_pieces):
+    values = np.random.default_rng(0).uniform(1, 2, 50_000).round(4)
+    values[[7, 31_234]], values[40_001] = (50, 60), 0.01
+    PATH.write_text(lines({"run.step": step, "train.loss": value} for step, value in enumerate(values)))
+    curve = (found := read()).curves()["train.loss"]
+    points = dict(zip(curve["steps"], curve["values"], strict=True))
+    assert len(points) < 1500 and {7, 31_234, 40_001} <= set(points)
+    assert all(values[step] == value for step, value in points.items())
+    assert np.mean(curve["means"]["values"]) == pytest.approx(values.mean(), rel=0.01)
+    near = found.curves(20_000, 20_500)["train.loss"]
+    assert set(range(20_000, 20_501)) <= set(near["steps"]) and found.extreme("train.loss", "min") == 40_001
+
+
+def test_it_follows_a_file_that_grows_and_is_cut_back_by_a_resume(small_pieces):
+    PATH.write_text(lines({"run.step": step, "a": 1} for step in range(20_000)) + '{"run.step": 20000, "a": 9')
+    found = read()
+    assert found.lasts()["a"] == (19_999, 1)
+    PATH.write_text(lines({"run.step": step, "a": 1 + (step > 5000), "b": 3} for step in range(25_000)))
+    found.update()
+    assert found.curves() == read().curves() and found.lasts()["a"] == (24_999, 2)
+
+
+KEYS = st.sampled_from(["train.loss", "shared.é", 'shared.a":b', "shared.\\", "scores.v.x y"])
+VALUES = (
+    st.floats(-1e6, 1e6, width=32) | st.integers(-9, 9) | st.sampled_from([None, "a", '":', [1], {"train.loss": 1}])
+)
+
+
+@given(st.lists(st.dictionaries(KEYS, VALUES) | st.binary(max_size=8), max_size=20))
+def test_it_reads_the_numbers_that_json_reads(rows):
+    text, expected = b"", {}
+    for step, row in enumerate(rows):
+        text += b"#" + row + b"\n" if isinstance(row, bytes) else lines([{"run.step": step} | row]).encode()
+        for key, value in () if isinstance(row, bytes) else row.items():
+            if isinstance(value, int | float):
+                expected.setdefault(key, []).append((step, pytest.approx(value, rel=1e-5)))
+    PATH.write_bytes(text)
+    assert {
+        key: list(zip(each["steps"], each["values"], strict=True)) for key, each in read().curves().items()
+    } == expected
