@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -20,7 +19,7 @@ CLOCK = """
 import time
 def note(registry):
     with open("clock.txt", "a") as file:
-        print(registry["run.step"], time.time(), file=file)
+        print(registry["run.step"], time.time(), registry["run.hook_seconds.control"], file=file)
 """
 
 
@@ -35,50 +34,52 @@ def long_history(browser):
     with watching("long") as (address, server), browser.new_page() as page:
         began = time.perf_counter()
         page.goto(address)
+        loaded = time.perf_counter() - began
         until(lambda: page.evaluate(LAST_STEP))
         seconds = time.perf_counter() - began
         assert page.evaluate("Math.max(...document.querySelector('.js-plotly-plot').data[0].y)") == 40
         peak = int(Path(f"/proc/{server.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
         heap = page.evaluate("performance.memory.usedJSHeapSize") / 2**20
     size = Path("long/metrics.jsonl").stat().st_size / 2**20
-    return [f"A million steps ({size:.0f} MiB)", f"{seconds:.2f} s; the server {peak:.0f} MiB, the page {heap:.0f} MiB"]
+    yield [f"A million steps ({size:.0f} MiB) are drawn after", f"{seconds:.2f} s, {loaded:.2f} of them to load Plotly"]
+    yield ["Memory", f"the server {peak:.0f} MiB, the page's scripts {heap:.0f} MiB"]
 
 
 def clock():
     return np.array([line.split() for line in Path("clock.txt").read_text().split("\n")[:-1]], float)
 
 
-def speed(seconds=3):
-    began = time.time()
+def cost(server, seconds=15):
+    """The share of the run's time that goes to answering, and the share of a core that the server takes."""
+
+    def spent():
+        return sum(map(int, Path(f"/proc/{server.pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
+
+    (_, began, before), used = clock()[-1], spent()
     time.sleep(seconds)
-    steps, times = (found := clock())[found[:, 1] > began].T
-    return np.ptp(steps) / np.ptp(times)
+    _, ended, after = clock()[-1]
+    share = (after - before) / (ended - began)
+    return f"{share:.2%} of the run's time; the server {(spent() - used) / seconds:.1%} of a core"
 
 
-def live(browser, turns=12):
+def live(browser):
     """The run has one thread on a core of its own, so that the browser's drawing is not counted."""
     command("init", "digits", "."), Path("clock.py").write_text(CLOCK)
     settings = ["run.epochs=100000000", "run.threads=1", "hooks.halve=none", "hooks.clock={type='clock.py:note'}"]
     with running("fit", "config.toml", "--out", "run", *(f"--set={each}" for each in settings)) as fit:
         os.sched_setaffinity(fit.pid, {OWN_CORE})
         until(Path("clock.txt").exists)
-        with watching("run") as (address, _), browser.new_page() as page:
+        with watching("run") as (address, server), browser.new_page() as page:
             page.goto(address)
             until(lambda: page.evaluate(LAST_STEP))
             lags = []
             for _ in range(100):
                 time.sleep(0.13)
-                lags.append(-np.interp(page.evaluate(LAST_STEP), *clock().T) + time.time())
+                lags.append(-np.interp(page.evaluate(LAST_STEP), *clock().T[:2]) + time.time())
             yield ["The curve is behind the run by", f"{np.median(lags):.2f} s, and at most {max(lags):.2f} s"]
             for view in ("curves", "model", "registry"):
-                ratios = []
-                for _ in range(turns):
-                    page.goto("about:blank")
-                    alone = speed()
-                    page.goto(f"{address}#view={view}")
-                    ratios.append(alone / speed())
-                low, middle, high = (f"{each - 1:+.1%}" for each in statistics.quantiles(ratios))
-                yield [f"Time of a step with {view} open", f"{middle}, with quartiles {low} and {high}"]
+                page.goto(f"{address}#view={view}")
+                yield [f"With {view} open", cost(server)]
 
 
 if __name__ == "__main__":
@@ -87,7 +88,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         with chromium() as browser:
-            rows = [long_history(browser)]
+            time.sleep(3)  # a browser is busy after it starts
+            rows = list(long_history(browser))
         os.sched_setaffinity(0, others)
         with chromium() as browser:
             table(["", "Figure"], [*rows, *live(browser)])

@@ -2,7 +2,9 @@
 
 import secrets
 import socket
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +60,22 @@ def application(folders: Folders, token: str) -> Starlette:
     return Starlette(routes=routes, middleware=[hosts])
 
 
+def _read_ahead(folders: Folders) -> None:
+    """The history that the page shows first is read while the browser starts."""
+    with suppress(OSError):
+        for folder in [each for each in folders.all().values() if each.parent is None][-1:]:
+            folder.history()
+
+
 def serve(paths: Sequence[Path], port: int, announce: Callable[[str], Any]) -> None:
     """Until Ctrl-C. `announce` gets the address once it can be opened."""
     token = secrets.token_urlsafe(24)
-    app = application(Folders(paths), token)
+    app = application(folders := Folders(paths), token)
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise UsageError(f"cannot listen on port {port}: {error.strerror}; give another --port, or none") from None
+    threading.Thread(target=_read_ahead, args=(folders,), daemon=True).start()
     with listener:
         announce(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
         config = uvicorn.Config(app, log_level="error", ws="none", lifespan="off", timeout_graceful_shutdown=1)

@@ -122,7 +122,7 @@ class Page {
     const outOf = (name, total) => isNumber(status[name]) && `${name} ${shown(status[name])}${total ? ` of ${shown(total)}` : ""}`;
     const facts = [
       outOf("step", status.total_steps), status.total_epochs && outOf("epoch", status.total_epochs), status.engine && `${status.engine} engine`,
-      folder.kind !== "run" && counted(this.within(folder.name).length, "run"), saved && `as of ${saved.written}`,
+      folder.kind !== "run" && !saved && counted(this.within(folder.name).length, "run"), saved && `as of ${saved.written}`,
     ];
     const notice = this.isOffline ? "The server is not answering, so this is what it last sent. The run is not affected. Start trainer watch again, and open its new address." : noticeOf(status, folder.kind);
     const canSteer = !this.isOffline && this.isAlive && state !== "starting";
