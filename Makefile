@@ -4,7 +4,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard trainer/native/csrc/*)
 # import-linter runs without the editable install, which would show it the whole checkout as part of the package.
 PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: run test lint sanitize bench
+.PHONY: run test lint sanitize bench wheel
 
 run: .venv/built
 	$(BIN)/trainer fit configs/digits.toml
@@ -24,6 +24,12 @@ sanitize: .venv/built .venv/tools
 bench: .venv/built .venv/peers
 	$(BIN)/python benchmarks/steps.py $(ARGS)
 
+# torch brings libgomp and loads it first. A copy in the wheel would have a second pool of threads.
+wheel: .venv/packaging
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -33,6 +39,10 @@ $(BIN)/python:
 
 .venv/tools: requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q -r $<
+	touch $@
+
+.venv/packaging: | $(BIN)/python
+	$(BIN)/pip install -q auditwheel build patchelf
 	touch $@
 
 .venv/peers: benchmarks/requirements.txt | $(BIN)/python

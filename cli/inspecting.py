@@ -52,14 +52,14 @@ def check(
     """Compare the derivatives of CONFIG's network and loss with finite differences."""
     if out and out.suffix not in (".md", ".json"):
         raise click.BadParameter(f"{out} should end in .md or .json", param_hint="--out")
-    from trainer.analysis.gradcheck.runs import check_run
+    from trainer.analysis.gradcheck.runs import check_run_gradients
     from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
     from trainer.storage.atomic import write_text
 
     log_to_terminal("WARNING")
     options: dict[str, Any] = dict.fromkeys(skip, False) | {"parameters": only or "layers.**", "verbose": verbose}
-    result = check_run(Trainer.from_config(one_fold(read_spec(config, settings))).registry, rows, **options)
+    result = check_run_gradients(Trainer.from_config(one_fold(read_spec(config, settings))).registry, rows, **options)
     click.echo(printable_lines(repr(result)))
     if out:
         write_text(out, result.to_json() if out.suffix == ".json" else result.to_markdown())

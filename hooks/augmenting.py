@@ -16,7 +16,7 @@ from trainer import Hook, Registry, UsageError, checked
 class _Augmentation(Hook):
     every, phase = "1 step", "batch"
     reads = writes = ("batch.inputs",)
-    keeps_shape = True  # so the network can be tried before step 1 without it
+    keeps_shape = True
     _axes = 0  # that a batch must have
 
     def setup(self, registry: Registry) -> None:

@@ -42,7 +42,7 @@ def _browse(registry: Registry, pattern: str, most: int, bins: int) -> dict[str,
         if isinstance(value, Tensor) and value.numel() > left:
             values[path] = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
         else:
-            values |= registry.describe(path, bins)
+            values |= registry.describe(path, bins=bins)
             left -= value.numel() if isinstance(value, Tensor) else 0
     editable = [path for path in values if not isinstance(found.get(path), Tensor) and _is_setting(registry, path)]
     return {"values": values, "count": len(found), "editable": editable}
@@ -51,7 +51,7 @@ def _browse(registry: Registry, pattern: str, most: int, bins: int) -> dict[str,
 def _save(registry: Registry, answer: Callable[[dict[str, Any]], None], snapshot: Any) -> None:
     step = registry["run.step"]
     try:
-        snapshot.write(path := registry["run.files"].checkpoint("saved", step))
+        snapshot.write(path := registry["run.files"].checkpoint("requested", step))
     except RunError as error:
         logger.error(f"{error}; the run goes on")
         return answer({"error": str(error), "step": step})
@@ -107,7 +107,7 @@ class Control(Hook):
             case ["browse", [str(pattern), int(most), int(bins)]] if 0 <= bins <= 1000:
                 return _browse(registry, pattern, most, bins)
             case ["hooks", _]:
-                return {"hooks": registry["run.schedule"](), "train_seconds": registry["run.train_seconds"]}
+                return {"hooks": registry["run.hook_table"](), "train_seconds": registry["run.train_seconds"]}
             case ["diagnostics", _]:
                 return {"diagnostics": registry["run.diagnostics"].compute()}
         raise UsageError(f"{request!r:.60} is not a command")

@@ -51,7 +51,7 @@ class Files(Hook):
             files.write_summary(summary_of(registry))
         else:
             files.begin()
-            setup = {"config": registry["run.config"], "hooks": registry["run.schedule"]()}
+            setup = {"config": registry["run.config"], "hooks": registry["run.hook_table"]()}
             step = registry["run.step"] if "resume" in registry["run.due"] else None
             files.write_setup(setup | registry.plain("run.{total_steps,total_epochs,engine}"), step)
             logger.info(f"run folder: {files.folder}")
@@ -61,7 +61,7 @@ class Files(Hook):
             if (files := registry["run.files"]) and has_failed(registry):
                 logger.trace(f"the run failed: {registry['run.failure']}")
                 files.write_summary(summary_of(registry))  # first, since it tells a resume whose model that is
-                if registry["run.exported"] and not registry["run.non_finite"]():
+                if registry["run.exported"] and not registry["run.find_non_finite"]():
                     save_model(registry, files.model)
                 if registry["run.step"] and not registry["run.exported"]:  # not the state of a whole moment
                     save_model(registry, files.checkpoint("failed", registry["run.step"], resumable=False))

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from trainer import Hook, Registry, RunError, UsageError, check_gradients, check_run, checked, logger
+from trainer import Hook, Registry, RunError, UsageError, check_gradients, check_run_gradients, checked, logger
 
 
 class GradientCheck(Hook):
@@ -25,7 +25,7 @@ class GradientCheck(Hook):
         self.writes = (f"shared.{self.name}.passed", f"shared.{self.name}.culprits")
 
     def invoke(self, registry: Registry) -> None:
-        report = check_run(registry, self.rows, **self._settings)
+        report = check_run_gradients(registry, self.rows, **self._settings)
         registry[self.writes[0]], registry[self.writes[1]] = report.passed, report.culprits
         if report.passed:
             logger.info(f"step {registry['run.step']}: gradient check {report.verdict}")

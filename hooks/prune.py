@@ -13,7 +13,7 @@ from trainer import Hook, Registry, UsageError, checked
 class Prune(Hook):
     """Ends a trial whose best value of the goal is not among the best `percentile` of what complete trials had by then.
 
-    It waits until there are `trials` of those. Outside a sweep, it does nothing.
+    It waits until there are `min_trials` of those. Outside a sweep, it does nothing.
     """
 
     state_id = "Prune"
@@ -21,8 +21,8 @@ class Prune(Hook):
     writes = ("run.stop_reason",)
 
     @checked
-    def __init__(self, percentile: Annotated[float, Field(gt=0, le=100)] = 50.0, trials: PositiveInt = 5) -> None:
-        self.percentile, self.trials = percentile, trials
+    def __init__(self, percentile: Annotated[float, Field(gt=0, le=100)] = 50.0, min_trials: PositiveInt = 5) -> None:
+        self.percentile, self.min_trials = percentile, min_trials
         self._count, self._best = 0, math.inf  # of the goal's values, signed so that low is good
 
     def setup(self, registry: Registry) -> None:
@@ -45,7 +45,7 @@ class Prune(Hook):
         if sweep is None or registry["run.stop_reason"] or is_last or not self._count:
             return
         others = [min(self._sign * value for value in curve[: self._count]) for curve in sweep.curves() if curve]
-        if len(others) >= self.trials and self._best > (bar := float(np.percentile(others, self.percentile))):
+        if len(others) >= self.min_trials and self._best > (bar := float(np.percentile(others, self.percentile))):
             registry["run.stop_reason"] = f"pruned: {self._sign * self._best:.5g} is behind {self._sign * bar:.5g}"
 
     def teardown(self, registry: Registry) -> None:

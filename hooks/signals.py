@@ -28,7 +28,7 @@ class Signals(Hook):
             registry["run.stop_reason"] = signal.Signals(number).name
 
         if threading.current_thread() is threading.main_thread():
-            for number in map(signal.Signals.__getitem__, _NAMES):
+            for number in (each for each in signal.Signals if each.name in _NAMES):
                 # One set outside Python cannot be put back. `nohup`, or a program's own use of the last two, stands.
                 before, is_usual = signal.getsignal(number), number in (signal.SIGINT, signal.SIGTERM)
                 if before is signal.SIG_DFL or (is_usual and before is not None):

@@ -112,11 +112,9 @@ class Validation(Hook):
         """Runs the named scorers, or all."""
         chosen = self._scorers.only(self._scorers if names is None else names)
         network, workers, cut = registry[self._network], registry["run.workers"], registry["run.threshold"]
-        for name in (name for name in chosen if type(chosen[name]).__module__.startswith("trainer.")):
-            chosen[name].threshold = 0.5 if cut is None else cut
         data, kept = registry[f"data.{self._data}.self"], self._diagnostics and self._diagnostics.new_sample()
         with closing(batches := registry["run.evaluate"](network, data, workers, self.batch_size)):
-            chosen.score(kept.watching(batches) if kept else batches)
+            chosen.score(kept.watching(batches) if kept else batches, cut)
         parts = workers.gather((chosen, kept))
         for other, _ in parts[1:]:
             parts[0][0].merge(other)

@@ -41,7 +41,7 @@ def _dense_chain(network: nn.Module) -> list[nn.Linear]:
 
 def align(network: nn.Module, reference: nn.Module) -> None:
     """Permutes `network`'s hidden units in place. Its outputs stay the same, to rounding."""
-    solve = import_extra("scipy.optimize", "align").linear_sum_assignment
+    solve = import_extra("scipy.optimize").linear_sum_assignment
     own, target = _dense_chain(network), _dense_chain(reference)
     shapes = [[(*layer.weight.shape, layer.bias is not None) for layer in chain] for chain in (own, target)]
     if shapes[0] != shapes[1]:

@@ -26,11 +26,11 @@ class RunningAverage:
             name: widened(t) for name, t in self._own.items() if is_blendable(t.dtype) and widened(t) is not t
         }
 
-    def update(self, live: nn.Module, share: float) -> None:
-        """Moves the average `share` of the way to `live`. The first update goes all the way."""
+    def update(self, network: nn.Module, share: float) -> None:
+        """Moves the average `share` of the way to `network`. The first update goes all the way."""
         share, own = share if self.count else 1.0, self._own
         with torch.no_grad():
-            for name, tensor in _tensors(live).items():
+            for name, tensor in _tensors(network).items():
                 if not is_blendable(own[name].dtype) or tensor.layout is not torch.strided:
                     own[name].copy_(tensor)
                     continue
@@ -40,7 +40,7 @@ class RunningAverage:
         for owner, norm in self._spectral_norms if self.count else ():  # a mean of unit vectors is not one
             renew_spectral_norm(owner, norm, math.ceil(_POWER_ITERATIONS * share))
         for name in self._keeps_extra:
-            self.network.get_submodule(name).set_extra_state(copy_of(live.get_submodule(name).get_extra_state()))
+            self.network.get_submodule(name).set_extra_state(copy_of(network.get_submodule(name).get_extra_state()))
         self.count += 1
 
     def state_dict(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class _Metric(Scorer):
         self._metric.reset()
 
     def update(self, predictions: Tensor, targets: Tensor) -> None:
-        if self.weights is not None and not self._has_warned:
+        if self.sample_weights is not None and not self._has_warned:
             self._has_warned = True
             logger.warning(f"{type(self._metric).__name__} is from torchmetrics, and so ignores the samples' weights")
         if self._classifies and not self._ignores and not targets.is_floating_point():

@@ -8,7 +8,7 @@ from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, snake_case
 from trainer.networks.calling import WholeOrLogits
 from trainer.scorers.adapter import as_scorer
-from trainer.scorers.scorer import Scorer
+from trainer.scorers.scorer import RunThreshold, Scorer
 
 
 def scores_in(name: str, result: Any) -> Iterator[tuple[str, Any]]:
@@ -46,10 +46,12 @@ class ScorerCollection:
         chosen._givers = self._givers
         return chosen
 
-    def score(self, batches: Iterable[Any]) -> None:
+    def score(self, batches: Iterable[Any], threshold: float | None = None) -> None:
         """Resets the scorers, and shows them each batch."""
         self._sums = {"loss": (0.0, 0.0)}
         for scorer in self._scorers.values():
+            if isinstance(scorer.threshold, RunThreshold):
+                scorer.threshold = Scorer.threshold if threshold is None else RunThreshold(threshold)
             scorer.reset()
         for batch in batches:
             self._add({"loss": (batch.loss, batch.weight)} | batch.parts)
@@ -63,8 +65,7 @@ class ScorerCollection:
                 for setting in ("link", "ignore_index"):
                     if getattr(scorer, setting) == getattr(Scorer, setting):
                         vars(scorer)[setting] = getattr(batch, setting)
-                if (weights := getattr(batch, "sample_weights", None)) is not None or scorer.weights is not None:
-                    scorer.weights = weights
+                scorer.sample_weights = getattr(batch, "sample_weights", None)
                 with at(f"scorer {name}"):
                     if scorer.raw:
                         give = self._givers.setdefault(name, WholeOrLogits())

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 
+class RunThreshold(float):
+    """The run's threshold, as opposed to one that a scorer has set for itself."""
+
+
 class Scorer:
     """Accumulates a score over the batches of a validation run.
 
@@ -18,8 +22,8 @@ class Scorer:
     class_axis: int | None = None  # by default the loss's, or the last when used alone
     ignore_index = -100  # the label that the loss leaves out, filled in from it
     link = "none"  # what the predictions have been through, filled in from the loss
-    weights: Tensor | None = None  # of the rows that `update` is given, if the samples have any
-    threshold = 0.5  # above which the second of two classes is predicted
+    sample_weights: Tensor | None = None  # of the rows that `update` is given, if they have any
+    threshold: float = RunThreshold(0.5)  # above which the second of two classes is predicted
 
     def reset(self) -> None:
         raise NotImplementedError
@@ -37,9 +41,9 @@ class Scorer:
 
 def weights_for(scorer: Scorer, rows: int, like: Tensor) -> Tensor:
     """A weight for each of `rows`, of which a sample may have several. Without weights, integers."""
-    if scorer.weights is None:
+    if (weights := scorer.sample_weights) is None:
         return torch.ones(rows, dtype=torch.int64, device=like.device)
-    return scorer.weights.to(like.device, torch.float64).repeat_interleave(rows // max(1, len(scorer.weights)))
+    return weights.to(like.device, torch.float64).repeat_interleave(rows // max(1, len(weights)))
 
 
 class Summing(Scorer):

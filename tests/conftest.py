@@ -5,7 +5,10 @@ import torch
 from hypothesis import HealthCheck, settings
 from loguru import logger
 
-from trainer.native import core
+from trainer.native import MISSING, core
+
+if MISSING:
+    pytest.exit(f"{MISSING}, and the tests need them; `.venv/bin/pip install -v -e .` shows why", 2)
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

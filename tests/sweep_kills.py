@@ -15,8 +15,8 @@ from trainer.experiments.journal import Journal
 
 CONFIG = Path(__file__).resolve().parent.parent / "configs/sweep.toml"
 KINDS = {
-    "tpe": {"sweep.trials": 14, "hooks.prune.trials": 2},
-    "folds": {"sweep.trials": 5, "hooks.prune.trials": 2, "data.validation": {"folds": 2}},
+    "tpe": {"sweep.trials": 14, "hooks.prune.min_trials": 2},
+    "folds": {"sweep.trials": 5, "hooks.prune.min_trials": 2, "data.validation": {"folds": 2}},
     "population": {
         "sweep.trials": 4,
         "sweep.method": "population",

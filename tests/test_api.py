@@ -65,7 +65,7 @@ def surface():
         yield from (f"key {section}.{field.name}={field.default!r}" for field in dataclasses.fields(options))
     for kind, names in (("section", TABLES + LISTS), ("reserved", RESERVED), ("event", EVENTS)):
         yield from (f"{kind} {name}" for name in names)
-    registry = small_run(out="unused").registry
+    registry = small_run(out="unused", precision="float16").registry
     keys = registry.select("{run.*,loss.*,data.train.*,hooks.*,optimizer.{self,lr,current_lr,clip_*},*.self}")
     yield from (f"registry {path}" for path in keys)
     for name, command in main.commands.items():

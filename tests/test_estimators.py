@@ -52,7 +52,7 @@ def test_a_module_or_layers_of_your_own_are_trained_and_left_as_they_were():
     before = module.weight.clone()
     assert Classifier(module=module, lr=0.03, folds=2).fit(x, y).score(x, y) > 0.95 and module.weight.equal(before)
     fitted = Classifier(
-        layers=[{"name": "mine", "type": "dense", "size": 7}], folds=1, settings={"loss.weight": "balanced"}
+        layers=[{"name": "mine", "type": "dense", "size": 7}], folds=1, overrides={"loss.weight": "balanced"}
     ).fit(x, y)
     assert fitted.model_.members[0].network.out.in_features == 7
 
@@ -61,4 +61,4 @@ def test_a_counting_column_is_kept_the_model_has_the_labels_and_settings_for_dat
     frame, y = pd.DataFrame({"dose": np.arange(60)}), np.repeat(["low", "high"], 30)
     assert Classifier().fit(frame, y).model_.predict({"dose": [1, 58]}).labels == ["low", "high"]
     with pytest.raises(ValueError, match="data.validation.refit"):
-        Classifier(settings={"data.validation.refit": 2}).fit(frame, y)
+        Classifier(overrides={"data.validation.refit": 2}).fit(frame, y)

@@ -8,7 +8,7 @@ from typing import Any
 _HOMES = {
     "analysis.gradcheck.checking": ("check_gradients",),
     "analysis.gradcheck.nudging": ("nudge",),
-    "analysis.gradcheck.runs": ("check_run",),
+    "analysis.gradcheck.runs": ("check_run_gradients",),
     "analysis.importance": ("permutation_importance",),
     "analysis.maximisation": ("maximise",),
     "analysis.pictures": ("as_image",),

@@ -1,7 +1,7 @@
 from trainer import ops as ops
 from trainer.analysis.gradcheck.checking import check_gradients as check_gradients
 from trainer.analysis.gradcheck.nudging import nudge as nudge
-from trainer.analysis.gradcheck.runs import check_run as check_run
+from trainer.analysis.gradcheck.runs import check_run_gradients as check_run_gradients
 from trainer.analysis.importance import permutation_importance as permutation_importance
 from trainer.analysis.maximisation import maximise as maximise
 from trainer.analysis.pictures import as_image as as_image

@@ -38,7 +38,7 @@ _FEWEST_FOR_FOLDS = 100  # different rows; with fewer, a fold would lack whole c
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     """`layers` are the hidden ones, as a config has them. `module` is a whole network, and is copied for each fold.
 
-    `scorers` are by name, and `settings` are values of the config by dotted key, such as `{"optimizer.lr": 0.01}`.
+    `scorers` are by name, and `overrides` are values of the config by dotted key, such as `{"optimizer.lr": 0.01}`.
     """
 
     def __init__(
@@ -52,11 +52,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         folds: int | None = None,
         hooks: Sequence[Any] = (),
         scorers: Mapping[str, Any] | None = None,
-        settings: Mapping[str, Any] | None = None,
+        overrides: Mapping[str, Any] | None = None,
         random_state: Any = 0,
     ) -> None:
         self.layers, self.module, self.epochs, self.lr, self.batch_size = layers, module, epochs, lr, batch_size
-        self.folds, self.hooks, self.scorers, self.settings = folds, hooks, scorers, settings
+        self.folds, self.hooks, self.scorers, self.overrides = folds, hooks, scorers, overrides
         self.random_state = random_state
 
     def __sklearn_tags__(self) -> Any:
@@ -85,9 +85,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return Frame(X, **keys).read(None)
 
     def _fit(self, X: Any, y: NDArray[Any], sample_weight: Any, kind: str, outputs: int) -> Self:
-        if odd := [key for key in self.settings or () if key.partition(".")[0] == "data"]:
+        if odd := [key for key in self.overrides or () if key.partition(".")[0] == "data"]:
             raise UsageError(
-                f"settings has {odd[0]}, but the data is what fit is given; choose X's columns, or set folds"
+                f"overrides has {odd[0]}, but the data is what fit is given; choose X's columns, or set folds"
             )
         weights = validation._check_sample_weight(sample_weight, y, ensure_non_negative=True)
         if not weights.any():
@@ -97,7 +97,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         assert source.schema
         source.schema.labels = None if kind == "numbers" else self.classes_.tolist()
         spec = read_spec(
-            self._tables(source, Job(len(source.inputs), source.schema.columns, outputs, kind)), self.settings or {}
+            self._tables(source, Job(len(source.inputs), source.schema.columns, outputs, kind)), self.overrides or {}
         )
         members, summaries = [], []
         for fold in range(found[1] if (found := folded_set(spec)) else 1):

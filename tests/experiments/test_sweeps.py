@@ -146,7 +146,7 @@ def test_a_diverged_trial_is_recorded_and_the_sweep_goes_on(log):
 
 @pytest.mark.parametrize("folds", [None, 2])
 def test_a_trial_that_is_behind_is_pruned_and_is_no_failure(folds):
-    changes = {"hooks.prune.trials": 2, "hooks.stop": None, "run.epochs": 8, "sweep.trials": None}
+    changes = {"hooks.prune.min_trials": 2, "hooks.stop": None, "run.epochs": 8, "sweep.trials": None}
     space = {"optimizer.lr": {"choices": [0.002, 0.001, 1e-6, 0.004]}}
     found = sweep(config(example="sweep"), changes, out="s", method="grid", space=space, folds=folds)
     assert [each.state for each in trials("s")] == ["complete", "complete", "pruned", "complete"]

@@ -138,3 +138,20 @@ def test_importance_is_what_theory_says_for_a_linear_model():
     assert list(found) == ["1", "0", "2"] and list(found.values()) == pytest.approx([18, 2, 0], rel=0.08)
     run.add_hook(hooks.Importance()), run.fit(epochs=0)
     assert json.loads(Path("run/importance.json").read_text()) == pytest.approx(found)
+
+
+def test_your_own_scorer_keeps_its_own_weights_and_threshold_or_gets_the_runs():
+    class Mine(scorers.Scorer):
+        weights = (1, 2)
+
+        def reset(self): ...
+        def update(self, predictions, targets): ...
+        def compute(self):
+            return self.threshold + sum(self.weights)
+
+    run, own = small_run(), Mine()
+    own.threshold = 0.5
+    run.add_scorer(Mine(), name="follows"), run.add_scorer(own, name="own")
+    run.registry["run.threshold"] = 0.25
+    scores = run.validate()
+    assert (scores["scores.validation.follows"], scores["scores.validation.own"]) == (3.25, 3.5)

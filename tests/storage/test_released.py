@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
+from polars.testing import assert_frame_equal
 from safetensors.torch import load_file
 from support import ROOT, command, metrics, start
 
@@ -70,3 +72,14 @@ def test_a_version_1_table_keeps_its_one_hot_dates_and_its_own_na_in_predictions
     for epochs in (3, 4):
         command("fit", "c.toml", "--out", "run", "--resume", "--set", f"run.epochs={epochs}")
     torch.testing.assert_close(load_file("run/model.safetensors"), load_file("finished.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["folds", "sweep", "parts", "sharded"])
+def test_a_version_2_folder_stopped_in_mid_epoch_ends_as_it_would_have(name):
+    shutil.copytree(ROOT / "tests/fixtures/version_2", ".", dirs_exist_ok=True)
+    command("report", name, "--out", "page.html")
+    one_worker = ("--set", "run.batch_size=8", "--set", "distributed=none") * (name == "sharded")
+    command("sweep" if name == "sweep" else "fit", f"{name}.toml", "--out", name, "--resume", *one_worker)
+    assert any("resuming from" in path.read_text() for path in Path(name).rglob("log.txt"))
+    command("predict", name, "shops.csv", "--out", "found.csv")
+    assert_frame_equal(pl.read_csv("found.csv"), pl.read_csv(f"{name}.csv"), rel_tol=1e-3, abs_tol=1e-4)

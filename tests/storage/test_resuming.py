@@ -304,7 +304,7 @@ def test_a_newer_format_is_refused():
         saved = safe_open(path, "pt").metadata()
         save_file(load_file(path), path, saved | {"hooktrainer": json.dumps({"format": FORMAT + 1})})
     for action in (lambda: load_model("run"), lambda: small_run(out="run").fit(steps=2, resume=True)):
-        with refused(f"format version {FORMAT + 1}", "upgrade"):
+        with refused(f"format version {FORMAT + 1}", "update your checkout"):
             action()
 
 

@@ -82,8 +82,8 @@ def test_a_live_run_is_followed_and_steered_and_outlives_the_server(page):
             expect(page.locator("#toast")).to_contain_text("optimizer.lr is 0.002")
             assert_fits_a_phone(page)
             page.get_by_role("button", name="Save").click()
-            expect(page.locator("#toast")).to_contain_text("Saved checkpoints/saved-")
-            assert len(list(Path("run/checkpoints").glob("saved-*"))) == 1
+            expect(page.locator("#toast")).to_contain_text("Saved checkpoints/requested-")
+            assert len(list(Path("run/checkpoints").glob("requested-*"))) == 1
 
             tab(page, "Hooks")
             expect(page.get_by_role("row", name="slow")).to_contain_text("1 epoch")

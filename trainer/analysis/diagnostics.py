@@ -39,7 +39,7 @@ class _Pass:
     def meaning(self, scorer: Scorer, weights: Tensor | None) -> Scorer:
         """Tells a scorer how the kept rows are laid out."""
         first = self.samples[0]
-        vars(scorer).update(class_axis=-1, link=first.link, ignore_index=first.ignore_index, weights=weights)
+        vars(scorer).update(class_axis=-1, link=first.link, ignore_index=first.ignore_index, sample_weights=weights)
         return scorer
 
 

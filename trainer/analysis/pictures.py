@@ -39,7 +39,7 @@ def picture_address(sample: NDArray[Any]) -> str:
 
 def new_figure(width: float, height: float) -> Any:
     """One that pyplot does not know of, so that the host program's figures are left alone."""
-    return import_extra("matplotlib.figure", "plots").Figure((width, height), layout="constrained")
+    return import_extra("matplotlib.figure").Figure((width, height), layout="constrained")
 
 
 def sample_grid(samples: NDArray[Any], titles: Sequence[str]) -> Any:

@@ -14,7 +14,7 @@ from trainer.core.construction import checked_arguments, imported, resolve
 from trainer.core.errors import UsageError, at
 from trainer.core.names import listed, suggestion
 from trainer.networks.objective import BatchLoss
-from trainer.optim.groups import parameter_groups
+from trainer.optim.groups import parameter_groups, parameters_matching
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 
@@ -78,12 +78,8 @@ def _assigned(specs: dict[str, dict[str, Any]], network: nn.Module) -> dict[str,
     owned: dict[str, set[Tensor]] = {}
     for name, spec in specs.items():
         with at(f"optimizers.{name}.match"):
-            for pattern in as_patterns(spec.get("match", ())):
-                found = [v for v in registry.select(pattern).values() if isinstance(v, nn.Module | nn.Parameter)]
-                if not found:
-                    raise registry.no_match(pattern)
-                members = (each.parameters() if isinstance(each, nn.Module) else [each] for each in found)
-                owned.setdefault(name, set()).update(*members)
+            if patterns := as_patterns(spec.get("match", ())):
+                owned[name] = set(parameters_matching(registry, patterns))
     for parameter, path in names.items():
         if len(owners := [name for name, members in owned.items() if parameter in members]) > 1:
             raise UsageError(f"{path} is matched by the optimizers {' and '.join(owners)}; leave it to one")

@@ -92,7 +92,7 @@ def _preprocessing(job: Job, is_large: bool) -> Iterator[str]:
     if numbers and (count := min(20 if is_large else 16, 480 // numbers, 2**27 // (job.rows * numbers))) > 1:
         yield step("Ramps beside each number let the network learn sharp steps.", type="bins", count=count)
     yield step("Numbers get one scale, on which outliers count little.", type="robust")
-    yield step("Small categories are one-hot, and larger ones are embedded.", type="codes", min_count=3, one_hot=8)
+    yield step("Small categories are one-hot, and larger ones are embedded.", type="codes", min_count=3, max_one_hot=8)
     if job.kind == "numbers":
         yield step("This is undone in scores and predictions.", type="standardise", on="targets")
 

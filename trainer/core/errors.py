@@ -40,8 +40,9 @@ def at(place: str) -> Iterator[None]:
         raise
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UsageError(f"this needs {module.partition('.')[0]}; run: pip install 'hooktrainer[{extra}]'") from error
+        package = module.partition(".")[0]
+        raise UsageError(f"this needs {package}; run: pip install {package}") from error

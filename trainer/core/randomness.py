@@ -116,4 +116,5 @@ def _forget_holder() -> None:
     _holder = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_holder)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_holder)

@@ -15,10 +15,8 @@ _MONTHS = (
 _NUMBERS = {name[:size]: str(n) for n, name in enumerate(_MONTHS, 1) for size in (3, 4, 9)}
 _MONTH, _DAY = f"(?<month>{'|'.join(_NUMBERS)})[.]?", r"(?<day>\d{1,2})(?:st|nd|rd|th|[.])?"
 _YEAR, _WEEKDAY = r"(?<year>\d{4}|\d{2})", r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.]?,? )?"
-_CLOCK = (
-    r"(?<hour>\d{1,2}):(?<minute>[0-5]\d)(?::(?<second>[0-5]\d(?:[.]\d+)?))? ?(?<half>am|pm)?"
-    r" ?(?:z|utc|gmt)?(?:(?<zone>[-+]\d{2}):?(?<zone_minutes>\d{2})?)?"
-)
+_TIME = r"(?<hour>\d{1,2}):(?<minute>[0-5]\d)(?::(?<second>[0-5]\d(?:[.]\d+)?))? ?(?<half>am|pm)? ?(?:z|utc|gmt)?"
+_ZONE = r"(?:(?<zone>[-+](?:0\d|1[0-4])):?(?<zone_minutes>00|15|30|45)?)?"
 _EITHER = rf"(?<day>\d{{1,2}})[-/.](?<month>\d{{1,2}})[-/.]{_YEAR}"  # or the month is first
 _SPELLINGS = (
     r"(?<year>\d{4})[-/.](?<month>\d{1,2})[-/.](?<day>\d{1,2})",
@@ -31,10 +29,12 @@ _FIELDS = ("year", "month", "day", "hour", "minute", "second", "half", "zone", "
 
 
 def _whole(date: str) -> str:
-    return rf"^{_WEEKDAY}{date}(?:(?:t|,? |, ?){_CLOCK})?$"
+    return rf"^{_WEEKDAY}{date}(?:(?:t|,? |, ?){_TIME}{_ZONE})?$"
 
 
-_PATTERNS = (*map(_whole, (_EITHER, *_SPELLINGS)), f"^{_CLOCK}$")
+# Without a date, 09:00-11:30 is a range and not a zone. And \d alone would match the digits of every script.
+_CLOCK = f"^{_TIME}{_ZONE.replace('[-+]', '[+]')}$"
+_PATTERNS = [each.replace(r"\d", "[0-9]") for each in (*map(_whole, (_EITHER, *_SPELLINGS)), _CLOCK)]
 
 
 def _tidy(column: pl.Series) -> pl.Series:
@@ -108,4 +108,6 @@ def _instants() -> pl.Expr:
     ahead = zone.cast(pl.Float64).abs() * 60 + pl.col("zone_minutes").fill_null(0)
     ahead = pl.when(zone.str.starts_with("-")).then(-ahead).otherwise(ahead).fill_null(0)
     minutes = 60 * hours + pl.col("minute").fill_null(0) - ahead
-    return pl.when(hour.fill_null(0) <= 24).then(midnight + 60 * minutes + pl.col("second").fill_null(0))
+    is_valid = (60 * hours + pl.col("minute").fill_null(0) <= 24 * 60) & ~(hour > 24).fill_null(False)
+    is_valid &= ~((hour > 12) & (half == "am")).fill_null(False)
+    return pl.when(is_valid).then(midnight + 60 * minutes + pl.col("second").fill_null(0))

@@ -26,14 +26,14 @@ def _spread_out(values: Tensor) -> Tensor:
 
 
 class Codes(Preprocessor):
-    """Numbers each text column's values for an embedding, or makes it one-hot if it has at most `one_hot` values.
+    """Numbers each text column's values for an embedding, or makes it one-hot if it has at most `max_one_hot`.
 
     Being missing is a value. Those in fewer than `min_count` training rows, and unseen ones, share the code 0.
     """
 
     @checked
-    def __init__(self, min_count: Count = 2, one_hot: Natural = 0, features: Features = None) -> None:
-        self.min_count, self.one_hot, self.features = min_count, one_hot, features
+    def __init__(self, min_count: Count = 2, max_one_hot: Natural = 0, features: Features = None) -> None:
+        self.min_count, self.max_one_hot, self.features = min_count, max_one_hot, features
 
     def takes(self, column: Column, among: Sequence[Column]) -> bool:
         return column.categories is not None
@@ -68,7 +68,7 @@ class Codes(Preprocessor):
         return torch.where(wanted < 0, codes, (codes == wanted).float())
 
     def _flags(self, position: int) -> range:
-        return range(1, self.counts[position]) if self.counts[position] <= self.one_hot + 1 else range(0)
+        return range(1, self.counts[position]) if self.counts[position] <= self.max_one_hot + 1 else range(0)
 
     def outputs(self, position: int) -> list[Column]:
         column = self.columns[position]

@@ -63,6 +63,8 @@ class Surveyor:
         self._raw = file.read(range(len(self._names)), ())
         if not self._raw or not all(isinstance(each, pl.Series) and len(each) for each in self._raw):
             raise UsageError(f"{table.path} has no rows, or is not a table of single values")
+        if len(set(map(len, self._raw))) > 1:
+            raise UsageError(f"{table.path} has columns of different lengths")
 
     def survey(self, targets: Sequence[str], ignore: Sequence[str], time: str | None, task: Task | None) -> Survey:
         names = self._names

@@ -158,6 +158,7 @@ def open_table(path: Path, given: Format, sheet: str | None, expected: Collectio
         if suffix in (".jsonl", ".ndjson", ".json"):
             return _json(path) if suffix == ".json" else _JsonLines(path)
         if suffix == ".npz":
-            with np.load(path, allow_pickle=False) as archive:
-                return InMemory(path, list(archive), [pl.Series(a) if a.ndim == 1 else a for a in archive.values()])
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                arrays = [np.atleast_1d(each) for each in archive.values()]
+                return InMemory(path, list(archive), [pl.Series(a) if a.ndim == 1 else a for a in arrays])
     return DelimitedFile(path, given, expected)

@@ -47,9 +47,10 @@ def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool
     Unless they train `together`, they have no ranks, and no address to meet at.
     """
     threads = max(1, torch.get_num_threads() // count)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    resource_tracker.ensure_running()  # multiprocessing's helper, which so outlives a signal to the whole job
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    if hasattr(signal, "pthread_sigmask"):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        resource_tracker.ensure_running()  # multiprocessing's helper, which so outlives a signal to the whole job
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with tempfile.TemporaryDirectory() as folder:
         everything = (count, threads, f"file://{folder}/meeting" * together, main, *arguments)
         context = start_processes(_work, everything, count, join=False)
@@ -59,7 +60,7 @@ def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool
                 if process.is_alive():
                     os.kill(process.pid, number)
 
-        heeded = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) is not signal.SIG_IGN]
+        heeded = [n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) is not signal.SIG_IGN]
         before = {number: signal.signal(number, pass_on) for number in heeded}
         try:
             while not context.join(grace_period=10):

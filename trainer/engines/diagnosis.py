@@ -74,7 +74,7 @@ def bad_gradient(network: nn.Module) -> str:
 
 
 class FiniteWeights:
-    """`run.non_finite`. Infinities that a network began with, as in a mask, are its own business."""
+    """`run.find_non_finite`. Infinities that a network began with, as in a mask, are its own business."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network

@@ -23,7 +23,7 @@ from trainer.native.capture.recording import FAULT, Recording
 from trainer.native.costs import check_gain
 from trainer.native.ops import check_labels
 from trainer.native.optimizers import groups_of
-from trainer.native.tensors import UnsupportedError, samples, versions
+from trainer.native.tensors import UnsupportedError, check_installed, samples, versions
 from trainer.networks.activations import layers_matching
 from trainer.networks.calling import arguments_for
 from trainer.networks.losses import class_axis
@@ -39,6 +39,7 @@ def check_device(step: Step) -> None:
         raise UnsupportedError(f"the device is {precision.device}")
     if precision.name != "float32" or step.compile:
         raise UnsupportedError("compile is on" if step.compile else f"the precision is {precision.name}")
+    check_installed()
 
 
 class NativeEngine(Engine):

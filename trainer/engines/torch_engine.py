@@ -12,7 +12,7 @@ from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.engines.engine import Engine, Terms
 from trainer.engines.step import Step, Update
-from trainer.native import core
+from trainer.native import MISSING, core
 from trainer.networks.activations import capturing
 from trainer.networks.objective import Objective
 from trainer.networks.results import Result
@@ -51,7 +51,8 @@ class TorchEngine(Engine):
         members = [list(map(id, group["params"])) for group in groups]
         if self._structure is None or self._structure.changed() or members != self._members:
             tables = [table for module in step.network.modules() for table in (module._modules, module._parameters)]
-            self._structure = core.Watch(tables, "") if all(type(table) is dict for table in tables) else None
+            can_watch = not MISSING and all(type(table) is dict for table in tables)
+            self._structure = core.Watch(tables, "") if can_watch else None
             self._own, self._members = list(step.network.parameters()), members
             self._parameters = list(dict.fromkeys([*(p for group in groups for p in group["params"]), *self._own]))
         if (learning := [parameter.requires_grad for parameter in self._own]) == self._learning:

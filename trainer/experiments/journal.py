@@ -28,7 +28,8 @@ class _Turns:
         if not self._depth:
             self._lock.acquire()
             with self._journal.open("a+b") as file:
-                if (size := file.seek(0, os.SEEK_END)) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+                if file.read() not in (b"", b"\n"):
                     file.seek(0)
                     file.truncate(file.read().rfind(b"\n") + 1)
         self._depth += 1

@@ -51,7 +51,7 @@ def _write_pretrained(network: Any, folder: Path, tokenizer: Any) -> None:
 
 def _tokenizer(name: str, is_wanted: bool) -> Any:
     try:
-        found = import_extra("transformers", "hf").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        found = import_extra("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(found) > len(found.all_special_tokens):  # of a folder without its files, it makes an empty one
             return found
     except (OSError, ValueError, KeyError, TypeError):

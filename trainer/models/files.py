@@ -63,7 +63,7 @@ def save_model(registry: Registry, path: Path | str, weights: Mapping[str, Tenso
     """Writes a run's network, or other `weights` for it, as a file that `load_model` reads."""
     network = unwrapped(registry["network.self"])
     weights = network.state_dict() if weights is None else weights
-    if (check := registry.get("run.non_finite")) and not registry["run.failure"] and (fault := check(weights)):
+    if (check := registry.get("run.find_non_finite")) and not registry["run.failure"] and (fault := check(weights)):
         raise RunError(f"{Path(path).name} was not written, because {fault}")
     write_tensors(Path(path), weights, {KEY: json.dumps(describe_model(registry))}, frozen_names(network))
 

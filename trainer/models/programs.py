@@ -155,16 +155,16 @@ def _description(model: Model) -> dict[str, str]:
 
 
 def _write_onnx(program: Any, names: list[str], model: Model, path: Path) -> Callable[..., Any] | None:
-    import_extra("onnxscript", "onnx")
+    import_extra("onnxscript")
     made: Any = torch.onnx.export(program, input_names=names, output_names=["predictions"], verbose=False)
     made.model.metadata_props.update(_description(model))
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > 1.5 * 2**30:
         raise UsageError("an ONNX file holds up to 1.5 GiB of weights; use --format torch or hf")
     made.save(path, external_data=False)
     if not find_spec("onnxruntime"):
-        logger.warning("the file was not checked against predict; for that, run: pip install 'hooktrainer[onnx]'")
+        logger.warning("the file was not checked against predict; for that, run: pip install onnxruntime")
         return None
-    session = import_extra("onnxruntime", "onnx").InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = import_extra("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
     used = [each.name for each in session.get_inputs()]
     return lambda given: torch.from_numpy(session.run(None, {name: given[name].numpy() for name in used})[0])
 

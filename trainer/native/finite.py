@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainer.native import core
+from trainer.native import MISSING, core
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -25,6 +25,8 @@ def count_non_finite(tensor: Tensor) -> int:
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
+    if MISSING:
+        return not any(map(count_non_finite, tensors))
     others = core.all_finite(tensors, Tensor, torch.float32, torch.strided, torch.get_num_threads())
     return others is not None and not any(map(count_non_finite, others))
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
-from trainer.native import core
+from trainer.native import MISSING, core
 from trainer.native.tensors import is_eager, is_plain
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,7 +24,7 @@ _IGNORED = -100
 
 def _kernels_can_run(*tensors: Tensor | None) -> bool:
     is_float = getattr(tensors[0], "dtype", None) in (torch.float32, torch.float64)
-    return is_eager() and is_float and all(is_plain(t) for t in tensors if t is not None)
+    return not MISSING and is_eager() and is_float and all(is_plain(t) for t in tensors if t is not None)
 
 
 def _memory(tensor: Tensor | None) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import SGD, Adadelta, Adagrad, Adam, AdamW, Optimizer, RMSprop
 
-from trainer.native import core
+from trainer.native import MISSING, core
 from trainer.native.tensors import UnsupportedError
 
 _Kind = core.OptimizerKind
@@ -36,7 +36,7 @@ def _settings(optimizer: Optimizer, group: dict[str, Any]) -> core.Group:
 
 def state_of(optimizer: Optimizer, group: dict[str, Any]) -> list[core.State]:
     """The tensors that it keeps for each parameter of `group`. Of an optimizer without a kernel, none is known."""
-    return _settings(optimizer, group).state() if type(optimizer) in _KINDS else []
+    return _settings(optimizer, group).state() if type(optimizer) in _KINDS and not MISSING else []
 
 
 def groups_of(optimizer: Optimizer) -> list[core.Group]:

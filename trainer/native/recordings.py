@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from trainer.native import MISSING
 from trainer.native.capture.recording import PLAIN, Recording, check_inputs
 from trainer.native.capture.snapshot import Snapshot
 from trainer.native.tensors import UnsupportedError, is_eager
@@ -65,6 +66,8 @@ class Recordings:
         self, args: Sequence[Any], kwargs: dict[str, Any], layers: Sequence[nn.Module] = ()
     ) -> tuple[Recording, Sequence[Tensor]]:
         """The recording for such arguments, with the outputs of `layers`, and the tensors among them."""
+        if MISSING:
+            raise UnsupportedError(MISSING)
         if not is_eager() or torch._C._len_torch_function_stack():
             raise UnsupportedError("it is being traced, transformed or autocast")
         structure, leaves, inputs = None, list[Any](), args

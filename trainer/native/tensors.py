@@ -1,5 +1,6 @@
 """Tensors as the extension takes them."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,11 +9,28 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from trainer.core.log import logger
+from trainer.native import MISSING
+
 SOURCE_TYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 class UnsupportedError(Exception):
     """Something that an engine or a kernel cannot run. The message says what."""
+
+
+def check_installed() -> None:
+    if MISSING:
+        _advise()
+        raise UnsupportedError(MISSING)
+
+
+@functools.cache
+def _advise() -> None:
+    logger.warning(
+        f"{MISSING}, so torch does the arithmetic. To train faster on a CPU, install g++ or clang and Python's "
+        "headers, and run `pip install -v .` in your checkout of hooktrainer"
+    )
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -3,11 +3,11 @@
 import functools
 import graphlib
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -159,7 +159,7 @@ def _check_size(spec: dict[str, Any], shape: Shape) -> None:
         needed = sum(parameter.nbytes for parameter in module.parameters())
     except RuntimeError:  # the size overflows
         needed = 2**63
-    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+    if needed > (memory := psutil.virtual_memory().total):
         raise UsageError(
             f"its weights would take {needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f}; "
             "make it smaller"

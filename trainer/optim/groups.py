@@ -1,6 +1,6 @@
 """Parameter groups by pattern."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -38,3 +38,13 @@ def parameter_groups(network: nn.Module, groups: Mapping[str, Mapping[str, Any]]
         for name, own in settings.items()
     ]
     return [group for group in made if group["params"]]
+
+
+def parameters_matching(registry: Registry, patterns: Sequence[str]) -> Iterator[nn.Parameter]:
+    """Each pattern must match a layer or a parameter."""
+    for pattern in patterns:
+        found = [value for value in registry.select(pattern).values() if isinstance(value, nn.Module | nn.Parameter)]
+        if not found:
+            raise registry.no_match(pattern)
+        for each in found:
+            yield from each.parameters() if isinstance(each, nn.Module) else [each]

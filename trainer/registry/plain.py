@@ -8,11 +8,11 @@ from typing import Any
 from trainer.registry.nodes import is_plain
 
 
-def plain_values(values: Mapping[str, Any], most: int = 1) -> dict[str, Any]:
-    """Those that are plain, or arrays of at most `most` elements. NaN and infinity become None."""
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are plain, or arrays of one element. NaN and infinity become None."""
     found = {}
     for path, value in values.items():
-        if hasattr(value, "tolist") and hasattr(value, "shape") and math.prod(value.shape) <= most:
+        if hasattr(value, "tolist") and hasattr(value, "shape") and math.prod(value.shape) <= 1:
             value = value.tolist()
         value = str(value) if isinstance(value, PurePath) else value
         if is_plain(value):

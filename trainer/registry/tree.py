@@ -117,7 +117,7 @@ class Registry:
         """The matches that JSON can hold: numbers, text and short lists. NaN and infinity become None."""
         return plain_values(self.select(pattern))
 
-    def describe(self, pattern: str | Sequence[str], bins: int = 0) -> dict[str, Any]:
+    def describe(self, pattern: str | Sequence[str], *, bins: int = 0) -> dict[str, Any]:
         """Every match as JSON can hold it: a tensor as its shape and statistics, and an object as its type.
 
         With `bins`, a tensor also has a histogram.

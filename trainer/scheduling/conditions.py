@@ -38,11 +38,11 @@ def _scalar(registry: Registry, key: str) -> Any:
     raise UsageError(f"{key} is a {type(value).__name__}, and a condition needs a single value")
 
 
-def improves(value: float, best: float | None, mode: str, by: float = 0.0) -> bool:
-    """Whether `value` beats `best` by more than `by`. NaN never does."""
+def improves(value: float, best: float | None, mode: str) -> bool:
+    """Whether `value` beats `best`. NaN never does."""
     if best is None:
         return not math.isnan(value)
-    return value > best + by if mode == "max" else value < best - by
+    return value > best if mode == "max" else value < best
 
 
 class _Record:

@@ -40,6 +40,7 @@ class Hook:
     enabled: bool = True
     # Events at which the hook runs as well, whatever schedule the user gives it.
     always: str | Sequence[str] = ()
+    keeps_shape: bool = False  # of the batch, so that the network can be tried before step 1 without this hook
 
     name: str = ""
     generator: torch.Generator

@@ -15,9 +15,9 @@ def fold_name(number: int) -> str:
     return f"fold-{number}"
 
 
-def _summary(folder: Path, key: str, lacking: str) -> Any:
+def _summary(folder: Path, key: str, lacking: str, kind: type = int) -> Any:
     try:
-        return json.loads((folder / SUMMARY).read_bytes())[key]
+        return kind(json.loads((folder / SUMMARY).read_bytes())[key])
     except (OSError, ValueError, LookupError, TypeError):
         raise UsageError(f"{folder} has {lacking}; go on with --resume, or name one of its runs") from None
 
@@ -26,7 +26,7 @@ def best_of(path: Path) -> Path:
     """A sweep's best trial. Any other path stands for itself."""
     if not (path.is_dir() and kind_of(path) == "sweep"):
         return path
-    return path / Path(str(_summary(path, "sweep.best.run", "no finished trial"))).name
+    return path / str(_summary(path, "sweep.best.run", "no finished trial", Path).name)
 
 
 def refit_name(number: int) -> str:
@@ -39,8 +39,8 @@ def folds_of(path: Path, held_out: bool = False) -> list[Path]:
         return []
     count = _summary(path, "folds.count", "folds that are not finished")
     if (refits := _summary(path, "folds.refit", "a damaged summary")) and not held_out:
-        return [path / refit_name(number + 1) for number in range(min(int(refits), 100))]
-    return [path / fold_name(number + 1) for number in range(min(int(count), 1000))]
+        return [path / refit_name(number + 1) for number in range(min(refits, 100))]
+    return [path / fold_name(number + 1) for number in range(min(count, 1000))]
 
 
 def runs_in(folder: Path) -> list[Path]:

@@ -50,7 +50,7 @@ def header_of(path: Path) -> dict[str, Any] | None:
         if header["format"] > FORMAT:
             raise UsageError(
                 f"{path} has format version {header['format']}, and this release reads up to {FORMAT}; "
-                "run: pip install --upgrade hooktrainer"
+                "update your checkout of hooktrainer, and install it again"
             )
         return header
 

@@ -1,45 +1,52 @@
 """Locks on files, which end with their process however that ends."""
 
-import fcntl
 import os
 from pathlib import Path
+from typing import IO, Any
 
-_held: set["Lock"] = set()
+import portalocker
+from portalocker import LockFlags
+
+_held: dict["Lock", IO[bytes]] = {}
+
+
+def _take(file: IO[Any], wait: bool, shared: bool) -> bool:
+    flags = LockFlags.SHARED if shared else LockFlags.EXCLUSIVE
+    try:
+        portalocker.lock(file, flags if wait else flags | LockFlags.NON_BLOCKING)
+    except portalocker.AlreadyLocked:
+        return False
+    except portalocker.LockException as error:
+        raise OSError(0, f"its file system has no working locks ({error.__cause__})") from error
+    return True
 
 
 class Lock:
     def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, -1
+        self.path = path
 
     def acquire(self, wait: bool = True, shared: bool = False) -> bool:
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        file = self.path.open("a+b")
         try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-        except BaseException as error:
-            os.close(descriptor)
-            if isinstance(error, BlockingIOError):
-                return False
-            raise
-        self._descriptor = descriptor
-        _held.add(self)
-        return True
+            if _take(file, wait, shared):
+                _held[self] = file
+        finally:
+            if self not in _held:
+                file.close()
+        return _held.get(self) is file
 
     def release(self) -> None:
-        if self in _held:
-            _held.remove(self)
-            os.close(self._descriptor)
+        if file := _held.pop(self, None):
+            file.close()
 
 
 def is_held(path: Path, shared: bool = False) -> bool:
     """It takes the lock for an instant to find out. With `shared`, a shared one counts too."""
     try:
-        with path.open("r+" if shared else "r") as file:
-            fcntl.flock(file, (fcntl.LOCK_EX if shared else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        with path.open("r+b" if shared else "rb") as file:
+            return not _take(file, wait=False, shared=not shared)
     except FileNotFoundError:
-        pass
-    return False
+        return False
 
 
 def _drop_inherited() -> None:
@@ -48,4 +55,5 @@ def _drop_inherited() -> None:
         lock.release()
 
 
-os.register_at_fork(after_in_child=_drop_inherited)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_inherited)

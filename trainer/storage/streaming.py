@@ -83,7 +83,9 @@ def _contents(path: Path) -> dict[str, Stored]:
 def contents_of(path: Path) -> dict[str, Stored]:
     start, entries = layout_of(path)
     if odd := [name for name, entry in entries.items() if entry["dtype"] not in _TYPES]:
-        raise UsageError(f"{path}: {odd[0]} has the type {entries[odd[0]]['dtype']}, which cannot be merged")
+        raise UsageError(
+            f"{path}: {odd[0]} has the type {entries[odd[0]]['dtype']}, which cannot be read a piece at a time"
+        )
     return {
         name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"])

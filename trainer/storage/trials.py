@@ -67,5 +67,5 @@ class TrialReader(BaseJournalBackend):
                 if not storage.get_all_studies():
                     return []
                 return list(map(Trial.of, storage.get_all_trials(storage.get_study_id_from_name(STUDY), False)))
-        except (ValueError, LookupError) as error:
+        except (ValueError, LookupError, TypeError, AssertionError) as error:
             raise RunError(f"{self._journal} is damaged ({error}); restore it") from None

@@ -17,6 +17,7 @@ from trainer.distributed.strategies import DataParallel, Strategy
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Precision, Step, Update
 from trainer.networks.graph import Graph
+from trainer.optim.groups import parameters_matching
 from trainer.optim.state import move_state
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
@@ -72,10 +73,5 @@ def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
 
 
 def freeze(registry: Registry, patterns: Sequence[str]) -> None:
-    for pattern in patterns:
-        found = [value for value in registry.select(pattern).values() if isinstance(value, nn.Module | nn.Parameter)]
-        if not found:
-            raise registry.no_match(pattern)
-        for each in found:
-            for parameter in each.parameters() if isinstance(each, nn.Module) else [each]:
-                set_frozen(parameter, True)
+    for parameter in parameters_matching(registry, patterns):
+        set_frozen(parameter, True)

@@ -152,7 +152,7 @@ class Checkpointer:
             "{{layers,hooks}.**<setting>,{run,train,optimizer,optimizers,loss,losses,scores,shared}.**}"
         )
         header = describe_model(registry) | {"values": values}
-        return Snapshot(header, network.state_dict(), state, registry["run.non_finite"](), frozen_names(network))
+        return Snapshot(header, network.state_dict(), state, registry["run.find_non_finite"](), frozen_names(network))
 
     def restore(self, snapshot: Snapshot) -> None:
         network, state, rank = self._step.network, snapshot.state, self._workers.rank

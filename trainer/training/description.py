@@ -54,7 +54,7 @@ def describe(
             del registry[path]
     sizes = ", ".join(f"{name} {data.size:,}" if data.size else name for name, data in sets.items())
     labels = sets["train"].labels
-    kernels = f" ({core.instruction_set()} kernels)" * (engine.name != "torch")
+    kernels = "" if engine.name == "torch" else f" ({core.instruction_set()} kernels)"
     return Description(
         _layers(step.network, _shapes(step, sets["train"])),
         sizes + (f"; labels {listed(labels, 12)}" if labels else ""),
@@ -131,7 +131,7 @@ def _upcoming(scheduled: ScheduledHook, done: Counters) -> str:
 
 
 def schedule_of(hooks: Sequence[ScheduledHook], done: Counters) -> list[dict[str, Any]]:
-    """`run.schedule`."""
+    """`run.hook_table`."""
     names = ("name", "type", "schedule", "writes")
     return [
         dict(zip(names, _hook(each), strict=True)) | {"next": _upcoming(each, done), "seconds": each.seconds}

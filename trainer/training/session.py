@@ -78,8 +78,8 @@ class Session:
         step, options, batch_size = self._step, self._options, self._batcher.batch_size
         evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine)
         constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
-        constants |= {"non_finite": self._non_finite, "diagnostics": Diagnostics(step, prepared.pipeline)}
-        constants["schedule"] = lambda: schedule_of(self._order(), self._counters)
+        constants |= {"find_non_finite": self._non_finite, "diagnostics": Diagnostics(step, prepared.pipeline)}
+        constants["hook_table"] = lambda: schedule_of(self._order(), self._counters)
         run = {
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
@@ -227,7 +227,7 @@ class Session:
 
     def _check_step(self, steps: float) -> None:
         step = self._step
-        own = (each for each in self.hooks if not getattr(each.hook, "keeps_shape", False))
+        own = (each for each in self.hooks if not each.hook.keeps_shape)
         if not any(each.options.phase == "batch" for each in own):  # one may reshape the batch
             for update in step.updates:
                 dry_run(step.network, update.objective, step.precision, self._sets, self._batcher.batch_size)

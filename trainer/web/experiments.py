@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.storage.experiments import STOP, SUMMARY
+from trainer.storage.folders import ORIGIN
 from trainer.storage.trials import JOURNAL, Trial, TrialReader, ranked
 from trainer.web.folders import Folder
 
@@ -37,7 +38,7 @@ def _folds(folder: Folder) -> list[dict[str, Any]]:
 def experiment(folder: Folder) -> dict[str, Any]:
     if folder.kind != "sweep":
         return {"kind": folder.kind, "folds": _folds(folder)}
-    facts, inner = folder.json("origin.json").get("facts", {}), {each.path.name: each for each in folder.children}
+    facts, inner = folder.json(ORIGIN).get("facts", {}), {each.path.name: each for each in folder.children}
     goal, mode = (str(facts.get(f"sweep.{key}")).strip('"') for key in ("goal", "mode"))
     trials = []
     for trial in (listed := _trials(folder)):

@@ -14,7 +14,7 @@ from trainer.networks.objective import BatchLoss, Objective
 from trainer.registry.tree import Registry
 
 
-def check_run(registry: Registry, rows: int, **options: Any) -> Report:
+def check_run_gradients(registry: Registry, rows: int, **options: Any) -> Report:
     """Checks the network together with the loss, on the first training rows. `options` are `check_gradients`'s."""
     data = registry["data.train.self"]
     if not getattr(data, "is_repeatable", True):
