@@ -198,12 +198,40 @@ def refusal(network=None, hook=None, shard=None, **options):
         return str(error)
 
 
+class Clamped(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+class Penalised(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        self.penalty = self.weight.square().mean()
+        return y
+
+
+def penalised(strategy):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(6, 8), Penalised(8, 8), nn.Linear(8, 3))
+    sharing = {"strategy": strategy} | ({"shard": "layers.*"} if strategy == "fsdp" else {})
+    run = small_run(
+        network,
+        loss=lambda outputs, y: nn.functional.cross_entropy(outputs, y) + network[1].penalty,
+        distributed=sharing,
+    )
+    run.fit(steps=4)
+    return weights(run)
+
+
 def refusals():
     x, y = blobs()
     spoilt = nn.CrossEntropyLoss()
     spoilt.register_forward_hook(lambda _, given, loss: loss + (given[0] * 0).sum().sqrt())
     return {
         "branching": refusal(Branching("")),
+        "in place": refusal(nn.Sequential(Clamped(6, 3))),
         "lbfgs": refusal(optimizer=torch.optim.LBFGS),
         "pattern": refusal(shard=["layers.nothing"]),
         "undeclared": refusal(hook=lambda registry: registry["layers.0.weight"].sum()),
@@ -220,6 +248,7 @@ def work(address, folder):
         results["two losses"] = two_losses(count)
         results["beside ddp"] = {name: beside_ddp(precision=name) for name in ("float32", "bfloat16", "float16")}
         results["beside ddp"]["muon"] = beside_ddp(optimizer=_muon)
+        results["penalised"] = penalised("fsdp"), penalised("ddp")
         results["held"], results["refusals"] = held(), refusals()
         results["whole"] = continued(2, "fsdp", "whole", 12)
         for out in ("to two", "to three", "to ddp", "to one"):

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 from loguru import logger
-from support import blobs, mlp, small_run, weights
+from support import blobs, mlp, small_run, watch, weights
 from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -109,6 +109,39 @@ def synchronised(rank):
     return steps, float(network[1].running_mean.abs().sum())
 
 
+def meddled(strategy):
+    """A global hook that declares nothing, and goes round the registry."""
+    network = mlp(nn.Dropout(0.1))
+    network[0].register_buffer("mark", torch.ones(1))
+    idle = nn.Parameter(torch.ones(1))
+    run = small_run(
+        network, lambda own: torch.optim.AdamW([*own, idle], 0.1), distributed={"strategy": strategy}, frozen="layers.0"
+    )
+
+    def meddle(registry):
+        network[2].weight.data.clamp_(-0.05, 0.05)
+        network[0].requires_grad_(True), network[1].eval()
+        registry["layers.0.mark"] = torch.tensor([5.0])
+
+    run.add_hook(meddle, every="1 step")
+    modes = watch(run, "layers.1", scope="worker", every="2 steps")
+    run.fit(steps=4)
+    return weights(run), modes[0].training, idle.item()
+
+
+class Pooled(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).mean(1)
+
+
+def ragged():
+    """Only the first worker sees so many lengths that it leaves the hybrid engine."""
+    batches = [(torch.randn(32, n, 6), Y[:32]) for length in range(2, 10) for n in (length, 2)]
+    network = Pooled(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 3))
+    run = small_run(network, data={"train": iter(batches)})
+    return run.fit(epochs=1)["run.engine"], weights(run)
+
+
 def failure(loss):
     run = small_run(loss=loss)
     try:
@@ -133,6 +166,8 @@ def work(address, folder):
         loss=lambda outputs, y: nn.functional.cross_entropy(outputs, y) * (900 if rank else 0.01), precision="float16"
     )
     results["float16"] = steep.fit(epochs=5)["run.skipped_steps"], weights(steep)
+    results["meddled"] = {strategy: meddled(strategy) for strategy in ("ddp", "merge", "fsdp")}
+    results["ragged"], results["strided"] = ragged(), workers.gather(torch.arange(5.0)[None][:, 2])
     results["own error"] = failure(timed_out)
     Path(f"{rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()

@@ -59,6 +59,19 @@ def test_copies_of_a_parametrised_network_reach_the_other_worker_and_the_checkpo
     assert_same(*both[1]["parametrised"][:2])
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "merge", "fsdp"])
+def test_what_a_global_hook_does_to_the_network_itself_reaches_every_worker(both, strategy):
+    assert_same(*(each["meddled"][strategy][0] for each in both))
+    for found, is_training, idle in (each["meddled"][strategy] for each in both):
+        assert found["2.weight"].abs().max() <= 0.05 and found["0.mark"] == 5
+        assert not found["0.weight"].equal(mlp()[0].weight) and not is_training and idle == 1
+
+
+def test_one_worker_can_change_its_engine_alone(both):
+    assert [each["ragged"][0] for each in both] == ["torch", "hybrid"] and both[1]["strided"] == [2, 2]
+    assert_same(*(each["ragged"][1] for each in both))
+
+
 def test_a_layer_that_waits_for_the_others_does_not_hang(both):
     assert both[0]["synchronised"][0] == 4 and both[0]["synchronised"][1] > 0
 

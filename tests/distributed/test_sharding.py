@@ -64,6 +64,7 @@ def test_a_checkpoint_resumes_on_other_workers_and_under_another_strategy(result
     ("name", "text"),
     [
         ("branching", "one is at layers.blocks.0"),
+        ("in place", "changes its weights in forward"),
         ("lbfgs", "use ddp"),
         ("pattern", "distributed.shard"),
         ("undeclared", 'add "network.self" to its reads'),
@@ -73,3 +74,7 @@ def test_a_checkpoint_resumes_on_other_workers_and_under_another_strategy(result
 def test_what_cannot_be_sharded_is_refused_on_every_worker(results, name, text):
     for worker in results[2]:
         assert text in worker["refusals"][name]
+
+
+def test_a_loss_that_a_layer_keeps_on_itself_is_differentiated_as_under_ddp(results):
+    torch.testing.assert_close(*results[2][0]["penalised"])

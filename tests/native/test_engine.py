@@ -388,3 +388,14 @@ def test_a_change_that_the_native_engine_cannot_follow_is_an_error_when_it_was_d
     run.add_hook(Script("optimizer.maximize", [True]), every="2 steps")
     with refused("maximize"):
         run.fit(epochs=1)
+
+
+def test_label_smoothing_over_a_vocabulary_loses_no_small_terms():
+    torch.manual_seed(0)
+    network, data = nn.Linear(4, 50_257), {"train": (torch.randn(16, 4), torch.arange(16))}
+    with torch.no_grad():
+        network.weight.mul_(0.1)
+        exact = nn.functional.cross_entropy(network(data["train"][0]).double(), torch.arange(16), label_smoothing=0.1)
+    run = small_run(network, loss=nn.CrossEntropyLoss(label_smoothing=0.1), data=data, batch_size=16, engine="native")
+    run.fit(steps=1)
+    assert run.registry["train.loss"] == pytest.approx(exact.item(), rel=1e-5)

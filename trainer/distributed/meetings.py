@@ -20,6 +20,7 @@ from trainer.distributed.strategies import Strategy
 from trainer.distributed.workers import Workers
 from trainer.registry.patterns import overlap
 from trainer.registry.tree import Registry
+from trainer.registry.views import set_frozen
 from trainer.scheduling.coordination import Dispatcher
 from trainer.scheduling.options import HookOptions
 from trainer.scheduling.ordering import names_weights
@@ -31,6 +32,14 @@ from trainer.storage.tensors import differences
 
 _MEETING_SECONDS = 0.4
 _NOT_SENT = ("run.logged", "run.edited", "run.stop_reason", "run.paused")
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _sum_of_bits(tensor: Tensor) -> int:
+    kind = _INTEGERS.get(tensor.element_size())
+    if kind is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return 0
+    return int(tensor.detach().view(kind).sum(dtype=torch.promote_types(kind, torch.int32)))
 
 
 class Meetings:
@@ -144,7 +153,9 @@ class Meetings:
         is_seen = self._sees_weights(options) or (writes_weights and self._sharding)
         if may_differ and is_seen and not self._is_previewing:
             self._order(local, "preview")
-        versions = self._versions()
+        is_alone = options.scope == "global" and not hook.job
+        may_write = is_alone and self._sees_weights(options)
+        marks, flags, sent = self._marks(may_write), is_alone and self._flags(), len(self._outbox)
         if options.scope == "together" and not hook.job:
             self._order(local, "invoke", (hook.name, causes))
         else:
@@ -153,12 +164,24 @@ class Meetings:
                 local.invoke(hook, causes)
             finally:
                 unsubscribe()
-        if writes_weights or self._versions() != versions:
+        if writes_weights or self._weights_among(self._outbox[sent:]) or self._marks(may_write) != marks:
             self._order(local, "weights")
+        if is_alone and self._flags() != flags:
+            self._order(local, "flags", self._flags())
         return None
 
-    def _versions(self) -> int:
-        return sum(parameter._version for parameter in self._network.parameters())
+    def _marks(self, with_values: bool) -> list[int]:
+        """They change with the weights. A write through `.data` shows only in the values."""
+        parameters = list(self._network.parameters())
+        values = map(_sum_of_bits, (*parameters, *self._network.buffers())) if with_values else ()
+        return [sum(parameter._version for parameter in parameters), *values]
+
+    def _flags(self) -> tuple[list[bool], list[bool]]:
+        network = self._network
+        return [each.requires_grad for each in network.parameters()], [each.training for each in network.modules()]
+
+    def _weights_among(self, paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if path.startswith("layers.") and isinstance(self._registry.get(path), Tensor)]
 
     def save(self, local: Dispatcher) -> None:
         if not self.leads:
@@ -181,7 +204,7 @@ class Meetings:
     def _order(self, local: Dispatcher, action: str, argument: Any = None) -> None:
         """Sends what global hooks have written since the last order, and what to do now."""
         registry, paths, self._outbox = self._registry, dict.fromkeys(self._outbox), []
-        weights = [p for p in paths if p.startswith("layers.") and isinstance(registry.get(p), Tensor)]
+        weights = self._weights_among(paths)
         sent = [path for path in paths if path not in _NOT_SENT and path not in weights]
         values = {path: self._plain(registry[path]) for path in sent if path in registry}
         rates = [group.get("lr") for group in self._groups()]
@@ -226,6 +249,13 @@ class Meetings:
             self._workers.copy_from_first([*self._network.parameters(), *self._network.buffers()])
             if rounds:
                 rounds.go_on(keep=True)
+        elif action == "flags":
+            local.has_run = True
+            for parameter, learns in zip(self._network.parameters(), argument[0], strict=True):
+                if parameter.requires_grad != learns:
+                    set_frozen(parameter, not learns)
+            for module, is_training in zip(self._network.modules(), argument[1], strict=True):
+                module.training = is_training
         elif action == "turn" and self._hooks[argument].trigger.due_at <= self._counters.step:
             with self._asking(local, False):
                 local.take_turn(self._hooks[argument])

@@ -21,6 +21,7 @@ from trainer.distributed.units import units_of
 from trainer.distributed.workers import Workers
 
 _Result = TypeVar("_Result")
+_MODULES_OWN = frozenset(vars(nn.Module()))
 
 
 class _Holder(nn.Module):
@@ -51,8 +52,21 @@ class _Holder(nn.Module):
             if lent.requires_grad and own not in self._heard:
                 self._heard.add(own)
                 lent.register_hook(functools.partial(self._note, own))
+        versions = [each._version for each in self.lent]
         with self.lending():
-            return call(*args, **kwargs)
+            results = call(*args, **kwargs)
+        if versions != [each._version for each in self.lent]:
+            raise UsageError(
+                'a layer changes its weights in forward, which strategy = "fsdp" would undo; use a hook, or ddp'
+            )
+        return results
+
+
+def _kept_results(unit: nn.Module) -> list[Tensor]:
+    """What its layers have computed and keep on themselves, as a router keeps its auxiliary loss."""
+    values = (value for each in unit.modules() for key, value in vars(each).items() if key not in _MODULES_OWN)
+    kept = (value for value in values if isinstance(value, Tensor | list | tuple | dict))
+    return list(dict.fromkeys(each for each in inside(list(kept), Tensor) if each.grad_fn is not None))
 
 
 class Shards:
@@ -139,12 +153,14 @@ class Shards:
             self._keep_step(unit)
 
         def call(*args: Any, **kwargs: Any) -> list[Tensor]:
+            before = set(_kept_results(unit))
             output = type(unit)._call_impl(unit, *args, **kwargs)
             # A view may be of a parameter that is about to be freed, and changing one in place loses its hooks.
             outputs.append(
                 map_tensors(lambda t: t.clone() if t._is_view() or isinstance(t, nn.Parameter) else t, output)
             )
             tensors = [each for each in inside(outputs[0], Tensor) if each.requires_grad]
+            tensors += [each for each in _kept_results(unit) if each not in before and each not in set(tensors)]
             for tensor in tensors:
                 tensor.register_hook(reached)
             return tensors

@@ -1,7 +1,8 @@
 """How the workers' gradients come together inside a step."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,7 +44,11 @@ class Strategy:
 
     def average(self, parameters: Sequence[Tensor]) -> None:
         """The gradients of what learns outside the wrapped module, such as a loss's temperature."""
-        for parameter in (each for each in parameters if each.requires_grad):
+        learning = [each for each in parameters if each.requires_grad]
+        if not learning:
+            return
+        counts = self.replicas.add_up(torch.tensor([each.grad is not None for each in learning], dtype=torch.int32))
+        for parameter in itertools.compress(learning, counts.tolist()):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             parameter.grad = self.replicas.add_up(gradient).div_(self.replicas.count)
 
@@ -51,10 +56,25 @@ class Strategy:
 class DataParallel(Strategy):
     def __init__(self, workers: Workers, find_unused_parameters: bool) -> None:
         self.replicas, self._find_unused = workers, find_unused_parameters
+        self._wrappers: dict[tuple[tuple[int, bool], ...], nn.Module] = {}  # at most one
+
+    @contextmanager
+    def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._wrappers.clear()
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        with self.replicas.in_touch():
-            return nn.parallel.DistributedDataParallel(module, find_unused_parameters=self._find_unused)
+        """All workers must make a wrapper together, so one that changes its engine alone gets the same one again."""
+        key = tuple((id(each), each.requires_grad) for each in module.parameters())
+        if key not in self._wrappers:
+            self._wrappers.clear()  # the old one's gradient hooks must go first
+            with self.replicas.in_touch():
+                self._wrappers[key] = nn.parallel.DistributedDataParallel(
+                    module, find_unused_parameters=self._find_unused
+                )
+        return self._wrappers[key]
 
     def accumulating(self, wrapped: Any) -> AbstractContextManager[None]:
         return wrapped.no_sync()  # type: ignore[no-any-return]

@@ -142,7 +142,8 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is not Tensor or thing.layout is not torch.strided or thing.is_meta or not thing.numel():
             return NotImplemented
-        content = thing.detach().cpu().resolve_conj().reshape(-1).contiguous().view(torch.uint8).numpy()
+        flat = thing.detach().cpu().resolve_conj().contiguous().as_strided((thing.numel(),), (1,))
+        content = flat.view(torch.uint8).numpy()
         return _unpacked, (content, thing.dtype, tuple(thing.shape), thing.device.type)
 
 

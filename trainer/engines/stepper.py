@@ -256,7 +256,8 @@ class Stepper:
         if (correction := shares.correction()) is not None:
             for gradient in (loss, *self._engine.gradients(update)):
                 gradient.mul_(correction)
-        return loss, {name: value / total for name, value in parts.items()}
+        has_rows = any(batch.rows for batch in batches)
+        return loss, {name: value / total for name, value in parts.items() if has_rows}
 
     def _share_gradients(self, update: Update, hooks: StepHooks | None) -> None:
         self._engine.end_backward(hooks is not None and hooks.see_gradients)

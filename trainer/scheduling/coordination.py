@@ -15,6 +15,8 @@ from trainer.scheduling.triggers import NEVER
 class Dispatcher(Protocol):
     """What a scheduler does in its own process."""
 
+    has_run: bool  # whether a hook may have changed something since the engine last looked
+
     def run_due(self) -> None:
         """Gives a turn to each hook that is due, and then saves if one asked for that."""
 

@@ -86,14 +86,14 @@ class Loss final : public Kernel<T> {
     };
     V sum{}, shares{}, value{};
     for (Index top = 0; top < op.outputs; top += 256) {  // a vocabulary's sum would lose its small terms in one go
-      V part{};
+      V part{}, its_shares{}, its_value{};
       for (Index c = top; c < std::min(op.outputs, top + 256); ++c) {
         const V shifted = at.z[c] - largest, q = share(c);
         part += at.gradient[c] = exp_nonpositive(shifted);
-        shares += q;
-        value -= q == 0 ? V{} : q * shifted;  // a class ruled out by -inf costs nothing
+        its_shares += q;
+        its_value -= q == 0 ? V{} : q * shifted;  // a class ruled out by -inf costs nothing
       }
-      sum += part;
+      sum += part, shares += its_shares, value += its_value;
     }
     const V spread = shares / sum;
     for (Index c = 0; c < op.outputs; ++c) at.gradient[c] = (at.gradient[c] * spread - share(c)) * at.scale;
