@@ -1,4 +1,4 @@
-"""Figures beside training speed: everyday.py [registry control gradients tables cnn scaling process]."""
+"""Figures beside training speed: everyday.py [registry control gradients tables scaling process]."""
 
 import functools
 import subprocess
@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from loguru import logger
-from steps import race
 from torch import nn
-from workloads import FASHION, WORKLOADS, Workload, fashion, machine
+from workloads import FASHION, WORKLOADS, Workload, machine
 
 import trainer
 
@@ -116,69 +115,21 @@ def tables(folder):
     print(f"reading it adds {peaks[1] - peaks[0]:.0f} MiB to the peak, the mapped file included")
 
 
-def cnn(_):
-    x, y = (each[:3200] for each in fashion())
-    x = x.view(-1, 1, 28, 28)
-
-    def by_hand(_):
-        blocks = [
-            m
-            for a, b in ((1, 32), (32, 64))
-            for m in (nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))
-        ]
-        network = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10))
-        optimizer = torch.optim.Adam(network.parameters(), fused=True)
-
-        def epoch():
-            for rows in torch.randperm(len(x)).split(64):
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(network(x[rows]), y[rows]).backward()
-                optimizer.step()
-
-        return epoch
-
-    def ours(_):
-        layers = [
-            layer
-            for channels in (32, 64)
-            for layer in (
-                {"type": "conv2d", "channels": channels, "padding": 1},
-                {"type": "batch_norm", "activation": "relu"},
-                {"type": "max_pool"},
-            )
-        ]
-        layers += [
-            {"type": "flatten"},
-            {"type": "dense", "size": 128, "activation": "relu"},
-            {"type": "dense", "size": 10},
-        ]
-        network = trainer.Graph(layers, (1, 28, 28))
-        run = trainer.Trainer(
-            network,
-            torch.optim.Adam(network.parameters(), fused=True),
-            nn.CrossEntropyLoss(),
-            {"train": (x, y)},
-            batch_size=64,
-        )
-        return lambda: run.fit(epochs=run.registry["run.epoch"] + 1)
-
-    times = race(Workload((), 64, rows=len(x)), {"loop": by_hand, "ours": ours}, 4)
-    fast, slow = times["ours"] / 1e3, times["loop"] / 1e3
-    print(f"CNN: {fast:.1f} ms a step, and a torch loop {slow:.1f}: {slow / fast:.2f}x")
-
-
 def whole_processes(folder):
     command, configs = (sys.executable, "-m", "trainer"), HERE.parent / "configs"
     data = f"--set=data.folder={FASHION}"
+    process(*command, "init", "gpt", folder / "gpt")
     jobs = {
         "trainer --help": (*command, "--help"),
         "digits.toml": (*command, "fit", configs / "digits.toml", "--out", folder / "digits"),
         "fashion_mnist.toml": (*command, "fit", configs / "fashion_mnist.toml", "--out", folder / "f", data),
         "the same as a torch script": (sys.executable, HERE / "fashion_script.py"),
+        "fashion_cnn.toml": (*command, "fit", configs / "fashion_cnn.toml", "--out", folder / "cnn", data),
+        "gpt.toml": (*command, "fit", folder / "gpt/config.toml", "--out", folder / "gpt/run"),
     }
     for name, arguments in jobs.items():
         spent, _, printed = process(*arguments)
-        print(f"{name}: {spent:.2f} s; {printed.splitlines()[-1].strip()}")
+        print(f"{name}: {spent:.2f} s; {' '.join(printed.splitlines()[-3:])}")
 
 
 PARTS = {
@@ -186,7 +137,6 @@ PARTS = {
     "control": control,
     "gradients": gradients,
     "tables": tables,
-    "cnn": cnn,
     "scaling": scaling,
     "process": whole_processes,
 }

@@ -1,6 +1,6 @@
 """`trainer init --from` and `trainer fit`, beside default CatBoost: `python benchmarks/tables.py FOLDER [NAME ...]`.
 
-FOLDER has the tables that docs/tables.md lists. For any other table in it, give NAME:TARGET.
+FOLDER has the tables that docs/performance.md lists. For any other table in it, give NAME:TARGET.
 """
 
 import gzip

@@ -1,17 +1,22 @@
+import contextlib
 import dataclasses
 import doctest
 import importlib
 import inspect
 import re
 import shlex
+import subprocess
 import tempfile
 import tomllib
+import urllib.request
+from pathlib import Path
 
 import pytest
-from support import ROOT, command, small_run
+from support import ROOT, command, small_run, start, until
 
 import trainer
 from trainer import Trainer
+from trainer.cli import main
 from trainer.config.spec import one_fold, read_spec
 from trainer.core import catalogue
 from trainer.data.splits import Split
@@ -26,27 +31,66 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUOTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(page.read_text() for page in PAGES)))))
 
 
+def is_excerpt(part, whole):
+    if not isinstance(part, dict):
+        return part == whole
+    return all(key in whole and is_excerpt(value, whole[key]) for key, value in part.items())
+
+
+def run_toml(code):
+    """A block is an excerpt of an example, or else replaces those sections of the Iris example."""
+    if source := re.match(r"# From (\S+)", code):
+        assert is_excerpt(tomllib.loads(code), tomllib.loads((ROOT / source[1]).read_text()))
+        return
+    spec = read_spec("iris/config.toml", tomllib.loads(code))
+    assert Trainer.from_config(one_fold(spec)).fit(epochs=2)["run.epoch"] == 2
+    if "sweep" in spec.tables:
+        assert sweep(spec, {"run.epochs": 4}, out=tempfile.mkdtemp(dir="."), trials=2)["sweep.trials"] == 2
+
+
+def run_line(line, stack):
+    program, *words = shlex.split(line, comments=True)
+    assert program == "trainer"
+    if not line.endswith("# leave this running"):
+        command(*words)
+        return
+    process = stack.enter_context(start(*words, stdout=subprocess.PIPE))
+    stack.callback(process.kill)
+    if words[0] == "watch":
+        assert b"<title>" in urllib.request.urlopen(process.stdout.readline()).read()
+    else:
+        until(Path(words[words.index("--out") + 1], "metrics.jsonl").exists)
+
+
 @pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.pretrained] * (p.stem == "finetuning")) for p in PAGES]
+)
 def test_the_samples_run(page):
-    """Python and sh blocks run in order. A TOML block replaces those sections of the Iris example."""
     text, names = page.read_text(), {"__name__": "sample"}
-    if "trainer init demo\n" not in text:
+    if not re.search(r"^trainer init demo\b", text, re.MULTILINE):
         command("init", "demo")
     command("init", "iris", "iris")
     Trainer.from_config("iris/config.toml", out="iris/first").fit(epochs=1)
-    for language, code in re.findall(r"```(python|sh|toml)\n(.*?)```", text, re.DOTALL):
-        if language == "python":
-            exec(compile(code, page.name, "exec"), names)
-        elif language == "toml":
-            spec = read_spec("iris/config.toml", tomllib.loads(code))
-            assert Trainer.from_config(one_fold(spec)).fit(epochs=2)["run.epoch"] == 2
-            if "sweep" in spec.tables:
-                assert sweep(spec, {"run.epochs": 4}, out=tempfile.mkdtemp(dir="."), trials=2)["sweep.trials"] == 2
-        else:
-            for line in code.splitlines():
-                command(*shlex.split(line, comments=True)[1:])
+    with contextlib.ExitStack() as stack:
+        for language, code in re.findall(r"```(python|sh|toml)\n(.*?)```", text, re.DOTALL):
+            if language == "python":
+                exec(compile(code, page.name, "exec"), names)
+            elif language == "toml":
+                run_toml(code)
+            else:
+                for line in code.splitlines():
+                    run_line(line, stack)
+    for code in re.findall(r"```bash\n(.*?)```", text, re.DOTALL):  # .ci/run and tests/distributed run these
+        assert all(line.startswith(("make ", "pip install ", "torchrun ")) for line in code.splitlines())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    text = page.read_text()
     for link in re.findall(r"\]\(([^)]+)\)", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        if link.startswith("https:"):
+            continue
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists(), link
@@ -71,6 +115,7 @@ def test_every_type_option_and_key_is_in_the_reference():
         for options in (RunOptions, DistributedOptions, SweepOptions, Dimension, Split)
         for field in dataclasses.fields(options)
     }
+    wanted |= set(main.commands)
     wanted |= {*OPTIONS, *EVENTS, *trainer.__all__}
     wanted |= {path.split(".")[1] for path in small_run().registry.select("{run,train,loss}.*")}
     assert wanted - QUOTED <= {"args", "kwargs", "tensor", "each", "settings", "model", "module"}

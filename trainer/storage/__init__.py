@@ -1,1 +1,1 @@
-"""Models, checkpoints and run folders. `docs/runs.md` gives the formats."""
+"""Models, checkpoints and run folders. `docs/formats.md` gives the formats."""

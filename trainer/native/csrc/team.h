@@ -1,8 +1,8 @@
 // Shares tasks among threads inside one long parallel region.
 //
-// One thread runs the sequential code and posts jobs; the others help. Nobody waits for a thread,
-// only for a task that was begun, and a waiting thread soon yields. So when other processes
-// compete for the cores, the work slows in proportion, where barriers would stall it.
+// One thread runs the sequential code and posts jobs; the others help. Within a call, a job waits only
+// for tasks that were begun, and a waiting thread soon yields. So a thread that another process has pushed off its
+// core holds up little. All threads meet once, at OpenMP's barrier, when the call ends.
 #pragma once
 
 #include <atomic>
