@@ -43,7 +43,7 @@ def run_toml(code):
         assert is_excerpt(tomllib.loads(code), tomllib.loads((ROOT / source[1]).read_text()))
         return
     spec = read_spec("iris/config.toml", tomllib.loads(code))
-    assert Trainer.from_config(one_fold(spec)).fit(epochs=2)["run.epoch"] == 2
+    assert Trainer.from_config(one_fold(spec), out=tempfile.mkdtemp(dir=".")).fit(epochs=2)["run.epoch"] == 2
     if "sweep" in spec.tables:
         assert sweep(spec, {"run.epochs": 4}, out=tempfile.mkdtemp(dir="."), trials=2)["sweep.trials"] == 2
 
