@@ -81,4 +81,5 @@ def save(run: Path) -> None:
 @_run
 def stop(run: Path) -> None:
     """End a live run, with a checkpoint and a model."""
-    say(f"stopping at step {_order(run, 'stop')['step']}")
+    step = _order(run, "stop")["step"]
+    say(f"stopping the {kind_of(run)}" if kind_of(run) else f"stopping at step {step}")

@@ -87,6 +87,8 @@ def predict(
         raise click.UsageError(f"got the extra argument {further[0]}; to average several models, use --with")
     if out.exists() and input.exists() and out.samefile(input):
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
+    if model.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
+        raise click.UsageError(f"{model} is no model; give the model first, and then the data")
     from trainer.models.ensemble import Ensemble
     from trainer.models.tables import write_predictions
 
@@ -192,6 +194,8 @@ def merge(
         if weights or only or base or align:
             raise click.UsageError("a soup is the plain mean of whole models; leave out the other methods' options")
         models, method, settings = _soup(config, models, dict(map(setting, settings))), "average", ()
+    if "base" in dict(map(setting, settings)):
+        raise click.UsageError("give the base as --base MODEL")
     method = "weighted" if weights and method in (None, "average") else method or "average"
     spec = {"type": method, **dict(map(setting, settings))} | (
         {"weights": _numbers(weights, "--weights")} if weights else {}

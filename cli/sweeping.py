@@ -113,6 +113,8 @@ def sweep(config: Path, out: Path | None, settings: tuple[str, ...], workers: in
         best = out / Path(summary["sweep.best.run"]).name
         say(f"# {summary['sweep.goal']} = {shown(summary['sweep.best.score'])} in {best}")
         say(f"# the whole config is {out / 'best.toml'}")
+        if "sweep.best.schedule" in summary:
+            say("# its settings at the start, and each time that they changed")
         click.echo(
             printable_lines(as_toml(summary.get("sweep.best.schedule") or summary["sweep.best.settings"])), nl=False
         )

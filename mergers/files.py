@@ -20,10 +20,11 @@ from trainer.mergers.merger import Merger, combined, planned
 from trainer.mergers.pairing import pair_with
 from trainer.native.finite import count_non_finite
 from trainer.registry.patterns import parse
+from trainer.storage.architecture import config_behind, other_network, tables_in
 from trainer.storage.atomic import replacing, replacing_folder
 from trainer.storage.checksums import UNSEALED, seal
 from trainer.storage.folders import is_run
-from trainer.storage.headers import KEY, metadata_of
+from trainer.storage.headers import KEY, MODEL, metadata_of
 from trainer.storage.streaming import Stored, StoredModel, memory_of, start_writing_back, write_header
 
 _SLICE = 1 << 19  # elements: a few of these stay in the processor's cache
@@ -101,6 +102,7 @@ def merge_files(
         for key, what in (("labels", "labels"), ("preprocess", "fitted preprocessing")):
             if first.header and other.header and first.header[key] != other.header[key]:
                 logger.warning(f"{path} has other {what} than {models[0]}, whose are kept")
+    _caution(models, plan)
     with ExitStack() as stack:
         if align:
             opened[1:] = _aligned(opened, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -123,6 +125,20 @@ def merge_files(
             if first.header:
                 seal(target)
     return plan
+
+
+def _caution(models: Sequence[Path | str], plan: dict[str, Merger | None]) -> None:
+    first, *others = (
+        tables_in(config_behind(Path(path, MODEL) if Path(path).is_dir() else Path(path))) for path in models
+    )
+    for path, tables in zip(models[1:], others, strict=True):
+        if found := other_network(tables, first):
+            logger.warning(f"{path} was trained with {found}, unlike {models[0]}; their weights may not mean the same")
+    if any(rule and ".lora_A." in name for name, rule in plan.items()):
+        logger.warning(
+            "the two factors of each LoRA adapter are merged apart, which is not the merge of their products; "
+            "export each run with --format hf, and merge those folders"
+        )
 
 
 def _pieces(rule: Merger | None, name: str, stored: list[Stored], own: Stored) -> Iterator[Tensor]:

@@ -120,7 +120,7 @@ def planned(
         problems += merger.problems(len(networks))
         others = list(zip(names[1:], networks[1:], strict=True))
         if merger.needs_base and merger not in bases:
-            problems.append(f"{type(merger).__name__} needs the base that the networks were trained from")
+            problems.append(f"{type(merger).__name__} needs the base that the networks were trained from (--base)")
         elif merger.needs_base:
             others.append(("the base", bases[merger]))
         try:

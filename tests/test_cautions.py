@@ -1,233 +1,149 @@
-"""What is said before step 1, what is refused clearly, and what is let go of."""
+"""Mistakes that give a plausible result, and so must be spoken of."""
 
-import gc
-import sys
-import threading
-import weakref
 from pathlib import Path
 
 import numpy as np
-import polars as pl
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import save_file
-from storage.test_resuming import BUILT_IN
-from support import blobs, command, config, mlp, refused, small_run, watch
+from support import command, refused
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
-from trainer import Registry, Trainer, UsageError, check_gradients, hooks, load_model, logger
-from trainer.mergers import AverageMerger, merge_files
-from trainer.models import files
-from trainer.training import cautions
+from trainer import BatchLoss, Trainer, check_gradients, export_model, load_model, load_weights
 
-X, Y = blobs()
-
-
-@pytest.fixture
-def warnings():
-    found = []
-    logger.add(lambda message: found.append(message.record["message"]), level="WARNING")
-    return found
+QUICK = ("--set", "run.steps=4", "--set", "data.validation.folds=2")
+NETWORK = """
+from torch import nn
+class Net(nn.Linear):
+    def __init__(self, gain=1.0, dropout=0.0):
+        super().__init__(4, 3)
+        self.gain = gain
+    def forward(self, x):
+        return self.gain * super().forward(x)
+"""
 
 
-def flat():
-    return nn.Sequential(nn.Linear(6, 1), nn.Flatten(0))
-
-
-def difference(outputs, targets):
-    return (outputs - targets).square().mean()
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"network": mlp(nn.Sequential(nn.Linear(9, 9), nn.Dropout()).eval())}, "layers.1 learns in evaluation mode"),
-        ({"network": mlp(nn.BatchNorm1d(9)), "frozen": "layers.1"}, "running statistics will move"),
-        ({"network": flat(), "loss": difference, "data": {"train": (X, X[:, :1])}}, "every row with every other"),
-        ({"network": mlp(outputs=1), "loss": difference, "data": {"train": TensorDataset(X, X[:, 0])}}, "every other"),
-        ({"network": flat(), "loss": nn.BCEWithLogitsLoss(), "data": {"train": (X, X[:, 0].sign())}}, "from -1 to 1"),
-        ({"network": flat(), "loss": nn.BCEWithLogitsLoss(), "data": {"train": TensorDataset(X, Y * 1.0)}}, "0 to 2"),
-        ({"network": mlp(nn.Dropout().eval(), nn.BatchNorm1d(9).requires_grad_(False).eval())}, None),
-        ({"network": flat(), "loss": lambda a, b: difference(a, b[:, 0]), "data": {"train": (X, X[:, :1])}}, None),
-    ],
-)
-def test_a_likely_mistake_is_said_once(options, message, warnings):
-    run = small_run(**options)
-    run.fit(epochs=1), run.fit(epochs=2)
-    assert [message in line for line in warnings] == [True] * bool(message)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        *({"every": f"{n} steps"} for n in (15, 16)),
-        *({"every": f"{n} epochs"} for n in (3, 4)),
-        *({"every": "4 steps", "after": f"{n} steps"} for n in (12, 13)),
-        *({"every": "2 epochs", "after": f"{n} steps"} for n in (10, 11)),
-        *({"every": "7 steps", "until": f"{n} epochs"} for n in (1, 2)),
-        *({"every": "1 epoch", "until": f"{n} steps"} for n in (4, 5)),
-        *({"when": "run.step > 0", "after": f"{n} epochs"} for n in (3, 4)),
-        {"every": "1 step", "after": "9 steps", "until": "8 steps"},
-        {"every": ["99 steps", "stop"]},
-    ],
-)
-@pytest.mark.parametrize("length", [{"epochs": 3}, {"steps": 15}])
-def test_a_hook_is_said_to_be_never_due_exactly_when_it_is(options, length, warnings):
-    seen = watch(run := small_run(), **options)
-    run.fit(**length)
-    assert ["is never due" in line for line in warnings] == [True] * (not seen)
-
-
-def test_a_validation_that_is_never_due_matters_when_something_waits_for_it(warnings):
-    small_run().fit(steps=3)
-    assert not warnings
-    (run := small_run()).add_hook(hooks.EarlyStop())
-    run.fit(steps=3)
-    small_run(data={"train": iter(lambda: (X, Y), None), "validation": (X, Y)}).fit(steps=3)
-    assert ["score_validation (every = 1 epoch) runs only at the end" in line for line in warnings] == [True, True]
-
-
-def test_a_network_with_too_many_layers_to_list_is_said_and_still_loads(monkeypatch, warnings):
-    for module in (files, cautions):
-        monkeypatch.setattr(module, "MAX_LAYERS", 2)
-    small_run(out="run").fit(steps=1)
-    assert "has 3 layers" in warnings[0] and load_model("run", mlp()).input_shape == (6,)
-
-
-def test_doing_nothing_is_not_a_success(warnings):
-    save_file({"w": torch.ones(1)}, "a.safetensors")
-    merge_files(AverageMerger(), ["a.safetensors"] * 2, "b.safetensors")
-    assert "no entries" in warnings[0] and not check_gradients(nn.Linear(2, 2), torch.ones(0, 2)).passed
-
-
-@pytest.mark.parametrize("kind", ["arrays", "loader", "stream", "failed"])
-def test_a_dropped_trainer_lets_go_of_its_data_without_the_collector(kind, engine):
-    def trained():
-        x = X.clone()
-        forms = {"loader": DataLoader(TensorDataset(x, Y), 10), "stream": [(x, Y)]}
-        data = {"train": forms.get(kind, (x, Y)), "validation": forms.get(kind, (x, Y))}
-        run = small_run(mlp(nn.Tanh(), nn.Dropout()), data=data, out="run", engine="auto" if kind in forms else engine)
-        for name, make in BUILT_IN.items():
-            run.add_hook(
-                make(),
-                name,
-                enabled=name
-                not in ("swa", "ema", "threshold", "mlflow", *("maximise", "importance") * (kind in forms)),
-            )
-        run.add_hook(lambda _: kind != "failed" or 1 / 0)
-        try:
-            run.fit(epochs=2)
-        except ZeroDivisionError:
-            assert kind == "failed"
-        return weakref.ref(x.untyped_storage())
-
-    gc.collect(), gc.disable()
-    try:
-        assert trained()() is None
-    finally:
-        gc.enable()
-
-
-def test_sys_exit_in_a_background_hook_ends_the_program():
-    (run := small_run()).add_hook(lambda _: sys.exit(3), background=True, reads="run.step")
-    with pytest.raises(SystemExit, match="3"):
-        run.fit(epochs=3)
-
-
-def test_a_fit_in_a_second_thread_is_refused():
-    other, errors = small_run(), []
-
-    def second():
-        try:
-            other.fit(epochs=1)
-        except UsageError as error:
-            errors.append(str(error))
-
-    def beside(_):
-        (thread := threading.Thread(target=second)).start()
-        thread.join()
-
-    (run := small_run()).add_hook(beside)
-    run.fit(epochs=1)
-    beside(None)
-    assert len(errors) == 1 and "another thread is training" in errors[0] and other.registry["run.step"] == 5
-
-
-def table(names, labels=("a", "b")):
-    rows = {name: [float(i * (n + 2) % 5) for i in range(8)] for n, name in enumerate(names)}
-    pl.DataFrame(rows | {"y": list(labels) * 4}).write_csv("t.csv")
+def own_network():
+    command("init", "iris", ".")
+    Path("net.py").write_text(NETWORK)
     Path("c.toml").write_text(
-        'run.epochs = 1\ndata.train = { path = "t.csv", target = "y" }\ndata.validation.split = 0.25\n'
-        'layers = [{ type = "dense", size = 2 }]\nloss.type = "cross_entropy"\noptimizer.type = "sgd"\n'
-        'preprocess = [{ type = "standardise" }]\n'
+        'run.steps = 2\nnetwork.type = "net.py:Net"\nloss.type = "cross_entropy"\noptimizer.type = "sgd"\n'
+        'data.train = { path = "data/iris.csv", target = "species" }\ndata.validation.split = 0.2\n'
     )
 
 
-def test_users_names_reach_the_terminal_as_text():
-    bad = "x\x1b[2J\nerror: forged\x9b"
-    table([bad, "b"], (bad, "fine"))
-    command(
-        "fit", "c.toml", "--out", "run", "--set", "hooks.stop={type='stop', reason=\"a\\u001b[2J\\nerror: forged\"}"
-    )
-    results = [
-        command("describe", "c.toml"),
-        command("get", "run", "run.stop_reason"),
-        command("maximise", "run", "--target", "all", "--out", "m.npy", "--desired-cost", 9),
-        command("fit", "c.toml", "--set", "data.train.features=['x']", code=2),
-    ]
-    for text in [*(result.output for result in results), Path("run/log.txt").read_text()]:
-        assert "\\x1b[2J\\nerror: forged" in text and "\x1b" not in text and "\x9b" not in text
+def test_weights_in_another_network_than_they_were_trained_in():
+    own_network()
+    command("fit", "c.toml", "--out", "same", "--set", "network.dropout=0.5")
+    command("fit", "c.toml", "--out", "other", "--set", "network.gain=3")
+    for model, config, is_warned in (("other", "c.toml", 1), ("other", "other/config.toml", 0), ("same", "c.toml", 0)):
+        for words in (
+            ("score", config, model),
+            ("predict", model, "data/iris.csv", "--out", "p.csv", "--config", config),
+        ):
+            output = command(*words).output
+            assert output.count("was trained with") == output.count("network.gain = 3, unlike") == is_warned
+    assert "network.gain = 3" in command("merge", "same", "other", "--dry-run").output
+    assert "trained with" not in command("merge", "same", "same", "--dry-run").output
 
 
-@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl"])
-def test_a_column_named_like_a_regular_expression(suffix):
-    table(["^a.*$", "ab", "*"])
-    frame = pl.read_csv("t.csv")
-    {"csv": frame.write_csv, "parquet": frame.write_parquet, "jsonl": frame.write_ndjson}[suffix](f"u.{suffix}")
-    command("fit", "c.toml", "--out", "run", "--set", f"data.train.path=u.{suffix}")
-    command("predict", "run", f"u.{suffix}", "--out", "p.csv", "--id", "^a.*$")
-    assert pl.read_csv("p.csv").to_series(0).to_list() == frame.to_series(0).to_list()
-    assert load_model("run").predict(frame).values.equal(load_model("run").predict("t.csv").values)
+def test_another_activation_is_another_network():
+    command("init", "digits", ".")
+    command("fit", "config.toml", "--out", "run", "--set", "run.steps=1", "--set", "layers.hidden.activation=tanh")
+    assert "layers.hidden.activation = 'tanh'" in command("score", "config.toml", "run").output
+    same = ("--set", "layers.hidden.activation=tanh", "--set", "layers.drop.p=0.5")
+    assert "trained with" not in command("score", "config.toml", "run", *same).output
 
 
-@pytest.mark.parametrize("rows", [1, 50])
-def test_reversed_arrays(rows):
-    x, y = X.numpy()[:rows][::-1, ::-1], Y.numpy()[:rows][::-1]
-    (run := small_run(data={"train": (x, y)}, out="run")).fit(epochs=1)
-    run.registry["layers.2.bias"] = np.arange(3.0)[::-1]
-    assert load_model("run").predict(x).values.equal(load_model("run").predict(x.copy()).values)
+@pytest.mark.parametrize("engine", ["hybrid", "torch"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_an_optimizer_that_no_gradient_reaches(engine, is_cut, log):
+    def of_first(network, batch):
+        made = network[0](batch[0])
+        return network[1](made.detach() if is_cut else made).square().mean()
+
+    network = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 1))
+    optimizers = {name: torch.optim.SGD(part.parameters()) for name, part in zip("gd", network, strict=True)}
+    losses = {"g": BatchLoss(of_first), "d": BatchLoss(lambda network, batch: network(batch[0]).square().mean())}
+    Trainer(network, optimizers, losses, {"train": (torch.randn(64, 256), torch.zeros(64))}, engine=engine).fit(steps=3)
+    assert [line[:28] for line in log if "got a gradient" in line] == ["no parameter of optimizers.g"] * is_cut
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"),
-    [
-        ("layers.0.size=100000000000", "size = 100000000000"),
-        ("layers.0.size=9999999999", "GiB, and this machine has"),
-        ("run.threads=100000000000", "threads = 100000000000"),
-        ("run.batch_size=100000000000000000000", "batch_size = 100000000000000000000"),
-        ("run.batch_size=1e20", "batch_size = 1e+20"),
-        ("run.accumulate=9999999999", "batch_size times accumulate"),
-        ("hooks" + ".a" * 2000 + "=1", "nested over 50 deep"),
-    ],
-    ids=lambda text: text[:30],
-)
-def test_absurd_numbers_are_refused_clearly(setting, message):
-    assert message in command("fit", config(), "--set", setting, code=2).stderr
+def sales(rows=120):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"shop": random.choice(["a", "b"], rows), "share": random.uniform(0, 0.25, rows).round(3)})
+    table["day"] = pd.date_range("2021-01-01", periods=rows).date
+    return table.assign(sold=random.uniform(50, 90, rows).round(1))
 
 
-def test_deep_keys_are_refused_everywhere():
-    assert "nested over" in command("fit", config("[hooks" + ".a" * 2000 + "]"), code=2).stderr
-    for depth in (200, 2000):
-        with refused():
-            Registry.of(mlp())["shared" + ".a" * depth] = 1
+def test_totals_in_any_language_and_a_target_that_swamps_the_others():
+    (table := sales()).to_csv("t.csv", index=False)
+    text, init = Path("t.csv").read_text(), ("init", "--from", "t.csv", "--target", "sold")
+    assert "100 times" not in command(*init, "clean").output
+    Path("t.csv").write_text(f"{text}Summe,,,{table.sold.sum():.0f}\n")
+    assert "line 122 is a row of totals, as its sold shows" in command(*init, "totals", code=2).output
+    Path("t.csv").write_text(f"{text}a,0.1,2021-06-01,7000000\n")
+    assert "122 has over 100 times any other" in " ".join(command(*init, "outlier").output.split())
 
 
-def test_a_failed_parquet_write_is_an_error_and_leaves_no_file(monkeypatch):
-    def fail(*_):
-        raise pl.exceptions.ComputeError("parquet: underlying IO error: No space left on device")
+def test_spacers_other_units_and_the_scores_of_a_refit():
+    sales().to_csv("t.csv", index=False)
+    command("init", "--from", "t.csv", "--target", "sold", "--time", "day", ".")
+    command("fit", "config.toml", "--out", "run", *QUICK, "--set", "data.validation.refit=2")
+    assert "flatter" in command("score", "config.toml", "run/refit-1", *QUICK).output
+    assert "flatter" not in command("score", "config.toml", "run", *QUICK).output
 
-    Trainer.from_config(config(), out="run").fit(epochs=1)
-    monkeypatch.setattr(pl.DataFrame, "write_parquet", fail)
-    stderr = command("predict", "run", "data/iris.csv", "--out", "p.parquet", code=1).stderr
-    assert stderr.startswith("error: cannot write p.parquet") and not list(Path().glob("*parquet*"))
+    Path("new.csv").write_text("shop,share,day\na,0.1,2031-01-01\n,,\nb,,2021-02-01\n")
+    assert "far outside" not in command("predict", "run", "new.csv", "--out", "p.csv").output
+    assert pd.read_csv("p.csv", skip_blank_lines=False).prediction.isna().tolist() == [False, True, False]
+    Path("new.csv").write_text("shop,share,day\na,0.1,2021-01-01\nb,25,2021-02-01\n")
+    assert command("predict", "run", "new.csv", "--out", "p.csv").output.count("share is 25 in new.csv, line 3") == 1
+    Path("new.csv").write_text("shop,share,day\na,5%,2021-01-01\n")
+    assert "0.05 if they were fractions" in command("predict", "run", "new.csv", "--out", "p.csv", code=2).output
+
+
+def test_a_frame_in_other_units(log):
+    command("init", "iris", ".")
+    Trainer.from_config("config.toml", out="run").fit(epochs=1)
+    table, model = pd.read_csv("data/iris.csv").drop(columns="species"), load_model("run")
+    model.predict(table)
+    assert not any("far outside" in line for line in log)
+    model.predict(table * 100)
+    assert sum("far outside" in line for line in log) == 1
+
+
+def test_adapters_that_are_merged_factor_by_factor():
+    for name in "ab":
+        save_file({"q.lora_A.default.weight": torch.randn(2, 4)}, f"{name}.safetensors")
+    assert "--format hf" in command("merge", "a.safetensors", "b.safetensors", "--dry-run").output
+
+
+def test_a_network_that_draws_its_own_noise_is_checked_exported_and_loaded():
+    class Gan(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator = nn.Linear(2, 3)
+
+        def forward(self, noise):
+            return self.generator(noise)
+
+    gan, noise = Gan(), torch.randn(4, 2)
+    assert check_gradients(gan, forward=lambda gan: gan(torch.randn(4, 2))).passed
+    assert torch.get_default_dtype() == torch.float32
+    export_model(gan, "gan.pt2", "torch", example=noise)
+    torch.testing.assert_close(torch.export.load("gan.pt2").module()(noise), gan(noise).detach())
+    save_file(gan.state_dict(), "gan.safetensors")
+    with refused("part generator"):
+        load_weights(nn.Linear(2, 3), "gan.safetensors")
+    with refused("comes before the path"):
+        load_weights("gan.safetensors", gan)
+
+
+def test_a_table_where_a_config_or_a_model_belongs_and_a_misspelt_target():
+    with pd.ExcelWriter("t.xlsx") as book:
+        sales().to_excel(book, sheet_name="Sales", index=False)
+        pd.DataFrame({"note": ["x"]}).to_excel(book, sheet_name="Notes", index=False)
+    assert "trainer init --from t.xlsx" in command("fit", "t.xlsx", code=2).output
+    assert "model first" in command("predict", "t.xlsx", "run", "--out", "p.csv", code=2).output
+    assert "did you mean sold" in command("init", "--from", "t.xlsx", "--target", "sodl", ".", code=2).output

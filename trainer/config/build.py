@@ -16,6 +16,7 @@ from trainer.config.spec import RunSpec, one_fold
 from trainer.config.updates import named_losses, takes_whole_batches
 from trainer.core.construction import construct, resolve
 from trainer.core.errors import UsageError, at
+from trainer.core.log import logger
 from trainer.core.names import squashed
 from trainer.core.randomness import fork_rng
 from trainer.data.batches import InputSpec
@@ -31,6 +32,7 @@ from trainer.models.model import Model
 from trainer.networks.initialisers import initialise
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
+from trainer.storage.architecture import config_behind, other_network, tables_in
 from trainer.storage.encoding import decode
 from trainer.storage.experiments import folds_of
 from trainer.storage.finding import checkpoints_in, model_file
@@ -70,6 +72,7 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             run = trainer(network, optimizers, loss, prepared, **arguments)
             builder.attach(run)
     if spec.model:
+        _compare_networks(builder, spec, spec.model)
         load_weights(network, spec.model)
         run.registry["run.threshold"] = (header_of(model_file(spec.model)) or {}).get("threshold")
     return run, dataclasses.replace(spec, tables=tables)
@@ -123,6 +126,12 @@ def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | Non
     return fitted if fitted and fitted.sample_shape else None
 
 
+def _compare_networks(builder: Builder, spec: RunSpec, model: Path) -> None:
+    own = config_behind(model_file(model))
+    if found := other_network(tables_in(own), builder.tables):
+        logger.warning(f"{model} was trained with {found}, unlike {spec.name}; for the network as it was, use {own}")
+
+
 def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
     """A saved model whose own classes come from a config. It reads no data if it can help it."""
     if folds := folds_of(model):
@@ -134,5 +143,7 @@ def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
         if header and header["input_shape"] and not header["layers"] and network is None:
             network = builder.graph(tuple(header["input_shape"]), decode(header["preprocess"], {}).get("codes"))
     if header and (network is not None or header["layers"]):
+        if network is not None:
+            _compare_networks(builder, spec, model)
         return load_model(model, network, custom)
     return Model.of(build(dataclasses.replace(spec, model=model), trainer, None)[0].registry)

@@ -118,6 +118,8 @@ def as_toml(tables: Mapping[str, Any]) -> str:
 
 
 def _read(path: Path, name: str) -> dict[str, Any]:
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
+        raise UsageError(f"{name} is no config; make one with: trainer init --from {name} --target COLUMN DIR")
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES:,} bytes")

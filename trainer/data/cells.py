@@ -144,8 +144,8 @@ def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Se
     if required or 2 * number_like >= text.count():
         remedy = "" if required else ", or list the column in categories or ignore"
         raise UsageError(
-            f"{place(row)}, column {name_of(column)}: {column[row]!r:.60} is not a number "
-            f"with decimal = {mark!r}; mend the cell{remedy}"
+            f"{place(row)}, column {name_of(column)}: {column[row]!r:.60} is not a number"
+            f"{f' with decimal = {mark!r}' * any(map(str.isdigit, column[row]))}; mend the cell{remedy}"
         )
     if values.count():
         logger.warning(f"column {name_of(column)} has {values.count()} numbers among its text; all are categories")
@@ -204,7 +204,7 @@ def categories(
     if known is None and (merged := [value for value in rest if spelling[value] != value]):
         logger.warning(
             f"column {name_of(column)}: {merged[0]!r} is read as {spelling[merged[0]]!r}; "
-            "list the column in categories to keep them apart"
+            "if they are different things, list the column in categories"
         )
     new = {same for same in spelling.values() if same is not None} - exact
     is_numeric = merges_absent and all(value == absent or _as_number(value) for value in new)

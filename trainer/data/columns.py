@@ -87,6 +87,7 @@ class ColumnReader:
             raise UsageError(
                 f"{self.place(row)}, column {cells.name_of(column)}: {column[row]!r:.60} is not as in training, "
                 f"which had {f'amounts in {trained}' if trained else 'bare numbers'}; write it that way"
+                + (f", which is {values[row]:g} if they were fractions" if (unit, trained) == ("%", "") else "")
             )
 
     def _date(self, column: pl.Series, name: str, known: Column | None) -> tuple[list[pl.Series], Column]:

@@ -85,7 +85,7 @@ class DelimitedFile:
         except (UnicodeError, LookupError) as error:
             raise UsageError(
                 f"{self._path} is not {self._format.encoding} text ({error}); "
-                'save it as UTF-8, or name its encoding, such as encoding = "cp1252" or "utf-16"'
+                'save it as UTF-8, or name its encoding, such as encoding = "cp1252" or "utf-16" (--encoding)'
             ) from None
         except (csv.Error, OSError, EOFError, zlib.error) as error:
             raise UsageError(f"cannot read {self._path}: {error}") from None

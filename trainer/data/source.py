@@ -89,6 +89,7 @@ class Source:
     labels: list[Any] | None = None  # of pictures, or of targets that came apart from their table
     weights: Any = None  # of the samples
     empty: Any = None  # for each row, whether it has no cell at all
+    has_spacers: bool = False  # whether those rows only space out a file, and so are not to be filled in
     day_first: bool | None = None  # as the user has said
     kept: Any = None  # the table's rows that these are, if some were dropped
 

@@ -77,6 +77,8 @@ def split_rows(
 
     Shares are set aside first, so that a test set is the same for every fold.
     """
+    if not size:
+        raise UsageError("data.train has no rows")
     shares = {name: split.split for name, split in splits.items() if split.split is not None}
     counts = {name: round(share * size) if 0 < share < 1 else 0 for name, share in shares.items()}
     if min(counts.values(), default=1) < 1 or sum(counts.values()) >= size:

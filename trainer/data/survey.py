@@ -84,6 +84,7 @@ class Surveyor:
                     survey.findings.append(self._finding(name, usable[i], not self._file.names[i]))
             if timed:
                 self._check_time(survey.findings[timed[0]], columns[timed[0]], kept)
+        self._check_sums(survey, target, kept)
         if target is not None:
             self._mark_leaks(survey, target, kept)
         if not survey.columns and not self._problems:
@@ -102,6 +103,21 @@ class Surveyor:
         for column in (each for each in columns if each.dtype == pl.String):
             if re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", column[-1] or "") and (column == column[-1]).sum() == 1:
                 self._problems.append(f"{self._file.place(len(column) - 1)} is a row of totals; remove it")
+
+    def _check_sums(self, survey: Survey, target: Any, kept: Any) -> None:
+        """A row of totals in any language, and a target that would swamp the others."""
+        place, last = self._file.place, len(self._raw[0]) - 1
+        amounts = {each.name: each.values for each in survey.findings if each.role.startswith(("number", "amount"))}
+        if target is not None and not survey.labels and len(target) > _FEW_ROWS:
+            finding, sizes = next(each for each in survey.findings if each.role == "target"), np.abs(target)
+            amounts |= {finding.name: target} if kept[-1] == last else {}
+            if 0 < 100 * np.partition(sizes, -2)[-2] < sizes.max():
+                finding.note += f"; {place(int(kept[sizes.argmax()]))} has over 100 times any other, so check it"
+        for name, values in amounts.items() if last > _FEW_ROWS and not self._problems else ():
+            total = (values := np.nan_to_num(np.asarray(values, np.float64)))[-1]
+            if total > 3 * np.abs(values[:-1]).max() and abs(values[:-1].sum() - total) <= 1e-3 * total:
+                return self._problems.append(f"{place(last)} is a row of totals, as its {name} shows; remove it")
+        return None
 
     def _chosen(self, wanted: Sequence[str]) -> list[int]:
         found = []

@@ -191,6 +191,7 @@ class Table:
         x = pl.DataFrame([each.cast(pl.Float32).alias(str(n)) for n, each in enumerate(features)])
         source = Source(x.to_numpy(order="c", writable=True), y, schema, place, carried, weights=weights)
         source.empty, source.day_first = None if targets else _empty_rows(raw), self.day_first
+        source.has_spacers = len(raw) > 1 and not isinstance(self, Frame)
         source.kept = None if kept is None else kept.to_numpy()
         return source
 

@@ -37,7 +37,15 @@ def sheet_as_csv(path: Path, sheet: str | None, expected: Collection[str]) -> st
                     for row in each.to_python(nrows=_TOP)
                     if sum(c != "" for c in row) >= min(2, len(wanted))
                 )
-            ] or list(filled)
+            ]
+            if wanted and not fitting and len(filled) > 1:
+                cells = (cell for each in filled.values() for row in each.to_python(nrows=10) for cell in row)
+                first, texts = next(iter(expected)), [cell for cell in cells if cell and isinstance(cell, str)]
+                raise UsageError(
+                    f"{path} has no column {first!r} in the sheets {listed(filled)}; "
+                    f"{suggestion(first, texts)}, or choose a sheet (--sheet)"
+                )
+            fitting = fitting or list(filled)
             if len(fitting) > 1:
                 raise UsageError(f"{path} has tables in the sheets {listed(fitting)}; choose one with sheet (--sheet)")
             rows = filled[fitting[0]].to_python(skip_empty_area=False) if fitting else []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -54,6 +55,7 @@ class Stepper:
         # Such a layer waits for the other workers in each forward pass, so all must make as many.
         is_in_step = workers.count > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in step.network.modules())
         self._least_batches = batcher.accumulate if is_in_step or step.strategy.is_sharded else 1
+        self._untried = set(step.optimizers if workers.rank == 0 else ())
         thawing.adopt()
         self._engine = choice.choose(step, batcher, hook_phases)
 
@@ -180,6 +182,8 @@ class Stepper:
             self._gradients_phase(update, hooks)
         if not (own or replicas > 1):
             return value
+        if self._untried:
+            self._check_reached(update)
 
         def recompute() -> Tensor:
             again, _ = self._gradients(update, batches, shares, hooks and hooks.after_batch())
@@ -198,6 +202,18 @@ class Stepper:
             self._engine.apply(update, pooled, recompute, skip)
         self._publish(update, value := loss.masked_fill(skip, math.nan), {})  # the loss carries the news
         return value
+
+    def _check_reached(self, update: Update) -> None:
+        """At each optimizer's first step. It is no error, since a later batch may take another path."""
+        for each in [each for each in update.optimizers if each in self._untried]:
+            self._untried.remove(each)
+            is_reached = self._engine.gradients(replace(update, optimizers=(each,)))
+            if not is_reached and any(p.requires_grad for p in each.parameters()):
+                whose = f"optimizers.{each.name}" if len(self._optimizers) > 1 else "the optimizer"
+                logger.warning(
+                    f"no parameter of {whose} got a gradient at step {self._counters.step + 1}, so none was changed; "
+                    "look for a detach() or a no_grad() between them and the loss"
+                )
 
     def _overflowed(self, update: Update, hooks: StepHooks | None) -> bool:
         """Unscales the gradients. They are every replica's by now, so all skip together."""

@@ -52,7 +52,13 @@ def _run(spec: RunSpec, model: Path) -> Trainer:
 def scores_of(spec: RunSpec, model: Path) -> dict[str, Any]:
     """Folds are scored as one model, except on the rows that they were cut from: each has seen the others'."""
     if not (folds := folds_of(model)):
-        return _run(spec, best_of(model)).validate()
+        run = _run(spec, best_of(model))
+        for path in (path for path, data in run.registry.select("data.*.self").items() if data.fold == "all"):
+            logger.warning(
+                f"{model} was trained on the rows of {path.removesuffix('.self')} too, so those scores flatter it; "
+                "the folds' scores are the fair ones"
+            )
+        return run.validate()
     runs = [_run(read_spec(spec, {"run.engine": "torch"}), fold) for fold in folds]
     first, registry = runs[0], runs[0].registry
     is_folded, shared = folded_set(spec) is not None, {}

@@ -3,29 +3,35 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from torch import nn
+
 from trainer.core.arguments import validated
 from trainer.core.errors import UsageError, import_extra
 from trainer.core.log import logger
 from trainer.core.modules import copy_of
+from trainer.data.pipeline import Pipeline
 from trainer.models.model import Model
 from trainer.models.programs import write_program
 from trainer.storage.atomic import replacing_folder
 
 
 def export_model(
-    model: Model,
+    model: Model | nn.Module,
     path: Path | str,
     format: Literal["onnx", "torch", "hf"],
     *,
     example: Any = None,
     tokenizer: Any = None,
 ) -> None:
-    """`example` is a batch, for a model whose inputs are not one array of known shape.
+    """`example` is a batch, for a model whose inputs are not one array of known shape, and for a bare network.
 
     `tokenizer`, for "hf", is one or its name. By default it is that of the model which was fine-tuned.
     """
+    model = Model(model, Pipeline()) if isinstance(model, nn.Module) else model
     if not isinstance(model, Model):
-        raise UsageError(f"it exports a Model, as load_model and Model.of give, not a {type(model).__name__}")
+        raise UsageError(
+            f"it exports an nn.Module, or a Model as load_model and Model.of give, not a {type(model).__name__}"
+        )
     if validated("format", format, Literal["onnx", "torch", "hf"]) == "hf":
         if len(model._parts()) > 1:
             raise UsageError("a Hugging Face folder holds one network; name one fold, or merge them first")

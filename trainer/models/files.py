@@ -70,6 +70,8 @@ def save_model(registry: Registry, path: Path | str, weights: Mapping[str, Tenso
 
 def load_weights(network: nn.Module, path: Path | str) -> None:
     """Fills `network` from a model file, a checkpoint or a run folder, all or nothing."""
+    if not isinstance(network, nn.Module):
+        raise UsageError(f"network = {network!r:.80} should be an instance of an nn.Module, and comes before the path")
     weights = read_weights(path)
     with at(str(path)):
         fill_weights(unwrapped(network), weights)
@@ -108,7 +110,12 @@ def load_model(path: Path | str, network: nn.Module | None = None, preprocess: S
 
 
 def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:
-    if header is None or header["layers"] is None:
+    if header is None:
+        raise UsageError(
+            "another program wrote it, so its network is not known; give a config whose [network] makes that very "
+            "network, with no adapter around it (--config), or in Python network=..."
+        )
+    if header["layers"] is None:
         raise UsageError("its network is your own code; give its config (--config), or in Python network=...")
     specs, shape = header["layers"], header["input_shape"]
     if len(specs) > MAX_LAYERS or not all(catalogue.is_built_in("layers", spec["type"]) for spec in specs):

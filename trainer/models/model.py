@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.containers import inside, is_collection, map_tensors, on_device
 from trainer.core.errors import RunError, UsageError
+from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.randomness import fork_rng
 from trainer.data import images
@@ -36,6 +37,7 @@ from trainer.registry.views import unwrapped
 _BATCHES_IN_TORCH = 8
 _ROWS_AT_A_TIME = 2**20  # in input elements
 _BATCH = 32
+_FAR = 5  # times the training range, beyond either of its ends
 _PIECE = 2**16  # rows of an array
 
 
@@ -78,12 +80,32 @@ class Model:
     def _pieces(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[Source]:
         """What `read` gives, some rows at a time."""
         if not isinstance(found := self._open(path, carry, format), Source):
-            yield from found.pieces(self.preprocess.schema, carry)
+            said: set[str] = set()
+            yield from (self._cautioned(piece, said) for piece in found.pieces(self.preprocess.schema, carry))
         elif found.files or not len(found.inputs):
             yield found
         else:
             for start in range(0, len(found.inputs), _PIECE):
                 yield Source(found.inputs[start : start + _PIECE], None, place=functools.partial(_row_after, start))
+
+    def _cautioned(self, source: Source, said: set[str]) -> Source:
+        """Warns of numbers that seem to be in another unit than training's, once for each column."""
+        if not (source.schema and self.preprocess.raw_range and len(source.inputs)):
+            return source
+        (low, high), values, found = np.array(self.preprocess.raw_range), source.inputs, []
+        margin = np.where(high > low, _FAR * (high - low), np.inf)
+        is_far = (np.fmin.reduce(values) < low - margin) | (np.fmax.reduce(values) > high + margin)
+        for i in is_far.nonzero()[0]:
+            if (column := source.schema.features[i]).is_number and not column.made_of and column.name not in said:
+                row = int(np.nanargmax(np.abs(values[:, i] - (low[i] + high[i]) / 2)))
+                found.append(
+                    f"{column.name} is {values[row, i]:g} in {source.place(row)} "
+                    f"(training had {low[i]:g} to {high[i]:g})"
+                )
+                said.add(column.name)
+        if found:
+            logger.warning(f"some values are far outside training's, so check their unit: {listed(found, 3)}")
+        return source
 
     def _stream(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[tuple[Source, Tensor]]:
         return ((source, self._values(source)) for source in self._pieces(path, carry, format))
@@ -153,14 +175,14 @@ class Model:
 
     def _source(self, given: Any, format: dict[str, Any]) -> Source | Data:
         if isinstance(given, str | Path):
-            return self.read(given, **format)
+            return self._cautioned(self.read(given, **format), set())
         if isinstance(given, tuple) and given and is_frame(given[0]):
             given = given[0]
         first = given[0] if isinstance(given, list | tuple) and given else None
         if self.preprocess.schema and hasattr(given, "to_dict") and not is_frame(given) and hasattr(given, "index"):
             given = given.to_dict()  # one row of a pandas frame
         if self.preprocess.schema and (is_frame(given) or isinstance(given, Mapping) or isinstance(first, Mapping)):
-            return read_frame(given, self.preprocess.schema)
+            return self._cautioned(read_frame(given, self.preprocess.schema), set())
         if isinstance(given, Source | Data | Tensor):
             return given if isinstance(given, Source | Data) else Source(given, None)
         if isinstance(given, Image) or isinstance(first, Image | Path | str):
@@ -204,8 +226,9 @@ class Model:
         empty = None
         if isinstance(inputs, Tensor):
             inputs = self.preprocess.inputs(inputs, source.schema)
-            if source.empty is not None:  # without impute, such a row has an empty prediction
-                empty = torch.from_numpy(source.empty[start : start + len(inputs)]) & inputs.flatten(1).isnan().any(1)
+            if source.empty is not None:  # such a row has an empty prediction
+                is_unfilled = inputs.flatten(1).isnan().any(1) | source.has_spacers
+                empty = torch.from_numpy(source.empty[start : start + len(inputs)]) & is_unfilled
                 inputs = inputs.index_fill(0, empty.nonzero().flatten(), 0)
             if source.inputs is not None:
                 check_finite(inputs, source, torch.arange(start, start + len(inputs)), "input", source.inputs)

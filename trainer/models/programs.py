@@ -195,7 +195,10 @@ def write_program(model: Model, path: Path, format: str, example: Any) -> None:
             raise
         except Exception as error:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
-            hint = ". If forward takes other inputs than the training data's, give a batch of them as example=..."
+            hint = (
+                ". If forward takes other inputs than the training data's, export it from Python: "
+                "export_model(network, path, format, example=batch)"
+            )
             hint *= example is None
             raise RunError(f"torch cannot export this network for any batch size: {reason:.300}{hint}") from error
         for result, rows in results:

@@ -29,7 +29,7 @@ def best_of(path: Path) -> Path:
     return path / str(_summary(path, "sweep.best.run", "no finished trial", Path).name)
 
 
-def refit_name(number: int) -> str:
+def refit_name(number: int | str) -> str:
     return f"refit-{number}"
 
 

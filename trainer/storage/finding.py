@@ -64,7 +64,9 @@ def _is_safetensors(path: Path) -> bool:
 
 def _model_file(path: Path) -> Path:
     if not path.exists():
-        raise UsageError(f"there is no model {path}; give a .safetensors file or a run folder")
+        raise UsageError(
+            f"there is no model {path}; give a .safetensors file, or the folder of a run or of a Hugging Face model"
+        )
     if folds := folds_of(path):
         raise UsageError(f"{path} holds {len(folds)} models, and this takes one; name a fold, such as {folds[0]}")
     path = best_of(path)

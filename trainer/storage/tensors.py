@@ -102,5 +102,8 @@ def fill_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     by_identity = {id(own[name]): tensor for name, tensor in weights.items() if isinstance(own.get(name), Tensor)}
     weights = {**{n: by_identity[id(t)] for n, t in own.items() if id(t) in by_identity}, **weights}
     if found := differences(weights, own):
-        raise UsageError(f"the weights do not fit the network: {listed(found, 4)}")
+        tops = dict.fromkeys(name.partition(".")[0] for name in weights)
+        part = next((top for top in tops if own and all(f"{top}.{name}" in weights for name in own)), None)
+        hint = f"; it is the saved network's part {part}, so load the whole and take that" if part else ""
+        raise UsageError(f"the weights do not fit the network: {listed(found, 4)}{hint}")
     network.load_state_dict(weights)

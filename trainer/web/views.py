@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.core.errors import UsageError
 from trainer.registry.plain import flattened
-from trainer.storage.experiments import SUMMARY
+from trainer.storage.experiments import SUMMARY, refit_name
 from trainer.storage.finding import checkpoints_in
 from trainer.storage.folders import is_alive
 from trainer.storage.headers import MODEL, header_of
@@ -22,6 +22,7 @@ BINS = 40  # of a tensor's histogram
 def listing(folders: Folders) -> list[Json]:
     return [
         {"name": each.name, "kind": each.kind, "parent": each.parent and each.parent.name}
+        | ({"is_refit": True} if each.parent and each.path.name.startswith(refit_name("")) else {})
         for each in folders.all().values()
     ]
 

@@ -52,7 +52,12 @@ class _Subject:
         torch.default_generator.manual_seed(self._seed)
         for buffer, saved in self._buffers:
             buffer.data.copy_(saved)
-        outputs = self._forward(self.module, *map_tensors(torch.clone, self.inputs))
+        usual = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)  # for what the forward pass makes itself, such as noise
+        try:
+            outputs = self._forward(self.module, *map_tensors(torch.clone, self.inputs))
+        finally:
+            torch.set_default_dtype(usual)
         floats = [t.reshape(-1).double() for t in inside(outputs, Tensor) if t.is_floating_point()]
         return torch.cat(floats) if floats else torch.zeros(0)
 

@@ -5,6 +5,8 @@ const ALIVE = ["running", "paused", "busy", "starting"];
 const POLL_SECONDS = 0.5;
 const MOST_OVERLAID = 10;
 
+const REFIT = "This run trains on its validation rows too, so its validation scores flatter it. The folds' scores are the fair ones.";
+
 function noticeOf({ state, reason, waited }, kind) {
   const thing = { run: "run", sweep: "sweep", folds: "cross-validation" }[kind];
   return {
@@ -27,7 +29,7 @@ class Page {
 
   find = (name) => this.folders.find((each) => each.name === name);
   within = (name) => this.folders.filter((each) => each.parent === name);
-  runsOf = (folder) => (folder.kind === "run" ? [folder.name] : this.within(folder.name).flatMap(this.runsOf));
+  runsOf = (folder) => (folder.kind === "run" ? [folder.name] : this.within(folder.name).filter((each) => !each.is_refit).flatMap(this.runsOf));
   isExperimentAlive = () => [...ALIVE, "alive"].includes(this.statuses[this.experiment().name]?.state);
 
   get isAlive() {
@@ -124,7 +126,7 @@ class Page {
       outOf("step", status.total_steps), status.total_epochs && outOf("epoch", status.total_epochs), status.engine && `${status.engine} engine`,
       folder.kind !== "run" && !saved && counted(this.within(folder.name).length, "run"), saved && `as of ${saved.written}`,
     ];
-    const notice = this.isOffline ? "The server is not answering, so this is what it last sent. The run is not affected. Start trainer watch again, and open its new address." : noticeOf(status, folder.kind);
+    const notice = this.isOffline ? "The server is not answering, so this is what it last sent. The run is not affected. Start trainer watch again, and open its new address." : noticeOf(status, folder.kind) || (folder.is_refit && REFIT);
     const canSteer = !this.isOffline && this.isAlive && state !== "starting";
     for (const [id, text] of Object.entries({ state, facts: present(facts).join(" · "), notice: notice || "", pause: status.paused ? "Continue" : "Pause" })) setText(byId(id), text);
     byId("state").dataset.state = byId("notice").dataset.state = state;
