@@ -90,10 +90,12 @@ def test_the_resolved_config_reproduces_the_run_from_anywhere():
         ".lock",
         "checkpoints",
         "config.toml",
+        "diagnostics.json",
         "log.txt",
         "metrics.jsonl",
         "model.safetensors",
         "origin.json",
+        "setup.json",
         "summary.json",
     ]
     command("fit", "runs/001/config.toml")

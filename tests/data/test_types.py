@@ -22,6 +22,7 @@ from trainer import Trainer, UsageError, load_model
 from trainer.data import cells, delimited
 from trainer.data.calendar import date_features
 from trainer.data.encoders import _edges
+from trainer.preprocessors import Robust
 
 QUICK = ("--set", "run.epochs=3", "--set", "data.validation.folds=2")
 
@@ -162,7 +163,7 @@ def test_names_and_values_stay_text_in_the_config():
     )
     assert "\x1b" not in command("init", "--from", "t.csv", "--target", "y", ".").stdout
     tables = tomllib.loads(Path("config.toml").read_text())
-    assert tables["data"]["train"]["ignore"][0] == name and set(tables["hooks"]) == {"best"}
+    assert tables["data"]["train"]["ignore"][0] == name and set(tables["hooks"]) == {"best", "importance"}
 
 
 def test_a_large_category_is_codes_and_rare_and_unseen_values_are_counted(log):
@@ -199,7 +200,8 @@ def test_predict_has_a_row_for_each_of_its_inputs_whatever_the_pieces(piece, mon
     monkeypatch.setattr(delimited, "rows_in_a_piece", lambda columns: piece)
     text = "x,c,y\n" + "1,a,1\n2,b,5\n" * 5
     Path("new.csv").write_text("x,c,id\n1,a,07\n,,\n\n2,z,08\n2,w,09\n2,b,10\n,,\n\n")
-    for steps, is_empty in (("", [False, True, True, False, False, False]), ('{ type = "impute" }', [False] * 6)):
+    is_empty = [False, True, True, False, False, False]
+    for steps in ("", '{ type = "impute" }'):
         model = linear(text, ', unknown = "zeros"', steps)
         for out in ("p.csv", "p.parquet"):
             command("predict", max(Path().glob("run*")), "new.csv", "--out", out, "--id", "id")
@@ -333,3 +335,10 @@ def test_an_identifier_in_json_is_copied_as_it_was():
     Path("new.json").write_text('[{"x": 1.5, "id": 7}, {"x": 2, "id": 8}]')
     command("predict", "run0", "new.json", "--id", "id", "--out", "p.csv")
     assert [line.split(",")[0] for line in Path("p.csv").read_text().split()] == ["id", "7", "8"]
+
+
+def test_robust_scaling_has_the_same_bits_on_every_processor():
+    (step := Robust()).fit(values := torch.randn(1000, 2))
+    scaled = (values.numpy() - step.median.float().numpy()) / step.scale.float().numpy()
+    # numpy's root is IEEE's, where torch's is the maths library's.
+    np.testing.assert_array_equal(step.transform(values), scaled / np.sqrt(1 + np.square(scaled / np.float32(3))))

@@ -11,6 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from trainer.core.arguments import Count, Natural, Positive, checked
+from trainer.core.devices import for_float64
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted, listed
@@ -98,7 +99,8 @@ class Robust(Preprocessor):
 
     def transform(self, values: Tensor) -> Tensor:
         scaled: Tensor = ((values - self.median.float()) / self.scale.float()).clamp(-1e15, 1e15)
-        return scaled / (1 + (scaled / self.clip).square()).sqrt()
+        # In float32 the root's last bit depends on the processor, and a run's data must not, or it could not be moved.
+        return scaled / for_float64(1 + (scaled / self.clip).square()).double().sqrt().to(scaled)
 
     def inverse(self, values: Tensor) -> Tensor:
         scaled: Tensor = values / (1 - (values / self.clip).square()).clamp(min=1e-6).sqrt()

@@ -56,7 +56,7 @@ function styled(lines, isOverlay) {
   const isOneKind = unique(visible.map((line) => line.label.split(",")[0])).length === 1;
   return visible.map((line) => {
     const place = line.label ? sets.indexOf(line.label) : -1;
-    const isFaint = line.key === "train.loss" && hasMean(line) && !curveOptions.smoothing;
+    const isFaint = !isOverlay && line.key === (hasMean(line) ? "train.loss" : "train.epoch_loss") && lines.some((each) => each.key === "train.loss") && !curveOptions.smoothing;
     if (!isOverlay) return { ...line, name: line.label, colour: colour(place + 1), dash: "solid", isFaint };
     const dash = place === 0 || !line.label || isOneKind ? "solid" : place < 0 ? "dot" : "dash";
     return { ...line, name: [line.run.title, line.label].filter(Boolean).join(" · "), colour: line.run.colour, dash, isFaint };
