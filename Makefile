@@ -9,7 +9,9 @@ PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path(
 run: .venv/built
 	$(BIN)/trainer fit configs/digits.toml
 
+# The tests start many processes, which would each compile the source where Python is set not to keep bytecode.
 test: .venv/built .venv/tools
+	$(BIN)/python -m compileall -q trainer cli hooks mergers scorers
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/built .venv/tools

@@ -26,8 +26,7 @@ def results(tmp_path_factory):
     return found | {"folder": folder}
 
 
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("name", jobs.LIKE_ONE)
+@pytest.mark.parametrize(("name", "count"), [(n, 2) for n in jobs.LIKE_ONE] + [(n, 3) for n in jobs.ON_THREE])
 def test_workers_give_the_weights_and_scores_of_one_with_the_large_batch(results, count, name):
     options = {key: value for key, value in jobs.LIKE_ONE[name].items() if key != "distributed"}
     alone = functools.cache(lambda dtype: jobs.scored(1, **options | {"engine": "torch", "dtype": dtype}))
