@@ -24,6 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(500_000)  # while the tests import their libraries
 
 
 def pytest_collection_finish():

@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import sys
 from pathlib import Path
 
 import torch
@@ -159,9 +158,3 @@ def work(address, folder):
     Path(f"{workers.count}-{workers.rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()
     return 0
-
-
-if __name__ == "__main__":
-    from trainer.distributed.launch import launch
-
-    sys.exit(launch(int(sys.argv[1]), work, sys.argv[2]))

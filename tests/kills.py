@@ -1,6 +1,5 @@
 """Kills runs again and again, and compares each one's end with an unbroken run's: kills.py [COUNT [FIRST_JOB]]."""
 
-import multiprocessing
 import os
 import random
 import sys
@@ -9,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+from forks import CONTEXT
 from loguru import logger
 from safetensors.torch import load_file
 
@@ -25,8 +25,6 @@ JOBS = [  # workers, strategy, engine
     (2, "ddp", "torch"),
     (2, "fsdp", "torch"),
 ]
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["trainer.facade", "torch._dynamo", "trainer.distributed.shards"])
 
 
 def fit(out, steps, job, rank, address):

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 from pathlib import Path
 
 import torch
@@ -261,9 +260,3 @@ def work(address, folder):
     Path(f"{count}-{workers.rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()
     return 0
-
-
-if __name__ == "__main__":
-    from trainer.distributed.launch import launch
-
-    sys.exit(launch(int(sys.argv[1]), work, sys.argv[2]))

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainer import Hook, Trainer, UsageError
 from trainer.cli import main
+from trainer.native import core
 
 ROOT = Path(__file__).resolve().parent.parent
 CONFIGS = ROOT / "configs"
@@ -138,6 +139,21 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def on_each_instruction_set(check):
+    """Calls `check` with each of the kernels' instruction sets, so that they can share one reference."""
+    before = core.instruction_set()
+    try:
+        for name in core.instruction_sets():
+            core.use_instruction_set(name)
+            result = check()
+    except AssertionError as error:
+        error.add_note(f"instruction set: {name}")
+        raise
+    finally:
+        core.use_instruction_set(before)
+    return result
 
 
 def command(*arguments, code=0):

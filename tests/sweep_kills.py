@@ -1,12 +1,12 @@
 """Kills sweeps again and again, and compares their ends with unbroken ones': sweep_kills.py [COUNT [KIND ...]]."""
 
-import multiprocessing
 import random
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from forks import CONTEXT
 from loguru import logger
 from safetensors.torch import load_file
 
@@ -42,16 +42,15 @@ def outcome(folder):
 
 def killed_sweeps(folder, kind, kills):
     """Returns how many kills left a checkpoint inside a trial."""
-    context, chooser = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["trainer.experiments", "torch._dynamo", "polars"])
-    (process := context.Process(target=work, args=(kind, folder / "whole"))).start()
+    chooser = random.Random(0)
+    (process := CONTEXT.Process(target=work, args=(kind, folder / "whole"))).start()
     process.join()
     made = inside = 0
     while made < kills:
         out = Path(tempfile.mkdtemp(dir=folder))
         while True:
             began = time.time_ns()
-            (process := context.Process(target=work, args=(kind, out))).start()
+            (process := CONTEXT.Process(target=work, args=(kind, out))).start()
             if made < kills:
                 # Most kills wait for the checks to end, which is when origin.json is written.
                 origin = out / "origin.json"

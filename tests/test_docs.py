@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from forks import forked_workers
 from support import ROOT, command, small_run, start, until
 
 import trainer
@@ -72,7 +73,7 @@ def test_the_samples_run(page):
         command("init", "demo")
     command("init", "iris", "iris")
     Trainer.from_config("iris/config.toml", out="iris/first").fit(epochs=1)
-    with contextlib.ExitStack() as stack:
+    with forked_workers(), contextlib.ExitStack() as stack:
         for language, code in re.findall(r"```(python|sh|toml)\n(.*?)```", text, re.DOTALL):
             if language == "python":
                 exec(compile(code, page.name, "exec"), names)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -169,12 +168,6 @@ def work(address, folder):
     results["meddled"] = {strategy: meddled(strategy) for strategy in ("ddp", "merge", "fsdp")}
     results["ragged"], results["strided"] = ragged(), workers.gather(torch.arange(5.0)[None][:, 2])
     results["own error"] = failure(timed_out)
-    Path(f"{rank}.results").write_bytes(pickle.dumps(results))
+    Path(f"2-{rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()
     return 0
-
-
-if __name__ == "__main__":
-    from trainer.distributed.launch import launch
-
-    sys.exit(launch(2, work, sys.argv[1]))

@@ -1,11 +1,9 @@
-import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import worker_faults as jobs
+from forks import on_workers
 from support import assert_near, assert_same, config, mlp, start
 from torch.nn.functional import cross_entropy
 
@@ -16,10 +14,7 @@ pytestmark = pytest.mark.xdist_group("faults")
 
 @pytest.fixture(scope="module")
 def both(tmp_path_factory):
-    subprocess.run(
-        [sys.executable, jobs.__file__, folder := tmp_path_factory.mktemp("faults")], check=True, timeout=200
-    )
-    return [pickle.loads((folder / f"{rank}.results").read_bytes()) for rank in range(2)]
+    return on_workers(2, jobs.work, tmp_path_factory.mktemp("faults"))
 
 
 def test_a_distributed_sampler_is_not_sharded_again_in_training_or_validation(both):

@@ -1,11 +1,9 @@
 import functools
-import pickle
-import subprocess
-import sys
 
 import pytest
 import sharded_jobs as jobs
 import torch
+from forks import on_workers
 from safetensors.torch import load_file
 from support import assert_near, assert_same
 
@@ -14,11 +12,8 @@ pytestmark = pytest.mark.xdist_group("sharded jobs")
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder, found = tmp_path_factory.mktemp("sharded"), {}
-    for count in (2, 3):
-        subprocess.run([sys.executable, jobs.__file__, str(count), folder], check=True, timeout=280)
-        found[count] = [pickle.loads((folder / f"{count}-{rank}.results").read_bytes()) for rank in range(count)]
-    return found | {"folder": folder}
+    folder = tmp_path_factory.mktemp("sharded")
+    return {count: on_workers(count, jobs.work, folder) for count in (2, 3)} | {"folder": folder}
 
 
 @pytest.mark.parametrize("name", [*jobs.LIKE_ONE, "two losses"])

@@ -1,6 +1,5 @@
 import functools
 import os
-import pickle
 import socket
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 import jobs
 import pytest
 import torch
+from forks import on_workers
 from safetensors.torch import load_file
 from support import assert_near, assert_same, config, in_type, metrics, mlp, start, weights
 
@@ -19,11 +19,8 @@ pytestmark = pytest.mark.xdist_group("jobs")
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder, found = tmp_path_factory.mktemp("jobs"), {}
-    for count in (2, 3):
-        subprocess.run([sys.executable, jobs.__file__, str(count), folder], check=True, timeout=280)
-        found[count] = [pickle.loads((folder / f"{count}-{rank}.results").read_bytes()) for rank in range(count)]
-    return found | {"folder": folder}
+    folder = tmp_path_factory.mktemp("jobs")
+    return {count: on_workers(count, jobs.work, folder) for count in (2, 3)} | {"folder": folder}
 
 
 @pytest.mark.parametrize(("name", "count"), [(n, 2) for n in jobs.LIKE_ONE] + [(n, 3) for n in jobs.ON_THREE])

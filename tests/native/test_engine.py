@@ -4,7 +4,19 @@ import functools
 import pytest
 import torch
 from forwards import Net
-from support import Script, assert_near, assert_same, blobs, mlp, refused, small_run, threads, watch, weights
+from support import (
+    Script,
+    assert_near,
+    assert_same,
+    blobs,
+    mlp,
+    on_each_instruction_set,
+    refused,
+    small_run,
+    threads,
+    watch,
+    weights,
+)
 from torch import nn, optim
 
 from trainer import Graph
@@ -56,17 +68,21 @@ def on_both(network, prepare=lambda run: None, steps=100, look=lambda run, prepa
         run.fit(steps=steps)
         return [weights(run), *look(run, prepared)]
 
-    ours, theirs = trained(torch.float32, "native"), functools.cache(trained)
-    others = [trained(torch.float32, is_retry=True) for _ in range(retries)]
-    assert len(ours) == len(theirs(torch.float32))
-    for at, each in enumerate(ours):
-        assert_near(each, lambda dtype, at=at: theirs(dtype)[at], [other[at] for other in others])
-    return ours
+    theirs, others = functools.cache(trained), [trained(torch.float32, is_retry=True) for _ in range(retries)]
+
+    def check():
+        ours = trained(torch.float32, "native")
+        assert len(ours) == len(theirs(torch.float32))
+        for at, each in enumerate(ours):
+            assert_near(each, lambda dtype, at=at: theirs(dtype)[at], [other[at] for other in others])
+        return ours
+
+    return on_each_instruction_set(check)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("batch_size", [1, 10])
-def test_each_optimizer_agrees_with_torch(isa, name, batch_size):
+def test_each_optimizer_agrees_with_torch(name, batch_size):
     network = mlp(nn.Tanh(), nn.Linear(131, 7, bias=False), nn.Tanh(), nn.Linear(7, 131), hidden=131)
 
     def state(run, _):
@@ -79,7 +95,7 @@ def test_each_optimizer_agrees_with_torch(isa, name, batch_size):
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_each_loss_and_activation_agrees_with_torch(isa, name, activation):
+def test_each_loss_and_activation_agrees_with_torch(name, activation):
     loss, targets = LOSSES[name]
     data = {"train": (X, targets), "validation": (X, targets)}
 
@@ -127,7 +143,7 @@ def test_wrong_weights_are_refused(weights, message):
     "loss", ["cross_entropy", nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1)], ids=["last", "second"]
 )
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_tokens_with_ignored_labels(isa, loss, accumulate):
+def test_tokens_with_ignored_labels(loss, accumulate):
     labels = torch.randint(3, (53, 3)).where(torch.rand(53, 3) < 0.7, -100)
     network = nn.Sequential(nn.Embedding(9, 6), mlp())
     on_both(network, loss=loss, data={"train": (torch.randint(9, (53, 3)), labels)}, steps=12, accumulate=accumulate)
@@ -176,7 +192,7 @@ def test_changes_to_data_that_had_to_be_copied_are_followed():
     assert_near(trained(torch.float32, "native"), trained)
 
 
-def test_graphs_nested_sequences_and_frozen_layers(isa):
+def test_graphs_nested_sequences_and_frozen_layers():
     layers = [{"type": "tanh"}, {"type": "flatten"}, {"type": "dense", "size": 6, "activation": "gelu"}]
     network = nn.Sequential(Graph(layers, (2, 3)), mlp(), nn.Identity())
     (trained,) = on_both(network, data={"train": (X.view(-1, 2, 3), LABELS)}, frozen=["layers.0", "layers.1.2.bias"])

@@ -6,7 +6,7 @@ import torch
 from forwards import Net, unsettled
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_near, assert_same, small_run, threads, watch, weights
+from support import assert_near, assert_same, on_each_instruction_set, small_run, threads, watch, weights
 from torch import nn
 from torch.nn import functional as F
 
@@ -54,7 +54,7 @@ steps = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3), st.integers(0
     st.lists(st.tuples(steps, st.booleans(), st.booleans()), min_size=1, max_size=7), st.sampled_from([2, 5]),
     st.sampled_from([3, 17]), st.sampled_from([4, 19, 70]), st.sampled_from([1, 2]), st.sampled_from([None, 0.5]),
 )  # fmt: skip
-def test_a_random_network_trains_as_on_the_torch_engine(isa, drawn, time, width, batch_size, accumulate, clip_norm):
+def test_a_random_network_trains_as_on_the_torch_engine(drawn, time, width, batch_size, accumulate, clip_norm):
     torch.manual_seed(0)
     layers, made = nn.ModuleList(), {}
     for (name, _, _), is_tied, is_frozen in drawn:
@@ -82,8 +82,12 @@ def test_a_random_network_trains_as_on_the_torch_engine(isa, drawn, time, width,
         return weights(run)
 
     reference = functools.cache(trained)
-    with threads(1):
-        assert_near(fused := trained(torch.float32, "native"), reference)
-    assert_near(trained(torch.float32, "hybrid"), reference)
-    with threads(3):
-        assert_same(trained(torch.float32, "native", {"reads": ("activations.**", "grads.**")}), fused)
+
+    def check():
+        with threads(1):
+            assert_near(fused := trained(torch.float32, "native"), reference)
+        assert_near(trained(torch.float32, "hybrid"), reference)
+        with threads(3):
+            assert_same(trained(torch.float32, "native", {"reads": ("activations.**", "grads.**")}), fused)
+
+    on_each_instruction_set(check)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forks import forked_workers
 from safetensors.torch import load_file
 from support import (
     Script,
@@ -17,7 +18,6 @@ from support import (
     in_type,
     mlp,
     refused,
-    start,
     watch,
 )
 from torch import nn
@@ -172,9 +172,9 @@ optimizers.small = { type = "sgd", lr = 0.1, every = "2 steps" }
 
 def test_two_workers_with_weighed_losses_in_turn_are_one_with_twice_the_batch():
     config(mine=LOSSES).write_text(IN_TURN)
-    job = start("fit", "config.toml", "--out", "two", "--workers", 2, "--set", "run.batch_size=8")
+    with forked_workers():
+        command("fit", "config.toml", "--out", "two", "--workers", 2, "--set", "run.batch_size=8")
     command("fit", "config.toml", "--out", "one")
-    assert "error" not in job.communicate(timeout=200)[1] and job.returncode == 0
     torch.testing.assert_close(*(load_file(f"{run}/model.safetensors") for run in ("one", "two")))
     one, two = (json.loads(Path(run, "summary.json").read_text()) for run in ("one", "two"))
     assert all(two[key] == pytest.approx(one[key], 1e-5) for key in one if key.startswith("scores."))

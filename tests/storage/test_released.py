@@ -8,9 +8,10 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from forks import forked_workers
 from polars.testing import assert_frame_equal
 from safetensors.torch import load_file
-from support import ROOT, command, metrics, start
+from support import ROOT, command, metrics
 
 from trainer import load_model
 
@@ -47,8 +48,10 @@ def test_a_version_1_run_stopped_in_mid_epoch_ends_as_it_would_have(name):
     shutil.copytree(STOPPED, ".", dirs_exist_ok=True)
     arguments = ("fit", f"{name}.toml", "--out", name, "--resume")
     if "workers" in name:
-        job = start(*arguments, "--workers", 2)
-        assert "warning" not in job.communicate(timeout=200)[1] and job.returncode == 0
+        with forked_workers():
+            command(*arguments, "--workers", 2)
+        text = Path(name, "log.txt").read_text().lower()
+        assert "resuming" in text and "warning" not in text
     else:
         assert "warning" not in command(*arguments).stderr
     assert_ends_as_released(name)

@@ -1,5 +1,6 @@
 """Starts local workers with torch's launcher."""
 
+import gc
 import os
 import signal
 import sys
@@ -24,7 +25,10 @@ def _work(rank: int, count: int, threads: int, address: str, main: Callable[...,
     if address:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
-    sys.exit(main(address, *arguments))
+    gc.set_threshold(200_000)  # as in `trainer.__main__`, which a worker does not run
+    code = main(address, *arguments)
+    gc.freeze()
+    sys.exit(code)
 
 
 def is_first_to_say(address: str, error: str | None) -> bool:
