@@ -36,7 +36,7 @@ EXAMPLES = {
         "scores.test.accuracy",
         0.65,
     ),
-    "finetune": (["run.steps=3"], "run.step", 3),
+    "finetune": (["run.steps=2", "data.validation.split=0.02"], "run.step", 2),
 }
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import jobs
 import pytest
 import torch
-from forks import on_workers
+from forks import forked_workers, on_workers
 from safetensors.torch import load_file
-from support import assert_near, assert_same, config, in_type, metrics, mlp, start, weights
+from support import assert_near, assert_same, command, config, in_type, metrics, mlp, start, weights
 
 from trainer import batch_order
 
@@ -104,8 +104,9 @@ def test_a_killed_worker_ends_the_job_and_torchruns_restart_finishes_it():
     assert job.returncode == 1 and "worker 1 was killed by SIGKILL" in text and "Traceback" not in text
     assert 'strategy = "merge"' in text and text.count("run folder") == 1
     assert not any(os.path.exists(f"/proc/{path.name[4:]}") for path in Path().glob("pid *"))
-    job = start("fit", path, "--workers", 2, *common)
-    assert "resuming from" in job.communicate(timeout=200)[1] and job.returncode == 0
+    with forked_workers():
+        command("fit", path, "--workers", 2, *common)
+    assert "resuming from" in Path("runs/001/log.txt").read_text()
     Path("doom").touch()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

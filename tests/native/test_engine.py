@@ -102,7 +102,7 @@ def test_each_loss_and_activation_agrees_with_torch(name, activation):
     def scores(run, _):
         return [run.registry["train.epoch_loss"], run.registry["scores.validation.loss"]]
 
-    on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data, look=scores)
+    on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data, look=scores, steps=40)
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

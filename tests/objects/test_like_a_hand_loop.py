@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import gc
+import multiprocessing
 import types
 from collections.abc import Callable
 
@@ -340,6 +342,18 @@ CASES = {
     "spectral norm": normed(parametrizations.spectral_norm),
     "the older spectral norm": normed(nn.utils.spectral_norm),
 }
+
+
+@pytest.mark.parametrize("sampler", [None, range(8)], ids=["our loader", "theirs"])
+def test_persistent_workers_end_when_their_run_is_collected(sampler):
+    before, network = set(multiprocessing.active_children()), mlp()
+    batches = {"train": DataLoader(Counting(X, Y), 4, sampler=sampler, num_workers=1, persistent_workers=True)}
+    run = Trainer(network, SGD(network.parameters(), 0.1), nn.CrossEntropyLoss(), batches)
+    run.fit(epochs=2)
+    assert (workers := set(multiprocessing.active_children()) - before)
+    del run, batches
+    gc.collect()
+    assert {each.exitcode for each in workers} == {0}
 
 
 @pytest.mark.parametrize("engine", ["torch", "auto"])

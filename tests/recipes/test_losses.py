@@ -136,7 +136,8 @@ def test_a_hugging_face_model_is_weighed_and_scored_by_token(kind, loss, compile
         return network
 
     data = dict.fromkeys(("train", "validation"), TEXTS)
-    run = small_run(network := tiny(kind), sgd, loss, data, batch_size=5, accumulate=3, compile=compiles)
+    rows = 4 if compiles else 5  # a shorter last batch would be compiled again
+    run = small_run(network := tiny(kind), sgd, loss, data, batch_size=rows, accumulate=3, compile=compiles)
     run.add_scorer(scorers.Accuracy()), run.add_scorer(scorers.Perplexity())
     summary = run.fit(epochs=1)
     assert_near(network, reference)

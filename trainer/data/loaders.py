@@ -17,6 +17,9 @@ from trainer.core.containers import parts_of
 from trainer.core.signals import STOP_SIGNALS
 
 _shielded: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+# If the garbage collector took a persistent iterator's queues along with it, its workers would never hear that
+# they should end, and torch would wait ten seconds for each.
+_queues: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def parts(source: Any, depth: int = 6) -> Iterator[Any]:
@@ -79,6 +82,8 @@ def shielding(loaders: Sequence[DataLoader[Any]]) -> Iterator[None]:
     finally:
         for loader, start in starts.items():
             loader.worker_init_fn = start
+            if (iterator := getattr(loader, "_iterator", None)) is not None:
+                _queues[iterator] = getattr(iterator, "_index_queues", None)
         if starts:
             _shielded.update(set(multiprocessing.active_children()) - before)
             _clean_up_on_exit(multiprocessing.current_process())
