@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from loguru import logger
+from support import instruction_set
 
 from trainer.native import MISSING, core
 
@@ -57,7 +58,5 @@ def engine(request):
 
 @pytest.fixture(params=core.instruction_sets())
 def isa(request):
-    before = core.instruction_set()
-    core.use_instruction_set(request.param)
-    yield request.param
-    core.use_instruction_set(before)
+    with instruction_set(request.param):
+        yield request.param

@@ -141,18 +141,24 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def on_each_instruction_set(check):
-    """Calls `check` with each of the kernels' instruction sets, so that they can share one reference."""
+@contextlib.contextmanager
+def instruction_set(name):
     before = core.instruction_set()
+    core.use_instruction_set(name)
     try:
-        for name in core.instruction_sets():
-            core.use_instruction_set(name)
-            result = check()
+        yield
     except AssertionError as error:
         error.add_note(f"instruction set: {name}")
         raise
     finally:
         core.use_instruction_set(before)
+
+
+def on_each_instruction_set(check):
+    """Calls `check` with each of the kernels' instruction sets, so that they can share one reference."""
+    for name in core.instruction_sets():
+        with instruction_set(name):
+            result = check()
     return result
 
 

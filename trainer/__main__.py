@@ -1,18 +1,12 @@
 """The `trainer` program, also as `python -m trainer`."""
 
-import gc
-
 from trainer.cli import main
+from trainer.core.garbage import seldom_collecting
 
 
 def run() -> None:
-    # torch's imports make a million objects that live to the end. Looking for garbage among them
-    # again and again, and once more on leaving, would add a third to a short run.
-    gc.set_threshold(200_000)
-    try:
+    with seldom_collecting():
         main(prog_name="trainer")
-    finally:
-        gc.freeze()
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def run_steps(m, x, codes):
 steps = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3), st.integers(0, 5))
 
 
-@settings(max_examples=settings().max_examples // 2)  # each trains eight times
+@settings(max_examples=settings().max_examples // 2)  # each trains three times on every instruction set
 @given(
     st.lists(st.tuples(steps, st.booleans(), st.booleans()), min_size=1, max_size=7), st.sampled_from([2, 5]),
     st.sampled_from([3, 17]), st.sampled_from([4, 19, 70]), st.sampled_from([1, 2]), st.sampled_from([None, 0.5]),

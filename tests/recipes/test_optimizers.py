@@ -175,6 +175,7 @@ def test_two_workers_with_weighed_losses_in_turn_are_one_with_twice_the_batch():
     with forked_workers():
         command("fit", "config.toml", "--out", "two", "--workers", 2, "--set", "run.batch_size=8")
     command("fit", "config.toml", "--out", "one")
+    assert "error" not in Path("two/log.txt").read_text().lower()
     torch.testing.assert_close(*(load_file(f"{run}/model.safetensors") for run in ("one", "two")))
     one, two = (json.loads(Path(run, "summary.json").read_text()) for run in ("one", "two"))
     assert all(two[key] == pytest.approx(one[key], 1e-5) for key in one if key.startswith("scores."))

@@ -1,6 +1,5 @@
 """Starts local workers with torch's launcher."""
 
-import gc
 import os
 import signal
 import sys
@@ -16,6 +15,7 @@ import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
 from trainer.core.errors import RunError
+from trainer.core.garbage import seldom_collecting
 from trainer.core.signals import STOP_SIGNALS
 
 
@@ -25,10 +25,8 @@ def _work(rank: int, count: int, threads: int, address: str, main: Callable[...,
     if address:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
-    gc.set_threshold(200_000)  # as in `trainer.__main__`, which a worker does not run
-    code = main(address, *arguments)
-    gc.freeze()
-    sys.exit(code)
+    with seldom_collecting():
+        sys.exit(main(address, *arguments))
 
 
 def is_first_to_say(address: str, error: str | None) -> bool:
