@@ -5,12 +5,13 @@ import dataclasses
 import gc
 import multiprocessing
 import types
+import weakref
 from collections.abc import Callable
 
 import numpy as np
 import pytest
 import torch
-from support import assert_same, blobs, mlp
+from support import assert_same, blobs, mlp, small_run
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations
@@ -342,6 +343,20 @@ CASES = {
     "spectral norm": normed(parametrizations.spectral_norm),
     "the older spectral norm": normed(nn.utils.spectral_norm),
 }
+
+
+def test_a_dropped_run_frees_its_data_without_the_collector(engine):
+    small_run(engine=engine).fit(epochs=1)  # a process's first run is freed only by the collector
+    inputs, network = X.clone(), mlp()
+    storage = weakref.ref(inputs.untyped_storage())
+    run = Trainer(network, SGD(network.parameters(), 0.1), nn.CrossEntropyLoss(), {"train": (inputs, Y)}, engine=engine)
+    gc.disable()
+    try:
+        run.fit(epochs=1)
+        del run, inputs
+        assert storage() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("sampler", [None, range(8)], ids=["our loader", "theirs"])

@@ -1,7 +1,7 @@
 """A run between construction and the loop: its registry, what precedes step 1, and each call of `fit`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -32,7 +32,6 @@ from trainer.registry.nodes import Entry
 from trainer.registry.tree import OPEN, Registry, nodes_of
 from trainer.scheduling.coordination import Alone, Coordinator
 from trainer.scheduling.hook_list import HookList
-from trainer.scheduling.scheduled import ScheduledHook
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
 from trainer.storage.checkpoints import newest_checkpoint
@@ -43,7 +42,8 @@ from trainer.training import cautions
 from trainer.training.assembly import batcher_for
 from trainer.training.checkpointer import Checkpointer, Stateful
 from trainer.training.checks import check_last_batch, dry_run, parts_of_losses
-from trainer.training.description import Description, describe, schedule_of
+from trainer.training.description import Description, describe
+from trainer.training.hook_table import HookTable
 from trainer.training.keys import Outputs, data_entries, step_entries
 from trainer.training.loop import train
 from trainer.training.options import RunOptions
@@ -66,9 +66,9 @@ class Session:
         self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
         self._scale = LossScale(options.precision == "float16")
         self._said: set[str] = set()
-        self._order: Callable[[], list[ScheduledHook]] = lambda: list(self.hooks)
         self._losses.expect(update.name for update in step.updates if update.name)
         self.hooks = HookList(options.seed, workers.rank)
+        self._hook_table = HookTable(self.hooks, self._counters)
         self.registry = self._registry(prepared)
         stateful: dict[str, Stateful] = {"counters": self._counters, "losses": self._losses, "engine": self._engine}
         stateful |= {"batches": self._batcher, "scale": self._scale}
@@ -79,7 +79,7 @@ class Session:
         evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine)
         constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
         constants |= {"find_non_finite": self._non_finite, "diagnostics": Diagnostics(step, prepared.pipeline)}
-        constants["hook_table"] = lambda: schedule_of(self._order(), self._counters)
+        constants["hook_table"] = self._hook_table
         run = {
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
@@ -145,9 +145,9 @@ class Session:
         status.stop_reason = status.failure = self.outputs.exported = None
         status.phase, status.paused = "setup", False
         scheduler = self._scheduler()
-        self._order = lambda: scheduler.order
         self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
         with ExitStack() as stack:
+            stack.enter_context(self._hook_table.following(scheduler))
             stack.enter_context(self.threaded())
             stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
             stack.enter_context(torch.enable_grad())
