@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from trainer.core.errors import TrainerError, UsageError
 
-FORMAT = 2
+FORMAT = 3
 KEY = "hooktrainer"  # of our JSON among a safetensors file's metadata
 STATE = "state/"  # in front of a checkpoint's tensors that are not the network's
 EXTRA = "extra/"  # in front of those inside a module's extra state, or a sparse tensor

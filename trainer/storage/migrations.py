@@ -32,7 +32,12 @@ def _from_version_1(state: dict[str, Any], header: dict[str, Any]) -> dict[str, 
     }
 
 
-_MIGRATIONS = [_from_version_1]
+def _from_version_2(state: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 only adds to what is stored. A part that finds an addition missing goes on as version 2 did."""
+    return state
+
+
+_MIGRATIONS = [_from_version_1, _from_version_2]
 
 
 def migrated(state: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
