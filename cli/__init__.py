@@ -2,7 +2,7 @@
 
 import click
 
-from trainer.cli import control, examples, inspecting, models, pages, sweeping, training
+from trainer.cli import control, examples, inspecting, models, pages, predicting, scoring, sweeping, training
 from trainer.cli.console import Commands
 
 __all__ = ["main"]
@@ -19,7 +19,7 @@ def main() -> None:
 
 for _command in (
     examples.init, training.fit, sweeping.sweep, inspecting.describe, inspecting.check, pages.watch, pages.report,
-    models.score, models.importance, models.predict, models.export, models.merge, models.maximise,
+    scoring.score, scoring.importance, predicting.predict, models.export, models.merge, models.maximise,
     control.get, control.set_, control.pause, control.continue_, control.save, control.stop,
 ):  # fmt: skip
     main.add_command(_command)

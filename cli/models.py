@@ -1,4 +1,4 @@
-"""The commands that work on saved models: `score`, `predict`, `export`, `merge` and `maximise`."""
+"""The commands that make something new from saved models: `export`, `merge` and `maximise`."""
 
 import sys
 from contextlib import suppress
@@ -7,101 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values, say, table_format
-from trainer.core.errors import UsageError, at
+from trainer.cli.console import PATH, log_to_terminal, print_table, say
+from trainer.cli.loading import load, need_suffix, own_code
+from trainer.core.errors import at
 
 if TYPE_CHECKING:
     from trainer.models.model import Model
-
-_own_code = click.option(
-    "--config", type=PATH, metavar="CONFIG", help="Needed if the network or a preprocessor is your own code."
-)
-
-
-def _need_suffix(out: Path, *suffixes: str) -> None:
-    if out.suffix.lower() not in suffixes:
-        raise click.BadParameter(f"{out} should end in {' or '.join(suffixes)}", param_hint="--out")
-
-
-def _load(model: Path, config: Path | None) -> "Model":
-    from trainer.config.spec import read_spec
-    from trainer.models.files import load_model
-
-    log_to_terminal("WARNING")
-    if config is None:
-        return load_model(model)
-    from trainer.config.build import load_with
-    from trainer.facade import Trainer
-
-    return load_with(read_spec(config), model, Trainer)
-
-
-@click.command(short_help="Run a config's scorers on saved weights.")
-@click.argument("config", type=PATH)
-@click.argument("model", type=PATH)
-@overrides
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -> None:
-    """Run CONFIG's scorers on MODEL: a .safetensors file, a checkpoint or a run folder."""
-    from trainer.config.spec import read_spec
-    from trainer.experiments.judging import scores_of
-    from trainer.registry.plain import plain_values
-
-    log_to_terminal("WARNING")
-    if not (scores := scores_of(read_spec(config, settings), model)):
-        raise UsageError(f"{config} has no data to score on; add a set such as [data.validation]")
-    print_values(plain_values(scores), as_json)
-
-
-@click.command(short_help="Show how much a model relies on each column.")
-@click.argument("config", type=PATH)
-@click.argument("model", type=PATH)
-@overrides
-@click.option("--on", default="validation", show_default=True, metavar="SET", help="The config's set to measure on.")
-@click.option("--repeats", type=click.IntRange(1, 1000), default=3, show_default=True, help="Shuffles of each column.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def importance(config: Path, model: Path, settings: tuple[str, ...], on: str, repeats: int, as_json: bool) -> None:
-    """Shuffle each column of the table in turn, and show how much MODEL's loss rises."""
-    from trainer.config.spec import read_spec
-    from trainer.experiments.judging import importance_of
-
-    log_to_terminal("WARNING")
-    print_values(importance_of(read_spec(config, settings), model, on, repeats), as_json)
-
-
-@click.command(short_help="Write a model's predictions for new data.", context_settings={"allow_extra_args": True})
-@click.argument("model", type=PATH)
-@click.argument("input", type=PATH)
-@click.option("--out", type=PATH, required=True, metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
-@click.option("--with", "others", type=PATH, multiple=True, metavar="MODEL...", help="Average with these models.")
-@_own_code
-@click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
-@table_format
-def predict(
-    model: Path, input: Path, out: Path, others: tuple[Path, ...], config: Path | None, ids: tuple[str, ...],
-    **format: Any,
-) -> None:  # fmt: skip
-    """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, a .npy or IDX file, or pictures."""
-    _need_suffix(out, ".csv", ".tsv", ".parquet")
-    if (further := click.get_current_context().args) and not others:
-        raise click.UsageError(f"got the extra argument {further[0]}; to average several models, use --with")
-    if out.exists() and input.exists() and out.samefile(input):
-        raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
-    if model.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
-        raise click.UsageError(f"{model} is no model; give the model first, and then the data")
-    from trainer.models.ensemble import Ensemble
-    from trainer.models.tables import write_predictions
-
-    models = [_load(each, config) for each in (model, *others, *map(Path, further))]
-    rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format)
-    say(f"wrote {rows:,} predictions to {out}")
 
 
 @click.command(short_help="Write a model as ONNX, a torch program or a Hugging Face folder.")
 @click.argument("model", type=PATH)
 @click.option("--format", type=click.Choice(["onnx", "torch", "hf"]), required=True, help="torch is torch.export's.")
 @click.option("--out", type=PATH, required=True, metavar="PATH", help="The file to write; for hf, a new folder.")
-@_own_code
+@own_code
 @click.option("--tokenizer", metavar="NAME", help="For hf.  [default: that of the model which was fine-tuned]")
 def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: str | None) -> None:
     """Write MODEL for serving.
@@ -115,7 +33,7 @@ def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: 
     from trainer.facade import Trainer
     from trainer.models.exporting import export_model
 
-    loaded, example = _load(model, config), None
+    loaded, example = load(model, config), None
     if config and format != "hf" and not (loaded.input_shape or loaded.preprocess.sample_shape):
         data = Trainer.from_config(one_fold(read_spec(config))).registry["data.train.self"]
         batch = next(data.batches(2))
@@ -237,7 +155,7 @@ def _target(text: str, model: "Model") -> Any:
     help="A class, a label, all, an output such as 0.9,0.1, or a unit such as activations.hidden:3. Repeatable.",
 )
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .npy, .csv or .png file to write.")
-@_own_code
+@own_code
 @click.option(
     "--desired-cost", default=0.05, show_default=True, help="The summed squared difference that counts as reached."
 )
@@ -254,11 +172,11 @@ def maximise(
     model: Path, targets: tuple[str, ...], out: Path, config: Path | None, bounds: str, **settings: Any
 ) -> None:
     """Find an input that makes MODEL give each target. Exit 1 if any is not reached."""
-    _need_suffix(out, ".npy", ".csv", ".png")
+    need_suffix(out, ".npy", ".csv", ".png")
     from trainer.analysis import maximisation
     from trainer.analysis.saving import save_found
 
-    loaded = _load(model, config)
+    loaded = load(model, config)
     wanted = [_target(text, loaded) for text in targets]
     limits: Any = bounds if bounds in ("data", "none") else _numbers(bounds, "--bounds")
     found = maximisation.maximise(loaded, wanted if len(wanted) > 1 else wanted[0], bounds=limits, **settings)

@@ -1,0 +1,37 @@
+"""`trainer predict`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trainer.cli.console import PATH, say, table_format
+from trainer.cli.loading import load, need_suffix, own_code
+
+
+@click.command(short_help="Write a model's predictions for new data.", context_settings={"allow_extra_args": True})
+@click.argument("model", type=PATH)
+@click.argument("input", type=PATH)
+@click.option("--out", type=PATH, required=True, metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
+@click.option("--with", "others", type=PATH, multiple=True, metavar="MODEL...", help="Average with these models.")
+@own_code
+@click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
+@table_format
+def predict(
+    model: Path, input: Path, out: Path, others: tuple[Path, ...], config: Path | None, ids: tuple[str, ...],
+    **format: Any,
+) -> None:  # fmt: skip
+    """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, a .npy or IDX file, or pictures."""
+    need_suffix(out, ".csv", ".tsv", ".parquet")
+    if (further := click.get_current_context().args) and not others:
+        raise click.UsageError(f"got the extra argument {further[0]}; to average several models, use --with")
+    if out.exists() and input.exists() and out.samefile(input):
+        raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
+    if model.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
+        raise click.UsageError(f"{model} is no model; give the model first, and then the data")
+    from trainer.models.ensemble import Ensemble
+    from trainer.models.tables import write_predictions
+
+    models = [load(each, config) for each in (model, *others, *map(Path, further))]
+    rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format)
+    say(f"wrote {rows:,} predictions to {out}")
