@@ -7,12 +7,14 @@ from trainer.analysis.maximisation import maximise as maximise
 from trainer.analysis.pictures import as_image as as_image
 from trainer.analysis.saving import save_found as save_found
 from trainer.core.arguments import checked as checked
+from trainer.core.directions import usual_mode as usual_mode
 from trainer.core.errors import RunError as RunError
 from trainer.core.errors import TrainerError as TrainerError
 from trainer.core.errors import UsageError as UsageError
 from trainer.core.log import logger as logger
 from trainer.core.modules import copy_of as copy_of
 from trainer.core.randomness import fork_rng as fork_rng
+from trainer.core.redaction import redact as redact
 from trainer.data.batching import batch_order as batch_order
 from trainer.data.preprocessors import Preprocessor as Preprocessor
 from trainer.facade import Trainer as Trainer
