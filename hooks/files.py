@@ -19,6 +19,7 @@ _INNER = (
     "files",
     "loss_name",
     "sweep",
+    "steps_per_epoch",
 )
 
 

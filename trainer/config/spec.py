@@ -15,6 +15,7 @@ import tomli_w
 
 from trainer.core.errors import UsageError, at
 from trainer.core.names import as_spelt_in, suggestion
+from trainer.core.paths import local_path
 from trainer.storage.folders import is_run
 
 MAX_BYTES = 2**24
@@ -60,7 +61,7 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
         tables = _respelt(copy.deepcopy(_shallow(dict(source), "the config")), "the config")
         source = RunSpec(tables, "the config", Path.cwd(), original=tables)
     elif not isinstance(source, RunSpec):
-        path = Path(source).resolve()
+        path = local_path(source, "the config").resolve()
         tables = _respelt(_shallow(_read(path, str(source)), str(source)), str(source))
         tables = _relocated(tables, path.parent) if is_run(path.parent) else tables
         source = RunSpec(tables, str(source), path.parent, path, tables)

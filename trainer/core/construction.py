@@ -17,13 +17,14 @@ from trainer.core import catalogue
 from trainer.core.arguments import annotations, validated
 from trainer.core.errors import TrainerError, UsageError
 from trainer.core.names import respelt, suggestion
+from trainer.core.paths import is_address, local_path
 
 _folders: dict[Path, dict[Path, float]] = {}  # of users' files: when each file in use was written
 _PATH_NAMES = re.compile(r"(?:^|_)(?:path|file|folder|dir|root)s?$")
 
 
 def located(path: str | Path, folder: Path | None) -> Path:
-    return ((folder or Path()) / Path(path).expanduser()).resolve()
+    return ((folder or Path()) / local_path(path)).resolve()
 
 
 def _forget_modules(folder: Path) -> None:
@@ -113,7 +114,9 @@ def _with_paths(name: str, value: Any, kind: Any, folder: Path | None) -> Any:
         return [_with_paths(name, item, kind, folder) for item in value]
     if not isinstance(value, str) or folder is None or "\0" in value:
         return value
-    if _mentions(kind, Path) or (_PATH_NAMES.search(name) and value and located(value, folder).exists()):
+    if _mentions(kind, Path) and not (_mentions(kind, str) and is_address(value)):
+        return str(located(local_path(value, name), folder))
+    if _PATH_NAMES.search(name) and value.strip() and not is_address(value) and located(value, folder).exists():
         return str(located(value, folder))
     return value
 

@@ -26,6 +26,10 @@ class RunError(TrainerError, RuntimeError):
     """A run that was set up correctly could not go on."""
 
 
+class SaveError(RunError):
+    """A file could not be written, as on a full disk. The run itself is not at fault, and can be resumed."""
+
+
 class UnknownKeyError(UsageError, KeyError):
     """A path or pattern that names nothing in the registry."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from trainer.core.errors import RunError, UsageError
+from trainer.core.errors import SaveError, UsageError
 
 PARTIAL = ".partial"
 
@@ -38,7 +38,7 @@ def _beside(path: Path) -> Iterator[Path]:
         sync(path.parent)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise RunError(f"cannot write {path}: {reason}; earlier files are as they were") from error
+        raise SaveError(f"cannot write {path}: {reason}; earlier files are as they were") from error
     finally:
         with suppress(OSError):
             shutil.rmtree(partial) if partial.is_dir() else partial.unlink()

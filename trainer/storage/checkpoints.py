@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
+from trainer.core.paths import local_path
 from trainer.storage.encoding import Deferred, decode, encode
 from trainer.storage.finding import whole_checkpoint
 from trainer.storage.headers import KEY, STATE, header_of, metadata_of, places_of, reading
@@ -38,7 +39,7 @@ class Snapshot:
     def write(self, path: Path) -> None:
         if self.fault:
             raise RunError(f"{path.name} was not written, because {self.fault}")
-        write_tensors(Path(path), *self._content, self.frozen)
+        write_tensors(local_path(path), *self._content, self.frozen)
 
 
 def _of_optimizers(data: Any, is_inside: bool = False) -> Iterator[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
+from trainer.core.paths import local_path
 from trainer.storage.checksums import verify
 from trainer.storage.experiments import best_of, folds_of
 from trainer.storage.headers import MODEL, DamagedFileError, header_of, reading
@@ -51,8 +52,9 @@ def finding_once() -> Iterator[None]:
         _found.reset(token)
 
 
-def model_file(path: Path) -> Path:
+def model_file(path: Path | str) -> Path:
     """The file itself, or a run folder's model: its newest whole checkpoint, if that is of a later step."""
+    path = local_path(path, "the model")
     found = {} if (known := _found.get()) is None else known
     return found.get(path) or found.setdefault(path, _model_file(path))
 

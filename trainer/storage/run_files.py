@@ -59,9 +59,10 @@ class RunFiles:
         self.record_origin()
 
     def record_origin(self) -> None:
-        origin = {"format": FORMAT, **self._origin}
+        old = origin_of(self.folder)
+        origin = {"format": FORMAT, "first_format": old.get("first_format", old.get("format", FORMAT)), **self._origin}
         if origin.get("relative") == "config.toml":  # resumed from its own copy, it still belongs to the first
-            origin |= {key: value for key, value in origin_of(self.folder).items() if key not in ("format", "kept")}
+            origin |= {key: value for key, value in old.items() if key not in ("format", "kept")}
         write_text(self.folder / ORIGIN, json.dumps(origin, default=str))
 
     def is_reconfigured(self) -> bool:

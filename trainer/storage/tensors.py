@@ -74,7 +74,7 @@ def read_tensors(path: Path, state: Collection[str] = ()) -> dict[str, Any]:
 
 def read_weights(path: Path | str) -> dict[str, Any]:
     """The network's state in a model, a checkpoint or a run folder."""
-    return read_tensors(model_file(Path(path)))
+    return read_tensors(model_file(path))
 
 
 def read_weight(path: Path, key: str) -> Tensor:

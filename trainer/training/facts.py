@@ -114,6 +114,7 @@ def name_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         f"the {what} {was!r} is now {now!r}"
         for what, items in names(new).items()
         for was, now in zip(before.get(what, ()), items, strict=False)
+        if was and now  # a category that the model does not use is stored as ""
         if (was.casefold() != now.casefold() if what not in ("column", "target") else squashed(was) != squashed(now))
     ]
 
