@@ -11,10 +11,21 @@ from typing import Any, TypeVar
 import click
 
 from trainer.core.errors import TrainerError, UsageError
+from trainer.core.paths import local_path
 from trainer.core.text import printable, printable_lines
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-PATH = click.Path(path_type=Path)
+
+
+class _LocalPath(click.Path):
+    """A path on this machine. An address such as s3://bucket is refused, and not taken for a folder."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        name = "the path" if param is None else param.opts[0] if param.opts[0][0] == "-" else param.human_readable_name
+        return super().convert(local_path(value, name), param, ctx)
+
+
+PATH = _LocalPath(path_type=Path)
 overrides = click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override one value of the config."
 )
@@ -30,6 +41,7 @@ def table_format(command: _F) -> _F:
         click.option("--header/--no-header", default=None, help="Whether it names its columns."),
         click.option("--sheet", metavar="NAME", help="The sheet of a workbook, if several have a table."),
         click.option("--day-first/--month-first", default=None, help="How to read a date such as 01/02/2024."),
+        click.option("--multiline", is_flag=True, default=None, help="Quoted cells hold lines that look like rows."),
     )
     for option in reversed(options):
         command = option(command)

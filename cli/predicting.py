@@ -7,6 +7,7 @@ import click
 
 from trainer.cli.console import PATH, say, table_format
 from trainer.cli.loading import load, need_suffix, own_code
+from trainer.core.paths import local_path
 
 
 @click.command(short_help="Write a model's predictions for new data.", context_settings={"allow_extra_args": True})
@@ -16,11 +17,18 @@ from trainer.cli.loading import load, need_suffix, own_code
 @click.option("--with", "others", type=PATH, multiple=True, metavar="MODEL...", help="Average with these models.")
 @own_code
 @click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
+@click.option("--allow-shift", is_flag=True, help="Predict even if a whole column is empty, or seems in another unit.")
 @table_format
 def predict(
-    model: Path, input: Path, out: Path, others: tuple[Path, ...], config: Path | None, ids: tuple[str, ...],
+    model: Path,
+    input: Path,
+    out: Path,
+    others: tuple[Path, ...],
+    config: Path | None,
+    ids: tuple[str, ...],
+    allow_shift: bool,
     **format: Any,
-) -> None:  # fmt: skip
+) -> None:
     """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, a .npy or IDX file, or pictures."""
     need_suffix(out, ".csv", ".tsv", ".parquet")
     if (further := click.get_current_context().args) and not others:
@@ -32,6 +40,6 @@ def predict(
     from trainer.models.ensemble import Ensemble
     from trainer.models.tables import write_predictions
 
-    models = [load(each, config) for each in (model, *others, *map(Path, further))]
-    rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format)
+    models = [load(each, config) for each in (model, *others, *(local_path(each, "--with") for each in further))]
+    rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format, allow_shift)
     say(f"wrote {rows:,} predictions to {out}")

@@ -1,18 +1,20 @@
 """Reads a column of text as numbers or as categories, and refuses what could be misread."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import polars as pl
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
+from trainer.core.names import listed
 from trainer.data.source import ABSENT
+from trainer.data.spellings import as_number, clean_spellings, known_spellings
 
 Place = Callable[[int], str]
 MAX_CATEGORIES = 2_000_000
+_FEW_WORDS, _MANY_NUMBERS = 3, 20
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n", "<na>", "#na", "nat"]
 _GROUPED = r"^[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?$"  # thousands mark, decimal mark
@@ -38,7 +40,9 @@ def name_of(column: pl.Series) -> str:
 
 
 def stripped(column: pl.Series) -> pl.Series:
-    return column.str.strip_chars().replace("", None)
+    text = column.str.strip_chars()
+    is_empty = text == ""
+    return text.set(is_empty.fill_null(False), None) if is_empty.any() else text
 
 
 def without_missing(text: pl.Series) -> pl.Series:
@@ -48,6 +52,29 @@ def without_missing(text: pl.Series) -> pl.Series:
 def first(mask: pl.Series) -> int | None:
     hits = mask.fill_null(False).arg_true()
     return hits[0] if len(hits) else None
+
+
+def plain_numbers(column: pl.Series) -> pl.Series | None:
+    """Returns a column of text as numbers if each cell is one just as it stands, which is quick to find out."""
+    values = column.cast(pl.Float64, strict=False)
+    return values if values.null_count() == column.null_count() and not values.is_nan().any() else None
+
+
+def are_plain_numbers(column: pl.Series) -> bool:
+    return column.dtype.is_numeric() or (column.dtype == pl.String and plain_numbers(column) is not None)
+
+
+def are_too_long(column: pl.Series) -> bool:
+    """Whether it holds whole numbers of which even float64 would merge any codes, or most other values."""
+    if not (column.dtype.is_integer() or column.dtype == pl.String):
+        return False
+    values = column.cast(pl.Float64, strict=False)
+    largest: Any = values.max()
+    if largest is None or largest <= 2**53:
+        return False
+    exact = column.filter(values.is_not_null()).cast(pl.Int128, strict=False).drop_nulls()
+    before, after = exact.n_unique(), exact.cast(pl.Float64).n_unique()
+    return after < before if 2 * before <= len(exact) else 2 * after < before
 
 
 def undressed(column: pl.Series, place: Place) -> tuple[pl.Series, str, pl.Series | None]:
@@ -125,8 +152,11 @@ def decimal_mark(columns: Sequence[pl.Series], place: Place, suspects_commas: bo
     return next(iter(proof), None)
 
 
-def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Series | None:
-    """The column as numbers, or None if it is text. A mixture of the two is refused."""
+def numbers(column: pl.Series, mark: str, place: Place, required: bool, is_wary: bool = True) -> pl.Series | None:
+    """The column as numbers, or None if it is text. A mixture of the two is refused if it is mostly numbers.
+
+    With `is_wary`, so are many different numbers among a few words, which are likely to stand for gaps.
+    """
     if not required and not column.str.contains("[0-9]|(?i:inf)").any() and without_missing(column).count():
         return None  # much sooner
     text = without_missing(column.str.replace("^\u2212", "-"))
@@ -147,20 +177,15 @@ def numbers(column: pl.Series, mark: str, place: Place, required: bool) -> pl.Se
             f"{place(row)}, column {name_of(column)}: {column[row]!r:.60} is not a number"
             f"{f' with decimal = {mark!r}' * any(map(str.isdigit, column[row]))}; mend the cell{remedy}"
         )
+    words = text.filter(values.is_null()).drop_nulls().unique().sort()
+    if is_wary and len(words) <= _FEW_WORDS and values.drop_nulls().n_unique() > _MANY_NUMBERS:
+        raise UsageError(
+            f"{place(row)}, column {name_of(column)}: it has many different numbers, and {listed(map(repr, words))}; "
+            "if that means a gap, add it to missing, or else list the column in categories"
+        )
     if values.count():
         logger.warning(f"column {name_of(column)} has {values.count()} numbers among its text; all are categories")
     return None
-
-
-def _loosely(text: str) -> str:
-    """Equal for texts that differ in letter case, spacing, a final full stop or how accents are encoded."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
-
-
-def _as_number(text: str) -> str | None:
-    """Equal for `020`, `20` and `20.0`, which is what a data frame may have made of a code."""
-    found = re.fullmatch(r"(?:[+]|(-))?0*(\d+)(?:[.]0*|([.]\d*?)0*)?", text)
-    return found and "".join(part or "" for part in found.groups())
 
 
 def as_text(column: pl.Series) -> pl.Series:
@@ -171,11 +196,12 @@ def as_text(column: pl.Series) -> pl.Series:
 
 
 def categories(
-    column: pl.Series, known: Sequence[str] | None, literal: bool, merges_absent: bool = False
+    column: pl.Series, known: Sequence[str] | None, literal: bool, merges_absent: bool = False, keeps_case: bool = True
 ) -> tuple[pl.Series, tuple[str, ...]]:
     """Positions in a list of values that starts with `known`. Unless `literal`, near spellings are one.
 
     With `merges_absent`, a gap and `NA` and its like are one value: a category if the table has one, and else missing.
+    With `keeps_case`, common spellings that differ in letter case stay apart.
     """
     was_text, column = column.dtype == pl.String, as_text(column)
     counts = column.drop_nulls().alias("value").value_counts(name="rows")
@@ -184,30 +210,17 @@ def categories(
             f"column {name_of(column)} has {len(counts):,} different values, such as {counts[0, 0]!r:.40}, "
             f"and the limit for categories is {MAX_CATEGORIES:,}; list it in ignore"
         )
-    seen = counts.sort(["rows", "value"], descending=[True, False])["value"].to_list()
+    seen = dict(counts.sort(["rows", "value"], descending=[True, False]).iter_rows())
     exact = set(known or ())
     absent = next((value for value in (seen if known is None else known) if value in ABSENT), None)
     spelling = {value: absent for value in seen if value in ABSENT and merges_absent}
     spelling |= {value: value for value in seen if value not in spelling and (value in exact if known else literal)}
     if known and not was_text:  # its spelling is lost, so an exact match proves nothing
-        spelling = {value: same for value, same in spelling.items() if not _as_number(value)}
-    rest = [value for value in seen if value not in spelling]
-    usual = {_loosely(value): value for value in reversed(known or ())} if rest else {}
-    numbered: dict[str | None, list[str]] = {}
-    for value in known or () if rest else ():
-        numbered.setdefault(_as_number(value), []).append(value)
-    for value in rest:
-        alike = numbered.get(_as_number(value) or "", [])
-        if len(alike) > 1:
-            raise UsageError(f"column {name_of(column)}: {value} may be {alike[0]!r} or {alike[1]!r}; give it as text")
-        spelling[value] = alike[0] if alike else usual.setdefault(_loosely(value), value)
-    if known is None and (merged := [value for value in rest if spelling[value] != value]):
-        logger.warning(
-            f"column {name_of(column)}: {merged[0]!r} is read as {spelling[merged[0]]!r}; "
-            "if they are different things, list the column in categories"
-        )
+        spelling = {value: same for value, same in spelling.items() if not as_number(value)}
+    if rest := {value: rows for value, rows in seen.items() if value not in spelling}:
+        spelling |= _matched(column, rest, known, keeps_case) if known else _cleaned(column, rest, keeps_case)
     new = {same for same in spelling.values() if same is not None} - exact
-    is_numeric = merges_absent and all(value == absent or _as_number(value) for value in new)
+    is_numeric = merges_absent and all(value == absent or as_number(value) for value in new)
     order: Any = (lambda v: (v == absent, v != absent and float(v), v)) if is_numeric else lambda v: (v.casefold(), v)
     values = (*(known or ()), *sorted(new, key=order))
     code = {value: position for position, value in enumerate(values)}
@@ -215,3 +228,36 @@ def categories(
     found = column.replace_strict(codes, default=None, return_dtype=pl.Float32) if codes else column.clear(len(column))
     found = found.cast(pl.Float32)
     return found.fill_null(code[absent]) if merges_absent and absent else found, values
+
+
+def _cleaned(column: pl.Series, rows: dict[str, int], keeps_case: bool) -> dict[str, str]:
+    """Returns the spelling that each value of a training column is read as, and tells the user of near ones."""
+    clean = clean_spellings(rows, keeps_case)
+    if merged := [value for value in rows if clean[value] != value]:
+        logger.warning(
+            f"column {name_of(column)}: {merged[0]!r} is read as {clean[merged[0]]!r}; "
+            "if they are different things, list the column in categories"
+        )
+    cases: dict[str, list[str]] = {}
+    for value in dict.fromkeys(clean.values()):
+        cases.setdefault(value.casefold(), []).append(value)
+    if apart := next((group for group in cases.values() if len(group) > 1), None):
+        logger.warning(
+            f"column {name_of(column)}: {listed(map(repr, apart))} are each common, so they stay apart; "
+            "if they are one thing, spell them alike"
+        )
+    return clean
+
+
+def _matched(column: pl.Series, values: Collection[str], known: Sequence[str], keeps_case: bool) -> dict[str, str]:
+    """Returns the spelling that each value of a later table is read as."""
+    found, numbered = known_spellings(values, known, keeps_case), dict[str | None, list[str]]()
+    for value in filter(None, known):
+        numbered.setdefault(as_number(value), []).append(value)
+    for value in values:
+        alike = numbered.get(as_number(value) or "", [])
+        if len(alike) > 1:
+            raise UsageError(f"column {name_of(column)}: {value} may be {alike[0]!r} or {alike[1]!r}; give it as text")
+        if alike:
+            found[value] = alike[0]
+    return found

@@ -11,6 +11,7 @@ from trainer.core.log import logger
 from trainer.core.names import counted, listed
 from trainer.data import cells, dates
 from trainer.data.source import Column
+from trainer.storage.headers import FORMAT
 
 _FEW_ROWS = 20  # in a table so small, text may differ in every row without being an identifier
 
@@ -19,22 +20,37 @@ class ColumnReader:
     """For one table. What its first piece shows of the decimal mark and the dates holds for the later pieces."""
 
     def __init__(
-        self, decimal: str | None, day_first: bool | None, missing: Collection[str] = (), is_typed: bool = True
+        self,
+        decimal: str | None,
+        day_first: bool | None,
+        missing: Collection[str] = (),
+        is_typed: bool = True,
+        first_format: int = FORMAT,
     ) -> None:
+        self.first_format = first_format
+        # Before format 3, letter case never told categories apart, 20240131 was a number, numbers were float32, and
+        # doubtful cells got a warning. Runs that began then keep those rules, or they could not resume.
+        self.is_current = first_format >= 3
         self.place: cells.Place = str
         self.mark, self._day_first, self._is_typed = decimal, day_first, is_typed
         self._missing = [text.strip().lower() for text in missing]
         self._orders: dict[str, bool | None] = {}
         self._amounts: dict[str, tuple[pl.Series, str, pl.Series | None]] = {}
+        self._plain: dict[str, pl.Series] = {}
         self._unseen: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
     def begin(self, open_ended: Sequence[pl.Series], place: cells.Place, suspects_commas: bool) -> None:
         """`open_ended` are the piece's columns that may hold numbers."""
-        self.place, self._amounts = place, {}
+        self.place, self._amounts, self._plain = place, {}, {}
+        for column in open_ended:
+            if column.dtype == pl.String and (values := cells.plain_numbers(column)) is not None:
+                self._plain[column.name] = values
+                self._amounts[column.name] = (self._present(column), "", None)
         bare = [self._amount(column)[0] for column in open_ended if not column.dtype.is_temporal()]
         texts = [column for column in bare if column.dtype == pl.String]
-        if not self.mark and texts and (suspects_commas or any(each.str.contains(r"\d,\d").any() for each in texts)):
+        has_commas = (each.str.contains(r"\d,\d").any() for each in texts if each.name not in self._plain)
+        if not self.mark and texts and (suspects_commas or any(has_commas)):
             self.mark = cells.decimal_mark(bare, place, suspects_commas)
 
     def _present(self, column: pl.Series) -> pl.Series:
@@ -58,21 +74,29 @@ class ColumnReader:
         """None if it is text. A percentage is its fraction, as in a spreadsheet."""
         if column.dtype.is_numeric():
             return self._present(column)
+        if column.name in self._plain and self.mark != ",":
+            return self._present(self._plain[column.name])
         bare, unit, _ = self._amount(column if column.dtype == pl.String else column.cast(pl.String))
-        values = cells.numbers(bare, self.mark or ".", self.place, required)
+        values = cells.numbers(bare, self.mark or ".", self.place, required, self.is_current)
         return values / 100 if values is not None and unit == "%" else values
 
     def feature(self, column: pl.Series, literal: bool, known: Column | None) -> tuple[list[pl.Series], Column]:
         """Its features, and its type. A later table's may have more categories than `known`."""
         name = known.name if known else cells.name_of(column)
-        if known.parts if known else not literal and dates.are_dates(self._present(column)):
+        if known.parts if known else not literal and dates.are_dates(self._present(column), self.is_current):
             return self._date(column, name, known)
         if not literal and (values := self.numbers(column, required=known is not None)) is not None:
             unit = self._amount(column)[1]
             if known and unit != known.unit:
                 self._check_unit(column, values, unit, known.unit)
+            if not known and self.is_current and cells.are_too_long(column):
+                raise UsageError(
+                    f"column {name} has numbers that differ only after their 15th digit; "
+                    "list it in categories or ignore, or subtract a constant from them"
+                )
             return [values], known or Column(name, unit=unit)
-        codes, seen = cells.categories(column, known.categories if known else None, literal, self._is_typed)
+        values_known = known.categories if known else None
+        codes, seen = cells.categories(column, values_known, literal, self._is_typed, self.is_current)
         if known is None and not literal and len(seen) == len(column) > _FEW_ROWS:
             raise UsageError(f"column {name} is text that differs in every row; list it in ignore")
         if known and len(seen) > (before := len(known.categories or ())):
@@ -108,7 +132,7 @@ class ColumnReader:
         if found := [
             f"{name} ({counted(n, 'row')}, such as {self._examples[name]!r:.40})" for name, n in self._unseen.items()
         ]:
-            logger.warning(f"{table} has values that training did not: {listed(found)}")
+            logger.warning(f"{table} has values that training did not, or too rarely to learn: {listed(found)}")
 
 
 def plain(column: pl.Series) -> pl.Series:

@@ -2,11 +2,13 @@
 
 import functools
 import operator
+import re
+from typing import Any
 
 import polars as pl
 
 from trainer.core.errors import UsageError
-from trainer.data.cells import Place, first, name_of, without_missing
+from trainer.data.cells import Place, as_text, first, name_of, without_missing
 
 _MONTHS = (
     "january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november",
@@ -35,30 +37,76 @@ def _whole(date: str) -> str:
 # Without a date, 09:00-11:30 is a range and not a zone. And \d alone would match the digits of every script.
 _CLOCK = f"^{_TIME}{_ZONE.replace('[-+]', '[+]')}$"
 _PATTERNS = [each.replace(r"\d", "[0-9]") for each in (*map(_whole, (_EITHER, *_SPELLINGS)), _CLOCK)]
+# Such as 20240131, 20240131120000 and 20240131T120000Z. The last day of 9999 is how databases say "no end".
+_COMPACT = r"^((?:19|20)[0-9]{2}|9999)([0-9]{2})([0-9]{2})(?:[.]0+$|$|([t ]))"
+_COMPACT_TIME = r"^((?:19|20)[0-9]{6})[t ]?([0-9]{2})([0-9]{2})([0-9]{2})($|[-+z])"
+_NO_DATE = r"^(?:0+|-[0-9]+|0000-00-00.*)(?:[.]0*)?$"  # what databases write in place of one
+_NAMES_A_DATE = re.compile(
+    r"date|datum|fecha|day|month|week|period|time|ymd|birth|(?:^|[\W_])(?:dt|dob|ds|at|on)$", re.I
+)
+_NAMES_A_CODE = re.compile(r"(?i:(?:^|[\W_])(?:id|code|no|nr|number|sku))$|[a-z]I[dD]$")
 
 
 def _tidy(column: pl.Series) -> pl.Series:
-    return without_missing(column).str.to_lowercase().str.replace_all(r"\s+", " ")
+    """Returns the cells as text in lower case, with marks between the parts of a date that has only digits."""
+    text = without_missing(as_text(column) if column.dtype != pl.String else column)
+    text = text.set(text.str.contains(_NO_DATE).fill_null(False), None)
+    text = text.str.to_lowercase().str.replace_all(r"\s+", " ")
+    return text.str.replace(_COMPACT_TIME, "${1}t${2}:${3}:${4}${5}").str.replace(_COMPACT, "${1}-${2}-${3}${4}")
 
 
-def are_dates(column: pl.Series) -> bool:
-    """Whether it holds dates or times of day, or text that mostly does."""
+def _are_compact(column: pl.Series) -> pl.Series:
+    """For each cell, whether it is a day of the calendar written as digits, with or without a time."""
+    text = as_text(column).str.to_lowercase().str.replace(_COMPACT_TIME, "${1}t")
+    return text.str.contains(_COMPACT) & text.str.head(8).str.to_date("%Y%m%d", strict=False).is_not_null()
+
+
+def are_compact_dates(column: pl.Series) -> bool:
+    """Whether it holds dates such as 20240131, and not ordinary numbers of eight digits.
+
+    Few numbers are days of the calendar, so nearly all must be. Some codes still are, so a column whose name does not
+    speak of dates must also have several months, and days that only dates would have.
+    """
+    if column.dtype.is_numeric():
+        largest: Any = column.max()
+        if column.dtype == pl.Float32 or largest is None or largest < 19_000_101:
+            return False
+    elif column.dtype != pl.String or not column.str.contains(r"^(?:19|20)[0-9]{6}").any():
+        return False
+    present = without_missing(as_text(column)).drop_nulls()
+    present = present.filter(~present.str.contains(_NO_DATE))
+    is_date = _are_compact(present)
+    if is_date.sum() < max(1, 0.95 * len(present)) or present.str.contains(r"^[0-9]{1,7}(?:[.]|$)").any():
+        return False
+    days, name = present.filter(is_date).str.head(8).unique().cast(pl.Int64), name_of(column)
+    if _NAMES_A_DATE.search(name):
+        return True
+    if _NAMES_A_CODE.search(name) or len(days) < 8 or (days // 100 % 100).n_unique() < 2:
+        return False
+    return bool((days % 100 > 12).any() or (days % 100 == 1).all())
+
+
+def are_dates(column: pl.Series, compact_too: bool = True) -> bool:
+    """Whether it holds dates or times of day, or text that mostly does. `compact_too` counts 20240131 as a date."""
+    if compact_too and are_compact_dates(column):
+        return True
     if column.dtype != pl.String:
         return column.dtype in (pl.Date, pl.Datetime, pl.Time)
     some = column.drop_nulls()
     some = some.gather_every(max(1, len(some) // 500))
     if not some.str.contains(r"[0-9][-/.][0-9]+[-/.]|[0-9]:[0-9]|[0-9]{4}[-/]|[A-Za-z]{3}[-/., ]*[0-9]").any():
         return False  # much sooner
-    some = _tidy(some).drop_nulls()
-    return 2 * are_spelt_so(some).sum() > len(some)
+    some = without_missing(some).drop_nulls()
+    return 2 * (are_spelt_so(some) & ~_are_compact(some)).sum() > len(some)
 
 
 def are_spelt_so(column: pl.Series) -> pl.Series:
     """For each cell, whether it has the form of a date or a time."""
-    if column.dtype != pl.String:
+    if column.dtype.is_temporal():
         return column.is_not_null()
     text = _tidy(column)
-    return functools.reduce(operator.or_, (text.str.contains(pattern) for pattern in _PATTERNS))
+    is_spelt_so = functools.reduce(operator.or_, (text.str.contains(pattern) for pattern in _PATTERNS))
+    return is_spelt_so & (_are_compact(column) | ~as_text(column).str.contains(r"^[0-9]+$"))
 
 
 def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl.Series, bool | None]:
@@ -71,7 +119,7 @@ def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl
     def cell(row: int) -> str:
         return f"{place(row)}, column {name_of(column)}: {column[row]!r:.60}"
 
-    text = _tidy(column.cast(pl.String))
+    text = _tidy(column)
     parts = pl.select(pl.repeat(None, len(text), dtype=pl.String).alias(name) for name in _FIELDS)
     for pattern in (each for each in _PATTERNS if text.str.contains(each).any()):
         found = text.str.extract_groups(pattern).struct.unnest()

@@ -68,6 +68,11 @@ class Codes(Preprocessor):
         codes, wanted = codes[:, [i for i, _ in made]], torch.tensor([float(code) for _, code in made])
         return torch.where(wanted < 0, codes, (codes == wanted).float())
 
+    def used_categories(self, position: int) -> list[int]:
+        """Returns the positions of the column's categories that have a code of their own."""
+        start = sum(self.sizes[:position]) + 2 * position
+        return self.table[start : start + self.sizes[position]].nonzero().flatten().tolist()
+
     def _flags(self, position: int) -> range:
         return range(1, self.counts[position]) if self.counts[position] <= self.max_one_hot + 1 else range(0)
 
@@ -97,14 +102,21 @@ class Robust(Preprocessor):
         scale = torch.where(third > first, third - first, (high - low) / 2)
         self.median, self.scale = middle, torch.where(scale > 0, scale, 1)
 
+    def _centre(self, values: Tensor) -> Tensor:
+        """Returns the median, which is rounded to float32 unless `values` are long numbers that this would shift."""
+        if values.dtype is not torch.float64:
+            return self.median.float()
+        is_long = (self.median - self.median.float()).abs() > self.scale / 1000
+        return torch.where(is_long, self.median, self.median.float())
+
     def transform(self, values: Tensor) -> Tensor:
-        scaled: Tensor = ((values - self.median.float()) / self.scale.float()).clamp(-1e15, 1e15)
+        scaled: Tensor = ((values - self._centre(values)) / self.scale.float()).clamp(-1e15, 1e15)
         # In float32 the root's last bit depends on the processor, and a run's data must not, or it could not be moved.
         return scaled / for_float64(1 + (scaled / self.clip).square()).double().sqrt().to(scaled)
 
     def inverse(self, values: Tensor) -> Tensor:
         scaled: Tensor = values / (1 - (values / self.clip).square()).clamp(min=1e-6).sqrt()
-        return torch.addcmul(self.median.float(), scaled, self.scale.float())
+        return torch.addcmul(self._centre(values), scaled, self.scale.float())
 
 
 class Bins(Preprocessor):

@@ -1,21 +1,29 @@
 """Applies preprocessors in order, each to the features that it chose."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.core import catalogue
+from trainer.core.containers import map_tensors
+from trainer.core.devices import for_float64
 from trainer.core.errors import UsageError, at
 from trainer.core.log import logger
 from trainer.core.names import snake_case, state_id
+from trainer.data.batches import InputSpec
 from trainer.data.encoders import Bins, Codes
-from trainer.data.preprocessors import OneHot, Preprocessor, Rearrangement, Shuffle
+from trainer.data.long_numbers import long_columns, ruined_column
+from trainer.data.preprocessors import Impute, OneHot, Preprocessor, Rearrangement, Shuffle
+from trainer.data.shifts import Profile, ShiftCheck, profiles_of
 from trainer.data.source import Column, Schema, chosen
+from trainer.data.spellings import with_lookalikes
+from trainer.storage.headers import FORMAT
 
-_OPTIONAL = ("labels", "raw_range", "made_of", "codes")
+_OPTIONAL = ("labels", "raw_range", "profile", "made_of", "codes")
 
 
 @dataclass
@@ -56,14 +64,18 @@ class _Step:
 class Pipeline:
     """The fitted preprocessing of a run or a saved model, as `preprocess.self`."""
 
-    def __init__(self, schema: Schema | None = None) -> None:
+    def __init__(self, schema: Schema | None = None, first_format: int = FORMAT) -> None:
         self.schema = schema
+        self.first_format = first_format  # that its run was begun in; before format 3, all data had float32's digits
+        self.long: list[str] = []  # of "inputs" and "targets", those that are preprocessed in float64
         self.sample_shape: tuple[int, ...] | None = None  # of an input, before preprocessing
         self.labels: list[Any] | None = None  # the classes of a folder of pictures
         self.raw_range: list[list[float]] | None = None  # a table's lowest and highest values, before preprocessing
+        self.profile: list[list[float]] | None = None  # more about each of those features; see shifts.py
         self.made_of: list[str] | None = None  # the column behind each final feature, while they can be told apart
         self.codes: list[int] | None = None  # how many each of those has, for a network that embeds them
         self._steps: list[_Step] = []
+        self._used: dict[str, list[int]] | None = None
 
     def named(self) -> dict[str, Preprocessor]:
         found: dict[str, Preprocessor] = {}
@@ -72,17 +84,65 @@ class Pipeline:
             found[f"{step.name}_{repeats + 1}" if repeats else step.name] = step.preprocessor
         return found
 
+    def find_long_numbers(
+        self, inputs: Any, targets: Any, preprocessors: Sequence[Preprocessor], spec: InputSpec
+    ) -> None:
+        """Decides, before `fit` and from the arrays as they were given, which side needs float64."""
+        for side, values in (("inputs", inputs), ("targets", targets[0] if type(targets) is tuple else targets)):
+            if self.first_format < 3 or not isinstance(values, Tensor | np.ndarray) or not values.ndim:
+                continue
+            kind = str(values.dtype).removeprefix("torch.")
+            has_steps = any(getattr(step, "on", None) == side and type(step) is not Shuffle for step in preprocessors)
+            are_numbers = has_steps or (side == "inputs" and isinstance(values, np.ndarray) and not spec.integers)
+            is_wide = kind == "float64" or (are_numbers and kind in ("int64", "uint64", "int32", "uint32"))
+            # A table's reader has judged its columns already, from all their rows.
+            declared = set(self.schema.long) if self.schema else set()
+            targeted = set(self.schema.targets) if self.schema else set()
+            is_declared = bool(declared & targeted if side == "targets" else declared - targeted)
+            if is_declared or (is_wide and long_columns(values, are_targets=side == "targets")):
+                self.long.append(side)
+
+    def spec_for(self, side: str, spec: InputSpec) -> InputSpec:
+        """Returns what this side's arrays must be converted by, before they are preprocessed."""
+        return replace(spec, dtype=torch.float64) if side in self.long else spec
+
+    def _widened(self, side: str, values: Any) -> Any:
+        return for_float64(values).double() if side in self.long and isinstance(values, Tensor) else values
+
+    def narrowed(self, side: str, values: Any, dtype: torch.dtype, checks: bool) -> Any:
+        """Gives preprocessed long numbers the network's type. With `checks`, it refuses to lose their digits."""
+        if side not in self.long or dtype is torch.float64:
+            return values
+        numbers = _apart(values)[0]
+        # Without any step, numbers such as 0.99999999 are more likely to be rounding errors than measurements.
+        if checks and isinstance(numbers, Tensor) and (found := ruined_column(numbers, 0 if self._on(side) else 2)):
+            position, value = found
+            names = (self.made_of if side == "inputs" else self.schema and self.schema.targets) or []
+            name = names[position] if position < len(names) else f"{position} of the {side}"
+            on = ', on = "targets"' * (side == "targets")
+            raise UsageError(
+                f"column {name} lies near {value:.7g}, and its values differ too little for float32's seven digits; "
+                f'centre it in the preprocessing, as with {{ type = "standardise"{on} }}'
+                + ", or list it in categories"
+                * bool(self.schema and side == "inputs")
+            )
+        return map_tensors(lambda tensor: tensor.to(dtype) if tensor.dtype is torch.float64 else tensor, values)
+
     def fit(
         self, preprocessors: Sequence[Preprocessor], inputs: Tensor, targets: Any, embeds: bool = False
     ) -> tuple[Tensor, Any]:
         """Fits each on what those before it give, and returns the result. With `embeds`, the network takes codes."""
         self.sample_shape, schema = tuple(inputs.shape[1:]), self.schema
+        self._used = None
         targets, weights = _apart(targets)
-        values = {"inputs": inputs, "targets": targets}
+        values = {"inputs": self._widened("inputs", inputs), "targets": self._widened("targets", targets)}
         columns = {"inputs": schema.features if schema else None, "targets": None}
         if schema and schema.is_typed and inputs.ndim == 2:
             ends = (inputs.nan_to_num(torch.inf).amin(0), inputs.nan_to_num(-torch.inf).amax(0))
             self.raw_range = [end.nan_to_num(0, 0, 0).tolist() for end in ends]
+            self.profile = profiles_of(
+                inputs.to(torch.promote_types(inputs.dtype, torch.float32)).numpy(), schema.features
+            )
         for step in [*preprocessors, None]:
             if step is None:  # for whatever text is left
                 if not (schema and any(column.categories for column in columns["inputs"] or ())):
@@ -138,6 +198,7 @@ class Pipeline:
         """From the user's units to the network's. `schema` is that of the table they came from."""
         if self._steps and tuple(values.shape[1:]) != self.sample_shape:
             self._check_shape(values)
+        values = self._widened("inputs", values)
         seen = {column.name: column for column in schema.columns if column.categories} if schema else {}
         for step in self._on("inputs"):
             columns = step.preprocessor.columns  # a later table may have more categories
@@ -162,10 +223,11 @@ class Pipeline:
     def targets(self, values: Any) -> Any:
         values, weights = _apart(values) if self._on("targets") else (values, None)
         for step in self._on("targets"):
-            values = _like(step.apply(_with_features(values)), values)
+            values = _like(step.apply(_with_features(self._widened("targets", values))), values)
         return values if weights is None else (values, weights)
 
     def restore_inputs(self, values: Tensor) -> Tensor:
+        values = self._widened("inputs", values)
         for step in reversed(self._on("inputs")):
             values = step.apply(values, undo=True)
         return values
@@ -175,13 +237,47 @@ class Pipeline:
         for step in reversed(self._on("targets")):
             if isinstance(step.preprocessor, OneHot):
                 break
-            values = _like(step.apply(_with_features(values), undo=True), values)
+            values = _like(step.apply(_with_features(self._widened("targets", values)), undo=True), values)
         return values
 
     def _on(self, side: str) -> list[_Step]:
         return [step for step in self._steps if step.preprocessor.on == side]
 
+    def shift_check(self) -> ShiftCheck | None:
+        """Returns a fresh check of one table against the training rows, if those were a table's."""
+        if not (self.schema and self.raw_range):
+            return None
+        features, ends = self.schema.features, list(zip(*self.raw_range, strict=True))
+        if self.profile:
+            rows: list[Any] = [(*end, *rest) for end, rest in zip(ends, self.profile, strict=True)]
+            return ShiftCheck(features, [Profile(*row) for row in rows])
+        imputers = [step for step in self.named().values() if isinstance(step, Impute) and step.indicator]
+        full = {c.name for step in imputers for i, c in enumerate(step.columns) if i not in step.flagged}
+        gaps = [float(column.name not in full) for column in features]  # a model of format 2 knows no more than this
+        return ShiftCheck(features, [Profile.of_range(*end, share) for end, share in zip(ends, gaps, strict=True)])
+
+    def used_categories(self) -> dict[str, list[int]]:
+        """Returns, for each column of text, the positions of the values that the model tells from an unseen one."""
+        if self._used is None:
+            columns = {c.name: c for c in (self.schema.columns if self.schema else ()) if c.categories is not None}
+            used: dict[str, set[int]] = {name: {c.absent} - {None} for name, c in columns.items()}  # type: ignore[misc]
+            for step in (each.preprocessor for each in self._on("inputs")):
+                for position, column in enumerate(step.columns):
+                    if column.categories and column.name in used and type(step) is not Impute:
+                        is_known = isinstance(step, Codes | OneHot)  # a step of the user's may use any value
+                        used[column.name].update(
+                            step.used_categories(position) if is_known else range(len(column.categories))  # type: ignore[attr-defined]
+                        )
+            self._used = {name: with_lookalikes(columns[name].categories or (), used[name]) for name in used}
+        return self._used
+
     def state_dict(self) -> dict[str, Any]:
+        """Returns what a model file holds. It lists no category that the model does not use, such as a rare name."""
+        used = self.used_categories()
+
+        def discreet(columns: Sequence[Column]) -> list[Column]:
+            return [each.listing(used[each.name]) if each.name in used else each for each in columns]
+
         def saved(step: _Step) -> dict[str, Any]:
             state = {k: v for k, v in vars(step.preprocessor).items() if not k.startswith("_")}
             kind = type(step.preprocessor)
@@ -190,18 +286,20 @@ class Pipeline:
                 "chosen": step.chosen,
                 "width": step.width,
                 "widths": step.widths,
-                "state": state | {"columns": [column.state_dict() for column in step.preprocessor.columns]},
+                "state": state | {"columns": [column.state_dict() for column in discreet(step.preprocessor.columns)]},
             }
 
-        schema = self.schema and self.schema.state_dict()
+        schema = self.schema and replace(self.schema, columns=discreet(self.schema.columns)).state_dict()
         state = {"schema": schema, "sample_shape": self.sample_shape, "steps": list(map(saved, self._steps))}
+        state |= {"first_format": self.first_format, "long": self.long}
         return state | {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], custom: Sequence[Preprocessor] = ()) -> "Pipeline":
         """A name in the file never imports anything: a user's own classes come from `custom`."""
         schema = state["schema"]
-        pipeline = cls(schema and Schema.of(schema))
+        pipeline = cls(schema and Schema.of(schema), state.get("first_format", 2))
+        pipeline.long = list(state.get("long", ()))
         pipeline.sample_shape, spare = state["sample_shape"], list(custom)
         vars(pipeline).update({name: state.get(name) for name in _OPTIONAL})
         for saved in state["steps"]:

@@ -266,6 +266,11 @@ class OneHot(Preprocessor):
         blocks = values.split([len(known) for known in self.known], -1)
         return torch.stack([self._codes(i, values)[b.argmax(-1)] for i, b in enumerate(blocks)], -1)
 
+    def used_categories(self, position: int) -> list[int]:
+        """Returns the positions of the column's categories that have a column of their own."""
+        known = set(self.known[position])
+        return [place for place, value in enumerate(self.columns[position].categories or ()) if value in known]
+
     def outputs(self, position: int) -> list[Column]:
         is_flag = self.unknown == "zeros" and self._is_typed
         return [self.columns[position].making(f"={_text(v)}", is_flag=is_flag) for v in self.known[position]]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.core.errors import UsageError
 from trainer.core.names import listed, squashed, suggestion
 from trainer.registry.patterns import parse
+from trainer.storage.headers import FORMAT
 
 # What pandas reads as missing. A file and its data frame must agree, so among categories these and a gap are one value.
 ABSENT = frozenset({"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "-NaN", "-nan", "None"})
@@ -19,7 +20,7 @@ class Column:
     """A table's column, or a feature made of one. One with `categories` holds positions in that list."""
 
     name: str
-    categories: tuple[str, ...] | None = None
+    categories: tuple[str, ...] | None = None  # in a saved model, one that it does not use is ""
     unit: str = ""  # of amounts, such as "$" or "%"
     parts: tuple[str, ...] = ()  # of a date: the features that are made of it
     start: float = 0.0  # of a date: the first, in seconds
@@ -36,6 +37,12 @@ class Column:
     def absent(self) -> int | None:
         """The position of the category that stands for a missing value."""
         return next((position for position, value in enumerate(self.categories or ()) if value in ABSENT), None)
+
+    def listing(self, positions: Collection[int]) -> "Column":
+        """Returns the column with "" in place of each category that is not at one of `positions`."""
+        kept = set(positions)
+        values = tuple(value if position in kept else "" for position, value in enumerate(self.categories or ()))
+        return dataclasses.replace(self, categories=values) if values else self
 
     def making(self, suffix: str, **details: Any) -> "Column":
         return Column(self.name + suffix, made_of=self.made_of or self.name, **details)
@@ -63,6 +70,8 @@ class Schema:
     unknown: str = "error"  # what one-hot makes of a category that training lacked
     header: bool = True
     is_typed: bool = True  # false in format 1, whose rules its models and runs keep
+    first_format: int = FORMAT  # that its run was begun in, whose rules for reading cells it keeps
+    long: tuple[str, ...] = ()  # the features and targets that are read as float64; see long_numbers.py
 
     @property
     def features(self) -> list[Column]:
@@ -74,8 +83,8 @@ class Schema:
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> "Schema":
-        given: dict[str, Any] = {"is_typed": False} | state | {"columns": list(map(Column.of, state["columns"]))}
-        return cls(**given)
+        given: dict[str, Any] = {"is_typed": False, "first_format": 2} | state
+        return cls(**given | {"columns": list(map(Column.of, state["columns"]))})
 
 
 @dataclass

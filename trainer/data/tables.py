@@ -18,11 +18,14 @@ from trainer.core.names import counted, listed, squashed
 from trainer.data import cells
 from trainer.data.arrays import existing
 from trainer.data.columns import ColumnReader, plain, summary
-from trainer.data.delimited import Format
+from trainer.data.delimited import DelimitedFile, Format
 from trainer.data.frames import columns_of
+from trainer.data.long_numbers import long_columns
 from trainer.data.source import Schema, Source, chosen
 from trainer.data.table_files import InMemory, TableFile, open_table
 from trainer.data.targets import Targets, is_missing, read_targets
+from trainer.data.units import is_row_of_units
+from trainer.storage.headers import FORMAT
 
 Names = str | Sequence[str]
 PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -67,13 +70,15 @@ class Table:
         unknown: Literal["error", "zeros"] = "error",
         weights: str | None = None,
         positive: Any = None,
+        multiline: bool = False,
     ) -> None:
         delimiter = {"tab": "\t", "\\t": "\t"}.get(delimiter or "", delimiter)
         if delimiter is not None and len(delimiter.encode()) != 1:
             raise UsageError(f"delimiter = {delimiter!r} should be one character")
         self.path, self._target, self._features = path, as_list(target), features
         self._ignore, self._categories, self._weights = as_list(ignore), categories, weights
-        self.format, self._sheet, self.day_first = Format(delimiter, decimal, skip, encoding, header), sheet, day_first
+        self.format = Format(delimiter, decimal, skip, encoding, header, multiline)
+        self._sheet, self.day_first = sheet, day_first
         self._missing, self._drops = tuple(as_list(missing)), missing_target == "drop"
         self._unknown, self._positive = unknown, positive
 
@@ -86,35 +91,49 @@ class Table:
         return [name or f"column {i + 1}" for i, name in enumerate(file.names)]
 
     def read(
-        self, targets: Targets | None, known: Schema | None = None, carry: Names = (), group: str | None = None
+        self,
+        targets: Targets | None,
+        known: Schema | None = None,
+        carry: Names = (),
+        group: str | None = None,
+        first_format: int = FORMAT,
     ) -> Source:
-        """With `known`, columns are matched to it by name. Without `targets`, only features are read."""
+        """With `known`, columns are matched to it by name. Without `targets`, only features are read.
+
+        The cells are read by the rules of `known`, or else by those of the format that the run was begun in.
+        """
         if targets is None:
-            return _whole(list(self.pieces(known, carry)))
+            return _whole(list(self.pieces(known, carry, first_format)))
         if not (wanted := self._target or (known.targets if known else [])):
             raise UsageError(f'{self.path} needs a target, such as target = "label"')
         file, plan = self._planned(wanted, known, carry, group)
+        reader = self._reader(known, first_format)
+        if isinstance(file, DelimitedFile) and not reader.is_current:
+            file.has_units = False  # such a row was data then
         has_text_labels = bool(known and known.labels and isinstance(known.labels[0], str))
         as_text = [*plan.literal, *plan.carried, *(plan.outputs if has_text_labels else ())]
-        reader = self._reader(known)
-        source = self._source(file, plan, file.read(as_text, plan.outputs), 0, targets, known, reader)
+        long = [i for i, c in zip(plan.inputs, known.columns, strict=True) if c.name in known.long] if known else []
+        source = self._source(file, plan, file.read(as_text, plan.outputs + long), 0, targets, known, reader)
         reader.report(self.path.name)
         return source
 
-    def pieces(self, known: Schema | None, carry: Names = ()) -> Iterator[Source]:
+    def pieces(self, known: Schema | None, carry: Names = (), first_format: int = FORMAT) -> Iterator[Source]:
         """The features of some rows at a time."""
         file, plan = self._planned([], known, carry, None)
-        reader, start = self._reader(known), 0
+        reader, start = self._reader(known, first_format), 0
         for columns in file.pieces():
+            if known and not start and not isinstance(file, DelimitedFile) and _starts_with_units(columns):
+                raise UsageError(f"{file.place(0)} holds units, and not a record; remove it")
             yield (source := self._source(file, plan, columns, start, None, known, reader))
             known, start = known or source.schema, start + len(source.inputs)
         if not start:
             raise UsageError(f"{self.path} has no rows")
         reader.report(self.path.name)
 
-    def _reader(self, known: Schema | None) -> ColumnReader:
-        missing = (*self._missing, *(known.missing if known else ()))
-        return ColumnReader(self.format.decimal, self.day_first, missing, known.is_typed if known else True)
+    def _reader(self, known: Schema | None, first_format: int) -> ColumnReader:
+        rules = known or Schema([], first_format=first_format)
+        missing = (*self._missing, *rules.missing)
+        return ColumnReader(self.format.decimal, self.day_first, missing, rules.is_typed, rules.first_format)
 
     def _planned(
         self, wanted: list[str], known: Schema | None, carry: Names, group: str | None
@@ -178,6 +197,7 @@ class Table:
                 for n, i in enumerate(inputs)
             ]
             schema = Schema([], missing=self._missing, unknown=self._unknown, header=self.format.header)
+            schema.first_format = reader.first_format
             schema = dataclasses.replace(known or schema, columns=[column for _, column in read])
             schema.targets, y = [plan.names[i] for i in plan.outputs], None
             for kind, names in summary(() if known else schema.columns).items():
@@ -187,11 +207,15 @@ class Table:
                 is_literal, columns = not plan.literal.isdisjoint(plan.outputs), [used[i] for i in plan.outputs]
                 y, schema.labels = read_targets(columns, targets, known, is_literal, self._positive, reader)
             weights = next((_weights(used[i], reader) for i in plan.weights), None)
-        features = (each for values, _ in read for each in values)
-        x = pl.DataFrame([each.cast(pl.Float32).alias(str(n)) for n, each in enumerate(features)])
+        features = [each for values, _ in read for each in values]
+        if not known and reader.is_current:
+            long = [column.name for column, each in zip(schema.features, features, strict=True) if _is_long(each)]
+            schema.long = (*long, *(schema.targets if y is not None and y.dtype == np.float64 else ()))
+        dtype = pl.Float64 if set(schema.long) - set((known or schema).targets) else pl.Float32
+        x = pl.DataFrame([each.cast(dtype).alias(str(n)) for n, each in enumerate(features)])
         source = Source(x.to_numpy(order="c", writable=True), y, schema, place, carried, weights=weights)
         source.empty, source.day_first = None if targets else _empty_rows(raw), self.day_first
-        source.has_spacers = len(raw) > 1 and not isinstance(self, Frame)
+        source.has_spacers = (len(raw) > 1 and not isinstance(self, Frame)) or getattr(file, "has_units", False)
         source.kept = None if kept is None else kept.to_numpy()
         return source
 
@@ -235,6 +259,19 @@ class Frame(Table):
             return InMemory(self.path, *columns_of(self._frame))
 
 
+def _is_long(column: pl.Series) -> bool:
+    return column.dtype != pl.Float32 and bool(long_columns(column.cast(pl.Float64).to_numpy()))
+
+
+def _starts_with_units(columns: list[Any]) -> bool:
+    flat = [each for each in columns if isinstance(each, pl.Series) and len(each) > 1]
+    if not any(each.dtype == pl.String for each in flat):
+        return False
+    heads = [["" if cell is None or cell != cell else str(cell) for cell in each[:50].to_list()] for each in flat]
+    first, *below = zip(*heads, strict=False)
+    return is_row_of_units(first, below)
+
+
 def _weights(column: pl.Series, reader: ColumnReader) -> Any:
     values: Any = reader.numbers(column, required=True)
     if (row := cells.first(~(values.cast(pl.Float64).is_finite() & (values >= 0)).fill_null(False))) is not None:
@@ -248,10 +285,10 @@ def _weights(column: pl.Series, reader: ColumnReader) -> Any:
 def _empty_rows(columns: list[Any]) -> Any:
     found: Any = True
     for column in (each.alias("x") for each in columns if isinstance(each, pl.Series) and each.dtype != pl.Object):
-        filled = (
-            cells.as_text(column) if column.dtype in (pl.String, pl.Float32, pl.Float64) and np.any(found) else column
-        )
+        filled = cells.as_text(column) if column.dtype in (pl.String, pl.Float32, pl.Float64) else column
         found = found & filled.is_null().to_numpy()
+        if not found.any():
+            break
     return found if np.ndim(found) and found.any() else None
 
 

@@ -5,13 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from trainer.core.errors import UsageError
-from trainer.core.log import logger
-from trainer.core.names import counted, listed
+from trainer.core.names import listed
 from trainer.data import cells
 from trainer.data.columns import ColumnReader
+from trainer.data.long_numbers import long_columns
 from trainer.data.source import ABSENT, Schema
 
 Targets = Literal["classes", "binary", "numbers", "any"]  # what the loss takes
@@ -51,12 +50,14 @@ def read_targets(
         read = [
             reader.numbers(each, True) if found is None else found for each, found in zip(columns, read, strict=True)
         ]
-        return _matrix(read, positive), None
+        return _matrix(read, positive, known, reader), None
     is_padded = kind in ("classes", "binary") and column.dtype == pl.String and column.str.contains(r"^0\d+$").any()
     is_text = isinstance(labels[0], str) if labels else literal
     values = None if is_text else reader.numbers(column, kind == "numbers" or known is not None)
     if values is not None and not (labels or (known is None and _are_classes(values, kind))):
-        return _matrix([values], positive), None
+        return _matrix([values], positive, known, reader), None
+    if values is not None and not labels and reader.is_current and (values.cast(pl.Float64).abs() > 2**53).any():
+        values = None  # only their text has all their digits
     values = cells.as_text(column) if values is None else values.cast(pl.Float64).fill_nan(None)
     if (row := cells.first(values.is_null())) is not None:
         raise UsageError(
@@ -64,12 +65,12 @@ def read_targets(
             'fill it in, or set missing_target = "drop"'
         )
     if values.dtype == pl.String:
-        codes, found = cells.categories(column, labels, literal)
+        codes, found = cells.categories(column, labels, literal, keeps_case=reader.is_current)
         labels = labels or list(found)
-        if known is None and (doubtful := is_missing(column)).any():
-            logger.warning(
-                f"column {cells.name_of(column)}: {column.filter(doubtful)[0]!r} is taken as a label, in "
-                f'{counted(int(doubtful.sum()), "row")}; if it means a gap, set missing_target = "drop"'
+        if known is None and not literal and reader.is_current and (row := cells.first(is_missing(column))) is not None:
+            raise UsageError(
+                f"{reader.place(row)}, column {cells.name_of(column)}: {column[row]!r} may be a label or a gap; "
+                'list the column in categories to keep such rows, or set missing_target = "drop"'
             )
     else:
         labels = labels or _number_labels(values, reader.place)
@@ -93,24 +94,19 @@ def read_targets(
     return codes.cast(pl.Int64).to_numpy(writable=True), labels
 
 
-def _matrix(columns: Sequence[Any], positive: Any) -> Any:
+def _matrix(columns: Sequence[Any], positive: Any, known: Schema | None, reader: ColumnReader) -> Any:
+    """Returns the targets as float32, or as float64 if they are long numbers."""
     if positive is not None:
         raise UsageError("positive chooses one of two labels, and the targets are not labels; leave it out")
-    return rounded(pl.DataFrame(columns).cast(pl.Float64).to_numpy(order="c"))
+    values = pl.DataFrame(columns).cast(pl.Float64).to_numpy(order="c", writable=True)
+    if set(known.targets) & set(known.long) if known else reader.is_current and long_columns(values, True):
+        return values
+    with np.errstate(over="ignore"):  # an infinite target is refused later, with its place
+        return values.astype(np.float32)
 
 
-def rounded(targets: NDArray[np.float64]) -> NDArray[np.float32]:
-    """With a warning if that loses what there is to predict."""
-    with np.errstate(all="ignore"):
-        values = targets.astype(np.float32)
-        finite = np.isfinite(values).all(1)
-        lost, spread = (each[finite].std(0) if finite.any() else np.zeros(1) for each in (values - targets, targets))
-    if (lost > spread / 100).any():
-        logger.warning(
-            f"the targets lie near {targets[finite][0].max():.3g} and differ too little for float32's seven digits, "
-            "so scores and predictions will be wrong; subtract a constant from them"
-        )
-    return values
+def rounded(targets: Any) -> Any:
+    return targets
 
 
 def _position(label: Any, labels: list[Any]) -> int:

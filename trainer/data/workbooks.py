@@ -2,16 +2,31 @@
 
 import csv
 import io
+import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 from python_calamine import CalamineError, CalamineWorkbook
 
 from trainer.core.errors import UsageError
 from trainer.core.names import listed, squashed, suggestion
+from trainer.data.sparse_sheets import without_stray_cells
 
 _TOP = 200  # rows in which a header is looked for
+_DAMAGE = (
+    CalamineError,
+    OSError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    LookupError,
+    ParseError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def _text(cell: Any) -> Any:
@@ -24,7 +39,8 @@ def sheet_as_csv(path: Path, sheet: str | None, expected: Collection[str]) -> st
     """The named sheet, or the only one that has any of the `expected` column names."""
     wanted = set(map(squashed, expected))
     try:
-        with CalamineWorkbook.from_path(path) as book:
+        mended = without_stray_cells(path, sheet or None)
+        with CalamineWorkbook.from_filelike(mended) if mended else CalamineWorkbook.from_path(path) as book:
             if sheet is not None and sheet not in book.sheet_names:
                 raise UsageError(f"{path} has no sheet {sheet!r}; {suggestion(sheet, book.sheet_names)}")
             sheets = {name: book.get_sheet_by_name(name) for name in ([sheet] if sheet else book.sheet_names)}
@@ -49,7 +65,9 @@ def sheet_as_csv(path: Path, sheet: str | None, expected: Collection[str]) -> st
             if len(fitting) > 1:
                 raise UsageError(f"{path} has tables in the sheets {listed(fitting)}; choose one with sheet (--sheet)")
             rows = filled[fitting[0]].to_python(skip_empty_area=False) if fitting else []
-    except (CalamineError, OSError) as error:
+    except UsageError:
+        raise
+    except _DAMAGE as error:
         raise UsageError(f"cannot read {path}: {error}; save it again, or as CSV") from None
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_text, row) for row in rows)

@@ -1,6 +1,7 @@
 """Several models as one, whose prediction is the mean of theirs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Ensemble(Model):
                     f"model {position} predicts {_predicts(other)} and model 1 {_predicts(first)}, "
                     "so they cannot be averaged"
                 )
+        _share_categories([part for part, _ in self._parts()])
         networks = nn.ModuleList(member.network for member in members)
         details = (first.labels, first.link, first.class_axis, first.input_shape, first.input_range)
         cuts = [0.5 if each.threshold is None else each.threshold for each in members]
@@ -36,12 +38,12 @@ class Ensemble(Model):
     def _parts(self) -> list[tuple[Model, float]]:
         return [(part, share / len(self.members)) for member in self.members for part, share in member._parts()]
 
-    def _values(self, inputs: Any, **format: Any) -> Tensor:
+    def _values(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Tensor:
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         readers = self._readers()
         if isinstance(inputs, Source) and inputs.schema and len(readers) > 1:
             raise UsageError("the models read their columns differently; give the path or the frame itself")
-        return self._of_sources([reader._source(inputs, format) for reader in readers], readers)
+        return self._of_sources([reader._judged(inputs, format, allow_shift) for reader in readers], readers)
 
     def _readers(self) -> list[Model]:
         """One member for each way of reading, so that folds read a file once."""
@@ -54,11 +56,13 @@ class Ensemble(Model):
         def source(member: Model) -> Any:
             return next(each for each, reader in zip(sources, readers, strict=True) if _read_alike(member, reader))
 
-        return self._mean([member._values(source(member)) for member, _ in self._parts()])
+        return self._mean([member._values_of(source(member)) for member, _ in self._parts()])
 
-    def _stream(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[tuple[Source, Tensor]]:
+    def _stream(
+        self, path: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool
+    ) -> Iterator[tuple[Source, Tensor]]:
         readers = self._readers()
-        for sources in zip(*(reader._pieces(path, carry, format) for reader in readers), strict=True):
+        for sources in zip(*(reader._pieces(path, carry, format, allow_shift) for reader in readers), strict=True):
             yield sources[0], self._of_sources(sources, readers)
 
     def _mean(self, values: Sequence[Tensor]) -> Tensor:
@@ -82,10 +86,31 @@ class Ensemble(Model):
         return values[:, 1].reshape(first.shape) if self.link == "sigmoid" else values
 
 
+def _share_categories(models: Sequence[Model]) -> None:
+    """Gives one schema to models of one table that differ only in which rare categories they left out, as folds do.
+
+    A value that a model left out keeps its place, so knowing it again changes none of that model's predictions.
+    """
+    schemas = [schema for model in models if (schema := model.preprocess.schema)]
+    if len(schemas) < len(models) or len({tuple(len(c.categories or ()) for c in s.columns) for s in schemas}) > 1:
+        return
+    columns = []
+    for versions in zip(*(schema.columns for schema in schemas), strict=True):
+        places = [set(values) - {""} for values in zip(*(each.categories or () for each in versions), strict=True)]
+        if any(len(values) > 1 for values in places) or len({replace(each, categories=None) for each in versions}) > 1:
+            return
+        shared = tuple(next(iter(values), "") for values in places)
+        if len(set(shared) - {""}) < sum(map(bool, shared)):  # one value in two places: these are different tables
+            return
+        columns.append(replace(versions[0], categories=shared) if shared else versions[0])
+    for model, schema in zip(models, schemas, strict=True):
+        model.preprocess.schema = replace(schema, columns=columns)
+
+
 def _read_alike(one: Model, other: Model) -> bool:
     return all(
         getattr(one.preprocess, name) == getattr(other.preprocess, name)
-        for name in ("schema", "sample_shape", "labels")
+        for name in ("schema", "sample_shape", "labels", "first_format")
     )
 
 
@@ -93,5 +118,5 @@ def _predicts(model: Model) -> str:
     schema = model.preprocess.schema
     if model.labels:
         return f"the labels {listed(sorted(map(str, model.labels)), 1000)}"
-    kind = "numbers" if model.link == "none" else "probabilities"
+    kind = "numbers" if model.link in ("none", "rate") else "probabilities"
     return kind + (f" for {listed(map(squashed, schema.targets), 1000)}" if schema and schema.targets else "")

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from trainer.core.containers import inside, is_collection, map_tensors, on_device
 from trainer.core.errors import RunError, UsageError
-from trainer.core.log import logger
 from trainer.core.names import listed
+from trainer.core.paths import local_path
 from trainer.core.randomness import fork_rng
 from trainer.data import images
 from trainer.data.arrays import read_array
@@ -37,7 +37,7 @@ from trainer.registry.views import unwrapped
 _BATCHES_IN_TORCH = 8
 _ROWS_AT_A_TIME = 2**20  # in input elements
 _BATCH = 32
-_FAR = 5  # times the training range, beyond either of its ends
+_LEAST_TABLE_ROWS = 256  # in a batch, each of which has a cost for every column
 _PIECE = 2**16  # rows of an array
 
 
@@ -74,41 +74,51 @@ class Model:
 
     def read(self, path: Path | str, carry: Sequence[str] = (), **format: Any) -> Source:
         """A table, an IDX file, a .npy file, a picture or a folder of them. `format` is `delimiter` and the like."""
-        found = self._open(Path(path), carry, format)
+        found = self._open(local_path(path, "the data"), carry, format)
         return found if isinstance(found, Source) else found.read(None, self.preprocess.schema, carry)
 
-    def _pieces(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[Source]:
-        """What `read` gives, some rows at a time."""
-        if not isinstance(found := self._open(path, carry, format), Source):
-            said: set[str] = set()
-            yield from (self._cautioned(piece, said) for piece in found.pieces(self.preprocess.schema, carry))
+    def _pieces(self, path: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool) -> Iterator[Source]:
+        """What `read` gives, some rows at a time. A table is judged as a whole, after its last piece."""
+        check = self.preprocess.shift_check()
+        for piece in self._unjudged_pieces(self._open(path, carry, format), carry):
+            if check and self._has_features(piece):
+                check.see(piece)
+            yield piece
+        if check:
+            check.judge(path.name, allow_shift)
+
+    def _unjudged_pieces(self, found: Any, carry: Sequence[str]) -> Iterator[Source]:
+        if not isinstance(found, Source):
+            yield from found.pieces(self.preprocess.schema, carry)
         elif found.files or not len(found.inputs):
             yield found
         else:
             for start in range(0, len(found.inputs), _PIECE):
                 yield Source(found.inputs[start : start + _PIECE], None, place=functools.partial(_row_after, start))
 
-    def _cautioned(self, source: Source, said: set[str]) -> Source:
-        """Warns of numbers that seem to be in another unit than training's, once for each column."""
-        if not (source.schema and self.preprocess.raw_range and len(source.inputs)):
-            return source
-        (low, high), values, found = np.array(self.preprocess.raw_range), source.inputs, []
-        margin = np.where(high > low, _FAR * (high - low), np.inf)
-        is_far = (np.fmin.reduce(values) < low - margin) | (np.fmax.reduce(values) > high + margin)
-        for i in is_far.nonzero()[0]:
-            if (column := source.schema.features[i]).is_number and not column.made_of and column.name not in said:
-                row = int(np.nanargmax(np.abs(values[:, i] - (low[i] + high[i]) / 2)))
-                found.append(
-                    f"{column.name} is {values[row, i]:g} in {source.place(row)} "
-                    f"(training had {low[i]:g} to {high[i]:g})"
-                )
-                said.add(column.name)
-        if found:
-            logger.warning(f"some values are far outside training's, so check their unit: {listed(found, 3)}")
+    def _has_features(self, source: Source) -> bool:
+        """Whether its inputs are rows of numbers, as wide as the training table's."""
+        values = source.inputs
+        is_numeric = isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biuf")
+        return (
+            is_numeric
+            and len(values.shape) == 2
+            and values.shape[1:] == self.preprocess.sample_shape
+            and len(values) > 0
+        )
+
+    def _judged(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Source | Data:
+        """Reads `inputs`, and refuses them if a whole column is not what it was in training."""
+        source = self._source(inputs, format)
+        if isinstance(source, Source) and self._has_features(source) and (check := self.preprocess.shift_check()):
+            check.see(source)
+            check.judge(Path(inputs).name if isinstance(inputs, str | Path) else "the data", allow_shift)
         return source
 
-    def _stream(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Iterator[tuple[Source, Tensor]]:
-        return ((source, self._values(source)) for source in self._pieces(path, carry, format))
+    def _stream(
+        self, path: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool
+    ) -> Iterator[tuple[Source, Tensor]]:
+        return ((source, self._values_of(source)) for source in self._pieces(path, carry, format, allow_shift))
 
     def _open(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Any:
         from trainer.data.tables import Table
@@ -119,16 +129,27 @@ class Model:
         if schema is None and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
             if not self.preprocess.labels:
                 raise UsageError(f"{path}: the model was not trained on a folder of pictures, so it cannot read them")
-            return images.unlabelled(path, self.preprocess.sample_shape or ())
+            return images.unlabelled(path, self.preprocess.sample_shape or (), self.preprocess.first_format)
         format = {key: value for key, value in format.items() if value is not None}
         if schema and not schema.header and "header" not in format:  # as in training, unless it names the columns
             named = Table(path, **format).open(()).names
             format["header"] = {column.name for column in schema.columns} <= set(named)
         return Table(path, **format)
 
-    def predict(self, inputs: Any, **format: Any) -> Predictions:
-        """For a path, a data frame, records, samples before preprocessing, or any form of data that training takes."""
-        return self._labelled(self._values(inputs, **format))
+    def predict(self, inputs: Any, allow_shift: bool = False, **format: Any) -> Predictions:
+        """For a path, a data frame, records, samples before preprocessing, or any form of data that training takes.
+
+        A table in which a whole column has gone empty or changed its unit is refused, unless `allow_shift` is true.
+        """
+        return self._labelled(self._values(inputs, format, allow_shift))
+
+    def used_categories(self) -> dict[str, list[int]]:
+        """Returns, for each column of text, the positions of the values that the model tells from an unseen one."""
+        found: dict[str, set[int]] = {}
+        for part, _ in self._parts():
+            for name, positions in part.preprocess.used_categories().items():
+                found.setdefault(name, set()).update(positions)
+        return {name: sorted(positions) for name, positions in found.items()}
 
     def _parts(self) -> list[tuple["Model", float]]:
         """The single models behind this one, each with its share."""
@@ -138,8 +159,11 @@ class Model:
         """Of its parts' values."""
         return values[0]
 
-    def _values(self, inputs: Any, **format: Any) -> Tensor:
-        parts, predictor, data = list[Tensor](), Predictor(self.network), self._source(inputs, format)
+    def _values(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Tensor:
+        return self._values_of(self._judged(inputs, format, allow_shift))
+
+    def _values_of(self, data: Source | Data) -> Tensor:
+        parts, predictor = list[Tensor](), Predictor(self.network)
         with torch.no_grad(), evaluating(self.network), fork_rng():
             for given, source, start in self._batches(data):
                 # Recording takes as long as torch needs for a few batches, so only longer inputs gain from it.
@@ -154,7 +178,10 @@ class Model:
         return self._restored(torch.cat(parts))
 
     def _are_classes(self, values: Tensor) -> bool:
-        return self.link != "none" and not (self.link == "sigmoid" and values.shape[1:].numel() > 1)
+        width, schema = values.shape[1:].numel(), self.preprocess.schema
+        if self.link == "exp" and not self.labels:  # one output for each target cannot be log-probabilities
+            return width not in (1, len(schema.targets) if schema else 1)
+        return self.link not in ("none", "rate") and not (self.link == "sigmoid" and width > 1)
 
     def _restored(self, values: Tensor) -> Tensor:
         return values if self._are_classes(values) else self.preprocess.restore_targets(values)
@@ -175,14 +202,14 @@ class Model:
 
     def _source(self, given: Any, format: dict[str, Any]) -> Source | Data:
         if isinstance(given, str | Path):
-            return self._cautioned(self.read(given, **format), set())
+            return self.read(given, **format)
         if isinstance(given, tuple) and given and is_frame(given[0]):
             given = given[0]
         first = given[0] if isinstance(given, list | tuple) and given else None
         if self.preprocess.schema and hasattr(given, "to_dict") and not is_frame(given) and hasattr(given, "index"):
             given = given.to_dict()  # one row of a pandas frame
         if self.preprocess.schema and (is_frame(given) or isinstance(given, Mapping) or isinstance(first, Mapping)):
-            return self._cautioned(read_frame(given, self.preprocess.schema), set())
+            return read_frame(given, self.preprocess.schema)
         if isinstance(given, Source | Data | Tensor):
             return given if isinstance(given, Source | Data) else Source(given, None)
         if isinstance(given, Image) or isinstance(first, Image | Path | str):
@@ -208,16 +235,21 @@ class Model:
         is_pictures = self.preprocess.labels and not self.preprocess.schema
         if is_pictures and getattr(raw, "dtype", None) in (torch.uint8, np.uint8):
             raw = torch.as_tensor(raw) / 255  # as pictures that are read from files are
+        elif (
+            is_pictures
+            and getattr(raw, "dtype", None) in (torch.uint16, np.uint16)
+            and self.preprocess.first_format > 2
+        ):
+            raw = np.asarray(raw, np.float32) / np.float32(65535)
         leaves, shape = tree_leaves(raw), self.preprocess.sample_shape
         if shape and len(leaves) == 1 and tuple(leaves[0].shape) == shape:
             raise UsageError(f"this is one sample of shape {shape}; give a batch of them, such as sample[None]")
         size = math.prod(leaves[0].shape[1:]) if leaves else 1
         # Each token stands for far more work than one number does.
-        step = (
-            _BATCH
-            if spec.integers and not self.preprocess.schema
-            else min(4096, max(1, _ROWS_AT_A_TIME // max(1, size)))
-        )
+        step = _BATCH if spec.integers else min(4096, max(1, _ROWS_AT_A_TIME // max(1, size)))
+        if self.preprocess.schema:
+            step = min(4096, max(_LEAST_TABLE_ROWS, _ROWS_AT_A_TIME // max(1, size)))
+        spec = self.preprocess.spec_for("inputs", spec)
         for start in range(0, len(leaves[0]) if leaves and leaves[0].shape else 0, step):
             rows = slice(start, start + step)
             yield tree_map(lambda a: converted(a[rows], spec, True), raw), replace(data, inputs=raw), start  # noqa: B023

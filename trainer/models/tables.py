@@ -1,5 +1,7 @@
 """Predictions as tables."""
 
+import csv
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +15,7 @@ from trainer.core.names import counted
 from trainer.data.source import Source
 from trainer.models.model import Model, Predictions
 from trainer.storage.atomic import replacing
+from trainer.storage.outputs import check_output
 
 _FORMULA = r"^\s*[=+@-]|^[\t\r]"
 _NUMBER = r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
@@ -51,13 +54,32 @@ def write_table(pieces: Iterable[Sequence[pl.Series]], path: Path) -> int:
     return rows
 
 
-def write_predictions(model: Model, input: Path, out: Path, carry: Sequence[str], format: dict[str, Any]) -> int:
+def _holds_predictions(carry: Sequence[str], path: Path) -> bool:
+    """Whether the file has only columns that `predict` writes, so that overwriting it loses none of the user's own."""
+    try:
+        if path.suffix.lower() == ".parquet":
+            names = pl.scan_parquet(path, glob=False).collect_schema().names()
+        else:
+            with path.open(encoding="utf-8", newline="") as file:
+                names = next(csv.reader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ","), [])
+    except (pl.exceptions.PolarsError, UnicodeError, csv.Error):
+        return False
+    is_made = [name == "prediction" or name.startswith(("prediction_", "probability_")) for name in names]
+    if not any(is_made) or not all(is_made[is_made.index(True) :]):
+        return False
+    return is_made.index(True) <= max(1, len(carry))  # which are identifiers, as this call or an earlier one copies
+
+
+def write_predictions(
+    model: Model, input: Path, out: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool
+) -> int:
     """Its memory does not grow with the input."""
+    out = check_output(out, "a table of predictions", functools.partial(_holds_predictions, carry))
     empty = 0
 
     def pieces() -> Iterator[list[pl.Series]]:
         nonlocal empty
-        for source, values in model._stream(input, carry, format):
+        for source, values in model._stream(input, carry, format, allow_shift):
             empty += int(values.reshape(len(values), -1)[:, 0].isnan().sum())
             yield [*carried_columns(source), *prediction_columns(model, model._labelled(values))]
 
@@ -73,7 +95,10 @@ def carried_columns(source: Source) -> list[pl.Series]:
 
 def prediction_columns(model: Model, predictions: Predictions) -> list[pl.Series]:
     """`prediction`, and `probability_<label>` for each class; or `prediction_<target>` for each."""
-    values = predictions.values.float().reshape(len(predictions.values), -1).numpy()
+    are_long = any("targets" in part.preprocess.long for part, _ in model._parts())
+    values = (
+        (predictions.values if are_long else predictions.values.float()).reshape(len(predictions.values), -1).numpy()
+    )
     width, schema = values.shape[1], model.preprocess.schema
     if predictions.labels is None:
         names: Any = schema.targets if schema and len(schema.targets) == width else range(width)
