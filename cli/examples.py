@@ -1,5 +1,6 @@
 """`trainer init`."""
 
+import os
 import re
 import shlex
 import shutil
@@ -12,12 +13,13 @@ import trainer
 from trainer.cli.console import PATH, log_to_terminal, print_table, say, table_format
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
+from trainer.core.paths import local_path
 
 _SHAPES = "data/shapes"
 
 
 def _from_table(table: Path, folder: Path, *wishes: Any) -> None:
-    if (path := folder / "config.toml").exists():
+    if os.path.lexists(path := folder / "config.toml"):
         raise UsageError(f"{path} already exists; choose another folder")
     from trainer.config.from_table import config_for
     from trainer.storage.atomic import write_text
@@ -30,6 +32,10 @@ def _from_table(table: Path, folder: Path, *wishes: Any) -> None:
         for f in survey.findings
     )
     print_table(("column", "read as", ""), rows)
+    if survey.split:
+        say(survey.split.describe())
+    if survey.split and survey.split.is_guessed:
+        say("that is the cautious choice; to choose for yourself, give --time, --group or --shuffled")
     say(f"wrote {path}, for {survey.rows:,} rows")
     say(f"next: trainer fit {shlex.quote(str(path))}")
 
@@ -37,7 +43,7 @@ def _from_table(table: Path, folder: Path, *wishes: Any) -> None:
 def _messy(path: Path) -> None:
     from trainer.cli.customers import write_customers
 
-    if path.exists():
+    if os.path.lexists(path):
         raise UsageError(f"{path} already exists; choose another folder")
     try:
         write_customers(path)
@@ -53,26 +59,47 @@ def _messy(path: Path) -> None:
 @click.option("--target", "targets", multiple=True, metavar="COLUMN", help="What to predict. Repeatable.")
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="Leave this column out. Repeatable.")
 @click.option("--time", metavar="COLUMN", help="If you will predict later rows: the column that orders them.")
+@click.option("--group", metavar="COLUMN", help="If you will predict new customers, say: the column that names them.")
+@click.option("--shuffled", is_flag=True, help="Split at random, although there is a date or a repeated identifier.")
 @click.option("--task", type=click.Choice(["classification", "regression"]), help="[default: from the target's values]")
 @table_format
 def init(
-    arguments: tuple[str, ...], table: Path | None, targets: tuple[str, ...], ignore: tuple[str, ...], time: str | None,
-    task: Any, **format: Any,
-) -> None:  # fmt: skip
+    arguments: tuple[str, ...],
+    table: Path | None,
+    targets: tuple[str, ...],
+    ignore: tuple[str, ...],
+    time: str | None,
+    group: str | None,
+    shuffled: bool,
+    task: Any,
+    **format: Any,
+) -> None:
     """Write DIR/config.toml for your own table, or else write an example there with its data and a sample hooks.py.
 
     EXAMPLE is digits (the default), iris, wdbc, recurrent, merging, maximise, fashion_mnist,
     fashion_cnn, images, gpt, gan, vae, distillation, finetune, lora or sweep. messy is only a table, to try --from on.
     """
-    if table or targets or ignore or time or task or any(value is not None for value in format.values()):
+    if (time is not None) + (group is not None) + shuffled > 1:
+        raise click.UsageError("--time, --group and --shuffled are three ways to split the rows; give one")
+    split_by = ("time", time) if time is not None else ("group", group) if group is not None else None
+    folder = local_path(arguments[-1], "the folder")
+    if (
+        table
+        or targets
+        or ignore
+        or split_by
+        or shuffled
+        or task
+        or any(value is not None for value in format.values())
+    ):
         if not (table and targets and len(arguments) == 1):
             raise click.UsageError("for your own table, give --from TABLE, --target COLUMN and a folder")
-        return _from_table(table, Path(arguments[0]), targets, ignore, time, task, format)
+        return _from_table(table, folder, targets, ignore, task, split_by, shuffled, format)
     if len(arguments) > 2:
         raise click.UsageError("give a folder, with at most an example's name before it")
-    *_, example, folder = "digits", *arguments
+    example = arguments[0] if len(arguments) == 2 else "digits"
     if example == "messy":
-        return _messy(Path(folder) / "data/customers.csv")
+        return _messy(folder / "data/customers.csv")
     source = Path(trainer.__file__).parent / "configs"
     examples = {path.stem: path for path in sorted(source.glob("*.toml"))}
     if example not in examples:
@@ -81,19 +108,17 @@ def init(
     credit = ["data/README.md"] * any(name.startswith("data/") for name in named)
     files = {"config.toml": examples[example]} | {name: source / name for name in ("hooks.py", *named, *credit)}
     drawn = [_SHAPES] * (files.pop(_SHAPES, None) is not None)
-    if taken := [name for name in (*files, *drawn) if (Path(folder) / name).exists()]:
-        raise UsageError(f"{Path(folder) / taken[0]} already exists; choose another folder")
+    if taken := [name for name in (*files, *drawn) if os.path.lexists(folder / name)]:
+        raise UsageError(f"{folder / taken[0]} already exists; choose another folder")
     try:
         for name, original in files.items():
-            (Path(folder) / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(original, Path(folder) / name)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, folder / name)
         for name in drawn:
             from trainer.cli.shapes import draw_shapes
 
-            draw_shapes(Path(folder) / name)
+            draw_shapes(folder / name)
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
     click.echo(f"wrote {', '.join([*files, *drawn])} in {folder}")
-    click.echo(
-        f"next: trainer {'sweep' if example == 'sweep' else 'fit'} {shlex.quote(str(Path(folder) / 'config.toml'))}"
-    )
+    click.echo(f"next: trainer {'sweep' if example == 'sweep' else 'fit'} {shlex.quote(str(folder / 'config.toml'))}")

@@ -108,10 +108,13 @@ def sweep(config: Path, out: Path | None, settings: tuple[str, ...], workers: in
 
     with run_folder(config, out, resume, "sweep") as out:
         watcher = _live_table if sys.stderr.isatty() else None
-        summary = run_sweep(Runs.of(spec, (), None), {}, out, workers, resume, watcher)
+        summary = run_sweep(Runs.of(spec, (), None, out if resume else None), {}, out, workers, resume, watcher)
     if "sweep.best.run" in summary:
         best = out / Path(summary["sweep.best.run"]).name
         say(f"# {summary['sweep.goal']} = {shown(summary['sweep.best.score'])} in {best}")
+        if "sweep.fair_score" in summary:
+            fair = shown(summary["sweep.fair_score"])
+            say(f"# the best of many is partly luck; on rows that did not choose it, the best trial scores {fair}")
         say(f"# the whole config is {out / 'best.toml'}")
         if "sweep.best.schedule" in summary:
             say("# its settings at the start, and each time that they changed")

@@ -1,8 +1,10 @@
 """Hooks that look at the finished model: its best threshold, and the columns that it relies on."""
 
+import itertools
 import json
+from collections.abc import Iterable
 from contextlib import closing
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt
@@ -28,23 +30,32 @@ class Threshold(Hook):
         self._goal, self._on = goal, on
         self.reads = (f"data.{on}.self",)
 
+    @property
+    def on(self) -> str:
+        return self._on
+
     def invoke(self, registry: Registry) -> None:
         if is_signalled(registry):
             return
         is_check = not {"start", "resume"}.isdisjoint(registry["run.due"])
-        registry["run.threshold"], rows = None, []
+        registry["run.threshold"] = None
         with closing(registry["run.evaluate"](registry["network.self"], registry[f"data.{self._on}.self"])) as batches:
-            for batch in batches:
-                shares = batch.predictions(batch.class_axis).reshape(len(batch.targets), -1)
-                if (batch.link, shares.shape[1]) not in (("sigmoid", 1), ("softmax", 2), ("exp", 2)):
-                    raise UsageError("a threshold is for a classifier with two labels; remove this hook")
-                if is_check:
-                    return
-                labels, weights = batch.targets.reshape(len(shares), -1)[:, -1], batch.sample_weights
-                weights = torch.ones_like(labels) if weights is None else weights
-                rows.append(torch.stack([each.cpu().double() for each in (shares[:, -1], labels > 0.5, weights)], 1))
-        registry["run.threshold"] = cut = self._best(*torch.cat(rows).T)
-        logger.info(f"the threshold is {cut:.3g}, which gives the best {self._goal} on {self._on}")
+            cut = self.best_for(itertools.islice(batches, 1 if is_check else None))
+        if not is_check:
+            registry["run.threshold"] = cut
+            logger.info(f"the threshold is {cut:.3g}, which gives the best {self._goal} on {self._on}")
+
+    def best_for(self, batches: Iterable[Any]) -> float:
+        """Returns the best threshold for some batches of `run.evaluate`."""
+        rows = []
+        for batch in batches:
+            shares = batch.predictions(batch.class_axis).reshape(len(batch.targets), -1)
+            if (batch.link, shares.shape[1]) not in (("sigmoid", 1), ("softmax", 2), ("exp", 2)):
+                raise UsageError("a threshold is for a classifier with two labels; remove this hook")
+            labels, weights = batch.targets.reshape(len(shares), -1)[:, -1], batch.sample_weights
+            weights = torch.ones_like(labels) if weights is None else weights
+            rows.append(torch.stack([each.cpu().double() for each in (shares[:, -1], labels > 0.5, weights)], 1))
+        return self._best(*torch.cat(rows).T) if rows else 0.5
 
     def _best(self, shares: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> float:
         levels, place = shares.unique(return_inverse=True)

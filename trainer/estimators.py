@@ -12,16 +12,24 @@ from numpy.typing import NDArray
 from torch import nn
 
 from trainer.config.recipe import Job, recipe
-from trainer.config.spec import folded_set, one_fold, read_spec
+from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
 from trainer.core.errors import UsageError
 from trainer.core.log import logger, quietly
 from trainer.core.names import listed
+from trainer.data.copies import find_copies
+from trainer.data.long_numbers import long_columns
 from trainer.data.prepare import is_frame
 from trainer.data.source import Column, Schema, Source
+from trainer.data.split_choice import SplitChoice
+from trainer.data.split_keys import split_keys
 from trainer.data.survey import Surveyor
 from trainer.data.tables import Frame
-from trainer.data.targets import rounded
+from trainer.experiments.cross_fitting import CrossFit
+from trainer.experiments.refits import chosen_length, mean_threshold, refit_settings
+from trainer.experiments.shared_parts import SharedParts
 from trainer.facade import Trainer
+from trainer.hooks.judging import Threshold
+from trainer.hooks.stopping import EarlyStop
 from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
 
@@ -39,6 +47,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     """`layers` are the hidden ones, as a config has them. `module` is a whole network, and is copied for each fold.
 
     `scorers` are by name, and `overrides` are values of the config by dotted key, such as `{"optimizer.lr": 0.01}`.
+    With `allow_shift`, it predicts even if a whole column has gone empty or seems to be in another unit.
+    A date or a repeated identifier in a data frame decides the folds, unless `shuffled` or `fit` is given `groups`.
     """
 
     def __init__(
@@ -54,10 +64,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         scorers: Mapping[str, Any] | None = None,
         overrides: Mapping[str, Any] | None = None,
         random_state: Any = 0,
+        allow_shift: bool = False,
+        shuffled: bool = False,
     ) -> None:
         self.layers, self.module, self.epochs, self.lr, self.batch_size = layers, module, epochs, lr, batch_size
         self.folds, self.hooks, self.scorers, self.overrides = folds, hooks, scorers, overrides
         self.random_state = random_state
+        self.allow_shift = allow_shift
+        self.shuffled = shuffled
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -71,20 +85,35 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             if isinstance(y, str):
                 return X
             return X, validation.check_X_y(np.zeros((len(X), 1)), found[1], **options)[1]
-        return validation.validate_data(self, X, y, ensure_all_finite="allow-nan", dtype=np.float32, **options)
+        return validation.validate_data(
+            self, X, y, ensure_all_finite="allow-nan", dtype=[np.float64, np.float32], **options
+        )
 
-    def _source(self, X: Any) -> Source:
+    def _source(self, X: Any, groups: Any) -> tuple[Source, SplitChoice | None]:
+        """Returns the features, and the groups or times that folds are cut by."""
+        split = None
+        if groups is not None and not (isinstance(groups, str) and is_frame(X)):
+            keys = split_keys("group", groups, None, len(X))
+            split = SplitChoice("group", "groups", keys)
         if isinstance(X, np.ndarray):
-            return Source(X, None, Schema([Column(str(position)) for position in range(X.shape[1])]))
+            columns = [Column(str(position)) for position in range(X.shape[1])]
+            long = tuple(map(str, long_columns(X))) if X.dtype == np.float64 else ()
+            return Source(X if long else X.astype(np.float32, copy=False), None, Schema(columns, long=long)), split
         frame = Frame(X)
-        survey = Surveyor(frame, frame.open(()), keeps_numbers=True).survey((), (), None, None)
+        survey = Surveyor(frame, frame.open(()), keeps_numbers=True).survey(
+            (),
+            split_by=("group", groups) if isinstance(groups, str) else None,
+            shuffled=self.shuffled or bool(split) or self.folds == 1,
+        )
+        if survey.split and survey.split.is_guessed:
+            logger.info(f"{survey.split.describe()}; to choose for yourself, give groups or shuffled=True")
         if left_out := [f"{each.name} ({each.role})" for each in survey.findings if not each.column]:
             logger.warning(f"left out the columns {listed(left_out)}")
         typed = [name for name in X.columns if str(X[name].dtype).lower().startswith(("categor", "enum"))]
         keys = survey.keys | {"categories": [*survey.keys.get("categories", ()), *typed], "unknown": "zeros"}
-        return Frame(X, **keys).read(None)
+        return Frame(X, **keys).read(None), split or survey.split
 
-    def _fit(self, X: Any, y: NDArray[Any], sample_weight: Any, kind: str, outputs: int) -> Self:
+    def _fit(self, X: Any, y: NDArray[Any], sample_weight: Any, groups: Any, kind: str, outputs: int) -> Self:
         if odd := [key for key in self.overrides or () if key.partition(".")[0] == "data"]:
             raise UsageError(
                 f"overrides has {odd[0]}, but the data is what fit is given; choose X's columns, or set folds"
@@ -93,41 +122,77 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if not weights.any():
             raise ValueError("every sample_weight is zero; give some samples a weight")
         with quietly(said := set[str]()):
-            source = _merged(self._source(X), y, weights)
+            source, split = self._source(X, groups)
+        source, split, has_folds = self._training_rows(source, y, weights, split)
         assert source.schema
         source.schema.labels = None if kind == "numbers" else self.classes_.tolist()
-        spec = read_spec(
-            self._tables(source, Job(len(source.inputs), source.schema.columns, outputs, kind)), self.overrides or {}
-        )
-        members, summaries = [], []
-        for fold in range(found[1] if (found := folded_set(spec)) else 1):
+        job = Job(len(source.inputs), source.schema.columns, outputs, kind, split)
+        self._train(read_spec(self._tables(source, job, has_folds), self.overrides or {}), said)
+        return self
+
+    def _training_rows(
+        self, source: Source, y: NDArray[Any], weights: NDArray[Any], split: SplitChoice | None
+    ) -> tuple[Source, SplitChoice | None, bool]:
+        """Leaves out the rows without weight, and merges copies. Also returns whether there will be folds."""
+        merged = _merged(source, y, weights)
+        if not (self.folds != 1 if self.folds else len(merged.inputs) >= _FEWEST_FOR_FOLDS):
+            return merged, None, False
+        kept = weights > 0
+        x, y, weights = source.inputs[kept], y[kept], weights[kept].astype(np.float32)
+        if split is None and (len(merged.inputs) == len(x) or find_copies([x], [y]) is not None):
+            return merged, None, True
+        # Equal rows that are separate observations, or are in different groups, must stay free to be in any fold.
+        source = dataclasses.replace(source, inputs=x, targets=y, weights=weights if np.ptp(weights) else None)
+        return source, split and dataclasses.replace(split, keys=split.keys[kept]), True
+
+    def _train(self, spec: RunSpec, said: set[str]) -> None:
+        members, summaries, lengths = [], [], []
+        shared = SharedParts()
+        name, count = folded_set(spec) or (None, 1)
+        for fold in range(1, count + 1):
             with quietly(said):
-                run = Trainer.from_config(one_fold(spec, fold + 1))
-                run.remove_hook("progress")
-                for hook in copy.deepcopy(self.hooks):
-                    run.add_hook(hook)
-                for name, scorer in copy.deepcopy(self.scorers or {}).items():
-                    run.add_scorer(scorer, "validation" if "data.validation" in run.registry else "train", name)
-                summaries.append(run.fit())
+                run = self._run(one_fold(spec, fold), self.hooks)
+                cross_fit = CrossFit(run.registry, name) if name else None
+                shared.check(run)
+                with shared.watching(run):
+                    summary = run.fit()
+                summaries.append(summary | cross_fit.scores() if cross_fit and cross_fit.has_choices else summary)
+            lengths.append(chosen_length(run.registry, name))
             members.append(Model.of(run.registry))
-            members[
-                -1
-            ].network.cpu().double().eval().zero_grad()  # so that a row's result does not depend on the others
+        if refits := name and spec.tables["data"][name].get("refit"):
+            settings, members = refit_settings(run.registry, name, lengths), []
+            hooks = [hook for hook in self.hooks if not isinstance(hook, EarlyStop | Threshold)]
+            for seed in range(run.registry["run.seed"], run.registry["run.seed"] + refits):
+                with quietly(said):
+                    (run := self._run(read_spec(one_fold(spec, "all"), settings | {"run.seed": seed}), hooks)).fit()
+                members.append(Model.of(run.registry))
+                members[-1].threshold = mean_threshold(summaries)
+        for member in members:
+            member.network.cpu().double().eval().zero_grad()  # so that a row's result does not depend on the others
         self.model_ = Ensemble(members)
         keys = [key for key, value in summaries[0].items() if key.startswith("scores.") and isinstance(value, float)]
         self.scores_ = {key: float(np.mean(np.array([each[key] for each in summaries], float))) for key in keys}
-        return self
 
-    def _tables(self, source: Source, job: Job) -> dict[str, Any]:
+    def _run(self, spec: RunSpec, hooks: Sequence[Any]) -> Trainer:
+        run = Trainer.from_config(spec)
+        run.remove_hook("progress")
+        for hook in copy.deepcopy(hooks):
+            run.add_hook(hook)
+        for name, scorer in copy.deepcopy(self.scorers or {}).items():
+            run.add_scorer(scorer, "validation" if "data.validation" in run.registry else "train", name)
+        return run
+
+    def _tables(self, source: Source, job: Job, has_folds: bool) -> dict[str, Any]:
         if self.module is not None and self.layers is not None:
             raise UsageError("it has both layers and module; keep one")
         if self.module is not None and job.kind == "binary":
             job = dataclasses.replace(job, kind="classes")
         tables = tomllib.loads(recipe(job))
-        tables["data"] = {"train": {"type": lambda: source}, "validation": tables.get("data", {}).get("validation")}
-        tables["data"]["validation"] = {"folds": self.folds} if self.folds else tables["data"]["validation"]
-        if self.folds == 1 or (self.folds is None and job.rows < _FEWEST_FOR_FOLDS):
-            del tables["data"]["validation"]
+        split = tables.get("data", {}).get("validation", {}) | ({"folds": self.folds} if self.folds else {})
+        if job.split:
+            split[job.split.kind] = np.where(job.split.keys < 0, np.nan, job.split.keys)
+        tables["data"] = {"train": {"type": lambda: source}} | ({"validation": split} if has_folds else {})
+        if not has_folds:
             tables = {name: each for name, each in tables.items() if name not in ("scorers", "validations", "hooks")}
         state = self.random_state
         seed = int(state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31))
@@ -149,14 +214,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         validation.check_is_fitted(self)
         X, schema = self._checked(X, reset=False), self.model_.preprocess.schema
         if not hasattr(self, "feature_names_in_"):
-            X = np.asarray(X, np.float32)
+            X = np.asarray(X, np.float64)
         elif isinstance(X, np.ndarray) and schema:
             X = pl.DataFrame(X, list(self.feature_names_in_), orient="row")
-        return self.model_.predict(X).values.double().numpy()
+        return self.model_.predict(X, allow_shift=self.allow_shift).values.double().numpy()
 
 
 def _merged(source: Source, y: NDArray[Any], weights: NDArray[Any]) -> Source:
-    """Equal rows become one with their summed weight. So no row is in two folds, and a weight of 2 is the row twice."""
+    """Makes equal rows one with their summed weight, so that a weight of 2 is the same as the row twice."""
     kept = weights > 0
     x, y = source.inputs[kept] + np.float32(0), y[kept]
     rows = np.ascontiguousarray(np.hstack([np.where(np.isnan(x), np.nan, x), y.reshape(len(y), -1)]))
@@ -168,14 +233,15 @@ def _merged(source: Source, y: NDArray[Any], weights: NDArray[Any]) -> Source:
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     __doc__ = _Estimator.__doc__
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """`groups` is a value for each row, or the name of a column. Each group stays in one fold."""
         X, y = self._checked(X, y)
         multiclass.check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y has only one class; a classifier needs two or more")
         return self._fit(
-            X, codes, sample_weight, "binary" if len(self.classes_) == 2 else "classes", len(self.classes_)
+            X, codes, sample_weight, groups, "binary" if len(self.classes_) == 2 else "classes", len(self.classes_)
         )
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
@@ -195,10 +261,12 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """`groups` is a value for each row, or the name of a column. Each group stays in one fold."""
         X, y = self._checked(X, y, multi_output=True, y_numeric=True)
-        self._is_flat, y = y.ndim == 1, rounded(np.asarray(y, np.float64).reshape(len(y), -1))
-        return self._fit(X, y, sample_weight, "numbers", y.shape[1])
+        self._is_flat, y = y.ndim == 1, np.asarray(y, np.float64).reshape(len(y), -1)
+        y = y if long_columns(y, are_targets=True) else y.astype(np.float32)
+        return self._fit(X, y, sample_weight, groups, "numbers", y.shape[1])
 
     def predict(self, X: Any) -> NDArray[np.float64]:
         values = self._values(X)

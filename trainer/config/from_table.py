@@ -11,6 +11,7 @@ from trainer.config.recipe import Job, line, recipe
 from trainer.core.names import counted
 from trainer.core.text import printable
 from trainer.data import cells
+from trainer.data.split_choice import Kind
 from trainer.data.survey import Survey, Surveyor, Task
 from trainer.data.table_files import TableFile
 from trainer.data.tables import Table
@@ -38,16 +39,22 @@ def _lacks_header(file: TableFile) -> bool:
 
 
 def config_for(
-    path: Path, folder: Path, targets: Sequence[str], ignore: Sequence[str], time: str | None, task: Task | None,
+    path: Path,
+    folder: Path,
+    targets: Sequence[str],
+    ignore: Sequence[str],
+    task: Task | None,
+    split_by: tuple[Kind, str] | None,
+    shuffled: bool,
     format: dict[str, Any],
-) -> tuple[str, Survey]:  # fmt: skip
-    """The text of a config in `folder`, and what was found."""
+) -> tuple[str, Survey]:
+    """Returns the text of a config in `folder`, and what was found in the table."""
     format = {key: value for key, value in format.items() if value is not None}
     if "header" not in format and all(map(str.isdecimal, targets)):
         file = Table(path, **format).open(())
         format |= {"header": False} if _lacks_header(file) and int(targets[0]) <= len(file.names) else {}
     table = Table(path, **format)
-    survey = Surveyor(table, table.open(targets)).survey(targets, ignore, time, task)
+    survey = Surveyor(table, table.open(targets)).survey(targets, ignore, task, split_by, shuffled)
     names = [each.name for each in survey.findings if each.role == "target"]
     relative = os.path.relpath(path.resolve(), folder.resolve())
     keys = {
@@ -75,4 +82,4 @@ def _job(survey: Survey, targets: int) -> Job:
     kind = "labels" if survey.is_multi_label else "numbers"
     if survey.labels:
         kind, targets = "binary" if len(survey.labels) == 2 else "classes", len(survey.labels)
-    return Job(survey.rows, survey.columns, targets, kind, survey.time)
+    return Job(survey.rows, survey.columns, targets, kind, survey.split)

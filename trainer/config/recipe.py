@@ -11,6 +11,7 @@ import tomli_w
 from trainer.core.names import counted
 from trainer.core.text import printable
 from trainer.data.source import Column
+from trainer.data.split_choice import SplitChoice
 
 _FEWEST_FOR_FOLDS = 10
 
@@ -21,7 +22,11 @@ class Job:
     columns: Sequence[Column]
     outputs: int  # the labels of a classifier, or the target columns
     kind: str  # "binary", "classes", "labels" (several of yes and no) or "numbers"
-    time: str | None = None
+    split: SplitChoice | None = None
+
+    @property
+    def is_by_time(self) -> bool:
+        return self.split is not None and self.split.kind == "time"
 
 
 def line(key: str, value: Any, comment: str = "") -> str:
@@ -45,8 +50,9 @@ def _table(head: str, comment: str = "", /, **values: Any) -> str:
 
 def recipe(job: Job) -> str:
     """All of the config but `[data.train]`."""
-    folds = 5 if job.rows <= 200_000 and not job.time else 3
-    rows = job.rows if job.time else job.rows * (folds - 1) // folds  # that one network trains on
+    folds = 5 if job.rows <= 200_000 and not job.is_by_time else 3
+    folds = min(folds, job.split.count) if job.split else folds
+    rows = job.rows if job.is_by_time else job.rows * (folds - 1) // folds  # that one network trains on
     is_large = rows > 8000
     batch = min(512 if rows > 100_000 else 256 if is_large else 128, 2 ** int(math.log2(max(2, rows / 8))))
     steps = max(min(3500, 40 * rows // batch), 10 * rows // batch) if is_large else 800
@@ -70,18 +76,21 @@ def recipe(job: Job) -> str:
 def _validation(job: Job, folds: int, epochs: int) -> Iterator[str]:
     if job.rows < _FEWEST_FOR_FOLDS:
         return
-    if job.time:
+    keys: dict[str, Any] = {"folds": folds}
+    comment = 'The model is the mean of the folds. If rows belong together, add group = "column".'
+    if job.split:
+        keys |= {job.split.kind: job.split.column} | ({"missing": "train"} if job.split.missing else {})
+        comment = "The rows of a group stay in one fold. The model is the mean of the folds."
+    if job.is_by_time:
+        keys["refit"] = 4
         comment = "Each fold is scored on later rows than it trains on. The model is then trained again on all rows."
-        yield _table("[data.validation]", comment, folds=folds, time=job.time, refit=4)
-    else:
-        comment = 'The model is the mean of the folds. If rows belong together, add group = "column".'
-        yield _table("[data.validation]", comment, folds=folds)
+    yield _table("[data.validation]", comment, **keys)
     yield _table("[validations.validation]", every=counted(math.ceil(epochs / 25), "epoch"))
     yield from (_table(f"[scorers.{name}]", type=kind) for name, kind in _SCORERS[job.kind].items())
-    if not job.time:
-        yield _table(
-            "[hooks.best]", "Each fold keeps its best epoch.", type="early_stop", patience=25, restore_best=True
-        )
+    comment = "Each fold keeps its best epoch" + (
+        ", and the refits stop at the mean of those." if job.is_by_time else "."
+    )
+    yield _table("[hooks.best]", comment, type="early_stop", patience=25, restore_best=True)
 
 
 def _preprocessing(job: Job, is_large: bool) -> Iterator[str]:

@@ -18,9 +18,10 @@ from trainer.data.pipeline import Pipeline
 from trainer.data.samples import Samples
 from trainer.data.source import Schema, Source
 from trainer.data.splits import Split, is_split
+from trainer.storage.headers import FORMAT
 
 _KINDS = ("path", "images", "inputs", "type", "split", "folds")
-_FORMAT = ("delimiter", "decimal", "encoding", "header", "day_first", "missing_target")
+_FORMAT = ("delimiter", "decimal", "encoding", "header", "day_first", "missing_target", "multiline")
 
 
 def _arrays(inputs: Path, targets: Path) -> Source:
@@ -35,12 +36,14 @@ def _takes(loss: Any) -> Any:
         return "classes"
     if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss):
         return "binary"
-    return "numbers" if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss) else "any"
+    return "numbers" if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.PoissonNLLLoss) else "any"
 
 
-def read_sources(tables: dict[str, Any], config_folder: Path, loss: Any, fitted: Pipeline | None) -> dict[str, Any]:
+def read_sources(
+    tables: dict[str, Any], config_folder: Path, loss: Any, fitted: Pipeline | None, first_format: int = FORMAT
+) -> dict[str, Any]:
     """What the `Trainer` takes as `data`. A `folder` key says where the sets' files are."""
-    folder = config_folder
+    folder, first_format = config_folder, min(first_format, fitted.first_format if fitted else FORMAT)
     if isinstance(tables.get("folder"), str):
         folder = located(tables.pop("folder"), config_folder)
         if not folder.is_dir():
@@ -61,11 +64,11 @@ def read_sources(tables: dict[str, Any], config_folder: Path, loss: Any, fitted:
             elif "path" in spec:
                 known = (fitted and fitted.schema) or getattr(train, "schema", None)
                 make = functools.partial(
-                    _table, spec, folder, _takes(loss), tables["train"], known, {} if train else keys
+                    _table, spec, folder, _takes(loss), tables["train"], known, {} if train else keys, first_format
                 )
             elif "images" in spec:
                 labels = (fitted and fitted.labels) or getattr(train, "labels", None)
-                make = functools.partial(_images, spec, folder, tables["train"], labels)
+                make = functools.partial(_images, spec, folder, tables["train"], labels, first_format)
             elif "inputs" in spec or (("split" in spec or "folds" in spec) and name != "train"):
                 make = functools.partial(construct, _arrays if "inputs" in spec else Split, spec, folder)
             else:
@@ -83,7 +86,13 @@ def _has_no_position(data: Any) -> bool:
 
 
 def _table(
-    spec: dict[str, Any], folder: Path, takes: Any, first: dict[str, Any], known: Schema | None, keys: dict[str, str]
+    spec: dict[str, Any],
+    folder: Path,
+    takes: Any,
+    first: dict[str, Any],
+    known: Schema | None,
+    keys: dict[str, str],
+    first_format: int,
 ) -> Source:
     from trainer.data.tables import Table  # Polars takes a while to import
 
@@ -98,7 +107,7 @@ def _table(
     ):
         spec["weights"] = first["weights"]
     table: Table = construct(Table, spec, folder)
-    return table.read(takes, known, list(keys.values()), keys.get("group"))
+    return table.read(takes, known, list(keys.values()), keys.get("group"), first_format)
 
 
 def _has_column(spec: dict[str, Any], folder: Path, name: str) -> bool:
@@ -108,13 +117,15 @@ def _has_column(spec: dict[str, Any], folder: Path, name: str) -> bool:
     return squashed(str(name)) in map(squashed, names)
 
 
-def _images(spec: dict[str, Any], folder: Path, first: dict[str, Any], labels: list[str] | None) -> Source:
+def _images(
+    spec: dict[str, Any], folder: Path, first: dict[str, Any], labels: list[str] | None, first_format: int
+) -> Source:
     from trainer.data.images import labelled
 
     for key in ("size", "channels") if "images" in first else ():
         if key in first:
             spec.setdefault(key, first[key])
-    return construct(labelled, spec, folder, labels=labels)  # type: ignore[no-any-return]
+    return construct(labelled, spec, folder, labels=labels, first_format=first_format)  # type: ignore[no-any-return]
 
 
 def _own(spec: dict[str, Any], folder: Path) -> Any:

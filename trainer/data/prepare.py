@@ -17,14 +17,17 @@ from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, suggestion
 from trainer.core.randomness import generator
 from trainer.data.batches import InputSpec, as_tensor, split_batch
+from trainer.data.copies import find_copies
+from trainer.data.dataset_copies import find_dataset_copies
 from trainer.data.images import Pictures
 from trainer.data.pipeline import Pipeline
 from trainer.data.preprocessors import Preprocessor, Shuffle
 from trainer.data.samples import Samples
 from trainer.data.sets import Arrays, Data, Mapped
 from trainer.data.source import Schema, Source
-from trainer.data.splits import Split, divided_by, is_split, split_rows
+from trainer.data.splits import Split, divided_by, halve, is_split, split_rows
 from trainer.data.streams import Stream, from_loader
+from trainer.storage.headers import FORMAT
 
 MOST_IN_MEMORY = 2**29  # elements of a memory-mapped array that are simply loaded
 _MOST_FITTED = 2**25  # elements of a larger one that preprocessors are fitted on
@@ -36,8 +39,17 @@ class Prepared:
     pipeline: Pipeline
 
 
-def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, spec: InputSpec, seed: int) -> Prepared:
-    """`steps` are fitted on the training rows, unless they are a saved model's, already fitted."""
+def prepare(
+    given: Mapping[str, Any],
+    steps: Sequence[Preprocessor] | Pipeline,
+    spec: InputSpec,
+    seed: int,
+    first_format: int = FORMAT,
+) -> Prepared:
+    """Splits the data, and fits `steps` on the training rows unless they are a saved model's, already fitted.
+
+    `first_format` is the format that the run was begun in. Before format 3, a split took no notice of copies of a row.
+    """
     if not isinstance(given, Mapping) or "train" not in given:
         names = f" ({suggestion('train', given)})" if isinstance(given, Mapping) and given else ""
         raise UsageError(f"data needs a set named train, as in data={{'train': (x, y)}}{names}")
@@ -53,20 +65,61 @@ def prepare(given: Mapping[str, Any], steps: Sequence[Preprocessor] | Pipeline, 
             splits[name], sources[name] = item if isinstance(item, Split) else Split(item), sources["train"]
             continue
         with at(f"data.{name}"):
-            sources[name] = as_source(item, spec.batch_size, getattr(sources.get("train"), "schema", None))
-    train, rows = sources["train"], {}
+            sources[name] = as_source(
+                item, spec.batch_size, getattr(sources.get("train"), "schema", None), first_format
+            )
+    train = sources["train"]
+    rows: dict[str, Tensor] = {}
+    halves: dict[str, Tensor] = {}
     if splits:
-        classes = _classes(_pair(train, InputSpec(whole=True))[1]) if isinstance(train, Source) else None
-        rows = split_rows(_length(train), splits, seed, classes, _keys(splits, train, given["train"]))
+        joins_copies = first_format >= 3 and all(split.copies == "together" for split in splits.values())
+        rows, halves = _split(train, splits, seed, _keys(splits, train, given["train"]), joins_copies)
     for step in () if isinstance(steps, Pipeline) else steps:
         if isinstance(step, Shuffle):
             order = rows.get("train", torch.arange(_length(train)))
             own_seed = seed if step.seed is None else step.seed
             rows["train"] = order[torch.randperm(len(order), generator=generator(own_seed, "shuffle"))]
-    prepared = prepare_rows(sources, rows, steps, spec)
+    prepared = prepare_rows(sources, rows, steps, spec, first_format)
     for name, split in splits.items():
         prepared.sets[name].fold = split.fold
+        prepared.sets[name].halves = halves[name]
     return prepared
+
+
+def _split(
+    train: Source | Data, splits: Mapping[str, Split], seed: int, keys: Tensor | None, joins_copies: bool
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Returns the rows of each set and, for those that are split off, the half that each of their rows is in."""
+    size = _length(train)
+    kind, _ = divided_by(splits) or ("", None)
+    classes = _classes(_pair(train, InputSpec(whole=True))[1]) if isinstance(train, Source) else None
+    with at("data.train"):
+        copies = _copies(train) if joins_copies and size else None
+    rows = split_rows(size, splits, seed, classes, keys, copies)
+    halves = {}
+    for name in splits:
+        parts = [None if each is None else each[rows[name]] for each in (classes, copies if keys is None else keys)]
+        halves[name] = halve(len(rows[name]), parts[0], parts[1], kind == "time")
+    return rows, halves
+
+
+def _copies(train: Source | Data) -> Tensor | None:
+    if isinstance(train, Source):
+        inputs, targets = (tree_leaves(each) for each in _pair(train, InputSpec(whole=True)))
+        targets = [each for each in targets if each is not None]
+        inputs = [each for each in inputs if not any(each is target for target in targets)] or inputs
+        if any(isinstance(each, np.ndarray) and each.dtype.kind not in "biuf" for each in inputs + targets):
+            return None  # They are refused when they are converted.
+        if isinstance(inputs[0], Pictures):
+            _check_pictures(inputs[0])
+        copies = find_copies(inputs, targets)
+    else:
+        copies = find_dataset_copies(train) if isinstance(train, Samples) else None
+    return None if copies is None else torch.from_numpy(copies)
+
+
+def _check_pictures(pictures: Pictures) -> None:
+    pictures.check(keep=math.prod(pictures.shape) <= 4 * MOST_IN_MEMORY)
 
 
 def _keys(splits: Mapping[str, Split], train: Source | Data, given: Any) -> Tensor | None:
@@ -77,16 +130,20 @@ def _keys(splits: Mapping[str, Split], train: Source | Data, given: Any) -> Tens
     kind, key = by
     if isinstance(key, str) and isinstance(given, tuple) and is_frame(given[0]) and key in given[0].columns:
         key = given[0][key]
-    return torch.from_numpy(split_keys(kind, key, train, _length(train)))
+    allows_missing = any(split.missing == "train" for split in splits.values())
+    return torch.from_numpy(split_keys(kind, key, train, _length(train), allows_missing))
 
 
 def prepare_rows(
-    sources: Mapping[str, Source | Data], rows: Mapping[str, Tensor], steps: Sequence[Preprocessor] | Pipeline,
+    sources: Mapping[str, Source | Data],
+    rows: Mapping[str, Tensor],
+    steps: Sequence[Preprocessor] | Pipeline,
     spec: InputSpec,
-) -> Prepared:  # fmt: skip
+    first_format: int = FORMAT,
+) -> Prepared:
     """Each set is the `rows` of its source, or all of it. The first is `train`."""
     fitted, steps = (steps, ()) if isinstance(steps, Pipeline) else (None, steps)
-    pipeline = fitted or Pipeline(getattr(sources["train"], "schema", None))
+    pipeline = fitted or Pipeline(getattr(sources["train"], "schema", None), first_format)
     pipeline.labels = pipeline.labels or (sources["train"].labels if isinstance(sources["train"], Source) else None)
     sets: dict[str, Data] = {}
     for name, source in sources.items():
@@ -115,10 +172,10 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
-def read_frame(frame: Any, known: Schema | None) -> Source:
+def read_frame(frame: Any, known: Schema | None, first_format: int = FORMAT) -> Source:
     from trainer.data.tables import Frame  # Polars takes a while to import
 
-    return Frame(frame).read(None, known)
+    return Frame(frame).read(None, known, first_format=first_format)
 
 
 def _with_labels(table: Source, targets: Any, known: Schema | None) -> Source:
@@ -129,7 +186,7 @@ def _with_labels(table: Source, targets: Any, known: Schema | None) -> Source:
     from trainer.data.targets import read_targets
 
     assert table.schema
-    (reader := ColumnReader(".", None)).place = table.place
+    (reader := ColumnReader(".", None, first_format=table.schema.first_format)).place = table.place
     column = cells.named(as_series(targets), str(getattr(targets, "name", None) or "of targets"))
     y, table.schema.labels = read_targets([column], "classes", known, True, None, reader)
     if len(y) != len(table.inputs):
@@ -137,13 +194,13 @@ def _with_labels(table: Source, targets: Any, known: Schema | None) -> Source:
     return dataclasses.replace(table, targets=y)
 
 
-def as_source(item: Any, batch_size: int, known: Schema | None) -> Source | Data:
+def as_source(item: Any, batch_size: int, known: Schema | None, first_format: int = FORMAT) -> Source | Data:
     if isinstance(item, Source | Data):
         return item
     if is_frame(item):
         raise UsageError("a data frame goes with its targets, as (frame.drop(columns='y'), frame['y'])")
     if isinstance(item, tuple) and len(item) == 2 and is_frame(item[0]):
-        table = read_frame(item[0], known)
+        table = read_frame(item[0], known, first_format)
         if not isinstance(item[1], Tensor | tuple) and (y := np.asarray(item[1])).ndim == 1 and y.dtype.kind in "OUS":
             return _with_labels(table, item[1], known)
         arrays: Any = as_source((table.inputs, item[1]), batch_size, None)
@@ -219,10 +276,15 @@ def _arrays(
     if _length(source) == 0:
         raise UsageError("it has no rows")
 
+    if fit is not None:
+        pipeline.find_long_numbers(inputs, targets, fit, spec)
+
     def pick(values: Any, which: Tensor | None, is_input: bool) -> Any:
+        wanted = pipeline.spec_for("inputs" if is_input else "targets", spec)
+
         def one(array: Any) -> Any:
             part = array if which is None or array is None else array[which.numpy()]
-            return None if part is None else converted(part, spec, is_input and (is_pair or not spec.whole))
+            return None if part is None else converted(part, wanted, is_input and (is_pair or not spec.whole))
 
         return tree_map(one, values)
 
@@ -236,12 +298,13 @@ def _arrays(
             )
         elif fitting:
             raise UsageError("preprocess needs the inputs as one array")
-        return x, y
+        checks = fitting is not None
+        return pipeline.narrowed("inputs", x, spec.dtype, checks), pipeline.narrowed("targets", y, spec.dtype, checks)
 
     data: Data
     is_large = isinstance(inputs, np.memmap | Pictures) and math.prod(inputs.shape) > MOST_IN_MEMORY
     if isinstance(inputs, Pictures):
-        inputs.check(keep=math.prod(inputs.shape) <= 4 * MOST_IN_MEMORY)
+        _check_pictures(inputs)
         rows = rows if is_large or rows is not None else torch.arange(len(inputs))
     if is_large:
         rows = torch.arange(len(inputs)) if rows is None else rows

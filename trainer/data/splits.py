@@ -22,7 +22,8 @@ _MOST_STRATA = 100  # classes that groups are balanced by
 class Split:
     """A share of `train`, or one of its folds. It is drawn with the run's seed unless it has its own.
 
-    `group` and `time` are a column's name, or a value for each row.
+    `group` and `time` are a column's name, or a value for each row. With `missing = "train"`, rows that have no such
+    value are only trained on. Copies of a row stay on one side, unless `copies` says that equal rows are `"separate"`.
     """
 
     split: float | None = None
@@ -32,6 +33,8 @@ class Split:
     group: Any = None
     time: Any = None
     refit: Annotated[int, pydantic.Field(ge=0, le=100)] = 0
+    missing: Literal["error", "train"] = "error"
+    copies: Literal["together", "separate"] = "together"
 
     def __post_init__(self) -> None:
         if (self.split is None) == (self.folds is None):
@@ -71,14 +74,27 @@ def divided_by(splits: Mapping[str, Split]) -> tuple[str, Any] | None:
 
 
 def split_rows(
-    size: int, splits: Mapping[str, Split], seed: int, classes: Tensor | None, keys: Tensor | None = None
+    size: int,
+    splits: Mapping[str, Split],
+    seed: int,
+    classes: Tensor | None,
+    keys: Tensor | None = None,
+    copies: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """The row indices of each split, and of `train`. `keys` number the groups, or rank the times.
+    """Returns the row indices of each split, and of `train`.
 
+    `keys` number the groups or rank the times, with -1 for a row that has none. `copies` number the different rows.
     Shares are set aside first, so that a test set is the same for every fold.
     """
     if not size:
         raise UsageError("data.train has no rows")
+    if keys is not None and (is_missing := keys < 0).any():
+        known = (~is_missing).nonzero().flatten()
+        parts = (None if each is None else each[known] for each in (classes, keys, copies))
+        rows = {name: known[each] for name, each in split_rows(len(known), splits, seed, *parts).items()}
+        if copies is not None:  # A copy of a row that is held out must not be trained on.
+            is_missing &= ~torch.isin(copies, copies[known]) | torch.isin(copies, copies[rows["train"]])
+        return rows | {"train": torch.cat([rows["train"], is_missing.nonzero().flatten()]).sort().values}
     shares = {name: split.split for name, split in splits.items() if split.split is not None}
     counts = {name: round(share * size) if 0 < share < 1 else 0 for name, share in shares.items()}
     if min(counts.values(), default=1) < 1 or sum(counts.values()) >= size:
@@ -89,18 +105,62 @@ def split_rows(
         raise UsageError(f"the sets {' and '.join(folded)} both have folds; give one of them a split")
     random = generator(next((split.seed for split in splits.values() if split.seed is not None), seed), "split")
     kind, _ = divided_by(splits) or ("", None)
-    if keys is None:
+    if keys is None and copies is not None:
+        rows = _by_original(copies, counts, folded, classes, random)
+    elif keys is None:
         rows = _stratified(size, counts, folded, classes, random)
+    elif kind == "time":
+        rows = _by_time(keys, counts, folded)
+        rows = rows if copies is None else _without_later_copies(rows, copies)
     else:
-        rows = _by_time(keys, counts, folded) if kind == "time" else _by_group(keys, counts, folded, classes, random)
+        keys = keys if copies is None else _join_groups(keys, copies)
+        rows = _by_group(keys, counts, folded, classes, random)
     if empty := [name for name, each in rows.items() if not len(each)]:
-        have = counted(size, "row") if keys is None else counted(len(keys.unique()), f"different {kind}")
+        remedy = "" if copies is None else ', or set copies = "separate" if equal rows are separate observations'
+        units = copies if keys is None else keys
+        have = counted(size, "row") if units is None else counted(len(units.unique()), f"different {kind or 'row'}")
         raise UsageError(
-            f"data.{empty[0]} would have no rows, as the data has {have}; use fewer folds or a larger share"
+            f"data.{empty[0]} would have no rows, as the data has {have}; use fewer folds or a larger share{remedy}"
         )
     for name in (name for name, split in splits.items() if split.fold == "all"):
         rows["train"] = torch.cat([rows["train"], rows[name]])
     return {name: each.sort().values for name, each in rows.items()}
+
+
+def _join_groups(groups: Tensor, copies: Tensor) -> Tensor:
+    """Makes one group of those that hold copies of the same row."""
+
+    def lowest(values: Tensor, within: Tensor) -> Tensor:
+        minima = values.new_zeros(int(within.max()) + 1)
+        return minima.scatter_reduce(0, within, values, "amin", include_self=False)[within]
+
+    joined = lowest(groups, copies)
+    while not (spread := lowest(lowest(joined, groups), copies)).equal(joined):
+        joined = spread
+    return joined.unique(return_inverse=True)[1]
+
+
+def _without_later_copies(rows: Mapping[str, Tensor], copies: Tensor) -> dict[str, Tensor]:
+    """Leaves out of each set the rows that an earlier set has too. `rows` lists the latest set first."""
+    kept, seen = {}, copies[:0]
+    for name, each in reversed(list(rows.items())):
+        kept[name] = each[~torch.isin(copies[each], seen)]
+        if len(each) and not len(kept[name]):
+            raise UsageError(
+                f"data.{name} has only copies of earlier rows; remove them, "
+                'or set copies = "separate" if equal rows are separate observations'
+            )
+        seen = torch.cat([seen, copies[each]])
+    return kept
+
+
+def halve(size: int, classes: Tensor | None, keys: Tensor | None, is_by_time: bool = False) -> Tensor:
+    """Returns 0 or 1 for each row. Rows of one key stay together, and each class is spread over both halves."""
+    keys = torch.arange(size) if keys is None else keys.unique(return_inverse=True)[1]
+    if is_by_time:  # Neighbours in time are alike, so each half takes two of four long stretches.
+        return keys * min(4, int(keys.max()) + 1) // (int(keys.max()) + 1) % 2
+    rows = _by_original(keys, {}, {"half": (2, 1)}, classes, generator(0, "halves"))["half"]
+    return torch.zeros(size, dtype=torch.int64).index_fill_(0, rows, 1)
 
 
 _Folded = Mapping[str, tuple[int, int]]
@@ -122,6 +182,19 @@ def _stratified(
         is_held = (torch.arange(len(order)) % folds == fold - 1) & (len(order) >= folds)
         rows[name], order = order[is_held], order[~is_held]
     return rows | {"train": order}
+
+
+def _by_original(
+    copies: Tensor, counts: Mapping[str, int], folded: _Folded, classes: Tensor | None, random: torch.Generator
+) -> dict[str, Tensor]:
+    """Splits the different rows, spreading each class and each number of copies evenly. The copies follow them."""
+    _, first, original, sizes = map(torch.from_numpy, np.unique(copies.numpy(), True, True, True))
+    strata = sizes if classes is None else classes[first].unique(return_inverse=True)[1] * (len(copies) + 1) + sizes
+    counts = {name: max(1, round(count * len(first) / len(copies))) for name, count in counts.items()}
+    if sum(counts.values()) >= len(first):
+        return dict.fromkeys(counts, copies[:0])
+    chosen = _stratified(len(first), counts, folded, strata, random)
+    return {name: torch.isin(original, each).nonzero().flatten() for name, each in chosen.items()}
 
 
 def _by_time(times: Tensor, counts: Mapping[str, int], folded: _Folded) -> dict[str, Tensor]:

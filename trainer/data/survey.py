@@ -15,7 +15,8 @@ from trainer.core.names import counted, listed
 from trainer.data import cells, dates
 from trainer.data.columns import ColumnReader, plain
 from trainer.data.leaks import leaks
-from trainer.data.source import Column, Source, chosen
+from trainer.data.source import Column, Schema, Source, chosen
+from trainer.data.split_choice import Kind, SplitChoice, cautious_split
 from trainer.data.split_keys import split_keys
 from trainer.data.table_files import TableFile
 from trainer.data.tables import PANDAS_INDEX, Table
@@ -44,7 +45,7 @@ class Survey:
     keys: dict[str, Any] = field(default_factory=dict)  # of `[data.train]`
     labels: list[Any] | None = None
     is_multi_label: bool = False
-    time: str | None = None
+    split: SplitChoice | None = None
 
     @property
     def columns(self) -> list[Column]:
@@ -55,7 +56,7 @@ class Surveyor:
     """It goes on past each problem, so as to report them all at once."""
 
     def __init__(self, table: Table, file: TableFile, keeps_numbers: bool = False) -> None:
-        """With `keeps_numbers`, no column of numbers is taken for an identifier."""
+        """With `keeps_numbers`, a column of numbers is taken for an identifier only if it is named like one."""
         self._keeps_numbers = keeps_numbers
         self._names, self._table, self._problems = table.names_in(file), table, list[str]()
         self._file, self._missing, self._literal = file, list[str](), list[str]()
@@ -66,11 +67,21 @@ class Surveyor:
         if len(set(map(len, self._raw))) > 1:
             raise UsageError(f"{table.path} has columns of different lengths")
 
-    def survey(self, targets: Sequence[str], ignore: Sequence[str], time: str | None, task: Task | None) -> Survey:
+    def survey(
+        self,
+        targets: Sequence[str],
+        ignore: Sequence[str] = (),
+        task: Task | None = None,
+        split_by: tuple[Kind, str] | None = None,
+        shuffled: bool = False,
+    ) -> Survey:
+        """`split_by` is a kind of split and its column. Without it, the split is a cautious one unless `shuffled`."""
         names = self._names
-        outputs, ignored, timed = (self._chosen(each) for each in (targets, ignore, [time] if time else []))
+        outputs, ignored, splitting = (
+            self._chosen(each) for each in (targets, ignore, split_by[1:] if split_by else ())
+        )
         columns = {i: cells.named(self._raw[i], name) for i, name in enumerate(names)}
-        survey = Survey(len(self._raw[0]), time=names[timed[0]] if timed else None)
+        survey = Survey(len(self._raw[0]))
         with quietly(set(), is_silent=True):
             usable = {i: plain(each) for i, each in columns.items() if _is_flat(each)}
             self._check_last_row(list(usable.values()))
@@ -82,8 +93,12 @@ class Surveyor:
                     survey.findings.append(Finding(name, role, self._about_target(survey) if i in outputs else ""))
                 else:
                     survey.findings.append(self._finding(name, usable[i], not self._file.names[i]))
-            if timed:
-                self._check_time(survey.findings[timed[0]], columns[timed[0]], kept)
+            if split_by and splitting:
+                survey.split = self._given_split(split_by[0], names[splitting[0]], kept)
+            elif not shuffled and not self._problems:
+                survey.split = self._cautious_split(survey, {i: usable[i] for i in usable if i not in outputs}, kept)
+        if survey.split and survey.split.kind == "group":
+            self._leave_out_group(survey, survey.split)
         self._check_sums(survey, target, kept)
         if target is not None:
             self._mark_leaks(survey, target, kept)
@@ -209,7 +224,8 @@ class Surveyor:
             if "day_first" in str(error) or "one order" in str(error):
                 self._problems.append(str(error))
             return Finding(name, "unreadable", str(error).removeprefix(f"{self._table.path}, ").partition(";")[0])
-        is_unique = not self._keeps_numbers and len(present) > _FEW_ROWS and different >= 0.98 * len(present)
+        may_count = not self._keeps_numbers or bool(_NAMES_A_CODE.search(name))
+        is_unique = may_count and len(present) > _FEW_ROWS and different >= 0.98 * len(present)
         if PANDAS_INDEX.fullmatch(name) or (
             finding.role == "number" and is_unique and _counts(name, finding.values, is_unnamed)
         ):
@@ -222,10 +238,11 @@ class Surveyor:
     def _typed(self, name: str, column: pl.Series, present: pl.Series) -> Finding:
         is_text, reader = column.dtype == pl.String, self._reader
         is_code = is_text and present.str.contains(r"^\d+$").all() and present.str.contains(r"^0\d").any()
-        if not is_code and dates.are_dates(column):
+        if dates.are_compact_dates(column) or (not is_code and dates.are_dates(column)):
             column, note = self._without(column, present, dates.are_spelt_so(present))
             made = reader.feature(column, False, None)[1]
             return Finding(name, "date", "; ".join(filter(None, (", ".join(made.parts), note))), made)
+        is_code = is_code or cells.are_too_long(present)
         if not is_code and 2 * (is_number := _look_like_numbers(present)).sum() >= len(present):
             odd = present.filter(~is_number)
             if odd.n_unique() <= _MOST_ODD_TEXTS and (
@@ -256,20 +273,50 @@ class Surveyor:
         odd = present.filter(~is_readable)
         if not len(odd) or odd.n_unique() > _MOST_ODD_TEXTS:
             return column, ""
-        self._missing += (texts := odd.unique().sort().to_list())
+        self._missing += (texts := cells.as_text(odd).unique().sort().to_list())
         note = f"{listed(map(repr, texts), 3)} taken as missing in {counted(len(odd), 'row')}"
-        return column.set(column.is_in(texts).fill_null(False), None), note
+        return column.set(cells.as_text(column).is_in(texts).fill_null(False), None), note
 
-    def _check_time(self, finding: Finding, column: pl.Series, kept: Any) -> None:
+    def _split_keys(self, kind: Kind, name: str, kept: Any) -> Any:
+        column = self._raw[self._names.index(name)]
         rows = np.arange(len(column)) if kept is None else kept
-        source = Source(None, None, place=lambda row: self._file.place(int(rows[row])), day_first=self._table.day_first)
-        source.carried = [column[rows].alias(finding.name)]
+        source = Source(None, None, Schema([], missing=tuple(self._missing)), day_first=self._table.day_first)
+        source.place = lambda row: self._file.place(int(rows[row]))
+        source.carried = [column[rows].alias(name)]
+        return split_keys(kind, name, source, len(rows), allows_missing=True)
+
+    def _given_split(self, kind: Kind, name: str, kept: Any) -> SplitChoice | None:
         try:
-            with at("--time"):
-                if split_keys("time", finding.name, source, len(rows)).max() < 3:
-                    raise UsageError(f"column {finding.name} has under four different times; choose another")
+            with at(f"--{kind}"):
+                if not _is_flat(self._raw[self._names.index(name)]):
+                    raise UsageError(f"column {name} holds lists or objects; choose a column of single values")
+                choice = SplitChoice(kind, name, self._split_keys(kind, name, kept))
+                if choice.count < (4 if kind == "time" else 2):
+                    fewest = "four different times" if kind == "time" else "two different values"
+                    raise UsageError(f"column {name} has under {fewest}; choose another")
         except UsageError as error:
             self._problems += [str(error)] * ("day_first" not in str(error) or not self._problems)
+            return None
+        return choice
+
+    def _cautious_split(self, survey: Survey, usable: dict[int, pl.Series], kept: Any) -> SplitChoice | None:
+        """A column that is ignored as a feature still shows which rows belong together."""
+        columns = {self._names[i]: column for i, column in usable.items()}
+        roles = {each.name: each.role for each in survey.findings}
+        problems, missing = list(self._problems), list(self._missing)
+        roles |= {name: self._finding(name, columns[name], False).role for name in columns if roles[name] == "ignored"}
+        choice = cautious_split(columns, roles, lambda kind, name: self._split_keys(kind, name, kept))
+        self._problems = problems
+        self._missing = self._missing if choice and choice.missing else missing
+        is_only_feature = choice and [column.name for column in survey.columns] == [choice.column]
+        return None if choice and choice.kind == "group" and is_only_feature else choice
+
+    def _leave_out_group(self, survey: Survey, choice: SplitChoice) -> None:
+        finding = next(each for each in survey.findings if each.name == choice.column)
+        if finding.role == "target":
+            self._problems.append(f"--group: {choice.column} is the target; choose another column")
+        else:
+            finding.role, finding.note, finding.column = "group", counted(choice.count, "value"), None
 
     def _mark_leaks(self, survey: Survey, target: Any, kept: Any) -> None:
         usable = [each for each in survey.findings if each.column and each.values is not None]

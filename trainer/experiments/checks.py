@@ -11,6 +11,7 @@ from trainer.config.spec import RunSpec
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.experiments.runs import Runs
+from trainer.experiments.shared_parts import SharedPartError
 from trainer.experiments.space import Dimension, SweepOptions
 from trainer.facade import Trainer
 from trainer.registry.patterns import overlap
@@ -39,6 +40,8 @@ class _Probe:
             run.describe()
             if (run._options.epochs, run._options.steps) == (None, None):
                 raise UsageError("the run needs a length; give epochs or steps")
+        except SharedPartError:
+            raise
         except Exception as error:  # a user's own code may raise anything at a value that it cannot take
             return error
         return run
@@ -84,6 +87,8 @@ def check_space(runs: Runs, space: dict[str, Dimension], options: SweepOptions, 
     if example is None:
         raise UsageError("each value of the space works alone, but no combination was found that does")
     settings, run = example
+    if runs.may_share_parts:
+        runs.shared.try_out(run, lambda: runs.having(settings).make(folder / "unused"))
     space = {key: _with_fractions(probe, runs, key, each, settings) for key, each in space.items()}
     data = {path: each.digest for path, each in run.registry.select("data.*.self").items()}
     live = [key for key, each in space.items() if _is_live(run, key, settings[key], each)]

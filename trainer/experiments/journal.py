@@ -1,5 +1,6 @@
 """A sweep's trials, in an Optuna journal that several processes share and that any kill leaves usable."""
 
+import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,8 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
-from trainer.core.errors import RunError
+from trainer.core.errors import RunError, SaveError
+from trainer.core.log import logger
 from trainer.experiments.space import Dimension
 from trainer.storage.locks import Lock
 from trainer.storage.trials import JOURNAL, STUDY, Trial
@@ -41,20 +43,34 @@ class _Turns:
             self._lock.release()
 
 
+def _drop_damaged_end(journal: Path) -> None:
+    """Without its last line, a journal is as a kill would have left it. Optuna fails on it only after the next line."""
+    text = journal.read_bytes()
+    start = text.rfind(b"\n", 0, -1) + 1
+    try:
+        json.loads(text[start:] or b"{}")
+    except ValueError:
+        logger.warning(f"the last line of {journal} is damaged, so the sweep goes on from the line before it")
+        os.truncate(journal, start)
+
+
 class Journal:
     def __init__(self, folder: Path, mode: str | None = None) -> None:
         """Without `mode`, it must exist."""
+        self._folder = folder
         self._turns, self._worst = _Turns(folder / JOURNAL), math.inf if mode == "min" else -math.inf
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         try:
             with self.alone():
+                _drop_damaged_end(folder / JOURNAL)
                 storage = JournalStorage(JournalFileBackend(str(folder / JOURNAL), self._turns))  # type: ignore[arg-type]
                 if not storage.get_all_studies():
                     direction: Any = "minimize" if mode == "min" else "maximize"
                     optuna.create_study(storage=storage, study_name=STUDY, direction=direction)
                 self._storage, self._id = storage, storage.get_study_id_from_name(STUDY)
-        except (ValueError, LookupError) as error:
+                self.trials()
+        except (ValueError, LookupError, TypeError, AssertionError) as error:
             raise RunError(f"{folder / JOURNAL} is damaged ({error}); restore it, or start a new sweep") from None
         finally:
             optuna.logging.set_verbosity(verbosity)
@@ -65,6 +81,9 @@ class Journal:
         self._turns.acquire()
         try:
             yield
+        except OSError as error:
+            reason = f"cannot write in {self._folder}: {error.strerror or error}"
+            raise SaveError(f"{reason}; mend that, and go on with --resume") from error
         finally:
             self._turns.release()
 
@@ -85,10 +104,11 @@ class Journal:
         )
         self._storage.create_new_trial(self._id, trial)
 
-    def end(self, trial: Trial, state: str, score: float | None, reason: str) -> None:
+    def end(self, trial: Trial, state: str, score: float | None, reason: str, halves: list[float] | None) -> None:
         """A failed trial has the worst value there is: a sampler takes no notice of Optuna's own failures."""
         key = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
-        self._storage.set_trial_user_attr(key, "end", {"state": state, "score": score, "reason": reason})
+        ending = {"state": state, "score": score, "reason": reason, "halves": halves}
+        self._storage.set_trial_user_attr(key, "end", ending)
         if state == "pruned":
             self._storage.set_trial_state_values(key, TrialState.PRUNED)
         else:

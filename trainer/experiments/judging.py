@@ -12,21 +12,23 @@ from torch import Tensor, nn
 from trainer.analysis.importance import permutation_importance
 from trainer.config.reuse import reusing
 from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
+from trainer.core.directions import mode_for
 from trainer.core.errors import UsageError
-from trainer.core.log import logger
 from trainer.core.modules import copy_of
 from trainer.core.names import suggestion
+from trainer.data.splits import is_split
+from trainer.experiments.cross_fitting import CrossFit
 from trainer.facade import Trainer
-from trainer.hooks.stopping import mode_for
 from trainer.mergers import greedy_soup
 from trainer.models.ensemble import Ensemble
 from trainer.models.files import load_weights
 from trainer.models.model import Model
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
+from trainer.storage.architecture import config_behind, tables_in
 from trainer.storage.experiments import best_of, folds_of
 from trainer.storage.finding import model_file
-from trainer.storage.headers import header_of
+from trainer.storage.headers import MODEL, header_of
 
 
 def _run(spec: RunSpec, model: Path) -> Trainer:
@@ -40,38 +42,64 @@ def _run(spec: RunSpec, model: Path) -> Trainer:
             spec = read_spec(spec, {f"data.{found[0]}.seed": seed} if seed is not None else {})
         spec = one_fold(spec, int(own) if kind == "fold" else "all")
     run = Trainer.from_config(dataclasses.replace(spec, model=model))
-    now, then = run.registry["data.train.self"].split_digest, (header_of(model_file(model)) or {}).get("split")
-    if now and then and now != then:
-        problem = f"{model} was trained on another split or order of the rows, and may have seen those that are scored"
-        if found:
-            raise UsageError(f"{problem}; use the config.toml in its folder, and the table as it was")
-        logger.warning(problem)
+    _check_split(run, model, bool(found))
     return run
+
+
+def _check_split(run: Trainer, model: Path, is_folded: bool) -> None:
+    """Refuses to score a model on a part of the table that it may have been trained on."""
+    sets = run.registry.select("data.*.self")
+    if not any(data.rows is not None for path, data in sets.items() if path != "data.train.self"):
+        return
+    file = model_file(model)
+    now, then = sets["data.train.self"].split_digest, (header_of(file) or {}).get("split")
+    if then is None:
+        own = tables_in(config_behind(file))
+        table = own.get("data", {}).get("train", {}).get("path")
+        has_split = any(map(is_split, own.get("data", {}).values()))
+        if has_split or not table or table != run.registry["run.config"]["data"]["train"].get("path"):
+            return
+    if now != then:
+        other = "" if is_folded else "; to score it on new rows, give [data.validation] their path in place of split"
+        raise UsageError(
+            f"{model} was trained on another split or order of the rows, and may have seen those that are scored; "
+            f"use the config.toml in its folder, and the table as it was{other}"
+        )
+
+
+def _fair_scores(run: Trainer, model: Path) -> dict[str, Any]:
+    """Scores a fold as its training did, and leaves out the set that a refit was trained on."""
+    scores = run.validate()
+    for path, data in run.registry.select("data.*.self").items():
+        name = path.split(".")[1]
+        if data.fold == "all":
+            own = tuple(f"scores.{each}." for each, hook in run._validations.items() if hook.data == name)
+            if not (scores := {key: value for key, value in scores.items() if not key.startswith(own)}):
+                raise UsageError(f"{model} was trained on the rows of data.{name} too; score the folder of its folds")
+        elif data.fold and (file := model_file(model)).name == MODEL:
+            cross_fit = CrossFit(run.registry, name)
+            cross_fit.load(file.parent, (header_of(file) or {}).get("step", 0))
+            scores |= cross_fit.scores() if cross_fit.has_choices else {}
+    return scores
 
 
 def scores_of(spec: RunSpec, model: Path) -> dict[str, Any]:
     """Folds are scored as one model, except on the rows that they were cut from: each has seen the others'."""
     if not (folds := folds_of(model)):
-        run = _run(spec, best_of(model))
-        for path in (path for path, data in run.registry.select("data.*.self").items() if data.fold == "all"):
-            logger.warning(
-                f"{model} was trained on the rows of {path.removesuffix('.self')} too, so those scores flatter it; "
-                "the folds' scores are the fair ones"
-            )
-        return run.validate()
+        return _fair_scores(_run(spec, best_of(model)), best_of(model))
+    sets = spec.tables.get("data", {})
+    if not folded_set(spec) and (split := next((name for name in sets if is_split(sets[name])), None)):
+        raise UsageError(f"the folds were trained on the rows of data.{split}; score them with their own config")
     runs = [_run(read_spec(spec, {"run.engine": "torch"}), fold) for fold in folds]
     first, registry = runs[0], runs[0].registry
-    is_folded, shared = folded_set(spec) is not None, {}
+    shared = {}
     for name, hook in dict(first._validations).items():
         data = registry[f"data.{hook.data}.self"]
-        if not is_folded and data.rows is not None and hook.data != "train":
-            raise UsageError(
-                f"the folds were trained on the rows of data.{hook.data}; score them with their own config"
-            )
         if hook.network == "network.self" and not data.fold and hook.data != "train":
             shared[name] = hook.data
     held_out = folds_of(model, held_out=True)
-    each = [run.validate() for run in (runs if held_out == folds else (_run(spec, fold) for fold in held_out))]
+    fold_runs = runs if held_out == folds else (_run(spec, fold) for fold in held_out)
+    each = [_fair_scores(run, fold) for run, fold in zip(fold_runs, held_out, strict=True)]
     scores = {key: np.mean([one[key] for one in each], 0).tolist() for key in each[0]}
     for name, data in shared.items():
         registry["shared.ensemble"] = mean = _Mean(runs, data)
@@ -138,7 +166,7 @@ def soup_of(
     networks, seen = [], []
     for model in models:
         networks.append(copy_of(network))
-        load_weights(networks[-1], model)
+        load_weights(networks[-1], model, allow_mismatch=True)  # Its own run has checked it.
 
     def score(candidate: nn.Module) -> float:
         network.load_state_dict(candidate.state_dict())
@@ -147,5 +175,5 @@ def soup_of(
         seen.append(scores[goal])
         return scores[goal]  # type: ignore[no-any-return]
 
-    soup, kept = greedy_soup(networks, score, mode_for(goal, mode))  # type: ignore[arg-type]
+    soup, kept = greedy_soup(networks, score, mode_for(goal, mode))
     return [(model, seen[i], i in kept) for i, model in enumerate(models)], goal, score(soup)

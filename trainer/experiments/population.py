@@ -6,8 +6,10 @@ since, which is why that config alone reproduces it.
 """
 
 import dataclasses
+import errno
 import random
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,12 @@ from trainer.facade import Trainer
 from trainer.mergers import as_merger, merge_files
 from trainer.registry.tree import Registry
 from trainer.scheduling.intervals import interval
-from trainer.storage.atomic import PARTIAL, replacing_folder
+from trainer.storage.atomic import PARTIAL, replacing
 from trainer.storage.checkpoints import read_checkpoint
 from trainer.storage.finding import checkpoints_in, whole_checkpoint
-from trainer.storage.folders import LOCK
+from trainer.storage.folders import LOCK, is_run
 from trainer.storage.headers import FROZEN, MODEL
+from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import read_tensors
 from trainer.storage.trials import Trial, ranked
 
@@ -96,7 +99,8 @@ class Population(Search):
         return [parent, *alike[: 1 if self._merger else 0]]
 
     def _drop_weights(self, trial: Trial) -> None:
-        shutil.rmtree(self.folder / trial.name / "checkpoints", ignore_errors=True)
+        """Removes what the round saved, and nothing that the user has put beside it."""
+        RunFiles(self.folder / trial.name).remove_checkpoints()
         (self.folder / trial.name / MODEL).unlink(missing_ok=True)
 
     def make(self, runs: Runs, trial: Trial) -> Trainer:
@@ -119,19 +123,22 @@ class Population(Search):
         files = [file for parent in parents if (file := whole_checkpoint(parent))]
         if len(files) < len(parents):
             raise OSError(f"{listed(parents)} has no checkpoint to go on from; a population needs the autosave hook")
-        for leftover in (folder, *folder.parent.glob(f".{folder.name}.*{PARTIAL}")):  # of a kill
-            shutil.rmtree(leftover, ignore_errors=True)
-        with replacing_folder(folder) as partial:
-            (partial / LOCK).touch()
-            (partial / "checkpoints").mkdir()
-            if (frozen := files[0].parent / FROZEN).exists():
-                shutil.copytree(frozen, partial / "checkpoints" / FROZEN)
-            shutil.copyfile(parents[0] / "metrics.jsonl", partial / "metrics.jsonl")
-            shutil.copyfile(files[0], target := partial / "checkpoints" / files[0].name)
-            if self._merger and len(files) > 1:
-                merge_files(self._merger, files, blend := partial / MODEL)
-                dataclasses.replace(read_checkpoint(target), weights=read_tensors(blend)).write(target)
-                blend.unlink()
+        if any(folder.glob("*")) and not is_run(folder):
+            raise FileExistsError(errno.EEXIST, "it holds files that are not a run's; move them", str(folder))
+        folder.mkdir(exist_ok=True)
+        (folder / LOCK).touch()
+        if (frozen := files[0].parent / FROZEN).exists():
+            shutil.copytree(frozen, folder / "checkpoints" / FROZEN, dirs_exist_ok=True)
+        shutil.copyfile(parents[0] / "metrics.jsonl", folder / "metrics.jsonl")
+        # The checkpoint comes last and whole, so after a kill the round inherits again.
+        target = folder / "checkpoints" / files[0].name
+        if self._merger and len(files) > 1:
+            with tempfile.TemporaryDirectory(PARTIAL, ".", folder) as scratch:
+                merge_files(self._merger, files, blend := Path(scratch) / MODEL, allow_mismatch=True)
+                dataclasses.replace(read_checkpoint(files[0]), weights=read_tensors(blend)).write(target)
+        else:
+            with replacing(target) as partial:
+                shutil.copyfile(files[0], partial)
 
     def standing(self, trials: list[Trial]) -> list[Trial]:
         return ranked(self.counted(trials), self.options.mode)
@@ -141,7 +148,7 @@ class Population(Search):
         over = next((each.number for each in trials if each.state == "running"), len(trials)) // self.size
         return self._of_round(trials, over)
 
-    def remarks(self, best: Trial) -> dict[str, Any]:
+    def remarks(self, best: Trial, trials: list[Trial]) -> dict[str, Any]:
         lineage = best.lineage
         schedule = {"start": lineage["first"]} | lineage["at"]
         return {

@@ -6,18 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.config.resuming import origin_of_spec, resumed
 from trainer.config.spec import Overrides, RunSpec, folded_set, read_spec
 from trainer.core.arguments import validated
 from trainer.core.construction import instantiate
 from trainer.core.errors import UsageError, at
+from trainer.core.randomness import default_seed, manual_seed
 from trainer.data.splits import Folds, is_split
+from trainer.experiments.shared_parts import SharedParts
 from trainer.facade import Trainer
 from trainer.hooks.signals import BREAKS
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import OPTIONS
 from trainer.storage.experiments import STOP
 from trainer.storage.finding import checkpoints_in, whole_checkpoint
-from trainer.storage.folders import is_alive, is_run, origin_for
+from trainer.storage.folders import is_alive, is_run, origin_of
 from trainer.storage.headers import MODEL, header_of
 
 Make = Callable[[dict[str, Any], Path], Trainer]
@@ -36,9 +39,12 @@ class Runs:
     source: RunSpec | Make
     folds: int | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    seed: int = 0  # of the runs that a function makes without one, so that they share a split
+    shared: SharedParts = dataclasses.field(default_factory=SharedParts)
 
     @classmethod
-    def of(cls, given: Given, overrides: Overrides, folds: int | None) -> "Runs":
+    def of(cls, given: Given, overrides: Overrides, folds: int | None, resumed_folder: Path | None = None) -> "Runs":
+        """With `resumed_folder`, a config keeps the overrides that the experiment in that folder was begun with."""
         if callable(given):
             if overrides:
                 raise UsageError("overrides are for a config; a function can set its own values")
@@ -47,10 +53,22 @@ class Runs:
         if folds is not None:
             name = (folded_set(spec) or ["validation"])[0]
             spec = read_spec(spec, {f"data.{name}.split": None, f"data.{name}.folds": folds})
+        if resumed_folder:
+            spec = resumed(spec, resumed_folder)
         with at(spec.name):
             return cls(
                 spec, validated(f"data.{found[0]}.folds", found[1], Folds) if (found := folded_set(spec)) else None
             )
+
+    def in_folder(self, folder: Path) -> "Runs":
+        """Returns the runs of the experiment in `folder`, which keeps the seed that it was begun with."""
+        origin = origin_of(folder)
+        return dataclasses.replace(self, seed=origin.get("seed", 0) if origin else manual_seed())
+
+    @property
+    def may_share_parts(self) -> bool:
+        """Whether the user's code makes the network, and so may give the same one to several runs."""
+        return not isinstance(self.source, RunSpec) or "network" in self.source.tables
 
     def having(self, settings: Mapping[str, Any]) -> "Runs":
         return dataclasses.replace(self, settings={**self.settings, **settings})
@@ -67,11 +85,21 @@ class Runs:
         return [self.having(pinned | {"run.seed": seed + n}) for n in range(sets[found[0]].get("refit", 0))]
 
     def origin(self, folder: Path) -> dict[str, Any]:
-        path = self.source.path if isinstance(self.source, RunSpec) else None
-        return {"config": None} | (origin_for(folder, path) if path else {})
+        if isinstance(self.source, RunSpec):
+            return origin_of_spec(self.source, folder)
+        return {"config": None, "seed": self.seed}
 
     def make(self, out: Path, fold: int | str = 1, hooks: Mapping[str, dict[str, Any]] | None = None) -> Trainer:
         """`hooks` are tables, as a config has them."""
+        token = default_seed.set(self.seed)
+        try:
+            run = self._make(out, fold, hooks)
+        finally:
+            default_seed.reset(token)
+        self.shared.check(run)
+        return run
+
+    def _make(self, out: Path, fold: int | str, hooks: Mapping[str, dict[str, Any]] | None) -> Trainer:
         settings, hooks = dict(self.settings), hooks or {}
         if isinstance(spec := self.source, RunSpec):
             settings |= {f"hooks.{name}": table for name, table in hooks.items()} | {"sweep": None}
@@ -100,7 +128,7 @@ class Runs:
         return set(read_spec(self.source, dict(self.settings)).tables.get("run", {}))
 
 
-def finish(run: Trainer, folder: Path, experiment: Path) -> dict[str, Any]:
+def finish(run: Trainer, folder: Path, experiment: Path, shared: SharedParts) -> dict[str, Any]:
     """Trains from wherever the folder's run has come to, and returns its summary."""
     workers, reason = run.registry["run.workers"], None
     if workers.rank == 0:
@@ -115,7 +143,8 @@ def finish(run: Trainer, folder: Path, experiment: Path) -> dict[str, Any]:
         run.add_hook(stop_again, every="resume", priority=-200)
     if workers.broadcast((experiment / STOP).exists()):
         raise StoppedError
-    summary = run.fit(resume=True)
+    with shared.watching(run):
+        summary = run.fit(resume=True)
     if summary["run.stop_reason"] in BREAKS and workers.broadcast((experiment / STOP).exists()):
         raise StoppedError
     return summary

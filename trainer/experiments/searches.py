@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,21 @@ from trainer.core.randomness import derived
 from trainer.experiments.checks import Checked
 from trainer.experiments.journal import Journal
 from trainer.experiments.runs import Runs
-from trainer.experiments.space import MOST_TRIALS, SweepOptions
+from trainer.experiments.space import MOST_TRIALS, Dimension, SweepOptions
 from trainer.facade import Trainer
 from trainer.storage.trials import Trial, ranked
+
+
+def grid_of(options: SweepOptions, space: Mapping[str, Dimension]) -> dict[str, list[Any]]:
+    """Returns the values of each key if the method is a grid, and refuses a grid that is too large."""
+    grid = {}
+    for key, each in space.items() if options.method == "grid" else ():
+        with at(f"space.{key}"):
+            grid[key] = each.grid()
+    if (size := math.prod(map(len, grid.values()))) > (options.trials or MOST_TRIALS):
+        remedy = "leave trials out" if options.trials and size <= MOST_TRIALS else "make it smaller"
+        raise UsageError(f'the grid has {size:,} trials; {remedy}, or use method = "random"')
+    return grid
 
 
 class Search:
@@ -23,16 +36,8 @@ class Search:
 
     def __init__(self, options: SweepOptions, checked: Checked, folder: Path) -> None:
         self.options, self.space, self.folder = options, checked.space, folder
-        self._grid: dict[str, list[Any]] = {}
-        for key, each in self.space.items() if options.method == "grid" else ():
-            with at(f"space.{key}"):
-                self._grid[key] = each.grid()
-        self.size = options.trials or 0
-        if self._grid:
-            self.size = math.prod(map(len, self._grid.values()))
-            if self.size > (options.trials or MOST_TRIALS):
-                remedy = "leave trials out" if options.trials and self.size <= MOST_TRIALS else "make it smaller"
-                raise UsageError(f'the grid has {self.size:,} trials; {remedy}, or use method = "random"')
+        self._grid = grid_of(options, self.space)
+        self.size = math.prod(map(len, self._grid.values())) if self._grid else options.trials or 0
 
     def start_next(self, journal: Journal, trials: list[Trial]) -> bool:
         """Whether there was one to start."""
@@ -72,6 +77,15 @@ class Search:
         """Those that the summary counts."""
         return [each for each in trials if each.state != "running"]
 
-    def remarks(self, best: Trial) -> dict[str, Any]:
-        """What else the summary says."""
-        return {}
+    def remarks(self, best: Trial, trials: list[Trial]) -> dict[str, Any]:
+        """Returns what else the summary says.
+
+        The best of many scores is partly luck. For a fair one, each half of the validation rows chooses a trial, and
+        the other half scores it.
+        """
+        sign = 1 if self.options.mode == "min" else -1
+        pairs = [each.halves or [] for each in trials if each.state == "complete"]
+        if not all(pairs):
+            return {}
+        scores = [min(pairs, key=lambda pair: sign * pair[half])[1 - half] for half in (0, 1)]
+        return {"sweep.fair_score": sum(scores) / 2}

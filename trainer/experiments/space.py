@@ -12,9 +12,9 @@ from optuna import distributions
 
 from trainer.core.arguments import Natural, Positive
 from trainer.core.construction import construct
+from trainer.core.directions import mode_for
 from trainer.core.errors import UsageError, at
 from trainer.core.names import counted
-from trainer.hooks.stopping import mode_for
 from trainer.scheduling.intervals import interval
 
 MOST_TRIALS = 100_000
@@ -34,7 +34,7 @@ class SweepOptions:
     merger: Any = None
 
     def __post_init__(self) -> None:
-        self.mode = mode_for(self.goal, self.mode)  # type: ignore[assignment]
+        self.mode = mode_for(self.goal, self.mode)
         given = [name for name in ("every", "replace", "merger") if getattr(self, name) is not None]
         if given and self.method != "population":
             raise UsageError(f'{given[0]} is only for method = "population"')

@@ -17,12 +17,13 @@ from trainer.core.construction import construct, resolve
 from trainer.core.errors import RunError, TrainerError, UsageError, at
 from trainer.core.log import copying_log, logger, quietly
 from trainer.core.names import listed
+from trainer.core.paths import local_path
 from trainer.distributed.launch import launch
 from trainer.experiments.checks import Checked, check_space
 from trainer.experiments.journal import Journal
 from trainer.experiments.population import Population
 from trainer.experiments.runs import Given, Runs, StoppedError
-from trainer.experiments.searches import Search
+from trainer.experiments.searches import Search, grid_of
 from trainer.experiments.space import SweepOptions, read_space
 from trainer.experiments.worker import Worker
 from trainer.registry.plain import flattened
@@ -44,7 +45,8 @@ def sweep(
     `config` is a config, or a function of `(settings, out)` that returns a `Trainer`.
     """
     workers = max(1, validated("workers", workers, Processes))
-    return run_sweep(Runs.of(config, overrides, folds), options, Path(out), workers, resume)
+    out = local_path(out, "out")
+    return run_sweep(Runs.of(config, overrides, folds, out if resume else None), options, out, workers, resume)
 
 
 def run_sweep(
@@ -53,6 +55,7 @@ def run_sweep(
     """A `watcher` shows the trials, which are otherwise logged."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError("a sweep starts its own workers; run it without torchrun, and give --workers")
+    runs = runs.in_folder(folder)
     spec, said = runs.source if isinstance(runs.source, RunSpec) else None, set[str]()
     table = (spec.tables.get("sweep", {}) if spec else {}) | dict(given)
     with reusing(), copying_log():
@@ -62,8 +65,10 @@ def run_sweep(
                 raise UsageError("a population is judged on one validation set; use split in place of folds")
             if isinstance(options.merger, dict) and spec:
                 resolve("mergers", options.merger, spec.folder)
+            space = read_space(options.space)
+            grid_of(options, space)  # One that is too large is refused before a run is made for each of its values.
             with quietly(said):
-                checked = check_space(runs, read_space(options.space), options, folder)
+                checked = check_space(runs, space, options, folder)
             search = (Population if options.method == "population" else Search)(options, checked, folder)
         with claimed(folder, resume, (folder / JOURNAL).exists, "sweep"):
             _record(runs, table, options, checked, folder)
@@ -94,7 +99,7 @@ def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: C
     facts |= {path.removesuffix(".self"): digest for path, digest in checked.data.items()}
     with Journal(folder, options.mode).alone():
         old = origin_of(folder).get("facts", facts)
-        free = ["run.threads", "run.device"] + ["sweep.trials"] * (options.method != "population")
+        free = ["run.threads", "run.device", "run.accept_changes"] + ["sweep.trials"] * (options.method != "population")
         if changed := [key for key in old | facts if old.get(key) != facts.get(key) and key not in free]:
             changes = [f"{key} was {old.get(key, 'not set')} and is now {facts.get(key, 'not set')}" for key in changed]
             raise UsageError(f"cannot resume the sweep: {listed(changes, 3)}. Undo that, or start a new one")

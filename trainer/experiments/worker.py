@@ -2,17 +2,22 @@
 
 import gc
 import json
+import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.core.errors import TrainerError
+import numpy as np
+
+from trainer.core.errors import SaveError, TrainerError
 from trainer.core.log import logger, quietly
+from trainer.experiments.cross_fitting import CrossFit, validation_behind
 from trainer.experiments.folds import train_folds
 from trainer.experiments.journal import Journal
 from trainer.experiments.runs import Runs, StoppedError, finish
 from trainer.experiments.searches import Search
+from trainer.experiments.shared_parts import SharedPartError
 from trainer.facade import Trainer
 from trainer.registry.plain import shown
 from trainer.storage.atomic import write_text
@@ -66,9 +71,11 @@ class Worker:
                 continue
             trial, claim = taken
             try:
-                state, score, reason = self._outcome(trial, trials)
+                halves: list[list[float]] = []
+                state, score, reason = self._outcome(trial, trials, halves)
                 with self._journal.alone():
-                    self._journal.end(trial, state, score, reason)
+                    is_known = halves and np.isfinite(halves).all()
+                    self._journal.end(trial, state, score, reason, np.mean(halves, 0).tolist() if is_known else None)
                     claim.path.unlink()
                     self.summarise()
             finally:
@@ -90,7 +97,8 @@ class Worker:
             if not self._search.start_next(self._journal, trials):
                 return None
 
-    def _outcome(self, trial: Trial, trials: list[Trial]) -> tuple[str, float | None, str]:
+    def _outcome(self, trial: Trial, trials: list[Trial], halves: list[list[float]]) -> tuple[str, float | None, str]:
+        """Trains the trial. For each of its folds or its one run, `halves` gets the goal on each half of the rows."""
         folder, goal = self._folder / trial.name, self._options.goal
         complete = [self._folder / each.name for each in trials if each.state == "complete" and not each.lineage]
 
@@ -100,18 +108,27 @@ class Worker:
             if "hooks.progress" in run.registry:
                 run.remove_hook("progress")
 
+        def finished(cross_fit: CrossFit) -> None:
+            values = [cross_fit.scores([half]).get(goal) for half in (0, 1)]
+            halves.append([value if isinstance(value, int | float) else math.nan for value in values])
+
         try:
             with quietly(self._said):
                 if self._runs.folds:
                     runs = self._runs.having(trial.settings)
-                    summary = train_folds(runs, folder, self._folder, True, self._said, prepare)
+                    summary = train_folds(runs, folder, self._folder, True, self._said, prepare, finished)
                 else:
                     prepare(run := self._search.make(self._runs, trial), 0)
-                    summary = finish(run, folder, self._folder)
-        except StoppedError:
+                    # A population has chosen by all the rows in each round, so no half can judge it.
+                    validation = None if trial.lineage else validation_behind(run.registry, goal)
+                    cross_fit = CrossFit(run.registry, validation.data) if validation else None
+                    summary = finish(run, folder, self._folder, self._runs.shared)
+                    if cross_fit and not str(summary["run.stop_reason"]).startswith("pruned"):
+                        finished(cross_fit)
+        except (StoppedError, SharedPartError):
             raise
         except Exception as error:
-            if isinstance(error, OSError) or isinstance(error.__cause__, OSError):  # a full disk is not its fault
+            if _is_from_storage(error):
                 raise
             return "failed", None, str(error) if isinstance(error, TrainerError) else f"{type(error).__name__}: {error}"
         score, reason = summary.get(goal), str(summary["run.stop_reason"])
@@ -129,11 +146,16 @@ class Worker:
             for best in search.standing(trials)[:1]:
                 run = (self._folder / best.name).resolve()
                 summary |= {"sweep.best.score": best.score, "sweep.best.run": str(run)}
-                summary |= {"sweep.best.settings": best.settings} | search.remarks(best)
+                summary |= {"sweep.best.settings": best.settings} | search.remarks(best, trials)
                 if (run / "config.toml").exists():
                     _update(self._folder / "best.toml", (run / "config.toml").read_text(encoding="utf-8"))
             _update(self._folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
         return summary
+
+
+def _is_from_storage(error: BaseException | None) -> bool:
+    """A full disk is not a trial's fault, so the trial stays open for `--resume`."""
+    return error is not None and (isinstance(error, OSError | SaveError) or _is_from_storage(error.__cause__))
 
 
 def _update(path: Path, text: str) -> None:

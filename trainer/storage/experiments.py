@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import UsageError
-from trainer.storage.folders import is_run, kind_of
+from trainer.storage.folders import is_run, kind_of, origin_of
+from trainer.storage.headers import FORMAT, header_of
 
 SUMMARY = "summary.json"
 STOP = "stop"  # a file that asks the experiment's workers to stop
@@ -47,3 +48,21 @@ def runs_in(folder: Path) -> list[Path]:
     """The single runs, at any depth."""
     inner = [path for path in sorted(folder.iterdir()) if path.is_dir() and is_run(path)]
     return [run for path in inner for run in (runs_in(path) if kind_of(path) else [path])]
+
+
+def first_format(path: Path | str | None) -> int:
+    """Returns the format in which a run, or the experiment that it belongs to, was begun. `path` may be a model file.
+
+    The rules for splitting data are those of that format, since a run must keep its rows to resume and to be scored.
+    """
+    if path is None:
+        return FORMAT
+    folder, formats = Path(path).resolve(), list[Any]([FORMAT])
+    if folder.is_file():
+        formats.append((header_of(folder) or {}).get("format"))
+        folder = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
+    folders = [folder]
+    while folders[-1].name and kind_of(folders[-1].parent):
+        folders.append(folders[-1].parent)
+    formats += [origin.get("first_format", origin.get("format")) for origin in map(origin_of, folders)]
+    return min(each for each in formats if isinstance(each, int))

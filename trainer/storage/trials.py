@@ -28,6 +28,7 @@ class Trial:
     score: float | None
     reason: str  # why it ended
     lineage: dict[str, Any]  # in a population
+    halves: list[float] | None = None  # the goal on each half of the validation rows
 
     @classmethod
     def of(cls, frozen: FrozenTrial) -> "Trial":

@@ -1,0 +1,196 @@
+"""Scores held-out rows fairly although the run chose its best epoch or its threshold on them.
+
+The rows are cut into two halves. Each choice is also made on one half alone, and the other half is scored with it.
+The run's own model is not affected: it keeps the choices that were made on all the rows.
+"""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.data.batches import Batch
+from trainer.data.sets import Arrays, Data, Indexed
+from trainer.data.splits import halve
+from trainer.distributed.workers import Workers
+from trainer.hooks.export import copied
+from trainer.hooks.judging import Threshold
+from trainer.hooks.stopping import EarlyStop
+from trainer.hooks.validation import Validation, hook_name
+from trainer.registry.tree import Registry
+from trainer.scorers import ScorerCollection
+from trainer.scorers.scorer import RunThreshold
+from trainer.storage.headers import metadata_of
+from trainer.storage.tensors import read_tensors, write_tensors
+
+HALVES = "halves.safetensors"  # In a fold's folder, it holds the weights that were best on each half.
+_BOTH = (0, 1)
+
+
+class _Half(Data):
+    """Some rows of a data set or, of a stream, every other batch."""
+
+    def __init__(self, whole: Data, number: int, positions: Tensor | None) -> None:
+        self._whole, self._number, self._positions = whole, number, positions
+        self.spec = whole.spec
+
+    def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
+        if isinstance(self._whole, Indexed) and self._positions is not None:
+            return self._whole.load(self._positions.split(self._whole.batch_size or size), 0)
+        return (batch for index, batch in enumerate(self._whole.batches(size)) if index % 2 == self._number)
+
+
+@contextmanager
+def _holding(network: nn.Module, weights: Mapping[str, Any] | None) -> Iterator[None]:
+    if not weights:
+        yield
+        return
+    own = copied(network.state_dict())
+    network.load_state_dict(weights)
+    try:
+        yield
+    finally:
+        network.load_state_dict(own)
+
+
+def validation_behind(registry: Registry, key: str) -> Validation | None:
+    """Returns the validation run that publishes `key`, if there is one."""
+    top, run, *_ = [*key.split("."), ""]
+    found = registry.get(f"hooks.{hook_name(run)}") if top == "scores" and run else None
+    return found if isinstance(found, Validation) else None
+
+
+class CrossFit:
+    """Follows a run's choices on the data set `name`. Make it before `fit`, and ask it for scores afterwards."""
+
+    def __init__(self, registry: Registry, name: str) -> None:
+        self._registry = registry
+        self._data: Data = registry[f"data.{name}.self"]
+        self._halves: dict[int, Data] = {}
+        hooks = [hook for hook in registry["hooks"].values() if hook.enabled]
+        self._validations = [hook for hook in hooks if isinstance(hook, Validation) and hook.data == name]
+        self._threshold = next((hook for hook in hooks if isinstance(hook, Threshold) and hook.on == name), None)
+        self._stopper: EarlyStop | None = None
+        self._loaded: list[Mapping[str, Any]] | None = None
+        self._cuts: dict[int, float] = {}
+        for hook in hooks:
+            if isinstance(hook, EarlyStop) and hook.restores_best:
+                validation = validation_behind(registry, hook.key)
+                if validation in self._validations and validation:
+                    self._follow(hook, validation)
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether the run's own scores on the set are flattered by a choice that was made on it."""
+        return bool(self._threshold or any(self._weights()))
+
+    def positions(self, half: int) -> Tensor | None:
+        """Returns the positions of one half's rows within the set, or None for a stream."""
+        if not isinstance(self._data, Indexed):
+            return None
+        halves = halve(self._data.size, None, None) if self._data.halves is None else self._data.halves
+        if halves.min() == halves.max():  # The set is one group, or one moment.
+            halves = torch.arange(len(halves)) % 2
+        return (halves == half).nonzero().flatten()
+
+    def _half(self, number: int) -> Data:
+        if number not in self._halves:
+            data, positions = self._data, self.positions(number)
+            half: Data = _Half(data, number, positions)
+            if isinstance(data, Arrays) and positions is not None and len(positions):  # They are evaluated natively.
+                batch = data.take(positions.to(data.device))
+                half = Arrays(batch.inputs, batch.targets)
+                half.spec, half.device = data.spec, data.device
+            self._halves[number] = half
+        return self._halves[number]
+
+    def _evaluate(self, validation: Validation | None, half: int, weights: Mapping[str, Any] | None) -> Iterator[Any]:
+        network = self._registry[validation.network if validation else "network.self"]
+        if isinstance(self._data, Indexed) and self._data.size <= half:
+            return
+        with _holding(network, weights):
+            size = validation.batch_size if validation else None
+            with closing(self._registry["run.evaluate"](network, self._half(half), None, size)) as batches:
+                yield from batches
+
+    def _follow(self, hook: EarlyStop, validation: Validation) -> None:
+        name = hook.key.split(".", 2)[-1]
+        scorers = validation.scorers.only(each for each in validation.scorers if name.startswith(each))
+        scorers = copy.deepcopy(scorers) if validation.background else scorers
+
+        def score_halves(weights: Mapping[str, Any] | None) -> list[float]:
+            values = []
+            for half in _BOTH:
+                batches = self._evaluate(validation, half, weights)
+                values.append(float(_computed(scorers, batches).get(name, math.nan)))
+            return values
+
+        hook.follow_halves(score_halves)
+        self._stopper = hook
+
+    def _weights(self) -> list[Mapping[str, Any] | None]:
+        """Returns the weights that were best on each half, where those are known."""
+        return list(self._loaded or (self._stopper.best_of_halves() if self._stopper else ()) or [None, None])
+
+    def threshold(self, half: int) -> float | None:
+        """Returns the threshold to score one half with, which is the best on the other."""
+        if self._threshold is None:
+            return self._registry["run.threshold"]  # type: ignore[no-any-return]
+        if half not in self._cuts:
+            self._cuts[half] = self._threshold.best_for(self._evaluate(None, 1 - half, self._weights()[1 - half]))
+        return self._cuts[half]
+
+    def batches(self, half: int, validation: Validation | None = None) -> Iterator[Any]:
+        """Evaluates one half with the weights that were best on the other."""
+        is_restored = validation is None or validation.network == "network.self"
+        return self._evaluate(validation, half, self._weights()[1 - half] if is_restored else None)
+
+    def scores(self, halves: Iterable[int] = _BOTH) -> dict[str, Any]:
+        """Returns the scores of the set's validation runs, by registry key, over both halves or one."""
+        cuts = {half: self.threshold(half) for half in halves}
+
+        def batches(validation: Validation) -> Iterator[Any]:
+            for half, cut in cuts.items():
+                for scorer in (validation.scorers[name] for name in validation.scorers):
+                    if cut is not None and isinstance(scorer.threshold, RunThreshold):
+                        scorer.threshold = RunThreshold(cut)
+                yield from self.batches(half, validation)
+
+        return {
+            f"scores.{validation.run}.{key}": value
+            for validation in self._validations
+            if validation.network in self._registry
+            for key, value in _computed(validation.scorers, batches(validation)).items()
+        }
+
+    def save(self, folder: Path) -> None:
+        """Keeps the weights of both halves, from which `trainer score` gets the same scores."""
+        state = {f"{half}.{name}": value for half in _BOTH for name, value in (self._weights()[half] or {}).items()}
+        if tensors := {name: value for name, value in state.items() if isinstance(value, Tensor)}:
+            write_tensors(folder / HALVES, tensors, {"step": str(self._registry["run.step"])})
+
+    def load(self, folder: Path, step: int) -> None:
+        """Takes the weights that `save` kept, if they belong to the model of that step."""
+        if (folder / HALVES).exists() and metadata_of(folder / HALVES).get("step") == str(step):
+            saved, own = read_tensors(folder / HALVES), copied(self._registry["network.self"].state_dict())
+            self._loaded = [{name: saved.get(f"{half}.{name}", value) for name, value in own.items()} for half in _BOTH]
+
+
+def _computed(scorers: ScorerCollection, batches: Iterator[Any]) -> dict[str, Any]:
+    """Returns no scores if there are no batches, as in one half of a stream that has a single batch."""
+    count = 0
+
+    def counting() -> Iterator[Any]:
+        nonlocal count
+        for batch in batches:
+            count += 1
+            yield batch
+
+    with closing(batches):  # type: ignore[type-var]
+        scorers.score(counting())
+    return scorers.compute() if count else {}
