@@ -6,21 +6,21 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from trainer import Hook, Registry, UsageError
+from trainer import Hook, Registry, UsageError, usual_mode
+from trainer.hooks.schedule_preview import sign_of_epochs
 
 
 class TorchSchedule(Hook):
     """Steps `scheduler` after each update, or as `every` says.
 
-    `ReduceLROnPlateau` is stepped with each new value of `key`. The scheduler works on its own copy
-    of the rates, so it never erases a write to `optimizer.lr`.
+    `ReduceLROnPlateau` is stepped with each new value of `key`. The scheduler sees the rates as they would be
+    without writes to `optimizer.lr`, so it never erases one.
     """
 
     state_id = "TorchSchedule"
     every = "1 step"
     priority = -200
     scope = "worker"
-    reads = ("run.step",)
     writes = ("optimizer.groups.*.scheduled",)
 
     def __init__(self, scheduler: LRScheduler, key: str | None = None) -> None:
@@ -28,13 +28,14 @@ class TorchSchedule(Hook):
         if isinstance(scheduler, ReduceLROnPlateau):
             self.every, self.priority, self.scope = "write", 0, "global"
             self.reads = (key or "scores.validation.loss",)
+            _check_mode(scheduler, self.reads[0])
         elif key is not None:
             raise UsageError("key is only for ReduceLROnPlateau")
         # Its state holds its arguments too, so loading that would silently undo a changed one.
-        made = {k: v for k, v in scheduler.state_dict().items() if k not in ("base_lrs", "_last_lr")}
-        self._made = {k: copy.copy(v) for k, v in made.items() if _is_argument(v)}
+        self._made = _arguments(scheduler.state_dict())
         groups = scheduler.optimizer.param_groups
-        self._rates = [(float(g["lr"]), float(g.get("initial_lr", g["lr"]))) for g in groups]
+        self._first_rates = [(float(group["lr"]), float(group.get("initial_lr", group["lr"]))) for group in groups]
+        self._needs_preview = False
 
     def setup(self, registry: Registry) -> None:
         found = registry.select("{optimizer,optimizers.*}.self")
@@ -43,33 +44,90 @@ class TorchSchedule(Hook):
         self.writes = (own[0].removesuffix("self") + "groups.*.scheduled",)
         self._paths = list(registry.select(self.writes[0]))
         vars(self._scheduler.optimizer)["_opt_called"] = True  # the native engine never calls `step`
+        self._needs_preview = "every" not in vars(self) and self.every == "1 step"
+        if self._needs_preview:
+            self._check_interval(registry)
+        self._registry = registry
+
+    def teardown(self, registry: Registry) -> None:
+        del self._registry
+
+    def _rates(self, registry: Registry) -> list[tuple[float, float]]:
+        """Each group's scheduled rate and its initial one. Several schedulers of one optimizer share these."""
+        return [registry[path] or first for path, first in zip(self._paths, self._first_rates, strict=False)]
+
+    def _check_interval(self, registry: Registry) -> None:
+        """Refuses a scheduler that seems to be meant for epochs, as soon as the length of an epoch is known."""
+        done, per_epoch = registry["run.step"], registry["run.steps_per_epoch"]
+        if per_epoch is None and not registry["run.epoch"]:
+            return
+        self._needs_preview = False
+        per_epoch = per_epoch or done // registry["run.epoch"]
+        total = registry["run.total_steps"] or per_epoch * (registry["run.total_epochs"] or 0)
+        if sign := sign_of_epochs(self._scheduler, self._rates(registry), done, total, per_epoch):
+            raise UsageError(
+                f"stepped after each of the run's {total:,} batches, {type(self._scheduler).__name__} {sign}. Say "
+                'whether it counts epochs or steps: give the schedule every = "1 epoch" or every = "1 step"; in '
+                'Python, schedule=hooks.TorchSchedule(scheduler).scheduled(every="1 epoch")'
+            )
 
     def invoke(self, registry: Registry) -> None:
-        groups = self._scheduler.optimizer.param_groups
+        rates, groups = self._rates(registry), self._scheduler.optimizer.param_groups
         in_force = [group["lr"] for group in groups]
-        for group, (rate, _) in zip(groups, self._rates, strict=False):
+        for group, (rate, _) in zip(groups, rates, strict=False):
             group["lr"] = rate
         try:
-            self._scheduler.step(*(registry[key] for key in self.reads))
-            self._rates = [(float(g["lr"]), initial) for g, (_, initial) in zip(groups, self._rates, strict=False)]
+            if isinstance(self._scheduler, ReduceLROnPlateau):
+                self._scheduler.step(registry[self.reads[0]])
+            else:
+                self._scheduler.step()
+            stepped = [float(group["lr"]) for group in groups]
         finally:
             for group, rate in zip(groups, in_force, strict=True):
                 group["lr"] = rate
-        for path, pair in zip(self._paths, self._rates, strict=False):
-            registry[path] = pair
+        for path, rate, (_, initial) in zip(self._paths, stepped, rates, strict=False):
+            registry[path] = (rate, initial)
+        if self._needs_preview:
+            self._check_interval(registry)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rates": self._rates, "scheduler": self._scheduler.state_dict(), "made": self._made}
+        return {"scheduler": self._scheduler.state_dict(), "made": self._made}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["made"] != self._made:
+        if any(self._made.get(name, value) != value for name, value in state["made"].items()):
             raise UsageError("its torch scheduler has other arguments than it had; undo that, or start a new run")
-        self._rates = state["rates"]
-        self._scheduler.load_state_dict(state["scheduler"])
+        saved = state["scheduler"]
+        calls = saved.get("_step_count", 1) - self._made.get("_step_count", 1)
+        if "rates" in state and calls and saved["last_epoch"] > self._made["last_epoch"] + calls:
+            # Format 2 stored the run's step as the scheduler's epoch, so the right state is made anew.
+            self._needs_preview = False
+            for path, rates in zip(self._paths, self._first_rates, strict=False):
+                self._registry[path] = rates
+            for _ in range(calls):
+                self.invoke(self._registry)
+        else:
+            self._scheduler.load_state_dict(saved)
 
 
-def _is_argument(value: Any) -> bool:
-    """Whether it can be compared with its saved copy, as a function or an inner scheduler's state cannot."""
+def _check_mode(scheduler: ReduceLROnPlateau, key: str) -> None:
+    if (usual := usual_mode(key)) not in (None, scheduler.mode):
+        raise UsageError(
+            f'ReduceLROnPlateau has mode = "{scheduler.mode}", but follows {key}, which is best '
+            f'{"low" if usual == "min" else "high"}; give it mode = "{usual}", or name another score as key '
+            "(in Python, schedule=hooks.TorchSchedule(scheduler, key))"
+        )
+
+
+def _arguments(state: dict[str, Any]) -> dict[str, Any]:
+    """The plain values in a new scheduler's state, with those of the schedulers inside it."""
+    found = {name: copy.copy(value) for name, value in state.items() if _is_plain(value)}
+    for position, inner in enumerate(state.get("_schedulers", ())):
+        found |= {f"{position}.{name}": value for name, value in _arguments(inner).items()}
+    return {name: value for name, value in found.items() if not name.endswith(("base_lrs", "_last_lr"))}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it can be compared with its saved copy, as a function cannot."""
     if isinstance(value, list | tuple):
-        return len(value) <= 1000 and all(map(_is_argument, value))
+        return len(value) <= 1000 and all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str | Counter)

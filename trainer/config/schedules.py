@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainer.core.construction import construct, resolve
+from trainer.core.directions import mode_for
 from trainer.core.errors import UsageError
 from trainer.hooks import TorchSchedule
 from trainer.optim.schedules import FunctionSchedule, Schedule
@@ -35,5 +36,7 @@ def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | Non
     if not issubclass(maker, LRScheduler):
         return construct(maker, arguments, folder)
     every, key = arguments.pop("every", None), arguments.pop("key", None)
+    if issubclass(maker, ReduceLROnPlateau) and key and "mode" not in arguments:
+        arguments["mode"] = mode_for(key, None)
     hook = TorchSchedule(construct(maker, arguments, folder, optimizer), key)
     return hook.scheduled(every=every) if every else hook

@@ -48,7 +48,7 @@ def _own(value: Any, name: str, optimizer: Optimizer, names: Mapping[str, Any]) 
         if unknown := [key for key in value if key not in names]:
             raise UsageError(f"there is no optimizer {unknown[0]!r}; {suggestion(str(unknown[0]), names)}")
         return value.get(name)
-    owner = getattr(value, "optimizer", optimizer)
+    owner = getattr(getattr(value, "_scheduler", value), "optimizer", optimizer)
     is_anothers = owner is not optimizer and any(owner is table["optimizer"] for table in names.values())
     return None if is_anothers else value
 

@@ -12,6 +12,7 @@ class GroupRate:
     scaled: float  # base rate times scale, kept apart so that a rate given directly stays exact
     current: float  # what we last saw or put in the optimizer
     scheduled: tuple[float, float] | None = None  # a torch scheduler's rate, and its initial one
+    has_scheduler: bool = True  # false until a torch scheduler has given the group an `initial_lr`
 
     def before_factor(self) -> float:
         if self.scheduled is None:
@@ -43,11 +44,18 @@ class LearningRates:
             rate, scale = float(group.get("initial_lr", current)), group.pop("lr_scale", 1)
             scale_of_base = rate / self._base if self._base else 1.0
             scheduled = (current, rate) if current != rate else None
-            self._groups.append(GroupRate(scale_of_base * scale, rate * scale, current, scheduled))
+            self._groups.append(
+                GroupRate(scale_of_base * scale, rate * scale, current, scheduled, "initial_lr" in group)
+            )
             self._write(group, self._groups[-1])
         for group, mine in zip(groups, self._groups, strict=False):
             if (seen := group.get("lr", 0.0)) != mine.current:
-                mine.scaled = float(seen) / (mine.current / mine.scaled if mine.current else 1)
+                if mine.scheduled is None and not mine.has_scheduler and "initial_lr" in group:
+                    # A torch scheduler was made after the run, and has set its first rate.
+                    mine.scaled, mine.has_scheduler = float(group["initial_lr"]), True
+                    mine.scheduled = (float(seen), mine.scaled)
+                else:
+                    mine.scaled = float(seen) / (mine.current / mine.scaled if mine.current else 1)
                 mine.current = float(seen)
                 first = self._groups[0]
                 self._base = first.scaled / first.scale if first.scale else self._base
@@ -101,6 +109,12 @@ class LearningRates:
             {"scale": g.scale, "rate": g.scaled, "written": g.current, "scheduled": g.scheduled} for g in self._groups
         ]
         return {"base": self._base, "groups": groups}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Goes back to an earlier `state_dict`, and puts its rates in force."""
+        for group, saved in zip(self._optimizer.param_groups, state["groups"], strict=False):
+            group["lr"] = saved["written"]
+        self.load_state_dict(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """To follow the optimizer's own `load_state_dict`."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from trainer.core.directions import usual_mode
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.registry.tree import Registry
@@ -208,7 +209,7 @@ class _Parser:
         else:
             self.keys.append(key := self._expect("key", "a registry key"))
             patience = self._count() if name == "plateau" else None
-            term = _Record(key, self._mode() if patience else name[4:], patience)
+            term = _Record(key, self._mode(key) if patience else name[4:], patience)
         self._expect("sign", ")", ")")
         self.stateful.append(term)
         return term
@@ -220,9 +221,11 @@ class _Parser:
             raise self._error(f"expected a count of 1 or more, found {text}")
         return int(self._tokens.pop()[1])
 
-    def _mode(self) -> str:
+    def _mode(self, key: str) -> str:
         if not self._take(","):
-            return "min"
+            if (usual := usual_mode(key)) is None and key.startswith("scores."):
+                raise self._error(f'say whether {key} is best low or high: add mode="min" or mode="max"')
+            return usual or "min"
         if self._take("mode"):
             self._expect("sign", "=", "=")
         if (mode := self._tokens[-1][1].strip("\"'").lower()) not in ("min", "max"):

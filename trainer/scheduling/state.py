@@ -22,6 +22,8 @@ class Counters:
     train_seconds: float = 0.0
     total_steps: int | None = None
     total_epochs: int | None = None
+    steps_per_epoch: int | None = None  # None for a stream that has no length
+    has_learnt: bool = False  # whether any update has been applied
 
     @property
     def epochs(self) -> float:
@@ -46,14 +48,14 @@ class Counters:
 
     def entries(self) -> dict[str, Entry]:
         clocks = {"step": "step", "epoch": "epoch", "samples": "step", "own_samples": "step", "train_seconds": "step"}
-        names = (*clocks, "total_steps", "total_epochs")
+        names = (*clocks, "total_steps", "total_epochs", "steps_per_epoch")
         return {name: Entry.attribute(self, name, clock=clocks.get(name)) for name in names}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.step, "epoch": self.epoch, "samples": self.samples, "own_samples": self.own_samples,
             "epoch_steps": self.epoch_steps, "epoch_samples": self.epoch_samples, "mid_epoch": self.mid_epoch,
-            "train_seconds": self.train_seconds,
+            "train_seconds": self.train_seconds, "has_learnt": self.has_learnt,
         }  # fmt: skip
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -61,6 +63,7 @@ class Counters:
         self.samples, self.own_samples = state["samples"], state["own_samples"]
         self.epoch_steps, self.epoch_samples = state["epoch_steps"], state["epoch_samples"]
         self.train_seconds = state["train_seconds"]
+        self.has_learnt = state.get("has_learnt", self.step > 0)  # formats 1 and 2 do not say
 
 
 @dataclass
