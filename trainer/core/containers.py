@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 _PLAIN = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic, type, nn.Module)
+HALVES = (torch.float16, torch.bfloat16)
 _MOST_DEPTH = 12  # an object may point at its owner, or at a whole data set
 
 

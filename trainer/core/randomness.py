@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,20 @@ def derived(seed: int, *labels: object) -> int:
 
 def generator(seed: int, *labels: object) -> torch.Generator:
     return torch.Generator().manual_seed(derived(seed, *labels))
+
+
+default_seed: ContextVar[int | None] = ContextVar("default_seed", default=None)  # an experiment gives its runs one
+_SEED_AT_IMPORT = torch.initial_seed()
+
+
+def manual_seed() -> int:
+    """Returns the seed that `torch.manual_seed` was last given, or 0 if the program never called it.
+
+    Torch starts each process with a large random seed. Following that one would hold out other validation rows
+    in each process, so a model that is loaded later would be scored on rows that it was trained on.
+    """
+    seed = torch.initial_seed()
+    return 0 if seed == _SEED_AT_IMPORT and seed >= 2**32 else seed % 2**63
 
 
 _devices: dict[str, Any] = {}  # torch's module for each kind of accelerator that a run has used, other than CUDA
@@ -77,18 +92,44 @@ def fork_rng(seed: int | None = None) -> Iterator[None]:
         set_state(state)
 
 
-def draws_in_background(work: Callable[[], object]) -> bool:
-    """Whether `work`, run beside training, would take numbers from the generators that training uses."""
+def has_drawn(seed: int) -> bool:
+    """Whether any of the global generators has been drawn from since it was given `seed`. This draws from them."""
 
     def draw() -> tuple[float, ...]:
         return float(torch.rand(())), np.random.rand(), random.random()
 
-    with fork_rng(0):
-        undisturbed = draw()
+    if isinstance(threading.current_thread(), BackgroundThread):
+        return False
+    now = draw()
+    with fork_rng(seed):
+        return now != draw()
+
+
+def draws_in_background(work: Callable[[], object]) -> bool:
+    """Whether `work`, run beside training, would take numbers from the generators that training uses."""
     with fork_rng(0):
         (thread := BackgroundThread(target=work)).start()
         thread.join()
-        return draw() != undisturbed
+        return has_drawn(0)
+
+
+# The kinds of generator that users keep for themselves.
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def state_of_generator(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 _holder = threading.RLock()

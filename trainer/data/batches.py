@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from trainer.core.containers import attributes, inside, is_collection, on_device, parts_of, replaced
+from trainer.core.containers import HALVES, attributes, inside, is_collection, on_device, parts_of, replaced
 from trainer.core.errors import UsageError
 
 TARGET_KEYS = ("targets", "target", "labels", "label", "y")
@@ -23,6 +23,9 @@ class Batch:
     targets: Any
     rows: int  # 0 for a filler, which only keeps a worker in step with the others
     doubt: str = ""  # why its rows could not be counted, in which case it counts as one
+    # Only of a stream's first two batches, which show whether a resumed stream has started again:
+    checksums: list[tuple[int, int]] | None = None  # the size and checksum of each part
+    is_random: bool = False  # whether making it drew from the global generators
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class InputSpec:
     keywords: frozenset[str] = frozenset()  # the arguments of `forward` that a first positional value is not
     required: int = 1  # how many positional arguments `forward` must be given
     embeds: bool = False  # whether a table's categories become codes, and not one-hot
+    widens_halves: bool = False  # whether half-precision values become `dtype` too, as the network's weights did
+    arguments: tuple[str, ...] = ()  # the names of all the arguments of `forward`
 
     @classmethod
     def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "InputSpec":
@@ -45,7 +50,8 @@ class InputSpec:
         first = [p for p in arguments_of(network)[:1] if p.kind is not p.KEYWORD_ONLY]
         keywords = frozenset(p.name for p in named if p not in first)
         required = max(1, sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in arguments_of(network)))
-        return cls(torch.float64 if is_double else torch.float32, embeds, whole, batch_size, keywords, required)
+        dtype = torch.float64 if is_double else torch.float32
+        return cls(dtype, embeds, whole, batch_size, keywords, required, arguments=tuple(p.name for p in named))
 
 
 def arguments_of(network: Any) -> list[inspect.Parameter]:
@@ -64,6 +70,8 @@ def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[
         rest = list(raw)
         targets = rest.pop(named[-1] if named else -1)
         inputs = rest[0] if len(rest) == 1 else tuple(rest)
+    elif _is_graph(raw):
+        inputs, targets = _split_graph(raw, spec, needs_targets)
     elif items := {} if isinstance(raw, tuple | list) else parts_of(raw):
         targets = items.pop(next((key for key in TARGET_KEYS if key in items), None), None)
         is_single = len(items) == 1 and spec.keywords.isdisjoint(items)
@@ -76,6 +84,27 @@ def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[
             f"with one of the keys {', '.join(TARGET_KEYS)}, or use a BatchLoss"
         )
     return raw if spec.whole else inputs, targets
+
+
+def _is_graph(raw: Any) -> bool:
+    """Whether it is one of PyTorch Geometric's graphs, or a batch of them."""
+    return hasattr(type(raw), "edge_stores")
+
+
+def _split_graph(graph: Any, spec: InputSpec, needs_targets: bool) -> tuple[Any, Any]:
+    """The network gets the attributes that its arguments name, or else the graph itself."""
+    items = graph.to_dict()
+    # Then only some of the nodes may be trained on, and which of them are to be scored is the user's to say.
+    selections = [key for key in items if isinstance(key, str) and key.startswith(("train_mask", "input_id"))]
+    if selections and needs_targets and not spec.whole:
+        raise UsageError(
+            f"the graph has a {selections[0]}, so only some of its nodes are for training; "
+            "use a BatchLoss that picks their outputs and targets"
+        )
+    targets = None if selections else next((items[key] for key in TARGET_KEYS if key in items), None)
+    named = {name: items[name] for name in spec.arguments if name in items and name not in TARGET_KEYS}
+    takes_attributes = spec.arguments[:1] == ("x",) or (spec.required > 1 and spec.arguments[0] in named)
+    return named if takes_attributes and named else graph, targets
 
 
 def as_tensor(values: np.ndarray[Any, Any]) -> Tensor:
@@ -94,7 +123,8 @@ def as_batch(
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             value = as_tensor(value)
         if isinstance(value, Tensor):
-            return value.to(spec.dtype) if value.dtype is torch.float64 else value
+            is_converted = value.dtype is torch.float64 or (spec.widens_halves and value.dtype in HALVES)
+            return value.to(spec.dtype) if is_converted else value
         return value if is_collection(value) else NotImplemented  # an object of the user's own stays as it is
 
     raw = replaced(raw, convert)

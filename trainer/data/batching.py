@@ -28,6 +28,8 @@ class Batcher:
     `ready` how many are known to be there.
     """
 
+    may_end_early = False  # whether the epoch may turn out to be over before `left` says so
+
     def __init__(self, data: Data, batch_size: int, accumulate: int, seed: int, workers: Workers) -> None:
         self.data, self.batch_size, self.accumulate = data, batch_size, accumulate
         self._seed, self._workers = seed, workers
@@ -43,6 +45,14 @@ class Batcher:
 
     def begin(self, epoch: int, offset: int) -> None:
         raise NotImplementedError
+
+    def fetch(self) -> bool:
+        """Gets the next step's batches ready, and returns False if the epoch turns out to have no more."""
+        return True
+
+    def has_ended(self) -> bool:
+        """Whether the epoch is known to be over, after a step or a `fetch` that found nothing."""
+        return not self.left
 
     def take(self) -> tuple[list[Batch], int]:
         """This worker's batches for the next step, and the samples in all the workers' batches."""
@@ -81,6 +91,7 @@ class RowBatcher(Batcher):
         super().__init__(data, batch_size, accumulate, seed, workers)
         self._shuffle, self._drop_last = shuffle, drop_last
         self._loaded: Iterator[Batch] | None = None
+        self._epoch = self._offset = self._at = 0  # `_at` counts the samples since `begin`, at `_offset`
         if self.steps_after(0) == 0:
             raise UsageError(f"with drop_last, {data.size} samples give no batch of {self.samples_per_step}")
 
@@ -101,17 +112,27 @@ class RowBatcher(Batcher):
         return self._own(self._order[start : start + self.samples_per_step])
 
     def place(self, back: int = 0) -> str:
-        return self.data.place(self.last_rows(back))
+        if (earlier := back - (self._at - 1) // self.samples_per_step) <= 0:
+            return self.data.place(self.last_rows(back))
+        # The step lies before the point at which this epoch was begun or resumed.
+        epoch, position = self._epoch, math.ceil(self._offset / self.samples_per_step) - earlier
+        while position < 0:
+            epoch, position = epoch - 1, position + self.steps_after(0)
+        rows = self._order_of(epoch)[: self._samples_after(0)].split(self.samples_per_step)[position]
+        return self.data.place(self._own(rows))
+
+    def _order_of(self, epoch: int) -> Tensor:
+        return batch_order(self.data.size, self._seed, epoch) if self._shuffle else torch.arange(self.data.size)
 
     def begin(self, epoch: int, offset: int) -> None:
         size = self.data.size
         self.data.set_epoch(epoch)
-        order = batch_order(size, self._seed, epoch) if self._shuffle else torch.arange(size)
         # A resumed run with a larger batch may find less than one left; it takes that.
-        self._order = order[offset:][: self._samples_after(offset) or size]
+        self._order = self._order_of(epoch)[offset:][: self._samples_after(offset) or size]
         if isinstance(self.data, Arrays):
             self._order = self._order.to(self.data.device, non_blocking=True)
         self._count, self._at, self._epoch, self._loaded = len(self._order), 0, epoch, None
+        self._offset = offset
         self.ready = self.left = math.ceil(self._count / self.samples_per_step)
 
     def _own(self, rows: Tensor) -> Tensor:

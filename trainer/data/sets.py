@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trainer.core.containers import map_tensors
+from trainer.core.containers import HALVES, map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
@@ -31,6 +31,7 @@ class Data:
     rows: Tensor | None = None  # of its source, after a split or a shuffle
     kept: Any = None  # the table's rows that its source has, if some were dropped
     fold: int | str | None = None  # if it is one: counted from 1, or "all" if it is trained on too
+    halves: Tensor | None = None  # if it was split off: 0 or 1 for each row, with groups and copies kept together
     # A DataLoader's own choices, which stand in for the run's.
     batch_size: int | None = None
     shuffle: bool | None = None
@@ -39,7 +40,7 @@ class Data:
     spec = InputSpec()
     needs_targets = True
     is_repeatable = True  # false for an iterator
-    old_digest: str | None = None  # what format 1 knew it by, if that differs
+    old_digest: str | None = None  # what an earlier format knew it by, if that differs
     _has_doubted = False
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
@@ -49,6 +50,10 @@ class Data:
     def to(self, device: torch.device) -> None:
         self.device = device
 
+    def widen_halves(self) -> None:
+        """From now on, its half-precision values come in the network's type."""
+        self.spec = replace(self.spec, widens_halves=True)
+
     def compare(self, workers: Workers) -> None:
         """With the other workers' copies. Rows are shared out by their numbers, so all must have the same."""
         found = workers.gather((self.size, self.digest))
@@ -57,9 +62,9 @@ class Data:
                 f"the workers have {listed(size for size, _ in found)} samples; give each all the data, "
                 "or else a DataLoader with a DistributedSampler, or an iterable of its own batches"
             )
-        if len(set(found)) > 1 and workers.rank == 0:
-            logger.warning(
-                f"the workers' arrays differ, and each will use one in {workers.count} of its own rows; "
+        if len(set(found)) > 1:
+            raise UsageError(
+                f"the workers' data differ, and each would use only one in {workers.count} of its own rows; "
                 "give each all the data, or else an iterable of its own batches"
             )
 
@@ -173,6 +178,11 @@ class Arrays(_Stored):
         both = (self.inputs, self.targets)
         self.inputs, self.targets = map_tensors(lambda tensor: tensor.to(device), both)
 
+    def widen_halves(self) -> None:
+        _ = self.digest  # It is that of the data as the user gave it.
+        both = (self.inputs, self.targets)
+        self.inputs, self.targets = map_tensors(lambda t: t.to(self.spec.dtype) if t.dtype in HALVES else t, both)
+
     @functools.cached_property
     def digest(self) -> str:
         leaves = [t for t in tree_leaves((self.inputs, self.targets)) if isinstance(t, Tensor)]
@@ -199,7 +209,13 @@ class Mapped(_Stored):
             yield self._batch(pair, len(chosen))
 
     @functools.cached_property
-    def digest(self) -> str:
+    def old_digest(self) -> str:  # type: ignore[override]
         spread = torch.arange(0, self.size, max(1, self.size // 256))
         batch = next(self.load([spread], 0))
         return f"{self.size} samples with checksum {checksum(tree_leaves(batch.inputs))}"
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of some of the inputs, and of all the targets."""
+        targets = self._finish(self._inputs[self._rows[:1].numpy()], self._rows)[1]
+        return f"{self.old_digest} and {checksum(each for each in tree_leaves(targets) if each is not None)}"

@@ -3,17 +3,20 @@
 import copy
 import functools
 import itertools
+import random
+import zlib
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from trainer.core.containers import inside
 from trainer.core.errors import UsageError
-from trainer.core.randomness import derived, fork_rng
+from trainer.core.randomness import GENERATORS, derived, fork_rng, has_drawn, set_generator_state, state_of_generator
 from trainer.data.batches import Batch
 from trainer.data.loaders import loaders_in, parts, shielding, tell_epoch
 from trainer.data.samples import Samples
@@ -63,12 +66,16 @@ class Stream(Data):
         except TypeError:  # a DataLoader of a data set that has no length
             self.length = None
         self._loaders = loaders_in(source)
-        found = (getattr(part, "generator", None) for each in (source, *self._loaders) for part in parts(each))
-        self._generators = list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
+        self.drop_last = isinstance(source, DataLoader) and source.drop_last
+        self.has_workers = any(loader.num_workers for loader in self._loaders)
+        is_map_style = type(source) is DataLoader and not isinstance(source.dataset, IterableDataset)
+        self.has_exact_length = self.length is not None and (is_map_style or type(source) is list)
+        self._generators = _generators_in([part for each in (source, *self._loaders) for part in parts(each)])
         # A data set's own state moves only where it is read, which with loader processes is not here.
         is_read_here = type(source) is DataLoader and isinstance(source.dataset, IterableDataset)
         owners = [source, *([source.dataset] if is_read_here and not source.num_workers else [])]  # type: ignore[attr-defined]
         self._stateful: Any = next(filter(_is_stateful, owners), None)
+        self.has_state = self._stateful is not None
 
     @property
     def unordered(self) -> Samples | None:
@@ -99,13 +106,13 @@ class Stream(Data):
         """The source's own `state_dict`, if it has one."""
         return None if self._stateful is None else {"state": copy.deepcopy(self._stateful.state_dict())}
 
-    def generator_states(self) -> list[Tensor]:
-        """Of the user's own generators in the loader and its samplers."""
-        return [each.get_state() for each in self._generators]
+    def generator_states(self) -> list[Any]:
+        """Of the user's own random generators in the source, its samplers and its data set."""
+        return list(map(state_of_generator, self._generators))
 
-    def set_generator_states(self, states: list[Tensor]) -> None:
-        for each, state in zip(self._generators, states, strict=False):
-            each.set_state(state)
+    def set_generator_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=False):
+            set_generator_state(generator, state)
 
     def _sample_counts(self) -> Iterator[int | None]:
         """How many samples each batch was made of, where a loader's settings say so."""
@@ -144,16 +151,17 @@ class Stream(Data):
         with shielding(self._loaders):  # a generator starts its loader only when it is asked for a batch
             with fork_rng(derived(seed, epoch)):
                 batches = iter(self._source)
-            with fork_rng(derived(seed, epoch, first)):
-                raw = next(batches, _END)
-        for index in itertools.count(first + 1):
+            raw, is_random = _draw(batches, derived(seed, epoch, first), is_watched=not first)
+        for index in itertools.count(first):
             if raw is _END:
                 return
             if raw is None:
-                raise UsageError(f"batch {index} of the data is None; leave it out, or yield a batch")
-            yield self._batch(raw, next(counts, None))
-            with fork_rng(derived(seed, epoch, index)):
-                raw = next(batches, _END)
+                raise UsageError(f"batch {index + 1} of the data is None; leave it out, or yield a batch")
+            batch = self._batch(raw, next(counts, None))
+            if index < 2:
+                batch.checksums, batch.is_random = _checksums(raw), is_random
+            yield batch
+            raw, is_random = _draw(batches, derived(seed, epoch, index + 1), is_watched=False)
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
         """Reading the data aside from training leaves its epoch and the user's generators as they were."""
@@ -173,6 +181,32 @@ class Stream(Data):
     @functools.cached_property
     def digest(self) -> str:
         return f"a stream of {self.length or 'uncounted'} batches"
+
+
+def _generators_in(owners: list[Any]) -> list[Any]:
+    """Those named `generator` come first, since they are all that older checkpoints have states for."""
+    first = [each for owner in owners if isinstance(each := getattr(owner, "generator", None), torch.Generator)]
+    attributes = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+    others = (each for each in attributes if isinstance(each, GENERATORS) and not isinstance(each, random.SystemRandom))
+    return list(dict.fromkeys([*first, *others]))
+
+
+def _draw(batches: Iterator[Any], seed: int, is_watched: bool) -> tuple[Any, bool]:
+    """Returns the next batch and, if `is_watched`, whether making it drew from the global generators."""
+    with fork_rng(seed):
+        raw = next(batches, _END)
+        return raw, is_watched and has_drawn(seed)
+
+
+def _checksums(raw: Any) -> list[tuple[int, int]]:
+    found = []
+    for part in inside(raw, (Tensor, np.ndarray, str)):
+        if isinstance(part, Tensor) and part.layout is torch.strided and not part.is_nested:
+            found.append((part.nbytes, int(checksum([part]), 16)))
+        elif isinstance(part, str) or (isinstance(part, np.ndarray) and part.dtype.kind in "biufcSU"):
+            content = part.encode(errors="replace") if isinstance(part, str) else part.tobytes()
+            found.append((len(content), zlib.crc32(content)))
+    return found
 
 
 def are_different(batches: Iterable[Batch], workers: Workers) -> bool:

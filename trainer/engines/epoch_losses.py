@@ -1,6 +1,7 @@
 """Each step's loss in this epoch: the values behind `train.*`."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from trainer.registry.nodes import Entry
 from trainer.scheduling.state import Counters
 
 _MOST_PENDING = 4096
+_RECENT = 100  # steps
 
 
 class EpochLosses:
@@ -24,6 +26,7 @@ class EpochLosses:
         self._hear: Callable[[int | None], None] | None = None
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step of this epoch]
         self._sizes: NDArray[np.int64] = np.zeros(0, np.int64)  # this worker's samples in each
+        self._earlier: list[float] = []  # the last losses before this epoch
         self._pending: list[Tensor] = []  # the latest losses, still on an accelerator
         self.parts: dict[str, Any] = {}  # the latest value of each named loss, and of each part that a loss returns
         self._entries = {
@@ -40,6 +43,15 @@ class EpochLosses:
             yield
         finally:
             self._hear = None  # it holds the data
+
+    def close_epoch(self) -> None:
+        """Before the counters move on to a new epoch."""
+        self._earlier = self.recent()
+
+    def recent(self, back: int = 0) -> list[float]:
+        """The latest losses, across the start of the epoch too, without the last `back` of them."""
+        end = self._counters.epoch_steps - back
+        return [*self._earlier, *self._losses[max(0, end - _RECENT) : end].tolist()][-_RECENT:]
 
     def reserve(self, steps: int) -> NDArray[np.float32]:
         """Makes room for `steps` more and returns it. The arrays are new: a `train.losses` handed out stays whole."""
@@ -123,7 +135,11 @@ class EpochLosses:
 
     def _mean(self) -> float:
         made = self._made("train.epoch_loss")
-        losses, sizes = self._losses[:made], self._sizes[:made]
+        done, first = self._counters, 0
+        if not done.epoch and (done.steps_per_epoch is None or done.steps_per_epoch > (done.total_steps or math.inf)):
+            # The epoch may never end, and the mean since step 1 would say little of the present weights.
+            first = max(0, made - min(_RECENT, max(10, made // 10)))
+        losses, sizes = self._losses[first:made], self._sizes[first:made]
         return float((losses.astype(np.float64) * sizes).sum() / max(1, sizes.sum()))
 
     def entries(self) -> dict[str, Entry]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 
-EVENTS = ("start", "resume", "pause", "continue", "write", "stop", "finish")
+EVENTS = ("start", "resume", "pause", "idle", "continue", "write", "stop", "finish")
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _FORM = re.compile(r"(\d{1,3}(?:,\d{3}){1,4}|\d[\d_]{0,18}(?:\.\d{1,9})?)?\s*([a-z]+)", re.ASCII)
 

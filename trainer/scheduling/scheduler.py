@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import monotonic, perf_counter, sleep
-from typing import Any
+from typing import Any, Protocol
 
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import overlap
@@ -19,6 +19,13 @@ from trainer.scheduling.scheduled import ScheduledHook
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
 from trainer.scheduling.step_hooks import StepHooks
 from trainer.scheduling.triggers import NEVER
+
+
+class ClosingObserver(Protocol):
+    """Follows what happens after a run's last checkpoint."""
+
+    def note_checkpoint(self) -> None: ...
+    def note_hook(self, hook: ScheduledHook) -> None: ...
 
 
 class Scheduler:
@@ -42,6 +49,8 @@ class Scheduler:
         self._considered: set[ScheduledHook] = set()  # in this moment
         self._inside_step: list[ScheduledHook] = []
         self._stop_saves: list[Callable[[Any], None]] = []
+        self._closing: ClosingObserver | None = None  # from the last checkpoint on
+        self._is_last_checkpoint_stale = False
         self._saver: ScheduledHook | None = None  # the first to ask for this moment's save, which is charged for it
 
     # Before step 1, and again when a hook's options are edited.
@@ -139,8 +148,11 @@ class Scheduler:
     def is_paused(self) -> bool:
         return self._coordinator.is_paused
 
-    def plan(self, most: int, to_epoch_end: float) -> tuple[int, StepHooks | None]:
-        """How many of `most` steps can run before a hook is due, or the hooks that look inside the very next."""
+    def plan(self, most: int, to_epoch_end: float, may_end: bool) -> tuple[int, StepHooks | None]:
+        """How many of `most` steps can run before a hook is due, or the hooks that look inside the very next.
+
+        With `may_end`, any step may turn out to be the epoch's last, so it keeps what the epoch's hooks read.
+        """
         if monotonic() >= self._deadline:
             self._mark_timed(idle=False)
         counters, step = self._counters, self._counters.step
@@ -148,12 +160,15 @@ class Scheduler:
         if not self._inside_step:
             return steps, None
         epoch, ends = counters.epoch + 1, steps == to_epoch_end
-        due = [
-            hook
-            for hook in self._inside_step
-            if (hook.trigger.due_at <= step + steps or (ends and hook.trigger.epochs_ending(epoch)))
-            and hook.trigger.is_open(step + steps, epoch if ends else epoch - 0.5, counters.train_seconds)
-        ]
+
+        def is_due(hook: ScheduledHook) -> bool:
+            is_last = ends or (may_end and hook.options.phase == "update")
+            trigger, seconds = hook.trigger, counters.train_seconds
+            if is_last and trigger.epochs_ending(epoch) and trigger.is_open(step + steps, epoch, seconds):
+                return True
+            return trigger.due_at <= step + steps and trigger.is_open(step + steps, epoch - 0.5 * (not ends), seconds)
+
+        due = list(filter(is_due, self._inside_step))
         if not due or steps > 1:
             return steps - bool(due), None
         for hook in due:
@@ -184,14 +199,15 @@ class Scheduler:
             self._announce("idle")
         self._announce("continue")
 
-    def end(self) -> None:
+    def end(self, closing: ClosingObserver) -> None:
         """The state is saved first, so that nothing done at the stop reaches a resumed run."""
         status = self._status
         if status.stop_reason is None:
             status.stop_reason = "finished"
         savers = [hook for hook in self.order if any(overlap(p, "run.saves") for p in hook.options.writes)]
         self._announce("stop", savers)
-        status.phase = "stop"
+        closing.note_checkpoint()
+        status.phase, self._closing = "stop", closing
         self._considered.clear()
         for hook in self.order:
             self._deliver(hook)
@@ -287,8 +303,9 @@ class Scheduler:
                     return False
         hook.trigger.fired += counts
         self._coordinator.invoke(self, hook, causes)
-        if is_capped_at_stop and self._stop_saves and not self._registry.get("run.exported"):
+        if is_capped_at_stop and not self._registry.get("run.exported"):
             self._status.saves += self._stop_saves  # so that a longer run knows of the firing, and has its effects
+            self._is_last_checkpoint_stale = True
             self._coordinator.save(self)
         return True
 
@@ -297,6 +314,8 @@ class Scheduler:
         step = self._counters.step + (status.phase in INSIDE_STEP)
         status.due = tuple(causes if self._event else hook.trigger.steps_ending(step) + causes)
         status.condition_keys = hook.options.condition_keys
+        if self._closing:
+            self._closing.note_hook(hook)
         if hook.job is None:
             try:
                 hook.hook.invoke(self._registry)
@@ -317,6 +336,8 @@ class Scheduler:
 
     def _deliver(self, hook: ScheduledHook) -> None:
         if hook.job:
+            if self._closing:
+                self._closing.note_hook(hook)
             self._coordinator.share(hook.job.deliver(self._registry))
             self._notice(hook)
 
@@ -326,6 +347,13 @@ class Scheduler:
 
     def save(self) -> None:
         requests, self._status.saves[:], began = list(self._status.saves), [], perf_counter()
+        if self._closing:
+            news = (self._is_last_checkpoint_stale, bool(requests))
+            (is_stale, is_wanted), self._is_last_checkpoint_stale = self._registry["run.workers"].broadcast(news), False
+            if is_stale:
+                self._closing.note_checkpoint()
+            if not is_wanted:
+                return
         state = self._capture()
         if self._event == "stop":
             self._stop_saves = requests
