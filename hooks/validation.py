@@ -50,12 +50,20 @@ class Validation(Hook):
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # the user's, and with the scorers'
 
     @property
+    def run(self) -> str:
+        return self._run
+
+    @property
     def network(self) -> str:
         return self._network
 
     @property
     def data(self) -> str:
         return self._data
+
+    @property
+    def scorers(self) -> ScorerCollection:
+        return self._scorers
 
     def add(self, scorer: Any, name: str | None = None, every: Any = None) -> str:
         texts = _texts(every)

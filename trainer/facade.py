@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainer.config.build import build
+from trainer.config.build import build, distributed_options
 from trainer.config.resolved import settings_of_objects
+from trainer.config.resuming import origin_of_spec, refuse_another_projects_run, resumed_by_all
 from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables, read_spec
 from trainer.config.updates import named_losses, plan_updates, takes_whole_batches
 from trainer.core.arguments import Natural, validated
 from trainer.core.construction import construct, instantiate
 from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, snake_case, suggestion
-from trainer.core.notebook import Additions
+from trainer.core.notebook import Additions, current_cell
+from trainer.core.paths import local_path
 from trainer.data.batches import InputSpec
 from trainer.data.prepare import Prepared, prepare
 from trainer.data.preprocessors import Preprocessor
@@ -37,11 +39,11 @@ from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.scheduling.hook import Hook
-from trainer.storage.folders import origin_for
+from trainer.storage.experiments import first_format
 from trainer.storage.run_files import RunFiles
 from trainer.training.assembly import assemble_step, freeze, strategy_for
 from trainer.training.description import Description
-from trainer.training.options import DistributedOptions, RunOptions
+from trainer.training.options import DistributedOptions, RunOptions, seed_for
 from trainer.training.session import Session
 
 if TYPE_CHECKING:
@@ -80,18 +82,25 @@ class Trainer:
             raise UsageError(
                 f"a Trainer starts with an nn.Module and a torch optimizer, not a {type(network).__name__}"
             )
-        self._options: RunOptions = construct(RunOptions, options, None)
+        out = None if out is None else local_path(out, "out")
+        has_seed = options.get("seed") is not None
+        self._options: RunOptions = construct(RunOptions, options if has_seed else options | {"seed": 0}, None)
         with at("distributed"):
             sharing: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
         self._options.compile |= "_orig_mod" in network._modules
-        network, self._files = unwrapped(network), None if out is None else RunFiles(Path(out))
+        network, self._files = unwrapped(network), None if out is None else RunFiles(out)
         losses = named_losses(loss)
         plan = plan_updates(optimizer, losses, link, schedule=schedule, clip_norm=clip_norm, clip_value=clip_value)
+        workers = Workers.joined(sharing.timeout)
+        if not has_seed:
+            self._options.seed = workers.broadcast(seed_for(out))
         inputs = InputSpec.of(network, takes_whole_batches(losses), self._options.batch_size)
-        prepared = data if isinstance(data, Prepared) else prepare(data, preprocess, inputs, self._options.seed)
+        if isinstance(data, Prepared):
+            prepared = data
+        else:
+            prepared = prepare(data, preprocess, inputs, self._options.seed, first_format(out))
         for each in losses.values():
             balance(each, getattr(prepared.sets["train"], "targets", None), prepared.sets["train"].labels)
-        workers = Workers.joined(sharing.timeout)
         strategy = strategy_for(sharing, workers, len(plan.updates))
         step = assemble_step(network, plan.updates, prepared.sets.values(), self._options, strategy)
         self._session = Session(step, prepared, self._options, workers)
@@ -100,6 +109,7 @@ class Trainer:
             freeze(self.registry, as_patterns(self._options.frozen))
         self._sets, self._validations = list(prepared.sets), dict[str, Validation]()
         self._additions, self._keeps_history = Additions(), self._files is not None
+        self._spec: RunSpec | None = None  # if the run was made from a config
         self._add_defaults(plan.schedulers, sharing)
         self._session.outputs.config = settings_of_objects(self.registry, self._options, sharing)
 
@@ -129,7 +139,11 @@ class Trainer:
         cls, path: Path | str | Mapping[str, Any] | RunSpec, overrides: Overrides = (), *, out: Path | str | None = None
     ) -> "Trainer":
         """From a TOML file, or its tables as a dict. `overrides` are values by dotted key, or `--set`'s texts."""
-        run, resolved = build(read_spec(path, overrides), cls, out)
+        out = None if out is None else local_path(out, "out")
+        spec = read_spec(path, overrides)
+        if out is not None and not current_cell():  # outside a notebook, a run that `out` holds can only be resumed
+            spec = resumed_by_all(spec, out, Workers.joined(distributed_options(spec).timeout))
+        run, resolved = build(spec, cls, out)
         run._record(resolved)
         return run
 
@@ -140,13 +154,14 @@ class Trainer:
         self._session.checkpointer.config_facts["[initialisers]"] = json.dumps(rules, default=str)
         given = plain_tables(spec.tables)
         self._session.outputs.config = given | {"run": self._session.outputs.config["run"] | given.get("run", {})}
+        self._spec, checkpointer = spec, self._session.checkpointer
+        checkpointer.overrides, checkpointer.named = spec.overrides, spec.named
         if self._files:
-            origin = {
-                "config": None,
-                **(origin_for(self._files.folder, spec.path) if spec.path else {}),
-                "kept": spec.kept,
-            }
-            self._files = RunFiles(self._files.folder, as_toml(spec.tables), origin)
+            # A change is accepted for one resume, and not for the later ones that use the folder's config.
+            lasting = read_spec(spec, {"run.accept_changes": None}) if "run.accept_changes" in spec.overrides else spec
+            self._files = RunFiles(
+                self._files.folder, as_toml(lasting.tables), origin_of_spec(spec, self._files.folder)
+            )
 
     def add_hook(self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any) -> Hook:
         """`options` override the hook's own scheduling. A default hook's name replaces that hook."""
@@ -205,6 +220,13 @@ class Trainer:
 
     def fit(self, epochs: int | None = None, steps: int | None = None, resume: bool = False) -> dict[str, Any]:
         """Trains until `epochs` or `steps` are finished in total, and returns the summary."""
+        if not isinstance(resume, bool):
+            raise UsageError(
+                f"resume = {resume!r:.80} should be True or False: a run goes on from the newest checkpoint in its own "
+                "out. To start from another file's weights, use load_weights(network, path)"
+            )
+        if resume and self._spec and self._files and not self.registry["run.step"]:
+            refuse_another_projects_run(self._spec, self._files.folder)
         if epochs is None and steps is None:
             epochs, steps = self._options.epochs, self._options.steps
         if epochs is None and steps is None:

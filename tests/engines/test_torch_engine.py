@@ -258,7 +258,7 @@ def test_a_run_is_checked_before_step_1(options, message):
 
 def test_epochs_are_totals(engine):
     whole, parts = (small_run(mlp(nn.Dropout()), engine=engine) for _ in range(2))
-    whole.fit(epochs=3), parts.fit(steps=7), torch.rand(3), parts.fit(epochs=3), parts.fit(epochs=2)
+    whole.fit(epochs=3), parts.fit(steps=7), torch.rand(3), parts.fit(epochs=3)
     assert_same(whole, parts)
     assert parts.registry["run.samples"] == 150
 

@@ -1,18 +1,21 @@
-"""Copies of networks, also of those with `weight_norm` or `spectral_norm`."""
+"""Copies of networks, and the state that norms keep beside their parameters."""
 
 import copy
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from trainer.core.containers import inside
 
 _Thing = TypeVar("_Thing")
+_held: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the norms that are in evaluation mode because they are frozen
 
 
 def copy_of(thing: _Thing) -> _Thing:
@@ -34,6 +37,24 @@ def buffers_kept(*modules: nn.Module) -> Iterator[None]:
     finally:
         for module, name, buffer in buffers:
             module._buffers[name] = buffer
+
+
+def hold_statistics(layer: nn.Module, is_held: bool) -> None:
+    """Puts a batch norm in evaluation mode, where its running statistics stay as they are, or takes it out again."""
+    if isinstance(layer, _NormBase) and layer.track_running_stats:
+        layer.training = not is_held
+        if is_held:
+            _held.add(layer)
+        else:
+            _held.discard(layer)
+
+
+def enter_training_mode(module: nn.Module) -> None:
+    """Calls `train()`, but leaves out the norms whose statistics are held."""
+    module.train()
+    for layer in module.modules():
+        if layer in _held and not any(parameter.requires_grad for parameter in layer.parameters()):
+            layer.training = False
 
 
 def spectral_norms(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:

@@ -11,6 +11,8 @@ from trainer.core.errors import RunError
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.engines.diagnosis import bad_data, bad_gradient, cause_of_loss
+from trainer.engines.divergence import describe_origin
+from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import Step, Update
 from trainer.native.finite import all_finite, largest, stored
 from trainer.optim.skipping import count_back
@@ -35,8 +37,8 @@ class _Unheard:
 
 
 class Guard:
-    def __init__(self, step: Step, batcher: Batcher, counters: Counters) -> None:
-        self._step, self._batcher, self._counters = step, batcher, counters
+    def __init__(self, step: Step, batcher: Batcher, counters: Counters, losses: EpochLosses) -> None:
+        self._step, self._batcher, self._counters, self._losses = step, batcher, counters, losses
         self._has_failed: Tensor | None = None
         self._unheard: list[_Unheard] = []
         self._updated: set[Tensor] = set()
@@ -49,10 +51,10 @@ class Guard:
             step.strategy.gather()
             if math.isfinite(loss):
                 raise self._not_applied("the loss is not finite", "it arose on another worker")
-            cause = bad_data(batches, self._batcher) or cause_of_loss(
-                step.network, update.objective, step.precision, batches
-            )
-            raise self._not_applied(f"the loss {update.name}".rstrip() + f" is {loss}", cause)
+            what = f"the loss {update.name}".rstrip() + f" is {loss}"
+            if cause := bad_data(batches, self._batcher):
+                raise self._not_applied(what, cause, is_data=True)
+            raise self._not_applied(what, cause_of_loss(step.network, update.objective, step.precision, batches))
 
     def check_gradients(
         self, update: Update, gradients: list[Tensor], batches: list[Batch], show: Callable[[], None]
@@ -64,13 +66,17 @@ class Guard:
         if self._step.strategy.anywhere(is_bad):
             self._step.strategy.gather()
             show()
-            cause = bad_data(batches, self._batcher) or _HINT
-            raise self._not_applied(f"{bad_gradient(self._step.network)} is not finite", cause)
+            cause, what = bad_data(batches, self._batcher), f"{bad_gradient(self._step.network)} is not finite"
+            raise self._not_applied(what, cause or _HINT, is_data=bool(cause))
 
-    def _not_applied(self, what: str, cause: str, back: int | None = None) -> RunError:
-        step = self._counters.step + 1 if back is None else self._counters.step - back
-        place = self._batcher.place(back or 0)
-        return RunError(f"{what} at step {step}, which was not applied: {cause}. The step had {place}")
+    def _not_applied(self, what: str, cause: str, back: int | None = None, is_data: bool = False) -> RunError:
+        """`back` says how many steps before the last one it was. Without it, the step has not been counted."""
+        uncounted = 0 if back is None else back + 1
+        step, place = self._counters.step + 1 - uncounted, self._batcher.place(back or 0)
+        text = f"{what} at step {step}, which was not applied: {cause}. The step had {place}."
+        if not is_data:
+            text += describe_origin(self._losses.recent(uncounted), step - 1, self._batcher, (back or 0) + 1)
+        return RunError(text)
 
     # An accelerator calls off that update and all the later ones, until the host next reads the losses.
 

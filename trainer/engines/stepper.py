@@ -82,6 +82,8 @@ class Stepper:
     # What the loop calls.
 
     def begin_epoch(self) -> None:
+        if not self._counters.mid_epoch:
+            self._losses.close_epoch()
         self._counters.begin_epoch()
         self._batcher.begin(self._counters.epoch, self._counters.epoch_samples)
         self._engine.begin_epoch(self._losses.reserve(self._batcher.ready))
@@ -99,6 +101,7 @@ class Stepper:
         except UnsupportedError as why:
             self._fall_back(why)
         if done:
+            self._counters.has_learnt = True
             samples, own_samples = self._batcher.skip(done)
             self._values.batch, self._values.recall = {}, self._engine.recall
             self._losses.record_fused(done, own_samples, self._batcher.batch_size)
@@ -182,6 +185,8 @@ class Stepper:
             self._gradients_phase(update, hooks)
         if not (own or replicas > 1):
             return value
+        if not self._counters.has_learnt:
+            self._counters.has_learnt = bool(self._engine.gradients(update))
         if self._untried:
             self._check_reached(update)
 

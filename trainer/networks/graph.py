@@ -18,7 +18,7 @@ from trainer.core.errors import TrainerError, UsageError, at
 from trainer.core.names import check_name, listed, suggestion
 from trainer.networks.activations import evaluating
 from trainer.networks.layers import Shape, spec_of
-from trainer.registry.views import ModuleView, copy_into
+from trainer.registry.views import ModuleView, copy_into, freeze_layer
 
 INPUT = "input"
 _COMBINES = ("add", "concat", "multiply", "mean")
@@ -92,7 +92,7 @@ class Graph(nn.Module):
             if not isinstance(output, Tensor):
                 raise UsageError(f"it returns a {type(output).__name__}, and a node must return one tensor")
         if validated("frozen", spec.get("frozen", False), bool):
-            module.requires_grad_(False)
+            freeze_layer(module, True)
         self.add_module(wire.name, module)
         self._shapes[wire.name] = (shape, tuple(output.shape[1:]))
         return output

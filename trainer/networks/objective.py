@@ -2,34 +2,35 @@
 
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core.construction import instantiate
-from trainer.core.containers import main_output, map_tensors
+from trainer.core.containers import inside, main_output, map_tensors
 from trainer.core.errors import UsageError
-from trainer.core.log import logger
 from trainer.core.modules import buffers_kept
 from trainer.core.randomness import BackgroundThread
 from trainer.data.batches import Batch
 from trainer.networks.calling import WholeOrLogits, call
 from trainer.networks.language_models import LanguageModels
 from trainer.networks.losses import apart, class_axis, conformed_targets, is_known, weight_of, weighted
-from trainer.networks.mistakes import may_broadcast, odd_binary_targets, watch_broadcast
+from trainer.networks.mistakes import check_target_range, has_bounded_targets, has_value_per_row, without_broadcasting
 from trainer.networks.results import Result, result_of
 
-Link = Literal["softmax", "sigmoid", "exp", "none"]
+Link = Literal["softmax", "sigmoid", "exp", "rate", "none"]
 _AS_MODULES: dict[Any, type[nn.Module]] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
     functional.binary_cross_entropy_with_logits: nn.BCEWithLogitsLoss,
     functional.mse_loss: nn.MSELoss,
     functional.nll_loss: nn.NLLLoss,
+    functional.poisson_nll_loss: nn.PoissonNLLLoss,
 }
 _LINKS: dict[type, Link] = {nn.CrossEntropyLoss: "softmax", nn.BCEWithLogitsLoss: "sigmoid", nn.NLLLoss: "exp"}
 
@@ -51,7 +52,9 @@ def linked(outputs: Any, link: str, axis: int = -1) -> Any:
     if link == "none" or outputs is None:
         return outputs
     outputs = outputs if outputs.dtype is torch.float64 else outputs.float()
-    return outputs.softmax(axis) if link == "softmax" else getattr(torch, link)(outputs)
+    if link == "softmax":
+        return outputs.softmax(axis)
+    return outputs.sigmoid() if link == "sigmoid" else outputs.exp()
 
 
 class Objective:
@@ -60,17 +63,15 @@ class Objective:
         if isinstance(loss, type) or not (callable(loss) or isinstance(loss, BatchLoss)):
             raise UsageError(f"loss = {loss!r} should be a name, a function or an instance, such as nn.MSELoss()")
         self.loss: Any = _AS_MODULES[loss]() if inspect.isfunction(loss) and loss in _AS_MODULES else loss
-        usual = next((name for kind, name in _LINKS.items() if isinstance(self.loss, kind)), "none")
-        self.link: str = link or getattr(self.loss, "link", usual)
-        if self.link not in (*_LINKS.values(), "none"):
-            raise UsageError(f"link = {self.link!r} should be softmax, sigmoid, exp or none")
+        self.link = _link_of(self.loss, link)
         self.class_axis = class_axis(self.loss)
         self.is_summed = _setting(self.loss, "reduction", "mean") == "sum"
         self.ignore_index: int = _setting(self.loss, "ignore_index", -100)
         self.takes_labels = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
         self.counts_rows = not is_known(self.loss)  # whether `weight` is always a training batch's rows
-        self.checks_targets = isinstance(self.loss, nn.BCEWithLogitsLoss)  # until they are known, or known to be odd
-        self._is_known, self._watches_shapes, self._give = is_known(self.loss), True, WholeOrLogits()
+        self.checks_targets = has_bounded_targets(self.loss)
+        self._is_known, self._give = is_known(self.loss), WholeOrLogits()
+        self._checks_shapes = True  # until the user's loss has been seen not to broadcast its targets
         self._language, self._takes_gradients = LanguageModels(), False
 
     def __call__(self, network: nn.Module, inputs: Any, targets: Any) -> Result:
@@ -87,7 +88,10 @@ class Objective:
         return self.of_outputs(outputs, targets)
 
     def _of_batch(self, network: nn.Module, batch: Any) -> Result:
-        given = self.loss.function(network, batch)
+        if self._checks_shapes and torch.is_grad_enabled():  # only gradients tell the outputs from the data here
+            given = self._checking_shapes(lambda: self.loss.function(network, batch), None, batch)
+        else:
+            given = self.loss.function(network, batch)
         return result_of(*given) if isinstance(given, tuple) and len(given) == 2 else result_of(given)
 
     def observe(self, network: nn.Module, inputs: Any, targets: Any) -> Result:
@@ -109,11 +113,11 @@ class Objective:
         if self._is_known:
             outputs = outputs if isinstance(outputs, Tensor) else main_output(outputs)
             targets, weights = apart(loss, targets)
-            if self.checks_targets and getattr(targets, "is_cpu", False) and not torch.compiler.is_compiling():
-                self.check_targets(targets)
+            self._check_range(targets)
             conformed = conformed_targets(loss, outputs, targets)
             value = loss(outputs, conformed) if weights is None else weighted(loss, outputs, conformed, weights)
         else:
+            self._check_range(targets)
             value = self._give(lambda given: self._own_loss(given, targets), outputs)
         is_logits = hasattr(whole, "logits") and (self._is_known or self._give.takes_logits)
         result = result_of(value, whole.logits if is_logits else whole, whole if is_logits else None)
@@ -122,19 +126,21 @@ class Objective:
         return result
 
     def _own_loss(self, outputs: Any, targets: Any) -> Any:
-        if not self._watches_shapes or torch.compiler.is_compiling() or not may_broadcast(outputs, targets):
-            self._watches_shapes &= getattr(targets, "shape", ())[:1] == (1,)  # one row cannot show it
-            return self.loss(outputs, targets)
-        self._watches_shapes = False
-        value, warning = watch_broadcast(lambda: self.loss(outputs, targets), outputs, targets)
-        if warning:
-            logger.warning(warning)
-        return value
+        if self._checks_shapes:
+            return self._checking_shapes(lambda: self.loss(outputs, targets), outputs, targets)
+        return self.loss(outputs, targets)
 
-    def check_targets(self, targets: Any) -> None:
-        if self.checks_targets and (warning := odd_binary_targets(self.loss, targets)):
-            logger.warning(warning)
-            self.checks_targets = False
+    def _checking_shapes(self, loss: Callable[[], Any], outputs: Any, data: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return loss()
+        result = without_broadcasting(loss, outputs, data) if has_value_per_row(data) else loss()
+        # A batch of one row cannot show it.
+        self._checks_shapes = any(tensor.shape[:1] == (1,) for tensor in itertools.islice(inside(data, Tensor, 3), 1))
+        return result
+
+    def _check_range(self, targets: Any) -> None:
+        if self.checks_targets and getattr(targets, "is_cpu", False) and not torch.compiler.is_compiling():
+            check_target_range(self.loss, targets)
 
     def weight(self, batch: Batch) -> Any:
         """What the batch's mean loss was divided by, up to a factor that all batches share."""
@@ -151,6 +157,20 @@ class Objective:
         """Calls made inside leave no trace in the buffers of a loss that keeps running statistics."""
         is_background = isinstance(threading.current_thread(), BackgroundThread)  # training is using them
         return buffers_kept(*([] if self._is_known or is_background else self.modules()))
+
+
+def _link_of(loss: Any, given: str | None) -> str:
+    if isinstance(loss, nn.PoissonNLLLoss) or getattr(loss, "func", None) is functional.poisson_nll_loss:
+        takes_logarithms = _setting(loss, "log_input", True)
+        if given in ("exp", "rate") and not takes_logarithms:
+            raise UsageError(f'with log_input = false the outputs are the counts already; leave link = "{given}" out')
+        if given in (None, "exp"):
+            return "rate" if takes_logarithms else "none"
+    usual = next((name for kind, name in _LINKS.items() if isinstance(loss, kind)), "none")
+    link: str = given or getattr(loss, "link", usual)
+    if link not in get_args(Link):
+        raise UsageError(f"link = {link!r} should be softmax, sigmoid, exp, rate or none")
+    return link
 
 
 def _setting(loss: Any, name: str, default: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.optim import LBFGS
 
+from trainer.core.containers import HALVES
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
@@ -17,6 +18,7 @@ class Thawing:
     def __init__(self, network: nn.Module, optimizers: Sequence[ScheduledOptimizer]) -> None:
         self._network, self._optimizers = network, optimizers
         self._left_out: dict[str, Tensor] = {}  # frozen, and in no optimizer
+        self._halves = {name: p for name, p in network.named_parameters() if p.dtype in HALVES}  # all are frozen
         self.note_frozen()
 
     def _owned(self) -> set[Tensor]:
@@ -28,6 +30,11 @@ class Thawing:
 
     def adopt(self) -> None:
         """Puts those that have been thawed in the optimizer's first group, where that is sure to work."""
+        if self._halves and (halves := [n for n, p in self._halves.items() if p.requires_grad and p.dtype in HALVES]):
+            raise UsageError(
+                f"layers.{halves[0]} was thawed in half precision, in which most updates would be lost; "
+                "call network.float() before making the Trainer"
+            )
         if not (thawed := {name: p for name, p in self._left_out.items() if p.requires_grad}):
             return
         owned, optimizer = self._owned(), self._optimizers[0].optimizer

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.core.arguments import Share, annotations
 from trainer.core.errors import UsageError
+from trainer.core.modules import hold_statistics
 from trainer.core.names import squashed
 from trainer.registry.nodes import Branch, Entry, Link, Node, is_plain, kind_like
 
@@ -95,8 +96,7 @@ class ModuleView(Settings):
         return bool(trained) and not any(trained)
 
     def _freeze(self, frozen: bool) -> None:
-        for parameter in self.owner.parameters():
-            set_frozen(parameter, frozen)
+        freeze_layer(self.owner, frozen)
 
     def _is_writable(self, name: str) -> bool:
         # In torch's own layers the integers are sizes, which are fixed once the tensors exist.
@@ -108,6 +108,17 @@ class ModuleView(Settings):
         if name == "p" and isinstance(self.owner, nn.modules.dropout._DropoutNd):
             return Share
         return super()._kind(name)
+
+
+def freeze_layer(layer: nn.Module, frozen: bool) -> None:
+    """A frozen layer keeps its batch norms' running statistics too."""
+    was_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
+    for inner in layer.modules():
+        own = list(inner.parameters(recurse=False))
+        if frozen or (not own[0].requires_grad if own else was_frozen):
+            hold_statistics(inner, frozen)
+    for parameter in layer.parameters():
+        set_frozen(parameter, frozen)
 
 
 def set_frozen(parameter: Tensor, frozen: bool) -> None:

@@ -1,13 +1,13 @@
 """Puts a network, its losses and its data on their device, and describes the step that trains it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainer.core.errors import UsageError
-from trainer.core.log import logger
+from trainer.core.modules import hold_statistics
 from trainer.core.randomness import use_generator_of
 from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Data, Indexed
@@ -21,12 +21,13 @@ from trainer.optim.groups import parameters_matching
 from trainer.optim.state import move_state
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
-from trainer.registry.views import set_frozen
+from trainer.registry.views import freeze_layer, set_frozen
+from trainer.training.half_weights import widen_half_weights
 from trainer.training.options import DistributedOptions, RunOptions, device_of
 
 
 def assemble_step(
-    network: nn.Module, updates: Sequence[Update], sets: Iterable[Data], options: RunOptions, strategy: Strategy
+    network: nn.Module, updates: Sequence[Update], sets: Collection[Data], options: RunOptions, strategy: Strategy
 ) -> Step:
     own = set(network.parameters())
     if all(own.isdisjoint(optimizer.parameters()) for update in updates for optimizer in update.optimizers):
@@ -37,13 +38,14 @@ def assemble_step(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     use_generator_of(device)
-    for thing in (network, *(module for update in updates for module in update.objective.modules()), *sets):
+    modules = [network, *(module for update in updates for module in update.objective.modules())]
+    optimizers = [each.optimizer for update in updates for each in update.optimizers]
+    for thing in (*modules, *sets):
         if isinstance(thing, nn.Module | Data):
             thing.to(device)
-    for optimizer in (each.optimizer for update in updates for each in update.optimizers):
+    widen_half_weights(modules, optimizers, sets)
+    for optimizer in optimizers:
         move_state(optimizer)
-    if options.precision == "float16" and any(p.requires_grad and p.dtype is torch.float16 for p in own):
-        raise UsageError('precision = "float16" needs the weights that learn in float32; call network.float()')
     if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
         for module in network.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
@@ -61,10 +63,14 @@ def strategy_for(options: DistributedOptions, workers: Workers, passes: int) -> 
 
 def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
     if (options.shuffle, options.drop_last) != (None, None) and not isinstance(data, Indexed):
-        if data.unordered is None:
-            logger.warning("shuffle and drop_last do not apply to a stream, or to a loader with its own sampler")
-        else:
+        if data.unordered is not None:
             data = data.unordered
+        elif options.shuffle or (options.drop_last and not data.drop_last):
+            name = "shuffle" if options.shuffle else "drop_last"
+            raise UsageError(
+                f"{name} = true cannot apply to a stream, or to a loader with its own sampler, whose batches are used "
+                f"as they come; leave {name} out, and have the stream or its DataLoader do that"
+            )
     common = (data, data.batch_size or options.batch_size, options.accumulate, options.seed, workers)
     if not isinstance(data, Indexed):
         return StreamBatcher(*common)
@@ -73,5 +79,12 @@ def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
 
 
 def freeze(registry: Registry, patterns: Sequence[str]) -> None:
-    for parameter in parameters_matching(registry, patterns):
+    parameters = set(parameters_matching(registry, patterns))
+    for parameter in parameters:
         set_frozen(parameter, True)
+    for layer in (each for each in registry.select(patterns).values() if isinstance(each, nn.Module)):
+        freeze_layer(layer, True)
+    for layer in registry["network.self"].modules() if patterns else ():
+        own = set(layer.parameters(recurse=False))
+        if own and own <= parameters:
+            hold_statistics(layer, True)

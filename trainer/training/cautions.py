@@ -1,20 +1,22 @@
-"""What is allowed but seldom meant. Each is said once, before step 1."""
+"""What does just as the user's code says, but is seldom meant. Each is said once, before step 1."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from trainer.core.names import listed
-from trainer.data.samples import Samples
-from trainer.data.sets import Data
 from trainer.models.files import MAX_LAYERS
 from trainer.networks.graph import specs_of
 from trainer.registry.patterns import overlap
 from trainer.scheduling.intervals import Interval
 from trainer.scheduling.options import option
 from trainer.scheduling.scheduled import ScheduledHook
+
+
+def learns(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _learning_in_evaluation_mode(module: nn.Module, path: str) -> Iterator[str]:
@@ -37,27 +39,18 @@ def about_network(network: nn.Module, is_saved: bool) -> Iterator[str]:
         f"layers.{name}"
         for name, module in network.named_modules()
         if isinstance(module, _NormBase) and module.training and module.track_running_stats and module.momentum != 0
-        if module.affine and not any(parameter.requires_grad for parameter in module.parameters())
+        if module.affine and not learns(module)
     ]
     if moving:
         yield (
-            f"{listed(moving, 4)} is frozen, but as a batch norm in training mode its running statistics will move; "
-            "to hold them, call eval() on it, or set its momentum to 0"
+            f"{listed(moving, 4)} needs no gradients but is in training mode, so its running statistics will move, "
+            "as in any torch loop; to hold them, list it in frozen"
         )
     if is_saved and (count := len(specs_of(network) or ())) > MAX_LAYERS:
         yield (
             f"the network has {count:,} layers and a model may list {MAX_LAYERS:,}, so loading it will need "
             "its config (--config), or in Python network=..."
         )
-
-
-def about_splits(sets: Mapping[str, Data]) -> Iterator[str]:
-    for name, data in sets.items():
-        if name != "train" and isinstance(data, Samples) and data.rows is not None and data.augments():
-            yield (
-                f"data.{name} is split from a data set that draws random numbers, so it is augmented too; move that "
-                "to [[augment]], or augment only while the data set's attribute training is true"
-            )
 
 
 def _can_be_due(hook: ScheduledHook, steps: float, per_epoch: int | None, epochs: float) -> bool:

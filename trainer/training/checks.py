@@ -1,6 +1,6 @@
 """What is tried before step 1, apart from the hooks' own declarations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,13 +13,17 @@ from trainer.core.errors import TrainerError, UsageError, at
 from trainer.core.randomness import fork_rng
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
+from trainer.data.samples import Samples
 from trainer.data.sets import Arrays, Data, Mapped
 from trainer.engines.step import Precision, Step
 from trainer.native.ops import check_labels
 from trainer.networks.activations import evaluating
 from trainer.networks.calling import call
 from trainer.networks.losses import apart, conformed_targets, is_known
+from trainer.networks.mistakes import check_target_range
 from trainer.networks.objective import BatchLoss, Objective
+from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.state import Counters
 
 
 def dry_run(
@@ -55,8 +59,9 @@ def _check_targets(objective: Objective, data: Data, batch: Batch, outputs: Any,
     if weights is not None and isinstance(data, Arrays) and not weights.any():
         raise UsageError("every sample has the weight 0; give some a weight")
     is_train &= weights is None
+    if isinstance(data, Arrays):
+        check_target_range(loss, targets)
     if isinstance(data, Arrays) and is_known(loss) and not objective.takes_labels:
-        objective.check_targets(targets)
         objective.counts_rows |= is_train
     if not (objective.takes_labels and isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         return
@@ -100,6 +105,40 @@ def check_last_batch(network: nn.Module, objective: Objective, precision: Precis
             f"{sizes} a batch of one, which the batch norm layers.{starved[0]} cannot train on; "
             "set drop_last = true, or change batch_size"
         )
+
+
+def check_unaugmented(sets: Mapping[str, Data]) -> None:
+    """Scores on augmented samples are not those that the model will have in use."""
+    for name, data in sets.items():
+        if name != "train" and isinstance(data, Samples) and data.rows is not None and data.augments():
+            raise UsageError(
+                f"data.{name} is split from a data set that draws random numbers, so it would be augmented too. "
+                "Give it a data set of its own, or augment only while the data set's attribute training is true. "
+                'If the randomness is part of the task, set allow = "augmented_validation"'
+            )
+
+
+def check_hook_intervals(hooks: Iterable[ScheduledHook], data: Data, done: Counters) -> None:
+    """Refuses a hook whose schedule could not be followed however long the run is."""
+    for hook in (each for each in hooks if each.options.enabled):
+        options, after, until = hook.options, hook.options.after, hook.options.until
+        if after and until and after.unit == until.unit and after.size > until.size:
+            raise UsageError(f"hook {hook.name} has after = {after.text!r} and until = {until.text!r}; swap them")
+        in_epochs = [each for each in options.every if each.unit == "epochs"]
+        if done.steps_per_epoch is not None or not in_epochs:
+            continue
+        remedy = 'give the data a __len__, or schedule the hook in steps, such as every = "100 steps"'
+        if options.phase != "update":
+            raise UsageError(
+                f"hook {hook.name} runs inside an epoch's last step, which is not known beforehand in a stream "
+                f"without a length; {remedy}"
+            )
+        is_idle = len(in_epochs) == len(options.every) and not options.always
+        if is_idle and not data.is_repeatable and done.total_epochs is None:
+            raise UsageError(
+                f"hook {hook.name} runs every {in_epochs[0].text}, but an iterator is all one epoch, "
+                f"so it would not run during training; {remedy}"
+            )
 
 
 def parts_of_losses(step: Step, data: Data, batch_size: int) -> list[str]:

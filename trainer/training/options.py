@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -11,8 +13,13 @@ import torch
 from trainer.core.arguments import Count, Natural, Positive
 from trainer.core.errors import UsageError
 from trainer.core.names import counted
+from trainer.core.notebook import current_cell
+from trainer.core.randomness import default_seed, manual_seed
+from trainer.storage.finding import checkpoints_in
+from trainer.storage.headers import header_of
 
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+Allowance = Literal["augmented_validation"]  # what a run refuses, unless the user says that it is meant
 
 
 @dataclass
@@ -31,6 +38,11 @@ class RunOptions:
     shuffle: bool | None = None
     drop_last: bool | None = None
     frozen: str | Sequence[str] = ()
+    allow: Allowance | Sequence[Allowance] = ()
+    accept_changes: str | Sequence[str] = ()
+
+    def allows(self, what: Allowance) -> bool:
+        return what == self.allow or (not isinstance(self.allow, str) and what in self.allow)
 
 
 @dataclass
@@ -50,6 +62,16 @@ class DistributedOptions:
             raise UsageError(f'{given[0]} is only for strategy = "merge"')
         if self.shard is not None and self.strategy != "fsdp":
             raise UsageError('shard is only for strategy = "fsdp"')
+
+
+def seed_for(folder: Path | None) -> int:
+    """The seed of a run that is made in Python without one. A run that `folder` holds keeps its own."""
+    for path in checkpoints_in(folder) if folder and not current_cell() else ():  # a notebook starts runs anew
+        with suppress(UsageError):  # a damaged one is reported when the run resumes
+            if isinstance(seed := (header_of(path) or {}).get("seed"), int):
+                return seed
+    shared = default_seed.get()
+    return manual_seed() if shared is None else shared
 
 
 def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> torch.device:

@@ -10,15 +10,18 @@ import torch
 from trainer.analysis.diagnostics import Diagnostics
 from trainer.core.errors import RunError, UsageError, at
 from trainer.core.log import logger
+from trainer.core.modules import enter_training_mode
 from trainer.core.names import counted
-from trainer.core.notebook import current_cell
+from trainer.core.notebook import Cell, current_cell
 from trainer.core.randomness import derived, fork_rng, generators_held, get_state, set_state
+from trainer.core.signals import STOP_SIGNALS
 from trainer.data.prepare import Prepared
 from trainer.distributed.meetings import Meetings
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
 from trainer.engines.curve import SHORT_EPOCH, Curve
 from trainer.engines.diagnosis import FiniteWeights
+from trainer.engines.divergence import describe_origin
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
 from trainer.engines.guard import Guard
@@ -29,6 +32,7 @@ from trainer.engines.values import StepValues, step_keys
 from trainer.optim.state import create_state
 from trainer.optim.thawing import Thawing
 from trainer.registry.nodes import Entry
+from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import OPEN, Registry, nodes_of
 from trainer.scheduling.coordination import Alone, Coordinator
 from trainer.scheduling.hook_list import HookList
@@ -41,12 +45,15 @@ from trainer.storage.tensors import dense_tensors
 from trainer.training import cautions
 from trainer.training.assembly import batcher_for
 from trainer.training.checkpointer import Checkpointer, Stateful
-from trainer.training.checks import check_last_batch, dry_run, parts_of_losses
+from trainer.training.checks import check_hook_intervals, check_last_batch, check_unaugmented, dry_run, parts_of_losses
+from trainer.training.closing import ClosingChanges
 from trainer.training.description import Description, describe
 from trainer.training.hook_table import HookTable
 from trainer.training.keys import Outputs, data_entries, step_entries
 from trainer.training.loop import train
 from trainer.training.options import RunOptions
+
+_BREAKS = (*(each.name for each in STOP_SIGNALS), "trainer stop")
 
 
 class Session:
@@ -65,6 +72,7 @@ class Session:
         self._hook_seconds: dict[str, Entry] = {}
         self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
         self._scale = LossScale(options.precision == "float16")
+        self._last_cell: Cell | None = None  # of a notebook, which made the last `fit`
         self._said: set[str] = set()
         self._losses.expect(update.name for update in step.updates if update.name)
         self.hooks = HookList(options.seed, workers.rank)
@@ -73,6 +81,8 @@ class Session:
         stateful: dict[str, Stateful] = {"counters": self._counters, "losses": self._losses, "engine": self._engine}
         stateful |= {"batches": self._batcher, "scale": self._scale}
         self.checkpointer = Checkpointer(step, self.hooks, self.registry, workers, stateful)
+        self.checkpointer.accepted = as_patterns(options.accept_changes)
+        self._closing = ClosingChanges(step, self.hooks, self.registry, workers)
 
     def _registry(self, prepared: Prepared) -> Registry:
         step, options, batch_size = self._step, self._options, self._batcher.batch_size
@@ -106,25 +116,44 @@ class Session:
                 stack.enter_context(claimed(files.folder, resume or status.has_started, lambda: status.has_started))
             outputs.folder, outputs.files = files.folder if files else None, files
             outputs.metrics.write_into(outputs.folder)
-            scheduler, stepper = stack.enter_context(self._checked(steps, epochs, resume))
+            scheduler, stepper = stack.enter_context(self._checked(steps, epochs, resume, trains=True))
             stepper.announce()
             try:
                 began = self._counters.step
                 train(stepper, scheduler, self._batcher, self._counters, steps, epochs)
                 self._step.strategy.gather()
                 self._check_weights(has_stepped=self._counters.step > began)
-                scheduler.end()
+                self._check_learning()
+                scheduler.end(self._closing)
+                self._closing.note_end()
                 self._check_weights(has_stepped=False)  # a hook may have chosen others
             finally:
-                self._random = get_state()
+                self._random, self._closing.random = self._closing.random or get_state(), None
+                self._last_cell = current_cell()
 
     def _check_weights(self, has_stepped: bool) -> None:
         if fault := self._non_finite():
-            samples = f". The step had {self._batcher.place()}" if has_stepped else ""
-            raise RunError(f"{fault} after step {self._counters.step}; try a lower lr{samples}")
+            step, text = self._counters.step, ""
+            if has_stepped:
+                text = f" The step had {self._batcher.place()}."
+                text += describe_origin(self._losses.recent(), step, self._batcher, 0)
+            raise RunError(f"{fault} after step {step}; try a lower lr.{text}")
+
+    def _check_learning(self) -> None:
+        """A run that has come to its end with its first weights has failed. One that was interrupted may go on."""
+        steps = self._counters.step
+        if not steps or self._status.stop_reason in _BREAKS or any(self._workers.gather(self._counters.has_learnt)):
+            return
+        if self._scale.skipped:
+            cause = 'the gradients overflowed in float16 each time; train for longer, or use precision = "bfloat16"'
+        elif not cautions.learns(self._step.network):
+            cause = "every parameter is frozen; thaw those that should learn"
+        else:
+            cause = "no gradient reached an optimizer; look for a detach() or a no_grad() before the loss"
+        raise RunError(f"none of the run's {counted(steps, 'step')} changed a weight, because {cause}")
 
     def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:
-        with self._checked(steps, epochs, resume=False) as (scheduler, stepper):
+        with self._checked(steps, epochs, resume=False, trains=False) as (scheduler, stepper):
             stepper.rehearse()
             return describe(self._step, self._sets, self._engine, scheduler.order, self.registry, pattern)
 
@@ -139,7 +168,7 @@ class Session:
                 torch.set_num_threads(before)
 
     @contextmanager
-    def _checked(self, steps: float, epochs: float, resume: bool) -> Iterator[tuple[Scheduler, Stepper]]:
+    def _checked(self, steps: float, epochs: float, resume: bool, trains: bool) -> Iterator[tuple[Scheduler, Stepper]]:
         """Everything up to step 1. On leaving, hooks are torn down and the host has its own back."""
         network, status, seed, rank = self._step.network, self._status, self._options.seed, self._workers.rank
         status.stop_reason = status.failure = self.outputs.exported = None
@@ -152,27 +181,33 @@ class Session:
             stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
             stack.enter_context(torch.enable_grad())
             stack.callback(self._batcher.close)
-            stack.enter_context(self._losses.heard_by((guard := Guard(self._step, self._batcher, self._counters)).hear))
-            if not network.training:  # otherwise a layer left in evaluation mode stays so
-                network.train()
+            guard = Guard(self._step, self._batcher, self._counters, self._losses)
+            stack.enter_context(self._losses.heard_by(guard.hear))
+            self._enter_training_mode()
             self._check_step(steps)
             self._thawing.note_frozen()
             if not status.has_started:
                 self._workers.copy_from_first(
                     [*dense_tensors(network.state_dict()).values(), *self.checkpointer.outside()]
                 )
+            if trains:
+                self._check_length(steps, epochs, resume)
+                self._closing.undo_values()
             self._set_length(steps, epochs)
             stack.enter_context(scheduler.set_up())
             try:
+                if trains:
+                    self._closing.undo_hook_states()
                 if self._random:
                     set_state(self._random)
                 self.checkpointer.note_configuration()
                 if resume and self.outputs.files:
                     self._resume(self.outputs.files)
                     self._set_length(steps, epochs)
-                self._check_length(steps, epochs, resume)
+                    self._check_length(steps, epochs, resume)
                 self._expect_parts()
                 scheduler.check()
+                self._check_requests()
                 self._caution(steps, epochs)
                 if self.outputs.folder:
                     self.checkpointer.check_saveable()
@@ -183,6 +218,15 @@ class Session:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 status.failure = INTERRUPTED if is_interrupt else f"{type(error).__name__}: {error}"
                 raise
+
+    def _enter_training_mode(self) -> None:
+        """A layer that the user has put in evaluation mode stays so. A pretrained part is in it for having loaded."""
+        network = self._step.network
+        if not network.training:
+            enter_training_mode(network)
+        for part in () if self._status.has_started else network.modules():
+            if hasattr(type(part), "from_pretrained") and not part.training and cautions.learns(part):
+                enter_training_mode(part)
 
     def _scheduler(self) -> Scheduler:
         counters, status = self._counters, self._status
@@ -214,11 +258,15 @@ class Session:
             self._losses.expect(parts_of_losses(self._step, data, self._batcher.batch_size))
             self._losses.expect(key[6:] for key in unknown if key[6:].isidentifier() and not data.is_repeatable)
 
+    def _check_requests(self) -> None:
+        check_hook_intervals(self.hooks, self._sets["train"], self._counters)
+        if not self._options.allows("augmented_validation"):
+            check_unaugmented(self._sets)
+
     def _caution(self, steps: float, epochs: float) -> None:
         found = list(cautions.about_network(self._step.network, self.outputs.folder is not None))
         if not self._status.has_started and steps and epochs:
             total = self._counters.total_steps or steps
-            found += cautions.about_splits(self._sets)
             found += cautions.about_hooks(self.hooks, total, epochs, self._batcher.steps_after(0))
         for text in found:
             if text not in self._said and self._workers.rank == 0:
@@ -244,6 +292,7 @@ class Session:
             total = min(steps, max(done.step, done.step + rest + (epochs - done.epoch - 1) * per_epoch))
         done.total_steps = int(total) if total < math.inf else None
         done.total_epochs = int(epochs) if epochs < math.inf else None
+        done.steps_per_epoch = per_epoch
         for optimizer in self._step.optimizers:
             optimizer.set_length(done.total_steps, per_epoch)
             optimizer.move_to(done.step)
@@ -251,13 +300,23 @@ class Session:
     def _check_length(self, steps: float, epochs: float, resume: bool) -> None:
         done = self._counters
         if done.step > steps or done.epochs > epochs:
-            past = f"the run is already at step {done.step:,} and epoch {done.epoch:,}, past the length given"
-            if resume:
-                raise UsageError(f"{past}; epochs and steps are totals, so raise them")
-            logger.warning(f"{past}; epochs and steps are totals, so nothing is trained")
+            problem = (
+                f"the run is already at step {done.step:,} and epoch {done.epoch:,}, past the length given; "
+                "epochs and steps are totals, so raise them"
+            )
         elif done.step and not resume and (done.step == steps or done.epochs == epochs):
             more = f"steps={2 * steps:.0f}" if done.step == steps else f"epochs={2 * epochs:.0f}"
-            logger.warning(f"the run has that length already, so nothing is trained; for as much again, fit({more})")
+            problem = f"the run has that length already; epochs and steps are totals, so for as much again, fit({more})"
+        else:
+            return
+        if resume or not self._is_cell_run_again():
+            raise UsageError(problem)
+        logger.warning(f"nothing is trained: {problem}")
+
+    def _is_cell_run_again(self) -> bool:
+        """Whether the last `fit` was made by an earlier execution of a notebook's cell, and not by a loop."""
+        cell = current_cell()
+        return cell is not None and cell != self._last_cell
 
     def _resume(self, files: RunFiles) -> None:
         workers, defers, folder = self._workers, self._step.strategy.is_sharded, files.folder
