@@ -4,7 +4,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard trainer/native/csrc/*)
 # import-linter runs without the editable install, which would show it the whole checkout as part of the package.
 PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: run test lint sanitize bench wheel
+.PHONY: run test test-long lint sanitize bench wheel
 
 run: .venv/built
 	$(BIN)/trainer fit configs/digits.toml
@@ -12,7 +12,11 @@ run: .venv/built
 # The tests start many processes, which would each compile the source where Python is set not to keep bytecode.
 test: .venv/built .venv/tools
 	$(BIN)/python -m compileall -q trainer cli hooks mergers scorers
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not long" $(ARGS)
+
+test-long: .venv/built .venv/tools
+	$(BIN)/python -m compileall -q trainer cli hooks mergers scorers
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m long $(ARGS)
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .
