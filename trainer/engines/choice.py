@@ -12,7 +12,7 @@ from trainer.engines.hybrid_engine import HybridEngine
 from trainer.engines.native_engine import NativeEngine
 from trainer.engines.step import Step
 from trainer.engines.torch_engine import TorchEngine
-from trainer.native.costs import NoGainError
+from trainer.native.costs import NoGainError, most_rows_worth_recording
 from trainer.native.recordings import Patience, Recordings
 from trainer.native.tensors import UnsupportedError
 
@@ -39,6 +39,8 @@ class EngineChoice:
                 self._rule_out(UnsupportedError("the weights are sharded"))
             self.name, self.reason = "torch", "the weights are sharded"
             return ShardedEngine(step, batcher, Terms(self._recordings))
+        if self._wanted == "auto":
+            self._recordings.most_rows = most_rows_worth_recording(batcher.batch_size)
         names, must_gain, self.reason = [self._wanted], False, "it was asked for"
         if self._wanted == "auto" and self._fell_back:
             names, self.reason = ["torch"], self._fell_back

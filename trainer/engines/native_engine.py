@@ -14,6 +14,7 @@ from trainer.data.batches import Batch
 from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Arrays
 from trainer.engines.engine import CALL_SECONDS, Engine, Terms
+from trainer.engines.native_data import NativeData
 from trainer.engines.native_losses import check_loss, output_of, targets_of
 from trainer.engines.native_step import NativeStep
 from trainer.engines.step import Step, Update
@@ -23,7 +24,7 @@ from trainer.native.capture.recording import FAULT, Recording
 from trainer.native.costs import check_gain
 from trainer.native.ops import check_labels
 from trainer.native.optimizers import groups_of
-from trainer.native.tensors import UnsupportedError, check_installed, samples, versions
+from trainer.native.tensors import UnsupportedError, check_installed, samples
 from trainer.networks.activations import layers_matching
 from trainer.networks.calling import arguments_for
 from trainer.networks.losses import class_axis
@@ -83,11 +84,10 @@ class NativeEngine(Engine):
         groups_of(optimizer)
         check_loss(loss)
         tables = [*hook_tables(loss, "the loss"), vars(self._data)]
+        tables += [each for each in (self._data.inputs, self._data.targets) if isinstance(each, dict)]
         self._recording, self._inputs = self._recorded(self._data.inputs)
         targets = targets_of(loss, output_of(self._recording)[1], self._data.targets, self._data.size)
-        self._sources = [samples(each) for each in (*self._inputs, *targets)]
-        self._originals = list(inside((self._data.inputs, self._data.targets), Tensor))  # some are copied
-        self._versions = versions(self._originals)
+        self._sources = NativeData([*self._inputs, *inside(self._data.targets, Tensor)], [*self._inputs, *targets])
         self._fused = self._program(self._recording, targets)
         if not self._done:  # or the step's gradients so far would be lost
             self._current = self._fused
@@ -103,7 +103,7 @@ class NativeEngine(Engine):
 
     def _bind_epoch(self) -> None:
         self._fused.core.set_epoch(
-            self._sources, self._order.numpy(), self._size, self._batcher.accumulate, self._losses
+            self._sources.arrays, self._order.numpy(), self._size, self._batcher.accumulate, self._losses
         )
 
     def _trust(self, size: int) -> None:
@@ -114,7 +114,7 @@ class NativeEngine(Engine):
         if self._scheduled.period > 1:
             raise UnsupportedError("the optimizer skips steps")
         is_same = not self._structure.changed() and self._recording.is_current()
-        if not (is_same and versions(self._originals) == self._versions and self._fused.follow()):
+        if not (is_same and not self._sources.has_moved() and self._fused.follow()):
             self._bind()
 
     # Fused steps.
@@ -131,6 +131,10 @@ class NativeEngine(Engine):
         )  # other workers may have the epoch's last samples
         if steps <= 0 or (accumulate > 1 and not self._objective.counts_rows):
             return 0
+        rows_per_step = self._size * accumulate
+        if self._sources.has_copies:
+            steps = min(steps, self._sources.most_steps(rows_per_step))
+            self._sources.copy_again(self._order.numpy()[position * rows_per_step :][: steps * rows_per_step])
         self._trust(self._size)
         if steps * self._size * accumulate > left and left % self._size:
             if steps > 1 and not self._recording.is_trusted(left % self._size):  # torch may have to take that one

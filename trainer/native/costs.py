@@ -73,6 +73,15 @@ def estimates(recording: Recording, samples: int, level: str) -> tuple[float, fl
     return our_time, torchs_time
 
 
+def most_rows_worth_recording(samples: int) -> int:
+    """The values for each sample beyond which a batch of so many `samples` is left to torch without an estimate.
+
+    Large samples gain nothing in a batch that leaves a vector's lanes empty, and recording them can take more memory
+    than training on them.
+    """
+    return samples * 2**20
+
+
 def check_gain(recording: Recording, samples: int, level: str) -> None:
     if (key := ("gain", samples, level)) not in recording.derived:
         ours, torchs = estimates(recording, samples, level)

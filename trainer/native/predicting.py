@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from trainer.native.accelerated import Accelerator, Diversion
+from trainer.native.costs import most_rows_worth_recording
 from trainer.native.recordings import Recordings
 from trainer.native.tensors import UnsupportedError
 
@@ -19,6 +20,7 @@ class Predictor:
 
     def __init__(self, network: nn.Module, must_gain: bool = True) -> None:
         self.network, self._accelerator = network, Accelerator(Recordings(network), must_gain)
+        self._must_gain = must_gain
         self._shapes: Any = None
 
     def begin(self) -> None:
@@ -26,6 +28,7 @@ class Predictor:
 
     def batch_size(self, arguments: Callable[[int], tuple[Any, dict[str, Any]]], least: int) -> int:
         """A size from `least` up, if the network is known to treat each sample alone."""
+        self._expect(least)
         try:
             recording = self._accelerator.recordings.get(*arguments(least))[0]
             widest = max(value.rows for op in recording.operations for value in op.writes)
@@ -36,13 +39,20 @@ class Predictor:
             return least
         return size
 
+    def _expect(self, samples: int) -> None:
+        if self._must_gain:
+            self._accelerator.recordings.most_rows = most_rows_worth_recording(samples)
+
     def active(self) -> AbstractContextManager[None]:
         """Inside, calls of the network come here."""
         return Diversion(self.network, self._run)
 
     def _run(self, plainly: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        shapes = [getattr(leaf, "shape", ())[1:] for leaf in tree_leaves((args, kwargs))]
-        self._shapes = shapes if self._shapes is None else self._shapes
+        whole = [getattr(leaf, "shape", ()) for leaf in tree_leaves((args, kwargs))]
+        shapes = [shape[1:] for shape in whole]
+        if self._shapes is None:
+            self._shapes = shapes
+            self._expect(max((shape[0] for shape in whole if shape), default=1))
         try:
             if shapes == self._shapes:
                 return self._accelerator(args, kwargs)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from trainer.native import MISSING
+from trainer.native.capture.elements import MOST_ROWS
 from trainer.native.capture.recording import PLAIN, Recording, check_inputs
 from trainer.native.capture.snapshot import Snapshot
 from trainer.native.tensors import UnsupportedError, is_eager
@@ -59,6 +60,7 @@ def _call(network: nn.Module, structure: Any, leaves: Sequence[Any], tensors: Se
 class Recordings:
     def __init__(self, network: nn.Module, patience: Patience | None = None) -> None:
         self.calls = 0  # the steps so far, which earn patience
+        self.most_rows = MOST_ROWS  # a recording is given up once it has so many values for each sample
         self._network, self._patience = network, patience
         self._entries: list[_Entry] = []
 
@@ -92,7 +94,7 @@ class Recordings:
                 functools.partial(_call, self._network, structure, leaves),
             )
             try:
-                entry.recording = Recording(self._network, forward, inputs, layers, entry.snapshot)
+                entry.recording = Recording(self._network, forward, inputs, layers, entry.snapshot, self.most_rows)
             except UnsupportedError as why:
                 entry.refusal = str(why)
             # Training and evaluation may take turns, so the last state is kept, too.

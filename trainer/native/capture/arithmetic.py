@@ -74,7 +74,8 @@ def _divide(s: Storages, x: Any, z: Any, rounding: str | None = None) -> Numbers
     if rounding:
         raise UnsupportedError("rounds its result")
     number = s.number(z)
-    if number and math.frexp(number)[0] == 0.5:  # only a power of two has an exact inverse
+    # Only a power of two has an exact inverse, and that of a subnormal one is too large for float32.
+    if number and math.frexp(number)[0] == 0.5 and number >= torch.finfo(torch.float32).tiny:
         return _map(Function.affine, s, x, 1 / number)
     return s.elements.combined(Function.divide, s.ids(x), s.ids(z))
 

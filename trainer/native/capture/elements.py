@@ -19,15 +19,15 @@ from trainer.native.plan.operations import Function, Kind, Numbers, Operation, P
 from trainer.native.tensors import UnsupportedError
 
 PROBE = SHARED = 3
-_MOST_ROWS = 2**23  # of all values together. Capture would be slow beyond, and at such sizes torch is fast
+MOST_ROWS = 2**23  # of all values together. Capture would be slow beyond, and at such sizes torch is fast
 _MOST_OPERATIONS = 1000
 _NO_GRADIENT = (Function.none, Function.whole, Function.less, Function.less_equal, Function.equal)
 _MIXES = "mixes the samples of a batch"
 
 
 def check_size(rows: int) -> None:
-    if rows > _MOST_ROWS:
-        raise UnsupportedError(f"takes the network past {_MOST_ROWS:,} values for each sample")
+    if rows > MOST_ROWS:
+        raise UnsupportedError(f"takes the network past {MOST_ROWS:,} values for each sample")
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def lead_of(shape: Sequence[int], *operands: Numbers) -> Numbers:
 
 
 class Elements:
-    def __init__(self) -> None:
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows = most_rows
         self.operations: list[Operation] = []
         self.masks: list[Mask] = []
         self._owners: list[Value | Slot] = []
@@ -155,6 +156,11 @@ class Elements:
         op.writes = [Value(count, learns) for count in ([rows] if isinstance(rows, int) else rows)]
         self._rows += sum(value.rows for value in op.writes)
         check_size(self._rows)
+        if self._rows > self._most_rows:
+            raise UnsupportedError(
+                f"takes the network past {self._most_rows:,} values for each sample, where torch is faster for so "
+                "small a batch"
+            )
         if len(self.operations) >= _MOST_OPERATIONS:
             raise UnsupportedError(f"takes the network past {_MOST_OPERATIONS:,} operations")
         if kind is Kind.product:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.native.capture.snapshot import Attributes, Snapshot
+from trainer.native.capture.snapshot import Snapshot, Table, contents
 from trainer.native.tensors import UnsupportedError
 
 _VALUES = (
@@ -43,6 +43,10 @@ _TRUSTED = re.compile(
 _IMPURE = re.compile(r"seed|rng|rand|^(get|set)_|^is_.*_enabled$|^(load|save|from[a-z]+$|genfrom|compile|memmap)|cache")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _NOT_IN_A_PASS = re.compile(r"__(init|post_init|new|repr|str|[gs]etstate|reduce(_ex)?|init_subclass|deepcopy|copy)__")
+_IMPLICIT = {"forward", "__call__", "__getattr__", "__getattribute__"}  # what a call of a module looks up by itself
+_CALLS_FORWARD = {"__call__", "_wrapped_call_impl", "_call_impl"}
+_CONTAINER_METHODS = {"__getitem__", "__iter__", "__len__"}
+_IMMUTABLE_TYPE = 1 << 8  # in a class's `__flags__`
 _MOST_THINGS = 200_000
 
 
@@ -59,6 +63,13 @@ def hook_tables(module: nn.Module, what: str) -> list[dict[Any, Any]]:
 
 def _is_trusted(library: str | None) -> bool:
     return bool(_TRUSTED.fullmatch(library or ""))
+
+
+def _is_patch(value: Any) -> bool:
+    """Whether something that a trusted class or module holds was put there from outside."""
+    if not isinstance(value, types.FunctionType):
+        return isinstance(value, list | dict | Tensor | functools.partial)
+    return value.__globals__.get("__name__", "").partition(".")[0] not in ("torch", "trainer", "collections", "typing")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,7 +132,8 @@ class Reach:
         self._snapshot = snapshot
         self._names = {"forward"}  # of the attributes that any code reads, of whatever object
         self._reads_any = False
-        self._classes: dict[type, Attributes] = {}
+        self._asks_for_any = False  # whether code asks if an attribute exists, by a name that may be computed
+        self._classes: dict[type, set[str]] = {}  # of the objects, with the names that are looked up unseen
         self._seen: dict[int, Any] = {}
         self._holders: list[tuple[Any, str, set[str]]] = []  # attribute tables, and the names followed in each
 
@@ -139,13 +151,44 @@ class Reach:
             for table, what, done in self._holders:
                 for name in () if isinstance(table, _Watched) else stored:
                     self._snapshot.item(table, name)
-                wanted = {name for name in table if name[:2] != "__"} if self._reads_any else set()
-                for name in sorted((wanted | (self._names & table.keys())) - done):
+                present = contents(table).keys()
+                wanted = {name for name in present if name[:2] != "__"} if self._reads_any else set()
+                for name in sorted((wanted | (self._names & present)) - done):
                     done.add(name)
                     value = table[name] if isinstance(table, _Watched) else self._snapshot.item(table, name)
                     queue.append((value, f"{name} of {what}"))
+            queue.extend(each for each in self._watch_classes() if id(each[0]) not in self._seen)
+        if self._reads_any or self._asks_for_any:
+            for table, _, _ in self._holders:
+                if not isinstance(table, _Watched):
+                    self._snapshot.size(table)
 
-    def _hold(self, table: Any, what: str) -> None:
+    def _watch_classes(self) -> Iterable[tuple[Any, str]]:
+        """Watches each name in every base, since one that lacks it today may hide another's tomorrow.
+
+        Yields what others have put into trusted classes, whose own code is not explored.
+        """
+        read = {name for name in self._names if name[0] != "="}
+        for kind, unseen in self._classes.items():
+            for base in (base for base in kind.__mro__ if not base.__flags__ & _IMMUTABLE_TYPE):
+                for name in sorted(read | unseen):
+                    value = self._snapshot.item(base, name)
+                    if not _is_trusted(base.__module__) or name in ("__dict__", "__annotations__"):
+                        continue
+                    if _is_patch(value):
+                        yield value, f"{name} of {base.__name__}"
+                    elif isinstance(value, types.FunctionType) and name in unseen - _CALLS_FORWARD:
+                        yield from self._library_calls(value)
+
+    def _library_calls(self, method: types.FunctionType) -> Iterable[tuple[Any, str]]:
+        """Watches the likes of `F.relu` in a trusted method, and yields those that have been replaced."""
+        for _, name, attributes in _read(method.__code__)[0]:
+            if attributes and isinstance(module := method.__globals__.get(name), types.ModuleType):
+                value = self._snapshot.item(vars(module), attributes[0])
+                if isinstance(value, types.FunctionType | functools.partial) and _is_patch(value):
+                    yield value, f"{name}.{attributes[0]}"
+
+    def _hold(self, table: Table, what: str) -> None:
         self._holders.append((table, what, set()))
 
     def _inside(self, thing: Any, what: str) -> Iterable[tuple[Any, str]]:
@@ -153,6 +196,7 @@ class Reach:
         if isinstance(thing, Tensor):
             self.tensors[thing] = None
             self._hold(vars(thing), what)
+            self._classes.setdefault(Tensor, set())
             return []
         if isinstance(thing, types.FunctionType):
             return self._function(thing, what)
@@ -203,6 +247,7 @@ class Reach:
     def _instance(self, thing: Any, what: str) -> Iterable[tuple[Any, str]]:
         table = getattr(thing, "__dict__", {})
         self._snapshot.container(table)
+        self._snapshot.attribute(thing, "__class__")
         if not isinstance(thing, nn.Module):
             self._hold(table, what)
             return []
@@ -243,30 +288,33 @@ class Reach:
             raise UnsupportedError(f"{what} may differ from call to call")
         is_made = is_called and not any(isinstance(each, kind) for each in self._seen.values())
         found = []
+        called = _called_by_forward(kind) if issubclass(kind, nn.Module) else frozenset()
+        if kind not in self._classes:
+            self._snapshot.attribute(kind, "__mro__")
+            self._classes[kind] = {*_IMPLICIT, *called}
         for base in kind.__mro__:
-            table = self._classes[base] = self._classes.get(base) or Attributes(base)
+            table = vars(base)
             if base.__module__ == "builtins" or _is_trusted(base.__module__):
-                found += [(self._snapshot.item(table, "forward"), what)] if "forward" in table else []
-            elif is_called and not self._is_made_in_python(base) and not issubclass(base, (*_VALUES, tuple, dict)):
+                found += [(table["forward"], what)] if "forward" in table else []
+                self._classes[kind].update(table.keys() & _CONTAINER_METHODS)
+                continue
+            if is_called and not self._is_made_in_python(base) and not issubclass(base, (*_VALUES, tuple, dict)):
                 raise UnsupportedError(f"{what} may differ from call to call")
-            elif (key := -id(base) - is_made) not in self._seen:
+            special = [
+                name
+                for name, value in table.items()
+                if name[:2] == "__"
+                and isinstance(value, types.FunctionType)
+                and value.__code__.co_filename != "<string>"
+                and ((is_made and "init" in name) or not _NOT_IN_A_PASS.fullmatch(name))
+            ]
+            self._classes[kind].update(special)
+            if (key := -id(base)) not in self._seen and not base.__flags__ & _IMMUTABLE_TYPE:
                 self._seen[key] = None
-                self._snapshot.item(table, "forward")
-                self._hold(table, base.__name__)
-                overridden = _called_by_forward(kind) & table.keys() if issubclass(kind, nn.Module) else ()
-                found += [
-                    (self._snapshot.item(table, name), f"{name} of {base.__name__}") for name in sorted(overridden)
-                ]
-                special = [
-                    (name, value)
-                    for name, value in table.items()
-                    if name[:2] == "__" and isinstance(value, types.FunctionType)
-                ]
-                found += [
-                    (value, f"{name} of {base.__name__}") for name, value in special
-                    if value.__code__.co_filename != "<string>"
-                    and ((is_made and "init" in name) or not _NOT_IN_A_PASS.fullmatch(name))
-                ]  # fmt: skip
+                self._hold(base, base.__name__)
+            found += [
+                (table[name], f"{name} of {base.__name__}") for name in (*sorted(called & table.keys()), *special)
+            ]
         return found
 
     def _function(self, function: types.FunctionType, what: str) -> Iterable[tuple[Any, str]]:
@@ -283,7 +331,8 @@ class Reach:
         file = Path(code.co_filename).name
         if library.partition(".")[0] in ("torch", "numpy", "random", "logging", "warnings", "os", "loguru"):
             raise UnsupportedError(f"{what} may differ from call to call")
-        held = (*cells, function.__defaults__, function.__kwdefaults__)
+        self._snapshot.attribute(function, "__code__")
+        held = (*cells, *(self._snapshot.attribute(function, name) for name in ("__defaults__", "__kwdefaults__")))
         found = [(each, f"a variable of {function.__name__} ({file}, line {code.co_firstlineno})") for each in held]
         self._hold(vars(function), what)
         self._snapshot.container(vars(function))
@@ -294,6 +343,7 @@ class Reach:
             if not name:
                 raise UnsupportedError(f"{function.__name__} ({file}, line {line}) imports, or sets a global")
             self._reads_any |= name in ("getattr", "attrgetter") or "attrgetter" in attributes
+            self._asks_for_any |= name == "hasattr"
             value = self._snapshot.item(function.__globals__, name)
             value = value if name in function.__globals__ else getattr(builtins, name, None)
             for attribute in attributes:

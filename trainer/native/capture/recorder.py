@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainer.core.containers import inside
 from trainer.native.capture import layers, sliding
 from trainer.native.capture.rules import EXACT, REWRITES, RULES
 from trainer.native.capture.storages import Storages
@@ -51,6 +52,7 @@ _ESCAPES = {
     "__format__", "__deepcopy__", "__reduce_ex__", "apply_", "map_", "backward", "grad", "retain_grad",
     "requires_grad_", "register_hook", "register_post_accumulate_grad_hook",
 }  # fmt: skip
+_NUMBERS = {"item", "__float__", "__int__", "__index__", "__bool__", "__complex__"}
 _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent.parent))
 
 
@@ -113,15 +115,24 @@ class Mode(TorchDispatchMode):
 
 
 class _Escapes(TorchFunctionMode):
-    def __init__(self, refuse: Callable[[str], Any]) -> None:
-        self._refuse = refuse
+    """Catches what a forward pass does with tensors where the dispatcher does not see it."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name, kwargs, recorder = getattr(func, "__name__", ""), kwargs or {}, self._recorder
         if name in _ESCAPES or (name == "__get__" and getattr(func.__self__, "__name__", "") not in _HARMLESS):
             name = getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name
-            self._refuse(f"it uses a tensor's {name.strip('_')}, which cannot be recorded")
-        return func(*args, **(kwargs or {}))
+            recorder.refuse(f"it uses a tensor's {name.strip('_')}, which cannot be recorded")
+        if name in _NUMBERS:
+            recorder.read_as_numbers(args[:1])
+        made = recorder.tensors_from_lists
+        result = func(*args, **kwargs)
+        if recorder.tensors_from_lists > made:  # as in `torch.tensor([self.limit])` or `x[:, [self.column]]`
+            lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+            recorder.read_as_numbers([each for each in inside(lists, Tensor) if each.numel() == 1])
+        return result
 
 
 class Recorder(Mode):
@@ -129,12 +140,13 @@ class Recorder(Mode):
         super().__init__(state)
         self.signature: list[Any] = []  # each call, and its result if that is one constant number
         self.calls = 0  # of the kernels that torch would run
+        self.tensors_from_lists = 0  # how many torch has filled from Python's numbers
         self._storages, self._names, self._refusal = storages, names, ""
         self._outermost = ""
 
     def run(self, forward: Callable[[], Any]) -> Any:
         try:
-            with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd(), _Escapes(self.refuse), self:
+            with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd(), _Escapes(self), self:
                 result = forward()
         except Refusal:
             result = None
@@ -161,6 +173,17 @@ class Recorder(Mode):
         )
         raise Refusal
 
+    def read_as_numbers(self, tensors: Sequence[Tensor]) -> None:
+        """The recording holds only while these tensors keep their values, so they must not follow from the data."""
+        try:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                for tensor in tensors:
+                    if self._storages.is_traced(tensor):
+                        raise UnsupportedError("is given a value that depends on the data")
+                    self._storages.freeze(tensor)
+        except UnsupportedError as why:
+            self.refuse(f"Python {why}")
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self._depth:
@@ -183,6 +206,7 @@ class Recorder(Mode):
         s, name = self._storages, op._opname
         if name == "lift_fresh":
             s.note(args[0])
+            self.tensors_from_lists += 1
             return args[0]
         tensors = tensors_in([*args, *kwargs.values()])
         is_traced = sum(map(s.is_traced, tensors)) > 0  # it also refuses those that are unknown

@@ -66,6 +66,7 @@ class Recording:
         inputs: Sequence[Tensor],
         layers: Sequence[nn.Module],
         snapshot: Snapshot,
+        most_rows: int,
     ) -> None:
         self._forward, self._snapshot = forward, snapshot
         try:
@@ -74,7 +75,7 @@ class Recording:
             snapshot.seal()
         self._state, self._strided = reach.tensors, list(filter(is_plain, reach.tensors))
         self.names = {t: f"layers.{name}" for name, t in (*network.named_parameters(), *network.named_buffers())}
-        s, kept = Storages(list(self._state), self.names), dict[nn.Module, Any]()
+        s, kept = Storages(list(self._state), self.names, most_rows), dict[nn.Module, Any]()
         leaves, self._structure = pytree.tree_flatten(self._trace(s, network, inputs, layers, kept))
         self._constants = [leaf if isinstance(leaf, PLAIN) else Tensor for leaf in leaves]
         try:

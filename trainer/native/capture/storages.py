@@ -43,9 +43,9 @@ def _offsets(shape: Sequence[int], strides: Sequence[int]) -> Numbers:
 class Storages:
     """Ids are kept for each storage, not each tensor, so views and changes in place need no rules of their own."""
 
-    def __init__(self, state: Sequence[Tensor], names: Mapping[Tensor, str]) -> None:
+    def __init__(self, state: Sequence[Tensor], names: Mapping[Tensor, str], most_rows: int) -> None:
         """`state` is every tensor that the forward pass can reach."""
-        self.elements = Elements()
+        self.elements = Elements(most_rows)
         self.slots: dict[Tensor, Slot] = {}
         self.frozen: list[tuple[Tensor, Tensor, Tensor]] = []  # state that became a constant: whole, part, and a copy
         self.counters: list[Tensor] = []  # whole numbers that each forward pass raises by one
@@ -66,6 +66,8 @@ class Storages:
         """The tensor of the state that it is a part of."""
         if not is_plain(tensor):
             raise UnsupportedError("gets a tensor that is not a plain one on the CPU")
+        if isinstance(tensor, nn.Parameter) and not any(tensor is each for each in self._state.get(_key(tensor), ())):
+            raise UnsupportedError("gets a parameter that is made in forward")
         if _key(tensor) in self._ids or not tensor.numel():
             return None
         if _key(tensor) in self._unknown:

@@ -77,6 +77,8 @@ struct Source {
   const void* data = nullptr;
   Type type = Type::floating;
   Index width = 0;
+  Index gap = 0;  // elements between one row's end and the next one's start, as in some columns of a table
+  Index start(Index row) const { return row * (width + gap); }
 };
 
 struct Batch {

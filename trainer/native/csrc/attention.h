@@ -85,10 +85,10 @@ struct Softmax final : Kernel<float> {
         const Floats *x = frame.at(v, op.reads[0]) + p * op.outputs, largest = largest_of(x, op.outputs);
         Floats* y = frame.at(v, op.writes[0]) + p * op.outputs;
         if (op.function == Function::log) {
-          const Floats shift = logarithm(sum_of(op.outputs, [&](Index i) { return exp_nonpositive(x[i] - largest); }));
+          const Floats shift = logarithm(long_sum_of(op.outputs, [&](Index i) { return exp_nonpositive(x[i] - largest); }));
           for (Index i = 0; i < op.outputs; ++i) y[i] = x[i] - largest - shift;
         } else {
-          const Floats scale = 1 / sum_of(op.outputs, [&](Index i) { return y[i] = exp_nonpositive(x[i] - largest); });
+          const Floats scale = 1 / long_sum_of(op.outputs, [&](Index i) { return y[i] = exp_to_subnormal(x[i] - largest); });
           for (Index i = 0; i < op.outputs; ++i) y[i] *= scale;
         }
       }
@@ -104,7 +104,7 @@ struct SoftmaxBack final : Kernel<float> {
       for (Index p = positions.begin; p < positions.end; ++p) {
         const Floats *y = frame.at(v, op.reads[0]) + p * op.outputs, *dy = frame.at(v, op.reads[1]) + p * op.outputs;
         Floats* dx = frame.at(v, op.writes[0]) + p * op.outputs;
-        const Floats sum = sum_of(op.outputs, [&](Index i) { return is_log ? dy[i] : dy[i] * y[i]; });
+        const Floats sum = long_sum_of(op.outputs, [&](Index i) { return is_log ? dy[i] : dy[i] * y[i]; });
         for (Index i = 0; i < op.outputs; ++i) dx[i] = is_log ? dy[i] - exp_nonpositive(y[i]) * sum : y[i] * (dy[i] - sum);
       }
   }

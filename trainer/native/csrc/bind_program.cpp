@@ -8,7 +8,7 @@ namespace trainer {
 namespace {
 
 using Flat = Array<float, 1>;
-using Samples = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;  // with a row for each
+using Samples = nb::ndarray<nb::ro, nb::device::cpu>;  // with a contiguous row for each
 using Results = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using Seeds = std::tuple<std::uint64_t, Index, Index>;
 
@@ -27,7 +27,10 @@ struct Sources {
     for (const Samples& array : held) {
       require(array.ndim() > 0 && array.shape(0) > 0 && array.shape(0) == held[0].shape(0), "the arrays differ in their rows");
       count = array.shape(0);
-      list.push_back({array.data(), type_of(array.dtype()), Index(array.size()) / count});
+      Index width = 1;
+      for (std::size_t axis = array.ndim() - 1; axis > 0; width *= array.shape(axis--))
+        require(array.shape(axis) == 1 || array.stride(axis) == width, "an array's rows are not contiguous");
+      list.push_back({array.data(), type_of(array.dtype()), width, array.stride(0) - width});
     }
   }
 

@@ -42,7 +42,7 @@ inline bool all_finite(const std::vector<Span>& spans, int offered) {
   Index size = 0;
   for (const Span& span : spans) size += span.size;
   bool holds = true;
-  Team::assemble<FlushDenormals>(Team::threads_for(16 * size, offered), [&](Team& team) { holds = all_finite(team, spans); });
+  Team::assemble(Team::threads_for(16 * size, offered), Subnormals::flushed, [&](Team& team) { holds = all_finite(team, spans); });
   return holds;
 }
 

@@ -5,13 +5,13 @@
 
 namespace trainer::TRAINER_ISA {
 
-// Writes e^x as power * (1 + rest), with `power` a power of two. Needs x <= 80.
-template <class V>
+// Writes e^x * 2^Shift as power * (1 + rest), with `power` a power of two. Needs x <= 80, or less with a shift.
+template <int Shift = 0, class V>
 TRAINER_INLINE void split_exponential(V x, V& power, V& rest) {
   using T = Lane<V>;
   using Bits = Vec<std::make_unsigned_t<Int<T>>>;
   constexpr bool single = sizeof(T) == 4;
-  constexpr int mantissa = single ? 23 : 52, bias = single ? 127 : 1023, degree = single ? 7 : 13;
+  constexpr int mantissa = single ? 23 : 52, bias = (single ? 127 : 1023) + Shift, degree = single ? 7 : 13;
   constexpr T rounder = T(1.5) * T(Index{1} << mantissa);
   constexpr double ln2_high = 355.0 / 512, ln2_low = -2.1219444005469058e-4;
   // At the floor the exponent field is 0, so `power` is exactly 0.
@@ -79,6 +79,23 @@ TRAINER_INLINE Floats sum_of(Index count, F term) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
+// The same in blocks, since one chain over a whole vocabulary would lose its small terms.
+template <class F>
+TRAINER_INLINE Floats long_sum_of(Index count, F term) {
+  constexpr Index kBlock = 512;
+  Floats sum{};
+  for (Index top = 0; top < count; top += kBlock)
+    sum += sum_of(std::min(kBlock, count - top), [&](Index i) { return term(top + i); });
+  return sum;
+}
+
+// As `exp_nonpositive`, but it goes on through the subnormal numbers where that one gives zero.
+TRAINER_INLINE Floats exp_to_subnormal(Floats x) {
+  Floats power, rest;
+  split_exponential<24>(x, power, rest);
+  return multiply_add(power, rest, power) * 0x1p-24f;
+}
+
 TRAINER_INLINE Floats exponential(Floats x) {
   const Floats root = exp_nonpositive(at_most(x * 0.5f, splat(80.f)));
   return root * root;
@@ -101,13 +118,16 @@ TRAINER_INLINE Floats log_one_plus(Floats x) {
 
 TRAINER_INLINE Floats logarithm(Floats x) {
   constexpr std::int32_t kRootOfHalf = 0x3f3504f3;
-  const Mask<float> bits = (Mask<float>)magnitude(x), exponent = (bits - kRootOfHalf) >> 23;
+  // A subnormal number is its bits, read as an integer, times 2^-149.
+  const Mask<float> raw = (Mask<float>)magnitude(x), is_subnormal = raw < (1 << 23);
+  const Mask<float> bits = is_subnormal ? (Mask<float>)__builtin_convertvector(raw, Floats) : raw;
+  const Mask<float> exponent = (bits - kRootOfHalf) >> 23;
   const Floats fraction = (Floats)(bits - exponent * (1 << 23));
-  const Floats y = multiply_add(__builtin_convertvector(exponent, Floats), splat(0.69314718f), log_one_plus(fraction - 1));
+  const Floats y = multiply_add(__builtin_convertvector(exponent - (is_subnormal & 149), Floats), splat(0.69314718f), log_one_plus(fraction - 1));
   return x > 0 ? (x < kInfinity ? y : x) : x == 0 ? splat(-kInfinity) : splat(std::numeric_limits<float>::quiet_NaN());
 }
 
-TRAINER_INLINE Floats softplus(Floats x) { return at_least(x, Floats{}) + log_one_plus(exp_nonpositive(-magnitude(x))); }
+TRAINER_INLINE Floats softplus(Floats x) { return at_least(x, Floats{}) + log_one_plus(exp_to_subnormal(-magnitude(x))); }
 
 // sin(x + quarters * pi / 2)
 inline Floats sine(Floats x, int quarters) {

@@ -10,7 +10,7 @@ double peak_flops(int threads) {
   constexpr Index kSums = 12, kRounds = 200'000, kTasksEach = 32;
   std::vector<float> results(threads * kTasksEach);
   const auto began = std::chrono::steady_clock::now();
-  Team::assemble<FlushDenormals>(std::min(threads, Team::kMostThreads), [&](Team& team) {
+  Team::assemble(std::min(threads, Team::kMostThreads), Subnormals::flushed, [&](Team& team) {
     team.share(results.size(), Team::kWorthSharing, [&](Index task, int) {
       const Vec<float> keep = splat(0.5f + results[task]), add = splat(float(task));
       Vec<float> sums[kSums];

@@ -69,10 +69,13 @@ class Loss final : public Kernel<T> {
   };
 
   Index label(const Frame<T>& frame, Index row, Index position) const {
-    return static_cast<const Index*>(frame.batch.sources[op.source].data)[row * op.positions + position];
+    const Source& labels = frame.batch.sources[op.source];
+    return static_cast<const Index*>(labels.data)[labels.start(row) + position];
   }
   T weight(const Frame<T>& frame, Index row) const {
-    return op.weights < 0 ? 1 : static_cast<const T*>(frame.batch.sources[op.weights].data)[row];
+    if (op.weights < 0) return 1;
+    const Source& weights = frame.batch.sources[op.weights];
+    return static_cast<const T*>(weights.data)[weights.start(row)];
   }
 
   V cross_entropy(const Operands& at, Mask<T> labels) const {

@@ -1,4 +1,6 @@
 // The extension module, and the choice of instruction set.
+#include <tuple>
+
 #include "binding.h"
 
 namespace trainer {
@@ -58,6 +60,27 @@ class Watch {
   std::vector<std::pair<nb::object, nb::object>> items_;
 };
 
+// Whether any (owner, name, value) no longer holds, where `missing` stands for no value. Each owner among `items` is a
+// dict, or a class whose own attributes are meant. Those among `attributes` are asked as `getattr` would.
+bool any_rebound(nb::list items, nb::list attributes, nb::handle missing) {
+  auto parts = [](nb::handle entry) {
+    require(PyTuple_Check(entry.ptr()) && PyTuple_GET_SIZE(entry.ptr()) == 3, "an entry is not (owner, name, value)");
+    return std::tuple{PyTuple_GET_ITEM(entry.ptr(), 0), PyTuple_GET_ITEM(entry.ptr(), 1), PyTuple_GET_ITEM(entry.ptr(), 2)};
+  };
+  for (nb::handle entry : items) {
+    const auto [owner, name, value] = parts(entry);
+    PyObject* table = PyType_Check(owner) ? reinterpret_cast<PyTypeObject*>(owner)->tp_dict : owner;
+    require(table && PyDict_Check(table), "an owner is neither a dict nor a class that can be changed");
+    PyObject* found = PyDict_GetItem(table, name);
+    if ((found ? found : missing.ptr()) != value) return true;
+  }
+  for (nb::handle entry : attributes) {
+    const auto [owner, name, value] = parts(entry);
+    if (nb::getattr(owner, nb::handle(name), missing).ptr() != value) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 const Kernels& chosen_kernels() { return chosen().kernels(); }
@@ -87,6 +110,7 @@ NB_MODULE(_core, m) {
     return chosen_kernels().dense_threads(rows, inputs, outputs, offered);
   });
   nb::class_<Watch>(m, "Watch").def(nb::init<std::vector<nb::dict>, nb::str>()).def("changed", &Watch::changed);
+  m.def("any_rebound", &any_rebound);
   bind_plan(m);
   bind_ops(m);
   bind_program(m);

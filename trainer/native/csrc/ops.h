@@ -61,11 +61,10 @@ class Call {
   }
 
   void run(const Frame<T>& frame, int threads) {
-    struct KeepDenormals {};
     static thread_local Scratch<T> kept;
     Scratch<T>& scratch = kept;
     scratch.reserve(threads, std::max(within_.scratch, across_.scratch));
-    Team::assemble<KeepDenormals>(threads, [&](Team& team) {
+    Team::assemble(threads, Subnormals::kept, [&](Team& team) {
       within_.run(team, frame, scratch);
       across_.run(team, frame, scratch);
     });

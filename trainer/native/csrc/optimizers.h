@@ -5,10 +5,10 @@
 
 namespace trainer::TRAINER_ISA {
 
-// One parameter's update for one step. Making it counts the step.
+// One parameter's update for one step. Making it counts the step. `outer` is the mode of the threads that will call it.
 class Update {
  public:
-  Update(const Optimizer& optimizer, const Parameter& parameter, float* value, double rate, float scale)
+  Update(const Optimizer& optimizer, const Parameter& parameter, float* value, double rate, float scale, Subnormals outer)
       : parameter_(parameter), group_(optimizer.groups[parameter.group]), value_(value), scale_(scale),
         limit_(optimizer.clip_value) {
     fetched_[fetches_++] = value;
@@ -22,6 +22,9 @@ class Update {
     }
     if (group_.kind == OptimizerKind::adagrad) rate /= 1 + (step - 1) * group_.lr_decay;
     rate_ = rate;
+    // The moments of a weight without a gradient decay into subnormal numbers and stay there. Any usual epsilon hides them.
+    subnormals_ = group_.kind == OptimizerKind::sgd || group_.eps >= 1e-15 ? Subnormals::flushed : Subnormals::kept;
+    changes_mode_ = subnormals_ != outer;
   }
 
   TRAINER_INLINE void prefetch(Index offset, Index count) const {
@@ -30,7 +33,16 @@ class Update {
   }
 
   // Updates elements [offset, offset + count) from their `gradient`, whose vectors are `stride` vectors apart.
-  __attribute__((noinline)) void operator()(Index offset, const float* gradient, Index stride, Index count) const {
+  TRAINER_INLINE void operator()(Index offset, const float* gradient, Index stride, Index count) const {
+    if (!changes_mode_) return apply(offset, gradient, stride, count);
+    const SubnormalMode mode(subnormals_);
+    apply(offset, gradient, stride, count);
+  }
+
+ private:
+  using V = Vec<float>;
+
+  __attribute__((noinline)) void apply(Index offset, const float* gradient, Index stride, Index count) const {
     const V momentum = splat<float>(group_.momentum), eps = splat<float>(group_.eps);
     const bool has_momentum = group_.momentum != 0;
     auto decaying = [](double decay) {
@@ -78,9 +90,6 @@ class Update {
     }
   }
 
- private:
-  using V = Vec<float>;
-
   // A vector's worth of each state tensor, or `count` elements at the end of a run.
   template <class Count>
   struct StateAt {
@@ -119,6 +128,8 @@ class Update {
   const Group& group_;
   float *value_, *fetched_[3];
   int fetches_ = 0;
+  Subnormals subnormals_;
+  bool changes_mode_;
   float scale_, limit_, rate_, shrink_ = 1, correction_ = 1;
 };
 

@@ -55,6 +55,20 @@ inline Kernel<float>* kernel_for(const Operation& op, const std::vector<Tensor>&
   return nullptr;
 }
 
+// Whether the operation can turn a subnormal number into an ordinary one, or tell it from zero.
+inline bool magnifies_subnormals(const Operation& op) {
+  switch (op.kind) {
+    case Kind::select: return true;
+    case Kind::combine: return op.function != Function::add && op.function != Function::subtract;
+    case Kind::norm:
+    case Kind::standardise: return op.a < 1e-30;  // its epsilon
+    case Kind::map:
+      return op.function == Function::log || op.function == Function::sqrt || op.function == Function::reciprocal ||
+             op.function == Function::exp || (op.function == Function::affine && std::abs(op.a) > 1e6);
+    default: return false;
+  }
+}
+
 class PlannedProgram final : public Program {
  public:
   PlannedProgram(const Plan& plan, const std::vector<Tensor>& tensors)
@@ -76,7 +90,8 @@ class PlannedProgram final : public Program {
     // Samples that never meet are taken a few at a time, in the same memory.
     const Index most = std::max<Index>(2 * threads, std::min<Index>(128 * threads, (2 << 20) / frame_.stride)) * kLanes<float>;
     const Index chunk = backward_.empty() && last_.kernels.empty() && forward_.size() == 1 ? most : batch.count;
-    with_team(std::min(chunk, batch.count), threads, [&](Team& team) {
+    // The caller may take the logarithm of a result.
+    with_team(std::min(chunk, batch.count), threads, Subnormals::kept, [&](Team& team) {
       begin();
       frame_.results = results;
       for (Index first = 0; first < batch.count; first += chunk) {
@@ -90,7 +105,7 @@ class PlannedProgram final : public Program {
   }
 
   void backward(const Batch& batch, const Noise& noise, int threads) override {
-    with_team(batch.count, threads, [&](Team& team) {
+    with_team(batch.count, threads, subnormals_, [&](Team& team) {
       frame_.batch = batch, frame_.noise = noise, frame_.adds = frame_.has_fault = false;
       run_backward(team);
       last_.run(team, frame_, scratch_);
@@ -98,7 +113,7 @@ class PlannedProgram final : public Program {
   }
 
   bool gradients(const Batch& batch, const Noise& noise, double share, bool adds, float* loss, int threads) override {
-    with_team(batch.count, threads, [&](Team& team) {
+    with_team(batch.count, threads, subnormals_, [&](Team& team) {
       begin();
       *loss = both_passes(team, batch, noise, share, adds);
       frame_.has_fault ? undo() : last_.run(team, frame_, scratch_);
@@ -108,7 +123,7 @@ class PlannedProgram final : public Program {
 
   void apply(const Optimizer& optimizer, const double* rates, int threads) override {
     prepare(optimizer);
-    with_team(1, threads, [&](Team& team) { update(team, optimizer, rates); });
+    with_team(1, threads, subnormals_, [&](Team& team) { update(team, optimizer, rates); });
   }
 
   Index train(const Optimizer& optimizer, const StepRange& range, int threads) override {
@@ -116,7 +131,7 @@ class PlannedProgram final : public Program {
     std::vector<double> rates(optimizer.groups.size());
     prepare(optimizer);
     Index done = 0;
-    with_team(std::min(range.batch, range.samples.count), threads, [&](Team& team) {
+    with_team(std::min(range.batch, range.samples.count), threads, subnormals_, [&](Team& team) {
       const auto began = Clock::now();
       while (done < range.steps) {
         for (std::size_t g = 0; g < rates.size(); ++g) rates[g] = range.rates[g] * (range.factors ? range.factors[done] : 1);
@@ -145,6 +160,7 @@ class PlannedProgram final : public Program {
     Stage<float> stage;
     for (const Operation& op : operations) {
       std::unique_ptr<Kernel<float>> kernel(kernel_for(op, tensors_));
+      if (magnifies_subnormals(op)) subnormals_ = Subnormals::kept;
       if (op.kind == Kind::loss) loss_ = static_cast<Loss<float>*>(kernel.get());
 #ifdef TRAINER_PROFILE
       kernel = std::make_unique<Timed>(std::move(kernel));
@@ -159,12 +175,12 @@ class PlannedProgram final : public Program {
 
   // All memory is found here, since nothing may throw among the threads.
   template <class F>
-  void with_team(Index samples, int offered, F lead) {
+  void with_team(Index samples, int offered, Subnormals subnormals, F lead) {
     const int threads = Team::threads_for(work_ * std::max<Index>(samples, 16), offered);
     reserve(samples);
     scratch_.reserve(threads, scratch_size_);
     for (std::size_t i = 0; i < tensors_.size(); ++i) addresses_[i] = tensors_[i].data;
-    Team::assemble<FlushDenormals>(threads, lead);
+    Team::assemble(threads, subnormals, lead);
   }
 
   void prepare(const Optimizer& optimizer) {
@@ -237,7 +253,7 @@ class PlannedProgram final : public Program {
   void update(Team& team, const Optimizer& optimizer, const double* rates, bool is_fused = false) {
     const float scale = optimizer.clip_norm > 0 ? std::min(optimizer.clip_norm / (norm(team) + 1e-6), 1.0) : 1;
     for (const Parameter& p : optimizer.parameters) {
-      made_[p.gradient].emplace(optimizer, p, tensors_[p.value].data, rates[p.group], scale);
+      made_[p.gradient].emplace(optimizer, p, tensors_[p.value].data, rates[p.group], scale, subnormals_);
       updates_[p.gradient] = nullptr;
     }
     if (is_fused) {
@@ -278,6 +294,7 @@ class PlannedProgram final : public Program {
   Stage<float> last_;
   const Loss<float>* loss_ = nullptr;
   float last_loss_ = 0;
+  Subnormals subnormals_ = Subnormals::flushed;  // in the passes that end in gradients
   Frame<float> frame_;
   Buffer<float> arena_;
   Scratch<float> scratch_;

@@ -169,22 +169,41 @@ TRAINER_INLINE Vec<T> totals(Vec<T>* square) {
   return square[0];
 }
 
-// Treats denormals as zero while it lives: optimizer moments decay into them, and they are slow.
-class FlushDenormals {
+// Subnormal numbers are those below 1.2e-38. Arithmetic on them is about a hundred times slower on Intel's processors,
+// so they are flushed to zero wherever no result can depend on them.
+enum class Subnormals { kept, flushed };
+
+// Sets how this thread treats subnormal numbers, for as long as it lives.
+class SubnormalMode {
  public:
-#if defined(__x86_64__)
-  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(saved_); }
-#elif defined(__aarch64__)
-  FlushDenormals() {
-    asm volatile("mrs %0, fpcr" : "=r"(saved_));
-    asm volatile("msr fpcr, %0" : : "r"(saved_ | (1u << 24)));
+  explicit SubnormalMode(Subnormals mode)
+      : saved_(read()), wanted_(mode == Subnormals::flushed ? saved_ | kFlushBits : saved_ & ~kFlushBits) {
+    if (wanted_ != saved_) write(wanted_);
   }
-  ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
-#endif
+  ~SubnormalMode() {
+    if (wanted_ != saved_) write(saved_);
+  }
 
  private:
-  std::uint64_t saved_ = 0;
+#if defined(__x86_64__)
+  static constexpr std::uint64_t kFlushBits = 0x8040;
+  static std::uint64_t read() { return _mm_getcsr(); }
+  static void write(std::uint64_t control) { _mm_setcsr(control); }
+#elif defined(__aarch64__)
+  static constexpr std::uint64_t kFlushBits = 1u << 24;
+  static std::uint64_t read() {
+    std::uint64_t control;
+    asm volatile("mrs %0, fpcr" : "=r"(control));
+    return control;
+  }
+  static void write(std::uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
+#else
+  static constexpr std::uint64_t kFlushBits = 0;
+  static std::uint64_t read() { return 0; }
+  static void write(std::uint64_t) {}
+#endif
+
+  const std::uint64_t saved_, wanted_;
 };
 
 }  // namespace trainer::TRAINER_ISA

@@ -27,15 +27,15 @@ class Team {
     return int(std::clamp<Index>(work / kWorthAThread, 1, std::clamp(offered, 1, kMostThreads)));
   }
 
-  // Runs `lead(team)`, which must not throw, with a `Mode` alive on every thread.
-  template <class Mode, class F>
-  static void assemble(int threads, F lead) {
+  // Runs `lead(team)`, which must not throw, with every thread treating subnormal numbers alike.
+  template <class F>
+  static void assemble(int threads, Subnormals subnormals, F lead) {
 #ifdef _OPENMP
     if (threads > 1) {
       Team team(threads);
 #pragma omp parallel num_threads(threads)
       {
-        [[maybe_unused]] Mode mode;
+        const SubnormalMode mode(subnormals);
         if (const int me = omp_get_thread_num()) {
           wait([&] { team.take_tasks(me); return team.dismissed_.load(std::memory_order_acquire); });
         } else {
@@ -47,7 +47,7 @@ class Team {
     }
 #endif
     Team team(1);
-    [[maybe_unused]] Mode mode;
+    const SubnormalMode mode(subnormals);
     lead(team);
   }
 

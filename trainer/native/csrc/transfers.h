@@ -56,7 +56,7 @@ struct Gather final : Kernel<T> {
       Vec<T>* to = frame.at(v, op.writes[0]);
       auto convert = [&](auto* data) {
         for (Index i = 0; i < kLanes<T>; ++i)
-          for (Index f = features.begin, start = frame.row(v, i) * source.width; f < features.end; ++f) {
+          for (Index f = features.begin, start = source.start(frame.row(v, i)); f < features.end; ++f) {
             const T value = reinterpret_cast<T*>(to + f)[i] = T(data[start + f]);
             if (std::abs(value) >= kLargestWhole) frame.has_fault = true;
           }
@@ -67,7 +67,7 @@ struct Gather final : Kernel<T> {
         case Type::uint8: convert(static_cast<const std::uint8_t*>(source.data)); break;
         case Type::floating:
           const T* from[kLanes<T>];
-          for (Index i = 0; i < kLanes<T>; ++i) from[i] = static_cast<const T*>(source.data) + frame.row(v, i) * source.width;
+          for (Index i = 0; i < kLanes<T>; ++i) from[i] = static_cast<const T*>(source.data) + source.start(frame.row(v, i));
           into_lanes(from, features, to);
       }
     }
