@@ -3,26 +3,40 @@
 from pathlib import Path
 
 import torch
+from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from trainer import UsageError
+
+IGNORED = -100  # the label that the model leaves out of its loss
 
 
 def pretrained(name: str) -> torch.nn.Module:
-    return AutoModelForCausalLM.from_pretrained(name)
+    """Loads the model in float32, since half-precision weights would round the small updates of a tuning away."""
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
 
 
 class Passages(torch.utils.data.Dataset):
-    """A text file, cut into runs of `length` tokens."""
+    """A text file and the end token, cut into runs of `length` tokens. The last run is padded.
+
+    Nothing predicts a passage's first token, so each passage begins with the last token of the one before.
+    """
 
     def __init__(self, path: Path, tokenizer: str, length: int = 32) -> None:
-        text = path.read_text(encoding="utf-8")
-        tokens = torch.tensor(AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False).input_ids)
-        self.passages = tokens.unfold(0, length, length)
+        tokenize, text = AutoTokenizer.from_pretrained(tokenizer), path.read_text(encoding="utf-8-sig")
+        if not text.strip():
+            raise UsageError(f"{path} has no text")
+        tokens = tokenize(text, verbose=False).input_ids
+        if tokenize.eos_token_id not in (None, tokens[-1]):
+            tokens.append(tokenize.eos_token_id)
+        padding = (1 - len(tokens)) % (length - 1)
+        self.labels = functional.pad(torch.tensor(tokens), (0, padding), value=IGNORED).unfold(0, length, length - 1)
 
     def __len__(self) -> int:
-        return len(self.passages)
+        return len(self.labels)
 
     def __getitem__(self, row: int) -> dict[str, torch.Tensor]:
-        return {"input_ids": self.passages[row], "labels": self.passages[row]}
+        return {"input_ids": self.labels[row].clamp(min=0), "labels": self.labels[row]}
 
 
 def next_token_loss(network: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
