@@ -33,7 +33,7 @@ ROWS = 24
 def surveyed(path):
     """The config that `trainer init --from` writes must make a run."""
     with contextlib.suppress(UsageError):
-        text, _ = config_for(Path(path), Path(), ["y"], [], None, None, {})
+        text, _ = config_for(Path(path), Path(), ["y"], [], None, None, False, {})
         Trainer.from_config(one_fold(read_spec(tomllib.loads(text))))
 
 

@@ -233,8 +233,9 @@ def test_missing_targets_are_dropped_with_a_count_and_yes_no_columns_are_labels(
     text = "x,y\n" + "1,female\n2,male\n3,NA\n4,\n" * 3
     assert linear(text, ', missing_target = "drop"', loss="cross_entropy", size=2).labels == ["female", "male"]
     assert "t.csv: left out 6 rows with no target" in log
-    assert len(linear(text.replace("4,\n", ""), loss="cross_entropy", size=3).labels) == 3
-    assert any("'NA' is taken as a label, in 3 rows" in line for line in log)
+    with refused("line 4, column y", "'NA' may be a label or a gap", "categories"):
+        linear(text.replace("4,\n", ""), loss="cross_entropy", size=3)
+    assert len(linear(text.replace("4,\n", ""), ', categories = "y"', loss="cross_entropy", size=3).labels) == 3
     Path("m.csv").write_text(
         "x,a,b\n" + "".join(f"{n % 10 / 3},{'Yes' if n % 3 else 'no'},{n % 2 == 0}\n" for n in range(30))
     )
@@ -318,11 +319,6 @@ def test_a_number_that_means_a_gap_is_one_in_every_form():
     )
     assert model.preprocess.raw_range == [[1], [3]]
     assert len({model.predict({"x": gap}).values.item() for gap in (None, -999, -999.0, "-999.00", np.inf)}) == 1
-
-
-def test_targets_that_float32_cannot_tell_apart_get_a_warning(log):
-    linear("x,y\n" + "".join(f"{n},{1.7e9 + n}\n" for n in range(20)), epochs=1)
-    assert any("subtract a constant" in line for line in log)
 
 
 def test_init_refuses_a_row_of_totals():

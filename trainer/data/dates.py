@@ -101,12 +101,13 @@ def are_dates(column: pl.Series, compact_too: bool = True) -> bool:
 
 
 def are_spelt_so(column: pl.Series) -> pl.Series:
-    """For each cell, whether it has the form of a date or a time."""
+    """For each cell, whether it has the form of a date or a time. A gap is neither."""
     if column.dtype.is_temporal():
         return column.is_not_null()
     text = _tidy(column)
     is_spelt_so = functools.reduce(operator.or_, (text.str.contains(pattern) for pattern in _PATTERNS))
-    return is_spelt_so & (_are_compact(column) | ~as_text(column).str.contains(r"^[0-9]+$"))
+    is_no_day = ~_are_compact(column) & as_text(column).str.contains(r"^[0-9]+$")
+    return (is_spelt_so & ~is_no_day).set(text.is_null(), None)
 
 
 def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl.Series, bool | None]:

@@ -71,7 +71,8 @@ class Codes(Preprocessor):
     def used_categories(self, position: int) -> list[int]:
         """Returns the positions of the column's categories that have a code of their own."""
         start = sum(self.sizes[:position]) + 2 * position
-        return self.table[start : start + self.sizes[position]].nonzero().flatten().tolist()
+        codes: Tensor = self.table[start : start + self.sizes[position]]
+        return codes.nonzero().flatten().tolist()
 
     def _flags(self, position: int) -> range:
         return range(1, self.counts[position]) if self.counts[position] <= self.max_one_hot + 1 else range(0)

@@ -22,8 +22,8 @@ def sample_of(values: Any) -> NDArray[np.float64]:
     return np.asarray(some, np.float64).reshape(len(some), math.prod(values.shape[1:]))
 
 
-def long_columns(values: NDArray[Any], are_targets: bool = False) -> list[int]:
-    """Returns the columns of `values` that need float64.
+def long_columns(values: Any, are_targets: bool = False) -> list[int]:
+    """Returns the columns of an array or a tensor that need float64.
 
     A prediction may fall between the targets, so these need it even if float32 happens to hold each of them exactly.
     """

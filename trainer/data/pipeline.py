@@ -254,7 +254,9 @@ class Pipeline:
         imputers = [step for step in self.named().values() if isinstance(step, Impute) and step.indicator]
         full = {c.name for step in imputers for i, c in enumerate(step.columns) if i not in step.flagged}
         gaps = [float(column.name not in full) for column in features]  # a model of format 2 knows no more than this
-        return ShiftCheck(features, [Profile.of_range(*end, share) for end, share in zip(ends, gaps, strict=True)])
+        return ShiftCheck(
+            features, [Profile.of_range(low, high, share) for (low, high), share in zip(ends, gaps, strict=True)]
+        )
 
     def used_categories(self) -> dict[str, list[int]]:
         """Returns, for each column of text, the positions of the values that the model tells from an unseen one."""
@@ -291,8 +293,8 @@ class Pipeline:
 
         schema = self.schema and replace(self.schema, columns=discreet(self.schema.columns)).state_dict()
         state = {"schema": schema, "sample_shape": self.sample_shape, "steps": list(map(saved, self._steps))}
-        state |= {"first_format": self.first_format, "long": self.long}
-        return state | {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name)}
+        rules: dict[str, Any] = {"first_format": self.first_format, "long": self.long}
+        return state | rules | {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any], custom: Sequence[Preprocessor] = ()) -> "Pipeline":

@@ -35,18 +35,18 @@ class Profile:
     small: float  # the 5th percentile of the sizes
     typical: float  # their median
     large: float  # their 95th percentile
-    counts_up: bool  # as a serial number does, or as categories that follow one another, such as seasons
+    step: float  # by how much it grows with each row, if it counts up as a serial number does; otherwise 0
 
     @classmethod
     def of_range(cls, low: float, high: float, gaps: float) -> "Profile":
         """For a model that has kept only its features' ranges."""
         large, small = max(abs(low), abs(high)), min(abs(low), abs(high)) if low * high > 0 else 0.0
-        are_whole = low % 1 == high % 1 == 0
-        return cls(low, high, gaps, high - low, small, small, (small + large) / 2, large, are_whole and low <= 1)
+        may_count_up = low % 1 == high % 1 == 0 and low <= 1
+        return cls(low, high, gaps, high - low, small, small, (small + large) / 2, large, may_count_up * (high - low))
 
 
-def _gaps(values: NDArray[Any], column: Column) -> NDArray[np.bool_]:
-    return np.isnan(values) if column.absent is None else np.isnan(values) | (values == column.absent)
+def _gaps(values: NDArray[Any], column: Column) -> Any:
+    return np.isnan(values) | np.equal(values, np.nan if column.absent is None else column.absent)
 
 
 def _percentiles(ordered: NDArray[Any]) -> list[float]:
@@ -61,24 +61,29 @@ def profiles_of(inputs: NDArray[Any], features: list[Column]) -> list[list[float
         present = values[np.isfinite(values)].astype(np.float64) if column.is_number else np.zeros(0)
         ordered, sizes = np.sort(present), np.sort(np.abs(present[present != 0]))
         fifth, _, last = _percentiles(ordered)
-        counts_up = _counts_up(present, ordered, len(inputs))
-        if column.categories:
-            counts_up = bool((values[1:] != values[:-1]).sum() < len(column.categories))
+        if column.categories:  # which may follow one another, as seasons do
+            step = float((values[1:] != values[:-1]).sum() < len(column.categories))
+        else:
+            step = (last - fifth) / len(inputs) if _counts_up(present, ordered, len(inputs)) else 0.0
         smallest = float(sizes[0]) if len(sizes) else 0.0
-        found.append([float(_gaps(values, column).mean()), last - fifth, smallest, *_percentiles(sizes), counts_up])
+        found.append([float(_gaps(values, column).mean()), last - fifth, smallest, *_percentiles(sizes), step])
     return found
 
 
 def _counts_up(values: NDArray[Any], ordered: NDArray[Any], rows: int) -> bool:
+    """Whether the values grow from row to row, or are different whole numbers that lie close together."""
     if len(values) < _FEWEST_ROWS or ordered[0] < 0:
         return False
-    steps, are_whole = np.diff(values), bool((values == values.round()).all())
-    is_serial = are_whole and (np.diff(ordered) > 0).mean() > 0.95 and ordered[-1] - ordered[0] < 10 * rows
-    return bool(is_serial or (steps >= 0).all() or (steps <= 0).all()) and are_whole
+    is_serial = (values == values.round()).all() and (np.diff(ordered) > 0).mean() > 0.95
+    is_sorted = np.array_equal(values, ordered) or np.array_equal(values[::-1], ordered)
+    return bool(is_sorted or (is_serial and ordered[-1] - ordered[0] < 10 * rows))
 
 
-def _is_rescaled(values: NDArray[np.float64], was: Profile) -> bool:
-    """Whether nearly all the values are of another size than training's, in a way that drift does not explain."""
+def _is_rescaled(values: NDArray[np.float64], rows: int, was: Profile) -> bool:
+    """Whether nearly all the values are of another size than training's, in a way that drift does not explain.
+
+    `values` are a sample of the column's `rows`.
+    """
     if len(values) < _FEWEST_ROWS or was.high == was.low or not was.typical:
         return False
     sizes = np.sort(np.abs(values[values != 0]))
@@ -86,9 +91,17 @@ def _is_rescaled(values: NDArray[np.float64], was: Profile) -> bool:
         return was.low > max(1, was.spread / 4)
     typical = _percentiles(sizes)[1]
     grows, factor = typical > was.typical, max(typical / was.typical, was.typical / typical)
-    if grows and was.counts_up:  # it may go on to any size, but not leap as from seconds to milliseconds
-        return factor > 500 and was.spread < was.typical / 2
+    fifth, _, last = _percentiles(np.sort(values))
     are_whole = bool((values == values.round()).all())
+    if grows and was.step:  # it may go on to any size, but not in far longer steps, nor from seconds to milliseconds
+        return (factor > 30 and (last - fifth) / rows > 30 * was.step) or (
+            factor > 500 and was.spread < was.typical / 2
+        )
+    # A new unit stretches the spread along with the values. Drift, such as a later week, only moves them.
+    stretch = (last - fifth) / was.spread if was.spread and last > fifth else math.nan
+    stretch = stretch if grows else 1 / stretch
+    if grows and are_whole and stretch < factor / 8:
+        return False
     if len(sizes) >= _FEWEST_ROWS and factor >= 8 and sizes[0] < sizes[-1]:
         # Long tails, and values on both sides of zero, overlap with training's even in another unit.
         is_unusual = ((sizes > was.large) if grows else (sizes < was.small)).mean() >= 0.8
@@ -100,11 +113,6 @@ def _is_rescaled(values: NDArray[np.float64], was: Profile) -> bool:
         return False
     if factor >= 8 or (not are_whole and np.median(distances) > 2 * (was.high - was.low)):
         return True
-    # A new unit stretches the spread along with the values. Drift, such as a warmer season, only moves them.
-    fifth, _, last = _percentiles(np.sort(values))
-    if not (last > fifth and was.spread):
-        return False
-    stretch = (last - fifth) / was.spread if grows else was.spread / (last - fifth)
     return stretch >= 1.5 and 1 / 2.2 < stretch / factor < 2.2
 
 
@@ -121,7 +129,7 @@ class ShiftCheck:
         self._strangers = {
             position: set[str]()
             for position, (column, was) in enumerate(zip(features, profiles, strict=True))
-            if 2 <= len(column.categories or ()) <= _FEW_CATEGORIES and not was.counts_up
+            if 2 <= len(column.categories or ()) <= _FEW_CATEGORIES and not was.step
         }
 
     def see(self, source: Source) -> None:
@@ -143,11 +151,11 @@ class ShiftCheck:
     def _note_strangers(self, values: NDArray[Any], source: Source) -> None:
         later = source.schema.features if source.schema and self._strangers else []
         for i, found in list(self._strangers.items()):
-            codes = np.unique(values[~_gaps(values[:, i], self._features[i]), i]).astype(int)
+            codes = np.unique(values[~_gaps(values[:, i], self._features[i]), i])
             if not later or (codes < len(self._features[i].categories or ())).any() or len(found) > _FEW_CATEGORIES:
                 del self._strangers[i]
             else:
-                found.update((later[i].categories or ())[code] for code in codes)
+                found.update((later[i].categories or ())[int(code)] for code in codes)
 
     def _note_far(self, values: NDArray[Any], source: Source) -> None:
         low, high = np.array([(each.low, each.high) for each in self._profiles]).T
@@ -188,7 +196,7 @@ class ShiftCheck:
                     f"column {name} has {listed(sorted(self._strangers[i]), 4)}, "
                     f"and training had only {listed(filter(None, column.categories or ()), 4)}"
                 )
-            elif column.is_number and not column.made_of and _is_rescaled(values, was):
+            elif column.is_number and not column.made_of and _is_rescaled(values, self._rows - int(self._gaps[i]), was):
                 found[name] = (
                     f"column {name} seems to be in another unit: it runs from {values.min():g} to {values.max():g}, "
                     f"and in training from {was.low:g} to {was.high:g}"

@@ -84,7 +84,9 @@ class Schema:
     @classmethod
     def of(cls, state: dict[str, Any]) -> "Schema":
         given: dict[str, Any] = {"is_typed": False, "first_format": 2} | state
-        return cls(**given | {"columns": list(map(Column.of, state["columns"]))})
+        given["columns"] = list(map(Column.of, state["columns"]))
+        given["long"] = tuple(given.get("long", ()))
+        return cls(**given)
 
 
 @dataclass

@@ -105,10 +105,6 @@ def _matrix(columns: Sequence[Any], positive: Any, known: Schema | None, reader:
         return values.astype(np.float32)
 
 
-def rounded(targets: Any) -> Any:
-    return targets
-
-
 def _position(label: Any, labels: list[Any]) -> int:
     codes, _ = cells.categories(cells.named(pl.Series([label]), "positive"), list(map(str, labels)), False)
     if codes[0] is None or codes[0] >= len(labels):

@@ -20,6 +20,7 @@ from trainer.core.paths import local_path
 from trainer.experiments.cross_fitting import CrossFit, validation_behind
 from trainer.experiments.refits import chosen_length, mean_threshold, refit_settings
 from trainer.experiments.runs import Given, Runs, StoppedError, finish
+from trainer.experiments.shared_parts import make_and_doubt
 from trainer.facade import Trainer
 from trainer.hooks.setting import Set
 from trainer.hooks.stopping import Stop
@@ -70,12 +71,11 @@ def train_folds(
     `prepare` gets each run before it trains, with its fold or -1. `finished` is called after each fold.
     """
     count, summaries, predictions, lengths = runs.folds or 0, [], [], []
-    run = runs.make(folder / fold_name(1))
+    # A sweep has tried its runs already.
+    run = _first_fold(runs, folder, said) if folder == experiment else runs.make(folder / fold_name(1))
     workers, tables = run.registry["run.workers"], runs.tables(run)
     is_first, has_old_rules = workers.rank == 0, first_format(folder) < 3
     scored: list[Tensor] = []  # the rows of the folds so far
-    if runs.may_share_parts and folder == experiment:  # A sweep has tried its runs already.
-        _try_second_fold(runs, run, folder / fold_name(2), said)
     files = RunFiles(folder, as_toml(tables) if tables else None, {"kind": "folds", **runs.origin(folder)})
     with ExitStack() as stack:
         if is_first:
@@ -130,15 +130,20 @@ def train_folds(
     return summary
 
 
-def _try_second_fold(runs: Runs, first: Trainer, place: Path, said: set[str]) -> None:
-    """Finds, before any training, the mistakes that take two folds to show."""
+def _first_fold(runs: Runs, folder: Path, said: set[str]) -> Trainer:
+    """Makes the first fold's run. If it hints at a mistake that takes two folds to show, the second is tried too."""
+    first, has_older_parts = make_and_doubt(lambda: runs.make(folder / fold_name(1)))
+    has_own_seed = callable(runs.source) and first.registry["run.seed"] not in (0, runs.seed)
+    if not (has_own_seed or (has_older_parts and runs.may_share_parts)):
+        return first
     with quietly(said), at("fold 2"):
-        second = runs.shared.try_out(first, lambda: runs.make(place, 2))
+        second = runs.shared.try_out(first, lambda: runs.make(folder / fold_name(2), 2))
         name = _held_out(second.registry, 2)
-        if first_format(place) >= 3:
+        if first_format(folder) >= 3:
             scored: list[Tensor] = []
             for run in (first, second):
                 _check_fold(run.registry, name, scored)
+    return first
 
 
 def _check_fold(registry: Registry, name: str | None, scored: list[Tensor]) -> None:

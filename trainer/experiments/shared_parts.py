@@ -60,6 +60,14 @@ def _fingerprints(run: Trainer) -> dict[str, str]:
     }
 
 
+def make_and_doubt(make: Callable[[], Trainer]) -> tuple[Trainer, bool]:
+    """Returns the run that `make` gives, and whether it trains a parameter that was not seen to be created for it."""
+    created: set[int] = set()
+    with nn.modules.module.register_module_parameter_registration_hook(lambda _, name, new: created.add(id(new))):
+        run = make()
+    return run, not created.issuperset(map(id, _parameters(run).values()))
+
+
 class SharedParts:
     """Remembers what an experiment's runs have learnt in this process.
 
