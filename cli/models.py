@@ -27,7 +27,7 @@ def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: 
     onnx and torch take raw values in batches of any size, and include the preprocessing and the link.
     hf is a folder for from_pretrained, with its tokenizer.
     """
-    if out.suffix == ".safetensors" or (out.exists() and out.samefile(model)):
+    if out.suffix == ".safetensors":
         raise click.BadParameter(f"{out} would be taken for a model; choose another name", param_hint="--out")
     from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
@@ -88,10 +88,11 @@ def _soup(config: Path, models: tuple[Path, ...], arguments: dict[str, Any]) -> 
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="An argument of the method, such as density=0.3."
 )
 @click.option("--config", type=PATH, metavar="CONFIG", help="For soup: the data and scorers that judge it.")
+@click.option("--allow-mismatch", is_flag=True, help="Merge models of other layers, labels, columns or preprocessing.")
 @click.option("--dry-run", is_flag=True, help="List each tensor's rule, and write nothing.")
 def merge(
     models: tuple[Path, ...], out: Path | None, method: str | None, weights: str | None, only: tuple[str, ...],
-    base: Path | None, align: bool, settings: tuple[str, ...], config: Path | None, dry_run: bool,
+    base: Path | None, align: bool, settings: tuple[str, ...], config: Path | None, allow_mismatch: bool, dry_run: bool,
 ) -> None:  # fmt: skip
     """Merge MODELs, each a .safetensors file, a checkpoint, a run folder or a Hugging Face folder.
 
@@ -112,6 +113,7 @@ def merge(
         if weights or only or base or align:
             raise click.UsageError("a soup is the plain mean of whole models; leave out the other methods' options")
         models, method, settings = _soup(config, models, dict(map(setting, settings))), "average", ()
+        allow_mismatch = True  # each model has been held against the config, and their mean has been scored
     if "base" in dict(map(setting, settings)):
         raise click.UsageError("give the base as --base MODEL")
     method = "weighted" if weights and method in (None, "average") else method or "average"
@@ -123,7 +125,7 @@ def merge(
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("merging")
         plan = merge_files(
-            merger, models, None if dry_run else out, base=base, align=align,
+            merger, models, None if dry_run else out, base=base, align=align, allow_mismatch=allow_mismatch,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )  # fmt: skip
     if dry_run:
@@ -174,8 +176,9 @@ def maximise(
     """Find an input that makes MODEL give each target. Exit 1 if any is not reached."""
     need_suffix(out, ".npy", ".csv", ".png")
     from trainer.analysis import maximisation
-    from trainer.analysis.saving import save_found
+    from trainer.analysis.saving import check_found_output, save_found
 
+    check_found_output(out)
     loaded = load(model, config)
     wanted = [_target(text, loaded) for text in targets]
     limits: Any = bounds if bounds in ("data", "none") else _numbers(bounds, "--bounds")

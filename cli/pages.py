@@ -32,11 +32,14 @@ def watch(runs: tuple[Path, ...], port: int) -> None:
 @click.command(short_help="Write that page as one offline file.")
 @_runs
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .html file to write.")
-def report(runs: tuple[Path, ...], out: Path) -> None:
-    """Write the page that `trainer watch` shows as one file, which needs no server and no network."""
-    from trainer.storage.atomic import write_text
-    from trainer.web.report import report
+@click.option("--with-data", is_flag=True, help="Include sample pictures, exact residuals and what hooks published.")
+def report(runs: tuple[Path, ...], out: Path, with_data: bool) -> None:
+    """Write the page that `trainer watch` shows as one file, which needs no server and no network.
+
+    It holds no passwords, keys or absolute paths.
+    """
+    from trainer.web.report import write_report
 
     log_to_terminal("WARNING")
-    write_text(out, report(runs))
+    write_report(runs, out, with_data)
     say(f"wrote {out}")

@@ -72,4 +72,6 @@ class Maximise(Hook):
             registry[given] = torch.stack([each.input for each in found]) if len(found) > 1 else found[0].input
         if folder := registry["run.folder"]:
             for suffix in ("npz", "png") if self._picture else ("npz",):
-                save_found(found, folder / "maximised" / f"{self.name}-{registry['run.step']:09d}.{suffix}", model)
+                path = folder / "maximised" / f"{self.name}-{registry['run.step']:09d}.{suffix}"
+                path.unlink(missing_ok=True)  # a run that went back to a checkpoint has written it before
+                save_found(found, path, model)

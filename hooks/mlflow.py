@@ -1,16 +1,20 @@
 """Logs a run to MLflow."""
 
+import json
 import math
 import os
 import re
 import tempfile
 import time
+import tomllib
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainer import Hook, Registry, UsageError, checked, logger, save_model
+import tomli_w
+
+from trainer import Hook, Registry, UsageError, checked, logger, redact, save_model
 from trainer.hooks.signals import BREAKS
 
 _ID_FILE = "mlflow-run.txt"
@@ -29,13 +33,14 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def _name(key: str) -> str:
     """MLflow's names are few characters, and may be used as paths."""
-    return re.sub(r"[^\w. -]|\.(?=\.)|^\.", "_", key)[:250]
+    return re.sub(r"[^\w. -]|\.(?=\.)|^\.", "_", redact(key))[:250]
 
 
 class MLflow(Hook):
     """Logs the settings, all that metrics.jsonl has, and the model. A resumed run goes on in the same MLflow run.
 
     `uri` and `experiment` default to MLflow's own. If the store cannot be reached later on, the run goes on.
+    Passwords, keys and absolute paths are taken out of all that is sent.
     """
 
     state_id = "MLflow"
@@ -60,8 +65,12 @@ class MLflow(Hook):
                 self._open(registry)
             except Exception as error:  # the stores' drivers have errors of their own
                 self._client = None
-                raise UsageError(f"cannot use the MLflow store: {error}; check uri and experiment") from None
+                reason = self._redacted(str(error), registry)
+                raise UsageError(f"cannot use the MLflow store: {reason}; check uri and experiment") from None
         self._send(registry, "finish" in registry["run.due"])
+
+    def _redacted(self, value: Any, registry: Registry) -> Any:
+        return redact(value, [registry["run.config"], self._uri or os.environ.get("MLFLOW_TRACKING_URI")])
 
     def _open(self, registry: Registry) -> None:
         from mlflow import MlflowClient
@@ -74,15 +83,18 @@ class MLflow(Hook):
             name = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
-            self._id = client.create_run(experiment, run_name=folder and str(folder)).info.run_id
+            is_outside = folder and (folder.is_absolute() or ".." in folder.parts)
+            self._id = client.create_run(
+                experiment, run_name=folder and (folder.name if is_outside else str(folder))
+            ).info.run_id
             if folder:
                 with registry["run.files"].writing(_ID_FILE) as path:
                     path.write_text(self._id)
         client.update_run(self._id, "RUNNING")
         known = client.get_run(self._id).data
         self._logged = {key: max(m.step for m in client.get_metric_history(self._id, key)) for key in known.metrics}
-        own = f"hooks.{self.name}.uri"  # which may hold a password
-        settings = {_name(key): str(value)[:500] for key, value in _flat(registry["run.config"]) if key != own}
+        config = self._redacted(registry["run.config"], registry)
+        settings = {_name(key): str(value)[:500] for key, value in _flat(config)}
         new = [Param(key, value) for key, value in settings.items() if key not in known.params]
         # MLflow's parameters cannot change, so a value that a resumed run has changed is a tag.
         changed = [RunTag(key, value) for key, value in settings.items() if known.params.get(key, value) != value]
@@ -110,18 +122,24 @@ class MLflow(Hook):
                 self._client.set_terminated(self._id, status)
         except Exception as error:
             if not self._has_failed or status:
-                logger.error(f"cannot log to MLflow: {error}; the run's own files have everything")
+                reason = self._redacted(str(error), registry)
+                logger.error(f"cannot log to MLflow: {reason}; the run's own files have everything")
             self._has_failed = True
 
     def _send_model(self, registry: Registry) -> None:
-        if (files := registry["run.files"]) and files.model.exists():
-            for path in (files.model, files.folder / "config.toml", files.folder / "summary.json"):
-                if path.exists():
-                    self._client.log_artifact(self._id, str(path))
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            save_model(registry, path := Path(folder) / "model.safetensors")
-            self._client.log_artifact(self._id, str(path))
+        """The run's own files need their paths and passwords to resume, so copies without them are sent."""
+        formats: dict[str, Any] = {
+            "config.toml": (tomllib.loads, tomli_w.dumps),
+            "summary.json": (json.loads, lambda values: json.dumps(values, indent=2)),
+        }
+        with tempfile.TemporaryDirectory() as scratch:
+            save_model(registry, Path(scratch, "model.safetensors"), for_sharing=True)
+            for name, (parse, dump) in formats.items():
+                if (folder := registry["run.folder"]) and (folder / name).exists():
+                    values = self._redacted(parse((folder / name).read_text(encoding="utf-8")), registry)
+                    Path(scratch, name).write_text(dump(values), encoding="utf-8")
+            for path in sorted(Path(scratch).iterdir()):
+                self._client.log_artifact(self._id, str(path))
 
     def teardown(self, registry: Registry) -> None:
         if self._client is not None:

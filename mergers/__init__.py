@@ -5,6 +5,7 @@ from trainer.mergers.basic import AverageMerger, MaxMerger, SlerpMerger, Weighte
 from trainer.mergers.choosing import as_merger
 from trainer.mergers.files import merge_files
 from trainer.mergers.merger import Merger, MultiMerger
+from trainer.mergers.mismatches import check_against_run
 from trainer.mergers.running import RunningAverage
 from trainer.mergers.soup import greedy_soup
 from trainer.mergers.statistics import recompute_statistics
@@ -12,6 +13,6 @@ from trainer.mergers.task_vectors import DareMerger, TaskArithmeticMerger, TiesM
 
 __all__ = [
     "AverageMerger", "DareMerger", "MaxMerger", "Merger", "MultiMerger", "RunningAverage", "SlerpMerger",
-    "TaskArithmeticMerger", "TiesMerger", "WeightedMerger", "align", "as_merger", "greedy_soup",
-    "merge_files", "recompute_statistics",
+    "TaskArithmeticMerger", "TiesMerger", "WeightedMerger", "align", "as_merger", "check_against_run",
+    "greedy_soup", "merge_files", "recompute_statistics",
 ]  # fmt: skip

@@ -2,46 +2,34 @@
 
 import json
 import math
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.core.log import logger
 from trainer.core.names import suggestion
+from trainer.core.paths import local_path
 from trainer.mergers.alignment import align as align_networks
 from trainer.mergers.averaging import is_blendable, widened
+from trainer.mergers.folders import copy_companions
 from trainer.mergers.merger import Merger, combined, planned
+from trainer.mergers.mismatches import check_files
 from trainer.mergers.pairing import pair_with
 from trainer.native.finite import count_non_finite
 from trainer.registry.patterns import parse
-from trainer.storage.architecture import config_behind, other_network, tables_in
 from trainer.storage.atomic import replacing, replacing_folder
 from trainer.storage.checksums import UNSEALED, seal
 from trainer.storage.folders import is_run
-from trainer.storage.headers import KEY, MODEL, metadata_of
+from trainer.storage.headers import KEY, metadata_of
+from trainer.storage.outputs import PRODUCER, check_output
 from trainer.storage.streaming import Stored, StoredModel, memory_of, start_writing_back, write_header
 
 _SLICE = 1 << 19  # elements: a few of these stay in the processor's cache
-_OTHER_WEIGHTS = (
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".h5",
-    ".msgpack",
-    ".ot",
-    ".onnx",
-    ".gguf",
-    ".tflite",
-    ".mlmodel",
-)
-_OTHER_FORMATS = ("onnx", "openvino", "coreml", "original")
+_MARK = {"merged_by": PRODUCER}
 
 
 class _InTurn(Sequence[Tensor]):
@@ -80,16 +68,17 @@ def merge_files(
     base: Path | str | None = None,
     align: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    allow_mismatch: bool = False,
 ) -> dict[str, Merger | None]:
     """Writes the first model, with the merger's entries merged, and returns each tensor's rule.
 
     A Hugging Face folder gives a folder, unless `out` ends in .safetensors. Without `out`, nothing
-    is written. `progress` gets bytes.
+    is written. `progress` gets bytes. Models of other networks, labels, columns or preprocessing, and the factors
+    of LoRA adapters, are refused unless `allow_mismatch`.
     """
-    if not merger.rules():
-        logger.warning("the merger has no entries, so the output is the first model; call add_entry first")
-    opened, rules = [StoredModel(Path(path)) for path in models], merger.rules()
-    origin = None if base is None else StoredModel(Path(base))
+    paths, out = [local_path(path, "models") for path in models], None if out is None else local_path(out, "out")
+    opened, rules = list(map(StoredModel, paths)), merger.rules()
+    origin = None if base is None else StoredModel(local_path(base, "base"))
     if origin and not any(each.needs_base for _, each in rules):
         raise UsageError("a base is only for task_arithmetic, ties and dare")
     for other in (*opened[1:], *([origin] if origin else [])):
@@ -98,18 +87,25 @@ def merge_files(
     found = planned(rules, opened, bases, _matching, list(map(str, models)))  # type: ignore[arg-type]
     first = opened[0]
     plan = {name: found.get(f"layers.{name}") if is_blendable(s.dtype) else None for name, s in first.tensors.items()}
-    for path, other in zip(models[1:], opened[1:], strict=True):
-        for key, what in (("labels", "labels"), ("preprocess", "fitted preprocessing")):
-            if first.header and other.header and first.header[key] != other.header[key]:
-                logger.warning(f"{path} has other {what} than {models[0]}, whose are kept")
-    _caution(models, plan)
+    if not allow_mismatch:
+        check_files(list(map(str, models)), opened, origin, [name for name, rule in plan.items() if rule])
+    homes = [model.files[0].parent for model in opened]
     with ExitStack() as stack:
         if align:
             opened[1:] = _aligned(opened, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         if out is None:
             return plan
         done, total = 0, sum(stored.bytes for stored in first.contents.values())
-        for source, target, names in _outputs(stack, Path(models[0]), first, Path(out)):
+        outputs = _outputs(stack, paths[0], first, out)
+        if out.suffix != ".safetensors":
+            folder, is_whole = outputs[0][1].parent, all(pattern == "layers.**" for pattern, _ in rules)
+            # Narrower patterns name tensors of the main file, and so keep all the others from the first model.
+            for part in copy_companions(homes if is_whole else homes[:1], folder):
+                start = origin.files[0].parent / part if origin else None
+                merge_files(
+                    merger, [home / part for home in homes], folder / part, base=start, allow_mismatch=allow_mismatch
+                )
+        for source, target, names in outputs:
             with target.open("wb") as file:
                 write_header(file, [(name, first.contents[name]) for name in names], _metadata(source, first))
                 for name in names:
@@ -125,20 +121,6 @@ def merge_files(
             if first.header:
                 seal(target)
     return plan
-
-
-def _caution(models: Sequence[Path | str], plan: dict[str, Merger | None]) -> None:
-    first, *others = (
-        tables_in(config_behind(Path(path, MODEL) if Path(path).is_dir() else Path(path))) for path in models
-    )
-    for path, tables in zip(models[1:], others, strict=True):
-        if found := other_network(tables, first):
-            logger.warning(f"{path} was trained with {found}, unlike {models[0]}; their weights may not mean the same")
-    if any(rule and ".lora_A." in name for name, rule in plan.items()):
-        logger.warning(
-            "the two factors of each LoRA adapter are merged apart, which is not the merge of their products; "
-            "export each run with --format hf, and merge those folders"
-        )
 
 
 def _pieces(rule: Merger | None, name: str, stored: list[Stored], own: Stored) -> Iterator[Tensor]:
@@ -162,10 +144,16 @@ def _pieces(rule: Merger | None, name: str, stored: list[Stored], own: Stored) -
 
 def _metadata(source: Path, first: StoredModel) -> dict[str, str]:
     if first.header is None:
-        return metadata_of(source)
-    header = {key: value for key, value in first.header.items() if key != "values"}
+        return metadata_of(source) | _MARK
+    header = {key: value for key, value in first.header.items() if key != "values"}  # of a checkpoint, only the model
     extra = {key: text for key, text in metadata_of(source).items() if key == "extra"}
-    return {"format": "pt", KEY: json.dumps(header), **extra, **UNSEALED}  # of a checkpoint, only the model goes on
+    return {"format": "pt", KEY: json.dumps(header), **extra, **_MARK, **UNSEALED}
+
+
+def _is_merged(path: Path) -> bool:
+    with suppress(UsageError):
+        return _MARK.items() <= metadata_of(path).items()
+    return False
 
 
 def _outputs(stack: ExitStack, given: Path, first: StoredModel, out: Path) -> list[tuple[Path, Path, list[str]]]:
@@ -173,29 +161,15 @@ def _outputs(stack: ExitStack, given: Path, first: StoredModel, out: Path) -> li
     if out.suffix == ".safetensors":
         # Widest type first, which keeps every tensor aligned.
         names = sorted(first.contents, key=lambda name: -first.contents[name].dtype.itemsize)
-        return [(first.files[0], stack.enter_context(replacing(out)), names)]
+        return [
+            (first.files[0], stack.enter_context(replacing(check_output(out, "a merged model", _is_merged))), names)
+        ]
     if not (first.index or given.is_dir()) or is_run(given):
         raise UsageError(f"{out} should end in .safetensors")
     folder = stack.enter_context(replacing_folder(out))
-    _copy_companions(first.files[0].parent, folder, is_top=True)
     return [
         (file, folder / file.name, [n for n, s in first.contents.items() if s.file == file]) for file in first.files
     ]
-
-
-def _copy_companions(source: Path, target: Path, is_top: bool) -> None:
-    """All but the model's own weights in any format. A subfolder's, as of a sentence model's last layer, are kept."""
-    for path in sorted(source.iterdir()):
-        is_weights = path.suffix in _OTHER_WEIGHTS or path.name.endswith(".bin.index.json")
-        if path.is_dir():
-            is_copy = path.name in _OTHER_FORMATS or path.name.startswith((".", "checkpoint-"))
-            if not (is_copy or path.is_symlink()):
-                (target / path.name).mkdir()
-                _copy_companions(path, target / path.name, is_top=False)
-        elif path.is_file() and not (is_weights and is_top):
-            if is_weights:
-                logger.warning(f"{path} is copied from the first model, not merged; merge that file on its own")
-            shutil.copyfile(path, target / path.name)
 
 
 def _aligned(opened: list[StoredModel], scratch: Path) -> list[StoredModel]:

@@ -10,6 +10,7 @@ from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.mergers.averaging import is_blendable, widened
+from trainer.mergers.mismatches import check_modules
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tensors import as_registry, log_coverage, tensors_matching
 from trainer.registry.tree import Registry
@@ -36,6 +37,7 @@ class Merger:
     reads_in_turn = False  # `combine` may be given a sequence that loads a tensor when it is indexed
 
     _entries: tuple[str, ...] = ()
+    _is_emptied = False  # whether its last entry was removed, as opposed to none having been added
 
     def combine(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor from each network's, which are at least float32 and must not be changed."""
@@ -61,6 +63,7 @@ class Merger:
         if pattern not in self._entries:
             raise UsageError(f"{pattern} is not an entry of this merger, which has: {listed(self._entries) or 'none'}")
         self._entries = tuple(entry for entry in self._entries if entry != pattern)
+        self._is_emptied = not self._entries
         return self
 
     def rules(self) -> list[tuple[str, "Merger"]]:
@@ -70,20 +73,27 @@ class Merger:
     def _bases(self) -> dict["Merger", Registry]:
         return {each: as_registry(each.base) for _, each in self.rules() if each.needs_base and each.base is not None}
 
-    def plan(self, *networks: Network) -> dict[str, "Merger"]:
+    def plan(self, *networks: Network, allow_mismatch: bool = False) -> dict[str, "Merger"]:
         """The merger for each tensor that `merge` would change. It refuses what `merge` would, and changes nothing."""
         registries = list(map(as_registry, networks))
         found = planned(self.rules(), registries, self._bases())
-        return {path: merger for path, merger in found.items() if is_blendable(registries[0][path].dtype)}
+        plan = {path: merger for path, merger in found.items() if is_blendable(registries[0][path].dtype)}
+        if not allow_mismatch and isinstance(networks[0], nn.Module):
+            bases = [merger.base for merger in self._bases()]
+            check_modules(networks[0], networks[1:], bases, plan)
+        return plan
 
-    def merge(self, *networks: Network) -> list[str]:
-        """Changes only the first network, and only if all is well. Returns the paths merged."""
-        if not self.rules():
-            logger.warning("the merger has no entries, so nothing was merged; call add_entry first")
+    def merge(self, *networks: Network, allow_mismatch: bool = False) -> list[str]:
+        """Changes only the first network, and only if all is well. Returns the paths merged.
+
+        It refuses modules that compute different things, and the factors of LoRA adapters, unless `allow_mismatch`.
+        """
+        if self._is_emptied and not self.rules():
+            logger.info("the merger has no entries left, so nothing was merged")
             return []
         registries, bases, merged = list(map(as_registry, networks)), self._bases(), {}
         with torch.no_grad():
-            for path, merger in self.plan(*registries).items():
+            for path, merger in self.plan(*networks, allow_mismatch=allow_mismatch).items():
                 sources, device = (
                     [bases[merger], *registries] if merger.needs_base else registries,
                     registries[0][path].device,
@@ -114,6 +124,8 @@ def planned(
     """The merger for each path, or one error that lists all that is wrong."""
     if len(networks) < 2:
         raise UsageError(f"a merge needs two networks or more, not {len(networks)}")
+    if not (rules := list(rules)):
+        raise UsageError('the merger has no entries; say what to merge, as with add_entry("layers.**")')
     names = names or [f"network {i + 1}" for i in range(len(networks))]
     plan, problems = dict[str, Merger](), list[str]()
     for pattern, merger in rules:

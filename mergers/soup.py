@@ -8,6 +8,7 @@ from torch import nn
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.mergers.basic import AverageMerger
+from trainer.mergers.mismatches import check_modules
 from trainer.scheduling.conditions import improves
 
 
@@ -20,14 +21,15 @@ def greedy_soup(
     """
     if mode not in ("max", "min") or not networks:
         raise UsageError('a soup needs at least one network, and mode "max" or "min"')
+    check_modules(networks[0], networks[1:], [], None)
     scores = {i: value for i, network in enumerate(networks) if (value := float(score(network))) == value}
     if not scores:
         raise UsageError("every network scores NaN")
     first, *rest = sorted(scores, key=scores.__getitem__, reverse=mode == "max")
     soup, kept, best = copy_of(networks[first]), [first], scores[first]
     for position in rest:
-        trial = copy_of(networks[position])
-        AverageMerger().add_entry("layers.**").merge(trial, *(networks[i] for i in kept))
+        trial = copy_of(networks[position])  # the mean of an adapter's factors is welcome if it scores better
+        AverageMerger().add_entry("layers.**").merge(trial, *(networks[i] for i in kept), allow_mismatch=True)
         if improves(value := float(score(trial)), best, mode):
             soup, kept, best = trial, [*kept, position], value
     return soup, kept

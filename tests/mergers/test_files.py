@@ -42,11 +42,11 @@ def test_files_merge_as_networks_do(models, method, monkeypatch):
         "--method",
         method,
         "--out",
-        "a.safetensors",
+        "c.safetensors",
         *["--base", "base.safetensors"] * inner.needs_base,
     )
-    assert_same(load_file("a.safetensors"), models[0])
-    assert safe_open("a.safetensors", "pt").metadata() == {"note": "a"}
+    assert_same(load_file("c.safetensors"), models[0])
+    assert safe_open("c.safetensors", "pt").metadata() == {"note": "a", "merged_by": "hooktrainer"}
 
 
 def test_only_weights_and_a_dry_run(models):
@@ -74,16 +74,17 @@ def test_a_failure_leaves_the_output_as_it_was(models):
     Path("bad.py").write_text(
         "from trainer.mergers import Merger\nclass Bad(Merger):\n    def combine(self, each): return each[0].sum()"
     )
-    before = sorted(os.listdir()), Path("base.safetensors").read_bytes()
+    command("merge", "a.safetensors", "b.safetensors", "--out", "c.safetensors")
+    before = sorted(os.listdir()), Path("c.safetensors").read_bytes()
     assert (
         "has shape"
         in command(
-            "merge", "a.safetensors", "b.safetensors", "--method", "bad.py:Bad", "--out", "base.safetensors", code=2
+            "merge", "a.safetensors", "b.safetensors", "--method", "bad.py:Bad", "--out", "c.safetensors", code=2
         ).stderr
     )
     assert (
         [name for name in sorted(os.listdir()) if name != "__pycache__"],
-        Path("base.safetensors").read_bytes(),
+        Path("c.safetensors").read_bytes(),
     ) == before
 
 

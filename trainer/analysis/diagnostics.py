@@ -80,7 +80,7 @@ class Diagnostics:
         found: dict[str, Any] = {"rows": len(targets), "total": total}
         shares = (torch.ones(len(targets)) if weights is None else weights).double()
         is_soft = targets.shape == predictions.shape and not ((targets == 0) | (targets == 1)).all()
-        is_number = link == "none" and targets.numel() == predictions.numel()
+        is_number = link in ("none", "rate") and targets.numel() == predictions.numel()
         if is_number or (is_soft and link == "sigmoid"):
             actual = targets.reshape(predictions.shape).double()
             constant = (shares @ actual / shares.sum()).to(predictions.dtype)

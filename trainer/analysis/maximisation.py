@@ -70,11 +70,12 @@ class _Goal:
 
     def _vector(self, target: Any) -> Tensor:
         model, output = self._model, self._output
-        is_regression = model.link == "none" and output.numel() == 1 and not model.labels
+        is_regression = model.link in ("none", "rate") and output.numel() == 1 and not model.labels
         if isinstance(target, list | tuple | float | Tensor) or is_regression:
             try:
-                values = torch.as_tensor(float(target) if isinstance(target, str) else target).to(output)
-                return model.preprocess.targets(values.reshape(1, *output.shape))[0]  # type: ignore[no-any-return]
+                kind = torch.float64 if "targets" in model.preprocess.long else output.dtype
+                values = torch.as_tensor(float(target) if isinstance(target, str) else target, dtype=kind)
+                return model.preprocess.targets(values.reshape(1, *output.shape))[0].to(output)  # type: ignore[no-any-return]
             except (RuntimeError, ValueError, TypeError):
                 raise UsageError(
                     f"the target {target!r:.60} should be {output.numel()} numbers, one for each output"

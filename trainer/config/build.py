@@ -14,10 +14,10 @@ from trainer.config.sections import Builder, Run
 from trainer.config.sources import read_sources
 from trainer.config.spec import RunSpec, one_fold
 from trainer.config.updates import named_losses, takes_whole_batches
+from trainer.core.arguments import validated
 from trainer.core.construction import construct, resolve
 from trainer.core.errors import UsageError, at
-from trainer.core.log import logger
-from trainer.core.names import squashed
+from trainer.core.names import listed, squashed
 from trainer.core.randomness import fork_rng
 from trainer.data.batches import InputSpec
 from trainer.data.pipeline import Pipeline
@@ -27,14 +27,16 @@ from trainer.data.source import Schema, Source
 from trainer.data.splits import Split
 from trainer.distributed.workers import Workers
 from trainer.models.ensemble import Ensemble
-from trainer.models.files import load_model, load_weights
+from trainer.models.files import describe_model, load_model, load_weights
 from trainer.models.model import Model
-from trainer.networks.initialisers import initialise
+from trainer.networks.initialisers import apply_rules, check_copy
+from trainer.networks.mismatches import mismatch, name_mismatches, network_mismatches, output_names
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
-from trainer.storage.architecture import config_behind, other_network, tables_in
+from trainer.registry.views import unwrapped
+from trainer.storage.architecture import config_behind, config_differences, tables_in
 from trainer.storage.encoding import decode
-from trainer.storage.experiments import folds_of
+from trainer.storage.experiments import first_format, folds_of
 from trainer.storage.finding import checkpoints_in, model_file
 from trainer.storage.headers import header_of, reading
 from trainer.training.assembly import freeze
@@ -58,8 +60,10 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             options: RunOptions = construct(RunOptions, tables.get("run", {}), None)
         with fork_rng(options.seed):
             loss, link = build_losses(builder)
-            network, prepared = _network_and_data(builder, named_losses(loss), options, fitted, _untyped(out))
-            initialise(network, tables.get("initialisers", {}), folder=spec.folder)
+            network, prepared = _network_and_data(
+                builder, named_losses(loss), options, fitted, _untyped(out), first_format(spec.model or out)
+            )
+            copies = apply_rules(network, tables.get("initialisers", {}), spec.folder)
             with at("frozen"):
                 freeze(Registry.of(network), as_patterns(options.frozen))
             optimizers = build_optimizers(builder, network)
@@ -68,12 +72,22 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
                 with at(f"distributed.{key}"):
                     if isinstance(sharing.get(key), dict):
                         resolve(kind, sharing[key], spec.folder)
-            arguments = {"out": out, "link": link, "distributed": sharing, **tables.get("run", {})}
+            arguments = {
+                "out": out,
+                "seed": options.seed,
+                "link": link,
+                "distributed": sharing,
+                **tables.get("run", {}),
+            }
             run = trainer(network, optimizers, loss, prepared, **arguments)
             builder.attach(run)
+        if not (out and checkpoints_in(Path(out))):  # a resumed run takes its weights from there
+            for copy in copies:
+                check_copy(copy, unwrapped(network), describe_model(run.registry))
     if spec.model:
-        _compare_networks(builder, spec, spec.model)
-        load_weights(network, spec.model)
+        load_weights(network, spec.model, allow_mismatch=True)
+        _check_network(builder, spec, spec.model, network)
+        _check_outputs(run.registry, spec, spec.model)
         run.registry["run.threshold"] = (header_of(model_file(spec.model)) or {}).get("threshold")
     return run, dataclasses.replace(spec, tables=tables)
 
@@ -88,7 +102,12 @@ def _untyped(out: Path | str | None) -> Pipeline | None:
 
 
 def _network_and_data(
-    builder: Builder, losses: dict[str, Any], options: RunOptions, fitted: Pipeline | None, untyped: Pipeline | None
+    builder: Builder,
+    losses: dict[str, Any],
+    options: RunOptions,
+    fitted: Pipeline | None,
+    untyped: Pipeline | None,
+    begun_in: int,
 ) -> tuple[nn.Module, Prepared]:
     """The user's own network says what types the data needs, and the data gives `[[layers]]` their sizes."""
     network, is_whole = builder.own_network(), takes_whole_batches(losses)
@@ -99,12 +118,12 @@ def _network_and_data(
         inputs = InputSpec(integers=embeds, whole=is_whole, batch_size=options.batch_size, embeds=takes_codes)
     else:
         inputs = InputSpec.of(network, is_whole, options.batch_size)
-    sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted or untyped)
+    sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted or untyped, begun_in)
     steps = fitted or builder.preprocessors()
     prepared = reused(
-        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed),
+        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed, begun_in),
         builder.tables["data"], builder.tables.get("preprocess"), type(loss), inputs.dtype, inputs.integers,
-        inputs.whole, inputs.embeds, options.seed, options.device, fitted,
+        inputs.whole, inputs.embeds, options.seed, begun_in, options.device, fitted,
         may_keep=lambda made: not fitted and all(isinstance(each, Arrays) for each in made.sets.values())
         and all(isinstance(each, Source | Split) for each in sources.values()),
     )  # fmt: skip
@@ -126,10 +145,39 @@ def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | Non
     return fitted if fitted and fitted.sample_shape else None
 
 
-def _compare_networks(builder: Builder, spec: RunSpec, model: Path) -> None:
-    own = config_behind(model_file(model))
-    if found := other_network(tables_in(own), builder.tables):
-        logger.warning(f"{model} was trained with {found}, unlike {spec.name}; for the network as it was, use {own}")
+def _check_network(builder: Builder, spec: RunSpec, model: Path, network: nn.Module) -> None:
+    with at(spec.name), at("network"):
+        if validated("allow_mismatch", builder.tables.get("network", {}).get("allow_mismatch", False), bool):
+            return
+    file = model_file(model)
+    header, own = header_of(file) or {}, config_behind(file)
+    found = network_mismatches(file, unwrapped(network))
+    if "network" not in header and not header.get("layers"):
+        found = config_differences(tables_in(own), builder.tables)
+    if found:
+        subject = f"{model} was trained in another network than that of {spec.name}"
+        remedy = f"Use {own}" if own and own.resolve() != spec.path else "Give the network as it was"
+        if "network" in builder.tables:
+            raise mismatch(subject, found, remedy, "add allow_mismatch = true under [network]")
+        raise UsageError(f"{subject}: {listed(found, 4)}. {remedy}")
+
+
+def _check_outputs(registry: Registry, spec: RunSpec, model: Path) -> None:
+    if header := header_of(file := model_file(model)):
+        with reading(file):
+            found = name_mismatches(output_names(header), output_names(describe_model(registry)))
+            trained = (decode(header["preprocess"], {})["schema"] or {}).get("targets", [])
+        asked = spec.tables["data"]["train"].get("target", [])  # it would be read as the model's, whatever its name
+        for name in [asked] if isinstance(asked, str | int) else asked:
+            if (
+                trained
+                and isinstance(name, str)
+                and not {"*", "{"} & set(name)
+                and squashed(name) not in map(squashed, trained)
+            ):
+                found.append(f"the target was {listed(trained)} and is now {name}")
+        if found:
+            raise UsageError(f"{model} was trained to predict something else than {spec.name} asks: {found[0]}")
 
 
 def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
@@ -143,7 +191,8 @@ def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
         if header and header["input_shape"] and not header["layers"] and network is None:
             network = builder.graph(tuple(header["input_shape"]), decode(header["preprocess"], {}).get("codes"))
     if header and (network is not None or header["layers"]):
+        loaded = load_model(model, network, custom, allow_mismatch=True)
         if network is not None:
-            _compare_networks(builder, spec, model)
-        return load_model(model, network, custom)
+            _check_network(builder, spec, model, network)
+        return loaded
     return Model.of(build(dataclasses.replace(spec, model=model), trainer, None)[0].registry)

@@ -66,8 +66,9 @@ class Builder:
     def own_network(self) -> nn.Module | None:
         if ("network" in self.tables) == ("layers" in self.tables):
             raise UsageError("it needs either [[layers]] or a [network], and not both")
+        spec = self.tables.get("network")
         with at("network"):
-            made = self.make("network", self.tables["network"]) if "network" in self.tables else None
+            made = self.make("network", spec, less=("allow_mismatch",)) if spec is not None else None
             if "network" in self.tables and not isinstance(made, nn.Module):
                 raise UsageError(f"its type gave a {type(made).__name__}, not an nn.Module")
         return made
@@ -103,7 +104,7 @@ class Builder:
                 run.add_validation(name, **spec)
         for name, spec in self.named("scorers"):
             with at(f"scorers.{name}"):
-                common = [key for key in ("raw", "class_axis") if key in spec]
+                common = [key for key in ("raw", "class_axis", "weighted") if key in spec]
                 scorer = self.make("scorers", spec, less=("on", "every", "enabled", *common))
                 vars(scorer).update({key: spec[key] for key in common})
                 if spec.get("enabled", True):

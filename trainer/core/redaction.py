@@ -24,23 +24,30 @@ _NO_TOKEN = re.compile(
 _REGISTRY_KEY = re.compile(r"(scores|train|shared|run|layers|optimizers?|loss|losses|grads|activations|hooks|data)\.")
 
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*", re.DOTALL)
-_KNOWN_KEY = re.compile(r"\b(sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|ASIA|AIza|eyJ)(?=[\w.-]{16})[\w.-]+")
-_SCHEME_OF_HEADER = re.compile(r"\b(Bearer|Basic) [\w.~+/=-]{8,}")
+_KNOWN_KEY = re.compile(
+    r"\b((hf_|gh[pousr]_|dapi)[a-zA-Z0-9]{20}|(sk-|github_pat_|glpat-|xox[abp]-|AIza|eyJ)[\w-]{18}|A[KS]IA[A-Z0-9]{16})"
+    r"[\w.-]*"
+)
+_SCHEME_OF_HEADER = re.compile(r"\b(Bearer |Basic (?![a-z]+\b))[\w.~+/=-]{8,}")
 _ASSIGNED = re.compile(r"""(?<![\w-])(?:--(?P<flag>[\w-]+)[ =]|(?P<name>[\w-]+)["']? ?[=:] ?)""")
-_VALUE = re.compile(r""""[^"]*"|'[^']*'|\{[^}]*\}|[^\s;&,)]+""")
+_VALUE = re.compile(r""""[^"]*"|'[^']*'|\{[^}]*\}|(?:Bearer |Basic |Token )?[^\s;&,)]+""")
 _ADDRESS = re.compile(r"""(?<![\w+.-])(?P<scheme>[a-zA-Z][\w+.-]*)://(?P<user>\S{0,512}@)?(?P<rest>[^\s"'<>]*)""")
 _LOGIN = re.compile(r"(?<![\w.-])[\w.-]+:(?!//)(?P<password>[^\s@]{1,128})@(?=[\w(])")
 _PART = r"""[^\s/\\"'<>|,;:()\[\]]+"""
 # The folders of a path, whose names may have a few spaces. The file's own name stays.
-_FOLDERS = re.compile(rf"(?<![\w./\\<…*)\]}}-])(?:~|[A-Za-z]:|\\)?[/\\]+(?:{_PART}(?: {_PART}){{0,4}}[/\\]+)+")
+_FOLDERS = re.compile(
+    rf"(?<![\w./\\<…*)\]}}-])(?!(?<=:)//)(?:~|[A-Za-z]:|\\)?[/\\]+(?:{_PART}(?: {_PART}){{0,4}}[/\\]+)+"
+)
 _WHOLE_PATH = re.compile(r"(?:~?/|[A-Za-z]:[/\\]|\\\\)[^\n:]*[/\\](?=[^/\\])")
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    words = snake_case(name.rpartition(".")[2])
-    if value is None or isinstance(value, bool | float) or value == "":
+    """`name` may be a dotted key. Its first two parts, as in `hooks.webhook.every`, only name a part of the run."""
+    *tables, words = map(snake_case, name.split("."))
+    is_part = isinstance(value, Mapping) and ("type" in value or "shape" in value)
+    if value is None or isinstance(value, bool | float) or is_part or value == "":
         return False
-    if _PASSWORD.search(words):
+    if any(map(_PASSWORD.search, [words, *(tables[2:] if tables[:1] != ["layers"] else ())])):
         return True
     if isinstance(value, int) or (isinstance(value, str) and _REGISTRY_KEY.match(value)):
         return False
@@ -88,7 +95,7 @@ def _redacted_text(text: str, secrets: re.Pattern[str] | None) -> str:
     if text.startswith("data:image/"):
         return text
     text = _ADDRESS.sub(_bare_address, text)
-    for pattern in (secrets, _PRIVATE_KEY, _KNOWN_KEY, _SCHEME_OF_HEADER):
+    for pattern in (_PRIVATE_KEY, _KNOWN_KEY, _SCHEME_OF_HEADER, secrets):
         text = pattern.sub(HIDDEN, text) if pattern else text
     text = _LOGIN.sub(f"{HIDDEN}@", text)
     for start, end in reversed(list(_assigned_secrets(text))):

@@ -4,30 +4,31 @@ import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from trainer.core import catalogue
 from trainer.core.errors import RunError, UsageError, at
 from trainer.core.modules import copy_of
 from trainer.core.names import listed
+from trainer.core.paths import local_path
+from trainer.core.redaction import redact
 from trainer.data.pipeline import Pipeline
 from trainer.data.preprocessors import Preprocessor
 from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
+from trainer.networks.description import describe_network, restore_trained_settings
 from trainer.networks.graph import Graph, specs_of
+from trainer.networks.mismatches import MAX_LAYERS, mismatch, network_mismatches, outline_of
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.storage.encoding import decode, encode
 from trainer.storage.experiments import folds_of
 from trainer.storage.finding import model_file
 from trainer.storage.headers import FORMAT, KEY, header_of, reading
-from trainer.storage.tensors import differences, fill_weights, read_tensors, read_weights, write_tensors
+from trainer.storage.tensors import differences, fill_weights, read_tensors, write_tensors
 
-MAX_LAYERS = 10_000
 MAX_SAMPLE = 2**28  # elements of any layer's output for one sample
 
 
@@ -42,6 +43,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "seed": registry.get("run.seed"),
         "step": registry.get("run.step", 0),
         "layers": specs if specs is not None and len(specs) <= MAX_LAYERS else None,
+        "network": describe_network(network),
         "input_shape": shape,
         "input_range": encode(registry.get("data.train.range"), None, "range"),
         "preprocess": encode(pipeline.state_dict(), None, "preprocess"),
@@ -59,50 +61,95 @@ def frozen_names(network: nn.Module) -> list[str]:
     return [name for name, p in network.named_parameters(remove_duplicate=False) if not p.requires_grad]
 
 
-def save_model(registry: Registry, path: Path | str, weights: Mapping[str, Tensor] | None = None) -> None:
-    """Writes a run's network, or other `weights` for it, as a file that `load_model` reads."""
-    network = unwrapped(registry["network.self"])
+def _without_private_settings(preprocess: Any, config: Any) -> Any:
+    """A preprocessor of the user's own is given anew to `load_model`, and then keeps what the file leaves out."""
+
+    def is_private(name: str, value: Any) -> bool:
+        return isinstance(value, PurePath) or (
+            isinstance(value, str) and redact({name: value}, config) != {name: value}
+        )
+
+    state = decode(preprocess, {})
+    for step in (step for step in state["steps"] if step["preprocessor"].startswith("custom:")):
+        step["state"] = {name: value for name, value in step["state"].items() if not is_private(name, value)}
+    return encode(state, None, "preprocess")
+
+
+def save_model(
+    registry: Registry, path: Path | str, weights: Mapping[str, Tensor] | None = None, for_sharing: bool = False
+) -> None:
+    """Writes a run's network, or other `weights` for it, as a file that `load_model` reads.
+
+    `for_sharing` leaves out the passwords, keys and paths among the attributes of your own preprocessors.
+    """
+    network, path = unwrapped(registry["network.self"]), local_path(path, "path")
     weights = network.state_dict() if weights is None else weights
     if (check := registry.get("run.find_non_finite")) and not registry["run.failure"] and (fault := check(weights)):
-        raise RunError(f"{Path(path).name} was not written, because {fault}")
-    write_tensors(Path(path), weights, {KEY: json.dumps(describe_model(registry))}, frozen_names(network))
+        raise RunError(f"{path.name} was not written, because {fault}")
+    header = describe_model(registry)
+    if for_sharing:
+        header["preprocess"] = _without_private_settings(header["preprocess"], registry.get("run.config"))
+    write_tensors(path, weights, {KEY: json.dumps(header)}, frozen_names(network))
 
 
-def load_weights(network: nn.Module, path: Path | str) -> None:
-    """Fills `network` from a model file, a checkpoint or a run folder, all or nothing."""
+def _fill(network: nn.Module, file: Path, weights: Mapping[str, Tensor], allow_mismatch: bool) -> None:
+    own = network.state_dict()
+    fits = not differences({**own, **weights}, own)  # otherwise, that is the error to give
+    if fits and not allow_mismatch and (found := network_mismatches(file, network)):
+        raise mismatch("it was trained in another network", found, "Build that one", "set allow_mismatch=True")
+    fill_weights(network, weights)
+    with reading(file):
+        restore_trained_settings(network, (header_of(file) or {}).get("network", {}))
+
+
+def load_weights(network: nn.Module, path: Path | str, allow_mismatch: bool = False) -> None:
+    """Fills `network` from a model file, a checkpoint or a run folder, all or nothing.
+
+    It refuses a network that computes something other than the one that was trained, unless `allow_mismatch`.
+    """
     if not isinstance(network, nn.Module):
         raise UsageError(f"network = {network!r:.80} should be an instance of an nn.Module, and comes before the path")
-    weights = read_weights(path)
+    file = model_file(local_path(path, "path"))
+    weights = read_tensors(file)
     with at(str(path)):
-        fill_weights(unwrapped(network), weights)
+        _fill(unwrapped(network), file, weights, allow_mismatch)
 
 
-def load_model(path: Path | str, network: nn.Module | None = None, preprocess: Sequence[Preprocessor] = ()) -> Model:
+def load_model(
+    path: Path | str,
+    network: nn.Module | None = None,
+    preprocess: Sequence[Preprocessor] = (),
+    allow_mismatch: bool = False,
+) -> Model:
     """Opens a model file, a checkpoint or a run folder. A folder of folds gives an `Ensemble`. It never runs code.
 
-    So a network or preprocessors of your own classes must be given, and are filled in.
+    So a network or preprocessors of your own classes must be given, and are filled in as by `load_weights`.
     """
     if network is not None and not isinstance(network, nn.Module):
         raise UsageError(f"network = {network!r} should be an instance of an nn.Module")
-    if folds := folds_of(Path(path)):
+    path = local_path(path, "path")
+    if folds := folds_of(path):
         return Ensemble(
             [
-                load_model(fold, None if network is None else copy_of(network), copy.deepcopy(preprocess))
+                load_model(
+                    fold, None if network is None else copy_of(network), copy.deepcopy(preprocess), allow_mismatch
+                )
                 for fold in folds
             ]
         )
-    file = model_file(Path(path))
+    file = model_file(path)
     header, weights = header_of(file), read_tensors(file)
     with reading(file), at(str(file)):
         if network is None:
             network = _rebuilt(header, weights)
-        fill_weights(unwrapped(network), weights)
+        else:
+            _fill(unwrapped(network), file, weights, allow_mismatch)
         network.eval()
         if header is None:
             return Model(network, Pipeline())
         pipeline = Pipeline.from_state(decode(header["preprocess"], {}), preprocess)
         shape = header["input_shape"] and tuple(header["input_shape"])
-        if header["link"] not in ("softmax", "sigmoid", "exp", "none"):
+        if header["link"] not in ("softmax", "sigmoid", "exp", "rate", "none"):
             raise ValueError(f"its link is {header['link']!r}")
         threshold = None if header.get("threshold") is None else float(header["threshold"])
         details = (header["labels"], header["link"], int(header["class_axis"]))
@@ -117,13 +164,7 @@ def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Mo
         )
     if header["layers"] is None:
         raise UsageError("its network is your own code; give its config (--config), or in Python network=...")
-    specs, shape = header["layers"], header["input_shape"]
-    if len(specs) > MAX_LAYERS or not all(catalogue.is_built_in("layers", spec["type"]) for spec in specs):
-        raise ValueError("it lists layers that are not built in, or too many")
-    if any(spec.get("layers", 0) > len(weights) for spec in specs):
-        raise ValueError("it claims more recurrent layers than it has tensors")
-    with torch.device("meta"):  # nothing is allocated until the claimed sizes have met the real ones
-        outline = Graph(specs, shape)
+    outline = outline_of(header, len(weights))  # nothing is allocated until the claimed sizes have met the real ones
     if found := differences(weights, outline.state_dict()):
         raise ValueError(listed(found, 2))
     if max(math.prod(each) for pair in outline.shapes.values() for each in pair) > MAX_SAMPLE:

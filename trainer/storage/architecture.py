@@ -1,7 +1,4 @@
-"""Whether a run's weights were trained in the network that they are now put into.
-
-Weights that fit say little: the number of heads, or an activation, changes no tensor's shape.
-"""
+"""Compares the networks of two configs, for the model files of formats 1 and 2, which do not describe their own."""
 
 import os
 import tomllib
@@ -10,10 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.core.names import listed, squashed
+from trainer.core.names import squashed
 from trainer.registry.plain import flattened
 from trainer.storage.folders import is_run
 from trainer.storage.headers import MODEL
+
+_NOT_SETTINGS = ("network.type", "network.allow_mismatch")
 
 
 def config_behind(file: Path) -> Path | None:
@@ -35,16 +34,16 @@ def _settings(tables: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: squashed(value) if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
         for key, value in found.items()
-        if isinstance(value, int | float | str | list | tuple) and key != "network.type"
+        if isinstance(value, int | float | str | list | tuple) and key not in _NOT_SETTINGS
         if not (isinstance(value, str) and (os.path.isabs(value) or ".py:" in value))
         if "drop" not in key.rpartition(".")[2] and found.get(f"{key.rpartition('.')[0]}.type") != "dropout"
     }
 
 
-def other_network(trained: Mapping[str, Any], given: Mapping[str, Any]) -> str:
-    """The settings of the network in which two configs differ, as `trained` has them."""
-    then, now = _settings(trained), _settings(given)
+def config_differences(trained: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """Lists the settings of the network in which two configs differ."""
     if not (("network" in trained and "network" in given) or ("layers" in trained and "layers" in given)):
-        return ""
+        return []
+    then, now = _settings(trained), _settings(given)
     keys = (key for key in then | now if then.get(key) != now.get(key))
-    return listed((f"{key} = {then[key]!r:.40}" if key in then else f"no {key}" for key in keys), 4)
+    return [f"{key} was {then.get(key, 'not given')} and is now {now.get(key, 'not given')}" for key in keys]

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -77,7 +77,9 @@ class Folder:
 class Folders:
     """Each path is a run, an experiment, or a folder of those. New runs are noticed."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], names: Mapping[Path, Path] | None = None) -> None:
+        """`names` has what to call some of the paths on the page."""
+        self._names = names or {}
         self._paths, self._found, self._searched = list(dict.fromkeys(paths)), dict[str, Folder](), 0.0
         for path in self._paths:
             if not (is_run(path) or (path.is_dir() and any(map(is_run, path.iterdir())))):
@@ -87,19 +89,20 @@ class Folders:
         if not self._found or monotonic() > self._searched + _SEARCH_SECONDS:
             found: dict[str, Folder] = {}
             for path in self._paths:
-                self._visit([path] if is_run(path) else _runs_in(path), path.resolve(), None, found)
+                self._visit([path] if is_run(path) else _runs_in(path), path, None, found)
             self._found, self._searched = found, monotonic()
         return self._found
 
-    def _visit(self, paths: list[Path], root: Path, parent: Folder | None, found: dict[str, Folder]) -> list[Folder]:
+    def _visit(self, paths: list[Path], top: Path, parent: Folder | None, found: dict[str, Folder]) -> list[Folder]:
         visited = []
         for path in paths:
-            name = printable(str(path).encode(errors="replace").decode())
-            folder = self._found.get(name) or Folder(path, name, root, parent)
+            shown = self._names.get(top, top) / path.relative_to(top)
+            name = printable(str(shown).encode(errors="replace").decode())
+            folder = self._found.get(name) or Folder(path, name, top.resolve(), parent)
             is_above = parent is not None and path.is_symlink() and parent.path.resolve().is_relative_to(path.resolve())
             if name not in found and not is_above and (name in self._found or folder.holds(path)):
                 visited.append(found.setdefault(name, folder))
-                folder.children = [] if folder.kind == "run" else self._visit(_runs_in(path), root, folder, found)
+                folder.children = [] if folder.kind == "run" else self._visit(_runs_in(path), top, folder, found)
         return visited
 
     def __getitem__(self, name: str) -> Folder:

@@ -9,6 +9,11 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 _SCRIPTS = ("elements", "source", "charts", "curves", "model", "registry", "hooks", "experiment", "app")
+# By this, an earlier report is told from any other file.
+START = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; script-src """
 
 
 def _static(name: str) -> str:
@@ -20,13 +25,12 @@ def page(saved: dict[str, Any] | None = None) -> str:
     scripts = [get_plotlyjs(), '"use strict";\n' + "\n".join(_static(f"{name}.js") for name in _SCRIPTS)]
     hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
     allowed = " ".join(f"'sha256-{each}'" for each in hashes)
-    policy = f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
+    policy = f"{allowed}; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
     policy += "; form-action 'none'; connect-src " + ("'self'" if saved is None else "'none'")
     data = json.dumps(saved, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return "\n".join(
         [
-            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            f'{START}{policy}">',
             f"<style>{_static('page.css')}</style>",
             _static("page.html"),
             f'<script type="application/json" id="saved">{data}</script>',

@@ -1,14 +1,20 @@
 """`trainer report`: the page with all its answers saved inside it."""
 
+import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer.core.errors import TrainerError
+from trainer.core.redaction import redact
+from trainer.storage.atomic import write_text
+from trainer.storage.outputs import check_output, first_bytes
 from trainer.web import views
 from trainer.web.folders import Folder, Folders
-from trainer.web.page import page
+from trainer.web.page import START, page
+from trainer.web.sharing import model_without_data, registry_without_data
 
 _MOST_TRIALS, _MOST_KEYS = 10, 2000
 
@@ -20,12 +26,14 @@ def _or_error(view: Callable[..., views.Json], *arguments: Any) -> views.Json:
         return {"error": str(error)}
 
 
-def _answers(folder: Folder) -> Iterator[tuple[str, views.Json]]:
+def _answers(folder: Folder, with_data: bool) -> Iterator[tuple[str, views.Json]]:
     """Each folder's name and answers. Of a sweep, all trials are listed and only the best can be opened."""
-    answers, inner = {"status": views.status(folder), "model": _or_error(views.model, folder)}, folder.children
+    model, inner = _or_error(views.model, folder), folder.children
+    answers = {"status": views.status(folder), "model": model if with_data else model_without_data(model)}
     if folder.kind == "run":
         answers |= {"curves": views.curves(folder), "hooks": views.hooks(folder)}
-        answers["registry"] = _or_error(views.registry, folder, "**", _MOST_KEYS)
+        registry = _or_error(views.registry, folder, "**", _MOST_KEYS)
+        answers["registry"] = registry if with_data else registry_without_data(registry)
     else:
         from trainer.web.experiments import experiment  # Optuna takes a while to import
 
@@ -34,11 +42,36 @@ def _answers(folder: Folder) -> Iterator[tuple[str, views.Json]]:
             inner = [each for each in inner if each.name in found["leaders"][:_MOST_TRIALS]]
     yield folder.name, answers
     for each in inner:
-        yield from _answers(each)
+        yield from _answers(each, with_data)
 
 
-def report(paths: Sequence[Path]) -> str:
-    folders = Folders(paths)
-    answers = dict(pair for each in folders.all().values() if each.parent is None for pair in _answers(each))
+def _short_names(paths: Sequence[Path]) -> dict[Path, Path]:
+    """Names each path that leaves the working folder by as few of its last parts as tell it from the others."""
+    names = {path: path for path in paths if not path.is_absolute() and ".." not in path.parts}
+    for path in (path for path in paths if path not in names):
+        parts = Path(os.path.abspath(path)).parts[1:]
+        tails = [Path(*parts[-count:]) for count in range(1, len(parts) + 1)]
+        choices = itertools.chain(tails[:2], (Path(f"{path.name} ({number})") for number in itertools.count(2)))
+        taken = {name.parts[:1] for name in names.values()}
+        names[path] = next(name for name in choices if name.parts[:1] not in taken)
+    return names
+
+
+def report(paths: Sequence[Path], with_data: bool = False) -> str:
+    """Returns the page without passwords, keys or absolute paths, and by default without samples of the data."""
+    folders = Folders(paths, _short_names(paths))
+    tops = [each for each in folders.all().values() if each.parent is None]
+    answers = dict(pair for each in tops for pair in _answers(each, with_data))
     listed = [each for each in views.listing(folders) if each["name"] in answers]
-    return page({"folders": listed, "answers": answers, "written": time.strftime("%Y-%m-%d %H:%M")})
+    configs = [views.config(each) for each in folders.all().values()]
+    series = [each["curves"].pop("series") if "curves" in each else {} for each in answers.values()]
+    cleaned = redact(list(answers.values()), configs)
+    for own, curves in zip(cleaned, series, strict=True):  # they are all numbers, which stay whatever their names
+        own.get("curves", {})["series"] = {redact(key): points for key, points in curves.items()}
+    saved = {"folders": listed, "answers": dict(zip(answers, cleaned, strict=True))}
+    return page(saved | {"written": time.strftime("%Y-%m-%d %H:%M")})
+
+
+def write_report(paths: Sequence[Path], out: Path, with_data: bool = False) -> None:
+    out = check_output(out, "a report", lambda path: first_bytes(path).startswith(START.encode()))
+    write_text(out, report(paths, with_data))

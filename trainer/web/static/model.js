@@ -90,7 +90,9 @@ function residualCards(reports) {
     const figure = (title, note, traces, y) =>
       card(title + suffix, note, draw(chart(title, { height: 310 }), traces, { xaxis: axis("predicted", plainUpTo(predicted)), yaxis: axis(y, plainUpTo(traces[0].y)) }));
     const both = ends([...actual, ...predicted]);
-    const some = actual.length < sum(reports.map((each) => each.residuals?.[output]?.count ?? 0)) ? " A sample of the points is drawn, with the worst." : "";
+    const step = reports[0].residuals[output].step;
+    const isSample = actual.length < sum(reports.map((each) => each.residuals?.[output]?.count ?? 0));
+    const some = step ? ` Each dot stands for all the rows in a square of side ${shown(step, 3)}.` : isSample ? " A sample of the points is drawn, with the worst." : "";
     return [
       figure("Actual and predicted", `A perfect model lies on the dotted line.${some}`, [dots(actual, "actual"), guide(both, both)], "actual"),
       figure("Residuals", "A curve or a funnel shows what the model misses.", [dots(actual.map((each, i) => each - predicted[i]), "residual"), guide(ends(predicted), [0, 0])], "actual − predicted"),
