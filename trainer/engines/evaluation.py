@@ -106,6 +106,7 @@ class Evaluator:
         objective = update.objective
         with self._precision.autocast():
             result = objective.observe(network, batch.inputs, batch.targets)
+        result.weight = result.labels if result.weight is None else result.weight
         weight: Any = map_tensors(for_float64, objective.weight(batch)) if result.weight is None else None
         if widest(self._precision.device) is not torch.float64:  # which scores are summed in
             result = Result(**{name: map_tensors(for_float64, getattr(result, name)) for name in _FIELDS})

@@ -26,8 +26,8 @@ class _WithLoss(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, objective: Objective, inputs: Any, targets: Any) -> Result:
-        return objective(self.network, inputs, targets)
+    def forward(self, objective: Objective, inputs: Any, targets: Any, counts_labels: bool) -> Result:
+        return objective(self.network, inputs, targets, counts_labels)
 
 
 class TorchEngine(Engine):
@@ -35,6 +35,7 @@ class TorchEngine(Engine):
 
     def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None:
         self._step = step
+        self._combines_batches = batcher.accumulate > 1 or step.strategy.replicas.count > 1
         self._parameters: list[Tensor] = []
         self._own: list[nn.Parameter] = []  # the network's among those
         self._structure: core.Watch | None = None  # walking the network after every hook would show in a small step
@@ -78,9 +79,16 @@ class TorchEngine(Engine):
     ) -> tuple[Result, dict[str, Tensor]]:
         precision = self._step.precision
         if not activations and precision.name == "float32":
-            return self._forward(update.objective, batch.inputs, batch.targets), {}
+            return self._result(update.objective, batch), {}
         with precision.autocast(), capturing(self._step.network, activations) as kept:
-            return self._forward(update.objective, batch.inputs, batch.targets), kept
+            return self._result(update.objective, batch), kept
+
+    def _result(self, objective: Objective, batch: Batch) -> Result:
+        counts_labels = self._combines_batches and objective.may_count_labels(batch.inputs, batch.targets)
+        result = self._forward(objective, batch.inputs, batch.targets, counts_labels)
+        if counts_labels and result.weight is None:  # Every batch and every worker must then have a weight.
+            result.weight = batch.rows if result.labels is None else result.labels
+        return result
 
     def backward(self, loss: Tensor) -> None:
         if loss.requires_grad:  # not so when a hook has frozen everything

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from trainer.core.containers import inside
 from trainer.core.errors import UsageError
+from trainer.core.observers import Observer
 
 _DIFFERENCES = {"sub", "subtract", "rsub", "kl_div"}
 _ARITHMETIC = {"add", "radd", "mul", "rmul", "multiply", "div", "truediv", "rtruediv", "rdiv", "xlogy"}
@@ -28,7 +28,7 @@ def _is_column(tensor: Tensor) -> bool:
     return tensor.ndim == 2 and not tensor.is_nested and tensor.shape[0] > 1 == tensor.shape[1]
 
 
-class _BroadcastCheck(TorchFunctionMode):
+class _BroadcastCheck(Observer):
     """Refuses an operation that pairs each row's prediction with every row's target.
 
     A loss that compares all pairs on purpose makes its column itself, as in `values[:, None]`, and is let through.

@@ -19,6 +19,7 @@ from trainer.core.modules import buffers_kept
 from trainer.core.randomness import BackgroundThread
 from trainer.data.batches import Batch
 from trainer.networks.calling import WholeOrLogits, call
+from trainer.networks.label_counts import has_several_labels, with_label_count
 from trainer.networks.language_models import LanguageModels
 from trainer.networks.losses import apart, class_axis, conformed_targets, is_known, weight_of, weighted
 from trainer.networks.mistakes import check_target_range, has_bounded_targets, has_value_per_row, without_broadcasting
@@ -74,12 +75,15 @@ class Objective:
         self._checks_shapes = True  # until the user's loss has been seen not to broadcast its targets
         self._language, self._takes_gradients = LanguageModels(), False
 
-    def __call__(self, network: nn.Module, inputs: Any, targets: Any) -> Result:
+    def __call__(self, network: nn.Module, inputs: Any, targets: Any, counts_labels: bool = False) -> Result:
+        """With `counts_labels`, the result says how many labels a loss of the user's own has averaged over."""
         if isinstance(self.loss, BatchLoss):
-            if (model := self._language.model_in(network)) is None:
-                return self._of_batch(network, inputs)
-            return self._language.watching(model, lambda: self._of_batch(network, inputs))
+            if (model := self._language.model_in(network)) is not None:
+                return self._language.watching(model, lambda: self._of_batch(network, inputs, counts_labels))
+            return self._of_batch(network, inputs, counts_labels)
         outputs = call(network, inputs)
+        if counts_labels:
+            return with_label_count(lambda: self.of_outputs(outputs, targets))
         model = self._language.model_in(network) if self.takes_labels and not isinstance(outputs, Tensor) else None
         if model is not None and (pair := self._language.next_tokens(model, inputs, main_output(outputs), targets)):
             result = self.of_outputs(*pair)
@@ -87,7 +91,13 @@ class Objective:
             return result
         return self.of_outputs(outputs, targets)
 
-    def _of_batch(self, network: nn.Module, batch: Any) -> Result:
+    def may_count_labels(self, inputs: Any, targets: Any) -> bool:
+        """Whether the loss is the user's own, and its mean may be over more than the batch's rows."""
+        return not (self._is_known or self.takes_labels or self.is_summed) and has_several_labels([inputs, targets])
+
+    def _of_batch(self, network: nn.Module, batch: Any, counts_labels: bool = False) -> Result:
+        if counts_labels:
+            return with_label_count(lambda: self._of_batch(network, batch))
         if self._checks_shapes and torch.is_grad_enabled():  # only gradients tell the outputs from the data here
             given = self._checking_shapes(lambda: self.loss.function(network, batch), None, batch)
         else:
@@ -98,7 +108,7 @@ class Objective:
         """Without gradients, unless the loss itself takes some, as a gradient penalty does."""
         try:
             with torch.set_grad_enabled(self._takes_gradients):
-                result = self(network, inputs, targets)
+                result = self(network, inputs, targets, self.may_count_labels(inputs, targets))
         except RuntimeError as error:
             if self._takes_gradients or "require grad" not in str(error):
                 raise

@@ -23,6 +23,7 @@ class Result:
     targets: Any = None  # for scorers, if they are not the batch's
     weight: Any = None  # how many things `loss` is the mean of, if it says
     parts: dict[str, Any] = field(default_factory=dict)  # further numbers, by name
+    labels: Any = None  # how many labels a user's own loss was seen to average over
 
 
 def _is_number(value: Any) -> bool:

@@ -1,0 +1,39 @@
+"""Counts the labels behind a user's own loss, so that batches with more or less padding are weighed rightly."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from trainer.core.containers import inside
+from trainer.core.observers import Observer
+from trainer.networks.results import Result
+
+
+def has_several_labels(batch: Any) -> bool:
+    """Whether a batch may have several labels for each row, as tokens and pixels do."""
+    return any(each.ndim > 1 and not each.is_floating_point() for each in inside(batch, Tensor, 3))
+
+
+class _LabelCounter(Observer):
+    def __init__(self) -> None:
+        self.counts: list[Tensor] = []  # what each mean cross-entropy was divided by
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        is_mean = func in (functional.cross_entropy, functional.nll_loss) and kwargs["reduction"] == "mean"
+        if is_mean and not result.ndim and not (labels := args[1]).is_floating_point():
+            is_counted, weights = labels != kwargs["ignore_index"], kwargs["weight"]
+            each = is_counted if weights is None else weights.detach()[labels.long() * is_counted] * is_counted
+            self.counts.append(each.sum())
+        return result
+
+
+def with_label_count(loss: Callable[[], Result]) -> Result:
+    """Returns the result of `loss()`. If that took one mean cross-entropy, its `labels` are those that counted."""
+    with _LabelCounter() as counter:
+        result = loss()
+    result.labels = counter.counts[0] if len(counter.counts) == 1 else None
+    return result
