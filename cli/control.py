@@ -17,7 +17,7 @@ def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None
 
     reply = ask(run, [command, argument], lambda: click.echo("waiting for a step or a hook to finish", err=True))
     if reply and "error" in reply:
-        raise UsageError(reply["error"])
+        raise (RunError if reply.get("failed") else UsageError)(reply["error"])
     return reply
 
 
@@ -82,4 +82,4 @@ def save(run: Path) -> None:
 def stop(run: Path) -> None:
     """End a live run, with a checkpoint and a model."""
     step = _order(run, "stop")["step"]
-    say(f"stopping the {kind_of(run)}" if kind_of(run) else f"stopping at step {step}")
+    say(f"stopping the {kind_of(run)}" if kind_of(run) else f"stopped at step {step}")

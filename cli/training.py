@@ -1,5 +1,6 @@
 """`trainer fit`."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,27 +15,32 @@ _RUNS = Path("runs")
 
 
 @contextmanager
-def run_folder(config: Path, out: Path | None, resume: bool, kind: str | None) -> Iterator[Path]:
+def run_folder(
+    config: Path, out: Path | None, resume: bool, kind: str | None, settings: Sequence[str] = ()
+) -> Iterator[Path]:
     """`out`, else the config's newest to resume, else a new one, which goes again if nothing was written to it."""
-    from trainer.storage.folders import new_run, newest_run
+    from trainer.config.resuming import newest_run
+    from trainer.config.spec import read_spec
+    from trainer.storage.folders import new_run
 
-    if out := out or (newest_run(_RUNS, config.resolve(), kind) if resume else None):
+    if out := out or (newest_run(_RUNS, read_spec(config, settings), kind == "sweep") if resume else None):
         yield out
         return
-    out = new_run(_RUNS)
+    had_runs, out = _RUNS.exists(), new_run(_RUNS)
     try:
         yield out
     finally:
         with suppress(OSError):
             if out.exists():
                 out.rmdir()
-            _RUNS.rmdir()
+            if not had_runs:
+                _RUNS.rmdir()
 
 
 def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
-    from trainer.config.spec import folded_set, read_spec, resumed
+    from trainer.config.resuming import resumed_by_all
+    from trainer.config.spec import folded_set, read_spec
     from trainer.core.log import logger
-    from trainer.storage.folders import origin_of
 
     log_to_terminal("INFO" if os.environ.get("RANK", "0") == "0" else "ERROR")
     spec = read_spec(path, settings)  # a mistake in it shows before torch has loaded
@@ -43,22 +49,21 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
     from trainer.distributed.workers import Workers
     from trainer.facade import Trainer
 
-    workers, kind = Workers.joined(distributed_options(spec).timeout, address), "folds" if folded_set(spec) else None
+    workers = Workers.joined(distributed_options(spec).timeout, address)
     with ExitStack() as stack:
         stack.callback(workers.leave)
-        out = stack.enter_context(run_folder(path, out, resume, kind)) if workers.rank == 0 else None
-        out, origin = workers.broadcast((out, origin_of(out)) if out else None)
+        if workers.rank == 0:  # only its host has the run's folder
+            out = stack.enter_context(run_folder(path, out, resume, None, settings))
+        out = workers.broadcast(out)
+        assert out is not None
+        spec = resumed_by_all(spec, out, workers) if resume else dataclasses.replace(spec, command="")
         if "sweep" in spec.tables:
             logger.info("training one run with the config's own values; to search [sweep], use trainer sweep")
-        if kind:
+        if folded_set(spec):
             from trainer.experiments.folds import cross_validate
 
             cross_validate(spec, out=out, resume=resume)
             return
-        if resume and origin:
-            spec, still = resumed(spec, origin.get("kept", {}))
-            for key, value in still.items():
-                logger.info(f"keeping {key} = {value!r} from an earlier --resume")
         Trainer.from_config(spec, out=out).fit(resume=resume)
 
 
@@ -91,7 +96,7 @@ def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str],
 def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool, workers: int) -> None:
     """Train the network that CONFIG describes, into a new run folder. With folds, it trains a run for each.
 
-    With --resume and no --out, it takes this config's newest run.
+    With --resume and no --out, it takes this config's newest run. A resume keeps the earlier --set values.
     """
     if workers == 1:
         return _train(None, config, out, settings, resume)

@@ -1,6 +1,7 @@
 """Answers the commands that talk to a live run, and the page of `trainer watch`."""
 
 import functools
+import json
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,13 +11,15 @@ from typing import Any
 from torch import Tensor
 
 from trainer import Hook, Registry, RunError, UsageError, logger
+from trainer.hooks.live_edits import Edit, refusal_of
+from trainer.hooks.signals import has_failed
 
 _SWITCHES: dict[str, dict[str, Any]] = {
     "pause": {"run.paused": True},
     "continue": {"run.paused": False},
-    "stop": {"run.stop_reason": "trainer stop"},
 }
 _STATUS = "{run.{step,epoch,total_steps,total_epochs,engine,paused,train_seconds},train.loss}"
+_Answer = Callable[[dict[str, Any]], None]
 _MOST_MEASURED = 2**21  # numbers, for a list of several tensors
 
 
@@ -31,7 +34,8 @@ def _is_setting(registry: Registry, path: str) -> bool:
         registry.check(values := registry.plain(path))
     except UsageError:
         return False
-    return bool(values) and not path.startswith(("run.", "scores.", "train."))
+    is_editable = bool(values) and not refusal_of(registry, path, values.get(path))
+    return is_editable and not path.startswith(("run.", "scores.", "train."))
 
 
 def _browse(registry: Registry, pattern: str, most: int, bins: int) -> dict[str, Any]:
@@ -48,20 +52,29 @@ def _browse(registry: Registry, pattern: str, most: int, bins: int) -> dict[str,
     return {"values": values, "count": len(found), "editable": editable}
 
 
-def _save(registry: Registry, answer: Callable[[dict[str, Any]], None], snapshot: Any) -> None:
+def _save(registry: Registry, answer: _Answer, snapshot: Any) -> None:
     step = registry["run.step"]
     try:
-        snapshot.write(path := registry["run.files"].checkpoint("requested", step))
+        _write(registry, "requested", snapshot)
     except RunError as error:
         logger.error(f"{error}; the run goes on")
-        return answer({"error": str(error), "step": step})
+        return answer({"error": str(error), "failed": True, "step": step})
+    path = registry["run.files"].checkpoint("requested", step)
     logger.info(f"step {step}: saved {path}, on request")
     return answer({"values": {"file": f"{path.parent.name}/{path.name}"}, "step": step})
 
 
+def _write(registry: Registry, name: str, snapshot: Any) -> None:
+    files = registry["run.files"]
+    files.save(name, files.checkpoint(name, registry["run.step"]), snapshot.write)
+
+
 class Control(Hook):
+    """An edit, a save and a stop are answered only once their checkpoint is on disk."""
+
     state_id = "Control"
     every = "0.2 s"
+    always = "idle"  # however it is scheduled, a paused run can be told to go on
     priority = -100
     reads = ("run.step",)
     writes = ("run.paused", "run.stop_reason", "run.logged", "run.edited", "run.saves")
@@ -69,20 +82,66 @@ class Control(Hook):
     def setup(self, registry: Registry) -> None:
         self._stack, files = ExitStack(), registry["run.files"]
         self._requests = self._stack.enter_context(files.listening()) if files else tuple
+        self._unsaved_edits: list[tuple[Edit, _Answer]] = []
+        self._stop_answers: list[_Answer] = []
+        self._edited: list[str] = []
+        self._marked: tuple[int, list[str]] = (-1, [])  # the last step with edits, and their keys
 
     def invoke(self, registry: Registry) -> None:
+        if registry["run.phase"] != "update":  # the last checkpoint has been saved
+            return
         for request, answer in self._requests():
-            if request == ["save", None]:  # when the other hooks of this step have run
-                registry["run.saves"].append(functools.partial(_save, registry, answer))
-                continue
             try:
-                began = perf_counter()
-                reply: dict[str, Any] = {"values": self._obey(registry, request), "seconds": perf_counter() - began}
+                self._take(registry, request, answer)
             except UsageError as error:
                 if not (isinstance(request, list) and request[:1] == ["browse"]):  # a search that is half typed
                     logger.warning(f"step {registry['run.step']}: refused a command: {error}")
-                reply = {"error": str(error)}
-            answer(reply | {"step": registry["run.step"]})
+                answer({"error": str(error), "step": registry["run.step"]})
+
+    def _take(self, registry: Registry, request: Any, answer: _Answer) -> None:
+        match request:
+            case ["save", None]:  # when the other hooks of this step have run
+                registry["run.saves"].append(functools.partial(_save, registry, answer))
+            case ["set", dict(values)]:
+                edit = Edit(registry, values)
+                if not self._unsaved_edits:
+                    registry["run.saves"].insert(0, functools.partial(self._save_edits, registry))
+                self._unsaved_edits.append((edit, answer))
+                self._mark(registry, edit.changed)
+                registry["run.edited"] = list(edit.changed)
+            case ["stop", _]:
+                logger.info(f"step {registry['run.step']}: stop, on request")
+                registry["run.stop_reason"] = registry["run.stop_reason"] or "trainer stop"
+                self._stop_answers.append(answer)
+            case _:
+                began = perf_counter()
+                values = self._obey(registry, request)
+                answer({"values": values, "seconds": perf_counter() - began, "step": registry["run.step"]})
+
+    def _mark(self, registry: Registry, values: dict[str, Any]) -> None:
+        """Logs the values in the metrics, whose line for a step lists all the keys that were edited at it."""
+        step = registry["run.step"]
+        earlier = self._marked[1] if self._marked[0] == step else []
+        self._marked = (step, list(dict.fromkeys([*earlier, *values])))
+        registry["run.logged"] = values | {"run.edited": self._marked[1]}
+
+    def _save_edits(self, registry: Registry, snapshot: Any) -> None:
+        edits, self._unsaved_edits, step = self._unsaved_edits, [], registry["run.step"]
+        try:
+            _write(registry, "autosave", snapshot)  # the file that the hook of that name would write, and prunes
+        except RunError as error:
+            snapshot.fault = snapshot.fault or "it has an edit that was taken back"
+            logger.error(f"{error}; the edit is taken back, and the run goes on")
+            for edit, answer in reversed(edits):
+                self._mark(registry, edit.undo())
+                answer({"error": f"nothing was changed, as it cannot be saved: {error}", "failed": True, "step": step})
+            return
+        for edit, answer in edits:
+            texts = [f"{path} = {value}" for path, value in edit.changed.items()]
+            rest = f" and {len(texts) - 8} more" * (len(texts) > 8)
+            logger.info(f"step {step}: set {', '.join(texts[:8])}{rest}")
+            self._edited += [path for path in edit.changed if path not in self._edited]
+            answer({"values": edit.changed, "step": step})
 
     def _obey(self, registry: Registry, request: Any) -> dict[str, Any]:
         match request:
@@ -90,14 +149,6 @@ class Control(Hook):
                 if not (found := registry.describe(pattern + ".**") or registry.describe(pattern)):
                     raise registry.no_match(pattern)
                 return found
-            case ["set", dict(values)]:
-                changed = registry.describe(registry.update(values, keep_types=True))
-                edits = [f"{path} = {value}" for path, value in changed.items()]
-                rest = f" and {len(edits) - 8} more" * (len(edits) > 8)
-                logger.info(f"step {registry['run.step']}: set {', '.join(edits[:8])}{rest}")
-                registry["run.edited"] = list(changed)
-                registry["run.logged"] = changed | {"run.edited": list(changed)}
-                return changed
             case [str(command), _] if command in _SWITCHES:
                 logger.info(f"step {registry['run.step']}: {command}, on request")
                 return registry.describe(registry.update(_SWITCHES[command]))
@@ -113,4 +164,16 @@ class Control(Hook):
         raise UsageError(f"{request!r:.60} is not a command")
 
     def teardown(self, registry: Registry) -> None:
+        step, failure = registry["run.step"], registry["run.failure"]
+        failed = {"error": f"the run failed: {failure}", "failed": True, "step": step}
+        for _, answer in self._unsaved_edits:
+            answer(failed | {"error": f"the edit was not saved, because the run failed: {failure}"})
+        for answer in self._stop_answers:
+            answer(failed if failure else {"values": {"run.stop_reason": registry["run.stop_reason"]}, "step": step})
+        if self._edited and has_failed(registry):
+            logger.error(
+                f"the run failed after live edits. To resume without them, add --set 'run.accept_changes="
+                f"{json.dumps(self._edited)}', or give the Trainer that accept_changes"
+            )
+        self._unsaved_edits, self._stop_answers = [], []
         self._stack.close()

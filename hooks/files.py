@@ -38,7 +38,7 @@ class Files(Hook):
     priority = 110
 
     def setup(self, registry: Registry) -> None:
-        self._stack = ExitStack()
+        self._stack, self._has_model = ExitStack(), False
         if files := registry["run.files"]:
             self._stack.enter_context(files.logging())
 
@@ -47,8 +47,11 @@ class Files(Hook):
             return
         if registry["run.phase"] == "finish":
             save_model(registry, files.model)
+            self._has_model = True
             if diagnostics := registry["run.diagnostics"].compute():
                 files.write_diagnostics(diagnostics)
+            files.check_saved()
+            registry["run.metrics"].check_written()
             files.write_summary(summary_of(registry))
         else:
             files.begin()
@@ -58,14 +61,23 @@ class Files(Hook):
             logger.info(f"run folder: {files.folder}")
 
     def teardown(self, registry: Registry) -> None:
-        with suppress(OSError, RunError), self._stack:
+        with self._stack:
             if (files := registry["run.files"]) and has_failed(registry):
                 logger.trace(f"the run failed: {registry['run.failure']}")
-                files.write_summary(summary_of(registry))  # first, since it tells a resume whose model that is
-                if registry["run.exported"] and not registry["run.find_non_finite"]():
-                    save_model(registry, files.model)
-                if registry["run.step"] and not registry["run.exported"]:  # not the state of a whole moment
-                    save_model(registry, files.checkpoint("failed", registry["run.step"], resumable=False))
+                with suppress(RunError):
+                    files.write_summary(summary_of(registry))  # first, since it tells a resume whose model that is
+                try:
+                    self._keep_weights(registry, files)
+                except RunError as error:
+                    logger.error(f"the failed run's weights were not kept: {error}")
+
+    def _keep_weights(self, registry: Registry, files: Any) -> None:
+        if self._has_model:
+            return
+        if registry["run.exported"] and not registry["run.find_non_finite"]():
+            save_model(registry, files.model)
+        if registry["run.step"] and not registry["run.exported"]:  # not the state of a whole moment
+            save_model(registry, files.checkpoint("failed", registry["run.step"], resumable=False))
 
 
 class Metrics(Hook):

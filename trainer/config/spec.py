@@ -39,7 +39,9 @@ class RunSpec:
     path: Path | None = None
     original: dict[str, Any] = dataclasses.field(default_factory=dict)  # the tables before the overrides
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
-    kept: dict[str, Any] = dataclasses.field(default_factory=dict)  # for later resumes: the file's value, and ours
+    kept: dict[str, Any] = dataclasses.field(default_factory=dict)
+    command: str | None = None  # the overrides that this very command gave, as a text; empty if it does not resume
+    named: tuple[str, ...] = ()  # the keys among those that set a live edit back
     model: Path | None = None  # a saved model, whose weights and fitted preprocessing the run takes
 
 
@@ -89,19 +91,29 @@ def one_fold(spec: RunSpec, number: int | str = 1) -> RunSpec:
     return read_spec(spec, {f"data.{found[0]}.fold": number}) if (found := folded_set(spec)) else spec
 
 
-def resumed(spec: RunSpec, kept: Mapping[str, Any]) -> tuple[RunSpec, dict[str, Any]]:
-    """A rate set on one resume holds for the next, until the file's own value is edited. Also returns those."""
+def key_parts(key: str) -> list[str]:
+    """Splits a dotted key, in which a name with dots of its own is quoted."""
+    top, *rest = [part.strip('"') for part in re.findall(r'"[^"]*"|[^.]+', key)] or [""]
+    return [as_spelt_in(top, TABLES), *rest]
 
-    def in_file(key: str) -> Any:
-        value: Any = spec.original
-        for name in key.split("."):
-            value = value.get(as_spelt_in(name, value)) if isinstance(value, dict) else None
-        return value
 
-    still = {k: v for k, (was, v) in kept.items() if k not in spec.overrides and in_file(k) == was}
-    given = {k: v for k, v in spec.overrides.items() if re.match(r"optimi[sz]ers?\.", k)}
-    kept = {key: (in_file(key), value) for key, value in (still | given).items()}
-    return dataclasses.replace(read_spec(spec, still), kept=kept), still
+def _in_first_of_several(tables: Mapping[str, Any], parts: list[str]) -> list[str]:
+    """As in the registry, `optimizer` and `loss` stand for the first of `optimizers` and `losses`."""
+    for one, several in (("optimizer", "optimizers"), ("loss", "losses")):
+        if parts[:1] == [one] and one not in tables and isinstance(named := tables.get(several), dict) and named:
+            return [several, next(iter(named)), *parts[1:]]
+    return parts
+
+
+def value_at(tables: Mapping[str, Any], parts: list[str]) -> Any:
+    """Returns what an override of that key would replace, or None."""
+    value: Any = tables
+    for name in _in_first_of_several(tables, parts):
+        try:
+            value = value[_position(value, name)] if isinstance(value, list) else value.get(name)
+        except (UsageError, AttributeError):
+            return None
+    return value
 
 
 def plain_tables(value: Any) -> Any:
@@ -168,11 +180,8 @@ def _respelt(tables: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _set(tables: dict[str, Any], key: str, value: Any, overrides: Mapping[str, Any]) -> None:
     """None removes the key. An item of a list is found by its name, its type or its position."""
-    top, *rest = [part.strip('"') for part in re.findall(r'"[^"]*"|[^.]+', key)] or [""]
-    *parents, last = as_spelt_in(top, TABLES), *rest
-    for one, several in (("optimizer", "optimizers"), ("loss", "losses")):  # as in the registry, it is the first
-        if parents[:1] == [one] and one not in tables and isinstance(named := tables.get(several), dict) and named:
-            parents[:1] = [several, next(iter(named))]
+    *parents, last = key_parts(key)
+    parents = _in_first_of_several(tables, parents)
     holder: Any = tables
     for depth, name in enumerate(parents):
         holder = holder[_position(holder, name)] if isinstance(holder, list) else holder.setdefault(name, {})

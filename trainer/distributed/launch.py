@@ -73,7 +73,7 @@ def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool
                 raise RunError(
                     f"worker {ended.error_index} was killed by {ended.signal_name}; start again with --resume"
                 ) from None
-            return 2 if 2 in codes else int(ended.exit_code)
+            return next((code for code in (2, 1) if code in codes), int(ended.exit_code))  # 143 would say it saved
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)

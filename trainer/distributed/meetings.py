@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.core.containers import map_tensors
+from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.distributed.sharding import FullySharded
 from trainer.distributed.strategies import Strategy
@@ -156,6 +158,7 @@ class Meetings:
         is_alone = options.scope == "global" and not hook.job
         may_write = is_alone and self._sees_weights(options)
         marks, flags, sent = self._marks(may_write), is_alone and self._flags(), len(self._outbox)
+        moments = self._moment_marks() if is_alone else None
         if options.scope == "together" and not hook.job:
             self._order(local, "invoke", (hook.name, causes))
         else:
@@ -168,7 +171,23 @@ class Meetings:
             self._order(local, "weights")
         if is_alone and self._flags() != flags:
             self._order(local, "flags", self._flags())
+        if is_alone and self._moment_marks() != moments:
+            self._share_optimizer_state(local, hook)
         return None
+
+    def _moment_marks(self) -> list[tuple[int, int]]:
+        """They change when a tensor of the optimizers' state is written, replaced or removed."""
+        states = (state for optimizer in self._optimizers for state in optimizer.state.values())
+        return [(id(each), each._version) for state in states for each in state.values() if isinstance(each, Tensor)]
+
+    def _share_optimizer_state(self, local: Dispatcher, hook: ScheduledHook) -> None:
+        if self._sharding or self._workers.rounds:
+            raise UsageError(
+                f"hook {hook.name} changed the optimizer's state on the first worker alone, and each worker has "
+                'state of its own; give the hook scope = "together"'
+            )
+        states = [optimizer.state_dict()["state"] for optimizer in self._optimizers]
+        self._order(local, "moments", map_tensors(Tensor.cpu, states))
 
     def _marks(self, with_values: bool) -> list[int]:
         """They change with the weights. A write through `.data` shows only in the values."""
@@ -187,7 +206,14 @@ class Meetings:
         if not self.leads:
             self._status.saves.clear()
         elif self._in_meeting:
-            self._order(local, "save")
+            unsubscribe = self._registry.subscribe(self._outbox.append)  # an edit that cannot be saved is taken back
+            try:
+                self._order(local, "save")
+            finally:
+                unsubscribe()
+            if self._outbox:
+                self._order(local, "flags", self._flags())
+                self._order(local, "weights")
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -256,6 +282,10 @@ class Meetings:
                     set_frozen(parameter, not learns)
             for module, is_training in zip(self._network.modules(), argument[1], strict=True):
                 module.training = is_training
+        elif action == "moments" and not self.leads:
+            local.has_run = True
+            for optimizer, state in zip(self._optimizers, argument, strict=True):
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         elif action == "turn" and self._hooks[argument].trigger.due_at <= self._counters.step:
             with self._asking(local, False):
                 local.take_turn(self._hooks[argument])

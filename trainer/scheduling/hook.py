@@ -21,8 +21,8 @@ class Hook:
     """Anything in a run that is not the gradient step. Subclass it and write `invoke`.
 
     The class attributes say when it runs and what it touches; `docs/hooks.md` has each in full.
-    Public attributes that hold plain values appear as `hooks.<name>.<attribute>`, and are
-    checkpointed. Other state goes through `state_dict`.
+    Public attributes that hold plain values appear as `hooks.<name>.<attribute>`. A checkpoint holds
+    those, and any other attribute that changes in the run, unless the class has a `state_dict`.
     """
 
     every: str | Sequence[str] | None = None

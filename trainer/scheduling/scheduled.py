@@ -6,14 +6,22 @@ from typing import Any
 
 from trainer.core.errors import UsageError, at
 from trainer.core.names import state_id
-from trainer.registry.nodes import Entry, Link, Node
+from trainer.registry.nodes import Entry, Link, Node, is_plain
 from trainer.registry.views import Settings
 from trainer.scheduling.background import Background
-from trainer.scheduling.hook import OPTIONS, Hook, blamed
+from trainer.scheduling.hook import OPTIONS, RESERVED, FunctionHook, Hook, blamed
 from trainer.scheduling.options import check_constructor, option, parse_options
 from trainer.scheduling.triggers import Trigger
+from trainer.storage.attributes import Attributes, Keys
+from trainer.storage.packing import Packer
 
 _LIVE_OPTIONS = ("every", "after", "until", "times", "when", "enabled")
+
+
+def _is_option_or_setting(keys: Keys, value: Any) -> bool:
+    name = str(keys[0])
+    is_option = name in (*RESERVED, "_overrides") or (name == "_function" and keys[-1] in OPTIONS)
+    return is_option or (len(keys) == 1 and name[0] != "_" and is_plain(value))
 
 
 class ScheduledHook:
@@ -27,6 +35,14 @@ class ScheduledHook:
         self.is_set_up = False
         self.seconds = 0.0
         self.on_change: Callable[[], None] = lambda: None
+        self._attributes: Attributes | None = None
+
+    def follow_attributes(self, packer: Packer) -> None:
+        """From here on, the state of a user's hook that has no `state_dict` is whatever changes in its attributes."""
+        kind = type(self.hook)
+        is_ours = kind.__module__.startswith("trainer.") and kind is not FunctionHook
+        if self._attributes is None and not is_ours and kind.state_dict is Hook.state_dict:
+            self._attributes = Attributes(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
 
     def reread_options(self) -> None:
         """The hook's `setup` or a write to the registry may have changed them."""
@@ -57,6 +73,7 @@ class ScheduledHook:
             "generator": self.hook.generator.get_state(),
             "seconds": self.seconds,
             "job": job,
+            "attributes": self._attributes.state_dict() if self._attributes else {"changed": [], "lost": []},
             **self.trigger.state_dict(),
         }
 
@@ -67,7 +84,8 @@ class ScheduledHook:
         with blamed(self.name, "saving its state"):
             return "state_id" not in vars(type(self.hook)) and set(self.hook.state_dict()) == set(state["hook"])
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], is_left: Callable[[str], bool] = lambda path: False) -> None:
+        """An attribute whose path `is_left` keeps the value that it has."""
         self.seconds = state["seconds"]
         self.trigger.load_state_dict(state)
         self.hook.generator.set_state(state["generator"])
@@ -75,6 +93,8 @@ class ScheduledHook:
             self.job.load_state_dict(state["job"])
         with blamed(self.name, "loading its state"):
             self.hook.load_state_dict(state["hook"])
+        if self._attributes and "attributes" in state:  # which formats 1 and 2 lack
+            self._attributes.load_state_dict(state["attributes"], is_left)
 
 
 class HookView(Settings):

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from trainer.storage.encoding import Deferred, decode, encode
 from trainer.storage.finding import whole_checkpoint
 from trainer.storage.headers import KEY, STATE, header_of, metadata_of, places_of, reading
 from trainer.storage.migrations import migrated
+from trainer.storage.ownership import move_aside
 from trainer.storage.streaming import contents_of
 from trainer.storage.tensors import read_tensors, write_tensors
 
@@ -29,6 +30,7 @@ class Snapshot:
     state: dict[str, Any]
     fault: str | None = None
     frozen: Collection[str] = ()  # among the weights
+    _written: set[Path] = field(default_factory=set)  # several hooks may ask for the same file
 
     @functools.cached_property
     def _content(self) -> tuple[dict[str, Any], dict[str, str]]:
@@ -36,10 +38,13 @@ class Snapshot:
         texts = {KEY: json.dumps(self.header), "state": json.dumps(encode(self.state, tensors, "state"))}
         return self.weights | tensors, texts
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path | str) -> None:
+        path = local_path(path)
         if self.fault:
             raise RunError(f"{path.name} was not written, because {self.fault}")
-        write_tensors(local_path(path), *self._content, self.frozen)
+        if path not in self._written:
+            write_tensors(path, *self._content, self.frozen)
+            self._written.add(path)
 
 
 def _of_optimizers(data: Any, is_inside: bool = False) -> Iterator[str]:
@@ -80,6 +85,6 @@ def newest_checkpoint(run: Path, defers: bool = False) -> Snapshot | None:
         return None
     snapshot = read_checkpoint(path, defers)
     for each in damaged:
-        each.rename(each.with_name(each.name + ".damaged"))
+        move_aside(each, ".damaged")
     logger.info(f"resuming from {path}")
     return snapshot

@@ -22,9 +22,9 @@ def checkpoint_name(hook: str, step: int, resumable: bool = True) -> str:
 
 def checkpoints_in(run: Path, hook: str | None = None) -> list[Path]:
     """Newest first: those that a run can resume from or, for one `hook`, all that it wrote."""
-    form = rf"{re.escape(hook)}-(\d+)(?:\.model)?\.safetensors" if hook else r"[\w-]+-(\d+)\.safetensors"
+    form = rf"{re.escape(hook)}-(\d{{9,}})(?:\.model)?\.safetensors" if hook else r"[\w-]+-(\d{9,})\.safetensors"
     found = [(re.fullmatch(form, path.name), path) for path in (run / "checkpoints").glob("*")]
-    steps = [(int(match[1]), path.stat().st_mtime_ns, path) for match, path in found if match]
+    steps = [(int(match[1]), path.stat().st_mtime_ns, path) for match, path in found if match and path.is_file()]
     return [path for *_, path in sorted(steps, reverse=True)]
 
 
@@ -35,7 +35,8 @@ def whole_checkpoint(run: Path, after: int = -1, damaged: list[Path] | None = No
             break
         try:
             verify(path)
-            return path
+            if header_of(path) is not None:  # else it is another program's file
+                return path
         except DamagedFileError as error:
             logger.warning(f"{error}; trying the checkpoint before it")
             (damaged if damaged is not None else []).append(path)

@@ -5,21 +5,21 @@ import json
 import os
 import shutil
 import time
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.core.errors import UsageError
+from trainer.core.errors import SaveError, UsageError
 from trainer.core.log import logger
-from trainer.storage.atomic import PARTIAL
+from trainer.storage.headers import FORMAT, MODEL
 from trainer.storage.locks import Lock, is_held
+from trainer.storage.ownership import is_leftover, refuse_links, remove_leftovers, separate_hard_links
 
 ORIGIN = "origin.json"
 LOCK = ".lock"
 _KINDS = {None: "a single run", "folds": "folds", "sweep": "a sweep"}
-_LEFTOVERS = (f".*{PARTIAL}", ".tmp??????")  # of a killed save: ours, and the safetensors library's
+_BEFORE_STEP_1 = (LOCK, ORIGIN, "log.txt", "control", ".journal.lock")
 
 
 def _numbered(root: Path) -> list[Path]:
@@ -48,36 +48,20 @@ def origin_of(run: Path) -> dict[str, Any]:
         return {}
 
 
-def origin_for(run: Path, config: Path) -> dict[str, str]:
-    """Three ways to know a config again: where it is, where it is from the run, and what it holds."""
-    relative = os.path.relpath(config, run.resolve())
-    return {"config": str(config), "relative": relative, "checksum": f"{zlib.crc32(config.read_bytes()):08x}"}
-
-
-def newest_run(root: Path, config: Path, kind: str | None = None) -> Path | None:
-    """The run that `config` made, also if the project, the config or the run has been moved or renamed since."""
-    if config.name == "config.toml" and is_run(config.parent):
-        return config.parent
+def runs_newest_first(root: Path) -> list[Path]:
+    """Returns the numbered runs in `root`, and then those that have been given a name."""
     named = sorted((path.parent for path in root.glob(f"*/{ORIGIN}")), key=lambda run: (run / ORIGIN).stat().st_mtime)
-    origins = {run: origin_of(run) for run in reversed([*named, *_numbered(root)])}
-    homes = {
-        run: [Path(origin["config"]), *([(run / origin["relative"]).resolve()] if origin.get("relative") else [])]
-        for run, origin in origins.items()
-        if isinstance(origin.get("config"), str) and origin.get("kind") == kind
-    }
-    if own := [run for run, places in homes.items() if config in places]:
-        return own[0]
-    lost = [run for run, places in homes.items() if not any(map(Path.exists, places))]
-    checksum = origin_for(root, config)["checksum"]
-    alike = [run for run in lost if origins[run].get("checksum") == checksum]
-    alike += [run for run in lost if homes[run][0].name == config.name]
-    if alike:
-        logger.warning(f"{alike[0]} was made from {homes[alike[0]][0]}, which is gone; taking {config} to be that")
-    return next(iter(alike), None)
+    return list(dict.fromkeys(reversed([*named, *_numbered(root)])))
 
 
 def is_run(path: Path) -> bool:
-    return any((path / name).exists() for name in (LOCK, ORIGIN))
+    """Other programs call files .lock and origin.json too, so the names alone say too little."""
+    if isinstance((origin := origin_of(path)).get("format"), int) and "config" in origin:
+        return True
+    if not os.path.lexists(path / LOCK):
+        return False
+    has_results = (path / "metrics.jsonl").exists() and any((path / name).exists() for name in (MODEL, "checkpoints"))
+    return has_results or all(each.name in _BEFORE_STEP_1 or is_leftover(each) for each in path.glob("*"))
 
 
 def kind_of(folder: Path) -> str | None:
@@ -94,7 +78,9 @@ def set_aside(run: Path) -> None:
     if is_run(run) and not is_alive(run):
         run = run.resolve()
         names = (run.with_name(f"{run.name}.{number}") for number in itertools.count(1))
-        logger.info(f"the earlier run in {run} is now in {run.rename(next(n for n in names if not n.exists()))}")
+        aside = run.rename(next(name for name in names if not os.path.lexists(name)))
+        run.mkdir()  # a link may lead here
+        logger.info(f"the earlier run in {run} is now in {aside}")
 
 
 def _lock(path: Path, shared: bool) -> Lock:
@@ -106,32 +92,62 @@ def _lock(path: Path, shared: bool) -> Lock:
     raise UsageError(f"another process is training into {path}; end it with: trainer stop {path}")
 
 
+def _mark_as_run(path: Path, kind: str | None) -> None:
+    """From here on the folder is known for a run's, whatever the hooks' setup writes into it."""
+    with suppress(FileExistsError), (path / ORIGIN).open("x") as file:  # another worker of a sweep may be first
+        json.dump({"format": FORMAT, "config": None} | ({"kind": kind} if kind else {}), file)
+
+
+def _refuse_shared_checkpoints(path: Path) -> None:
+    owner = (path / "checkpoints").resolve().parent
+    if owner != path.resolve() and is_run(owner):
+        raise UsageError(
+            f"{path / 'checkpoints'} is a link into the run {owner}, whose files would go; put a copy there"
+        )
+
+
+def _empty(path: Path) -> None:
+    for each in path.iterdir():
+        shutil.rmtree(each) if each.is_dir() and not each.is_symlink() else each.unlink()
+
+
 @contextmanager
 def claimed(path: Path, continues: bool, has_started: Callable[[], bool], kind: str | None = None) -> Iterator[None]:
-    """Holds the folder, which only a sweep's workers share. One that was empty is removed if nothing starts in it."""
+    """Holds the folder, which only a sweep's workers share. A new or empty one is left so if nothing starts in it."""
     is_shared = kind == "sweep"
     try:
+        is_new = not path.exists()
         path.mkdir(parents=True, exist_ok=True)
         was_empty = not any(path.iterdir())
         if not was_empty and not is_run(path):
             raise UsageError(f"{path} holds files that are not a run's; choose a new or empty folder")
+        refuse_links(path, LOCK)
         lock = _lock(path, is_shared)
     except OSError as error:
         raise UsageError(f"cannot write to {path}: {error.strerror}; choose another run folder") from None
     try:
         if not was_empty and not continues:
             raise UsageError(f"{path} holds an earlier run; resume it (--resume, resume=True), or choose another")
-        if (path / ORIGIN).exists() and (found := kind_of(path)) != kind:
+        if origin_of(path) and (found := kind_of(path)) != kind:
             raise UsageError(f"{path} holds {_KINDS.get(found, found)}, not {_KINDS[kind]}; choose another folder")
         if not os.access(path, os.W_OK):
             raise UsageError(f"cannot write to {path}; choose another run folder")
-        for leftover in [file for name in _LEFTOVERS * (not kind) for file in path.glob(f"**/{name}")]:
-            if leftover.is_file():
-                leftover.unlink()
+        _refuse_shared_checkpoints(path)
+        try:
+            if was_empty:
+                _mark_as_run(path, kind)
+            separate_hard_links(path)
+            if not kind:
+                remove_leftovers(path)
+        except OSError as error:
+            raise SaveError(f"cannot write to {path}: {error.strerror}") from error
         yield
     except BaseException:
         if was_empty and not has_started():
-            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                _empty(path)
+                if is_new:
+                    path.rmdir()
         raise
     finally:
         lock.release()

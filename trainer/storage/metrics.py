@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from trainer.core.errors import SaveError
 from trainer.core.log import logger
 from trainer.registry.plain import plain_values
 from trainer.storage.atomic import sync
@@ -58,7 +59,8 @@ class MetricsLog:
         self._path: Path | None = None
         self._closed_bytes = 0
         self._open: dict[int, dict[str, Any]] = {}
-        self._has_failed, self._rest_until = False, 0.0
+        self._rest_until = 0.0
+        self._fault: str | None = None  # why the last attempt to write failed
 
     def write_into(self, run: Path | None) -> None:
         self._path = run and run / _FILE
@@ -83,6 +85,13 @@ class MetricsLog:
             self._write(self._path, open_from)
             self._rest_until = began + 50 * (monotonic() - began) if len(self._open) > _FEW_LINES else 0.0
 
+    def check_written(self) -> None:
+        """Raises a `SaveError` if lines are missing from the file, after one more attempt."""
+        if self._fault:
+            self.flush(0)
+        if self._fault:
+            raise SaveError(f"{self._fault}. Mend that, and resume the run")
+
     def _write(self, path: Path, open_from: int) -> None:
         lines = {step: (json.dumps(row) + "\n").encode() for step, row in sorted(self._open.items())}
         try:
@@ -94,10 +103,11 @@ class MetricsLog:
                 file.write(b"".join(lines.values()))
                 file.truncate()
         except OSError as error:  # the lines stay open, for when there is room again
-            if not self._has_failed:
+            if not self._fault:
                 logger.error(f"cannot write {path}: {error.strerror}; the run goes on")
-            self._has_failed = True
+            self._fault = f"cannot write {path}: {error.strerror}"
             return
+        self._fault = None
         for step in [step for step in lines if step < open_from]:
             self._closed_bytes += len(lines[step])
             del self._open[step]

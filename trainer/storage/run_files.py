@@ -6,12 +6,15 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from trainer.core.errors import RunError, SaveError, UsageError
 from trainer.core.log import copying_log, logger
 from trainer.storage import channel
 from trainer.storage.atomic import replacing, write_text
 from trainer.storage.finding import checkpoint_name, checkpoints_in
 from trainer.storage.folders import ORIGIN, origin_of
-from trainer.storage.headers import FORMAT, MODEL
+from trainer.storage.frozen import prune as prune_frozen
+from trainer.storage.headers import FORMAT, FROZEN, MODEL, header_of
+from trainer.storage.ownership import make_way, signature_of
 
 SETUP = "setup.json"
 DIAGNOSTICS = "diagnostics.json"
@@ -25,6 +28,8 @@ class RunFiles:
         """`config` is the text of the run's config, and `origin` says where that came from."""
         self.folder, self._config, self._origin = folder, config, origin or {}
         self.model = folder / MODEL
+        # By hook: why its last save failed, and for one that no later checkpoint makes up for, how to try it again.
+        self._unsaved: dict[str, tuple[str, Callable[[], object] | None]] = {}
 
     def writing(self, name: str) -> AbstractContextManager[Path]:
         """Gives a path to write to, which becomes the file `name` if all goes well."""
@@ -38,17 +43,76 @@ class RunFiles:
         """Those of one hook, newest first."""
         return checkpoints_in(self.folder, hook)
 
+    def save(
+        self, hook: str, path: Path, write: Callable[[Path], object], again: Callable[[], object] | None = None
+    ) -> None:
+        """Has `write` make one of a hook's checkpoints. If that fails, `check_saved` knows of it.
+
+        A later checkpoint makes up for the failure unless `again` is given, which is then called when the run ends.
+        """
+        try:
+            make_way(path)
+            write(path)
+        except RunError as error:
+            self.note_unsaved(hook, str(error), again)
+            raise
+        is_resumable = not path.name.endswith(".model.safetensors")
+        for name, (_, retry) in list(self._unsaved.items()):
+            if (name == hook and retry) or (is_resumable and not retry):
+                del self._unsaved[name]
+
+    def note_unsaved(self, hook: str, reason: str, again: Callable[[], object] | None) -> None:
+        self._unsaved[hook] = (reason, again)
+
+    def check_saved(self) -> None:
+        """Raises a `SaveError` if a checkpoint that the run was to leave behind is not on disk."""
+        for _, again in list(self._unsaved.values()):
+            if again:
+                again()
+        if self._unsaved:
+            hook, (reason, _) = next(iter(self._unsaved.items()))
+            raise SaveError(f"hook {hook} did not save: {reason}. Mend that, and resume the run")
+
+    def prune(self, hook: str, newest: Path, keep: int) -> None:
+        """Deletes all but `keep` of a hook's files that are of the same run and the same sort as `newest`."""
+        own = signature_of(newest)
+        alike = (each for each in self.checkpoints(hook) if each != newest and each.suffixes == newest.suffixes)
+        if len(older := list(alike)) >= keep:
+            for each in [each for each in older if own and signature_of(each) == own][keep - 1 :]:
+                each.unlink(missing_ok=True)
+            prune_frozen(newest.parent)
+
+    def remove_checkpoints(self) -> None:
+        """Deletes the checkpoints of a run that is no longer needed, and leaves any other file that lies among them."""
+        folder = self.folder / "checkpoints"
+        for path in list(folder.glob("*-?????????*.safetensors")):
+            if signature_of(path):
+                path.unlink(missing_ok=True)
+        prune_frozen(folder)
+        for each in (folder / FROZEN, folder):
+            with suppress(OSError):
+                each.rmdir()
+
     def begin(self) -> None:
         """Records what the run was made from, and removes the results of an earlier stop."""
+        self._unsaved = {hook: entry for hook, entry in self._unsaved.items() if entry[1]}
+        self.record()
         for name in ("summary.json", DIAGNOSTICS):
             (self.folder / name).unlink(missing_ok=True)
-        self.record()
+        with suppress(UsageError):  # a damaged model is the run's own
+            if self.model.is_file() and header_of(self.model) is None:
+                make_way(self.model)
 
     def clear_for_restart(self) -> bool:
         """For a run with no checkpoint. A failed run's model makes way; with a finished run's, it returns False."""
+        if not self.model.exists():
+            return True
         with suppress(OSError, ValueError, LookupError, TypeError):
-            if (summary := json.loads((self.folder / "summary.json").read_bytes()))["run.failure"]:
-                (kept := self.checkpoint("failed", summary["run.step"], resumable=False)).parent.mkdir(exist_ok=True)
+            summary = self.folder / "summary.json"
+            if not summary.exists() or json.loads(summary.read_bytes())["run.failure"]:  # a full disk leaves none
+                kept = self.checkpoint("failed", (header_of(self.model) or {})["step"], resumable=False)
+                kept.parent.mkdir(exist_ok=True)
+                make_way(kept)
                 self.model.replace(kept)
                 logger.info(f"the failed run's model is now {kept}")
         return not self.model.exists()
@@ -60,7 +124,8 @@ class RunFiles:
 
     def record_origin(self) -> None:
         old = origin_of(self.folder)
-        origin = {"format": FORMAT, "first_format": old.get("first_format", old.get("format", FORMAT)), **self._origin}
+        origin = {"format": FORMAT, "first_format": old.get("first_format", old.get("format", FORMAT))}
+        origin |= {"config": None, **self._origin}
         if origin.get("relative") == "config.toml":  # resumed from its own copy, it still belongs to the first
             origin |= {key: value for key, value in old.items() if key not in ("format", "kept")}
         write_text(self.folder / ORIGIN, json.dumps(origin, default=str))
@@ -95,8 +160,13 @@ class RunFiles:
             with suppress(OSError):  # a full disk must not end the run
                 file.write(line)
 
-        with (self.folder / "log.txt").open("a", encoding="utf-8", buffering=1) as file, copying_log(write):
-            yield
+        file = (self.folder / "log.txt").open("a", encoding="utf-8", buffering=1)
+        try:
+            with copying_log(write):
+                yield
+        finally:
+            with suppress(OSError):  # closing it tries the lines that did not fit again
+                file.close()
 
     @contextmanager
     def listening(self) -> Iterator[Requests]:

@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from trainer.core.names import respelt
 from trainer.registry.nodes import Entry, is_plain
+from trainer.registry.plain import flattened
 from trainer.registry.tree import Registry, nodes_of
 from trainer.registry.views import set_frozen
+from trainer.storage.metrics import read_metrics
 
 _TUNABLE = ("p", "dropout", "momentum", "eps", "frozen", "training", "inplace", "max_norm", "sparse", "lower", "upper")
 _ACTIVATIONS = ("activation", "act", "act_fn", "activation_fn", "nonlinearity")
@@ -36,6 +39,44 @@ def is_fixed(registry: Registry, path: str) -> bool:
         if name in _ACTIVATIONS or (is_library and name not in _TUNABLE):
             return True
     return any(isinstance(node, Entry) and node.write is None for node in nodes_of(registry, path).values())
+
+
+def _first_by_its_alias(registry: Registry, key: str) -> str:
+    """`optimizer` and `loss` are the first of `optimizers` and `losses`, and settings go by the short name."""
+    key = ".".join(map(respelt, key.replace('"', "").split(".")))
+    for one, several in (("optimizer", "optimizers"), ("loss", "losses")):
+        for first in list(registry.select(f"{several}.*"))[:1]:
+            key = f"{one}{key[len(first) :]}" if key.startswith(f"{first}.") else key
+    return key
+
+
+def settings_to_set_back(
+    registry: Registry, drifted: Mapping[str, Any], new: Mapping[str, Any], repeated: Mapping[str, Any]
+) -> list[str]:
+    """Returns those of the settings that have `drifted` from their configured values which an override names.
+
+    A `new` override holds against any change. One that is `repeated` from an earlier command holds against a live
+    edit, and leaves what hooks have done since, such as halving a rate.
+    """
+
+    def by_path(overrides: Mapping[str, Any]) -> dict[str, Any]:
+        leaves = (pair for key, value in overrides.items() for pair in flattened(value, f"{key}.").items())
+        return {_first_by_its_alias(registry, key): value for key, value in leaves}
+
+    def may_name(key: str, value: Any, path: str) -> bool:
+        """A config may call a setting otherwise, as with a layer's position or an argument of the user's network."""
+        if key in registry or type(value) is not type(drifted[path]) or value != drifted[path]:
+            return key == path
+        top, own_top = key.partition(".")[0], path.partition(".")[0]
+        is_alike = top == own_top and key.rpartition(".")[2] == path.rpartition(".")[2]
+        return is_alike or (top in ("network", "layers") and own_top == "layers")
+
+    new, given = by_path(new), by_path({**repeated, **new})
+    found = [path for path in drifted if path in new]
+    named = [path for path in drifted if path not in new and any(may_name(*pair, path) for pair in given.items())]
+    rows = read_metrics(registry["run.folder"]) if named else ()
+    edited = {_first_by_its_alias(registry, path) for row in rows for path in row.get("run.edited", ())}
+    return found + [path for path in named if path in edited]
 
 
 def apply_settings(registry: Registry, settings: Mapping[str, Any]) -> None:

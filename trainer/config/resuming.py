@@ -1,0 +1,189 @@
+"""Finds the run that a config made, and gives the config the overrides that the run was made with."""
+
+import dataclasses
+import os
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainer.config.overrides import (
+    FOR_ONE_RESUME,
+    LENGTHS,
+    not_replaced,
+    overrides_between,
+    record_overrides,
+    still_in_force,
+    stored_tables,
+)
+from trainer.config.spec import RunSpec, as_toml, folded_set, key_parts, read_spec, value_at
+from trainer.core.errors import UsageError
+from trainer.core.log import logger
+from trainer.core.names import listed
+from trainer.core.redaction import redact
+from trainer.storage.folders import is_run, kind_of, origin_of, runs_newest_first
+
+if TYPE_CHECKING:
+    from trainer.distributed.workers import Workers
+
+_INCIDENTAL = (*LENGTHS, "run.threads", "run.device", "sweep.trials", FOR_ONE_RESUME)  # they make it no other run
+
+
+def _checksum(config: Path) -> str:
+    return f"{zlib.crc32(config.read_bytes()):08x}"
+
+
+def _is_own_copy(spec: RunSpec, folder: Path) -> bool:
+    return spec.path == folder.resolve() / "config.toml"
+
+
+def origin_of_spec(spec: RunSpec, folder: Path) -> dict[str, Any]:
+    """Returns what origin.json says of a run's config: three ways to know the file again, and the overrides."""
+    overrides = record_overrides(spec)
+    if _is_own_copy(spec, folder):  # the run still belongs to the config that it was first made from
+        origin = {"config": None} | origin_of(folder) | {"command": spec.command}
+        if (earlier := origin.get("overrides")) is not None:
+            newer = {key: earlier.get(key, entry) | {"value": entry["value"]} for key, entry in overrides.items()}
+            origin["overrides"] = not_replaced(earlier, newer) | newer
+        return {key: value for key, value in origin.items() if key not in ("format", "kind", "facts")}
+    if spec.path is None:
+        return {"config": None}
+    return {
+        "config": str(spec.path),
+        "relative": os.path.relpath(spec.path, folder.resolve()),
+        "checksum": _checksum(spec.path),
+        "overrides": overrides,
+        "command": spec.command,
+    }
+
+
+def _homes(folder: Path) -> list[Path]:
+    """Returns where a run's config was, and where it is if the two have been moved together."""
+    origin = origin_of(folder)
+    places = (origin.get("config"), origin.get("relative"))
+    return [(folder.resolve() / place).resolve() for place in places if isinstance(place, str)]
+
+
+def _overridden(spec: RunSpec, overrides: Mapping[str, Any]) -> RunSpec:
+    """Returns the config as its file has it, with `overrides` alone."""
+    return read_spec(dataclasses.replace(spec, tables=spec.original, overrides={}), overrides)
+
+
+def _is_alike(spec: RunSpec, folder: Path) -> bool:
+    """Whether the config's file says what the run's did, as it does after a move, a copy or a new name."""
+    origin, stored = origin_of(folder), stored_tables(folder)
+    if spec.path and origin.get("checksum") == _checksum(spec.path):
+        return True
+    try:
+        as_then = _overridden(spec, still_in_force(origin.get("overrides", {}), spec))
+    except UsageError:  # the overrides do not fit this config
+        return False
+    return stored is not None and overrides_between(as_then, stored).keys() <= set(_INCIDENTAL)
+
+
+def _kind_with_overrides(spec: RunSpec, folder: Path) -> str | None:
+    """Returns "folds" if the config has folds once it has the overrides that the run in `folder` was made with."""
+    with suppress(UsageError):  # the overrides do not fit this config
+        kept = not_replaced(still_in_force(origin_of(folder).get("overrides", {}), spec), spec.overrides)
+        spec = _overridden(spec, kept | spec.overrides)
+    return "folds" if folded_set(spec) else None
+
+
+def newest_run(root: Path, spec: RunSpec, is_sweep: bool = False) -> Path | None:
+    """Returns the run that a config made, also if the project, the config or the run has been moved or renamed."""
+    if (config := spec.path) is None:
+        return None
+    if config.name == "config.toml" and is_run(config.parent):
+        return config.parent
+
+    def is_of_its_kind(run: Path) -> bool:
+        return kind_of(run) == ("sweep" if is_sweep else _kind_with_overrides(spec, run))
+
+    homes = {run: _homes(run) for run in runs_newest_first(root)}
+    if own := next((run for run, places in homes.items() if config in places and is_of_its_kind(run)), None):
+        return own
+    orphans = [run for run, places in homes.items() if places and not any(map(Path.exists, places))]
+    orphans = list(filter(is_of_its_kind, orphans))
+    if moved := next((run for run in orphans if _is_alike(spec, run)), None):
+        logger.info(f"{moved} was made from {homes[moved][0]}, which has moved to {config}")
+    elif orphans:
+        logger.info(
+            f"{orphans[0]} was made from another config, which is gone, so this is a new run; "
+            f"to go on with that one, use {orphans[0] / 'config.toml'}"
+        )
+    return moved
+
+
+def refuse_another_projects_run(spec: RunSpec, folder: Path) -> None:
+    """A config may go on with a run that it made itself, or that a config with the same content made."""
+    homes = _homes(folder)
+    if spec.path is None or not homes or spec.path in homes or _is_own_copy(spec, folder):
+        return
+    is_renamed = not any(map(Path.exists, homes)) and spec.folder in [home.parent for home in homes]
+    accepted = spec.tables.get("run", {}).get("accept_changes", ())
+    if is_renamed or "config" in ([accepted] if isinstance(accepted, str) else accepted) or _is_alike(spec, folder):
+        return
+    raise UsageError(
+        f"{folder} was made from {homes[0]}, and {spec.name} is another config; choose another --out. "
+        "If it is that config, moved and edited, add --set run.accept_changes=config"
+    )
+
+
+def resumed(spec: RunSpec, folder: Path) -> RunSpec:
+    """Returns the config that goes on with the run in `folder`. It has the overrides of the earlier commands too."""
+    if spec.command is not None or spec.path is None:  # it has been through here, or is no file that made a run
+        return spec
+    refuse_another_projects_run(spec, folder)
+    origin, given = origin_of(folder), spec.overrides
+    command, named = as_toml({"set": [{"key": key, "value": value} for key, value in given.items()]}), list(given)
+    if _is_own_copy(spec, folder) or not origin.get("config"):
+        earlier = {}
+    elif "overrides" in origin:
+        earlier = still_in_force(origin["overrides"], spec)
+        for key in not_replaced(origin["overrides"], given).keys() - earlier.keys():
+            logger.info(f"{spec.name} has been edited, and its {key} replaces the value of an earlier --set")
+    else:
+        earlier = _unrecorded_overrides(spec, spec.path, folder)
+        named = [key for key in given if given[key] == value_at(spec.original, key_parts(key))]
+    kept = not_replaced(earlier, given)
+    for key, value in redact(kept).items():
+        logger.info(f"keeping {key} = {value!r} from an earlier --set")
+    is_same_command = command == origin.get("command")  # as when a job scheduler starts a killed job again
+    spec = _overridden(spec, kept | given) if kept else spec
+    return dataclasses.replace(spec, command=command, named=() if is_same_command else tuple(named))
+
+
+def resumed_by_all(spec: RunSpec, folder: Path, workers: "Workers") -> RunSpec:
+    """The same for each of several workers, of which only the first may have the run's folder."""
+    if spec.command is not None or spec.path is None:
+        return spec
+    own = resumed(spec, folder) if workers.rank == 0 else spec
+    kept = {key: value for key, value in own.overrides.items() if key not in spec.overrides}
+    kept, command, named = workers.broadcast((kept, own.command, own.named))
+    own = _overridden(spec, kept | spec.overrides) if kept and workers.rank else own
+    return dataclasses.replace(own, command=command, named=named)
+
+
+def _unrecorded_overrides(spec: RunSpec, config: Path, folder: Path) -> dict[str, Any]:
+    """Formats 1 and 2 show a command's overrides only as the difference between the config and the folder's copy."""
+    origin, stored = origin_of(folder), stored_tables(folder)
+    if stored is None:
+        return {}
+    found = overrides_between(_overridden(spec, {}), stored)
+    if "checksum" in origin:
+        is_unedited = origin["checksum"] == _checksum(config)
+    else:
+        is_unedited = config.stat().st_mtime <= (folder / "config.toml").stat().st_mtime
+    if is_unedited:
+        return found
+    rates = origin.get("kept", {})  # an optimizer's settings from resumes, each with what the file had then
+    known = {key: value for key, (was, value) in rates.items() if value_at(spec.original, key_parts(key)) == was}
+    unclear = [key for key in not_replaced(found, known | spec.overrides) if key_parts(key)[-1] != "type"]
+    if len(unclear) > 1 and set(unclear) != set(LENGTHS):  # a single difference is the edit
+        values = listed(f"{key} = {value!r:.40}" for key, value in redact({k: found[k] for k in unclear}).items())
+        raise UsageError(
+            f"{folder} was trained with {values}, unlike {spec.name}, and does not show which of those were given "
+            f"with --set and which have been edited since; give each with --set, or resume with {folder}/config.toml"
+        )
+    return known
