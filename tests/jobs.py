@@ -47,7 +47,6 @@ LIKE_ONE = {
     "merge": {"distributed": {"strategy": "merge", "every": "1 step"}},
     "merge on torch": {"distributed": {"strategy": "merge", "every": "1 step"}, "engine": "torch"},
 }
-ON_THREE = ("accumulated", "fsdp", "merge")
 
 
 def merging(every="4 steps", **options):
@@ -137,11 +136,7 @@ def work(address, folder):
     os.chdir(folder)
     logger.remove()
     workers = Workers.joined(60, address)
-    results = {
-        name: scored(workers.count, **options)
-        for name, options in LIKE_ONE.items()
-        if workers.count == 2 or name in ON_THREE
-    }
+    results = {name: scored(workers.count, **options) for name, options in LIKE_ONE.items()}
     if workers.count == 2:
         results["hooked"] = hooked()
         results["rounds"] = [one_round(merger="max"), one_round(outer={"type": "sgd", "lr": 0.5})]

@@ -35,7 +35,7 @@ def fit(out, steps, job, rank, address):
     settings = {
         "run.steps": steps,
         "run.engine": engine,
-        "hooks.often": {"type": "checkpoint", "every": f"{37 if job == JOBS[0] else 7} steps", "keep": 2},
+        "hooks.often": {"type": "checkpoint", "every": f"{37 if engine == 'native' else 7} steps", "keep": 2},
         "optimizer.schedule": {"type": "cosine"},
     }
     try:
@@ -57,7 +57,7 @@ def started(out, steps, job):
 
 
 def killed_run(folder, kills, job=JOBS[0]):
-    chooser, steps = random.Random(0), (300 if job == JOBS[0] else 40) * kills
+    chooser, steps = random.Random(0), (300 if job[2] == "native" else 40) * kills
     counts, checkpoints = {"kills": 0, "during a save": 0}, folder / "broken/checkpoints"
     while True:
         before = set(checkpoints.glob("*.safetensors"))

@@ -4,6 +4,7 @@ import math
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import stand_in
 import torch
@@ -64,14 +65,13 @@ def resumed(out, *lengths):
 
 
 def waits_in(steps, hook=None, **options):
-    """Of a whole run. Timed hooks are off, since they would depend on the clock."""
+    """Of a whole run. The clock stands still, because a timed hook waits for the device whenever it is due."""
     run = small_run(data={"train": blobs(900)}, device="standin", **options)
-    run.remove_hook("progress")
-    run.add_hook(hooks.Log().scheduled(every="stop"), "metrics")
     if hook:
         run.add_hook(hook())
     stand_in.waits.clear()
-    run.fit(steps=steps)
+    with mock.patch("trainer.scheduling.scheduler.monotonic", lambda: 0.0):
+        run.fit(steps=steps)
     return stand_in.waits.total()
 
 

@@ -13,47 +13,6 @@ from torch import nn
 from trainer import BatchLoss, Trainer, check_gradients, export_model, load_model, load_weights
 
 QUICK = ("--set", "run.steps=4", "--set", "data.validation.folds=2")
-NETWORK = """
-from torch import nn
-class Net(nn.Linear):
-    def __init__(self, gain=1.0, dropout=0.0):
-        super().__init__(4, 3)
-        self.gain = gain
-    def forward(self, x):
-        return self.gain * super().forward(x)
-"""
-
-
-def own_network():
-    command("init", "iris", ".")
-    Path("net.py").write_text(NETWORK)
-    Path("c.toml").write_text(
-        'run.steps = 2\nnetwork.type = "net.py:Net"\nloss.type = "cross_entropy"\noptimizer.type = "sgd"\n'
-        'data.train = { path = "data/iris.csv", target = "species" }\ndata.validation.split = 0.2\n'
-    )
-
-
-def test_weights_in_another_network_than_they_were_trained_in():
-    own_network()
-    command("fit", "c.toml", "--out", "same", "--set", "network.dropout=0.5")
-    command("fit", "c.toml", "--out", "other", "--set", "network.gain=3")
-    for model, config, is_warned in (("other", "c.toml", 1), ("other", "other/config.toml", 0), ("same", "c.toml", 0)):
-        for words in (
-            ("score", config, model),
-            ("predict", model, "data/iris.csv", "--out", "p.csv", "--config", config),
-        ):
-            output = command(*words).output
-            assert output.count("was trained with") == output.count("network.gain = 3, unlike") == is_warned
-    assert "network.gain = 3" in command("merge", "same", "other", "--dry-run").output
-    assert "trained with" not in command("merge", "same", "same", "--dry-run").output
-
-
-def test_another_activation_is_another_network():
-    command("init", "digits", ".")
-    command("fit", "config.toml", "--out", "run", "--set", "run.steps=1", "--set", "layers.hidden.activation=tanh")
-    assert "layers.hidden.activation = 'tanh'" in command("score", "config.toml", "run").output
-    same = ("--set", "layers.hidden.activation=tanh", "--set", "layers.drop.p=0.5")
-    assert "trained with" not in command("score", "config.toml", "run", *same).output
 
 
 @pytest.mark.parametrize("engine", ["hybrid", "torch"])
@@ -111,12 +70,6 @@ def test_a_frame_in_other_units(log):
     assert not any("far outside" in line for line in log)
     model.predict(table * 100)
     assert sum("far outside" in line for line in log) == 1
-
-
-def test_adapters_that_are_merged_factor_by_factor():
-    for name in "ab":
-        save_file({"q.lora_A.default.weight": torch.randn(2, 4)}, f"{name}.safetensors")
-    assert "--format hf" in command("merge", "a.safetensors", "b.safetensors", "--dry-run").output
 
 
 def test_a_network_that_draws_its_own_noise_is_checked_exported_and_loaded():

@@ -28,7 +28,8 @@ from trainer.scheduling.hook import OPTIONS
 from trainer.scheduling.intervals import EVENTS
 from trainer.training.options import DistributedOptions, RunOptions
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOWNLOADS = [pytest.mark.pretrained, pytest.mark.long]
 QUOTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(page.read_text() for page in PAGES)))))
 
 
@@ -39,12 +40,19 @@ def is_excerpt(part, whole):
 
 
 def run_toml(code):
-    """A block is an excerpt of an example, or else replaces those sections of the Iris example."""
+    """A block is an excerpt of an example, or else replaces those sections of the Iris example.
+
+    A comment such as `# After two epochs: run.step = 8, optimizer.lr = 0.01` is held against the registry.
+    """
     if source := re.match(r"# From (\S+)", code):
         assert is_excerpt(tomllib.loads(code), tomllib.loads((ROOT / source[1]).read_text()))
         return
     spec = read_spec("iris/config.toml", tomllib.loads(code))
-    assert Trainer.from_config(one_fold(spec), out=tempfile.mkdtemp(dir=".")).fit(epochs=2)["run.epoch"] == 2
+    run = Trainer.from_config(one_fold(spec), out=tempfile.mkdtemp(dir="."))
+    assert run.fit(epochs=2)["run.epoch"] == 2
+    for claims in re.findall(r"# After two epochs: (.*)", code):
+        for key, value in (claim.split(" = ") for claim in claims.split(", ")):
+            assert run.registry[key] == pytest.approx(tomllib.loads(f"value = {value}")["value"]), key
     if "sweep" in spec.tables:
         assert sweep(spec, {"run.epochs": 4}, out=tempfile.mkdtemp(dir="."), trials=2)["sweep.trials"] == 2
 
@@ -65,7 +73,7 @@ def run_line(line, stack):
 
 @pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.pretrained] * (p.stem == "finetuning")) for p in PAGES]
+    "page", [pytest.param(p, id=p.name, marks=DOWNLOADS * (p.stem == "finetuning")) for p in PAGES]
 )
 def test_the_samples_run(page):
     text, names = page.read_text(), {"__name__": "sample"}
@@ -97,6 +105,13 @@ def test_the_links_lead_somewhere(page):
         assert target.exists(), link
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_python_sample_that_trains_or_predicts_asserts_something(page):
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        is_ours = "lightning." not in code
+        assert "assert " in code or not (is_ours and re.search(r"\.(fit|predict)\(|sweep\(|load_weights\(", code)), code
 
 
 def test_the_docstrings_examples_run():

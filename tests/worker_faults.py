@@ -128,6 +128,34 @@ def meddled(strategy):
     return weights(run), modes[0].training, idle.item()
 
 
+def with_moments_reset(strategy="ddp", batch_size=5):
+    def reset(registry):
+        for state in registry["optimizer.self"].state.values():
+            state["momentum_buffer"].zero_()
+
+    run = small_run(None, sgd, data={"train": (X, Y)}, batch_size=batch_size, distributed={"strategy": strategy})
+    run.add_hook(reset, every="3 steps")
+    try:
+        run.fit(steps=8)
+    except TrainerError as error:
+        return str(error)
+    return weights(run)
+
+
+def padded_tokens(batch_size=5):
+    """The loss is the user's own, and the workers' batches have different numbers of labels."""
+    torch.manual_seed(0)
+    tokens = torch.randint(5, (20, 6))
+    labels = tokens.where(torch.rand(20, 6) < torch.rand(20, 1) + 0.2, -100)
+
+    def loss(outputs, targets):
+        return nn.functional.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+
+    run = small_run(nn.Embedding(5, 5), sgd, loss, {"train": (tokens, labels)}, batch_size=batch_size)
+    run.fit(epochs=2)
+    return weights(run)
+
+
 class Pooled(nn.Sequential):
     def forward(self, x):
         return super().forward(x).mean(1)
@@ -167,6 +195,7 @@ def work(address, folder):
     results["float16"] = steep.fit(epochs=5)["run.skipped_steps"], weights(steep)
     results["meddled"] = {strategy: meddled(strategy) for strategy in ("ddp", "merge", "fsdp")}
     results["ragged"], results["strided"] = ragged(), workers.gather(torch.arange(5.0)[None][:, 2])
+    results["moments"], results["tokens"] = with_moments_reset(), padded_tokens()
     results["own error"] = failure(timed_out)
     Path(f"2-{rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()

@@ -93,8 +93,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Returns the features, and the groups or times that folds are cut by."""
         split = None
         if groups is not None and not (isinstance(groups, str) and is_frame(X)):
-            keys = split_keys("group", groups, None, len(X))
-            split = SplitChoice("group", "groups", keys)
+            split = SplitChoice("group", "groups", split_keys("group", groups, None, len(X)))
         if isinstance(X, np.ndarray):
             columns = [Column(str(position)) for position in range(X.shape[1])]
             long = tuple(map(str, long_columns(X))) if X.dtype == np.float64 else ()

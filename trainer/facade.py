@@ -96,7 +96,7 @@ class Trainer:
             self._options.seed = workers.broadcast(seed_for(out))
         inputs = InputSpec.of(network, takes_whole_batches(losses), self._options.batch_size)
         if isinstance(data, Prepared):
-            prepared = data
+            prepared: Prepared = data
         else:
             prepared = prepare(data, preprocess, inputs, self._options.seed, first_format(out))
         for each in losses.values():

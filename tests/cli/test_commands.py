@@ -36,17 +36,15 @@ EXAMPLES = {
         "scores.test.accuracy",
         0.65,
     ),
-    "finetune": (["run.steps=2", "data.validation.split=0.02"], "run.step", 2),
+    "finetune": (["run.steps=3"], "run.step", 3),
 }
+DOWNLOADS = [pytest.mark.pretrained, pytest.mark.long]
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(
-            p.stem,
-            marks=needs_fashion if "fashion" in p.stem else pytest.mark.pretrained if p.stem == "finetune" else (),
-        )
+        pytest.param(p.stem, marks=needs_fashion if "fashion" in p.stem else DOWNLOADS * (p.stem == "finetune"))
         for p in sorted(CONFIGS.glob("*.toml"))
         if p.stem not in LOOPS  # which tests/recipes has
     ],

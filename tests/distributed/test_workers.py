@@ -23,7 +23,8 @@ def results(tmp_path_factory):
     return {count: on_workers(count, jobs.work, folder) for count in (2, 3)} | {"folder": folder}
 
 
-@pytest.mark.parametrize(("name", "count"), [(n, 2) for n in jobs.LIKE_ONE] + [(n, 3) for n in jobs.ON_THREE])
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("name", jobs.LIKE_ONE)
 def test_workers_give_the_weights_and_scores_of_one_with_the_large_batch(results, count, name):
     options = {key: value for key, value in jobs.LIKE_ONE[name].items() if key != "distributed"}
     alone = functools.cache(lambda dtype: jobs.scored(1, **options | {"engine": "torch", "dtype": dtype}))

@@ -95,14 +95,15 @@ def test_each_optimizer_agrees_with_torch(name, batch_size):
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_each_loss_and_activation_agrees_with_torch(name, activation):
+@pytest.mark.parametrize("steps", [40, pytest.param(100, marks=pytest.mark.long)])
+def test_each_loss_and_activation_agrees_with_torch(name, activation, steps):
     loss, targets = LOSSES[name]
     data = {"train": (X, targets), "validation": (X, targets)}
 
     def scores(run, _):
         return [run.registry["train.epoch_loss"], run.registry["scores.validation.loss"]]
 
-    on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data, look=scores, steps=40)
+    on_both(mlp(activation), optimizer=OPTIMIZERS["momentum"], loss=loss, data=data, look=scores, steps=steps)
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

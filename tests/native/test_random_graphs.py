@@ -2,9 +2,10 @@
 
 import functools
 
+import pytest
 import torch
 from forwards import Net, unsettled
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_near, assert_same, on_each_instruction_set, small_run, threads, watch, weights
 from torch import nn
@@ -50,7 +51,7 @@ def run_steps(m, x, codes):
 steps = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3), st.integers(0, 5))
 
 
-@settings(max_examples=settings().max_examples // 2)  # each trains three times on every instruction set
+@pytest.mark.long
 @given(
     st.lists(st.tuples(steps, st.booleans(), st.booleans()), min_size=1, max_size=7), st.sampled_from([2, 5]),
     st.sampled_from([3, 17]), st.sampled_from([4, 19, 70]), st.sampled_from([1, 2]), st.sampled_from([None, 0.5]),

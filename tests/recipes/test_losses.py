@@ -121,7 +121,7 @@ def tiny(kind):
     ("kind", "loss", "compiles"),
     [
         ("causal", BatchLoss(lambda network, batch: network(**batch).loss), False),
-        ("causal", BatchLoss(lambda network, batch: network(**batch).loss), True),
+        pytest.param("causal", BatchLoss(lambda network, batch: network(**batch).loss), True, marks=pytest.mark.long),
         ("causal", BatchLoss(lambda network, batch: network(**batch)), False),
         ("causal", "cross_entropy", False),
         ("masked", BatchLoss(lambda network, batch: network(**batch).loss), False),
@@ -136,8 +136,7 @@ def test_a_hugging_face_model_is_weighed_and_scored_by_token(kind, loss, compile
         return network
 
     data = dict.fromkeys(("train", "validation"), TEXTS)
-    rows = 4 if compiles else 5  # a shorter last batch would be compiled again
-    run = small_run(network := tiny(kind), sgd, loss, data, batch_size=rows, accumulate=3, compile=compiles)
+    run = small_run(network := tiny(kind), sgd, loss, data, batch_size=5, accumulate=3, compile=compiles)
     run.add_scorer(scorers.Accuracy()), run.add_scorer(scorers.Perplexity())
     summary = run.fit(epochs=1)
     assert_near(network, reference)

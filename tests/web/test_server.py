@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -26,6 +27,7 @@ def send(address, path="/", body=None, query=None, **headers):
 
 def ask(address, question, **body):
     """As the page does: again, until the run has answered."""
+    body |= {"id": uuid.uuid4().hex} if question == "command" else {}
     return until(
         lambda: "waiting" not in (found := json.loads(send(address, f"/api/{question}", json.dumps(body))[1])) and found
     )

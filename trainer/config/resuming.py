@@ -42,7 +42,7 @@ def origin_of_spec(spec: RunSpec, folder: Path) -> dict[str, Any]:
     """Returns what origin.json says of a run's config: three ways to know the file again, and the overrides."""
     overrides = record_overrides(spec)
     if _is_own_copy(spec, folder):  # the run still belongs to the config that it was first made from
-        origin = {"config": None} | origin_of(folder) | {"command": spec.command}
+        origin: dict[str, Any] = {"config": None} | origin_of(folder) | {"command": spec.command}
         if (earlier := origin.get("overrides")) is not None:
             newer = {key: earlier.get(key, entry) | {"value": entry["value"]} for key, entry in overrides.items()}
             origin["overrides"] = not_replaced(earlier, newer) | newer

@@ -106,7 +106,7 @@ class Robust(Preprocessor):
     def _centre(self, values: Tensor) -> Tensor:
         """Returns the median, which is rounded to float32 unless `values` are long numbers that this would shift."""
         if values.dtype is not torch.float64:
-            return self.median.float()
+            return torch.as_tensor(self.median, dtype=torch.float32)
         is_long = (self.median - self.median.float()).abs() > self.scale / 1000
         return torch.where(is_long, self.median, self.median.float())
 

@@ -41,7 +41,8 @@ def _stand_in(thing: Any, depth: int = 5) -> Any:
     if isinstance(thing, list | dict | set):
         return copy.copy(thing)
     is_part = isinstance(thing, Dataset) or is_users(type(thing)) or callable(thing)
-    is_copied = is_part and type(thing).__new__ is object.__new__ and not hasattr(thing, "__del__")
+    kind: Any = type(thing)
+    is_copied = is_part and kind.__new__ is object.__new__ and not hasattr(thing, "__del__")
     if depth <= 0 or not is_copied or not hasattr(thing, "__dict__") or any(map(_has_slots, type(thing).__mro__)):
         return thing
     twin = object.__new__(type(thing))

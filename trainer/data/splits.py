@@ -137,7 +137,8 @@ def _join_groups(groups: Tensor, copies: Tensor) -> Tensor:
     joined = lowest(groups, copies)
     while not (spread := lowest(lowest(joined, groups), copies)).equal(joined):
         joined = spread
-    return joined.unique(return_inverse=True)[1]
+    numbers: Tensor = joined.unique(return_inverse=True)[1]
+    return numbers
 
 
 def _without_later_copies(rows: Mapping[str, Tensor], copies: Tensor) -> dict[str, Tensor]:

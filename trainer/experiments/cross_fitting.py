@@ -135,7 +135,8 @@ class CrossFit:
 
     def _weights(self) -> list[Mapping[str, Any] | None]:
         """Returns the weights that were best on each half, where those are known."""
-        return list(self._loaded or (self._stopper.best_of_halves() if self._stopper else ()) or [None, None])
+        known = self._loaded or (self._stopper.best_of_halves() if self._stopper else [])
+        return [*known] if known else [None, None]
 
     def threshold(self, half: int) -> float | None:
         """Returns the threshold to score one half with, which is the best on the other."""

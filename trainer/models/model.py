@@ -143,7 +143,7 @@ class Model:
         """
         return self._labelled(self._values(inputs, format, allow_shift))
 
-    def used_categories(self) -> dict[str, list[int]]:
+    def _used_categories(self) -> dict[str, list[int]]:
         """Returns, for each column of text, the positions of the values that the model tells from an unseen one."""
         found: dict[str, set[int]] = {}
         for part, _ in self._parts():

@@ -49,7 +49,7 @@ class _Program(nn.Module):
         )
         self._keys = list(example) if isinstance(example, Mapping) else None
         # The file lists only the categories that the model uses. Each list ends with the position of an unseen one.
-        used = model.used_categories()
+        used = model._used_categories()
         self._positions = [[*used[c.name], len(c.categories or ())] for c in self._kinds.get("categories", ())]
 
     def named(self, raw: Any) -> dict[str, Tensor]:
@@ -179,7 +179,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _description(model: Model) -> dict[str, str]:
-    kinds, used = _by_kind(model), model.used_categories()
+    kinds, used = _by_kind(model), model._used_categories()
     found = {
         "labels": model.labels,
         "threshold": model.threshold,

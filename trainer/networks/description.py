@@ -49,7 +49,8 @@ def _is_simple(value: Any) -> bool:
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     """Returns the plain attributes and functions that the forward pass reads and leaves alone, as JSON holds them."""
-    forward = forward_of(type(module))
+    kind: type = type(module)
+    forward = forward_of(kind)
     drops = any("drop" in name.lower() or name == "training" for name in forward.reads)
     found: dict[str, Any] = {}
     for name, value in vars(module).items():

@@ -66,7 +66,8 @@ def saved(tensor: Tensor, key: str, path: Path, allow_mismatch: bool = False) ->
 
 def apply_rules(network: nn.Module, rules: Rules, folder: Path | None) -> list[Copy]:
     """Returns the copies from saved models that are yet to be checked."""
-    registry, copies = Registry.of(network), []
+    registry = Registry.of(network)
+    copies: list[Copy] = []
     for pattern, rule in rules.items():
         with at(f'initialiser "{pattern}"'), torch.no_grad(), finding_once():
             spec: dict[str, Any] = rule if isinstance(rule, dict) else {"type": rule}

@@ -188,7 +188,9 @@ class Attributes:
                 is_object = isinstance(key, str) and hasattr(holder, "__dict__") and not inspect.isroutine(holder)
                 if isinstance(holder, nn.Module) and key in holder._buffers:
                     return _item_slots(holder._buffers, [key])[key]
-                return slots.get(key) or (Slot(None, functools.partial(setattr, holder, key)) if is_object else None)
+                return slots.get(key) or (
+                    Slot(None, functools.partial(setattr, holder, str(key))) if is_object else None
+                )
             if key not in slots:
                 return None
             holder = slots[key].value

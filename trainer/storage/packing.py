@@ -64,7 +64,8 @@ def _name_of(kind: type) -> list[str]:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for each in type.__subclasses__(kind):
+    direct: list[type] = type.__subclasses__(kind)
+    for each in direct:
         yield each
         yield from _subclasses(each)
 
@@ -113,8 +114,8 @@ class Packer:
                 factory,
             ]
         if isinstance(value, nn.Module):
-            network = self._known.get(NETWORK)
-            if type(value) is not type(network) or differences(value.state_dict(), network.state_dict()):
+            network = self._known[NETWORK]
+            if type(network) is not type(value) or differences(value.state_dict(), network.state_dict()):
                 raise UsageError(f"{place} is a {type(value).__name__} that was made during the run")
             return ["network", value.state_dict(), value.training, [p.requires_grad for p in value.parameters()]]
         if _is_record(type(value)):

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from trainer.core.names import listed
-from trainer.models.files import MAX_LAYERS
 from trainer.networks.graph import specs_of
+from trainer.networks.mismatches import MAX_LAYERS
 from trainer.registry.patterns import overlap
 from trainer.scheduling.intervals import Interval
 from trainer.scheduling.options import option

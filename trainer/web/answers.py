@@ -11,7 +11,7 @@ from trainer.storage.channel import is_listening
 from trainer.storage.folders import is_alive
 from trainer.web import views
 from trainer.web.folders import Folder, Folders
-from trainer.web.live import Question, Questions
+from trainer.web.live import Commands, Question, Questions
 from trainer.web.views import Json
 
 _BUSY_SECONDS, _MOST_ROWS = 2, 300
@@ -22,6 +22,7 @@ _QUESTIONS = ("overview", "curves", "model", "registry", "hooks", "experiment", 
 class Answers:
     def __init__(self, folders: Folders) -> None:
         self._folders, self._questions = folders, Questions()
+        self._commands = Commands()
         self._said: dict[str, Json] = {}  # each live run's last status
 
     def to(self, question: str, arguments: Any) -> Json:
@@ -40,9 +41,7 @@ class Answers:
             return None
         if not (question := self._questions.put(folder.path, request)).is_answered():
             return _WAITING
-        if (reply := self._questions.take(question)) and "error" in reply:
-            raise UsageError(reply["error"])
-        return reply and {"step": reply.get("step"), "seconds": reply.get("seconds"), **reply.get("values", {})}
+        return _for_page(self._questions.take(question))
 
     def overview(self, runs: list[str]) -> Json:
         """All the folders, and the status of `runs`. Asking a run also has it write its newest metrics."""
@@ -97,10 +96,19 @@ class Answers:
 
         return experiment(self._folders[str(run)])
 
-    def command(self, run: str, command: str, key: str = "", text: str = "") -> Json:
+    def command(self, id: str, run: str, command: str, key: str = "", text: str = "") -> Json:
         if command not in ("pause", "continue", "save", "stop", "set"):
             raise UsageError(f"{command!r:.60} is not a command")
         argument = {str(key): setting(f"value={text}")[1]} if command == "set" else None
-        if (reply := self._live(self._folders[str(run)], [command, argument])) is None:
+        question = self._commands.put(str(id)[:100], self._folders[str(run)].path, [command, argument])
+        if not question.is_answered():
+            return _WAITING
+        if (reply := _for_page(question.answer.result())) is None:
             raise RunError("the run is not alive, so nothing was changed")
         return reply
+
+
+def _for_page(reply: Json | None) -> Json | None:
+    if reply and "error" in reply:
+        raise UsageError(reply["error"])
+    return reply and {"step": reply.get("step"), "seconds": reply.get("seconds"), **reply.get("values", {})}

@@ -13,6 +13,8 @@ from trainer.storage.channel import ask
 
 _WAIT, _FRESH = 0.35, 2.0  # seconds: of one call, and for which an answer that nobody has fetched is good
 _MOST_PENDING = 64
+_PATIENCE = 5.0  # seconds; a command that the page has not asked about for so long is withdrawn
+_MOST_REMEMBERED = 10_000  # answered commands
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Question:
     answer: Future[dict[str, Any] | None] = field(default_factory=Future)
     began: float = field(default_factory=monotonic)
     ended: float = float("inf")
+    wanted_until: float = float("inf")
 
     def is_answered(self) -> bool:
         """It waits a little for a new question, and not at all for one that the run is too busy for."""
@@ -27,7 +30,7 @@ class Question:
 
 
 class Questions:
-    """The page repeats a question until it is answered, and the run gets it once."""
+    """The page repeats a question that changes nothing until it is answered, and the run gets it once."""
 
     def __init__(self) -> None:
         self._pending: dict[tuple[Path, str], Question] = {}
@@ -49,9 +52,30 @@ class Questions:
         return question.answer.result()
 
 
+class Commands:
+    """The page gives each command an identifier. However often it asks, the run gets that command once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Question] = {}
+        self._lock = threading.Lock()
+
+    def put(self, identifier: str, run: Path, request: list[Any]) -> Question:
+        with self._lock:
+            if identifier not in self._known:
+                answered = [key for key, each in self._known.items() if each.answer.done()]
+                if len(self._known) - len(answered) >= _MOST_PENDING:
+                    raise RunError("the run is busy, and has many commands waiting; try again when it answers")
+                for key in answered[:-_MOST_REMEMBERED]:
+                    del self._known[key]
+                question = self._known[identifier] = Question()
+                threading.Thread(target=_ask, args=(run, request, question), daemon=True).start()
+            self._known[identifier].wanted_until = monotonic() + _PATIENCE
+            return self._known[identifier]
+
+
 def _ask(run: Path, request: list[Any], question: Question) -> None:
     try:
-        reply = ask(run, request)
+        reply = ask(run, request, is_wanted=lambda: monotonic() < question.wanted_until)
     except (TrainerError, ValueError) as error:
         reply = {"error": str(error)}
     question.ended = monotonic()

@@ -187,7 +187,7 @@ class Page {
     try {
       toast(said(await order(this.current, name)));
     } catch (error) {
-      toast(error instanceof Refusal ? error.message : "The server is not answering.");
+      toast(error.message);
     }
   }
 }
@@ -206,12 +206,14 @@ function setUpTheme(page) {
 function setUpControls(page) {
   const at = (words) => (answer) => `${words} step ${shown(answer.step)}.`;
   byId("run").onchange = (event) => page.open(event.target.value);
-  byId("pause").onclick = () =>
-    byId("pause").textContent === "Pause" ? page.command("pause", at("Paused at")) : page.command("continue", at("Continuing from"));
-  byId("save").onclick = () => page.command("save", (answer) => `Saved ${answer.file}.`);
+  const once = (action) => (event) => event.detail > 1 || action(); // a double click is one command
+  byId("pause").onclick = once(() =>
+    byId("pause").textContent === "Pause" ? page.command("pause", at("Paused at")) : page.command("continue", at("Continuing from")),
+  );
+  byId("save").onclick = once(() => page.command("save", (answer) => `Saved ${answer.file}.`));
   byId("stop").onclick = () => (setText(byId("question"), `Stop ${page.current}?`), byId("confirm").showModal());
   byId("keep").onclick = () => byId("confirm").close();
-  byId("end").onclick = () => (byId("confirm").close(), page.command("stop", at("Stopping at")));
+  byId("end").onclick = () => (byId("confirm").close(), page.command("stop", at("Stopped at")));
   byId("tabs").onkeydown = (event) => {
     const [tabs, now] = [[...byId("tabs").children], event.target];
     const next = { ArrowRight: now.nextSibling ?? tabs[0], ArrowLeft: now.previousSibling ?? tabs.at(-1), Home: tabs[0], End: tabs.at(-1) }[event.key];

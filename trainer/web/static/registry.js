@@ -29,7 +29,7 @@ function settingEntry(run, path, onChange) {
       toast(`${path} is ${known} from step ${shown(answer.step)}.`);
       onChange();
     } catch (error) {
-      [refusal.textContent, input.ariaInvalid] = [error instanceof Refusal ? error.message : "The server is not answering.", "true"];
+      [refusal.textContent, input.ariaInvalid] = [error.message, "true"];
     }
   };
   const show = (value) => {

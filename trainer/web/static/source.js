@@ -4,6 +4,7 @@ const saved = JSON.parse(byId("saved").textContent);
 const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
 
 class Refusal extends Error {}
+const UNANSWERED = "The server is not answering. Unless the run has already carried this out, it never will; its log says which.";
 
 // A report has no server to match patterns, so it knows only *, ** and {a,b}.
 function matcher(pattern) {
@@ -44,10 +45,19 @@ async function ask(question, body) {
   return answer;
 }
 
+// The server carries out each id once, so asking again is safe. It withdraws a command that nobody has asked about for
+// five seconds, and the page tries for longer than that. So a command that is shown as failed is not applied later.
 async function order(run, command, more = {}) {
-  for (let hasWaited = false; ; hasWaited = true) {
-    const answer = await ask("command", { run, command, ...more });
-    if (!answer.waiting) return hasWaited && toast(""), answer;
+  const id = crypto.randomUUID();
+  for (let hasWaited = false, lastHeard = Date.now(); ; hasWaited = true) {
+    try {
+      const answer = await ask("command", { id, run, command, ...more });
+      if (!answer.waiting) return hasWaited && toast(""), answer;
+      lastHeard = Date.now();
+    } catch (error) {
+      if (error instanceof Refusal) throw (hasWaited && toast(""), error);
+      if (Date.now() - lastHeard > 8000) throw (toast(""), new Refusal(UNANSWERED));
+    }
     toast("Waiting for the run to finish a step or a hook…", true);
     await pause(0.25);
   }

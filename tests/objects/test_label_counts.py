@@ -1,0 +1,63 @@
+"""A user's own cross-entropy over padded tokens, when several batches are combined."""
+
+import pytest
+import torch
+from support import small_run, weights
+from torch import nn
+from torch.nn import functional
+
+from trainer import BatchLoss
+
+generator = torch.Generator().manual_seed(0)
+TOKENS = torch.randint(1, 7, (24, 10), generator=generator)
+LABELS = TOKENS.roll(1, 1).where(torch.arange(10) <= torch.arange(24)[:, None] // 3, 0)  # later rows are longer
+CLASSES = torch.arange(7.0) + 1
+
+
+def flat(outputs, targets, **options):
+    return functional.cross_entropy(outputs.flatten(0, 1), targets.flatten(), ignore_index=0, **options)
+
+
+class Module(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.NLLLoss(ignore_index=0)
+
+    def forward(self, outputs, targets):
+        return self.inner(outputs.log_softmax(2).transpose(1, 2), targets)
+
+
+LOSSES = {
+    "a function": flat,
+    "class weights and smoothing": lambda outputs, targets: flat(outputs, targets, weight=CLASSES, label_smoothing=0.1),
+    "a module": Module(),
+    "a multiple": lambda outputs, targets: {"loss": 0.5 * flat(outputs, targets)},
+    "a batch loss": BatchLoss(lambda network, batch: flat(network(batch[0]), batch[1])),
+}
+
+
+def trained(loss, **options):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 7))
+    data = dict.fromkeys(("train", "validation"), (TOKENS, LABELS))
+    run = small_run(network, lambda p: torch.optim.SGD(p, 0.5), loss, data, shuffle=False, **options)
+    return run.fit(epochs=3)["scores.validation.loss"], weights(run), run.registry["run.engine"]
+
+
+@pytest.mark.parametrize("engine", ["torch", "hybrid"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_accumulated_and_validated_batches_give_the_result_of_one_large_batch(name, engine):
+    score, found, used = trained(LOSSES[name], batch_size=8, accumulate=3, engine=engine)
+    torch.testing.assert_close(
+        (score, found), trained(LOSSES[name], batch_size=24, engine="torch")[:2], atol=1e-5, rtol=0
+    )
+    assert used == engine
+
+
+def test_a_weight_that_the_loss_returns_is_used_as_it_is():
+    def by_rows(outputs, targets):
+        return {"loss": flat(outputs, targets), "weight": len(targets)}
+
+    score, found, _ = trained(by_rows, batch_size=8)
+    outputs = functional.linear(found["0.weight"][TOKENS], found["1.weight"], found["1.bias"])
+    assert score == pytest.approx(sum(map(flat, outputs.split(8), LABELS.split(8))).item() / 3)
