@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CONFIGS = ROOT / "configs"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 COMMAND = [sys.executable, "-m", "trainer"]
+STOP = "trainer stop"
 needs_fashion = pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 
 
@@ -223,7 +224,7 @@ def assert_resumes(make, breaks=(7, 10, 13), **length):
         run = make("broken")
         run.add_hook(lambda r: starts.append((r["run.step"], *r["run.due"])), "begun", every=("start", "resume"))
         run.add_hook(
-            lambda registry, step=step: step == registry["run.step"] and registry.assign("run.stop_reason", "break"),
+            lambda registry, step=step: step == registry["run.step"] and registry.assign("run.stop_reason", STOP),
             "break",
             every="1 step",
         )

@@ -50,8 +50,8 @@ def test_spacers_other_units_and_the_scores_of_a_refit():
     sales().to_csv("t.csv", index=False)
     command("init", "--from", "t.csv", "--target", "sold", "--time", "day", ".")
     command("fit", "config.toml", "--out", "run", *QUICK, "--set", "data.validation.refit=2")
-    assert "flatter" in command("score", "config.toml", "run/refit-1", *QUICK).output
-    assert "flatter" not in command("score", "config.toml", "run", *QUICK).output
+    assert "score the folder of its folds" in command("score", "config.toml", "run/refit-1", *QUICK, code=2).output
+    assert "scores.validation.rmse" in command("score", "config.toml", "run", *QUICK).output
 
     Path("new.csv").write_text("shop,share,day\na,0.1,2031-01-01\n,,\nb,,2021-02-01\n")
     assert "far outside" not in command("predict", "run", "new.csv", "--out", "p.csv").output
@@ -68,7 +68,9 @@ def test_a_frame_in_other_units(log):
     table, model = pd.read_csv("data/iris.csv").drop(columns="species"), load_model("run")
     model.predict(table)
     assert not any("far outside" in line for line in log)
-    model.predict(table * 100)
+    with refused("sepal_length seems to be in another unit"):
+        model.predict(table * 100)
+    model.predict(table[:3] * 100)
     assert sum("far outside" in line for line in log) == 1
 
 

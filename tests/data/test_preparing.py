@@ -188,7 +188,7 @@ def test_every_form_of_data_trains_alike(form):
         small_run(data={"train": data, "validation": data}, shuffle=False, engine="torch", accumulate=2)
         for data in ((X, Y), FORMS[form])
     ]
-    ends = watch(runs[1], phase="gradients")
+    ends = watch(runs[1], phase="gradients", every="3 steps" if form == "iterable dataset" else "1 epoch")
     summaries = [run.fit(epochs=2) for run in runs]
     assert_same(*runs)
     assert ends == [2, 5] and summaries[0]["scores.validation.loss"] == summaries[1]["scores.validation.loss"]

@@ -97,6 +97,7 @@ DOOMED = '[hooks.often]\ntype="checkpoint"\nevery="4 steps"\n'
 DOOMED += '[hooks.die]\ntype="mine.py:die"\nevery="5 steps"\nscope="worker"\n[distributed]\ntimeout=60'
 
 
+@pytest.mark.long
 def test_a_killed_worker_ends_the_job_and_torchruns_restart_finishes_it():
     path, common = config(DOOMED, mine=KILLER), ("--set", "run.steps=20", "--resume")
     Path("doom").touch()

@@ -13,6 +13,7 @@ from support import assert_same, blobs, command, config, refused, small_run
 from trainer import Ensemble, Trainer, load_model
 from trainer.experiments import cross_validate
 
+ONE_SPLIT = ("--set", "data.validation={split=0.2}")
 FOLDS = ("--set", "data.validation.split=none", "--set", "data.validation.folds=3", "--set", "run.epochs=4")
 
 
@@ -69,7 +70,7 @@ def test_folds_are_not_scored_on_rows_that_they_trained_on_nor_taken_for_one_net
     assert "their own config" in command("score", path, "cv", code=2).output
     assert "cv/fold-1" in command("merge", "cv", "cv", "--out", "m.safetensors", code=2).output
     assert "ensemble" in command("maximise", "cv", "--target", "0", "--out", "x.npy", code=2).output
-    assert "holds folds" in command("fit", path, "--out", "cv", "--resume", code=2).output
+    assert "holds folds" in command("fit", path, "--out", "cv", "--resume", *ONE_SPLIT, code=2).output
     assert "earlier run" in command("fit", path, "--out", "cv", *FOLDS, code=2).output
     assert "validation" in command("describe", "cv/config.toml").stdout
 

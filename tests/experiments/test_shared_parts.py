@@ -62,7 +62,7 @@ def test_a_copy_of_the_last_runs_network_is_refused(experiment):
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_a_frozen_backbone_and_parts_that_are_reset_are_ordinary(experiment):
-    backbone = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).requires_grad_(False)
+    backbone = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)).requires_grad_(False).eval()
     head = mlp()
     optimizer = torch.optim.Adam(head.parameters(), 0.01)
     start = copy.deepcopy((head.state_dict(), optimizer.state_dict()))

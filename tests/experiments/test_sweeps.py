@@ -176,18 +176,19 @@ def test_killed_sweeps_end_as_unbroken_ones(kind, tmp_path):
     sweep_kills.killed_sweeps(tmp_path, kind, 3)
 
 
+@pytest.mark.long
 def test_processes_share_a_folder_and_take_over_from_one_that_is_stopped_or_killed():
     line = ("sweep", config(example="sweep"), "--out", "s", "--resume", "--set", "sweep.trials=3")
     line += ("--set", "hooks.stop=none", "--set", "hooks.prune=none", "--set", "run.epochs=900")
-    first = start(*line)
-    until(lambda: Path("s/trial-001/control").exists())
-    assert "name one, such as s/trial-001" in command("pause", "s", code=2).output
-    command("stop", "s")
-    assert first.wait() == 0 and [each.state for each in trials("s")] == ["running"]
-    second, third = start(*line), start(*line, "--workers", "2")
-    until(lambda: "resuming" in Path("s/trial-001/log.txt").read_text())
-    second.send_signal(signal.SIGKILL)
-    assert third.wait() == 0, third.stderr.read()
+    with start(*line) as first:
+        until(lambda: Path("s/trial-001/control").exists())
+        assert "name one, such as s/trial-001" in command("pause", "s", code=2).output
+        command("stop", "s")
+    assert first.returncode == 0 and [each.state for each in trials("s")] == ["running"]
+    with start(*line) as second, start(*line, "--workers", "2") as third:
+        until(lambda: "resuming" in Path("s/trial-001/log.txt").read_text())
+        second.send_signal(signal.SIGKILL)
+        assert third.wait() == 0, third.stderr.read()
     assert [each.state for each in trials("s")] == ["complete"] * 3
     (alone := Trainer.from_config("s/trial-001/config.toml")).fit()
     assert_same(alone, load_model("s/trial-001").network)

@@ -164,9 +164,16 @@ def test_ema_and_swa_are_torchs_can_be_scored_and_can_be_the_model(engine):
     )
 
 
+class Widen(nn.Module):
+    def forward(self, x):
+        return x.float()
+
+
 def test_a_bfloat16_average_still_moves_and_warms_up():
     x, y = blobs()
-    run = small_run(mlp().bfloat16(), lambda p: torch.optim.SGD(p, 0.0), data={"train": (x.bfloat16(), y)})
+    network = mlp(Widen())  # The first layer is frozen, so it stays in bfloat16.
+    network[0].bfloat16().requires_grad_(False)
+    run = small_run(network, lambda p: torch.optim.SGD(p, 0.0), data={"train": (x.bfloat16(), y)})
     run.add_hook(Script("layers.0.bias", [1.0, 2.0]), every="1 step", times=2)
     run.add_hook(hooks.EMA(0.999, warmup=False), "cold")
     run.add_hook(hooks.EMA(0.999), "warm")

@@ -148,9 +148,9 @@ class Noisy(TensorDataset):
         return x + torch.randn(6) * getattr(self, "training", True), y
 
 
-def test_a_split_of_an_augmenting_data_set(log):
-    small_run(data={"train": Noisy(*blobs()), "validation": 0.2}).fit(epochs=1)
-    assert sum("so it is augmented too" in line for line in log) == 1
+def test_a_split_of_an_augmenting_data_set():
+    with refused("so it would be augmented too"):
+        small_run(data={"train": Noisy(*blobs()), "validation": 0.2}).fit(epochs=1)
     (rows := Noisy(*blobs())).training = True
     registry = (run := small_run(data={"train": rows, "validation": 0.2})).registry
     run.fit(epochs=1)
@@ -159,7 +159,6 @@ def test_a_split_of_an_augmenting_data_set(log):
             next(registry[f"data.{name}.self"].batches(50)).inputs.equal(blobs()[0][registry[f"data.{name}.rows"]])
             == is_plain
         )
-    assert sum("so it is augmented too" in line for line in log) == 1
 
 
 def test_a_training_switch_that_does_more_than_augment_is_left_on():
@@ -170,7 +169,7 @@ def test_a_training_switch_that_does_more_than_augment_is_left_on():
             x, y = super().__getitem__(row)
             return (x, y) if self.training else x
 
-    run = small_run(data={"train": Unlabelled(*blobs()), "validation": 0.2})
+    run = small_run(data={"train": Unlabelled(*blobs()), "validation": 0.2}, allow="augmented_validation")
     assert run.fit(epochs=1)["scores.validation.loss"] > 0 and run.registry["data.validation.self"].dataset.training
 
 

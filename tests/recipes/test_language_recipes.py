@@ -57,7 +57,7 @@ def recipe(name, folder, **more):
     settings = {"network.name": folder, "data.train.tokenizer": folder}
     settings["data.train.path"] = str(text_file(" ".join(SENTENCES * 20)))
     if name == "finetune":
-        settings |= {"run.frozen": None, "optimizer.groups": None}
+        settings |= {"run.frozen": None, "optimizer.groups": None, "hooks.autosave": None}
     return Trainer.from_config(CONFIGS / f"{name}.toml", settings | more, out=None)
 
 

@@ -59,6 +59,7 @@ def test_the_gradients_of_each_of_a_gans_losses_are_checked():
 
 
 @pytest.mark.pretrained
+@pytest.mark.long
 def test_lora_there_and_back():
     make = example("lora")
     few = {"data.validation.split": 0.02, "data.train.batch_size": 4}

@@ -64,7 +64,7 @@ def test_a_version_1_run_resumes_after_its_classes_were_renamed():
     names = [path.stem for path in Path().glob("*.toml") if "Sum" in path.read_text() or "Silu" in path.read_text()]
     assert names
     for name in (name for name in names if "workers" not in name):
-        command("fit", f"{name}.toml", "--out", name, "--resume")
+        command("fit", f"{name}.toml", "--out", name, "--resume", "--set", "run.accept_changes=config")  # it has moved
         assert_ends_as_released(name)
 
 

@@ -22,10 +22,10 @@ def tally(name, **attributes):
     return type(name, (Hook,), {"every": "1 step", "_total": 0} | methods | attributes)()
 
 
-def total_after_resuming(first, second, name="mine"):
+def total_after_resuming(first, second, name="mine", **options):
     (run := small_run(out="run")).add_hook(first, "mine")
-    run.fit(steps=3)
-    (run := small_run(out="run")).add_hook(second, name)
+    run.fit(steps=3, resume=True)
+    (run := small_run(out="run", **options)).add_hook(second, name)
     return run.fit(steps=5, resume=True)["shared.total"]
 
 
@@ -34,14 +34,14 @@ def test_a_renamed_hook_keeps_its_state(log):
     assert not any("afresh" in line and "hook" in line for line in log)
 
 
-def test_a_hook_of_another_kind_starts_afresh_and_says_so(log):
-    assert total_after_resuming(tally("Tally"), tally("Sum", state_id="Other")) == 4 + 5
-    assert "hook mine was a Tally and is now a Other, so it starts afresh" in log
-
-
-def test_state_that_no_hook_takes_is_pointed_out(log):
-    assert total_after_resuming(tally("Tally"), tally("Tally"), "other") == 4 + 5
-    assert any("a hook named mine, and this run has no such hook" in line for line in log)
+@pytest.mark.parametrize(
+    ("more", "name", "message"),
+    [({"state_id": "Other"}, "mine", "was a Tally and is now a Other"), ({}, "other", "add it under the name mine")],
+)
+def test_a_resume_that_would_lose_a_hooks_state_is_refused_until_that_is_accepted(more, name, message):
+    with refused(message, 'accept_changes = "hooks.mine"'):
+        total_after_resuming(tally("Tally"), tally("Tally", **more), name)
+    assert total_after_resuming(tally("Tally"), tally("Tally", **more), name, accept_changes="hooks.mine") == 4 + 5
 
 
 class Swish(nn.Module):

@@ -10,7 +10,6 @@ import stat
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -135,20 +134,12 @@ class Odd(Hook):
         return {"later": self._later}
 
 
-class Forgetful(Hook):
-    def __init__(self):
-        self.constant, self.seen = torch.ones(2), {}
-
-    def invoke(self, registry):
-        self.seen[registry["run.step"]] = 1
-
-
-@pytest.mark.parametrize(("kind", "lost"), [(Odd, "hooks.it, shared.odd,"), (Forgetful, "hooks.it.seen,")])
-def test_state_that_was_not_saved_makes_the_resume_say_so(kind, lost, log):
-    for epochs in (1, 2):
-        (run := small_run(out="run")).add_hook(kind(), "it")
-        run.fit(epochs=epochs, resume=True)
-    assert sum(f"the checkpoint lacks {lost} which" in line for line in log) == 1
+def test_state_that_was_not_saved_refuses_the_resume():
+    (run := small_run(out="run")).add_hook(Odd(), "it")
+    run.fit(epochs=1)
+    (run := small_run(out="run")).add_hook(Odd(), "it")
+    with refused("lacks hooks.it,", "lacks shared.odd,"):
+        run.fit(epochs=2, resume=True)
 
 
 @pytest.mark.parametrize("ends", ["finished", "break"])

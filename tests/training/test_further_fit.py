@@ -103,3 +103,22 @@ def test_a_length_that_would_train_nothing_is_refused():
     with refused("totals"):
         run.fit(epochs=1)
     assert run.fit(epochs=3)["run.step"] == 15
+
+
+def test_a_record_that_a_hook_or_the_program_keeps_of_each_fit_stays():
+    class Noting(Hook):
+        def __init__(self, notes):
+            self._notes = notes
+
+        def invoke(self, registry):
+            self._notes.append(registry["run.step"])
+
+    run, ends, scored, unshared = small_run(), [], [], []
+    run.add_hook(Noting(ends), "ends", every="stop")
+    for name, notes in (("scored", scored), ("unshared", unshared)):
+        run.add_hook(Noting(notes), name, when="scores.validation.loss > 0")
+    for steps in (3, 7, 10):
+        run.fit(steps=steps)
+        scored.append("mine")
+    assert ends == [3, 7, 10] and scored == [3, "mine", 5, 7, "mine", 10, "mine"]
+    assert unshared == [5, 10]  # as in an unbroken run

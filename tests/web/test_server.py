@@ -1,3 +1,4 @@
+import contextlib
 import http.client
 import json
 import os
@@ -18,11 +19,11 @@ from trainer import load_model
 
 def send(address, path="/", body=None, query=None, **headers):
     parts = urlsplit(address)
-    connection = http.client.HTTPConnection(parts.hostname, parts.port, timeout=60)
     target = f"{path}?{parts.query if query is None else query}"
-    connection.request("GET" if body is None else "POST", target, body, headers)
-    response = connection.getresponse()
-    return response.status, response.read().decode()
+    with contextlib.closing(http.client.HTTPConnection(parts.hostname, parts.port, timeout=60)) as connection:
+        connection.request("GET" if body is None else "POST", target, body, headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
 
 
 def ask(address, question, **body):

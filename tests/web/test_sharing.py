@@ -48,7 +48,7 @@ def test_a_report_of_a_failed_run_has_no_secret_path_or_row():
     assert not [each for each in ("K3Y-42", "PA55", os.getcwd(), Path.cwd().name, "Lovelace") if each in text]
     answers = json.loads(text)["answers"]
     assert list(answers) == ["run", "b/run"]
-    assert "*** is refused by https://***@chat.invalid; see …/log" in answers["run"]["status"]["reason"]
+    assert "*** is refused by https://***@chat.invalid see …/log" in answers["run"]["status"]["reason"]
     assert answers["run"]["curves"]["config"]["data.train.path"] == "…/iris.csv"
     assert "scores.validation.loss" in answers["run"]["curves"]["series"]
     with_data = saved_in("a/run", "--with-data")

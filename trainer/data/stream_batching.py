@@ -50,6 +50,8 @@ class StreamBatcher(Batcher):
         self._reader.begin(epoch, offset)
         self._is_new_epoch, self._has_ended, self.ready = not offset, False, 0
         self._steps = math.ceil(self._reader.taken / self._per_step)
+        if offset and self.data.is_sharded:  # A short shard may have ended some steps ago.
+            self._steps = max(self._workers.gather(self._steps))
 
     def fetch(self) -> bool:
         if self.ready:

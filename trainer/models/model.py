@@ -178,7 +178,7 @@ class Model:
         return self._restored(torch.cat(parts))
 
     def _are_classes(self, values: Tensor) -> bool:
-        width, schema = values.shape[1:].numel(), self.preprocess.schema
+        width, schema = math.prod(values.shape[1:]), self.preprocess.schema  # `numel` would fix a traced length
         if self.link == "exp" and not self.labels:  # one output for each target cannot be log-probabilities
             return width not in (1, len(schema.targets) if schema else 1)
         return self.link not in ("none", "rate") and not (self.link == "sigmoid" and width > 1)

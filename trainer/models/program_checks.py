@@ -41,6 +41,15 @@ def _lengthened(inputs: Any, by: int) -> Any:
     return map_tensors(changed, inputs)
 
 
+def has_free_length(program: ExportedProgram) -> bool:
+    """Whether tracing has left the length of some input open."""
+    inputs = (
+        node for node in program.graph.find_nodes(op="placeholder") if node.name in program.graph_signature.user_inputs
+    )
+    lengths = (length for node in inputs for length in node.meta["val"].shape[1:2])
+    return any(isinstance(length, torch.SymInt) and not length.node.expr.is_number for length in lengths)
+
+
 def _sizes_in_guards(program: ExportedProgram, axis: int) -> set[int]:
     """Returns the sizes around each number that the network's code has compared the size of this axis with."""
     guards = [guard for guard in program._guards_code if f".size()[{axis}]" in guard]

@@ -93,7 +93,7 @@ def write_torch(program: ExportedProgram, names: list[str], metadata: dict[str, 
     _forget_origin(program)
     with io.BytesIO() as buffer:  # torch's own writer aborts the process if the disk is full
         torch.export.save(program, buffer, extra_files=metadata | {PRODUCER: ""})
-        path.write_bytes(buffer.getbuffer())
+        path.write_bytes(buffer.getvalue())
     with path.open("rb") as file:
         module = torch.export.load(file).module()
     return lambda given: module(*(given[name] for name in names))

@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim
+from torch.export import Dim, ExportedProgram
 
 from trainer.core.containers import inside, map_tensors
 from trainer.core.errors import RunError, UsageError, import_extra
@@ -23,7 +24,14 @@ from trainer.data.batches import InputSpec, as_batch
 from trainer.data.calendar import date_features
 from trainer.data.source import Column
 from trainer.models.model import Model
-from trainer.models.program_checks import Probe, first_failure, is_tokens, probes_for, with_rows
+from trainer.models.program_checks import (
+    Probe,
+    first_failure,
+    has_free_length,
+    is_tokens,
+    probes_for,
+    with_rows,
+)
 from trainer.models.program_files import is_exported, write_onnx, write_torch
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
@@ -219,15 +227,21 @@ def _unit(model: Model, raw: Any) -> float | None:
     return float((first._restored(zeros + 1) - first._restored(zeros)).abs().max())
 
 
-def _write(model: Model, raw: Any, format: str, path: Path, has_any_length: bool) -> tuple[Probe, float] | None:
-    """Returns the first batch on which the file is wrong, and by how much."""
-    program = _Program(model, raw)
-    given = program.named(with_rows(raw, 3))
+def _traced(program: _Program, given: dict[str, Tensor], has_any_length: bool) -> ExportedProgram:
     shapes = tuple(
         {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if has_any_length and is_tokens(tensor) and name != "categories" else {})
         for name, tensor in given.items()
     )
-    traced = torch.export.export(program, tuple(given.values()), dynamic_shapes=(shapes,), strict=False)
+    return torch.export.export(program, tuple(given.values()), dynamic_shapes=(shapes,), strict=False)
+
+
+def _write(model: Model, raw: Any, format: str, path: Path, has_any_length: bool) -> tuple[Probe, float] | None:
+    """Returns the first batch on which the file is wrong, and by how much."""
+    program = _Program(model, raw)
+    given = program.named(with_rows(raw, 3))
+    traced = _traced(program, given, has_any_length)
+    if has_any_length and not has_free_length(traced) and any(map(is_tokens, inside(raw, Tensor))):
+        return Probe(raw, "rows of another length", is_other_length=True), math.inf
     run = (write_onnx if format == "onnx" else write_torch)(traced, list(given), _description(model), path)
 
     def predicted(rows: Any) -> Tensor:

@@ -44,6 +44,9 @@ class ScheduledHook:
         if self._attributes is None and not is_ours and kind.state_dict is Hook.state_dict:
             self._attributes = Attributes(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
 
+    def attribute_marks(self) -> dict[str, Any]:
+        return self._attributes.marks() if self._attributes else {}
+
     def reread_options(self) -> None:
         """The hook's `setup` or a write to the registry may have changed them."""
         self.options, condition = parse_options(self.hook, self.name)

@@ -95,6 +95,10 @@ class Attributes:
     def path_of(self, keys: Keys) -> str:
         return ".".join([self._name, *(str(key) for key in keys if key != "_function")])
 
+    def marks(self) -> dict[str, Any]:
+        """Returns a small value for each attribute's path, which differs once the attribute has changed."""
+        return {self.path_of(keys): self._mark(slot.value) for keys, slot in self._leaves()}
+
     def unchanged(self) -> Iterator[tuple[Keys, Slot]]:
         """Yields the attributes that are as they were when the run started."""
         return ((keys, slot) for keys, slot in self._leaves() if not self._has_changed(keys, slot.value))

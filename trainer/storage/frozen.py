@@ -1,11 +1,9 @@
 """Frozen weights are written once, in a file that a run's checkpoints share."""
 
 import json
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from torch import Tensor
 from trainer.core.errors import UsageError
 from trainer.storage.checksums import verify
 from trainer.storage.folders import is_run
-from trainer.storage.headers import FORMAT, FROZEN, KEY, frozen_of, header_of
+from trainer.storage.headers import FORMAT, FROZEN, KEY
 
 _LEAST_BYTES = 2**20  # below this, a checkpoint that stands alone is worth more
 
@@ -53,13 +51,3 @@ def share(
     except UsageError:
         write(file, kept, {KEY: json.dumps({"format": FORMAT})})
     return {"file": file.name, "names": names}
-
-
-def prune(folder: Path) -> None:
-    """Removes the files of frozen weights that no checkpoint in `folder` refers to any longer."""
-    own = (path for path in (folder / FROZEN).glob("*") if re.fullmatch(r"[0-9a-f]{8}\.safetensors", path.name))
-    if is_run(folder.parent) and not (folder / FROZEN).is_symlink() and (shared := set(own)):
-        with suppress(UsageError, OSError):  # what a damaged checkpoint needs is not known
-            for file in shared - {frozen_of(path)[0] for path in folder.glob("*.safetensors")}:
-                if header_of(file) is not None:
-                    file.unlink()

@@ -1,6 +1,7 @@
 """What hooks can do with a run's folder."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -11,14 +12,23 @@ from trainer.core.log import copying_log, logger
 from trainer.storage import channel
 from trainer.storage.atomic import replacing, write_text
 from trainer.storage.finding import checkpoint_name, checkpoints_in
-from trainer.storage.folders import ORIGIN, origin_of
-from trainer.storage.frozen import prune as prune_frozen
-from trainer.storage.headers import FORMAT, FROZEN, MODEL, header_of
+from trainer.storage.folders import ORIGIN, is_run, origin_of
+from trainer.storage.headers import FORMAT, FROZEN, MODEL, frozen_of, header_of
 from trainer.storage.ownership import make_way, signature_of
 
 SETUP = "setup.json"
 DIAGNOSTICS = "diagnostics.json"
 Requests = Callable[[], Iterator[tuple[Any, Callable[[dict[str, Any]], None]]]]
+
+
+def prune_frozen(folder: Path) -> None:
+    """Removes the files of frozen weights that no checkpoint in `folder` refers to any longer."""
+    own = (path for path in (folder / FROZEN).glob("*") if re.fullmatch(r"[0-9a-f]{8}\.safetensors", path.name))
+    if is_run(folder.parent) and not (folder / FROZEN).is_symlink() and (shared := set(own)):
+        with suppress(UsageError, OSError):  # what a damaged checkpoint needs is not known
+            for file in shared - {frozen_of(path)[0] for path in folder.glob("*.safetensors")}:
+                if header_of(file) is not None:
+                    file.unlink()
 
 
 class RunFiles:

@@ -15,8 +15,9 @@ from trainer.storage.atomic import replacing
 from trainer.storage.checksums import UNSEALED, seal
 from trainer.storage.encoding import Deferred, decode, encode, is_dense
 from trainer.storage.finding import model_file
-from trainer.storage.frozen import prune, share
+from trainer.storage.frozen import share
 from trainer.storage.headers import EXTRA, FROZEN, KEY, STATE, metadata_of, places_of, reading
+from trainer.storage.run_files import prune_frozen
 from trainer.storage.streaming import memory_of, write_header
 
 
@@ -51,7 +52,7 @@ def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str]
         _write(partial, {**tensors, **deferred}, {"format": "pt"} | metadata | extra | UNSEALED)
         seal(partial)
     if path.parent.name == "checkpoints":
-        prune(path.parent)
+        prune_frozen(path.parent)
 
 
 def _read(places: Mapping[str, tuple[Path, str]]) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """Undoes what hooks did after a run's last checkpoint, so that a further `fit` goes on as a resumed run would."""
 
 import copy
-from collections.abc import Iterable
+import functools
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +39,7 @@ class ClosingChanges:
         self._hook_states: dict[ScheduledHook, tuple[Any, dict[str, Tensor]]] = {}
         self._triggers: dict[ScheduledHook, dict[str, Any]] = {}
         self._have_run: set[ScheduledHook] = set()
+        self._attributes_after: dict[ScheduledHook, dict[str, Any]] = {}
         self._before: dict[str, dict[str, Any]] = {}
         self._after: dict[str, dict[str, Any]] = {}
         self._tensors_before: list[Tensor] = []
@@ -66,6 +68,9 @@ class ClosingChanges:
     def note_end(self) -> None:
         self._after = self._values()
         self._hook_states = {hook: self._hook_states[hook] for hook in self._have_run}
+        # What a hook of "stop" or "finish" keeps in attributes is the program's record of each `fit`, and stays.
+        others = (hook for hook in self._hook_states if not {"stop", "finish"} & hook.options.events)
+        self._attributes_after = {hook: hook.attribute_marks() for hook in others}
         if self._tensors_before:
             self._checksum_after = checksum(self._tensors())
             if self._checksum_after == checksum(self._tensors_before):
@@ -75,6 +80,10 @@ class ClosingChanges:
         """Puts back weights, settings and published values. It comes before the hooks' `setup`."""
         if not self._after:
             return
+        for hook, marks in self._attributes_after.items():
+            for path, mark in hook.attribute_marks().items():
+                if marks.get(path) != mark:
+                    marks.pop(path, None)
         now, before, after = self._values(), self._before, self._after
         tensors = self._tensors() if self._tensors_before else []
         fits = [each.shape for each in tensors] == [each.shape for each in self._tensors_before]
@@ -96,8 +105,8 @@ class ClosingChanges:
         """Comes after the hooks' `setup`, as it does when a run resumes."""
         for hook in self._hooks:
             if hook.is_set_up and hook in self._hook_states:
-                seconds = hook.seconds
-                hook.load_state_dict(decode(*self._hook_states[hook]))
+                seconds, undone = hook.seconds, self._attributes_after.get(hook, {})
+                hook.load_state_dict(decode(*self._hook_states[hook]), functools.partial(_is_absent, undone))
                 hook.seconds = seconds
             elif hook in self._triggers:
                 hook.trigger.load_state_dict(self._triggers[hook])
@@ -122,6 +131,10 @@ class ClosingChanges:
             return True
         is_undeclared = any(_is_users(hook) and not hook.options.writes for hook in hooks)
         return is_undeclared and sum(tensor.nbytes for tensor in self._tensors()) <= _MOST_BYTES
+
+
+def _is_absent(paths: Container[str], path: str) -> bool:
+    return path not in paths
 
 
 def _closing_hooks(hooks: Iterable[ScheduledHook]) -> Iterable[ScheduledHook]:
