@@ -111,8 +111,12 @@ def test_drift_and_gaps_are_not_refused(training, later):
     "training", [RANDOM.normal(size=60), ["a", "b", "NA"] * 2 + ["a"] * 54, pd.date_range("2020", periods=60)]
 )
 def test_a_column_of_any_type_that_has_gone_empty_is_refused(training):
-    with refused("column x is empty in 30 of 30 rows"):
-        judge(training, [None] * 30)
+    with refused("column x is empty in 50 of 50 rows"):
+        judge(training, [None] * 50)
+
+
+def test_a_few_rows_that_were_picked_for_their_gaps_pass_if_training_had_such_rows():
+    assert judge(np.where(np.arange(300) % 10, RANDOM.normal(size=300), np.nan), np.full(20, np.nan))
 
 
 def test_categories_that_all_have_other_names_are_refused_unless_they_follow_one_another():

@@ -17,6 +17,7 @@ from trainer.core.names import listed
 from trainer.data.source import Column, Source
 
 _FEWEST_ROWS = 10  # that can show anything about a whole column
+_FEWEST_IF_KNOWN = 50  # where training had such rows too, since a few may well have been picked for being so
 _SAMPLE = 1000  # rows of a file that are kept for the judgement
 _MOST_PROFILED = 20_000  # training rows
 _FEW_CATEGORIES = 12
@@ -106,7 +107,7 @@ def _is_rescaled(values: NDArray[np.float64], rows: int, was: Profile) -> bool:
         # Long tails, and values on both sides of zero, overlap with training's even in another unit.
         is_unusual = ((sizes > was.large) if grows else (sizes < was.small)).mean() >= 0.8
         is_new = ((sizes > max(was.high, -was.low)) if grows else (sizes < was.smallest)).mean() >= 0.1
-        if is_unusual and (is_new or (factor >= 30 and not grows and not are_whole)):
+        if is_unusual and (is_new or (factor >= 30 and not grows and not are_whole and rows >= _FEWEST_IF_KNOWN)):
             return True
     distances = np.maximum(was.low - values, values - was.high)
     if factor < 2 or (distances > 0).mean() < 0.9:
@@ -189,7 +190,7 @@ class ShiftCheck:
             if self._has_gone_empty(int(self._gaps[i]), was):
                 found[name] = (
                     f"column {name} is empty in {self._gaps[i]:,} of {self._rows:,} rows, "
-                    f"and training had it in {1 - was.gaps:.0%}"
+                    f"and training had it in {math.floor(100 - 100 * was.gaps)}%"
                 )
             elif len(values) >= _FEWEST_ROWS and self._is_renamed(i):
                 found[name] = (
@@ -211,4 +212,4 @@ class ShiftCheck:
 
     def _has_gone_empty(self, gaps: int, was: Profile) -> bool:
         is_chance = was.gaps > 0.5 or (was.gaps > 0 and gaps * math.log10(was.gaps) > -9)
-        return gaps >= max(_FEWEST_ROWS, 0.99 * self._rows) and not is_chance
+        return gaps >= max(_FEWEST_IF_KNOWN if was.gaps else _FEWEST_ROWS, 0.99 * self._rows) and not is_chance

@@ -32,20 +32,19 @@ class ScheduledHook:
         self.options, condition = parse_options(hook, name)
         self.trigger = Trigger(self.options, condition)
         self.job: Background | None = None
-        self.is_set_up = False
+        self.is_set_up = self.has_been_set_up = False
         self.seconds = 0.0
         self.on_change: Callable[[], None] = lambda: None
-        self._attributes: Attributes | None = None
+        self.attributes: Attributes | None = None
+
+    @property
+    def is_users(self) -> bool:
+        return isinstance(self.hook, FunctionHook) or not type(self.hook).__module__.startswith("trainer.")
 
     def follow_attributes(self, packer: Packer) -> None:
         """From here on, the state of a user's hook that has no `state_dict` is whatever changes in its attributes."""
-        kind = type(self.hook)
-        is_ours = kind.__module__.startswith("trainer.") and kind is not FunctionHook
-        if self._attributes is None and not is_ours and kind.state_dict is Hook.state_dict:
-            self._attributes = Attributes(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
-
-    def attribute_marks(self) -> dict[str, Any]:
-        return self._attributes.marks() if self._attributes else {}
+        if self.attributes is None and self.is_users and type(self.hook).state_dict is Hook.state_dict:
+            self.attributes = Attributes(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
 
     def reread_options(self) -> None:
         """The hook's `setup` or a write to the registry may have changed them."""
@@ -66,7 +65,7 @@ class ScheduledHook:
             self.on_change()
             raise
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, with_attributes: bool = True) -> dict[str, Any]:
         job = self.job.state_dict() if self.job else None  # first: it waits for the hook
         with blamed(self.name, "saving its state"):
             own = self.hook.state_dict()
@@ -76,7 +75,7 @@ class ScheduledHook:
             "generator": self.hook.generator.get_state(),
             "seconds": self.seconds,
             "job": job,
-            "attributes": self._attributes.state_dict() if self._attributes else {"changed": [], "lost": []},
+            **({"attributes": self.attributes.state_dict()} if self.attributes and with_attributes else {}),
             **self.trigger.state_dict(),
         }
 
@@ -96,8 +95,8 @@ class ScheduledHook:
             self.job.load_state_dict(state["job"])
         with blamed(self.name, "loading its state"):
             self.hook.load_state_dict(state["hook"])
-        if self._attributes and "attributes" in state:  # which formats 1 and 2 lack
-            self._attributes.load_state_dict(state["attributes"], is_left)
+        if self.attributes and "attributes" in state:  # which formats 1 and 2 lack
+            self.attributes.load_state_dict(state["attributes"], is_left)
 
 
 class HookView(Settings):

@@ -82,7 +82,7 @@ class Scheduler:
             hook.job = hook.job or Background(hook.hook)
 
     def _tear_down(self, hook: ScheduledHook) -> None:
-        hook.is_set_up = False
+        hook.is_set_up, hook.has_been_set_up = False, True
         if hook.job and self._status.failure != INTERRUPTED:
             hook.job.wait(quietly=True)  # an error that matters has been raised by now
         with blamed(hook.name, "in teardown"):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
 from trainer.core.authorship import is_users
-from trainer.core.errors import UsageError
+from trainer.core.errors import UsageError, import_extra
 from trainer.core.modules import copy_of
 from trainer.core.randomness import GENERATORS, set_generator_state, state_of_generator
 from trainer.storage.encoding import encode
@@ -29,17 +29,22 @@ NETWORK = "network.self"
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, deque, Counter)}
+_OF_HANDLES = ("close", "acquire", "__exit__", "write", "writerow", "draw")  # methods
 _MOST_DEPTH = 12
 
 
 def is_resource(value: Any) -> bool:
-    """Whether it is no state at all, but code or a handle such as a file, a lock, a progress bar or a part of ours."""
+    """Whether it is no state at all, but code or a handle such as a file, a progress bar, a plot or a part of ours."""
     if inspect.isroutine(value) or isinstance(value, type | ModuleType | io.IOBase | logging.Logger):
         return True
     if inspect.isgenerator(value) or is_users(type(value)):
         return False
-    is_handle = any(callable(getattr(type(value), name, None)) for name in ("close", "acquire", "__exit__"))
+    is_handle = any(callable(getattr(type(value), name, None)) for name in _OF_HANDLES)
     return is_handle or (type(value).__module__.startswith("trainer.") and not isinstance(value, nn.Module))
+
+
+def is_data_frame(value: Any) -> bool:
+    return type(value).__name__ == "DataFrame" and type(value).__module__.startswith("pandas")
 
 
 def has_state_dict(value: Any) -> bool:
@@ -118,6 +123,8 @@ class Packer:
             if type(network) is not type(value) or differences(value.state_dict(), network.state_dict()):
                 raise UsageError(f"{place} is a {type(value).__name__} that was made during the run")
             return ["network", value.state_dict(), value.training, [p.requires_grad for p in value.parameters()]]
+        if is_data_frame(value):
+            return ["frame", inner(value.to_dict("tight")), list(map(str, value.dtypes))]
         if _is_record(type(value)):
             return ["object", _name_of(type(value)), {name: inner(item) for name, item in fields_of(value).items()}]
         encode(value, {}, place)
@@ -138,6 +145,7 @@ class Packer:
             "mapping": self._mapping,
             "network": self._network,
             "object": self._object,
+            "frame": self._frame,
         }
         return makers[sort](present, *content)
 
@@ -205,6 +213,10 @@ class Packer:
             with contextlib.suppress(AttributeError):  # a slot that the class has lost
                 object.__setattr__(made, field, self.unpack(item))
         return made
+
+    def _frame(self, present: Any, table: Any, types: list[str]) -> Any:
+        frame = import_extra("pandas").DataFrame.from_dict(self.unpack(table), "tight")
+        return frame.astype(dict(zip(frame.columns, types, strict=True)))
 
     def _class(self, name: list[str], base: type) -> Any:
         """Finds a class that the program has defined already. Nothing is imported."""

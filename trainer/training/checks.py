@@ -125,9 +125,12 @@ def check_hook_intervals(hooks: Iterable[ScheduledHook], data: Data, done: Count
         if after and until and after.unit == until.unit and after.size > until.size:
             raise UsageError(f"hook {hook.name} has after = {after.text!r} and until = {until.text!r}; swap them")
         in_epochs = [each for each in options.every if each.unit == "epochs"]
-        if done.steps_per_epoch is not None or not in_epochs:
+        is_length_right = data.is_repeatable or (done.total_steps or 0) <= (done.steps_per_epoch or 0)
+        if not in_epochs or (done.steps_per_epoch is not None and is_length_right):
             continue
-        remedy = 'give the data a __len__, or schedule the hook in steps, such as every = "100 steps"'
+        remedy = (
+            "give the data a __len__, or " * data.is_repeatable + 'schedule it in steps, such as every = "100 steps"'
+        )
         if options.phase != "update":
             raise UsageError(
                 f"hook {hook.name} runs inside an epoch's last step, which is not known beforehand in a stream "

@@ -1,8 +1,7 @@
 """Undoes what hooks did after a run's last checkpoint, so that a further `fit` goes on as a resumed run would."""
 
 import copy
-import functools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,9 +15,10 @@ from trainer.engines.step import Step
 from trainer.registry.nodes import is_plain
 from trainer.registry.patterns import overlap
 from trainer.registry.tree import Registry
-from trainer.scheduling.hook import FunctionHook
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduled import ScheduledHook
+from trainer.storage.attribute_snapshots import AttributeSnapshot
+from trainer.storage.attributes import Attributes, Keys
 from trainer.storage.encoding import decode, encode, is_dense
 from trainer.training.settings import apply_settings, are_same, settings_of
 
@@ -34,12 +34,22 @@ class ClosingChanges:
     Whatever the user has changed since the run ended stays as the user left it.
     """
 
-    def __init__(self, step: Step, hooks: HookList, registry: Registry, workers: Workers) -> None:
+    def __init__(
+        self,
+        step: Step,
+        hooks: HookList,
+        registry: Registry,
+        workers: Workers,
+        attributes: Callable[[], Iterable[Attributes]],
+    ) -> None:
+        """`attributes` gives those of the user's layers, losses and data sets."""
+        self._attributes = attributes
         self._step, self._hooks, self._registry, self._workers = step, hooks, registry, workers
         self._hook_states: dict[ScheduledHook, tuple[Any, dict[str, Tensor]]] = {}
         self._triggers: dict[ScheduledHook, dict[str, Any]] = {}
         self._have_run: set[ScheduledHook] = set()
-        self._attributes_after: dict[ScheduledHook, dict[str, Any]] = {}
+        self._snapshots: dict[Attributes, AttributeSnapshot] = {}
+        self._marks_after: dict[Attributes, dict[Keys, Any]] = {}
         self._before: dict[str, dict[str, Any]] = {}
         self._after: dict[str, dict[str, Any]] = {}
         self._tensors_before: list[Tensor] = []
@@ -52,9 +62,10 @@ class ClosingChanges:
         self._triggers = {hook: copy.deepcopy(hook.trigger.state_dict()) for hook in self._hooks}
         self._hook_states, self._have_run = {}, set()
         for hook in (each for each in self._hooks if each.is_set_up):
-            state, tensors = hook.state_dict(), dict[str, Tensor]()
+            state, tensors = hook.state_dict(with_attributes=False), dict[str, Tensor]()
             with suppress(UsageError):  # a state that cannot be saved does not reach a resumed run either
                 self._hook_states[hook] = encode(state, tensors, hook.name), tensors
+        self._snapshots = {each: AttributeSnapshot(each) for each in self._attributes()}
         is_copied = self._workers.broadcast(self._may_change_tensors())
         self._tensors_before = [tensor.to("cpu", copy=True) for tensor in self._tensors()] if is_copied else []
 
@@ -62,15 +73,16 @@ class ClosingChanges:
         """Called before `hook` runs, which may change the tensors of its state in place."""
         if hook in self._hook_states and hook not in self._have_run:
             self._have_run.add(hook)
+            # What a hook of "stop" or "finish" keeps in attributes is the program's record of each `fit`, and stays.
+            if hook.attributes and not {"stop", "finish"} & hook.options.events:
+                self._snapshots[hook.attributes] = AttributeSnapshot(hook.attributes)
             tensors = self._hook_states[hook][1]
             tensors.update({name: tensor.clone() for name, tensor in tensors.items()})
 
     def note_end(self) -> None:
         self._after = self._values()
         self._hook_states = {hook: self._hook_states[hook] for hook in self._have_run}
-        # What a hook of "stop" or "finish" keeps in attributes is the program's record of each `fit`, and stays.
-        others = (hook for hook in self._hook_states if not {"stop", "finish"} & hook.options.events)
-        self._attributes_after = {hook: hook.attribute_marks() for hook in others}
+        self._marks_after = {each: each.marks() for each in self._snapshots}
         if self._tensors_before:
             self._checksum_after = checksum(self._tensors())
             if self._checksum_after == checksum(self._tensors_before):
@@ -80,10 +92,12 @@ class ClosingChanges:
         """Puts back weights, settings and published values. It comes before the hooks' `setup`."""
         if not self._after:
             return
-        for hook, marks in self._attributes_after.items():
-            for path, mark in hook.attribute_marks().items():
-                if marks.get(path) != mark:
-                    marks.pop(path, None)
+        for attributes, snapshot in self._snapshots.items():
+            at_end = self._marks_after[attributes]
+            snapshot.restore(
+                {keys for keys, mark in attributes.marks().items() if at_end.get(keys) == mark}.__contains__
+            )
+        self._snapshots, self._marks_after = {}, {}
         now, before, after = self._values(), self._before, self._after
         tensors = self._tensors() if self._tensors_before else []
         fits = [each.shape for each in tensors] == [each.shape for each in self._tensors_before]
@@ -105,8 +119,8 @@ class ClosingChanges:
         """Comes after the hooks' `setup`, as it does when a run resumes."""
         for hook in self._hooks:
             if hook.is_set_up and hook in self._hook_states:
-                seconds, undone = hook.seconds, self._attributes_after.get(hook, {})
-                hook.load_state_dict(decode(*self._hook_states[hook]), functools.partial(_is_absent, undone))
+                seconds = hook.seconds
+                hook.load_state_dict(decode(*self._hook_states[hook]))
                 hook.seconds = seconds
             elif hook in self._triggers:
                 hook.trigger.load_state_dict(self._triggers[hook])
@@ -129,12 +143,8 @@ class ClosingChanges:
         hooks = list(_closing_hooks(self._hooks))
         if any(overlap(key, _WEIGHTS) for hook in hooks for key in hook.options.writes):
             return True
-        is_undeclared = any(_is_users(hook) and not hook.options.writes for hook in hooks)
+        is_undeclared = any(hook.is_users and not hook.options.writes for hook in hooks)
         return is_undeclared and sum(tensor.nbytes for tensor in self._tensors()) <= _MOST_BYTES
-
-
-def _is_absent(paths: Container[str], path: str) -> bool:
-    return path not in paths
 
 
 def _closing_hooks(hooks: Iterable[ScheduledHook]) -> Iterable[ScheduledHook]:
@@ -144,10 +154,6 @@ def _closing_hooks(hooks: Iterable[ScheduledHook]) -> Iterable[ScheduledHook]:
         may_run = options.follows_writes or {"stop", "finish"} & (options.events | options.always)
         if options.enabled and may_run and "run.exported" not in options.writes:
             yield hook
-
-
-def _is_users(hook: ScheduledHook) -> bool:
-    return isinstance(hook.hook, FunctionHook) or not type(hook.hook).__module__.startswith("trainer.")
 
 
 def _to_undo(before: dict[str, Any], after: dict[str, Any], now: dict[str, Any], adds: bool = False) -> dict[str, Any]:

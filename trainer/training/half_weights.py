@@ -1,6 +1,7 @@
 """Weights that learn are kept in float32, because most updates are too small to change a 16-bit number."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 from torch import Tensor, nn
@@ -8,17 +9,22 @@ from torch.optim import Optimizer
 
 from trainer.core.containers import HALVES
 from trainer.core.log import logger
+from trainer.core.randomness import fork_rng
 from trainer.data.sets import Data
+from trainer.engines.step import Precision, Update
+from trainer.networks.activations import evaluating
 
 
-def widen_half_weights(modules: Sequence[nn.Module], optimizers: Iterable[Optimizer], sets: Iterable[Data]) -> None:
+def widen_half_weights(
+    modules: Sequence[nn.Module], optimizers: Iterable[Optimizer], sets: Iterable[Data]
+) -> str | None:
     """Converts the modules, the optimizers' state and the data to float32, if a half-precision weight learns.
 
-    A frozen half-precision network with float32 adapters stays as it is.
+    It returns the name of that weight's type. A frozen half-precision network with float32 adapters stays as it is.
     """
     learning = [p for module in modules for p in module.parameters() if p.requires_grad and p.dtype in HALVES]
     if not learning:
-        return
+        return None
     name = str(learning[0].dtype).removeprefix("torch.")
     logger.info(f'the {name} weights are now float32, so that they can learn; precision = "{name}" computes in {name}')
     for module in modules:
@@ -28,6 +34,22 @@ def widen_half_weights(modules: Sequence[nn.Module], optimizers: Iterable[Optimi
             state.update({key: _widened(value) for key, value in state.items() if isinstance(value, Tensor)})
     for data in sets:
         data.widen_halves()
+    return name
+
+
+def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, half: Precision) -> bool:
+    """Whether the user's code makes half-precision tensors itself, so that the widened network needs autocast."""
+
+    def runs(context: AbstractContextManager[object]) -> bool:
+        with fork_rng(), evaluating(network), context, suppress(RuntimeError):
+            batch = next(data.batches(2))
+            for update in updates:
+                with update.objective.observing():
+                    update.objective.observe(network, batch.inputs, batch.targets)
+            return True
+        return False
+
+    return data.is_repeatable and not runs(nullcontext()) and runs(half.autocast())
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -1,13 +1,18 @@
-"""Gives the state that a checkpoint holds of each hook to the hook of the same name."""
+"""Gives the state that a checkpoint holds of each hook to the hook of the same name, and keeps it over a `setup`."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from trainer.core.log import logger
 from trainer.core.names import state_id
-from trainer.scheduling.hook import OPTIONS
+from trainer.registry.tree import Registry
+from trainer.scheduling.hook import OPTIONS, Hook, blamed
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduled import ScheduledHook
+from trainer.storage.attribute_snapshots import AttributeSnapshot
+from trainer.training.settings import apply_settings
 
 
 class SavedHooks:
@@ -60,3 +65,28 @@ class SavedHooks:
             elif not hook.is_set_up and not hook.options.enabled:
                 dormant[name] = state
         return dormant
+
+
+@contextmanager
+def hook_states_kept(hooks: HookList, registry: Registry, drifted: Mapping[str, Any]) -> Iterator[None]:
+    """Around the hooks' `setup` in a further `fit`: what that resets gets its value back, as it would in a resume.
+
+    `drifted` are the settings that have changed in the run.
+    """
+    own = [each for each in hooks if each.is_users and each.has_been_set_up and type(each.hook).setup is not Hook.setup]
+    changed = [(AttributeSnapshot(each.attributes), each.attributes.changed()) for each in own if each.attributes]
+    states = {}
+    for each in (each for each in own if not each.attributes):
+        with blamed(each.name, "saving its state"):
+            states[each] = copy.copy(each.hook.state_dict())
+    yield
+    for snapshot, keys in changed:
+        snapshot.restore(set(filter(snapshot.was_reset, keys)).__contains__)
+    for each, state in states.items():
+        with blamed(each.name, "loading its state"):
+            each.hook.load_state_dict(state)
+    prefixes = tuple(f"hooks.{each.name}." for each in own)
+    settings = {path: value for path, value in drifted.items() if path.startswith(prefixes)}
+    apply_settings(
+        registry, {path: value for path, value in settings.items() if path.rpartition(".")[2] not in OPTIONS}
+    )

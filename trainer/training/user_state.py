@@ -1,4 +1,4 @@
-"""What the user's network, losses and hooks keep outside their `state_dict`."""
+"""What the user's network, losses, data sets and hooks keep outside their `state_dict`."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.core.authorship import is_users
 from trainer.core.log import logger
 from trainer.core.names import listed
+from trainer.data.samples import Samples
 from trainer.engines.step import Step
 from trainer.networks.fingerprints import checksum
 from trainer.networks.objective import BatchLoss
@@ -21,27 +23,47 @@ from trainer.training.facts import without_folders
 _TABLES = {"layers": ("network", "layers", "initialisers"), "loss": ("loss", "losses")}  # of a config, that make each
 
 
+def packer_for(step: Step, outside: list[Tensor]) -> Packer:
+    """`outside` are the tensors beside the network's that are saved already."""
+    network = step.network
+    known: dict[str, Any] = {f"layers.{name}": module for name, module in network.named_modules() if name}
+    known |= {f"layers.{name}": tensor for name, tensor in network.state_dict(keep_vars=True).items()}
+    known = {name: value for name, value in known.items() if not name.endswith("_extra_state")}
+    known |= {f"outside.{position}": tensor for position, tensor in enumerate(outside)}
+    known |= {f"optimizers.{each.name}.self": each.optimizer for each in step.optimizers}
+    return Packer(known | {NETWORK: network})
+
+
+def attributes_of(step: Step, registry: Registry, packer: Packer, only_users: bool = False) -> dict[str, Attributes]:
+    """Returns the attributes of each layer, loss and `Dataset`, by its path. `only_users` omits libraries' layers."""
+    layers = {f"layers.{name}".rstrip("."): module for name, module in step.network.named_modules()}
+    owners = {
+        path: Attributes(each, path, packer) for path, each in layers.items() if not only_users or is_users(type(each))
+    }
+    for update in step.updates:
+        loss, path = update.objective.loss, f"losses.{update.name}" if update.name else "loss"
+        owner = loss.function if isinstance(loss, BatchLoss) else loss
+        if not type(owner).__module__.startswith(("torch.", "trainer.")):
+            owners[path] = Attributes(owner, path, packer)
+    for path, data in registry.select("data.*.self").items():
+        if isinstance(data, Samples):
+            owners[path.removesuffix(".self")] = Attributes(
+                data.dataset, path.removesuffix(".self"), packer, only_small=True
+            )
+    return owners
+
+
+def users_attributes(step: Step, registry: Registry, outside: Callable[[], list[Tensor]]) -> list[Attributes]:
+    return list(attributes_of(step, registry, packer_for(step, outside()), only_users=True).values())
+
+
 class UserState:
-    """It is made when the run starts, after the hooks' setup. `outside` are the tensors that are saved already."""
+    """It is made when the run starts, after the hooks' setup."""
 
     def __init__(self, step: Step, registry: Registry, hooks: HookList, outside: list[Tensor]) -> None:
-        network = step.network
-        known: dict[str, Any] = {f"layers.{name}": module for name, module in network.named_modules() if name}
-        known |= {f"layers.{name}": tensor for name, tensor in network.state_dict(keep_vars=True).items()}
-        known = {name: value for name, value in known.items() if not name.endswith("_extra_state")}
-        known |= {f"outside.{position}": tensor for position, tensor in enumerate(outside)}
-        known |= {f"optimizers.{each.name}.self": each.optimizer for each in step.optimizers}
-        self._packer = Packer(known | {NETWORK: network})
+        self._packer = packer_for(step, outside)
         self._hooks, self._registry = hooks, registry
-        self._owners = {
-            f"layers.{name}".rstrip("."): Attributes(module, f"layers.{name}".rstrip("."), self._packer)
-            for name, module in network.named_modules()
-        }
-        for update in step.updates:
-            loss, path = update.objective.loss, f"losses.{update.name}" if update.name else "loss"
-            owner = loss.function if isinstance(loss, BatchLoss) else loss
-            if not type(owner).__module__.startswith(("torch.", "trainer.")):
-                self._owners[path] = Attributes(owner, path, self._packer, follows_closures=True)
+        self._owners = attributes_of(step, registry, self._packer)
 
     def follow_hooks(self) -> None:
         """Starts to follow the attributes of the hooks that have been set up since the last call."""
