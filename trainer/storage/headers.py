@@ -17,6 +17,8 @@ STATE = "state/"  # in front of a checkpoint's tensors that are not the network'
 EXTRA = "extra/"  # in front of those inside a module's extra state, or a sparse tensor
 FROZEN = "frozen"  # the folder of weights that checkpoints share, and the key of their metadata that says which
 MODEL = "model.safetensors"
+# A safetensors header holds 100 MB. So a long text of our metadata is a tensor of bytes, with this before its key.
+TEXT = "text/"
 
 
 class DamagedFileError(UsageError):
@@ -36,9 +38,18 @@ def reading(path: Path) -> Iterator[None]:
         raise DamagedFileError(f"{path} is damaged, or is not a safetensors file of ours: {error}") from None
 
 
-def metadata_of(path: Path) -> dict[str, str]:
+def _short_metadata(path: Path) -> dict[str, str]:
+    """Returns the metadata that is in the header itself."""
     with reading(path), safe_open(path, "numpy") as file:
         return dict(file.metadata() or {})
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    with reading(path), safe_open(path, "numpy") as file:
+        texts, names = dict(file.metadata() or {}), file.keys()
+        for name in (name for name in names if name.startswith(TEXT) and KEY in texts):
+            texts[name.removeprefix(TEXT)] = file.get_tensor(name).tobytes().decode().rstrip(" ")
+        return texts
 
 
 def header_of(path: Path) -> dict[str, Any] | None:
@@ -57,17 +68,17 @@ def header_of(path: Path) -> dict[str, Any] | None:
 
 def layout_of(path: Path) -> tuple[int, dict[str, Any]]:
     """Where the tensors' bytes start, and each one's `dtype`, `shape` and `data_offsets`."""
-    metadata_of(path)  # the library checks the header against the file
+    is_ours = KEY in _short_metadata(path)  # The library checks the header against the file.
     with reading(path), path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         entries = json.loads(file.read(length))
         entries.pop("__metadata__", None)
-        return 8 + length, entries
+        return 8 + length, {name: entry for name, entry in entries.items() if not (is_ours and name.startswith(TEXT))}
 
 
 def frozen_of(path: Path) -> tuple[Path, dict[str, str]]:
     """The file that holds a checkpoint's frozen tensors, and the name that each has there."""
-    texts = metadata_of(path)
+    texts = _short_metadata(path)
     if KEY not in texts or FROZEN not in texts:
         return path, {}
     with reading(path):

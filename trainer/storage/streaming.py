@@ -16,10 +16,11 @@ from trainer.core.errors import UsageError
 from trainer.storage.checksums import TYPES
 from trainer.storage.finding import model_file
 from trainer.storage.folders import is_run
-from trainer.storage.headers import EXTRA, STATE, frozen_of, header_of, layout_of, reading
+from trainer.storage.headers import EXTRA, FORMAT, KEY, STATE, TEXT, frozen_of, header_of, layout_of, reading
 
 _TYPES: dict[str, torch.dtype] = {short: getattr(torch, name) for short, name in TYPES.items()}
 INDEX = ".safetensors.index.json"
+_LONGEST_IN_HEADER = 2**23  # characters of one text, which JSON's escapes may double
 
 
 @dataclass(frozen=True)
@@ -94,14 +95,25 @@ def contents_of(path: Path) -> dict[str, Stored]:
 
 def write_header(file: BinaryIO, tensors: Iterable[tuple[str, Any]], metadata: dict[str, str]) -> None:
     """Of anything with a `shape` and a `dtype`. The tensors' bytes are to follow in the same order."""
-    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end, names = 0, {dtype: short for short, dtype in _TYPES.items()}
+    long_texts = []
+    for key in (KEY, "state", "extra") if KEY in metadata else ():
+        if len(metadata.get(key, "")) > _LONGEST_IN_HEADER:
+            long_texts.append(_aligned(metadata[key]))
+            begin, end = end, end + len(long_texts[-1])
+            entries[TEXT + key] = {"dtype": "U8", "shape": [end - begin], "data_offsets": [begin, end]}
+            entries["__metadata__"][key] = json.dumps({"format": FORMAT})  # by which an earlier release turns it down
     for name, each in tensors:
         begin, end = end, end + math.prod(each.shape) * each.dtype.itemsize
         entries[name] = {"dtype": names[each.dtype], "shape": each.shape, "data_offsets": [begin, end]}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(struct.pack("<Q", len(text)) + text)
+    text = _aligned(json.dumps(entries, separators=(",", ":")))
+    file.writelines([struct.pack("<Q", len(text)), text, *long_texts])
+
+
+def _aligned(text: str) -> bytes:
+    content = text.encode()
+    return content + b" " * (-len(content) % 8)
 
 
 def start_writing_back(file: BinaryIO) -> None:
