@@ -21,7 +21,7 @@ from trainer.data.splits import Split, is_split
 from trainer.storage.headers import FORMAT
 
 _KINDS = ("path", "images", "inputs", "type", "split", "folds")
-_FORMAT = ("delimiter", "decimal", "encoding", "header", "day_first", "missing_target", "multiline")
+_FORMAT = ("delimiter", "decimal", "encoding", "header", "day_first", "missing_target", "multiline", "time_zone")
 
 
 def _arrays(inputs: Path, targets: Path) -> Source:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.arguments import MOST
+from trainer.core.devices import upload
 from trainer.core.errors import UsageError
 from trainer.core.randomness import derived, generator
 from trainer.data.batches import Batch
@@ -130,7 +131,7 @@ class RowBatcher(Batcher):
         # A resumed run with a larger batch may find less than one left; it takes that.
         self._order = self._order_of(epoch)[offset:][: self._samples_after(offset) or size]
         if isinstance(self.data, Arrays):
-            self._order = self._order.to(self.data.device, non_blocking=True)
+            self._order = upload(self._order, self.data.home)
         self._count, self._at, self._epoch, self._loaded = len(self._order), 0, epoch, None
         self._offset = offset
         self.ready = self.left = math.ceil(self._count / self.samples_per_step)

@@ -10,7 +10,8 @@ from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted, listed
 from trainer.data import cells, dates
-from trainer.data.source import Column
+from trainer.data.source import UNCOMPUTED, Column
+from trainer.data.time_zones import on_training_clock
 from trainer.storage.headers import FORMAT
 
 _FEW_ROWS = 20  # in a table so small, text may differ in every row without being an identifier
@@ -26,7 +27,9 @@ class ColumnReader:
         missing: Collection[str] = (),
         is_typed: bool = True,
         first_format: int = FORMAT,
+        time_zone: str | None = None,
     ) -> None:
+        self._time_zone = time_zone
         self.first_format = first_format
         # Before format 3, letter case never told categories apart, 20240131 was a number, numbers were float32, and
         # doubtful cells got a warning. Runs that began then keep those rules, or they could not resume.
@@ -121,10 +124,22 @@ class ColumnReader:
 
         given = (self._day_first, self._orders.get(name), known.day_first if known else None)
         order = next((each for each in given if each is not None), None)
-        read, self._orders[name] = dates.seconds(self._present(column), self.place, order)
+        times, self._orders[name] = dates.read_times(self._present(column), self.place, order)
+        read, zone = times.seconds, known.zone if known else self._time_zone or times.zone
+        if self.is_current:
+
+            def cell(row: int) -> str:
+                return f"{self.place(row)}, column {name}: {str(column[row])!r:.60}"
+
+            read = on_training_clock(times, zone, self._time_zone, cell)
         seconds = torch.from_numpy(read.cast(pl.Float64).to_numpy(writable=True))
         if known is None:
-            known = Column(name, parts=parts_for(seconds), start=float(seconds.nan_to_num(torch.inf).min()))
+            known = Column(
+                name,
+                parts=parts_for(seconds),
+                zone=zone * self.is_current,
+                start=float(seconds.nan_to_num(torch.inf).min()),
+            )
             known = dataclasses.replace(known, day_first=self._orders[name], start=known.start if read.count() else 0.0)
         return [pl.Series(each) for each in date_features(seconds, known.parts, known.start).T.numpy()], known
 
@@ -135,11 +150,22 @@ class ColumnReader:
             logger.warning(f"{table} has values that training did not, or too rarely to learn: {listed(found)}")
 
 
+def has_uncomputed(column: pl.Series) -> bool:
+    """Whether it has a workbook's formula without a result."""
+    return column.dtype == pl.String and column.str.starts_with(UNCOMPUTED).any()
+
+
 def plain(column: pl.Series) -> pl.Series:
     """Numbers, dates, or text without stray spaces."""
     if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
         raise UsageError(
             f"column {cells.name_of(column)} holds {column.dtype}; turn it into numbers, or list it in ignore"
+        )
+    if has_uncomputed(column):
+        cell = column.filter(column.str.starts_with(UNCOMPUTED))[0].removeprefix(UNCOMPUTED)
+        raise UsageError(
+            f"column {cells.name_of(column)}: the formula in {cell} was never computed; "
+            "open the workbook in a spreadsheet program and save it again, or list the column in ignore"
         )
     if column.dtype == pl.Duration:
         return column.dt.total_microseconds() / 1e6

@@ -1,4 +1,4 @@
-"""Reads dates and times, in their usual spellings, as seconds since 1970 in UTC."""
+"""Reads dates and times, in their usual spellings, as seconds since 1970."""
 
 import functools
 import operator
@@ -9,6 +9,7 @@ import polars as pl
 
 from trainer.core.errors import UsageError
 from trainer.data.cells import Place, as_text, first, name_of, without_missing
+from trainer.data.time_zones import Times, zone_of
 
 _MONTHS = (
     "january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november",
@@ -17,7 +18,7 @@ _MONTHS = (
 _NUMBERS = {name[:size]: str(n) for n, name in enumerate(_MONTHS, 1) for size in (3, 4, 9)}
 _MONTH, _DAY = f"(?<month>{'|'.join(_NUMBERS)})[.]?", r"(?<day>\d{1,2})(?:st|nd|rd|th|[.])?"
 _YEAR, _WEEKDAY = r"(?<year>\d{4}|\d{2})", r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[.]?,? )?"
-_TIME = r"(?<hour>\d{1,2}):(?<minute>[0-5]\d)(?::(?<second>[0-5]\d(?:[.]\d+)?))? ?(?<half>am|pm)? ?(?:z|utc|gmt)?"
+_TIME = r"(?<hour>\d{1,2}):(?<minute>[0-5]\d)(?::(?<second>[0-5]\d(?:[.]\d+)?))? ?(?<half>am|pm)? ?(?<utc>z|utc|gmt)?"
 _ZONE = r"(?:(?<zone>[-+](?:0\d|1[0-4])):?(?<zone_minutes>00|15|30|45)?)?"
 _EITHER = rf"(?<day>\d{{1,2}})[-/.](?<month>\d{{1,2}})[-/.]{_YEAR}"  # or the month is first
 _SPELLINGS = (
@@ -27,7 +28,7 @@ _SPELLINGS = (
     r"(?<year>(?:19|20)\d{2})[-/](?<month>0[1-9]|1[0-2])",
     rf"{_MONTH}[-/, ]+(?<year>\d{{4}})",
 )
-_FIELDS = ("year", "month", "day", "hour", "minute", "second", "half", "zone", "zone_minutes")
+_FIELDS = ("year", "month", "day", "hour", "minute", "second", "half", "utc", "zone", "zone_minutes")
 
 
 def _whole(date: str) -> str:
@@ -110,12 +111,12 @@ def are_spelt_so(column: pl.Series) -> pl.Series:
     return (is_spelt_so & ~is_no_day).set(text.is_null(), None)
 
 
-def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl.Series, bool | None]:
-    """Also whether the day comes before the month: as given, or else as the cells show, or None if nothing does."""
-    if column.dtype == pl.Time:
-        return column.to_physical() / 1e9, day_first
+def read_times(column: pl.Series, place: Place, day_first: bool | None) -> tuple[Times, bool | None]:
+    """Also returns whether the day comes before the month: as given, as the cells show, or None if nothing does."""
     if column.dtype.is_temporal():
-        return column.dt.epoch("us") / 1e6, day_first
+        values = column.to_physical() / 1e9 if column.dtype == pl.Time else column.dt.epoch("us") / 1e6
+        zone = getattr(column.dtype, "time_zone", None) or ""
+        return Times(values, column.is_not_null() & bool(zone), zone), day_first
 
     def cell(row: int) -> str:
         return f"{place(row)}, column {name_of(column)}: {column[row]!r:.60}"
@@ -126,7 +127,7 @@ def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl
         found = text.str.extract_groups(pattern).struct.unnest()
         parts = parts.with_columns(parts[each.name].fill_null(each) for each in found)
     parts = parts.with_columns(pl.col("month").replace(_NUMBERS), short=pl.col("year").str.len_chars() == 2)
-    parts = parts.with_columns(pl.exclude("half", "short", "zone").cast(pl.Float64))
+    parts = parts.with_columns(pl.exclude("half", "short", "utc", "zone").cast(pl.Float64))
     day, month, is_either = parts["day"], parts["month"], text.str.contains(_PATTERNS[0]).fill_null(False)
     proofs = {is_day: first(is_either & (values > 12)) for is_day, values in ((True, day), (False, month))}
     if day_first is None and (one := proofs[True]) is not None and (other := proofs[False]) is not None:
@@ -144,19 +145,25 @@ def seconds(column: pl.Series, place: Place, day_first: bool | None) -> tuple[pl
         order = f" with the {'day' if day_first else 'month'} first" * bool(is_either[row])
         remedy = ", or set day_first (--day-first or --month-first)" * bool(order)
         raise UsageError(f"{cell(row)} is not a date or a time{order}; write it like 2024-01-31{remedy}")
-    return values.alias(column.name), day_first
+    has_zone = parts["utc"].is_not_null() | parts["zone"].is_not_null()
+    offsets = parts.filter(has_zone).select(_minutes_ahead().unique()).to_series()
+    return Times(values.alias(column.name), has_zone, zone_of(offsets.to_list())), day_first
+
+
+def _minutes_ahead() -> pl.Expr:
+    zone = pl.col("zone")
+    ahead = zone.cast(pl.Float64).abs() * 60 + pl.col("zone_minutes").fill_null(0)
+    return pl.when(zone.str.starts_with("-")).then(-ahead).otherwise(ahead).fill_null(0)
 
 
 def _instants() -> pl.Expr:
-    year, hour, half, zone = pl.col("year"), pl.col("hour"), pl.col("half"), pl.col("zone")
+    year, hour, half = pl.col("year"), pl.col("hour"), pl.col("half")
     year = pl.when("short").then(year + pl.when(year < 69).then(2000).otherwise(1900)).otherwise(year)
     pieces = (year, pl.col("month"), pl.col("day").fill_null(1))
     date = pl.concat_str([each.cast(pl.Int32) for each in pieces], separator="-").str.to_date("%Y-%m-%d", strict=False)
     midnight = pl.when(year.is_null() & hour.is_not_null()).then(0).otherwise(date.dt.epoch("s"))
     hours = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "pm")).fill_null(0)
-    ahead = zone.cast(pl.Float64).abs() * 60 + pl.col("zone_minutes").fill_null(0)
-    ahead = pl.when(zone.str.starts_with("-")).then(-ahead).otherwise(ahead).fill_null(0)
-    minutes = 60 * hours + pl.col("minute").fill_null(0) - ahead
+    minutes = 60 * hours + pl.col("minute").fill_null(0) - _minutes_ahead()
     is_valid = (60 * hours + pl.col("minute").fill_null(0) <= 24 * 60) & ~(hour > 24).fill_null(False)
     is_valid &= ~((hour > 12) & (half == "am")).fill_null(False)
     return pl.when(is_valid).then(midnight + 60 * minutes + pl.col("second").fill_null(0))

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from trainer.data.orientation import upright
+
 _WHITE = np.float32(65535)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow makes grey of 8-bit colour
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")
@@ -20,7 +22,7 @@ def deep_values(opened: Any, path: Path) -> NDArray[np.float32] | None:
     Whole numbers are divided by 65,535. Floating-point values have no known range, and stay as they are.
     """
     if opened.mode.startswith("I") or opened.mode == "F":
-        values = np.asarray(ImageOps.exif_transpose(opened), np.float32)[..., np.newaxis]
+        values = np.asarray(upright(opened), np.float32)[..., np.newaxis]
         return values if opened.mode == "F" else values / _WHITE
     if not opened.tile or not opened.tile[0][3]:
         return None
@@ -49,7 +51,7 @@ def _decoded_as(layout: str, format: str, path: Path) -> NDArray[np.float32]:
     with Image.open(path, formats=[format]) as opened:
         tiles = [(*tile[:3], layout if isinstance(tile[3], str) else (layout, *tile[3][1:])) for tile in opened.tile]
         opened.tile = [getattr(old, "_make", tuple)(new) for old, new in zip(opened.tile, tiles, strict=True)]
-        return np.asarray(ImageOps.exif_transpose(opened), np.float32)
+        return np.asarray(upright(opened), np.float32)
 
 
 def fitted(values: NDArray[np.float32], shape: tuple[int, int, int]) -> NDArray[np.float32]:

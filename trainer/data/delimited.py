@@ -26,6 +26,7 @@ from trainer.core.names import counted, squashed, suggestion
 from trainer.data.long_numbers import FLOAT32_WHOLE
 from trainer.data.quoting import are_whole_rows, is_number, is_unclosed
 from trainer.data.units import is_row_of_units
+from trainer.storage.headers import FORMAT
 
 _DELIMITERS = ",;\t|"
 _PADDED = re.compile(r"\s*0\d")
@@ -43,6 +44,7 @@ class Format:
     encoding: str = "utf-8"
     header: bool = True
     multiline: bool = False  # whether a quoted cell may hold lines that look like rows
+    first_format: int = FORMAT  # A run that began before format 3 reads a workbook's hidden cells as gaps.
 
 
 class _Record(NamedTuple):

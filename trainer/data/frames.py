@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from trainer.core.errors import UsageError
+from trainer.data.time_zones import is_named_zone
 
 
 def _is_gap(value: Any) -> bool:
@@ -19,6 +20,8 @@ def as_series(values: Any) -> pl.Series:
     """Objects that are all numbers stay so. Any others become their text, as a file would have them."""
     if isinstance(values, pl.Series):
         return values
+    if is_named_zone(zone := str(getattr(getattr(values, "dtype", None), "tz", ""))):  # of pandas
+        return pl.Series(values.to_numpy("datetime64[us]")).dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
     if hasattr(values, "__array__") and (array := np.asarray(values)).dtype.kind in "biufMm":
         is_coarse = array.dtype.kind in "Mm" and np.datetime_data(array.dtype)[0] not in ("ms", "us", "ns")
         return pl.Series(array.astype(f"{array.dtype.kind}8[ms]") if is_coarse else array)

@@ -16,6 +16,7 @@ from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted, listed, squashed, suggestion
 from trainer.data.deep_pictures import deep_values, fitted
+from trainer.data.orientation import upright
 from trainer.data.source import Source
 from trainer.storage.headers import FORMAT
 
@@ -27,7 +28,7 @@ _MOST_DEEP_KEPT = 2**29  # values of deep pictures that stay in memory, at four 
 Side = Annotated[int, Field(ge=1, le=8192)]
 
 
-def _decoded(path: Path, shape: tuple[int, int, int], keeps_depth: bool) -> tuple[NDArray[Any], bool]:
+def _decoded(path: Path, shape: tuple[int, int, int], is_current: bool) -> tuple[NDArray[Any], bool]:
     """Upright, on white where it is transparent, scaled to cover the size and cut to it around its centre.
 
     Returns bytes, or float32 for a picture of more than 8 bits; and whether the file itself holds floating point.
@@ -36,9 +37,12 @@ def _decoded(path: Path, shape: tuple[int, int, int], keeps_depth: bool) -> tupl
     Image.init()
     try:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as opened:
-            if keeps_depth and (values := deep_values(opened, path)) is not None:
+            if is_current and opened.format in ("JPEG", "MPO"):
+                # Decoding at a half to an eighth of the size is several times faster. Twice what is needed stays.
+                opened.draft(None, (2 * max(height, width),) * 2)
+            if is_current and (values := deep_values(opened, path)) is not None:
                 return fitted(values, shape), opened.mode == "F"
-            picture: Image.Image = ImageOps.exif_transpose(opened)
+            picture: Image.Image = upright(opened)
             if picture.mode.startswith("I;16") or (picture.mode == "I" and opened.format in ("PNG", "PPM")):
                 picture = Image.fromarray((np.asarray(picture) / 257).round().astype(np.uint8))
             elif picture.mode in ("I", "F"):
@@ -59,7 +63,7 @@ class Pictures:
 
     def __init__(self, paths: Sequence[Path], shape: tuple[int, int, int], first_format: int = FORMAT) -> None:
         self.paths, self.shape = paths, (len(paths), *shape)
-        self._keeps_depth = first_format >= 3  # before that, every picture was cut to 8 bits
+        self._is_current = first_format >= 3  # Before that, pictures were cut to 8 bits, and JPEGs decoded in full.
         self._bytes: NDArray[np.uint8] | None = None  # the pictures of 8 bits, if they are kept
         self._deep: dict[int, NDArray[np.float32] | None] = {}  # the others by row, and None where they are not kept
         self._is_checked = False
@@ -74,7 +78,7 @@ class Pictures:
         def read(position: int) -> str | None:
             path = self.paths[rows[position]]
             try:
-                picture, is_float = _decoded(path, self.shape[1:], self._keeps_depth)
+                picture, is_float = _decoded(path, self.shape[1:], self._is_current)
             except UsageError as error:
                 return str(error.args[0])
             if not is_float or np.abs(picture).max() > 2:  # floating point from 0 to 1 goes with any other picture

@@ -172,10 +172,10 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
-def read_frame(frame: Any, known: Schema | None, first_format: int = FORMAT) -> Source:
+def read_frame(frame: Any, known: Schema | None, first_format: int = FORMAT, **format: Any) -> Source:
     from trainer.data.tables import Frame  # Polars takes a while to import
 
-    return Frame(frame).read(None, known, first_format=first_format)
+    return Frame(frame, **format).read(None, known, first_format=first_format)
 
 
 def _with_labels(table: Source, targets: Any, known: Schema | None) -> Source:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trainer.core.containers import HALVES, map_tensors
+from trainer.core.containers import HALVES, inside, map_tensors
+from trainer.core.devices import room_on, upload
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
@@ -149,7 +150,7 @@ class _Stored(Indexed):
 
 
 class Arrays(_Stored):
-    """Tensors in memory, batched by indexing."""
+    """Tensors in memory, batched by indexing. They move to an accelerator if they fit, and else each batch does."""
 
     def __init__(self, inputs: Any, targets: Any) -> None:
         self.inputs, self.targets = inputs, targets
@@ -158,7 +159,24 @@ class Arrays(_Stored):
         is_pair = type(inputs) is tuple and len(inputs) == 2 and all(isinstance(each, Tensor) for each in inputs)
         self._is_whole_pair = is_pair and inputs[1] is targets  # for a `BatchLoss`
 
+    @property
+    def home(self) -> torch.device:
+        """The device that the tensors are on."""
+        device: torch.device = tree_leaves(self.inputs)[0].device
+        return device
+
     def take(self, rows: Tensor) -> Batch:
+        if self.device.type == "cpu":
+            return self._select(rows)
+        batch = self._select(upload(rows, self.home))
+        if self.home.type == "cpu":
+            moved = functools.cache(
+                functools.partial(upload, device=self.device)
+            )  # A `BatchLoss` has the targets twice.
+            batch.inputs, batch.targets = map_tensors(moved, (batch.inputs, batch.targets))
+        return batch
+
+    def _select(self, rows: Tensor) -> Batch:
         if self.is_one_pair_in_memory:
             inputs, targets = self.inputs.index_select(0, rows), self.targets.index_select(0, rows)
         elif self._is_whole_pair:
@@ -169,14 +187,14 @@ class Arrays(_Stored):
         return Batch(inputs, targets, rows.shape[0])
 
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
-        if self.device.type != "cpu":
-            rows = (each.to(self.device) for each in rows)
-        return map(self.take, rows)
+        return map(self._select if self.device.type == "cpu" else self.take, rows)
 
     def to(self, device: torch.device) -> None:
         super().to(device)
         both = (self.inputs, self.targets)
-        self.inputs, self.targets = map_tensors(lambda tensor: tensor.to(device), both)
+        is_large = sum(tensor.nbytes for tensor in set(inside(both, Tensor))) > room_on(device)
+        if not (is_large and self.home.type == "cpu"):
+            self.inputs, self.targets = map_tensors(functools.cache(lambda tensor: tensor.to(device)), both)
 
     def widen_halves(self) -> None:
         _ = self.digest  # It is that of the data as the user gave it.

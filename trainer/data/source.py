@@ -13,6 +13,7 @@ from trainer.storage.headers import FORMAT
 
 # What pandas reads as missing. A file and its data frame must agree, so among categories these and a gap are one value.
 ABSENT = frozenset({"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "-NaN", "-nan", "None"})
+UNCOMPUTED = "#FORMULA in "  # With a cell's name, it stands for a formula that a workbook has no result for.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Column:
     codes: int = 0  # how many it has, if it holds codes for an embedding
     is_flag: bool = False  # 0 or 1, and so not to be scaled
     made_of: str = ""  # the table's column, if that has another name
+    zone: str = ""  # of a date: that of the training times, if they had one; see time_zones.py
 
     @property
     def is_number(self) -> bool:

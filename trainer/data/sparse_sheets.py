@@ -26,7 +26,7 @@ def without_stray_cells(path: Path, sheet: str | None) -> io.BytesIO | None:
         return None
     with zipfile.ZipFile(path) as archive:
         mended: dict[str, bytes] = {}
-        for name, member in _sheets(archive).items():
+        for name, member in members_by_sheet(archive).items():
             if sheet in (None, name) and _farthest(content := archive.read(member)):
                 mended[member] = _without_blanks(content, _blank_strings(archive))
                 if cell := _farthest(mended[member]):
@@ -43,7 +43,7 @@ def without_stray_cells(path: Path, sheet: str | None) -> io.BytesIO | None:
     return copy
 
 
-def _sheets(archive: zipfile.ZipFile) -> dict[str, str]:
+def members_by_sheet(archive: zipfile.ZipFile) -> dict[str, str]:
     """Returns the archive's member for each sheet's name. Other kinds of workbook have none."""
     members = set(archive.namelist())
     if not {"xl/workbook.xml", "xl/_rels/workbook.xml.rels"} <= members:

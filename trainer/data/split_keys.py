@@ -33,7 +33,7 @@ def split_keys(kind: str, given: Any, source: Any, size: int, allows_missing: bo
         elif allows_missing:
             column = cells.without_missing(column)
     if kind == "time" and dates.are_dates(column, compact_too=not cells.are_plain_numbers(column)):
-        column = dates.seconds(column, place, getattr(source, "day_first", None))[0]
+        column = dates.read_times(column, place, getattr(source, "day_first", None))[0].seconds
     elif kind == "time" and column.dtype == pl.String:
         column = cells.numbers(column, ".", place, required=True)  # type: ignore[assignment]
     elif column.dtype == pl.String:

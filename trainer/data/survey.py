@@ -13,7 +13,7 @@ from trainer.core.errors import UsageError, at
 from trainer.core.log import quietly
 from trainer.core.names import counted, listed
 from trainer.data import cells, dates
-from trainer.data.columns import ColumnReader, plain
+from trainer.data.columns import ColumnReader, has_uncomputed, plain
 from trainer.data.leaks import leaks
 from trainer.data.source import Column, Schema, Source, chosen
 from trainer.data.split_choice import Kind, SplitChoice, cautious_split
@@ -83,7 +83,11 @@ class Surveyor:
         columns = {i: cells.named(self._raw[i], name) for i, name in enumerate(names)}
         survey = Survey(len(self._raw[0]))
         with quietly(set(), is_silent=True):
-            usable = {i: plain(each) for i, each in columns.items() if _is_flat(each)}
+            usable = {
+                i: plain(each)
+                for i, each in columns.items()
+                if _is_flat(each) and not (i in ignored and has_uncomputed(each))
+            }
             self._check_last_row(list(usable.values()))
             self._reader = self._begin([each for i, each in usable.items() if i not in ignored])
             target, kept = self._target(survey, [usable.get(i) for i in outputs], task) if outputs else (None, None)
@@ -145,7 +149,7 @@ class Surveyor:
 
     def _begin(self, columns: list[pl.Series]) -> ColumnReader:
         table, has_semicolons = self._table, getattr(self._file, "delimiter", "") == ";"
-        reader, amounts = ColumnReader(table.format.decimal, table.day_first), []
+        reader, amounts = ColumnReader(table.format.decimal, table.day_first, time_zone=table.time_zone), []
         for column in columns:  # one of mixed units is reported on its own
             with suppress(UsageError):
                 amounts.append(cells.undressed(column, self._file.place)[0])
@@ -153,7 +157,7 @@ class Surveyor:
             reader.begin(amounts, self._file.place, has_semicolons)
         except UsageError as error:
             self._problems.append(f"{error} (--decimal)")
-            reader = ColumnReader(".", table.day_first)
+            reader = ColumnReader(".", table.day_first, time_zone=table.time_zone)
         reader.begin([], self._file.place, False)
         return reader
 
@@ -221,7 +225,7 @@ class Surveyor:
         try:
             finding = self._typed(name, column, present)
         except UsageError as error:
-            if "day_first" in str(error) or "one order" in str(error):
+            if any(words in str(error) for words in ("day_first", "one order", "time_zone")):
                 self._problems.append(str(error))
             return Finding(name, "unreadable", str(error).removeprefix(f"{self._table.path}, ").partition(";")[0])
         may_count = not self._keeps_numbers or bool(_NAMES_A_CODE.search(name))

@@ -18,6 +18,7 @@ import polars as pl
 from trainer.core.errors import UsageError, at
 from trainer.data.delimited import DelimitedFile, Format, rows_in_a_piece
 from trainer.data.frames import columns_of
+from trainer.data.pandas_types import from_pandas_type, scan_parquet
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -57,6 +58,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except (
         pl.exceptions.PolarsError,
+        pl.exceptions.PanicException,
         OSError,
         ValueError,
         EOFError,
@@ -73,18 +75,18 @@ def _opened(path: Path) -> io.TextIOBase:
 
 class _Parquet(InMemory):
     def __init__(self, path: Path) -> None:
-        self._name, self._scan = path, pl.scan_parquet(path, glob=False)
+        self._name, self._scan = path, scan_parquet(path)
         self._path, self.names = path, self._scan.collect_schema().names()
 
     def read(self, as_text: Collection[int], exact: Collection[int]) -> list[Any]:
         with _reading(self._path):
-            return self._scan.collect().get_columns()
+            return list(map(from_pandas_type, self._scan.collect()))
 
     def pieces(self) -> Iterator[list[Any]]:
         size = rows_in_a_piece(len(self.names))
         with _reading(self._path):
             for start in range(0, self._scan.select(pl.len()).collect().item() or 1, size):
-                yield self._scan.slice(start, size).collect().get_columns()
+                yield list(map(from_pandas_type, self._scan.slice(start, size).collect()))
 
 
 class _JsonLines(InMemory):
@@ -149,7 +151,7 @@ def open_table(path: Path, given: Format, sheet: str | None, expected: Collectio
         from trainer.data.workbooks import sheet_as_csv
 
         given = dataclasses.replace(given, delimiter=",", encoding="utf-8")
-        return DelimitedFile(path, given, expected, sheet_as_csv(path, sheet, expected))
+        return DelimitedFile(path, given, expected, sheet_as_csv(path, sheet, expected, given.first_format >= 3))
     if suffix == ".npy":
         raise UsageError(f"{path} is not a table that can be read; save it as CSV, Parquet or JSON Lines")
     with _reading(path):

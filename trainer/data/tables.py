@@ -24,6 +24,7 @@ from trainer.data.long_numbers import long_columns
 from trainer.data.source import Schema, Source, chosen
 from trainer.data.table_files import InMemory, TableFile, open_table
 from trainer.data.targets import Targets, is_missing, read_targets
+from trainer.data.time_zones import checked_zone
 from trainer.data.units import is_row_of_units
 from trainer.storage.headers import FORMAT
 
@@ -71,7 +72,9 @@ class Table:
         weights: str | None = None,
         positive: Any = None,
         multiline: bool = False,
+        time_zone: str | None = None,
     ) -> None:
+        self.time_zone = time_zone and checked_zone(time_zone)
         delimiter = {"tab": "\t", "\\t": "\t"}.get(delimiter or "", delimiter)
         if delimiter is not None and len(delimiter.encode()) != 1:
             raise UsageError(f"delimiter = {delimiter!r} should be one character")
@@ -106,8 +109,9 @@ class Table:
             return _whole(list(self.pieces(known, carry, first_format)))
         if not (wanted := self._target or (known.targets if known else [])):
             raise UsageError(f'{self.path} needs a target, such as target = "label"')
-        file, plan = self._planned(wanted, known, carry, group)
         reader = self._reader(known, first_format)
+        self.format = dataclasses.replace(self.format, first_format=reader.first_format)
+        file, plan = self._planned(wanted, known, carry, group)
         if isinstance(file, DelimitedFile) and not reader.is_current:
             file.has_units = False  # such a row was data then
         has_text_labels = bool(known and known.labels and isinstance(known.labels[0], str))
@@ -133,7 +137,9 @@ class Table:
     def _reader(self, known: Schema | None, first_format: int) -> ColumnReader:
         rules = known or Schema([], first_format=first_format)
         missing = (*self._missing, *rules.missing)
-        return ColumnReader(self.format.decimal, self.day_first, missing, rules.is_typed, rules.first_format)
+        return ColumnReader(
+            self.format.decimal, self.day_first, missing, rules.is_typed, rules.first_format, self.time_zone
+        )
 
     def _planned(
         self, wanted: list[str], known: Schema | None, carry: Names, group: str | None

@@ -13,6 +13,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from trainer.core.errors import UsageError
 from trainer.core.names import listed, squashed, suggestion
+from trainer.data.hidden_cells import hidden_cells
 from trainer.data.sparse_sheets import without_stray_cells
 
 _TOP = 200  # rows in which a header is looked for
@@ -35,7 +36,23 @@ def _text(cell: Any) -> Any:
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
-def sheet_as_csv(path: Path, sheet: str | None, expected: Collection[str]) -> str:
+def _with_hidden(rows: list[list[Any]], path: Path, name: str, sheet: Any) -> list[list[Any]]:
+    """Returns the sheet's cells, with those that calamine gives as empty or as 0 although they are not."""
+    texts, merged = hidden_cells(path, name) or ({}, sheet.merged_cell_ranges or [])
+    width = max(len(rows[0]), *(column + 1 for _, column in texts), 0)
+    rows += [[] for _ in range(len(rows), max((row + 1 for row, _ in texts), default=0))]
+    rows = [row + [""] * (width - len(row)) for row in rows]
+    for (row, column), text in texts.items():
+        rows[row][column] = text
+    spans = [(first, last) for first, last in merged if first[0] < len(rows) and first[1] < width]
+    for (top, left), (bottom, right) in sorted(spans, key=lambda span: span[0][1] != span[1][1]):
+        is_title = sum(cell != "" for cell in rows[top]) == 1 and right > left  # or a note, or a section's heading
+        for cells in () if is_title else rows[top : bottom + 1]:
+            cells[left : right + 1] = [rows[top][left]] * len(cells[left : right + 1])
+    return rows
+
+
+def sheet_as_csv(path: Path, sheet: str | None, expected: Collection[str], finds_hidden: bool) -> str:
     """The named sheet, or the only one that has any of the `expected` column names."""
     wanted = set(map(squashed, expected))
     try:
@@ -65,6 +82,8 @@ def sheet_as_csv(path: Path, sheet: str | None, expected: Collection[str]) -> st
             if len(fitting) > 1:
                 raise UsageError(f"{path} has tables in the sheets {listed(fitting)}; choose one with sheet (--sheet)")
             rows = filled[fitting[0]].to_python(skip_empty_area=False) if fitting else []
+            if rows and finds_hidden:
+                rows = _with_hidden(rows, path, fitting[0], filled[fitting[0]])
     except UsageError:
         raise
     except _DAMAGE as error:

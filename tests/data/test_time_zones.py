@@ -1,0 +1,106 @@
+"""A model gets the same features for the same moment, however a table writes its zone."""
+
+import datetime as dt
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import command, refused
+
+from trainer import load_model
+from trainer.data.tables import Frame, Table
+from trainer.data.time_zones import Times, on_training_clock
+
+ZONE = "America/Los_Angeles"
+# Across the change to summer time, without the hour that it leaves out.
+LOCAL = pd.Series([t for t in pd.date_range("2024-03-01", periods=480, freq="h") if t.hour != 2])
+ZONED = LOCAL.dt.tz_localize(ZONE)
+
+
+def read(times, known=None, **options):
+    return Frame(pd.DataFrame({"when": times}), **options).read(None, known and known.schema)
+
+
+def assert_alike(one, two):
+    np.testing.assert_array_equal(one.inputs, two.inputs)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [LOCAL, LOCAL.astype(str), ZONED.astype(str), ZONED.dt.tz_convert("Asia/Tokyo"), ZONED.dt.tz_convert("UTC")],
+    ids=["local", "local text", "text with offsets", "another zone", "UTC"],
+)
+def test_times_without_a_zone_are_in_that_of_the_training_times(later):
+    assert_alike(read(later, trained := read(ZONED)), trained)
+
+
+def test_one_offset_in_training_is_a_zone_and_several_are_a_question():
+    assert_alike(read(LOCAL, trained := read(LOCAL.astype(str) + "+05:30")), trained)
+    trained = read(ZONED.astype(str))
+    with refused("row 1, column when", "several offsets", "time_zone"):
+        read(LOCAL, trained)
+    assert_alike(read(LOCAL, trained, time_zone=ZONE), trained)
+
+
+def test_a_zone_that_training_did_not_have_is_a_question():
+    trained = read(LOCAL)
+    with refused("the training times had none", "time_zone"):
+        read(ZONED, trained)
+    assert_alike(read(ZONED.dt.tz_convert("UTC"), trained, time_zone=ZONE), trained)
+    assert_alike(read(LOCAL.astype(str) + "Z", trained), trained)
+
+
+def test_a_zone_given_for_training_is_kept_with_the_model():
+    assert_alike(read(ZONED, trained := read(LOCAL, time_zone=ZONE)), trained)
+    assert_alike(read(LOCAL, trained), trained)
+    with refused("'Mars/Olympus' is not a zone"):
+        read(LOCAL, time_zone="Mars/Olympus")
+
+
+@given(
+    st.datetimes(dt.datetime(1971, 1, 1), dt.datetime(2036, 1, 1)).map(lambda each: each.replace(microsecond=0)),
+    st.sampled_from([ZONE, "Europe/Berlin", "Australia/Lord_Howe", "Asia/Kolkata"]),
+)
+def test_a_local_time_becomes_the_moment_that_python_gives(local, zone):
+    seconds = pl.Series([local.replace(tzinfo=dt.UTC).timestamp()])
+    found = on_training_clock(Times(seconds, pl.Series([False]), ""), zone, None, str)[0]
+    assert found in [local.replace(tzinfo=ZoneInfo(zone), fold=fold).timestamp() for fold in (0, 1)]
+
+
+def test_the_commands_take_a_zone():
+    table = pd.DataFrame({"when": ZONED.astype(str), "busy": np.where(LOCAL.dt.hour.between(9, 16), "yes", "no")})
+    table.to_csv("t.csv", index=False), table.assign(when=LOCAL).to_csv("local.csv", index=False)
+    command("init", "--from", "t.csv", "--target", "busy", "--shuffled", ".")
+    command("fit", "config.toml", "--out", "run", "--set", "run.steps=2", "--set", "data.validation.folds=2")
+    assert "--time-zone" in command("predict", "run", "local.csv", "--out", "p.csv", code=2).stderr
+    command("predict", "run", "local.csv", "--out", "p.csv", "--time-zone", ZONE)
+    command("predict", "run", "t.csv", "--out", "q.csv")
+    assert Path("p.csv").read_text() == Path("q.csv").read_text()
+    model = load_model("run")
+    assert model.predict(table.assign(when=LOCAL), time_zone=ZONE).values.equal(model.predict(table).values)
+
+
+@pytest.mark.parametrize("frequency", ["M", "Q", "Q-MAR", "Y", "Y-JUN", "W", "W-TUE", "D", "h", "min"])
+def test_a_period_from_pandas_is_its_start(frequency):
+    periods = pd.Series([*pd.period_range("2020-02-05", periods=40, freq=frequency), pd.NaT])
+    pd.DataFrame({"when": periods}).to_parquet("t.parquet")
+    assert_alike(Table(Path("t.parquet")).read(None, (trained := read(periods.dt.start_time)).schema), trained)
+
+
+@pytest.mark.parametrize("offset", ["+05:30", "-03:30", "+02:00"])
+def test_a_fixed_offset_from_pandas_is_read(offset):
+    pd.DataFrame({"when": pd.to_datetime(texts := LOCAL.astype(str) + offset)}).to_parquet("t.parquet")
+    assert_alike(trained := Table(Path("t.parquet")).read(None), read(texts))
+    assert_alike(read(LOCAL, trained), trained)
+
+
+def test_another_of_pandas_types_is_named_and_can_be_ignored():
+    pd.DataFrame({"span": pd.interval_range(0, 6), "x": range(6)}).to_parquet("t.parquet")
+    with refused("column span holds"):
+        Table(Path("t.parquet")).read(None)
+    assert Table(Path("t.parquet"), ignore="span").read(None).inputs.shape == (6, 1)
