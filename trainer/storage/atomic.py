@@ -51,7 +51,8 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.touch()
         mode = partial.stat().st_mode  # from the umask, which some writers ignore
         yield partial
-        partial.chmod(mode)
+        with suppress(OSError):  # Some mounts give all files one mode, and refuse to change it.
+            partial.chmod(mode)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 from trainer.core.errors import SaveError, UsageError
 from trainer.core.log import logger
 from trainer.storage.headers import FORMAT, MODEL
+from trainer.storage.leases import LEASE
 from trainer.storage.locks import Lock, is_held
 from trainer.storage.ownership import is_leftover, refuse_links, remove_leftovers, separate_hard_links
 
@@ -61,7 +62,9 @@ def is_run(path: Path) -> bool:
     if not os.path.lexists(path / LOCK):
         return False
     has_results = (path / "metrics.jsonl").exists() and any((path / name).exists() for name in (MODEL, "checkpoints"))
-    return has_results or all(each.name in _BEFORE_STEP_1 or is_leftover(each) for each in path.glob("*"))
+    return has_results or all(
+        each.name in _BEFORE_STEP_1 or is_leftover(each) or each.suffix == LEASE for each in path.glob("*")
+    )
 
 
 def kind_of(folder: Path) -> str | None:
@@ -107,7 +110,7 @@ def _refuse_shared_checkpoints(path: Path) -> None:
 
 
 def _empty(path: Path) -> None:
-    for each in path.iterdir():
+    for each in (each for each in path.iterdir() if each.name != LOCK and each.suffix != LEASE):
         shutil.rmtree(each) if each.is_dir() and not each.is_symlink() else each.unlink()
 
 
@@ -146,6 +149,8 @@ def claimed(path: Path, continues: bool, has_started: Callable[[], bool], kind: 
         if was_empty and not has_started():
             with suppress(OSError):
                 _empty(path)
+                lock.release()  # Windows deletes no file that is open.
+                (path / LOCK).unlink()
                 if is_new:
                     path.rmdir()
         raise

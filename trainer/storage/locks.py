@@ -1,23 +1,31 @@
 """Locks on files, which end with their process however that ends."""
 
+import errno
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
 import portalocker
 from portalocker import LockFlags
 
-_held: dict["Lock", IO[bytes]] = {}
+from trainer.storage.leases import Lease, living_leases, take_lease
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_held: dict["Lock", IO[bytes] | Lease] = {}
 
 
-def _take(file: IO[Any], wait: bool, shared: bool) -> bool:
+def _take(file: IO[Any], wait: bool, shared: bool) -> bool | None:
+    """Returns whether it got the lock, or None if the file system has no locks."""
     flags = LockFlags.SHARED if shared else LockFlags.EXCLUSIVE
     try:
         portalocker.lock(file, flags if wait else flags | LockFlags.NON_BLOCKING)
     except portalocker.AlreadyLocked:
         return False
     except portalocker.LockException as error:
-        raise OSError(0, f"its file system has no working locks ({error.__cause__})") from error
+        if getattr(error.__cause__, "errno", None) in _NO_LOCKS:
+            return None
+        raise OSError(0, f"cannot lock it ({error.__cause__})") from error
     return True
 
 
@@ -26,27 +34,28 @@ class Lock:
         self.path = path
 
     def acquire(self, wait: bool = True, shared: bool = False) -> bool:
-        file = self.path.open("a+b")
-        try:
-            if _take(file, wait, shared):
+        with ExitStack() as stack:
+            is_taken = _take(file := stack.enter_context(self.path.open("a+b")), wait, shared)
+            if is_taken:
                 _held[self] = file
-        finally:
-            if self not in _held:
-                file.close()
-        return _held.get(self) is file
+                stack.pop_all()
+        if is_taken is None and (lease := take_lease(self.path, wait, shared)):
+            _held[self], is_taken = lease, True
+        return bool(is_taken)
 
     def release(self) -> None:
-        if file := _held.pop(self, None):
-            file.close()
+        if held := _held.pop(self, None):
+            held.close()
 
 
 def is_held(path: Path, shared: bool = False) -> bool:
     """It takes the lock for an instant to find out. With `shared`, a shared one counts too."""
     try:
         with path.open("r+b" if shared else "rb") as file:
-            return not _take(file, wait=False, shared=not shared)
+            is_taken = _take(file, wait=False, shared=not shared)
     except FileNotFoundError:
         return False
+    return bool(living_leases(path, shared)) if is_taken is None else not is_taken
 
 
 def _drop_inherited() -> None:

@@ -75,6 +75,8 @@ def serve(paths: Sequence[Path], port: int, announce: Callable[[str], Any]) -> N
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
         raise UsageError(f"cannot listen on port {port}: {error.strerror}; give another --port, or none") from None
+    # Connections inherit this. asyncio would not set it, and each answer would then wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     threading.Thread(target=_read_ahead, args=(folders,), daemon=True).start()
     with listener:
         announce(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
