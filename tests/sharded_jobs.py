@@ -10,7 +10,7 @@ from support import blobs, in_type, mlp, small_run, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trainer import BatchLoss, Trainer, TrainerError, hooks
+from trainer import BatchLoss, Trainer, TrainerError, hooks, scorers
 from trainer.distributed.workers import Workers
 
 DATA = {"train": blobs(25), "validation": blobs(21, 1)}
@@ -107,6 +107,10 @@ LIKE_ONE = {
     "fused": lambda: {"optimizer": lambda p: torch.optim.Adam(p, 0.01, eps=1e-3, fused=True)},
     "adagrad": lambda: {"optimizer": lambda p: torch.optim.Adagrad(p, 0.1, eps=1e-3)},
     "adafactor": lambda: {"optimizer": torch.optim.Adafactor},
+    "adafactor on one row": lambda: {
+        "optimizer": torch.optim.Adafactor,
+        "network": mlp(nn.Linear(9, 1), nn.Linear(1, 9)),
+    },
     "own optimizer": lambda: {"optimizer": Signed},
     "loss hook": lambda: {"hook": (_penalise, {"phase": "loss", "every": "1 step"})},
     "gradient hook": lambda: {"hook": (_normalise, {"phase": "gradients", "every": "2 steps"})},
@@ -181,6 +185,31 @@ def held():
     return found
 
 
+class Norm(scorers.Scorer):
+    network = None  # on the class, since the workers exchange their scorers
+    reset = update = merge = lambda *_: None
+
+    def compute(self):
+        return float(self.network.last.weight.detach().norm())
+
+
+def validated(with_own_scorer):
+    """The share of the weights that is whole whenever a validation pass begins, and the scores."""
+    network, shares = Odd("plain"), []
+    Norm.network = network
+    data = {"train": blobs(20), "validation": blobs(11, 1), "single": blobs(1, 2)}  # the workers' batches are uneven
+    run = small_run(network, data=data, batch_size=5, distributed={"strategy": "fsdp"})
+    run.add_scorer(Norm() if with_own_scorer else scorers.Accuracy())
+
+    def note(*_):
+        if not network.training and run.registry["run.step"]:
+            shares.append(sum(type(each) is nn.Parameter for each in network.blocks.parameters()) / 12)
+
+    network.register_forward_pre_hook(note)
+    summary = run.fit(epochs=2)
+    return set(shares), {key: value for key, value in summary.items() if key.startswith("scores.")}, run.validate()
+
+
 class Branching(Odd):
     def forward(self, x):
         return self.last(self.blocks[torch.distributed.get_rank()](self.first(x)))
@@ -249,6 +278,7 @@ def work(address, folder):
         results["beside ddp"]["muon"] = beside_ddp(optimizer=_muon)
         results["penalised"] = penalised("fsdp"), penalised("ddp")
         results["held"], results["refusals"] = held(), refusals()
+        results["validated"] = {is_own: validated(is_own) for is_own in (False, True)}
         results["whole"] = continued(2, "fsdp", "whole", 12)
         for out in ("to two", "to three", "to ddp", "to one"):
             continued(2, "fsdp", out, 5)

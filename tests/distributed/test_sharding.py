@@ -73,3 +73,10 @@ def test_what_cannot_be_sharded_is_refused_on_every_worker(results, name, text):
 
 def test_a_loss_that_a_layer_keeps_on_itself_is_differentiated_as_under_ddp(results):
     torch.testing.assert_close(*results[2][0]["penalised"])
+
+
+@pytest.mark.parametrize("with_own_scorer", [False, True])
+def test_validation_gathers_the_weights_only_for_a_scorer_that_may_read_them(results, with_own_scorer):
+    for worker in results[2]:
+        shares, scores, scores_when_whole = worker["validated"][with_own_scorer]
+        assert max(shares) == with_own_scorer and scores == pytest.approx(scores_when_whole)

@@ -10,14 +10,19 @@ from torch import distributed
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
+from trainer.core.launchers import launcher_advice, meeting_address
+from trainer.core.log import logger
+
 _control: list[Any] = [None, None]  # the default group, and the control group that was made beside it
 
 
 def join(address: str | None, rank: int, count: int, timeout: float) -> None:
     limit = datetime.timedelta(seconds=timeout)
-    store, *_ = next(rendezvous(address or "env://", rank, count, timeout=limit))
+    if rank == 0 and (advice := launcher_advice()):
+        logger.warning(advice)
+    store, *_ = next(rendezvous(address or meeting_address(), rank, count, timeout=limit))
     store = PrefixStore(f"trainer/{this_attempt(store, rank, count, timeout)}", store)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
     distributed.init_process_group(backend, timeout=limit, world_size=count, rank=rank, store=store)
 
 

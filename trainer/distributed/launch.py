@@ -14,16 +14,20 @@ from typing import Any
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
+from trainer.core.devices import own_gpu
 from trainer.core.errors import RunError
 from trainer.core.garbage import seldom_collecting
 from trainer.core.signals import STOP_SIGNALS
 
 
 def _work(rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any) -> None:
-    os.setpgrp()  # a terminal's Ctrl-C reaches the launcher alone, which passes it on once
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    if address:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), GLOO_SOCKET_IFNAME=loopback)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # a terminal's Ctrl-C reaches the launcher alone, which passes it on once
+    os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank if address else 0), WORLD_SIZE=str(count if address else 1))
+    if address and (loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform)):
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    if not address and torch.cuda.is_available():
+        torch.cuda.set_device(own_gpu())  # for a function that calls `cuda()` itself
     torch.set_num_threads(threads)
     with seldom_collecting():
         sys.exit(main(address, *arguments))
@@ -31,7 +35,7 @@ def _work(rank: int, count: int, threads: int, address: str, main: Callable[...,
 
 def is_first_to_say(address: str, error: str | None) -> bool:
     """Each error of the local workers is shown once. That one has lost touch, None, is shown only if no cause is."""
-    folder = Path(address.removeprefix("file://")).parent
+    folder = Path(address.removeprefix("file:///" if os.name == "nt" else "file://")).parent
     if error is None:
         time.sleep(0.5)  # the worker that failed left the others before it could say why
         if any(folder.glob("error-*")):
@@ -46,7 +50,7 @@ def is_first_to_say(address: str, error: str | None) -> bool:
 def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool = True) -> int:
     """Runs `main(address, *arguments)` in `count` processes, and returns the job's exit code.
 
-    Unless they train `together`, they have no ranks, and no address to meet at.
+    Unless they train `together`, each is a job of its own, with no address to meet at.
     """
     threads = max(1, torch.get_num_threads() // count)
     if hasattr(signal, "pthread_sigmask"):
@@ -54,11 +58,18 @@ def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool
         resource_tracker.ensure_running()  # multiprocessing's helper, which so outlives a signal to the whole job
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with tempfile.TemporaryDirectory() as folder:
-        everything = (count, threads, f"file://{folder}/meeting" * together, main, *arguments)
+        everything = (
+            count,
+            threads,
+            f"file:///{Path(folder).as_posix().lstrip('/')}/meeting" * together,
+            main,
+            *arguments,
+        )
         context = start_processes(_work, everything, count, join=False)
 
         def pass_on(number: int, _: object) -> None:
-            for process in context.processes:
+            # On Windows every process of the console gets Ctrl-C, and `os.kill` would end one before it has saved.
+            for process in context.processes if hasattr(os, "setpgrp") else ():
                 if process.is_alive():
                     os.kill(process.pid, number)
 

@@ -153,7 +153,7 @@ class Meetings:
             return None
         may_differ = rounds or self._sharding or next(self._network.buffers(), None) is not None
         is_seen = self._sees_weights(options) or (writes_weights and self._sharding)
-        if may_differ and is_seen and not self._is_previewing:
+        if may_differ and is_seen and not self._is_previewing and not self._can_stay_sharded(hook):
             self._order(local, "preview")
         is_alone = options.scope == "global" and not hook.job
         may_write = is_alone and self._sees_weights(options)
@@ -174,6 +174,13 @@ class Meetings:
         if is_alone and self._moment_marks() != moments:
             self._share_optimizer_state(local, hook)
         return None
+
+    def _can_stay_sharded(self, hook: ScheduledHook) -> bool:
+        """Whether the hook only evaluates the network, and no other one wants the weights behind its scores."""
+        others = (each for each in self._hooks.values() if each.options.enabled and each is not hook)
+        following = (each.options for each in others if each.trigger.condition or each.options.follows_writes)
+        only_evaluates = self._sharding and not hook.job and getattr(hook.hook, "only_evaluates", False)
+        return bool(only_evaluates) and not any(map(self._sees_weights, following))
 
     def _moment_marks(self) -> list[tuple[int, int]]:
         """They change when a tensor of the optimizers' state is written, replaced or removed."""

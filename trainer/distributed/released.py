@@ -37,9 +37,9 @@ class Released(nn.Parameter):
         return self.__reduce_ex__(protocol)
 
 
-def release(parameter: Any, fetch: Callable[[Any], None]) -> None:
-    """`fetch` must `restore` it, or raise."""
-    parameter.data = parameter.new_full((), math.nan).expand(parameter.shape)
+def release(parameter: Any, device: torch.device, fetch: Callable[[Any], None]) -> None:
+    """The parameter then says that it is on `device`. `fetch` must `restore` it, or raise."""
+    parameter.data = parameter.new_full((), math.nan, device=device).expand(parameter.shape)
     parameter.__class__, parameter._fetch = Released, fetch
 
 

@@ -5,7 +5,7 @@ import functools
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
@@ -14,14 +14,20 @@ from torch.optim import LBFGS, Optimizer
 
 from trainer.core.containers import replaced
 from trainer.core.errors import RunError, UsageError
-from trainer.distributed.parts import is_spread, spread, whole
+from trainer.core.fingerprints import MODULUS, fingerprint
+from trainer.distributed.offloading import keep_on_host
+from trainer.distributed.parts import is_spread, own_part, spread, whole
+from trainer.distributed.released import Released
 from trainer.distributed.strategies import Strategy
-from trainer.distributed.units import sharded_parameters
+from trainer.distributed.units import sharded_parameters, units_of
 from trainer.distributed.workers import Workers
 from trainer.storage.encoding import Deferred
 
 if TYPE_CHECKING:
     from trainer.distributed.shards import Shards
+
+_Batch = TypeVar("_Batch")
+_Result = TypeVar("_Result")
 
 
 def _return_freed_memory() -> None:
@@ -36,6 +42,7 @@ class FullySharded(Strategy):
     def __init__(self, workers: Workers, patterns: Sequence[str] | None) -> None:
         super().__init__()
         self.replicas, self._patterns = workers, patterns
+        self._device = torch.device("cpu")
         _return_freed_memory()
         self.shards: Shards | None = None  # during `fit`
         # Set by `Meetings`: whether a hook on this worker may use the weights at any step; and, while the other
@@ -45,9 +52,12 @@ class FullySharded(Strategy):
         self._offered: list[Tensor] = []
         self._served: Tensor | None = None
 
-    def _mesh(self, network: nn.Module) -> Any:
-        device = next(network.parameters()).device.type
-        return DeviceMesh.from_group(distributed.group.WORLD, device)  # type: ignore[arg-type]
+    def place(self, network: nn.Module, device: torch.device) -> None:
+        self._device = device
+        keep_on_host(network, units_of(network, self._patterns), device)
+
+    def _mesh(self) -> Any:
+        return DeviceMesh.from_group(distributed.group.WORLD, self._device.type)  # type: ignore[arg-type]
 
     @contextmanager
     def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
@@ -57,7 +67,7 @@ class FullySharded(Strategy):
             raise UsageError('LBFGS needs whole parameters, so it cannot run under strategy = "fsdp"; use ddp')
         for optimizer in optimizers:
             self.load_state(network, optimizer, optimizer.state_dict())
-        self.shards = Shards(network, self._patterns, self.replicas, self._mesh(network), self._fetch)
+        self.shards = Shards(network, self._patterns, self.replicas, self._mesh(), self._fetch)
         try:
             yield
         finally:
@@ -71,6 +81,37 @@ class FullySharded(Strategy):
         if self.shards:
             with self.replicas.in_touch():
                 self.shards.gather()
+
+    def is_spread(self, network: nn.Module) -> bool:
+        """Whether that network's weights are spread over the workers at this moment."""
+        return self.shards is not None and any(isinstance(each, Released) for each in network.parameters())
+
+    def fingerprint(self, network: nn.Module) -> int:
+        if not (self.shards and self.is_spread(network)):
+            return super().fingerprint(network)
+        tensors = [*network.parameters(), *network.buffers()]
+        parts = [own_part(self.shards.parts[each]) for each in tensors if isinstance(each, Released)]
+        others = fingerprint(each for each in tensors if not isinstance(each, Released))
+        return (others + sum(self.replicas.gather(fingerprint(parts)))) % MODULUS
+
+    def in_lockstep(
+        self,
+        network: nn.Module,
+        batches: Iterator[_Batch],
+        filler: Callable[[], _Batch],
+        work: Callable[[_Batch], _Result],
+    ) -> Iterator[tuple[_Batch, _Result]]:
+        """Yields each batch with the result of `work`, which runs the network without gathering all its weights.
+
+        The workers fetch each layer together. So one that has no batches left works on a `filler` meanwhile.
+        """
+        assert self.shards
+        self.replicas.copy_from_first(network.buffers())
+        while self.anywhere((batch := next(batches, None)) is not None):
+            with self.replicas.in_touch():
+                result = self.shards.evaluate(functools.partial(work, filler() if batch is None else batch))
+            if batch is not None:
+                yield batch, result
 
     def _fetch(self) -> None:
         if self.shards is None:
@@ -110,7 +151,7 @@ class FullySharded(Strategy):
         return [replaced(state, offer) for state in super().saved_state(optimizers)]
 
     def load_state(self, network: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        mesh, sharded = self._mesh(network), set(sharded_parameters(network))
+        mesh, sharded = self._mesh(), set(sharded_parameters(network))
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
 
         def own(parameter: Tensor, value: Any) -> Any:
@@ -121,6 +162,9 @@ class FullySharded(Strategy):
 
         state = {n: replaced(each, functools.partial(own, parameters[n])) for n, each in saved["state"].items()}
         optimizer.load_state_dict(saved | {"state": state})
+        for number, values in state.items():  # Torch has moved them to their parameters, which may be on the host.
+            moved = optimizer.state[parameters[number]]
+            moved |= {k: v for k, v in values.items() if is_spread(v) and v.device != moved[k].device}
 
     def fetched(self, value: Deferred) -> Tensor:
         """From the first worker's file."""

@@ -83,6 +83,7 @@ class Shards:
         root: Any = _Holder(units.pop(None), network, self._note)
         self._root = root
         self._units = {unit: _Holder(own, network, self._note) for unit, own in units.items() if unit is not None}
+        self._of_units = {parameter for own in units.values() for parameter in own}
         self._root.units = nn.ModuleList(self._units.values())
         self.parts: dict[Tensor, Any] = {}  # for each of the network's parameters, its `DTensor`
         for holder in (*self._units.values(), self._root):
@@ -99,9 +100,11 @@ class Shards:
     # Whole parameters.
 
     def gather(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Makes all the weights whole, with the units' on the host; or those `parameters`, on the device."""
         for parameter in self.parts if parameters is None else parameters:
             if isinstance(parameter, Released):
                 values, strides = whole(self.parts[parameter]), self._strides[parameter]
+                values = values.cpu() if parameters is None and parameter in self._of_units else values
                 if values.stride() != strides:
                     values = values.new_empty_strided(values.shape, strides).copy_(values)
                 restore(parameter, values)
@@ -117,7 +120,7 @@ class Shards:
 
     def release(self) -> None:
         for parameter in self._follow_whole():
-            release(parameter, self._fetch)
+            release(parameter, self.parts[parameter].device, self._fetch)
 
     def _fetch(self, parameter: Tensor) -> None:
         if self._pass is None:
@@ -194,6 +197,12 @@ class Shards:
             self._root(call, (), {})
         self._keep_step(None)
         return results.pop()
+
+    def evaluate(self, compute: Callable[[], _Result]) -> _Result:
+        """Makes a forward pass that no backward pass follows."""
+        result = self.forward(compute)
+        self._root.reshard()  # FSDP would keep the root's weights, and miss what hooks change next.
+        return result
 
     def backward(self, loss: Tensor) -> None:
         with self._in("backward"), self._root.lending():  # a layer may be run again, to save memory

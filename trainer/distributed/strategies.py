@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainer.core.fingerprints import fingerprint
 from trainer.distributed.workers import Workers
 
 
@@ -20,6 +21,10 @@ class Strategy:
     def __init__(self) -> None:
         self.replicas = Workers()  # those whose gradients are averaged
 
+    def place(self, network: nn.Module, device: torch.device) -> None:
+        """Gets the network ready to run on the device."""
+        network.to(device)
+
     def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> AbstractContextManager[None]:
         """Around the steps of one `fit`."""
         return nullcontext()
@@ -30,6 +35,10 @@ class Strategy:
 
     def gather(self) -> None:
         """Makes the weights whole on every worker."""
+
+    def fingerprint(self, network: nn.Module) -> int:
+        """Returns a number that changes with the network's weights and buffers, however they are spread."""
+        return fingerprint([*network.parameters(), *network.buffers()])
 
     def saved_state(self, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
         return [optimizer.state_dict() for optimizer in optimizers]

@@ -16,7 +16,8 @@ def sharded_parameters(network: nn.Module) -> list[nn.Parameter]:
     """The others are whole on each worker."""
     sparse = {p for module in network.modules() if getattr(module, "sparse", None) is True for p in module.parameters()}
     plain = (p for p in network.parameters() if type(p) is nn.Parameter and p.layout is torch.strided)
-    return [p for p in plain if p.ndim and p.numel() and p.is_floating_point() and p not in sparse]
+    # One row cannot be divided, and torch will not write in place to a shard of it.
+    return [p for p in plain if p.ndim and len(p) > 1 and p.numel() and p.is_floating_point() and p not in sparse]
 
 
 def _size(module: nn.Module) -> int:

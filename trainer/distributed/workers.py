@@ -1,7 +1,6 @@
 """The processes that train one run together, and what they can tell each other."""
 
 import io
-import os
 import pickle
 import re
 from collections import Counter, defaultdict
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from trainer.core.errors import RunError
+from trainer.core.launchers import rank_and_count
 from trainer.distributed import joining
 
 _ALONE = nullcontext()
@@ -51,9 +51,9 @@ class Workers:
 
     @classmethod
     def joined(cls, timeout: float, address: str | None = None) -> "Workers":
-        """Those of the process group, which is started if torchrun's variables ask for one."""
+        """Those of the process group, which is started if torchrun or srun has started several."""
         if distributed.is_available() and not distributed.is_initialized():
-            rank, count = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE"))
+            rank, count = rank_and_count()
             if count > 1:
                 with cls(rank, count, timeout).in_touch():
                     joining.join(address, rank, count, timeout)
