@@ -41,6 +41,7 @@ def table_format(command: _F) -> _F:
         click.option("--header/--no-header", default=None, help="Whether it names its columns."),
         click.option("--sheet", metavar="NAME", help="The sheet of a workbook, if several have a table."),
         click.option("--day-first/--month-first", default=None, help="How to read a date such as 01/02/2024."),
+        click.option("--time-zone", metavar="ZONE", help="That of times which have none, such as Europe/Paris."),
         click.option("--multiline", is_flag=True, default=None, help="Quoted cells hold lines that look like rows."),
     )
     for option in reversed(options):

@@ -18,6 +18,9 @@ from trainer.core.paths import local_path
 @own_code
 @click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
 @click.option("--allow-shift", is_flag=True, help="Predict even if a whole column is empty, or seems in another unit.")
+@click.option(
+    "--device", default="cpu", show_default=True, help="Such as cuda or cuda:1; auto takes a GPU if there is one."
+)
 @table_format
 def predict(
     model: Path,
@@ -27,6 +30,7 @@ def predict(
     config: Path | None,
     ids: tuple[str, ...],
     allow_shift: bool,
+    device: str,
     **format: Any,
 ) -> None:
     """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, a .npy or IDX file, or pictures."""
@@ -37,9 +41,12 @@ def predict(
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
     if model.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
         raise click.UsageError(f"{model} is no model; give the model first, and then the data")
+    from trainer.core.devices import device_of
     from trainer.models.ensemble import Ensemble
     from trainer.models.tables import write_predictions
 
     models = [load(each, config) for each in (model, *others, *(local_path(each, "--with") for each in further))]
+    for each in models:
+        each.network.to(device_of(device, each.network))
     rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format, allow_shift)
     say(f"wrote {rows:,} predictions to {out}")

@@ -1,7 +1,6 @@
 """`trainer fit`."""
 
 import dataclasses
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 import click
 
 from trainer.cli.console import PATH, guarded, log_to_terminal, overrides
+from trainer.core.launchers import rank_and_count
 
 _RUNS = Path("runs")
 
@@ -42,7 +42,7 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
     from trainer.config.spec import folded_set, read_spec
     from trainer.core.log import logger
 
-    log_to_terminal("INFO" if os.environ.get("RANK", "0") == "0" else "ERROR")
+    log_to_terminal("INFO" if rank_and_count()[0] == 0 else "ERROR")
     spec = read_spec(path, settings)  # a mistake in it shows before torch has loaded
 
     from trainer.config.build import distributed_options
@@ -81,7 +81,7 @@ def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str],
             raise
         except Exception as error:
             is_first_to_say(address, str(error))
-            error.add_note(f"on worker {os.environ['RANK']}")
+            error.add_note(f"on worker {rank_and_count()[0]}")
             raise
 
     return guarded(work)
@@ -100,8 +100,8 @@ def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool,
     """
     if workers == 1:
         return _train(None, config, out, settings, resume)
-    if "WORLD_SIZE" in os.environ:
-        raise click.UsageError("under torchrun, give --nproc-per-node in place of --workers")
+    if rank_and_count()[1] > 1:
+        raise click.UsageError("torchrun or srun has started the workers already; leave --workers out")
     from trainer.config.spec import read_spec
     from trainer.distributed.launch import launch
 

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 from torch.nn import functional
 
-from trainer import Hook, Registry, UsageError, checked
+from trainer import Hook, Registry, UsageError, checked, upload
 
 
 class _Augmentation(Hook):
@@ -53,7 +53,7 @@ class Flip(_Augmentation):
         self.p, self.vertical = p, vertical
 
     def _changed(self, inputs: Tensor) -> Tensor:
-        chosen = (torch.rand(len(inputs), generator=self.generator) < self.p).to(inputs.device)
+        chosen = upload(torch.rand(len(inputs), generator=self.generator) < self.p, inputs.device)
         return torch.where(chosen.view(-1, *[1] * (inputs.ndim - 1)), inputs.flip(-1 - self.vertical), inputs)
 
 
@@ -69,7 +69,7 @@ class Crop(_Augmentation):
 
     def _changed(self, inputs: Tensor) -> Tensor:
         rows, (height, width) = len(inputs), inputs.shape[-2:]
-        top, left = torch.randint(2 * self.padding + 1, (2, rows), generator=self.generator).to(inputs.device)
+        top, left = upload(torch.randint(2 * self.padding + 1, (2, rows), generator=self.generator), inputs.device)
         windows = functional.pad(inputs, [self.padding] * 4).unfold(-2, height, 1).unfold(-2, width, 1)
         return windows[torch.arange(rows, device=inputs.device), ..., top, left, :, :].contiguous()
 
@@ -107,7 +107,7 @@ class Mixup(_Augmentation):
         share = np.random.default_rng(int(torch.randint(2**62, (), generator=self.generator))).beta(
             self.alpha, self.alpha
         )
-        others = torch.randperm(len(inputs), generator=self.generator).to(inputs.device)
+        others = upload(torch.randperm(len(inputs), generator=self.generator), inputs.device)
         for key, values in (("inputs", inputs), ("targets", targets.to(inputs.dtype))):
             registry[f"batch.{key}"] = torch.lerp(values[others], values, share)
 

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
-import torch
 from pydantic import PositiveInt
-from torch import Tensor, nn
 
 from trainer import Hook, Registry, UsageError, checked, intervals
 from trainer.hooks.signals import is_signalled
@@ -43,7 +41,7 @@ class Validation(Hook):
         self._run, self._data, self._network, self.batch_size = run, data, network, batch_size
         self._scorers = ScorerCollection()
         self._every: dict[str, tuple[str, ...]] = {}  # of each scorer; empty: whenever the run's own schedule is due
-        self._scored: dict[str, float] = {}  # for each scorer, a fingerprint of the weights it saw
+        self._scored: dict[str, int] = {}  # for each scorer, a fingerprint of the weights it saw
         # The loss's settings then. None while some scores are a checkpoint's, whose loss and scorers may have differed.
         self._scored_with: dict[str, Any] | None = {}
         self._diagnostics: Any = None  # only a run with a folder has a page to show them on
@@ -64,6 +62,12 @@ class Validation(Hook):
     @property
     def scorers(self) -> ScorerCollection:
         return self._scorers
+
+    @property
+    def only_evaluates(self) -> bool:
+        """Whether nothing here looks at the weights themselves, as a scorer of the user's own might."""
+        kinds = (type(self._scorers[name]) for name in self._scorers)
+        return self._network == "network.self" and all(kind.__module__.startswith("trainer.") for kind in kinds)
 
     def add(self, scorer: Any, name: str | None = None, every: Any = None) -> str:
         texts = _texts(every)
@@ -88,7 +92,7 @@ class Validation(Hook):
             self._schedule = (own, tuple(dict.fromkeys(itertools.chain(usual, *asked))))
             self.scheduled(every=self._schedule[1])
         self._diagnostics = registry["run.files"] and registry["run.diagnostics"]
-        self.reads = (self._network, f"data.{self._data}.self", "run.evaluate")
+        self.reads = (self._network, f"data.{self._data}.self", "run.evaluate", "run.fingerprint")
         if registry["run.workers"].count > 1 and not self.background:
             for name in self._scorers:
                 if type(self._scorers[name]).merge is Scorer.merge:
@@ -109,9 +113,9 @@ class Validation(Hook):
             names = [name for name, every in self._every.items() if set(every) & set(due) or (is_usual and not every)]
             self.score(registry, names)
         elif not is_signalled(registry):
-            now = _fingerprint(registry[self._network])
+            now = registry["run.fingerprint"](registry[self._network])
             stale = [name for name in ("loss", *self._scorers) if self._scored.get(name) != now]
-            if registry["run.phase"] == "finish" and self._scored_with != registry.select(_LOSS_SETTINGS):
+            if registry["run.phase"] == "finish" and self._scored_with != registry.plain(_LOSS_SETTINGS):
                 stale = ["loss", *self._scorers]
             if stale := registry["run.workers"].broadcast(stale):
                 self.score(registry, [name for name in stale if name != "loss"])
@@ -132,22 +136,15 @@ class Validation(Hook):
         chosen = parts[0][0]
         for key, value in chosen.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
-        self._scored |= dict.fromkeys(("loss", *chosen), _fingerprint(network))
+        self._scored |= dict.fromkeys(("loss", *chosen), registry["run.fingerprint"](network))
         if self._scored_with is not None or len(list(chosen)) == len(list(self._scorers)):
-            self._scored_with = registry.select(_LOSS_SETTINGS)
+            self._scored_with = registry.plain(_LOSS_SETTINGS)
 
     def state_dict(self) -> dict[str, Any]:
         return {"scored": self._scored}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scored, self._scored_with = state["scored"], None
-
-
-def _fingerprint(network: nn.Module) -> float:
-    tensors: list[Tensor] = [t.detach() for t in (*network.parameters(), *network.buffers()) if t.is_floating_point()]
-    tensors = [t if t.layout is torch.strided else t.to_sparse_coo().coalesce().values() for t in tensors]
-    tensors = [t if t.is_cpu or t.is_cuda else t.cpu() for t in tensors]  # other devices may have no float64
-    return float(sum(torch.sum(t, dtype=torch.float64).nan_to_num(0, 0, 0) for t in tensors))
 
 
 def scored_network(registry: Registry, key: str) -> Any:

@@ -1,6 +1,7 @@
 """A stand-in for an accelerator, on torch's `privateuse1` backend. Importing it changes the process for good.
 
 Its tensors hold CPU tensors. As on a GPU, they do not mix with those, and reading a value is a wait, which is counted.
+So is a blocking upload.
 As on Apple's MPS, there is no float64, and the device has a generator of its own.
 """
 
@@ -73,6 +74,17 @@ class Far(torch.Tensor):
         return _run(func, args, kwargs or {})
 
 
+def _is_blocking_upload(packet, args, kwargs):
+    def is_here(each):
+        return isinstance(each, torch.Tensor) and not isinstance(each, Far)
+
+    if packet is aten.copy_:
+        return isinstance(args[0], Far) and is_here(args[1]) and not (any(args[2:]) or kwargs.get("non_blocking"))
+    if packet in _TAKE_CPU_TENSORS:
+        return any(map(is_here, args[1]))
+    return packet in (aten._to_copy, aten.where) and is_here(args[0]) and not kwargs.get("non_blocking")
+
+
 def _run(func, args, kwargs):
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     is_far, target = any(isinstance(each, Far) for each in tensors), kwargs.get("device")
@@ -87,7 +99,7 @@ def _run(func, args, kwargs):
         else not (packet is aten.copy_ and not isinstance(args[0], Far))
     )
     is_masked = packet is aten.index and any(each is not None and each.dtype is torch.bool for each in args[1])
-    if is_far and (packet in _READS or is_masked or not stays):
+    if (is_far and (packet in _READS or is_masked or not stays)) or _is_blocking_upload(packet, args, kwargs):
         _wait()
     plain, named = tree_map_only(Far, lambda each: each.inner, (args, kwargs))
     named = named | {"device": torch.device("cpu")} if target is not None and stays else named

@@ -14,6 +14,7 @@ _HOMES = {
     "analysis.pictures": ("as_image",),
     "analysis.saving": ("save_found",),
     "core.arguments": ("checked",),
+    "core.devices": ("upload",),
     "core.directions": ("usual_mode",),
     "core.errors": ("RunError", "TrainerError", "UsageError"),
     "core.log": ("logger",),

@@ -7,6 +7,7 @@ from trainer.analysis.maximisation import maximise as maximise
 from trainer.analysis.pictures import as_image as as_image
 from trainer.analysis.saving import save_found as save_found
 from trainer.core.arguments import checked as checked
+from trainer.core.devices import upload as upload
 from trainer.core.directions import usual_mode as usual_mode
 from trainer.core.errors import RunError as RunError
 from trainer.core.errors import TrainerError as TrainerError

@@ -29,7 +29,7 @@ def permutation_importance(registry: Registry, on: str = "validation", repeats: 
     for position, name in enumerate(pipeline.made_of or map(str, range(data.inputs.shape[1]))):
         features.setdefault(name, []).append(position)
     random = generator(registry["run.seed"], "importance")
-    rows = data.take(torch.randperm(data.size, generator=random)[:_MOST_ROWS].to(data.device))
+    rows = data.take(torch.randperm(data.size, generator=random)[:_MOST_ROWS])
 
     def loss(inputs: Tensor) -> float:
         (shuffled := Arrays(inputs, rows.targets)).spec, shuffled.device = data.spec, data.device

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
+
+from trainer.core.devices import upload
 
 _PLAIN = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic, type, nn.Module)
 HALVES = (torch.float16, torch.bfloat16)
@@ -93,8 +94,8 @@ def on_device(value: Any, device: Any) -> Any:
     """An object with a `to` of its own knows best what should move."""
 
     def move(each: Any) -> Any:
-        if isinstance(each, Tensor | PackedSequence):
-            moved = each.to(device, non_blocking=True)
+        if isinstance(each, Tensor):
+            moved = upload(each, device)
         elif not isinstance(each, _PLAIN) and callable(getattr(type(each), "to", None)):
             moved = each.to(device)
         else:

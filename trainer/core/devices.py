@@ -1,9 +1,71 @@
-"""What an accelerator can do."""
+"""Chooses an accelerator, says what it can do, and copies tensors to it."""
 
 import functools
+import os
 
 import torch
 from torch import Tensor
+
+from trainer.core.errors import UsageError
+from trainer.core.launchers import local_rank, rank_and_count
+from trainer.core.names import counted
+
+_SMALL_BYTES = 2**16
+_MOST_IN_FLIGHT = 1024
+_ROOM_IF_UNKNOWN = 2**30
+_in_flight: list[Tensor] = []  # the sources of copies that a device other than CUDA may not have made yet
+
+
+def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> torch.device:
+    """Returns the device that `wanted` names. By default, that is where the network already is."""
+    if wanted is None:
+        return next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
+    found = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = (found or torch.device("cpu")) if wanted == "auto" else torch.device(wanted)
+    except RuntimeError:
+        raise UsageError(f'device = {wanted!r} is not one; use "cpu", "cuda", "cuda:1" or "auto"') from None
+    if device.type != "cpu" and (found is None or found.type != device.type):
+        raise UsageError(f'device = {wanted!r} is not available here; use "auto" or "cpu"')
+    if device.type != "cuda":
+        return device
+    device = torch.device("cuda", own_gpu() if device.index is None else device.index)
+    if device.index >= (count := torch.cuda.device_count()):
+        raise UsageError(
+            f"{device} is not here, as this host has {counted(count, 'GPU')}; start one worker for each GPU"
+        )
+    return device
+
+
+def own_gpu() -> int:
+    """Returns the number of this worker's GPU. The workers of a sweep take them in turn, and may share one."""
+    if (rank := local_rank()) is None:
+        return torch.cuda.current_device()
+    is_bound = "SLURM_STEP_GPUS" in os.environ and "LOCAL_RANK" not in os.environ  # A task may see only its own.
+    return rank % torch.cuda.device_count() if is_bound or rank_and_count()[1] == 1 else rank
+
+
+def room_on(device: torch.device) -> int:
+    """Returns how many bytes of data may stay on the device. Most of its memory is left for the step."""
+    return torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else _ROOM_IF_UNKNOWN
+
+
+def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Returns `tensor.to(device)`, without making the host wait for the device's earlier work where that is safe.
+
+    CUDA has read its source when a `non_blocking` copy returns, or keeps a pinned one alive. Other devices, such as
+    Apple's MPS, read it later, so they get a copy of it that is kept until they have caught up.
+    """
+    device = torch.device(device)
+    if not tensor.is_cpu or device.type in ("cpu", "cuda"):
+        return tensor.to(device, non_blocking=tensor.is_cpu)
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.nbytes > _SMALL_BYTES or tensor.requires_grad:
+        return tensor.to(device)
+    if len(_in_flight) >= _MOST_IN_FLIGHT:
+        torch.zeros((), device=device).item()
+        _in_flight.clear()
+    _in_flight.append(tensor.clone())
+    return _in_flight[-1].to(device, non_blocking=True)
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -17,6 +17,7 @@ from trainer.core.randomness import fork_rng
 from trainer.data.batches import Batch
 from trainer.data.pipeline import Pipeline
 from trainer.data.sets import Arrays, Data, Indexed
+from trainer.distributed.sharding import FullySharded
 from trainer.distributed.workers import Workers
 from trainer.engines.diagnosis import bad_rows
 from trainer.engines.step import Step, Update
@@ -52,12 +53,23 @@ class Evaluated:
 class Evaluator:
     def __init__(self, step: Step, pipeline: Pipeline, batch_size: int, seed: int, engine: str) -> None:
         self._updates, self._precision, self._pipeline = step.updates, step.precision, pipeline
+        self._strategy = step.strategy
+        self._context: Callable[[], AbstractContextManager[None]] = nullcontext
         self._batch_size, self._seed, self._has_warned = batch_size, seed, False
         self._may_be_native = (
             engine != "torch" and step.precision.name == "float32" and step.precision.device.type == "cpu"
         )
         self._must_gain = engine == "auto"
         self._own = self._other = Predictor(step.network, self._must_gain)  # and that of the last other network
+
+    @contextmanager
+    def inside(self, context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        """Until this ends, each pass is made inside a new `context()`."""
+        self._context = context
+        try:
+            yield
+        finally:
+            self._context = nullcontext
 
     def _predictor(self, network: nn.Module) -> Predictor | None:
         if not self._may_be_native:
@@ -86,14 +98,23 @@ class Evaluator:
         """In evaluation mode. Close the iterator if you leave it early."""
         if not data.is_repeatable:
             raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
-        predictor = self._predictor(network)
-        with fork_rng(self._seed), torch.no_grad(), evaluating(network), ExitStack() as stack:
+        is_spread = workers and isinstance(self._strategy, FullySharded) and self._strategy.is_spread(network)
+        sharding: Any = self._strategy if is_spread else None
+        predictor = None if sharding else self._predictor(network)
+
+        def evaluated(batch: Batch) -> list[Evaluated]:
+            with predictor.active() if predictor else nullcontext():
+                return [self._evaluated(update, network, batch) for update in self._updates]
+
+        with fork_rng(self._seed), torch.no_grad(), evaluating(network), self._context(), ExitStack() as stack:
             for update in self._updates:
                 stack.enter_context(update.objective.observing())
             before = 0  # rows
-            for index, batch in enumerate(data.batches(batch_size or self._larger(predictor, data), workers)):
-                with predictor.active() if predictor else nullcontext():
-                    each = [self._evaluated(update, network, batch) for update in self._updates]
+            batches = data.batches(batch_size or self._larger(predictor, data), workers)
+            results: Iterator[tuple[Batch, list[Evaluated]]] = ((batch, evaluated(batch)) for batch in batches)
+            if sharding:
+                results = sharding.in_lockstep(network, batches, lambda: next(data.batches(1)), evaluated)
+            for index, (batch, each) in enumerate(results):
                 for bad in (one for one in each if not math.isfinite(one.loss)):
                     self._report(batch, bad.outputs, _place(data, workers, index, before, batch, bad.outputs))
                 before += batch.rows

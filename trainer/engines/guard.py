@@ -15,7 +15,7 @@ from trainer.engines.divergence import describe_origin
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import Step, Update
 from trainer.native.finite import all_finite, largest, stored
-from trainer.optim.skipping import count_back
+from trainer.optim.skipping import can_skip
 from trainer.scheduling.state import Counters
 
 _HINT = (
@@ -29,11 +29,9 @@ class _Unheard:
     """An update on an accelerator, whose verdict the host has not read."""
 
     step: int
-    update: Update
     loss: Tensor
     parameters: list[Tensor]
     are_bad: Tensor  # for the gradient of each
-    is_counted: bool  # by the optimizers, even if it was undone
 
 
 class Guard:
@@ -81,16 +79,17 @@ class Guard:
     # An accelerator calls off that update and all the later ones, until the host next reads the losses.
 
     def verdict(self, update: Update, loss: Tensor, gradients: dict[Tensor, Tensor]) -> tuple[Tensor, bool]:
-        """Whether to skip the update, as a tensor; and whether to call the optimizers."""
+        """Returns whether to skip the update, as a tensor; and whether the optimizers can be left to heed that."""
         sizes = largest(list(gradients.values()), loss.device)
         flags = torch.cat([sizes.isnan() if _is_clamped(update) else ~sizes.isfinite(), ~loss.isfinite().reshape(1)])
         flags = self._step.strategy.anywhere(flags)
         skip = self._has_failed = flags.any() if self._has_failed is None else flags.any() | self._has_failed
-        # A parameter's first update makes its state, which could not be undone. So that one is waited for.
-        goes_on = self._updated.issuperset(gradients) or not skip
-        self._updated.update(gradients if goes_on else ())
-        self._unheard.append(_Unheard(self._counters.step + 1, update, loss, list(gradients), flags[:-1], goes_on))
-        return skip, goes_on
+        # A parameter's first update makes its state, which a skipped update would leave behind.
+        is_heeded = self._updated.issuperset(gradients) and not self._step.strategy.is_sharded
+        is_heeded = is_heeded and all(can_skip(each.optimizer) for each in update.optimizers)
+        self._updated.update(gradients)
+        self._unheard.append(_Unheard(self._counters.step + 1, loss, list(gradients), flags[:-1]))
+        return skip, is_heeded
 
     def hear(self, back: int | None) -> None:
         """The host has read the losses, and found the first fault `back` steps before the last, or none."""
@@ -101,9 +100,6 @@ class Guard:
         unheard = [each for each in unheard if each.step >= self._counters.step - back]
         faults = (at for at, each in enumerate(unheard) if each.are_bad.any() or not each.loss.isfinite())
         skipped = unheard[next(faults, 0) :]
-        for each in skipped:
-            for scheduled in each.update.optimizers if each.is_counted else ():
-                count_back(scheduled.optimizer, each.parameters)
         if not skipped or not skipped[0].loss.isfinite() or not skipped[0].are_bad.any():
             raise self._not_applied("the loss is not finite", "check the data, or try a lower lr", back)
         parameter = skipped[0].parameters[int(skipped[0].are_bad.nonzero()[-1])]

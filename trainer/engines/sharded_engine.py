@@ -31,7 +31,9 @@ class ShardedEngine(TorchEngine):
         super().zero_grad()
         self._shards.zero_grad()
         self._stays_whole = self._strategy.anywhere(self._strategy.is_watched())
-        self._shards.gather() if self._stays_whole else self._shards.release()
+        self._shards.release()
+        if self._stays_whole:
+            self._shards.gather(self._shards.parts)
         self._strategy.replicas.copy_from_first(self._step.network.buffers())  # as DDP does
 
     def forward(
@@ -71,7 +73,7 @@ class ShardedEngine(TorchEngine):
             super().apply(update, loss, again, skip)
         shards.zero_grad()  # hooks that come next may want the room
         if self._stays_whole:
-            shards.gather()
+            shards.gather(shards.parts)
 
 
 class _Summed(TorchFunctionMode):

@@ -3,12 +3,22 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from trainer.core.devices import widest
 from trainer.core.errors import UsageError
 from trainer.data.batches import Batch
 from trainer.distributed.workers import Workers
 from trainer.networks.objective import Objective
+
+
+def weighed(mean: Tensor, share: Any) -> Tensor:
+    """Returns `mean * share`. With every target ignored the mean is NaN, and a share of 0 still makes that 0."""
+    if getattr(share, "is_cpu", True) and share != 0:
+        return mean * share  # type: ignore[no-any-return]
+    # torch.where would upload a condition from the host, and wait for that.
+    is_counted = torch.zeros_like(mean, dtype=torch.bool) if getattr(share, "is_cpu", True) else share != 0
+    return torch.where(is_counted, mean, 0) * share  # type: ignore[no-any-return]
 
 
 class Shares:

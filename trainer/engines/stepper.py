@@ -23,7 +23,7 @@ from trainer.engines.engine import CALL_SECONDS
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.guard import Guard
 from trainer.engines.scaling import LossScale
-from trainer.engines.shares import Shares
+from trainer.engines.shares import Shares, weighed
 from trainer.engines.step import Step, Update
 from trainer.engines.values import StepValues
 from trainer.native.finite import largest, stored
@@ -202,8 +202,8 @@ class Stepper:
             self._guard.check_gradients(update, self._engine.gradients(update), batches, self._engine.show_gradients)
             self._engine.apply(update, pooled, recompute, None)
             return value
-        skip, goes_on = self._guard.verdict(update, loss, self._engine.gradients_by_parameter(update))
-        if goes_on:
+        skip, is_heeded = self._guard.verdict(update, loss, self._engine.gradients_by_parameter(update))
+        if is_heeded or not skip:  # The second waits for the device.
             self._engine.apply(update, pooled, recompute, skip)
         self._publish(update, value := loss.masked_fill(skip, math.nan), {})  # the loss carries the news
         return value
@@ -263,15 +263,14 @@ class Stepper:
                     self._engine.backward(self._scale.scaled(result.loss))
                     self._share_gradients(update, hooks)
                     return self._values.batch["loss"], result.parts
-                is_counted = torch.as_tensor((share := shares.of(position, result.weight)) != 0)
-                # With every target ignored, the mean is NaN and there is nothing to learn.
-                loss = torch.where(is_counted, result.loss, 0) * share
-                if self._replicas.count > 1 or not is_counted.is_cpu or is_counted:
+                share = shares.of(position, result.weight)
+                loss = weighed(result.loss, share)
+                if self._replicas.count > 1 or not getattr(share, "is_cpu", True) or share != 0:
                     self._engine.backward(self._scale.scaled(loss))
             losses.append(loss.detach())
             total += share
             for name, value in result.parts.items():
-                parts[name] = parts.get(name, 0) + torch.where(is_counted, torch.as_tensor(value), 0) * share
+                parts[name] = parts.get(name, 0) + weighed(torch.as_tensor(value), share)
         loss = torch.stack(losses).sum()
         self._share_gradients(update, hooks)
         if (correction := shares.correction()) is not None:

@@ -102,8 +102,9 @@ class CrossFit:
         if number not in self._halves:
             data, positions = self._data, self.positions(number)
             half: Data = _Half(data, number, positions)
-            if isinstance(data, Arrays) and positions is not None and len(positions):  # They are evaluated natively.
-                batch = data.take(positions.to(data.device))
+            is_on_cpu = isinstance(data, Arrays) and data.device.type == "cpu"  # There they are evaluated natively.
+            if isinstance(data, Arrays) and is_on_cpu and positions is not None and len(positions):
+                batch = data.take(positions)
                 half = Arrays(batch.inputs, batch.targets)
                 half.spec, half.device = data.spec, data.device
             self._halves[number] = half

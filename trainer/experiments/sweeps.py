@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables
 from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, resolve
 from trainer.core.errors import RunError, TrainerError, UsageError, at
+from trainer.core.launchers import rank_and_count
 from trainer.core.log import copying_log, logger, quietly
 from trainer.core.names import listed
 from trainer.core.paths import local_path
@@ -53,8 +53,11 @@ def run_sweep(
     runs: Runs, given: Mapping[str, Any], folder: Path, workers: int, resume: bool, watcher: Watcher | None = None
 ) -> dict[str, Any]:
     """A `watcher` shows the trials, which are otherwise logged."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UsageError("a sweep starts its own workers; run it without torchrun, and give --workers")
+    if rank_and_count()[1] > 1:
+        raise UsageError(
+            "a sweep starts its own workers; run it without torchrun, and give --workers. For each of srun's tasks "
+            "to train trials of one sweep, set WORLD_SIZE=1, and give --out and --resume"
+        )
     runs = runs.in_folder(folder)
     spec, said = runs.source if isinstance(runs.source, RunSpec) else None, set[str]()
     table = (spec.tables.get("sweep", {}) if spec else {}) | dict(given)

@@ -76,6 +76,7 @@ class Worker:
                 with self._journal.alone():
                     is_known = halves and np.isfinite(halves).all()
                     self._journal.end(trial, state, score, reason, np.mean(halves, 0).tolist() if is_known else None)
+                    claim.release()  # Windows deletes no file that is open.
                     claim.path.unlink()
                     self.summarise()
             finally:

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from trainer.core.devices import device_of
 from trainer.core.errors import RunError, UsageError, at
 from trainer.core.modules import copy_of
 from trainer.core.names import listed
@@ -120,20 +122,29 @@ def load_model(
     network: nn.Module | None = None,
     preprocess: Sequence[Preprocessor] = (),
     allow_mismatch: bool = False,
+    device: str | torch.device | None = None,
 ) -> Model:
     """Opens a model file, a checkpoint or a run folder. A folder of folds gives an `Ensemble`. It never runs code.
 
     So a network or preprocessors of your own classes must be given, and are filled in as by `load_weights`.
+    The model predicts on `device`, or else where the network is.
     """
+    model = _loaded(path, network, preprocess, allow_mismatch)
+    if device is not None:
+        model.network.to(device_of(device, model.network))
+    return model
+
+
+def _loaded(
+    path: Path | str, network: nn.Module | None, preprocess: Sequence[Preprocessor], allow_mismatch: bool
+) -> Model:
     if network is not None and not isinstance(network, nn.Module):
         raise UsageError(f"network = {network!r} should be an instance of an nn.Module")
     path = local_path(path, "path")
     if folds := folds_of(path):
         return Ensemble(
             [
-                load_model(
-                    fold, None if network is None else copy_of(network), copy.deepcopy(preprocess), allow_mismatch
-                )
+                _loaded(fold, None if network is None else copy_of(network), copy.deepcopy(preprocess), allow_mismatch)
                 for fold in folds
             ]
         )

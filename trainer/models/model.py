@@ -209,7 +209,7 @@ class Model:
         if self.preprocess.schema and hasattr(given, "to_dict") and not is_frame(given) and hasattr(given, "index"):
             given = given.to_dict()  # one row of a pandas frame
         if self.preprocess.schema and (is_frame(given) or isinstance(given, Mapping) or isinstance(first, Mapping)):
-            return read_frame(given, self.preprocess.schema)
+            return read_frame(given, self.preprocess.schema, **format)
         if isinstance(given, Source | Data | Tensor):
             return given if isinstance(given, Source | Data) else Source(given, None)
         if isinstance(given, Image) or isinstance(first, Image | Path | str):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from trainer.core.errors import UsageError
 from trainer.core.names import counted
 from trainer.optim.schedules import Factor, Schedule
-from trainer.optim.skipping import undone_if
+from trainer.optim.skipping import can_skip, fused
 from trainer.optim.stepping import clip, step
 from trainer.registry.nodes import Entry
 from trainer.registry.optimizers import Clipping, optimizer_entries
@@ -48,12 +48,15 @@ class ScheduledOptimizer:
         self.rates.set_factor(self.factor(step) if self.factor else 1.0)
 
     def step(self, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
-        """Clips the gradients of `loss`, and updates unless `skip`. An optimizer such as LBFGS has them made again."""
+        """Clips the gradients of `loss`, and updates. An optimizer such as LBFGS has them made again.
+
+        On an accelerator, `skip` calls the update off if the optimizer `can_skip`. Otherwise it is known to be false.
+        """
 
         def clipped(value: Tensor) -> Tensor:
             if self.clipping:
                 clip(self.parameters(), self.clipping)
             return value
 
-        with nullcontext() if skip is None else undone_if(skip, self.optimizer):
+        with fused(self.optimizer, skip) if skip is not None and can_skip(self.optimizer) else nullcontext():
             step(self.optimizer, self.parameters, clipped(loss), lambda: clipped(recompute()))

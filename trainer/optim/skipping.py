@@ -1,54 +1,53 @@
-"""An update that the device itself can call off, so that the host need not wait to hear whether to make it."""
+"""Updates that the device itself can call off, so that the host need not wait to hear whether to make them.
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+Torch's fused optimizers can do that, at no cost in memory. For any other, the host waits in each step.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from trainer.optim.stepping import bits_of
+
+def can_skip(optimizer: Optimizer) -> bool:
+    """Whether its step is fused, or may be because its user has not chosen another implementation."""
+    groups = optimizer.param_groups
+    learning = [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
+    if any(parameter.is_mps for parameter in learning[:1]):  # Its fused kernels refuse `found_inf`.
+        return False
+    if getattr(optimizer, "_step_supports_amp_scaling", False) and all(group.get("fused") for group in groups):
+        return True
+    is_chosen = any(
+        group.get("fused") is False or group.get("foreach") is not None or group.get("differentiable")
+        for group in groups
+    )
+    return type(optimizer) in (Adam, AdamW, SGD) and not is_chosen and all(map(_fits_fused_kernels, learning))
+
+
+def _fits_fused_kernels(parameter: Tensor) -> bool:
+    gradient = parameter.grad
+    is_plain = isinstance(parameter, nn.Parameter) and parameter.is_floating_point() and not parameter.is_cpu
+    return is_plain and gradient is not None and not gradient.is_sparse and gradient.stride() == parameter.stride()
 
 
 @contextmanager
-def undone_if(skip: Tensor, optimizer: Optimizer) -> Iterator[None]:
-    """Around `optimizer.step()`. `skip` is one boolean on the device."""
-    groups = optimizer.param_groups
-    if getattr(optimizer, "_step_supports_amp_scaling", False) and all(group.get("fused") for group in groups):
-        vars(optimizer).update(grad_scale=None, found_inf=skip.float())  # as torch's `GradScaler` tells it
-        try:
-            yield
-        finally:
-            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-        return
-    # As integers, since a NaN survives a product with 0. Each line is one launch for all the tensors of a type.
-    kinds = defaultdict(list)
-    for place, bits in (before := _written(optimizer, skip.device)).items():
-        kinds[bits.dtype].append(place)
-    kept = {
-        kind: torch._foreach_mul([before[place] for place in places], skip.to(kind)) for kind, places in kinds.items()
-    }
-    yield
-    after = _written(optimizer, skip.device)  # an optimizer may put a new tensor in an old one's place
-    for kind, places in kinds.items():
-        torch._foreach_mul_(tensors := [after[place] for place in places], (~skip).to(kind))
-        torch._foreach_add_(tensors, kept[kind])
+def fused(optimizer: Optimizer, skip: Tensor) -> Iterator[None]:
+    """Inside, the `step` of an optimizer that `can_skip` is fused, and does nothing if `skip` is true.
 
-
-def _written(optimizer: Optimizer, device: torch.device) -> dict[tuple[Tensor, str], Tensor]:
-    return {
-        (parameter, name): bits_of(tensor)
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        for name, tensor in {"": parameter, **optimizer.state.get(parameter, {})}.items()
-        if parameter.requires_grad and isinstance(tensor, Tensor)
-        if tensor.device == device and tensor.layout is torch.strided
-    }
-
-
-def count_back(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
-    """After an update that was undone: torch counts its steps on the host, unless it is fused."""
-    for state in (optimizer.state.get(parameter, {}) for parameter in parameters):
-        if isinstance(step := state.get("step"), int) or (isinstance(step, Tensor) and step.is_cpu):
-            state["step"] = step - 1
+    Its settings are as they were afterwards, so that a checkpoint does not depend on the device.
+    """
+    chosen = [group.get("fused") for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["fused"] = True
+    for parameter, state in optimizer.state.items():
+        if isinstance(step := state.get("step"), Tensor) and step.device != parameter.device:
+            state["step"] = step.to(parameter.device, torch.float32)
+    vars(optimizer).update(grad_scale=None, found_inf=skip.float())  # as torch's `GradScaler` tells it
+    try:
+        yield
+    finally:
+        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+        for group, choice in zip(optimizer.param_groups, chosen, strict=True):
+            group["fused"] = choice

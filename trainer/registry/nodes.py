@@ -125,7 +125,7 @@ def _first(table: dict[Any, Any]) -> Iterable[Any]:
 
 def is_plain(value: object) -> bool:
     """Whether JSON and TOML can hold `value`: a scalar, or a short list of them."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return len(value) <= 1000 and (_SCALARS.issuperset(map(type, value)) or all(map(is_plain, value)))
     return value is None or isinstance(value, bool | int | float | str)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.core.devices import device_of
 from trainer.core.errors import UsageError
 from trainer.core.modules import hold_statistics
 from trainer.core.randomness import use_generator_of
@@ -22,8 +23,8 @@ from trainer.optim.state import move_state
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import freeze_layer, set_frozen
-from trainer.training.half_weights import widen_half_weights
-from trainer.training.options import DistributedOptions, RunOptions, device_of
+from trainer.training.half_weights import needs_autocast, widen_half_weights
+from trainer.training.options import DistributedOptions, RunOptions
 
 
 def assemble_step(
@@ -40,17 +41,21 @@ def assemble_step(
     use_generator_of(device)
     modules = [network, *(module for update in updates for module in update.objective.modules())]
     optimizers = [each.optimizer for update in updates for each in update.optimizers]
-    for thing in (*modules, *sets):
-        if isinstance(thing, nn.Module | Data):
-            thing.to(device)
-    widen_half_weights(modules, optimizers, sets)
+    strategy.place(network, device)
+    for module in modules[1:]:
+        module.to(device)
+    for data in sets:
+        data.to(device)
+    precision: str = options.precision
+    if (half := widen_half_weights(modules, optimizers, sets)) and precision == "float32":
+        precision = half if needs_autocast(network, updates, next(iter(sets)), Precision(half, device)) else precision
     for optimizer in optimizers:
         move_state(optimizer)
     if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
         for module in network.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Step(network, tuple(updates), Precision(options.precision, device), strategy, options.compile)
+    return Step(network, tuple(updates), Precision(precision, device), strategy, options.compile)
 
 
 def strategy_for(options: DistributedOptions, workers: Workers, passes: int) -> Strategy:

@@ -98,6 +98,15 @@ class Checkpointer:
         if self._row_checks is None and self._registry["run.folder"]:  # no other run can be resumed
             self._row_checks = row_checks_of(self._registry.select("data.*.self"))
 
+    def drifted_settings(self) -> dict[str, Any]:
+        """Returns the settings that no longer have the values that the run started with."""
+        found = settings_of(self._registry).items()
+        return {
+            key: value
+            for key, value in found
+            if key not in self._configured or not are_same(self._configured[key], value)
+        }
+
     def _is_accepted(self, path: str) -> bool:
         return any(parse(pattern + ".**").matches(path) or pattern == path for pattern in self.accepted)
 
@@ -135,7 +144,7 @@ class Checkpointer:
         is_first = self._workers.rank == 0
         hooks = {each.name: each.state_dict() for each in self._hooks if each.is_set_up}
         settings = settings_of(registry)
-        lost = [path for state in hooks.values() for path in state["attributes"]["lost"]]
+        lost = [path for state in hooks.values() for path in state.get("attributes", {}).get("lost", ())]
         has_trained = registry["run.step"] > self._first_step
         own: dict[str, Any] = {
             "settings": {k: v for k, v in settings.items() if k.startswith("hooks.") and k.split(".")[1] in hooks},

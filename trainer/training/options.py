@@ -1,6 +1,5 @@
 """The `[run]` and `[distributed]` tables, which are also the `Trainer`'s keyword arguments."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ import torch
 
 from trainer.core.arguments import Count, Natural, Positive
 from trainer.core.errors import UsageError
-from trainer.core.names import counted
 from trainer.core.notebook import current_cell
 from trainer.core.randomness import default_seed, manual_seed
 from trainer.storage.finding import checkpoints_in
@@ -40,6 +38,8 @@ class RunOptions:
     frozen: str | Sequence[str] = ()
     allow: Allowance | Sequence[Allowance] = ()
     accept_changes: str | Sequence[str] = ()
+    tf32: bool | None = None
+    deterministic: bool | None = None
 
     def allows(self, what: Allowance) -> bool:
         return what == self.allow or (not isinstance(self.allow, str) and what in self.allow)
@@ -72,23 +72,3 @@ def seed_for(folder: Path | None) -> int:
                 return seed
     shared = default_seed.get()
     return manual_seed() if shared is None else shared
-
-
-def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> torch.device:
-    """By default, where the network already is."""
-    if wanted is None:
-        return next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
-    found = torch.accelerator.current_accelerator(check_available=True)
-    try:
-        device = (found or torch.device("cpu")) if wanted == "auto" else torch.device(wanted)
-    except RuntimeError:
-        raise UsageError(f'device = {wanted!r} is not one; use "cpu", "cuda", "cuda:1" or "auto"') from None
-    if device.type != "cpu" and (found is None or found.type != device.type):
-        raise UsageError(f'device = {wanted!r} is not available here; use "auto" or "cpu"')
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    if device.type == "cuda" and device.index >= (count := torch.cuda.device_count()):
-        raise UsageError(
-            f"{device} is not here, as this host has {counted(count, 'GPU')}; start one worker for each GPU"
-        )
-    return device

@@ -1,8 +1,9 @@
 """A run between construction and the loop: its registry, what precedes step 1, and each call of `fit`."""
 
+import functools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -38,20 +39,24 @@ from trainer.scheduling.coordination import Alone, Coordinator
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
+from trainer.storage.attribute_snapshots import attributes_kept
 from trainer.storage.checkpoints import newest_checkpoint
 from trainer.storage.folders import claimed, set_aside
 from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import dense_tensors
 from trainer.training import cautions
 from trainer.training.assembly import batcher_for
+from trainer.training.backends import backends_set
 from trainer.training.checkpointer import Checkpointer, Stateful
 from trainer.training.checks import check_hook_intervals, check_last_batch, check_unaugmented, dry_run, parts_of_losses
 from trainer.training.closing import ClosingChanges
 from trainer.training.description import Description, describe
+from trainer.training.hook_states import hook_states_kept
 from trainer.training.hook_table import HookTable
 from trainer.training.keys import Outputs, data_entries, step_entries
 from trainer.training.loop import train
 from trainer.training.options import RunOptions
+from trainer.training.user_state import users_attributes
 
 _BREAKS = (*(each.name for each in STOP_SIGNALS), "trainer stop")
 
@@ -71,7 +76,7 @@ class Session:
         self._random: dict[str, Any] | None = None  # where the last fit left the generators
         self._hook_seconds: dict[str, Entry] = {}
         self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
-        self._scale = LossScale(options.precision == "float16")
+        self._scale = LossScale(step.precision.name == "float16")
         self._last_cell: Cell | None = None  # of a notebook, which made the last `fit`
         self._said: set[str] = set()
         self._losses.expect(update.name for update in step.updates if update.name)
@@ -82,14 +87,17 @@ class Session:
         stateful |= {"batches": self._batcher, "scale": self._scale}
         self.checkpointer = Checkpointer(step, self.hooks, self.registry, workers, stateful)
         self.checkpointer.accepted = as_patterns(options.accept_changes)
-        self._closing = ClosingChanges(step, self.hooks, self.registry, workers)
+        self._attributes = attributes = functools.partial(
+            users_attributes, step, self.registry, self.checkpointer.outside
+        )
+        self._closing = ClosingChanges(step, self.hooks, self.registry, workers, attributes)
 
     def _registry(self, prepared: Prepared) -> Registry:
         step, options, batch_size = self._step, self._options, self._batcher.batch_size
         evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine)
         constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
         constants |= {"find_non_finite": self._non_finite, "diagnostics": Diagnostics(step, prepared.pipeline)}
-        constants["hook_table"] = self._hook_table
+        constants |= {"hook_table": self._hook_table, "fingerprint": step.strategy.fingerprint}
         run = {
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
@@ -160,7 +168,7 @@ class Session:
     @contextmanager
     def threaded(self) -> Iterator[None]:
         before = torch.get_num_threads()
-        with generators_held():
+        with generators_held(), backends_set(self._options, self._step.precision.device):
             torch.set_num_threads(self._options.threads or before)
             try:
                 yield
@@ -184,7 +192,8 @@ class Session:
             guard = Guard(self._step, self._batcher, self._counters, self._losses)
             stack.enter_context(self._losses.heard_by(guard.hear))
             self._enter_training_mode()
-            self._check_step(steps)
+            with attributes_kept(self._attributes()):
+                self._check_step(steps)
             self._thawing.note_frozen()
             if not status.has_started:
                 self._workers.copy_from_first(
@@ -194,7 +203,11 @@ class Session:
                 self._check_length(steps, epochs, resume)
                 self._closing.undo_values()
             self._set_length(steps, epochs)
-            stack.enter_context(scheduler.set_up())
+            with (
+                self._setup_undone(),
+                self.registry["run.evaluate"].inside(lambda: attributes_kept(self._attributes())),
+            ):
+                stack.enter_context(scheduler.set_up())
             try:
                 if trains:
                     self._closing.undo_hook_states()
@@ -205,9 +218,10 @@ class Session:
                     self._resume(self.outputs.files)
                     self._set_length(steps, epochs)
                     self._check_length(steps, epochs, resume)
-                self._expect_parts()
-                scheduler.check()
-                self._check_requests()
+                with attributes_kept(self._attributes()):
+                    self._expect_parts()
+                    scheduler.check()
+                    self._check_requests()
                 self._caution(steps, epochs)
                 if self.outputs.folder:
                     self.checkpointer.check_saveable()
@@ -218,6 +232,11 @@ class Session:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 status.failure = INTERRUPTED if is_interrupt else f"{type(error).__name__}: {error}"
                 raise
+
+    def _setup_undone(self) -> AbstractContextManager[None]:
+        if not self._status.has_started:
+            return nullcontext()
+        return hook_states_kept(self.hooks, self.registry, self.checkpointer.drifted_settings())
 
     def _enter_training_mode(self) -> None:
         """A layer that the user has put in evaluation mode stays so. A pretrained part is in it for having loaded."""
