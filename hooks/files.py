@@ -32,6 +32,12 @@ def summary_of(registry: Registry) -> dict[str, Any]:
     }
 
 
+def first_open_step(registry: Registry) -> int:
+    """Returns the first step whose line of metrics may still gain values: this one, or one that is being scored."""
+    awaited = registry["run.awaited_step"]
+    return int(registry["run.step"] if awaited is None else awaited)
+
+
 class Files(Hook):
     state_id = "RunFiles"
     every = ("start", "resume", "finish")
@@ -107,12 +113,12 @@ class Metrics(Hook):
         self._stack.callback(registry.subscribe(note))
 
     def invoke(self, registry: Registry) -> None:
-        step, awaited = registry["run.step"], registry["run.awaited_step"]
+        step = registry["run.step"]
         if (has_ended := "1 epoch" in registry["run.due"]) or ("stop" in registry["run.due"] and step):
             values = registry.select(["run.epoch", "train.*", "optimizer.current_lr", *self._rates])
             left_out = ("train.losses",) if has_ended else ("train.losses", "train.epoch_loss")
             self._log.add(step, 0, {path: value for path, value in values.items() if path not in left_out})
-        self._log.flush(step if awaited is None else awaited, may_wait=registry["run.phase"] == "update")
+        self._log.flush(first_open_step(registry), may_wait=registry["run.phase"] == "update")
 
     def teardown(self, registry: Registry) -> None:
         self._stack.close()

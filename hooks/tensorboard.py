@@ -8,26 +8,30 @@ from typing import Any
 from torch import Tensor
 
 from trainer import Hook, Registry, UsageError, as_image, checked
+from trainer.hooks.files import first_open_step
 
 Patterns = str | Sequence[str]
 _MOST_IMAGES = 16
+_CATCH_UP = "10 s"
 
 
 class TensorBoard(Hook):
     """Logs what its patterns match to `folder`, by default the run's `tensorboard/`.
 
+    A scalar gets each point that metrics.jsonl has, and its value whenever the hook is due.
     A tensor among `images` is a batch of images, or one image of height by width.
     """
 
     state_id = "TensorBoard"
     name = "tensorboard"
     priority = 100
+    every = ("1 epoch", _CATCH_UP)
     always = ("start", "resume")
 
     @checked
     def __init__(
         self,
-        scalars: Patterns = ("train.epoch_loss", "optimizer.current_lr", "scores.**"),
+        scalars: Patterns = ("train.loss", "train.epoch_loss", "optimizer.current_lr", "scores.**"),
         histograms: Patterns = (),
         images: Patterns = (),
         folder: Path | None = None,
@@ -46,17 +50,34 @@ class TensorBoard(Hook):
 
         if not (folder := self._folder or (registry["run.folder"] and registry["run.folder"] / "tensorboard")):
             raise UsageError("it has nowhere to write; give it a folder, or the Trainer out=")
-        step = registry["run.step"]  # what a killed run logged after its checkpoint is dropped
-        return SummaryWriter(str(folder), purge_step=step + 1 if step else None)
+        self._unread_from = registry["run.step"] + 1 if registry["run.step"] else 0
+        self._last_steps: dict[str, int] = {}
+        # A purge drops what a killed run logged after its checkpoint. Readers ignore the first, so each run has one.
+        return SummaryWriter(str(folder), purge_step=self._unread_from)
+
+    def _add_scalar(self, path: str, value: Any, step: int) -> None:
+        if isinstance(value, int | float) and step > self._last_steps.get(path, -1):
+            self._writer.add_scalar(path, value, step)
+            self._last_steps[path] = step
+
+    def _add_history(self, registry: Registry) -> None:
+        paths = registry.plain(self._scalars)
+        for row in registry["run.metrics"].rows(self._unread_from):
+            for path in paths.keys() & row.keys():
+                self._add_scalar(path, row[path], row["run.step"])
+        self._unread_from = max(self._unread_from, first_open_step(registry))
 
     def invoke(self, registry: Registry) -> None:
         if self._writer is None:
             self._writer = self._open(registry)
             return
-        writer, step, late = self._writer, registry["run.step"], registry["run.late"]
+        self._add_history(registry)
+        if self.every is TensorBoard.every and "1 epoch" not in registry["run.due"]:
+            return
+        writer, step = self._writer, registry["run.step"]
         for path, value in registry.plain(self._scalars).items():
-            if isinstance(value, int | float):
-                writer.add_scalar(path, value, late[path].step if path in late else step)
+            if not path.startswith("scores."):  # The history has each score under the step that it belongs to.
+                self._add_scalar(path, value, step)
         for path, value in registry.select(self._histograms).items():
             if isinstance(value, Tensor) and len(finite := value.detach()[value.isfinite()]):
                 writer.add_histogram(path, finite.float().cpu(), step)
@@ -69,5 +90,6 @@ class TensorBoard(Hook):
 
     def teardown(self, registry: Registry) -> None:
         if self._writer:
+            self._add_history(registry)
             self._writer.close()
         self._writer = None

@@ -210,6 +210,29 @@ def test_tensorboards_own_reader_gets_everything_back():
     assert [(event.height, event.width) for event in events.Images("layers.0.weight/0")] == [(9, 6)] * 2
 
 
+def test_tensorboard_gets_the_curves_of_a_single_epoch_and_no_step_twice_after_a_kill():
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    def fit(steps):
+        run = small_run(data={"train": blobs(400), "validation": blobs(20, 1)}, batch_size=4, out="run")
+        run.add_validation("validation", every="4 steps")
+        run.add_hook(hooks.TensorBoard())
+        run.add_hook(hooks.Checkpoint(), "early", every="5 steps", times=1)
+        run.fit(steps=steps, resume=True)
+
+    fit(10)
+    for each in [*Path("run").glob("checkpoints/autosave*"), Path("run/model.safetensors")]:
+        each.unlink()
+    (first,) = Path("run/tensorboard").iterdir()
+    first.rename(first.with_name("events.out.tfevents.0"))  # The files are read in the order of their names.
+    fit(16)
+    events = EventAccumulator("run/tensorboard").Reload()
+    for key, count in (("train.loss", 16), ("scores.validation.loss", 4)):
+        found = [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(key)]
+        assert found == [(row["run.step"], pytest.approx(row[key])) for row in metrics("run") if key in row]
+        assert len(found) == count
+
+
 def test_all_ten_digits_are_found_in_the_users_units():
     run = Trainer.from_config(config(example="digits"), out="run")
     run.fit(epochs=10)

@@ -1,8 +1,10 @@
 import os
+import random
+import socket
 
 import pytest
 from mlflow import MlflowClient
-from support import assert_same, config, metrics, refused, small_run
+from support import assert_same, command, config, metrics, refused, small_run
 
 from trainer import Trainer, hooks, load_model
 
@@ -36,3 +38,26 @@ def test_a_store_that_cannot_be_used_is_refused_before_step_1():
     with refused("cannot use the MLflow store"):
         run.fit(epochs=1)
     assert run.registry["run.step"] == 0
+
+
+def test_a_server_that_is_down_stops_nothing_and_leaves_the_global_generators_alone(log):
+    def draws(*hook):
+        run, drawn = small_run(), []
+        for each in (*hook, lambda _: drawn.append(random.random())):
+            run.add_hook(each)
+        run.fit(epochs=2)
+        return drawn
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert draws(hooks.MLflow(f"http://127.0.0.1:{closed.getsockname()[1]}")) == draws()
+    assert any("MLflow lacks some of this run" in line for line in log)
+
+
+@pytest.mark.long
+def test_a_sweeps_workers_share_a_new_database_and_experiment():
+    path = config('[hooks.mlflow]\ntype = "mlflow"\nuri = "sqlite:///mlflow.db"\nexperiment = "new"', example="sweep")
+    command("sweep", path, "--out", "out", "--workers", "2", "--set", "sweep.trials=4", "--set", "run.epochs=1")
+    client = MlflowClient(f"sqlite:///{os.getcwd()}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("new").experiment_id])
+    assert [each.info.status for each in runs] == ["FINISHED"] * 4

@@ -59,6 +59,7 @@ class MetricsLog:
         self._path: Path | None = None
         self._closed_bytes = 0
         self._open: dict[int, dict[str, Any]] = {}
+        self._bookmark = (-1, 0)  # a closed line's step, and the offset at which that line ends
         self._rest_until = 0.0
         self._fault: str | None = None  # why the last attempt to write failed
 
@@ -70,10 +71,20 @@ class MetricsLog:
         if plain := plain_values(values):
             self._open.setdefault(step, {"run.step": step, "run.epoch": epoch}).update(plain)
 
-    def rows(self) -> list[dict[str, Any]]:
-        """All lines so far, written or not."""
-        written = {row["run.step"]: row for row in read_metrics(self._path.parent)} if self._path else {}
-        return [row for _, row in sorted((written | self._open).items())]
+    def rows(self, first_step: int = 0) -> list[dict[str, Any]]:
+        """Returns the lines from that step on, written or not. Asking for ever later steps reads each line once."""
+        written: dict[int, dict[str, Any]] = {}
+        step, offset = self._bookmark if self._bookmark[0] < first_step else (-1, 0)
+        if self._path:
+            with suppress(FileNotFoundError), self._path.open("rb") as file:
+                file.seek(offset)
+                for line in file:
+                    offset += len(line)
+                    if (row := parsed_row(line)) and (step := row["run.step"]) >= first_step:
+                        written[step] = row
+                    elif offset <= self._closed_bytes and not written:
+                        self._bookmark = (step, offset)
+        return [row for step, row in sorted((written | self._open).items()) if step >= first_step]
 
     def flush(self, open_from: int, may_wait: bool = False) -> None:
         """Writes all lines. Those before the step `open_from` will not change again.
@@ -120,3 +131,4 @@ class MetricsLog:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._closed_bytes, self._open = state["closed_bytes"], state["open"]
+        self._bookmark = (-1, 0)

@@ -1,0 +1,91 @@
+"""What the hooks of all experiment trackers share: which values and files are sent, and when."""
+
+import functools
+import json
+import tempfile
+import tomllib
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import tomli_w
+
+from trainer import Hook, Registry, UsageError, fork_rng, redact, save_model
+from trainer.hooks.files import first_open_step
+from trainer.hooks.sending import Connection, Message, Sender, Status
+from trainer.hooks.signals import BREAKS
+
+_FORMATS: dict[str, Any] = {
+    "config.toml": (tomllib.loads, tomli_w.dumps),
+    "summary.json": (json.loads, functools.partial(json.dumps, indent=2)),
+}
+
+
+class Tracker(Hook, ABC):
+    """Sends a run's settings, all that metrics.jsonl has, and the model. A subclass makes the `Connection`.
+
+    Passwords, keys and absolute paths are taken out of all that is sent.
+    """
+
+    title: ClassVar[str]  # the tracker's name, for messages
+    every = "10 s"
+    always = ("start", "resume", "finish")
+    priority = 115  # after the model is written
+
+    _unsent_from: int  # the step of the first line that has not been queued
+    _scratch: tempfile.TemporaryDirectory[str]  # for the files that are sent at the end
+
+    def __init__(self, address: str | None, sends_model: bool) -> None:
+        self._address, self._sends_model = address, sends_model
+        self._sender: Sender | None = None
+
+    @abstractmethod
+    def _connect(self, registry: Registry, config: dict[str, Any]) -> Connection:
+        """Returns a connection that is not open yet. `config` is the run's, without its secrets."""
+
+    def invoke(self, registry: Registry) -> None:
+        sender = self._sender or self._start(registry)
+        open_from = first_open_step(registry)
+        rows = [row for row in registry["run.metrics"].rows(self._unsent_from) if row["run.step"] < open_from]
+        if rows and sender.offer(functools.partial(self._connection.send_rows, rows)):
+            self._unsent_from = open_from  # Rows for which the queue has no room are read again next time.
+        if "finish" in registry["run.due"] and self._sends_model:
+            self._write_files(registry, Path(self._scratch.name))
+
+    def _start(self, registry: Registry) -> Sender:
+        self._redact = functools.partial(redact, settings=[registry["run.config"], self._address])
+        with fork_rng():
+            self._connection = self._connect(registry, self._redact(registry["run.config"]))
+            sender = Sender(self._connection, self.title, self._redact)
+            if reason := sender.start():
+                raise UsageError(f"cannot use the {self.title} store: {reason}; check this hook's settings")
+        self._sender, self._unsent_from = sender, 0
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        return sender
+
+    def _write_files(self, registry: Registry, scratch: Path) -> None:
+        """The run's own files need their paths and passwords to resume, so copies without them are sent."""
+        save_model(registry, scratch / "model.safetensors", for_sharing=True)
+        for name, (parse, dump) in _FORMATS.items():
+            if (folder := registry["run.folder"]) and (folder / name).exists():
+                values = self._redact(parse((folder / name).read_text(encoding="utf-8")))
+                (scratch / name).write_text(dump(values), encoding="utf-8")
+
+    def teardown(self, registry: Registry) -> None:
+        sender, self._sender = self._sender, None
+        if sender is None:
+            return
+        with self._scratch as scratch:
+            connection = self._connection
+            messages: list[Message] = [
+                functools.partial(connection.send_rows, registry["run.metrics"].rows(self._unsent_from)),
+                *(functools.partial(connection.send_file, path) for path in sorted(Path(scratch).iterdir())),
+                functools.partial(connection.close, _status(registry)),
+            ]
+            sender.close(messages)
+
+
+def _status(registry: Registry) -> Status:
+    if registry["run.stop_reason"] in BREAKS or registry["run.failure"] == "interrupted":
+        return "killed"
+    return "failed" if registry["run.failure"] else "finished"
