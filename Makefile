@@ -4,7 +4,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard trainer/native/csrc/*)
 # import-linter runs without the editable install, which would show it the whole checkout as part of the package.
 PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: run test test-long lint sanitize bench wheel
+.PHONY: run test test-long test-gpu test-lowest test-newest lint sanitize bench wheel
 
 run: .venv/built
 	$(BIN)/trainer fit configs/digits.toml
@@ -17,6 +17,13 @@ test: .venv/built .venv/tools
 test-long: .venv/built .venv/tools
 	$(BIN)/python -m compileall -q trainer cli hooks mergers scorers
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m long $(ARGS)
+
+# It installs nothing. So it takes the torch of `PYTHON` if that is given or there is no .venv.
+test-gpu:
+	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/built)),$(BIN)/python,$(PYTHON)) tests/gpu/main.py $(ARGS)
+
+test-lowest test-newest: test-%: .venv/tools wheel
+	bash tests/versions.sh $* $(ARGS)
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .

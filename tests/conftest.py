@@ -34,11 +34,6 @@ def pytest_collection_finish():
     gc.set_threshold(10_000)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture(autouse=True)
 def log(tmp_path, monkeypatch):
     """The messages logged. Each test also starts in an empty folder, with the same random numbers."""

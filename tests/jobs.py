@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torchmetrics
 from loguru import logger
-from support import Script, blobs, mlp, small_run, watch, weights
+from support import HAS_FSDP, Script, blobs, mlp, small_run, watch, weights
 from torch import nn
 
 from trainer import Hook, hooks, scorers
@@ -43,7 +43,7 @@ def scored(count, **options):
 LIKE_ONE = {
     "ddp": {},
     "accumulated": {"accumulate": 2, "loss": nn.CrossEntropyLoss(torch.tensor([1.0, 3, 0.5]))},
-    "fsdp": {"distributed": {"strategy": "fsdp"}},
+    **({"fsdp": {"distributed": {"strategy": "fsdp"}}} if HAS_FSDP else {}),
     "merge": {"distributed": {"strategy": "merge", "every": "1 step"}},
     "merge on torch": {"distributed": {"strategy": "merge", "every": "1 step"}, "engine": "torch"},
 }
@@ -108,7 +108,7 @@ def resumed(out, sharing, signal_at=None, rank=0):
 
 SHARINGS = {
     "ddp": {},
-    "fsdp": {"strategy": "fsdp"},
+    **({"fsdp": {"strategy": "fsdp"}} if HAS_FSDP else {}),
     "merge": merging("7 steps"),
     "diloco": merging("7 steps", outer={"type": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True}),
     "ties": merging("1 epoch", merger={"type": "ties", "density": 0.5}, only="layers.*.weight"),

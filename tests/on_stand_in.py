@@ -1,5 +1,6 @@
 """Runs on the stand-in device, in a process of its own. It is run by `engines/test_devices.py`."""
 
+import functools
 import math
 import pickle
 import sys
@@ -9,11 +10,13 @@ from unittest import mock
 import stand_in
 import torch
 from loguru import logger
-from support import CONFIGS, blobs, mlp, small_run, weights
+from support import CONFIGS, ROOT, blobs, mlp, small_run, weights
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from trainer import Trainer, TrainerError, hooks, scorers
+from trainer import Trainer, TrainerError, hooks, load_model, scorers
+from trainer.distributed.offloading import keep_on_host
 
 # Not `recurrent`: off the CPU, torch's GRU calls a kernel that only real devices have.
 EXAMPLES = ("iris", "digits", "wdbc", "merging", "maximise", "gpt", "gan", "vae", "distillation")
@@ -23,6 +26,7 @@ OPTIMIZERS = {
     "adam": lambda p: torch.optim.Adam(p, 0.01),
     "momentum": lambda p: torch.optim.SGD(p, 0.1, 0.9),
     "fused": lambda p: torch.optim.AdamW(p, 0.01, fused=True),
+    "rmsprop": lambda p: torch.optim.RMSprop(p, 0.01),  # which has no fused step
 }
 
 
@@ -65,14 +69,78 @@ def resumed(out, *lengths):
 
 
 def waits_in(steps, hook=None, **options):
-    """Of a whole run. The clock stands still, because a timed hook waits for the device whenever it is due."""
     run = small_run(data={"train": blobs(900)}, device="standin", **options)
     if hook:
         run.add_hook(hook())
+    return counted_waits(run, steps)
+
+
+def counted_waits(run, steps):
+    """Of a whole run. The clock stands still, because a timed hook waits for the device whenever it is due."""
     stand_in.waits.clear()
     with mock.patch("trainer.scheduling.scheduler.monotonic", lambda: 0.0):
         run.fit(steps=steps)
     return stand_in.waits.total()
+
+
+def augmented_waits(steps):
+    network = nn.Sequential(nn.Flatten(), mlp(width=16))
+    x, y = blobs(900, width=16)
+    run = small_run(network, data={"train": (x.view(-1, 1, 4, 4), y)}, device="standin", accumulate=2)
+    for augmentation in (hooks.Flip(), hooks.Crop(1), hooks.Mixup()):
+        run.add_hook(augmentation)
+    return counted_waits(run, steps)
+
+
+def bytes_made_by_a_step():
+    """For each parameter, of a network whose activations are small beside its weights."""
+
+    class Counting(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if not (func.is_view or func._schema.is_mutable):
+                self.size += sum(each.nbytes for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+            return result
+
+    sizes, network = [], mlp(nn.Linear(500, 500), hidden=500)
+    run = small_run(network, data={"train": blobs(90)}, batch_size=1, device="standin")
+    with Counting() as counting, mock.patch("trainer.scheduling.scheduler.monotonic", lambda: 0.0):
+        run.add_hook(lambda _: sizes.append(counting.size), every="1 step", phase="batch", reads="run.step")
+        run.fit(steps=6)
+    return (sizes[-1] - sizes[-2]) / sum(each.numel() for each in network.parameters())
+
+
+def too_large_for_the_device():
+    with mock.patch("trainer.data.sets.room_on", lambda _: 100):
+        (run := small_run(device="standin")).fit(epochs=2)
+    (resident := small_run(device="standin")).fit(epochs=2)
+    return [(each.registry["data.train.self"].inputs.device.type, on_cpu(each)) for each in (run, resident)]
+
+
+def kept_on_host():
+    network = mlp(nn.BatchNorm1d(9)).eval()
+    expected = network(blobs()[0]).detach()
+    keep_on_host(network, {None: [*network[1].parameters()], network[0]: [*network[0].parameters()]}, stand_in.DEVICE)
+    outputs = network(blobs()[0].to("standin")).detach().cpu()
+    return [each.weight.device.type for each in network], outputs, expected
+
+
+def predicted():
+    Trainer.from_config(CONFIGS / "iris.toml", out="flowers").fit(epochs=1)
+    models = [load_model("flowers", device=device) for device in ("standin", "cpu")]
+    values = [model.predict(CONFIGS / "data/iris.csv").values for model in models]
+    return next(models[0].network.parameters()).device.type, *(each.cpu() for each in values)
+
+
+def gpu_checks():
+    """Returns the outcome of each of `make test-gpu`'s checks."""
+    sys.path.append(str(ROOT / "tests/gpu"))
+    from checks import CHECKS
+    from main import attempt
+
+    return {check.__name__: attempt(functools.partial(check, torch.device("standin"))) for check in CHECKS}
 
 
 def losses_read_unannounced():
@@ -125,6 +193,9 @@ if __name__ == "__main__":
             "ema": {"hook": hooks.EMA},
         }
         results["waits"] = {name: [waits_in(steps, **options) for steps in (10, 30)] for name, options in jobs.items()}
+        results["waits"]["augmented"] = [augmented_waits(steps) for steps in (10, 30)]
+        for job in (bytes_made_by_a_step, too_large_for_the_device, kept_on_host, predicted, gpu_checks):
+            results[job.__name__] = job()
         results["spoilt"] = {
             (optimizer, where): [spoilt(device, optimizer, where) for device in ("standin", "cpu")]
             for optimizer in OPTIMIZERS

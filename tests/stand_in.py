@@ -36,6 +36,8 @@ class Backend(backend_registration._DummyBackendModule):
 
 backend_registration._setup_privateuseone_for_python_backend("standin", Backend())
 torch.__future__.set_swap_module_params_on_conversion(True)  # so that parameters stay the optimizer's, as on a GPU
+_FALLBACKS = torch.library.Library("_", "IMPL")
+_FALLBACKS.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # Autocast changes no type here.
 DEVICE = torch.device("standin", 0)
 
 

@@ -25,6 +25,8 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 COMMAND = [sys.executable, "-m", "trainer"]
 STOP = "trainer stop"
 needs_fashion = pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
+HAS_FSDP = torch.__version__ >= "2.13"
+needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="fsdp needs torch 2.13")
 
 
 def blobs(rows=50, seed=0, width=6, classes=3):

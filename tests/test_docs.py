@@ -91,7 +91,9 @@ def test_the_samples_run(page):
                 for line in code.splitlines():
                     run_line(line, stack)
     for code in re.findall(r"```bash\n(.*?)```", text, re.DOTALL):  # .ci/run and tests/distributed run these
-        assert all(line.startswith(("make ", "pip install ", "torchrun ")) for line in code.splitlines())
+        assert all(
+            line.startswith(("make ", "pip install ", "torchrun ", "#SBATCH ", "srun ")) for line in code.splitlines()
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

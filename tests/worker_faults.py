@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 from loguru import logger
-from support import blobs, mlp, small_run, watch, weights
+from support import HAS_FSDP, blobs, mlp, small_run, watch, weights
 from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -193,7 +193,7 @@ def work(address, folder):
         loss=lambda outputs, y: nn.functional.cross_entropy(outputs, y) * (900 if rank else 0.01), precision="float16"
     )
     results["float16"] = steep.fit(epochs=5)["run.skipped_steps"], weights(steep)
-    results["meddled"] = {strategy: meddled(strategy) for strategy in ("ddp", "merge", "fsdp")}
+    results["meddled"] = {strategy: meddled(strategy) for strategy in ("ddp", "merge", *["fsdp"] * HAS_FSDP)}
     results["ragged"], results["strided"] = ragged(), workers.gather(torch.arange(5.0)[None][:, 2])
     results["moments"], results["tokens"] = with_moments_reset(), padded_tokens()
     results["own error"] = failure(timed_out)

@@ -55,7 +55,7 @@ def read(path, channels=3, size=(4, 6), **options):
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
 def test_grey(suffix):
-    Image.fromarray(VALUES[..., 0]).save(f"a.{suffix}")
+    Image.fromarray(VALUES[..., 0].astype(np.int32 if suffix == "pgm" else np.uint16)).save(f"a.{suffix}")
     np.testing.assert_allclose(read(f"a.{suffix}"), SHARES[[0, 0, 0]], atol=1e-7)
     np.testing.assert_allclose(read(f"a.{suffix}", first_format=2)[0], (SHARES[0] * 255).round() / 255, atol=1e-7)
 

@@ -41,20 +41,20 @@ def surveyed(path):
 def test_any_text_is_a_date_or_is_refused(texts, day_first):
     column = pl.Series("a", texts)
     with contextlib.suppress(UsageError):
-        values, _ = dates.seconds(column, str, day_first)
+        values = dates.read_times(column, str, day_first)[0].seconds
         assert values.is_not_null().to_list() == dates.are_spelt_so(column).fill_null(False).to_list()
 
 
 @pytest.mark.parametrize("text", ["09:00-11:30", "24:59", "13:00 am", "2024-01-31 10:00+99:99", "\uff12024-01-31"])
 def test_what_only_looks_like_a_time_is_refused(text):
     with refused("is not a date"):
-        dates.seconds(pl.Series("a", [text]), str, None)
+        dates.read_times(pl.Series("a", [text]), str, None)
 
 
 @given(st.datetimes(datetime.datetime(1900, 1, 1), datetime.datetime(2200, 1, 1)), st.integers(-48, 56))
 def test_a_zone_is_taken_as_python_takes_it(moment, quarters):
     moment = moment.replace(tzinfo=datetime.timezone(datetime.timedelta(minutes=15 * quarters)))
-    assert dates.seconds(pl.Series("a", [moment.isoformat()]), str, None)[0][0] == pytest.approx(
+    assert dates.read_times(pl.Series("a", [moment.isoformat()]), str, None)[0].seconds[0] == pytest.approx(
         moment.timestamp(), abs=1e-3
     )
 

@@ -123,7 +123,8 @@ def test_a_split_that_cannot_be_made_is_refused(sets, parts):
 
 
 def read_dates(texts, day_first=None):
-    return dates.seconds(cells.named(pl.Series(texts), "day"), lambda row: f"row {row}", day_first)[0].to_list()
+    times, _ = dates.read_times(cells.named(pl.Series(texts), "day"), lambda row: f"row {row}", day_first)
+    return times.seconds.to_list()
 
 
 SPELLINGS = [

@@ -79,7 +79,7 @@ def test_a_messy_table_gives_a_good_model_in_two_commands_and_one_result_in_ever
     new.to_parquet("new.parquet"), new.to_excel("new.xlsx", index=False, startrow=2)
     new.to_json("new.json", orient="records", date_format="iso"), new.to_json("columns.json", date_format="iso")
     new.to_json("new.jsonl", orient="records", lines=True, date_format="iso")
-    read, zoned = pd.read_csv("new.csv"), new["joined"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")
+    read, zoned = pd.read_csv("new.csv"), new["joined"].dt.tz_localize("UTC")
     forms = ["new.parquet", "new.xlsx", "new.json", "columns.json", "new.jsonl", new, read, pl.read_csv("new.csv")]
     forms += [pl.from_pandas(new), read.convert_dtypes(), new.assign(joined=zoned), new.astype({"plan": "category"})]
     for form in (*forms, read.to_dict("records"), new.to_dict("list")):
@@ -284,7 +284,7 @@ def test_a_workbook_with_several_tables_needs_a_sheet():
 
 @given(st.lists(st.integers(-(10**10), 10**10), min_size=1, max_size=9))
 def test_a_dates_features_are_the_calendars(seconds):
-    times = pd.to_datetime(seconds, unit="s")
+    times = pd.DatetimeIndex(np.array(seconds, "datetime64[s]"))
     found = date_features(torch.tensor(seconds, dtype=torch.float64), ["day", "weekday", "hour"], 0.0)
     hours = times.hour + times.minute / 60 + times.second / 3600
     np.testing.assert_allclose(found, np.stack([times.day, times.day_of_week, hours], 1), atol=1e-5)

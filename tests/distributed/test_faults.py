@@ -4,7 +4,7 @@ import pytest
 import torch
 import worker_faults as jobs
 from forks import on_workers
-from support import assert_near, assert_same, config, mlp, start
+from support import assert_near, assert_same, config, mlp, needs_fsdp, start
 from torch.nn.functional import cross_entropy
 
 from trainer.distributed.joining import this_attempt
@@ -54,7 +54,7 @@ def test_copies_of_a_parametrised_network_reach_the_other_worker_and_the_checkpo
     assert_same(*both[1]["parametrised"][:2])
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "merge", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", "merge", pytest.param("fsdp", marks=needs_fsdp)])
 def test_what_a_global_hook_does_to_the_network_itself_reaches_every_worker(both, strategy):
     assert_same(*(each["meddled"][strategy][0] for each in both))
     for found, is_training, idle in (each["meddled"][strategy] for each in both):

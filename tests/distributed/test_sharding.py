@@ -5,9 +5,9 @@ import sharded_jobs as jobs
 import torch
 from forks import on_workers
 from safetensors.torch import load_file
-from support import assert_near, assert_same
+from support import assert_near, assert_same, needs_fsdp
 
-pytestmark = pytest.mark.xdist_group("sharded jobs")
+pytestmark = [pytest.mark.xdist_group("sharded jobs"), needs_fsdp]
 
 
 @pytest.fixture(scope="module")

@@ -310,32 +310,3 @@ def test_channels_last_is_the_default_only_for_graphs():
         graph = Graph(layers, (2, 4, 4))
         small_run(wrap(graph), data=data, **options).fit(epochs=1)
         assert graph.get_submodule("0").weight.is_contiguous(memory_format=torch.channels_last) == expected
-
-
-@pytest.mark.cuda
-def test_on_a_gpu_data_lives_there_and_undisturbed_steps_do_not_synchronise():
-    run = small_run(device="cuda", data={"train": blobs(400)}, optimizer=lambda p: torch.optim.SGD(p, 0.1))
-    run.registry["hooks.progress.enabled"] = False
-    run.add_hook(lambda _: torch.cuda.set_sync_debug_mode("error"), every="2 steps", times=1)
-    last = run.registry["data.train.self"].take
-
-    def take(rows):
-        if run.registry["run.step"] == 38:  # the epoch's end does synchronise
-            torch.cuda.set_sync_debug_mode("default")
-        return last(rows)
-
-    run.registry["data.train.self"].take = take
-    try:
-        run.fit(epochs=1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert run.registry["batch.inputs"].is_cuda and run.registry["train.losses"].min() > 0
-
-
-@pytest.mark.cuda
-def test_on_a_gpu_a_late_non_finite_loss_reaches_no_checkpoint():
-    run = small_run(device="auto", out="run")
-    run.add_hook(Script("layers.0.bias", [float("nan")]), every="2 steps", times=1)
-    with pytest.raises(RunError, match="at step 3"):
-        run.fit(epochs=2)
-    assert all(name.endswith(".model.safetensors") for name in os.listdir("run/checkpoints"))

@@ -45,6 +45,7 @@ def test_a_sweep_ends_with_the_best_trial_as_its_model_and_its_config():
     assert (study.best_params, study.best_value) == (found["sweep.best.settings"], found["sweep.best.score"])
 
 
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 def test_tpe_chooses_what_optunas_own_loop_does():
     def make(settings, out):
         run = small_run(out=out, steps=1, data={"train": blobs(10)}, engine="torch")

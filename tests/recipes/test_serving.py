@@ -74,6 +74,8 @@ def served(format, **inputs):
 @pytest.mark.parametrize("format", ["onnx", "torch"])
 @pytest.mark.parametrize(("name", "target"), [("wdbc", "diagnosis"), ("digits", "digit"), ("recurrent", "digit")])
 def test_an_export_gives_predicts_values_for_raw_rows(name, target, format):
+    if (name, format) == ("recurrent", "onnx") and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot export a GRU for any batch size, and the command says so")
     command("fit", config(example=name), "--set", "run.epochs=1", "--out", "run")
     command("export", "run", "--format", format, "--out", f"out.{format}")
     table = next(Path("data").glob("*.csv"))

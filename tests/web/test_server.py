@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 
 import pytest
 from browser import running, watching
-from support import command, config, until
+from support import command, config, needs_fsdp, small_run, until
 
 from trainer import load_model
+from trainer.web.server import serve
 
 
 def send(address, path="/", body=None, query=None, **headers):
@@ -78,6 +79,7 @@ def test_a_report_needs_neither_torch_nor_an_extra_and_survives_damaged_files():
     assert '"state":"dead"' in Path("page.html").read_text()
 
 
+@needs_fsdp
 def test_a_sharded_run_shows_whole_weights_and_saves_on_request():
     path = config('[distributed]\nstrategy = "fsdp"')
     endless = ("--set", "run.epochs=1000000", "--set", "hooks.stop.patience=1000000")
@@ -93,3 +95,15 @@ def test_a_sharded_run_shows_whole_weights_and_saves_on_request():
         assert fit.wait(120) == 0
     assert shown["mean"] == pytest.approx(load_model(f"run/{saved}").network.out.weight.mean().item(), abs=1e-6)
     assert sum(map(sum, report["confusion"])) == report["total"] == 30
+
+
+def test_its_connections_do_not_wait_for_nagles_algorithm(monkeypatch):
+    def accept_one(_, sockets):
+        with socket.create_connection(sockets[0].getsockname()), sockets[0].accept()[0] as connection:
+            options.append(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+
+    options = []
+    monkeypatch.setattr("uvicorn.Server.run", accept_one)
+    small_run(out="run").fit(steps=1)
+    serve([Path("run")], 0, lambda address: None)
+    assert len(options) == 1 and options[0]

@@ -158,11 +158,11 @@ def _minutes_ahead() -> pl.Expr:
 
 def _instants() -> pl.Expr:
     year, hour, half = pl.col("year"), pl.col("hour"), pl.col("half")
-    year = pl.when("short").then(year + pl.when(year < 69).then(2000).otherwise(1900)).otherwise(year)
+    year = pl.when("short").then(year + pl.when(year < 69).then(2000.0).otherwise(1900.0)).otherwise(year)
     pieces = (year, pl.col("month"), pl.col("day").fill_null(1))
     date = pl.concat_str([each.cast(pl.Int32) for each in pieces], separator="-").str.to_date("%Y-%m-%d", strict=False)
-    midnight = pl.when(year.is_null() & hour.is_not_null()).then(0).otherwise(date.dt.epoch("s"))
-    hours = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "pm")).fill_null(0)
+    midnight = pl.when(year.is_null() & hour.is_not_null()).then(0.0).otherwise(date.dt.epoch("s").cast(pl.Float64))
+    hours = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "pm").cast(pl.Float64)).fill_null(0)
     minutes = 60 * hours + pl.col("minute").fill_null(0) - _minutes_ahead()
     is_valid = (60 * hours + pl.col("minute").fill_null(0) <= 24 * 60) & ~(hour > 24).fill_null(False)
     is_valid &= ~((hour > 12) & (half == "am")).fill_null(False)

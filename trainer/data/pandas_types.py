@@ -10,6 +10,7 @@ import polars as pl
 
 from trainer.data.time_zones import offset_seconds
 
+_PERIOD = "pandas.period"
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _WEEKDAYS = ("THU", "FRI", "SAT", "SUN", "MON", "TUE", "WED")  # from 1 January 1970
 _SECONDS = {"D": 86400, "h": 3600, "H": 3600, "min": 60, "T": 60, "s": 1, "S": 1}
@@ -17,6 +18,8 @@ _SECONDS = {"D": 86400, "h": 3600, "H": 3600, "min": 60, "T": 60, "s": 1, "S": 1
 
 def scan_parquet(path: Path) -> pl.LazyFrame:
     os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")  # Otherwise Polars panics at a zone like +05:30.
+    if pl.get_extension_type(_PERIOD) is None:  # Before version 2, Polars would give a period as a bare count.
+        pl.register_extension_type(_PERIOD, pl.Extension)
     return pl.scan_parquet(path, glob=False)
 
 
@@ -29,7 +32,7 @@ def from_pandas_type(column: pl.Series) -> pl.Series:
     if not isinstance(dtype, pl.BaseExtension):
         return column
     stored = column.ext.storage()
-    if dtype.ext_name() != "pandas.period":
+    if dtype.ext_name() != _PERIOD:
         return stored
     return _period_starts(stored, json.loads(dtype.ext_metadata() or "{}").get("freq", "")).alias(column.name)
 

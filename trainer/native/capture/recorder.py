@@ -314,7 +314,9 @@ class Recorder(Mode):
             return decomposed(self, op, args, kwargs) if is_composite(op) else op(*args, **kwargs)
         with self:
             if name in ("copy_", "fill_", "zero_"):
-                result = torch.as_tensor(args[1] if args[1:] else 0).to(target.dtype).expand_as(target)
+                source = args[1] if args[1:] else 0
+                source = source if isinstance(source, Tensor) else torch.full((), source, dtype=target.dtype)
+                result = source.to(target.dtype).expand_as(target)
             elif name != "detach_" and (
                 pure := getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
             ):

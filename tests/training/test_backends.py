@@ -1,0 +1,61 @@
+"""The settings for TF32 and deterministic algorithms, and the loaders that we make ourselves."""
+
+import os
+
+import pytest
+import torch
+from support import blobs, small_run, watch
+from torch.utils.data import Dataset
+
+from trainer.data.samples import Samples
+from trainer.training.backends import backends_set
+from trainer.training.options import RunOptions
+
+
+def switches():
+    is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.backends.cuda.matmul.allow_tf32, torch.are_deterministic_algorithms_enabled(), is_strict
+
+
+def test_the_switches_hold_during_fit_and_no_longer():
+    before, seen = switches(), []
+    (run := small_run(tf32=True, deterministic=True)).add_hook(lambda _: seen.append(switches()))
+    run.fit(epochs=1)
+    assert seen == [(True, True, True)] and switches() == before == (False, False, True)
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "expected"),
+    [("cpu", {}, (False, True)), ("cuda", {}, (True, False)), ("cuda", {"deterministic": False}, (False, False))],
+)
+def test_by_default_only_an_accelerator_gets_repeatable_algorithms_where_there_are_any(device, options, expected):
+    with backends_set(RunOptions(**options), torch.device(device)):
+        assert switches()[1:] == expected
+
+
+class Telling(Dataset):
+    """Its first two features say which process loaded a row, and what `level` was there."""
+
+    level = 0
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, row):
+        return torch.tensor([os.getpid() / 2**22, self.level, 0, 0, 0, 0]), blobs()[1][row]
+
+
+def test_loader_workers_are_kept_between_epochs_until_the_data_set_changes():
+    run = small_run(data={"train": Samples(rows := Telling(), num_workers=1)}, batch_size=20)
+    batches = watch(run, "batch.inputs", every="1 step", phase="batch")
+    run.add_hook(lambda _: setattr(rows, "level", 1), "harder", every="3 epochs", times=1)
+    run.fit(epochs=5)
+    processes, levels = zip(*(batch[0, :2].tolist() for batch in batches), strict=True)
+    assert levels == (0, 0, 0, 1, 1)
+    assert processes[1] == processes[2] != processes[3] == processes[4]
+
+
+@pytest.mark.parametrize(("device", "is_pinned"), [("cpu", False), ("cuda", True)])
+def test_batches_for_cuda_are_pinned(device, is_pinned):
+    (samples := Samples(Telling())).to(torch.device(device))
+    assert samples._loader(0).pin_memory is is_pinned
