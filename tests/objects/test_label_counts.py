@@ -1,5 +1,7 @@
 """A user's own cross-entropy over padded tokens, when several batches are combined."""
 
+import functools
+
 import pytest
 import torch
 from support import small_run, weights
@@ -61,3 +63,18 @@ def test_a_weight_that_the_loss_returns_is_used_as_it_is():
     score, found, _ = trained(by_rows, batch_size=8)
     outputs = functional.linear(found["0.weight"][TOKENS], found["1.weight"], found["1.bias"])
     assert score == pytest.approx(sum(map(flat, outputs.split(8), LABELS.split(8))).item() / 3)
+
+
+def test_counting_labels_leaves_a_compiled_step_in_one_graph(monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append({getattr(node.target, "__name__", "") for node in graph.graph.nodes})
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+    loss = BatchLoss(lambda n, batch: functional.cross_entropy(n(batch[0]).mT, batch[1], CLASSES, None, 0))
+    found = trained(loss, batch_size=8, accumulate=3, compile=True)[:2]
+    assert graphs and all({"embedding", "linear", "cross_entropy"} <= calls for calls in graphs)
+    torch.testing.assert_close(found, trained(loss, batch_size=24, engine="torch")[:2], atol=1e-5, rtol=0)

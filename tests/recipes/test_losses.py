@@ -121,7 +121,13 @@ def tiny(kind):
     ("kind", "loss", "compiles"),
     [
         ("causal", BatchLoss(lambda network, batch: network(**batch).loss), False),
-        pytest.param("causal", BatchLoss(lambda network, batch: network(**batch).loss), True, marks=pytest.mark.long),
+        pytest.param(
+            "causal",
+            BatchLoss(lambda network, batch: network(**batch).loss),
+            True,
+            # Dynamo causes this warning at a break in the model's graph, and hides it unless it is an error.
+            marks=[pytest.mark.long, pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")],
+        ),
         ("causal", BatchLoss(lambda network, batch: network(**batch)), False),
         ("causal", "cross_entropy", False),
         ("masked", BatchLoss(lambda network, batch: network(**batch).loss), False),

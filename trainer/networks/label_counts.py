@@ -16,6 +16,28 @@ def has_several_labels(batch: Any) -> bool:
     return any(each.ndim > 1 and not each.is_floating_point() for each in inside(batch, Tensor, 3))
 
 
+def _divisor_of_mean(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    """Returns what `cross_entropy` or `nll_loss` divides by, or None if it takes no mean over labels.
+
+    It has their signature, because under `torch.compile` a mode gets the arguments as the user wrote them.
+    """
+    if reduction != "mean" or target.is_floating_point():
+        return None
+    is_counted = target != ignore_index
+    if weight is None:
+        return is_counted.sum()
+    return (weight.detach()[target.long() * is_counted] * is_counted).sum()
+
+
 class _LabelCounter(Observer):
     def __init__(self) -> None:
         self.counts: list[Tensor] = []  # what each mean cross-entropy was divided by
@@ -23,11 +45,10 @@ class _LabelCounter(Observer):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        is_mean = func in (functional.cross_entropy, functional.nll_loss) and kwargs["reduction"] == "mean"
-        if is_mean and not result.ndim and not (labels := args[1]).is_floating_point():
-            is_counted, weights = labels != kwargs["ignore_index"], kwargs["weight"]
-            each = is_counted if weights is None else weights.detach()[labels.long() * is_counted] * is_counted
-            self.counts.append(each.sum())
+        if func in (functional.cross_entropy, functional.nll_loss) and not result.ndim:
+            divisor = _divisor_of_mean(*args, **kwargs)
+            if divisor is not None:
+                self.counts.append(divisor)
         return result
 
 
