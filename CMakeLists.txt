@@ -22,8 +22,7 @@ if(TRAINER_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_core NOMINSIZE ${SOURCES}/module.cpp ${SOURCES}/bind_ops.cpp ${SOURCES}/bind_plan.cpp
-                    ${SOURCES}/bind_program.cpp)
+nanobind_add_module(_core NOMINSIZE ${SOURCES}/module.cpp ${SOURCES}/bind_plan.cpp ${SOURCES}/bind_program.cpp)
 
 function(add_kernels isa bytes)
   add_library(${isa} OBJECT ${SOURCES}/kernels.cpp)

@@ -136,7 +136,7 @@ def test_parameters_are_chosen_by_pattern():
 
 
 @pytest.mark.parametrize("activation", ["none", "relu", "sigmoid", "tanh"])
-def test_our_own_kernels_pass(isa, activation):
+def test_our_own_ops_pass(activation):
     def forward(layer, x):
         return ops.softmax_cross_entropy(ops.dense(x, layer.weight, layer.bias, activation), torch.tensor([0, 4, 2]))
 

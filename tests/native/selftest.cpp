@@ -21,7 +21,7 @@ static void expect(const char* what, double found, double wanted) {
   if (!(std::abs(found - wanted) <= 2e-5) && failures++ < 10) std::printf("%s: %g, not %g\n", what, found, wanted);
 }
 
-// One Adam step of a tanh layer under cross-entropy, by trainer.ops' kernels and by the engine.
+// One Adam step of a tanh layer under cross-entropy, with its output and the gradient at its input.
 static void check(Index rows, Index inputs, Index outputs, int threads) {
   const Floats x = drawn(rows * inputs), w = drawn(outputs * inputs), b = drawn(outputs);
   std::vector<Index> labels(rows), order(rows);
@@ -42,20 +42,11 @@ static void check(Index rows, Index inputs, Index outputs, int threads) {
     }
   }
 
-  const Kernels& kernels = portable::kernels();
-  const DenseCall<float> call{rows, inputs, outputs, Function::tanh, x.data(), w.data()};
-  Floats out(y.size()), dout(y.size()), dweight(w.size()), dinput(x.size());
-  kernels.f32.dense_forward(call, b.data(), out.data(), threads);
-  expect("loss", kernels.f32.cross_entropy(out.data(), labels.data(), rows, outputs, dout.data(), threads), loss);
-  kernels.f32.dense_backward(call, out.data(), dout.data(), dinput.data(), dweight.data(), nullptr, threads);
-  for (std::size_t i = 0; i < y.size(); ++i) expect("output", out[i], y[i]);
-  for (std::size_t i = 0; i < x.size(); ++i) expect("input gradient", dinput[i], dx[i]);
-  for (std::size_t i = 0; i < w.size(); ++i) expect("weight gradient", dweight[i], dw[i]);
-
-  Floats trained = w, bias = b, mean(w.size()), square(w.size());
+  Floats trained = w, bias = b, dweight(w.size()), mean(w.size()), square(w.size());
   float step = 0, step_loss = 0;
   const double rate = 0.1, eps = 0.01;
   const Rows in{0, inputs}, z{inputs, outputs}, dz{inputs + outputs, outputs}, losses{inputs + 2 * outputs, 1};
+  const Rows din{losses.start + 1, inputs};
   Operation gather{Kind::gather, {}, {}, {in}}, product{Kind::product, {}, {in}, {z}, {{0}, {1}}};
   Operation cost{Kind::loss, Function::cross_entropy, {z}, {losses, dz}};
   gather.source = 0, cost.source = 1, cost.outputs = product.outputs = outputs;
@@ -63,13 +54,21 @@ static void check(Index rows, Index inputs, Index outputs, int threads) {
   Operation gradient = product;
   gradient.kind = Kind::weight_gradient, gradient.reads = {in, dz}, gradient.writes = {}, gradient.tensors = {{2}};
   const Operation squash{Kind::map, Function::tanh, {z}, {z}}, back{Kind::map_back, Function::tanh, {z, dz}, {dz}};
-  const Plan plan{{}, {{gather, product, squash, cost, back}}, {gradient}, losses.start + 1};
+  Operation to_input{Kind::product, {}, {dz}, {din}, {{0}}};
+  to_input.outputs = to_input.input_stride = inputs, to_input.inputs = outputs, to_input.output_stride = 1;
+  const Plan plan{{}, {{gather, product, squash, cost, back, to_input}}, {gradient}, din.start + inputs};
   const Index size = w.size();
   const std::vector<Tensor> tensors{{trained.data(), size}, {bias.data(), outputs}, {dweight.data(), size, Role::gradient}};
   const Optimizer adam{{{OptimizerKind::adam, 0, eps, 0, 0, 0.9, 0.999}}, {{0, 2, {mean.data(), square.data()}, &step}}};
   const Source sources[] = {{x.data(), Type::floating, inputs}, {labels.data(), Type::int64, 1}};
-  kernels.program(plan, tensors)->train(adam, {{sources, order.data(), 0, rows}, rows, 1, 1, {}, &rate, nullptr, &step_loss, 1}, threads);
+  const auto program = portable::kernels().program(plan, tensors);
+  program->train(adam, {{sources, order.data(), 0, rows}, rows, 1, 1, {}, &rate, nullptr, &step_loss, 1}, threads);
   expect("the step's loss", step_loss, loss);
+  Floats out(y.size()), dinput(x.size());
+  program->read(z, rows, out.data());
+  program->read(din, rows, dinput.data());
+  for (std::size_t i = 0; i < y.size(); ++i) expect("output", out[i], y[i]);
+  for (std::size_t i = 0; i < x.size(); ++i) expect("input gradient", dinput[i], dx[i]);
   for (std::size_t i = 0; i < w.size(); ++i) expect("weight", trained[i], w[i] - rate * dw[i] / (std::abs(dw[i]) + eps));
 }
 

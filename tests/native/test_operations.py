@@ -12,11 +12,36 @@ from torch import nn
 from torch.nn import functional as F
 
 ACTIVATIONS = [
-    nn.ReLU(), nn.ReLU(True), nn.LeakyReLU(0.2), nn.Sigmoid(), nn.Tanh(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(True),
-    nn.SELU(), nn.ELU(0.7), nn.Mish(), nn.Softplus(), nn.Softplus(3, 4), nn.ReLU6(), nn.Hardtanh(), nn.Hardswish(),
-    nn.Hardsigmoid(), nn.LogSigmoid(), nn.PReLU(), nn.GLU(), nn.Softmax(1), nn.LogSoftmax(-1), nn.Softsign(),
-    torch.sin, torch.cos, torch.erf, torch.abs, torch.neg, torch.square,
-]  # fmt: skip
+    nn.ReLU(),
+    nn.ReLU(True),
+    nn.LeakyReLU(0.2),
+    nn.Sigmoid(),
+    nn.Tanh(),
+    nn.GELU(),
+    nn.GELU("tanh"),
+    nn.SiLU(True),
+    nn.SELU(),
+    nn.ELU(0.7),
+    nn.Mish(),
+    nn.Softplus(),
+    nn.Softplus(3, 4),
+    nn.ReLU6(),
+    nn.Hardtanh(),
+    nn.Hardswish(),
+    nn.Hardsigmoid(),
+    nn.LogSigmoid(),
+    nn.PReLU(),
+    nn.GLU(),
+    nn.Softmax(1),
+    nn.LogSoftmax(-1),
+    nn.Softsign(),
+    torch.sin,
+    torch.cos,
+    torch.erf,
+    torch.abs,
+    torch.neg,
+    torch.square,
+]
 
 
 def named(function):
@@ -241,9 +266,11 @@ def test_a_pool_after_a_batch_norm_whose_weights_have_any_sign(isa, forward, tra
 
 
 @given(
-    st.sampled_from([1, 5, 13, 30]), st.sampled_from([1, 7, 30]), st.sampled_from([1, 5, 16]),
+    st.sampled_from([1, 5, 13, 30]),
+    st.sampled_from([1, 7, 30]),
+    st.sampled_from([1, 5, 16]),
     st.sampled_from(["none", "causal", "shared", "padding", "added", "grouped"]),
-)  # fmt: skip
+)
 def test_attention(isa, queries, keys, width, kind):
     def forward(m, q, k, padding):
         mask = {"shared": m.shared, "padding": padding[:, None, None], "added": k[:, :, None, :, 0]}.get(kind)
@@ -332,9 +359,15 @@ def test_the_bits_do_not_depend_on_the_threads(isa, rows):
         return m.head(m.part(h + m.table(x.flatten(1)[:, :1].abs().long())).flatten(1))
 
     pictures = nn.Sequential(
-        nn.Conv2d(2, 24, 3, padding=1), nn.BatchNorm2d(24), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(24, 24, 3, groups=24),
-        nn.GroupNorm(4, 24), nn.Conv2d(24, 12, 1), nn.AvgPool2d(2, 1),
-    )  # fmt: skip
+        nn.Conv2d(2, 24, 3, padding=1),
+        nn.BatchNorm2d(24),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(24, 24, 3, groups=24),
+        nn.GroupNorm(4, 24),
+        nn.Conv2d(24, 12, 1),
+        nn.AvgPool2d(2, 1),
+    )
     head = nn.Sequential(nn.Linear(192, 300), nn.BatchNorm1d(300), nn.SiLU(), nn.Linear(300, 7))
     network, x = (
         Net(forward, pictures=pictures, part=encoder(dropout=0.1), table=nn.Embedding(9, 12), head=head),

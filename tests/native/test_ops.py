@@ -1,16 +1,19 @@
+"""`ops.dense` and `ops.softmax_cross_entropy`, on their own and inside networks that the native engine runs."""
+
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
+from forwards import Net, assert_like_torch, natively, passes
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_near, in_type, refused, threads
+from support import assert_near, in_type, refused, small_run, threads
+from torch import nn
 from torch.nn import functional
 
 from trainer import ops
-from trainer.native import core
 
 ACTIVATIONS = {"none": lambda x: x, "relu": torch.relu, "sigmoid": torch.sigmoid, "tanh": torch.tanh}
 
@@ -35,19 +38,45 @@ def assert_like(ours, theirs, *tensors):
 
 
 def compare(activation, *tensors):
-    results = assert_like(
+    assert_like(
         lambda *t: ops.dense(*t, activation=activation),
         lambda *t: ACTIVATIONS[activation](functional.linear(*t)),
         *tensors,
     )
-    assert "_Dense" in results[0].grad_fn.name()
+
+
+def dense_network(x_width, outputs, activation):
+    def forward(m, x):
+        return ops.dense(x * m.scale, m.layer.weight, m.layer.bias, activation)
+
+    return Net(forward, scale=(x_width,), layer=nn.Linear(x_width, outputs))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_network_that_calls_dense_makes_native_steps(activation):
+    def trained(engine, dtype=None):
+        torch.manual_seed(0)
+        run = small_run(dense_network(6, 3, activation), engine=engine, dtype=dtype)
+        assert run.fit(epochs=2)["run.engine"] == engine
+        return run
+
+    assert_near(trained("native"), lambda dtype: trained("torch", dtype))
+
+
+def test_softmax_cross_entropy_as_the_loss_leaves_the_network_native():
+    def trained(engine, dtype=None):
+        run = small_run(loss=ops.softmax_cross_entropy, engine=engine, dtype=dtype)
+        assert run.fit(epochs=2)["run.engine"] == engine
+        return run
+
+    assert_near(trained("hybrid"), lambda dtype: trained("torch", dtype))
 
 
 sizes = st.integers(0, 70)
 
 
 @given(sizes, sizes, sizes, st.sampled_from(list(ACTIVATIONS)), st.booleans(), st.booleans(), st.booleans())
-def test_dense_is_torchs_on_odd_shapes(isa, rows, inputs, outputs, activation, has_bias, is_strided, is_double):
+def test_dense_is_torchs_on_odd_shapes(rows, inputs, outputs, activation, has_bias, is_strided, is_double):
     dtype = torch.float64 if is_double else torch.float32
     x, weight = torch.randn(rows, 2 * inputs, dtype=dtype)[:, ::2], torch.randn(inputs, outputs, dtype=dtype).T / 4
     tensors = [x, weight, torch.randn(outputs, dtype=dtype)][: 2 + has_bias]
@@ -59,13 +88,12 @@ def test_dense_is_torchs_on_odd_shapes(isa, rows, inputs, outputs, activation, h
 )
 def test_dense_across_blocks_and_threads(isa, shape):
     rows, inputs, outputs = shape
-    assert core.dense_threads(*shape, 3) == 3
-    tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs) / 40, torch.randn(outputs)
-    compare("tanh", *tensors)
+    network, x = dense_network(inputs, outputs, "tanh"), torch.randn(rows, inputs)
+    assert_like_torch(network, x, retries=0)
     results = []
     for count in (1, 3):
         with threads(count):
-            results.append(both_ways(ops.dense, *tensors))
+            results.append(passes(network, natively(network), x))
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
@@ -75,18 +103,18 @@ def test_dense_across_blocks_and_threads(isa, shape):
 def test_nan_and_infinity_go_where_torchs_do(isa, activation, odd, rows):
     x = torch.randn(rows, 7)
     x[0, 3] = odd
-    compare(activation, x, torch.randn(5, 7), torch.randn(5))
+    assert_like_torch(dense_network(7, 5, activation), x, retries=0)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_first_and_second_derivatives(isa, activation):
+def test_first_and_second_derivatives(activation):
     tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3, 5), (4, 5), (4,))]
     assert torch.autograd.gradcheck(lambda *t: ops.dense(*t, activation), tensors, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda *t: ops.dense(*t, activation), tensors)
 
 
 @given(sizes, st.integers(1, 40), st.sampled_from([1.0, 300.0]), st.booleans())
-def test_cross_entropy_is_torchs(isa, rows, classes, scale, is_double):
+def test_cross_entropy_is_torchs(rows, classes, scale, is_double):
     logits = scale * torch.randn(classes, rows, dtype=torch.float64 if is_double else torch.float32).T
     labels = torch.randint(classes, (rows,))
     labels[5::7] = -100
@@ -95,7 +123,7 @@ def test_cross_entropy_is_torchs(isa, rows, classes, scale, is_double):
 
 @pytest.mark.parametrize("odd", [float("nan"), float("inf"), -float("inf")])
 @pytest.mark.parametrize("column", [0, 1])
-def test_cross_entropy_of_odd_logits(isa, odd, column):
+def test_cross_entropy_of_odd_logits(odd, column):
     logits, labels = torch.randn(3, 4), torch.tensor([0, 1, 2])
     logits[0, column] = odd
     torch.testing.assert_close(
@@ -103,7 +131,7 @@ def test_cross_entropy_of_odd_logits(isa, odd, column):
     )
 
 
-def test_cross_entropys_derivatives(isa):
+def test_cross_entropys_derivatives():
     logits, labels = torch.randn(5, 4, dtype=torch.float64, requires_grad=True), torch.tensor([0, 3, -100, 1, 1])
     assert torch.autograd.gradcheck(ops.softmax_cross_entropy, (logits, labels))
     assert torch.autograd.gradgradcheck(ops.softmax_cross_entropy, (logits, labels))
@@ -128,15 +156,7 @@ def test_a_wrong_shape_or_type_is_an_error(call, message):
         call()
 
 
-def test_the_extension_checks_shapes_itself():
-    x = torch.ones(2, 3).numpy()
-    with pytest.raises(ValueError, match="wrong shape"):
-        core.dense_forward(x, x, None, core.Function.none, x, 1)
-    with pytest.raises(TypeError):
-        core.dense_forward(x, x, None, core.Function.none, x[:, :2], 1)
-
-
-def test_transforms_and_autocast_use_torchs_operations():
+def test_dense_works_under_transforms_and_autocast():
     x, weight = torch.randn(4, 3), torch.randn(2, 3)
     slopes = torch.func.vmap(torch.func.grad(lambda row: ops.dense(row, weight).sum()))(x)
     torch.testing.assert_close(slopes, weight.sum(0).expand(4, 3))

@@ -53,9 +53,13 @@ steps = st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 3), st.integers(0
 
 @pytest.mark.long
 @given(
-    st.lists(st.tuples(steps, st.booleans(), st.booleans()), min_size=1, max_size=7), st.sampled_from([2, 5]),
-    st.sampled_from([3, 17]), st.sampled_from([4, 19, 70]), st.sampled_from([1, 2]), st.sampled_from([None, 0.5]),
-)  # fmt: skip
+    st.lists(st.tuples(steps, st.booleans(), st.booleans()), min_size=1, max_size=7),
+    st.sampled_from([2, 5]),
+    st.sampled_from([3, 17]),
+    st.sampled_from([4, 19, 70]),
+    st.sampled_from([1, 2]),
+    st.sampled_from([None, 0.5]),
+)
 def test_a_random_network_trains_as_on_the_torch_engine(drawn, time, width, batch_size, accumulate, clip_norm):
     torch.manual_seed(0)
     layers, made = nn.ModuleList(), {}

@@ -37,7 +37,7 @@ _BUILT_INS = {
 # Libraries whose functions depend on their arguments alone, or go through torch's dispatcher, where they are seen.
 _TRUSTED = re.compile(
     r"(torch|torch\._C(\._(nn|linalg|special|fft))?|torch\.(nn|functional|_tensor|_jit_internal|linalg|special)(\..*)?"
-    r"|torch\.autograd\.grad_mode|torch\.utils\._contextlib|trainer\.(networks\..*|native\.(ops|accelerated))"
+    r"|torch\.autograd\.grad_mode|torch\.utils\._contextlib|trainer\.(networks\..*|ops|native\.accelerated)"
     r"|math|_?operator|_?functools|itertools|collections(\.abc)?|typing|abc|types|argparse|numpy)"
 )
 _IMPURE = re.compile(r"seed|rng|rand|^(get|set)_|^is_.*_enabled$|^(load|save|from[a-z]+$|genfrom|compile|memmap)|cache")

@@ -123,37 +123,17 @@ class Program {
   virtual void read(Rows, Index count, float* out) = 0;
 };
 
-// y = activation(x weight' + bias), all row-major.
-template <class T>
-struct DenseCall {
-  Index rows, inputs, outputs;
-  Function activation;
-  const T *x, *weight;
-};
-
-template <class T>
-struct Ops {
-  void (*dense_forward)(const DenseCall<T>&, const T* bias, T* y, int threads);
-  void (*dense_backward)(const DenseCall<T>&, const T* y, const T* dy, T* dx, T* dweight, T* dbias,
-                         int threads);
-  // The mean loss. With `dlogits`, also its gradient.
-  double (*cross_entropy)(const T* logits, const Index* labels, Index rows, Index classes, T* dlogits, int threads);
-};
-
 struct Span {
   const float* data;
   Index size;
 };
 
 struct Kernels {
-  Ops<float> f32;
-  Ops<double> f64;
   // The plan and the tensors must outlive the program. The tensors' addresses may change between calls.
   std::unique_ptr<Program> (*program)(const Plan&, const std::vector<Tensor>&);
   void (*dropout_mask)(const Noise&, Index layer, double p, Index samples, Index rows, float* out);
   bool (*all_finite)(const std::vector<Span>&, int threads);
   double (*peak_flops)(int threads);
-  int (*dense_threads)(Index rows, Index inputs, Index outputs, int offered);
   Index lanes;
 };
 

@@ -26,17 +26,11 @@ inline void require(bool holds, const char* what) {
 }
 
 template <class A>
-bool has_shape(const A& array, Index rows, Index columns) {
-  return Index(array.shape(0)) == rows && Index(array.shape(1)) == columns;
-}
-
-template <class A>
 auto data_or_null(const std::optional<A>& array) { return array ? array->data() : nullptr; }
 
 const Kernels& chosen_kernels();
 void check(const Operation&, Index rows, const std::vector<Tensor>&);
 void bind_plan(nb::module_&);
-void bind_ops(nb::module_&);
 void bind_program(nb::module_&);
 
 }  // namespace trainer

@@ -32,7 +32,6 @@ TRAINER_INLINE Floats mish_gate(Floats e) {
   return n / (n + 2);
 }
 
-// In float64 there are only the activations of `trainer.ops.dense`.
 template <class T>
 struct Map final : Kernel<T> {
   using Kernel<T>::op;
@@ -41,50 +40,45 @@ struct Map final : Kernel<T> {
 
   void run(const Frame<T>& frame, Piece piece, T*) const override {
     auto map = [&](auto f) { each_row(op, frame, piece, f); };
+    const V a = splat(float(op.a)), b = splat(float(op.b));
     switch (op.function) {
       case Function::none: return map([](V x) { return x; });
       case Function::relu: return map([](V x) { return at_least(x, V{}); });
       case Function::sigmoid: return map([](V x) { return sigmoid(x); });
       case Function::tanh: return map([](V x) { return hyperbolic_tangent(x); });
-      default: break;
-    }
-    if constexpr (sizeof(T) == 4) {
-      const V a = splat(float(op.a)), b = splat(float(op.b));
-      switch (op.function) {
-        case Function::affine: return map([=](V x) { return multiply_add(x, a, b); });
-        case Function::leaky_relu: return map([=](V x) { return x > 0 ? x : x * a; });
-        case Function::gelu: return map([](V x) { V density; return x * normal_cdf(x, density); });
-        case Function::gelu_tanh:
-          return map([](V x) { return x * sigmoid(x * multiply_add(x * x, splat(kGeluCubic), splat(kGeluScale))); });
-        case Function::silu: return map([](V x) { return x * sigmoid(x); });
-        case Function::elu: return map([=](V x) { return b * (x > 0 ? x : a * exp_less_one(at_most(x, V{}))); });
-        case Function::mish: return map([](V x) { return x * mish_gate(exp_nonpositive(at_most(x, splat(20.f)))); });
-        case Function::softplus: return map([=](V x) { return x * a > b ? x : softplus(x * a) / a; });
-        case Function::sin: return map([](V x) { return sine(x, 0); });
-        case Function::cos: return map([](V x) { return sine(x, 1); });
-        case Function::exp: return map([](V x) { return exponential(x); });
-        case Function::log: return map([](V x) { return logarithm(x); });
-        case Function::sqrt: return map([](V x) { return square_root(x); });
-        case Function::reciprocal: return map([](V x) { return 1 / x; });
-        case Function::abs: return map([](V x) { return magnitude(x); });
-        case Function::erf:
-          return map([](V x) {
-            V density, series = splat(-1.f / 1320), square = x * x;
-            for (float c : {1.f / 216, -1.f / 42, 0.1f, -1.f / 3, 1.f}) series = multiply_add(series, square, splat(c));
-            return square < 0.2f ? 1.1283792f * x * series : 2 * normal_cdf(x * 1.41421356f, density) - 1;
+      case Function::affine: return map([=](V x) { return multiply_add(x, a, b); });
+      case Function::leaky_relu: return map([=](V x) { return x > 0 ? x : x * a; });
+      case Function::gelu: return map([](V x) { V density; return x * normal_cdf(x, density); });
+      case Function::gelu_tanh:
+        return map([](V x) { return x * sigmoid(x * multiply_add(x * x, splat(kGeluCubic), splat(kGeluScale))); });
+      case Function::silu: return map([](V x) { return x * sigmoid(x); });
+      case Function::elu: return map([=](V x) { return b * (x > 0 ? x : a * exp_less_one(at_most(x, V{}))); });
+      case Function::mish: return map([](V x) { return x * mish_gate(exp_nonpositive(at_most(x, splat(20.f)))); });
+      case Function::softplus: return map([=](V x) { return x * a > b ? x : softplus(x * a) / a; });
+      case Function::sin: return map([](V x) { return sine(x, 0); });
+      case Function::cos: return map([](V x) { return sine(x, 1); });
+      case Function::exp: return map([](V x) { return exponential(x); });
+      case Function::log: return map([](V x) { return logarithm(x); });
+      case Function::sqrt: return map([](V x) { return square_root(x); });
+      case Function::reciprocal: return map([](V x) { return 1 / x; });
+      case Function::abs: return map([](V x) { return magnitude(x); });
+      case Function::erf:
+        return map([](V x) {
+          V density, series = splat(-1.f / 1320), square = x * x;
+          for (float c : {1.f / 216, -1.f / 42, 0.1f, -1.f / 3, 1.f}) series = multiply_add(series, square, splat(c));
+          return square < 0.2f ? 1.1283792f * x * series : 2 * normal_cdf(x * 1.41421356f, density) - 1;
+        });
+      case Function::clamp:
+      case Function::hardtanh: return map([=](V x) { return at_most(at_least(x, a), b); });
+      case Function::whole:
+        for (Index v = piece.first; v < piece.last; ++v)
+          each_row(op, frame, {v, v + 1, piece.part, piece.parts}, [&](V x) {
+            const Mask<float> fits = magnitude(x) < kLargestWhole;
+            if (any(!fits & frame.is_live(v))) frame.has_fault = true;
+            return __builtin_convertvector(__builtin_convertvector(fits ? x : V{}, Mask<float>), V);
           });
-        case Function::clamp:
-        case Function::hardtanh: return map([=](V x) { return at_most(at_least(x, a), b); });
-        case Function::whole:
-          for (Index v = piece.first; v < piece.last; ++v)
-            each_row(op, frame, {v, v + 1, piece.part, piece.parts}, [&](V x) {
-              const Mask<float> fits = magnitude(x) < kLargestWhole;
-              if (any(!fits & frame.is_live(v))) frame.has_fault = true;
-              return __builtin_convertvector(__builtin_convertvector(fits ? x : V{}, Mask<float>), V);
-            });
-          return;
-        default: return;
-      }
+        return;
+      default: return;
     }
   }
 };
@@ -97,46 +91,41 @@ struct MapBack final : Kernel<T> {
 
   void run(const Frame<T>& frame, Piece piece, T*) const override {
     auto map = [&](auto f) { each_row(op, frame, piece, f); };
+    const V a = splat(float(op.a)), b = splat(float(op.b));
     switch (op.function) {
       case Function::relu: return map([](V y, V g) { return y <= 0 ? V{} : g; });
       case Function::sigmoid: return map([](V y, V g) { return g * (1 - y) * y; });
       case Function::tanh: return map([](V y, V g) { return g * (1 - y * y); });
-      default: break;
-    }
-    if constexpr (sizeof(T) == 4) {
-      const V a = splat(float(op.a)), b = splat(float(op.b));
-      switch (op.function) {
-        case Function::leaky_relu: return map([=](V x, V g) { return x > 0 ? g : g * a; });
-        case Function::gelu:
-          return map([](V x, V g) {
-            V density, cdf = normal_cdf(x, density);
-            return g * multiply_add(x, density, cdf);
-          });
-        case Function::gelu_tanh:
-          return map([](V x, V g) {
-            const V square = x * x, s = sigmoid(x * multiply_add(square, splat(kGeluCubic), splat(kGeluScale)));
-            return g * multiply_add(x * s * (1 - s), multiply_add(square, splat(3 * kGeluCubic), splat(kGeluScale)), s);
-          });
-        case Function::silu: return map([](V x, V g) { const V s = sigmoid(x); return g * s * multiply_add(x, 1 - s, splat(1.f)); });
-        case Function::elu: return map([=](V x, V g) { return g * b * (x > 0 ? splat(1.f) : a * exp_nonpositive(at_most(x, V{}))); });
-        case Function::mish:
-          return map([](V x, V g) {
-            const V e = exp_nonpositive(at_most(x, splat(20.f))), t = mish_gate(e);
-            return g * multiply_add(x * e / (1 + e), 1 - t * t, t);
-          });
-        case Function::softplus: return map([=](V x, V g) { return x * a > b ? g : g * sigmoid(x * a); });
-        case Function::sin: return map([](V x, V g) { return g * sine(x, 1); });
-        case Function::cos: return map([](V x, V g) { return -g * sine(x, 0); });
-        case Function::exp: return map([](V y, V g) { return g * y; });
-        case Function::log: return map([](V x, V g) { return g / x; });
-        case Function::sqrt: return map([](V y, V g) { return g / (2 * y); });
-        case Function::reciprocal: return map([](V y, V g) { return -g * (y * y); });
-        case Function::abs: return map([](V x, V g) { return g * (x > 0 ? splat(1.f) : x < 0 ? splat(-1.f) : V{}); });
-        case Function::erf: return map([](V x, V g) { return g * 1.1283792f * exp_nonpositive(-x * x); });
-        case Function::clamp: return map([=](V x, V g) { return (x >= a) & (x <= b) ? g : V{}; });
-        case Function::hardtanh: return map([=](V x, V g) { return (x <= a) | (x >= b) ? V{} : g; });
-        default: return;
-      }
+      case Function::leaky_relu: return map([=](V x, V g) { return x > 0 ? g : g * a; });
+      case Function::gelu:
+        return map([](V x, V g) {
+          V density, cdf = normal_cdf(x, density);
+          return g * multiply_add(x, density, cdf);
+        });
+      case Function::gelu_tanh:
+        return map([](V x, V g) {
+          const V square = x * x, s = sigmoid(x * multiply_add(square, splat(kGeluCubic), splat(kGeluScale)));
+          return g * multiply_add(x * s * (1 - s), multiply_add(square, splat(3 * kGeluCubic), splat(kGeluScale)), s);
+        });
+      case Function::silu: return map([](V x, V g) { const V s = sigmoid(x); return g * s * multiply_add(x, 1 - s, splat(1.f)); });
+      case Function::elu: return map([=](V x, V g) { return g * b * (x > 0 ? splat(1.f) : a * exp_nonpositive(at_most(x, V{}))); });
+      case Function::mish:
+        return map([](V x, V g) {
+          const V e = exp_nonpositive(at_most(x, splat(20.f))), t = mish_gate(e);
+          return g * multiply_add(x * e / (1 + e), 1 - t * t, t);
+        });
+      case Function::softplus: return map([=](V x, V g) { return x * a > b ? g : g * sigmoid(x * a); });
+      case Function::sin: return map([](V x, V g) { return g * sine(x, 1); });
+      case Function::cos: return map([](V x, V g) { return -g * sine(x, 0); });
+      case Function::exp: return map([](V y, V g) { return g * y; });
+      case Function::log: return map([](V x, V g) { return g / x; });
+      case Function::sqrt: return map([](V y, V g) { return g / (2 * y); });
+      case Function::reciprocal: return map([](V y, V g) { return -g * (y * y); });
+      case Function::abs: return map([](V x, V g) { return g * (x > 0 ? splat(1.f) : x < 0 ? splat(-1.f) : V{}); });
+      case Function::erf: return map([](V x, V g) { return g * 1.1283792f * exp_nonpositive(-x * x); });
+      case Function::clamp: return map([=](V x, V g) { return (x >= a) & (x <= b) ? g : V{}; });
+      case Function::hardtanh: return map([=](V x, V g) { return (x <= a) | (x >= b) ? V{} : g; });
+      default: return;
     }
   }
 };

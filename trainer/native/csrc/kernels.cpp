@@ -1,5 +1,4 @@
 // Compiled once for each instruction set, with TRAINER_ISA and TRAINER_BYTES set.
-#include "ops.h"
 #include "program.h"
 
 namespace trainer::TRAINER_ISA {
@@ -31,14 +30,10 @@ std::unique_ptr<Program> make_program(const Plan& plan, const std::vector<Tensor
   return std::make_unique<PlannedProgram>(plan, tensors);
 }
 
-template <class T>
-constexpr Ops<T> kOps{dense_forward<T>, dense_backward<T>, softmax_cross_entropy<T>};
-
 }  // namespace
 
 const Kernels& kernels() {
-  static const Kernels all{kOps<float>, kOps<double>, make_program, dropout_mask, all_finite,
-                           peak_flops, dense_threads, kLanes<float>};
+  static const Kernels all{make_program, dropout_mask, all_finite, peak_flops, kLanes<float>};
   return all;
 }
 

@@ -6,7 +6,6 @@
 
 namespace trainer::TRAINER_ISA {
 
-// In float64 there is only cross-entropy.
 template <class T>
 class Loss final : public Kernel<T> {
  public:
@@ -55,7 +54,7 @@ class Loss final : public Kernel<T> {
           if (const Index y = label(frame, frame.row(v, i), p); y != op.index && y >= 0 && y < op.outputs) labels[i] = y;
         V& value = frame.at(v, op.writes[0])[p];
         if (op.function == Function::cross_entropy) value = weights * cross_entropy(at, labels);
-        else if constexpr (sizeof(T) == 4) value = weights * pointwise(at);
+        else value = weights * pointwise(at);
       }
     }
   }

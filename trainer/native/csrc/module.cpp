@@ -81,6 +81,24 @@ bool any_rebound(nb::list items, nb::list attributes, nb::handle missing) {
   return false;
 }
 
+// None if a value is not finite, and otherwise the tensors that it could not read. It asks each tensor for its
+// address, since making arrays of a small network's gradients would take longer than reading them.
+nb::object all_finite(nb::sequence tensors, nb::handle kind, nb::handle float32, nb::handle strided, int threads) {
+  static const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
+  static const nb::handle dtype = name("dtype"), is_cpu = name("is_cpu"), layout = name("layout"),
+                          is_contiguous = name("is_contiguous"), data_ptr = name("data_ptr"), nbytes = name("nbytes");
+  std::vector<Span> spans;
+  nb::list others;
+  for (nb::handle t : tensors) {
+    if (t.type().is(kind) && t.attr(dtype).is(float32) && t.attr(layout).is(strided) &&
+        nb::cast<bool>(t.attr(is_cpu)) && nb::cast<bool>(t.attr(is_contiguous)()))
+      spans.push_back({reinterpret_cast<const float*>(nb::cast<std::uintptr_t>(t.attr(data_ptr)())),
+                       nb::cast<Index>(t.attr(nbytes)) / Index(sizeof(float))});
+    else others.append(t);
+  }
+  return chosen_kernels().all_finite(spans, threads) ? nb::object(others) : nb::none();
+}
+
 }  // namespace
 
 const Kernels& chosen_kernels() { return chosen().kernels(); }
@@ -106,12 +124,9 @@ NB_MODULE(_core, m) {
     require(threads > 0, "threads must be positive");
     return chosen_kernels().peak_flops(threads);
   });
-  m.def("dense_threads", [](Index rows, Index inputs, Index outputs, int offered) {
-    return chosen_kernels().dense_threads(rows, inputs, outputs, offered);
-  });
+  m.def("all_finite", all_finite);
   nb::class_<Watch>(m, "Watch").def(nb::init<std::vector<nb::dict>, nb::str>()).def("changed", &Watch::changed);
   m.def("any_rebound", &any_rebound);
   bind_plan(m);
-  bind_ops(m);
   bind_program(m);
 }
