@@ -8,27 +8,46 @@ from trainer.networks.graph import Graph
 from trainer.networks.layers import Dense
 from trainer.registry.views import unwrapped
 
-_UNITWISE = (
-    nn.ReLU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.GELU, nn.SiLU, nn.ELU, nn.Softplus, nn.Dropout, nn.Identity,
-)  # fmt: skip
-_MOST_SWEEPS = 100
+# Permuting hidden units commutes with these layers, since they treat each unit alike and on its own.
+_ELEMENTWISE_LAYERS = (
+    nn.ReLU,
+    nn.LeakyReLU,
+    nn.Sigmoid,
+    nn.Tanh,
+    nn.GELU,
+    nn.SiLU,
+    nn.ELU,
+    nn.Softplus,
+    nn.Dropout,
+    nn.Identity,
+)
+_MAX_ITERATIONS = 100
 
 
-def _leaves(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
-    if type(module) is nn.Sequential or (type(module) is Graph and module.is_chain):
-        parts = module._modules.items()
-        return [leaf for key, inner in parts if inner is not None for leaf in _leaves(f"{name}.{key}", inner)]
-    return [(name, module)]
+def _flatten_layers(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Returns the layers of nested chains in order, each with its path."""
+    is_chain = type(module) is nn.Sequential or (type(module) is Graph and module.is_chain)
+    if not is_chain:
+        return [(name, module)]
+    layers = []
+    for key, child in module._modules.items():
+        if child is not None:
+            layers += _flatten_layers(f"{name}.{key}", child)
+    return layers
 
 
 def _dense_chain(network: nn.Module) -> list[nn.Linear]:
-    leaves = _leaves("layers", unwrapped(network))
-    dense = [module for _, module in leaves if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Dense)]
-    has_begun = False
-    for name, module in leaves:
-        has_begun = has_begun or module in dense
-        is_inside = (has_begun and module is not leaves[-1][1]) or any(True for _ in module.parameters())
-        if module not in dense and type(module) not in _UNITWISE and is_inside:
+    """Returns the network's dense layers, or raises if permuting their units could change its outputs."""
+    layers = _flatten_layers("layers", unwrapped(network))
+    dense = [module for _, module in layers if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Dense)]
+    follows_dense = False
+    for name, module in layers:
+        if module in dense:
+            follows_dense = True
+            continue
+        sees_hidden_units = follows_dense and module is not layers[-1][1]
+        has_parameters = any(True for _ in module.parameters())
+        if type(module) not in _ELEMENTWISE_LAYERS and (sees_hidden_units or has_parameters):
             what = "the network" if name == "layers" else name
             raise UsageError(
                 f"cannot align: {what} is a {type(module).__name__}; only a chain of dense layers, "
@@ -39,36 +58,46 @@ def _dense_chain(network: nn.Module) -> list[nn.Linear]:
     return dense
 
 
+def _shapes(layers: list[nn.Linear]) -> list[tuple[int, ...]]:
+    return [(*layer.weight.shape, layer.bias is not None) for layer in layers]
+
+
+def _float64(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().double()
+
+
 def align(network: nn.Module, reference: nn.Module) -> None:
-    """Permutes `network`'s hidden units in place. Its outputs stay the same, to rounding."""
-    solve = import_extra("scipy.optimize").linear_sum_assignment
-    own, target = _dense_chain(network), _dense_chain(reference)
-    shapes = [[(*layer.weight.shape, layer.bias is not None) for layer in chain] for chain in (own, target)]
-    if shapes[0] != shapes[1]:
-        raise UsageError(f"cannot align layers of (outputs, inputs, bias) {shapes[0]} with {shapes[1]}")
-
-    def values(tensor: Tensor) -> Tensor:
-        return tensor.detach().cpu().double()
-
-    a, b = ([values(layer.weight) for layer in chain] for chain in (target, own))
-    if not all(bool(weight.isfinite().all()) for weight in a + b):
+    """Permutes `network`'s hidden units in place to match `reference`. Its outputs stay the same, to rounding."""
+    solve_assignment = import_extra("scipy.optimize").linear_sum_assignment
+    layers = _dense_chain(network)
+    targets = _dense_chain(reference)
+    if _shapes(layers) != _shapes(targets):
+        raise UsageError(f"cannot align layers of (outputs, inputs, bias) {_shapes(layers)} with {_shapes(targets)}")
+    weights = [_float64(layer.weight) for layer in layers]
+    target_weights = [_float64(layer.weight) for layer in targets]
+    if not all(bool(weight.isfinite().all()) for weight in target_weights + weights):
         raise UsageError("cannot align weights that are not finite")
-    # orders[i] lists the inputs of layer i; the network's own inputs and outputs stay in place.
-    orders = [torch.arange(weight.shape[1]) for weight in b] + [torch.arange(len(b[-1]))]
-    for _ in range(_MOST_SWEEPS):
+
+    # permutations[i] orders the inputs of layer i. The network's own inputs and outputs stay in place.
+    permutations = [torch.arange(weight.shape[1]) for weight in weights] + [torch.arange(len(weights[-1]))]
+    for _ in range(_MAX_ITERATIONS):
         has_improved = False
-        for i in range(1, len(own)):
-            likeness = a[i - 1] @ b[i - 1][:, orders[i - 1]].T + a[i].T @ b[i][orders[i + 1]]
-            if own[i - 1].bias is not None:
-                likeness += values(target[i - 1].bias).outer(values(own[i - 1].bias))
-            best = torch.from_numpy(solve(likeness.numpy(), maximize=True)[1])
+        for i in range(1, len(layers)):
+            incoming = target_weights[i - 1] @ weights[i - 1][:, permutations[i - 1]].T
+            outgoing = target_weights[i].T @ weights[i][permutations[i + 1]]
+            similarity = incoming + outgoing  # [the reference's unit, the network's unit]
+            if layers[i - 1].bias is not None:
+                similarity += _float64(targets[i - 1].bias).outer(_float64(layers[i - 1].bias))
+            best = torch.from_numpy(solve_assignment(similarity.numpy(), maximize=True)[1])
             units = torch.arange(len(best))
-            if likeness[units, best].sum() > likeness[units, orders[i]].sum() + 1e-12:
-                orders[i], has_improved = best, True
+            if similarity[units, best].sum() > similarity[units, permutations[i]].sum() + 1e-12:
+                permutations[i] = best
+                has_improved = True
         if not has_improved:
             break
+
     with torch.no_grad():
-        for i, layer in enumerate(own):
-            layer.weight.copy_(layer.weight[orders[i + 1]][:, orders[i]])
+        for i, layer in enumerate(layers):
+            layer.weight.copy_(layer.weight[permutations[i + 1]][:, permutations[i]])
             if layer.bias is not None:
-                layer.bias.copy_(layer.bias[orders[i + 1]])
+                layer.bias.copy_(layer.bias[permutations[i + 1]])

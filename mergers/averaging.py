@@ -1,4 +1,4 @@
-"""The one averaging core, behind the mergers, the running averages and the workers' rounds."""
+"""Weighted means of tensors, which the mergers and the running average share."""
 
 import math
 from collections.abc import Sequence
@@ -7,35 +7,40 @@ import torch
 from torch import Tensor
 
 
-def is_blendable(dtype: torch.dtype) -> bool:
-    """Counts and masks have no value in between."""
+def can_average(dtype: torch.dtype) -> bool:
+    """Returns False for integers and booleans, since counts and masks have no values in between."""
     return dtype.is_floating_point or dtype.is_complex
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """In at least float32. It is the same tensor if that is wide enough."""
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """Returns `tensor` itself if its elements have 32 bits or more, and otherwise a float32 copy."""
     return tensor if tensor.element_size() >= 4 else tensor.float()
 
 
-def fold(mean: Tensor, tensor: Tensor, share: float) -> None:
-    """Moves a running `mean` the `share` of the way to `tensor`. Equal values stay as they are."""
+def update_mean_(mean: Tensor, tensor: Tensor, share: float) -> None:
+    """Moves `mean` in place by the fraction `share` of the way to `tensor`. Equal values stay as they are."""
     tensor = tensor.to(mean)
     if mean.is_cpu and not mean.is_complex() and math.isfinite(mean.sum()):
         mean.lerp_(tensor, share)
-    else:  # the difference of two infinities, as in an attention mask, is NaN
-        plain = mean * (1 - share) + tensor * share if share != 1 else tensor
-        torch.where(mean.isfinite(), mean.lerp(tensor, share), plain, out=mean)
+    else:
+        # `lerp` subtracts its ends, which gives NaN for the infinities of an attention mask.
+        weighted_sum = mean * (1 - share) + tensor * share if share != 1 else tensor
+        torch.where(mean.isfinite(), mean.lerp(tensor, share), weighted_sum, out=mean)
 
 
 def weighted_mean(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-    """Looks at each tensor once, and never at one of weight 0."""
+    """Returns the weighted mean in at least float32. It reads each tensor once, and never one of weight 0."""
     sign = math.copysign(1, sum(weights))
-    # Heaviest first, so that no partial sum of the weights is zero.
-    first, *rest = sorted((i for i, w in enumerate(weights) if w), key=lambda i: -sign * weights[i])
+    nonzero = [i for i, weight in enumerate(weights) if weight]
+    # The heaviest comes first, so that no partial sum of the weights is zero.
+    first, *rest = sorted(nonzero, key=lambda i: -sign * weights[i])
     start = tensors[first]
-    mean, total = start.clone() if widened(start) is start else widened(start), weights[first]
-    del start
+    mean = at_least_float32(start)
+    if mean is start:
+        mean = start.clone()
+    del start  # A lazily loaded tensor is freed before the next one is read.
+    total = weights[first]
     for i in rest:
         total += weights[i]
-        fold(mean, tensors[i], weights[i] / total)
+        update_mean_(mean, tensors[i], weights[i] / total)
     return mean

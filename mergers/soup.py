@@ -1,5 +1,6 @@
 """The greedy soup of Wortsman et al., 2022."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -7,8 +8,8 @@ from torch import nn
 
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
-from trainer.mergers.basic import AverageMerger
-from trainer.mergers.mismatches import check_modules
+from trainer.mergers.compatibility import check_modules
+from trainer.mergers.interpolation import AverageMerger
 from trainer.scheduling.conditions import improves
 
 
@@ -22,14 +23,21 @@ def greedy_soup(
     if mode not in ("max", "min") or not networks:
         raise UsageError('a soup needs at least one network, and mode "max" or "min"')
     check_modules(networks[0], networks[1:], [], None)
-    scores = {i: value for i, network in enumerate(networks) if (value := float(score(network))) == value}
-    if not scores:
+    scores = [float(score(network)) for network in networks]
+    candidates = [position for position, value in enumerate(scores) if not math.isnan(value)]
+    if not candidates:
         raise UsageError("every network scores NaN")
-    first, *rest = sorted(scores, key=scores.__getitem__, reverse=mode == "max")
-    soup, kept, best = copy_of(networks[first]), [first], scores[first]
+    first, *rest = sorted(candidates, key=lambda position: scores[position], reverse=mode == "max")
+    soup = copy_of(networks[first])
+    kept = [first]
+    best = scores[first]
     for position in rest:
-        trial = copy_of(networks[position])  # the mean of an adapter's factors is welcome if it scores better
+        trial = copy_of(networks[position])
+        # Mismatches are allowed, because even a mean of LoRA factors is welcome if it scores better.
         AverageMerger().add_entry("layers.**").merge(trial, *(networks[i] for i in kept), allow_mismatch=True)
-        if improves(value := float(score(trial)), best, mode):
-            soup, kept, best = trial, [*kept, position], value
+        value = float(score(trial))
+        if improves(value, best, mode):
+            soup = trial
+            kept.append(position)
+            best = value
     return soup, kept

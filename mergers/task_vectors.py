@@ -10,50 +10,56 @@ from torch import Tensor
 
 from trainer.core.arguments import checked
 from trainer.core.randomness import generator
-from trainer.mergers.basic import weight_problems
+from trainer.mergers.interpolation import weight_problems
 from trainer.mergers.merger import Merger, Network
 
 Density = Annotated[float, pydantic.Field(gt=0, le=1)]
 
 
 class TaskArithmeticMerger(Merger):
-    """The base plus `scale` times the weighted sum of the task vectors (Ilharco et al., 2023)."""
+    """Adds `scale` times the weighted sum of the task vectors to the base (Ilharco et al., 2023)."""
 
-    needs_base = is_elementwise = reads_in_turn = True
+    needs_base = True
+    is_elementwise = True
+    reads_in_turn = True
 
     @checked
     def __init__(self, base: Network | None = None, weights: Sequence[float] | None = None, scale: float = 1.0) -> None:
-        self.base, self.weights, self.scale = base, weights, scale
+        self.base = base
+        self.weights = weights
+        self.scale = scale
 
     def problems(self, count: int) -> list[str]:
-        return [] if self.weights is None else weight_problems(self.weights, count, are_shares=False)
+        return [] if self.weights is None else weight_problems(self.weights, count, normalized=False)
 
-    def _thinned(self, vector: Tensor, position: int) -> Tensor:
+    def _sparsify(self, vector: Tensor, position: int) -> Tensor:
+        """Returns the task vector of the network at `position`, with any dropped elements set to zero."""
         return vector
 
-    def _vectors(self, base: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, float]]:
+    def _task_vectors(self, base: Tensor, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, float]]:
+        """Yields each sparsified task vector with its weight, one at a time to save memory."""
         for position, weight in enumerate(self.weights or [1.0] * (len(tensors) - 1)):
             if weight:
                 tuned = tensors[position + 1]
-                vector = (tuned - base).masked_fill_(tuned == base, 0)  # infinities too
+                vector = (tuned - base).masked_fill_(tuned == base, 0)  # inf - inf would be NaN.
                 del tuned
-                yield self._thinned(vector, position), weight
+                yield self._sparsify(vector, position), weight
 
-    def _change(self, base: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    def _merged_vector(self, base: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         total = torch.zeros_like(base)
-        for vector, weight in self._vectors(base, tensors):
+        for vector, weight in self._task_vectors(base, tensors):
             total.add_(vector, alpha=weight)
         return total
 
     def combine(self, tensors: Sequence[Tensor]) -> Tensor:
         base = tensors[0]
-        return self._change(base, tensors).mul_(self.scale).add_(base)
+        return self._merged_vector(base, tensors).mul_(self.scale).add_(base)
 
 
 class TiesMerger(TaskArithmeticMerger):
     """Keeps each tensor's largest changes, elects a sign, and averages those that have it.
 
-    Yadav et al., 2023. `density` is the share kept.
+    Yadav et al., 2023. `density` is the fraction that is kept.
     """
 
     is_elementwise = False
@@ -70,43 +76,51 @@ class TiesMerger(TaskArithmeticMerger):
         self.density = density
 
     def problems(self, count: int) -> list[str]:
-        is_negative = any(weight < 0 for weight in self.weights or ())
-        return super().problems(count) + ["ties takes no negative weight"] * is_negative
+        problems = super().problems(count)
+        if any(weight < 0 for weight in self.weights or ()):
+            problems.append("ties takes no negative weight")
+        return problems
 
-    def _thinned(self, vector: Tensor, position: int) -> Tensor:
+    def _sparsify(self, vector: Tensor, position: int) -> Tensor:
         dropped = vector.numel() - math.ceil(self.density * vector.numel() - 1e-9)
         if not 0 < dropped < vector.numel():
             return vector
-        sizes = vector.abs().flatten().cpu().numpy()
-        sizes.partition(dropped)  # in place, where torch would add an int64 for each element
-        least = float(sizes[dropped])
-        del sizes
-        return vector.masked_fill_((vector < least) & (vector > -least), 0)
+        magnitudes = vector.abs().flatten().cpu().numpy()
+        magnitudes.partition(dropped)  # numpy works in place; torch would allocate an int64 for each element.
+        threshold = float(magnitudes[dropped])
+        del magnitudes
+        return vector.masked_fill_((vector < threshold) & (vector > -threshold), 0)
 
-    def _change(self, base: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        is_up = super()._change(base, tensors) >= 0
-        total, weights = torch.zeros_like(base), torch.zeros_like(base)
-        for vector, weight in self._vectors(base, tensors):
-            agrees = torch.where(is_up, vector > 0, vector < 0)
+    def _merged_vector(self, base: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        is_positive = super()._merged_vector(base, tensors) >= 0
+        total = torch.zeros_like(base)
+        weights = torch.zeros_like(base)
+        for vector, weight in self._task_vectors(base, tensors):
+            agrees = torch.where(is_positive, vector > 0, vector < 0)
             total.add_(vector.mul_(agrees), alpha=weight)
             weights.add_(agrees, alpha=weight)
         return total.div_(weights.masked_fill_(weights == 0, 1))
 
 
 class DareMerger(TaskArithmeticMerger):
-    """Keeps each change with the chance `density`, and scales it up to match (Yu et al., 2024)."""
+    """Keeps each change with the probability `density`, and scales it up to match (Yu et al., 2024)."""
 
     is_elementwise = False
 
     @checked
     def __init__(
-        self, base: Network | None = None, weights: Sequence[float] | None = None, scale: float = 1.0,
-        density: Density = 0.5, seed: int = 0,
-    ) -> None:  # fmt: skip
+        self,
+        base: Network | None = None,
+        weights: Sequence[float] | None = None,
+        scale: float = 1.0,
+        density: Density = 0.5,
+        seed: int = 0,
+    ) -> None:
         super().__init__(base, weights, scale)
-        self.density, self.seed = density, seed
+        self.density = density
+        self.seed = seed
 
-    def _thinned(self, vector: Tensor, position: int) -> Tensor:
+    def _sparsify(self, vector: Tensor, position: int) -> Tensor:
         random = generator(self.seed, self.path, position)
         kept = torch.empty(vector.shape, dtype=torch.bool).bernoulli_(self.density, generator=random)
         return vector.mul_(kept.to(vector.device)).div_(self.density)

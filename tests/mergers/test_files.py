@@ -30,7 +30,7 @@ def models():
 
 @pytest.mark.parametrize("method", ["average", "max", "slerp", "task_arithmetic", "ties", "dare"])
 def test_files_merge_as_networks_do(models, method, monkeypatch):
-    monkeypatch.setattr(files, "_SLICE", 16)
+    monkeypatch.setattr(files, "_CHUNK_SIZE", 16)
     a, b, base = (Registry({f"layers.{key}": tensor for key, tensor in model.items()}) for model in models)
     merger = as_merger(method, None)
     (inner := merger.rules()[0][1]).base = base

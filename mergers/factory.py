@@ -1,17 +1,20 @@
-"""A merger as a config or a command names it."""
+"""Builds the merger that a config or a command names."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainer.core.construction import instantiate
 from trainer.core.errors import UsageError
-from trainer.mergers.basic import AverageMerger
+from trainer.mergers.interpolation import AverageMerger
 from trainer.mergers.merger import Merger, MultiMerger
 from trainer.registry.patterns import as_patterns
 
 
 def as_merger(given: Merger | str | Mapping[str, Any] | None, only: str | Sequence[str] | None = None) -> Merger:
-    """A merger from its name or table, for `only`, else its own entries, else all layers."""
+    """Returns a merger, given one or its name or config table. The default is the plain mean.
+
+    It merges what `only` matches. Without `only` it merges its own entries or, if it has none, all layers.
+    """
     if given is None or isinstance(given, Merger):
         merger = given or AverageMerger()
     else:
