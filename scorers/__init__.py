@@ -9,6 +9,20 @@ from trainer.scorers.regression import MAE, R2, RMSE
 from trainer.scorers.scorer import Scorer
 
 __all__ = [
-    "F1", "MAE", "R2", "RMSE", "Accuracy", "AveragePrecision", "BinaryAccuracy", "Brier", "ConfusionMatrix",
-    "LogLoss", "Perplexity", "Precision", "Recall", "RocAuc", "Scorer", "ScorerCollection",
-]  # fmt: skip
+    "F1",
+    "MAE",
+    "R2",
+    "RMSE",
+    "Accuracy",
+    "AveragePrecision",
+    "BinaryAccuracy",
+    "Brier",
+    "ConfusionMatrix",
+    "LogLoss",
+    "Perplexity",
+    "Precision",
+    "Recall",
+    "RocAuc",
+    "Scorer",
+    "ScorerCollection",
+]

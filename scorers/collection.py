@@ -7,23 +7,25 @@ from typing import Any, Self
 from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, snake_case
 from trainer.networks.calling import WholeOrLogits
-from trainer.scorers.adapter import as_scorer
 from trainer.scorers.scorer import RunThreshold, Scorer
+from trainer.scorers.torchmetrics_adapter import as_scorer
 
 
-def scores_in(name: str, result: Any) -> Iterator[tuple[str, Any]]:
-    """A scorer's result, which may be a mapping, as the names and values to publish."""
-    for part, value in result.items() if isinstance(result, Mapping) else [("", result)]:
-        yield f"{name}_{snake_case(str(part))}" if part != "" else name, value
+def named_scores(name: str, result: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the names and values to publish for a scorer's result, which may be a mapping."""
+    parts = result if isinstance(result, Mapping) else {"": result}
+    for part, value in parts.items():
+        key = name if part == "" else f"{name}_{snake_case(str(part))}"
+        yield key, value
 
 
 class ScorerCollection:
-    """Scorers by name, which share the batches of `run.evaluate`. It also scores the loss and its parts."""
+    """Holds named scorers that share the batches of `run.evaluate`. It also averages the loss and its parts."""
 
     def __init__(self) -> None:
         self._scorers: dict[str, Scorer] = {}
-        self._givers: dict[str, WholeOrLogits] = {}
-        self._sums: dict[str, tuple[Any, Any]] = {}  # of the loss and its parts, each with the sum of its weights
+        self._output_adapters: dict[str, WholeOrLogits] = {}
+        self._sums: dict[str, tuple[Any, Any]] = {}  # (total, weight) for the loss and for each of its parts
         self._summands: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[str]:
@@ -33,7 +35,7 @@ class ScorerCollection:
         return self._scorers[name]
 
     def add(self, scorer: Any, name: str | None = None) -> str:
-        """Takes a `Scorer` or a torchmetrics metric, and returns its name."""
+        """Adds a `Scorer` or a torchmetrics metric, and returns its name."""
         name = check_name(name or snake_case(type(scorer).__name__), "a scorer")
         if name in self._scorers or name == "loss":
             raise UsageError(f"the name {name} is taken; give this scorer another name")
@@ -41,9 +43,10 @@ class ScorerCollection:
         return name
 
     def only(self, names: Iterable[str]) -> "ScorerCollection":
+        """Returns a collection that shares the named scorers with this one."""
         chosen = ScorerCollection()
         chosen._scorers = {name: self._scorers[name] for name in names}
-        chosen._givers = self._givers
+        chosen._output_adapters = self._output_adapters
         return chosen
 
     def score(self, batches: Iterable[Any], threshold: float | None = None) -> None:
@@ -55,38 +58,47 @@ class ScorerCollection:
             scorer.reset()
         for batch in batches:
             self._add({"loss": (batch.loss, batch.weight)} | batch.parts)
-            self._summands, predictions = batch.summands, {}
-            for name, scorer in self._scorers.items():
-                if batch.outputs is None:
-                    raise UsageError(f"scorer {name} needs outputs; return (loss, outputs) from the batch loss")
-                axis = scorer.class_axis = batch.class_axis if scorer.class_axis is None else scorer.class_axis
-                if not scorer.raw and axis not in predictions:
-                    predictions[axis] = batch.predictions(axis)
-                for setting in ("link", "ignore_index"):
-                    if getattr(scorer, setting) == getattr(Scorer, setting):
-                        vars(scorer)[setting] = getattr(batch, setting)
-                scorer.sample_weights = getattr(batch, "sample_weights", None)
-                with at(f"scorer {name}"):
-                    if scorer.raw:
-                        give = self._givers.setdefault(name, WholeOrLogits())
-                        give(lambda outputs: scorer.update(outputs, batch.targets), batch.whole)  # noqa: B023
-                    else:
-                        scorer.update(predictions[axis], batch.targets)
+            self._summands = batch.summands
+            self._update_scorers(batch)
         self._sums = {name: (float(total), float(weight)) for name, (total, weight) in self._sums.items()}
+
+    def _update_scorers(self, batch: Any) -> None:
+        predictions = {}  # by class axis, so that the link is applied once for all the scorers
+        for name, scorer in self._scorers.items():
+            if batch.outputs is None:
+                raise UsageError(f"scorer {name} needs outputs; return (loss, outputs) from the batch loss")
+            axis = batch.class_axis if scorer.class_axis is None else scorer.class_axis
+            scorer.class_axis = axis
+            if not scorer.raw and axis not in predictions:
+                predictions[axis] = batch.predictions(axis)
+            for setting in ("link", "ignore_index"):
+                if getattr(scorer, setting) == getattr(Scorer, setting):  # The scorer has not set its own.
+                    vars(scorer)[setting] = getattr(batch, setting)
+            scorer.sample_weights = getattr(batch, "sample_weights", None)
+            with at(f"scorer {name}"):
+                if scorer.raw:
+                    self._update_with_raw_outputs(name, batch)
+                else:
+                    scorer.update(predictions[axis], batch.targets)
+
+    def _update_with_raw_outputs(self, name: str, batch: Any) -> None:
+        adapter = self._output_adapters.setdefault(name, WholeOrLogits())
+        adapter(lambda outputs: self._scorers[name].update(outputs, batch.targets), batch.whole)
 
     def _add(self, sums: Mapping[str, tuple[Any, Any]]) -> None:
         for name, (total, weight) in sums.items():
-            before = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = (before[0] + total, before[1] + weight)
+            old_total, old_weight = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = (old_total + total, old_weight + weight)
 
     def merge(self, other: Self) -> None:
-        """Takes in another worker's batches."""
+        """Adds what another worker's collection has accumulated."""
         self._add(other._sums)
         self._summands = self._summands or other._summands
         for name, scorer in self._scorers.items():
             scorer.merge(other[name])
 
     def compute(self) -> dict[str, Any]:
+        """Returns the loss, its parts and every score, by the names under which they are published."""
         results: dict[str, Any] = {"loss": math.nan}
         results |= {name: total / weight if weight else math.nan for name, (total, weight) in self._sums.items()}
         if self._summands:
@@ -94,7 +106,7 @@ class ScorerCollection:
         for name, scorer in self._scorers.items():
             with at(f"scorer {name}"):
                 result = scorer.compute()
-            for key, value in scores_in(name, result):
+            for key, value in named_scores(name, result):
                 if key in results:
                     raise UsageError(f"two scorers, or one and the loss, publish {key}; rename one")
                 results[key] = value.tolist() if hasattr(value, "tolist") else value

@@ -7,12 +7,12 @@ from torch.nn import functional
 
 from trainer.core.containers import main_output
 from trainer.core.errors import UsageError
-from trainer.scorers.labels import labelled
-from trainer.scorers.scorer import Summing
+from trainer.scorers.class_batch import as_class_batch
+from trainer.scorers.scorer import SummingScorer
 
 
-class Perplexity(Summing):
-    """e to the power of the mean cross-entropy of all counted tokens. It takes logits or log-probabilities."""
+class Perplexity(SummingScorer):
+    """Scores e to the power of the mean cross-entropy of the counted tokens. It takes logits or log-probabilities."""
 
     raw = True
 
@@ -20,11 +20,12 @@ class Perplexity(Summing):
         self.reset()
 
     def update(self, predictions: Any, targets: Any) -> None:
-        if (logits := main_output(predictions)) is None or logits.ndim < 2:
+        logits = main_output(predictions)
+        if logits is None or logits.ndim < 2:
             raise UsageError("perplexity needs outputs with a logit for each token of the vocabulary")
-        batch = labelled(logits, targets, self)
-        surprises = functional.cross_entropy(batch.rows.float(), batch.labels, reduction="none")
-        self._add(surprise=surprises.double().sum(), count=batch.labels.new_tensor(len(surprises)))
+        batch = as_class_batch(logits, targets, self)
+        losses = functional.cross_entropy(batch.predictions.float(), batch.labels, reduction="none")
+        self._add(loss=losses.double().sum(), count=batch.labels.new_tensor(len(losses)))
 
     def compute(self) -> float:
-        return float((self._totals["surprise"] / self._totals["count"]).exp()) if self._totals else math.nan
+        return float((self._totals["loss"] / self._totals["count"]).exp()) if self._totals else math.nan

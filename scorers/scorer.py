@@ -1,4 +1,4 @@
-"""The class that users subclass, and what the built-in scorers share."""
+"""The `Scorer` base class, and what the built-in scorers share."""
 
 import functools
 from typing import Any, Self
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class RunThreshold(float):
-    """The run's threshold, as opposed to one that a scorer has set for itself."""
+    """A threshold that comes from the run, as opposed to one that a scorer has set for itself."""
 
 
 class Scorer:
@@ -18,12 +18,12 @@ class Scorer:
     `<name>` and `<name>_top3`.
     """
 
-    raw = False  # whether it gets the network's own output, and not that after the loss's link
-    class_axis: int | None = None  # by default the loss's, or the last when used alone
+    raw = False  # If true, it gets the network's own output, before the loss's link (such as softmax) is applied.
+    class_axis: int | None = None  # By default it is the loss's, or the last axis if the scorer is used alone.
     ignore_index = -100  # the label that the loss leaves out, filled in from it
-    link = "none"  # what the predictions have been through, filled in from the loss
-    sample_weights: Tensor | None = None  # of the rows that `update` is given, if they have any
-    threshold: float = RunThreshold(0.5)  # above which the second of two classes is predicted
+    link = "none"  # the function that turned outputs into predictions, filled in from the loss
+    sample_weights: Tensor | None = None  # the weights of the rows that `update` is given, if they have any
+    threshold: float = RunThreshold(0.5)  # The second of two classes is predicted above this probability.
 
     def reset(self) -> None:
         raise NotImplementedError
@@ -35,25 +35,27 @@ class Scorer:
         raise NotImplementedError
 
     def merge(self, other: Self) -> None:
-        """Takes in another worker's batches. Needed only with several workers."""
+        """Adds what another worker's scorer has accumulated. It is needed only with several workers."""
         raise NotImplementedError
 
 
-def weights_for(scorer: Scorer, rows: int, like: Tensor) -> Tensor:
-    """A weight for each of `rows`, of which a sample may have several. Without weights, integers."""
-    if (weights := scorer.sample_weights) is None:
+def row_weights(scorer: Scorer, rows: int, like: Tensor) -> Tensor:
+    """Returns a weight for each row; a sample may span several rows. Without sample weights they are int64 ones."""
+    weights = scorer.sample_weights
+    if weights is None:
         return torch.ones(rows, dtype=torch.int64, device=like.device)
     return weights.to(like.device, torch.float64).repeat_interleave(rows // max(1, len(weights)))
 
 
-class Summing(Scorer):
-    """A scorer whose state is some sums over batches."""
+class SummingScorer(Scorer):
+    """A scorer whose state is a set of named sums over the batches."""
 
     def reset(self) -> None:
         vars(self).pop("_totals", None)
 
     @functools.cached_property
     def _totals(self) -> dict[str, Tensor]:
+        """Returns the sums. They are created on first use, so that a subclass need not call `__init__`."""
         return {}
 
     def _add(self, **amounts: Tensor) -> None:

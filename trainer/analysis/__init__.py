@@ -1,1 +1,1 @@
-"""Questions to ask of a network: are its gradients right, and which input gives an output."""
+"""Analysis of a network: gradient checks, target maximisation, feature importance and validation diagnostics."""

@@ -1,4 +1,4 @@
-"""`run.diagnostics`: what the page shows of a model, made of its latest validation passes. No pass is added for it."""
+"""`run.diagnostics`: the page's figures of a model, computed from the validation passes that the run makes anyway."""
 
 import copy
 import math
@@ -10,151 +10,201 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.analysis.figures import class_figures, residual_figures
+from trainer.analysis.figure_data import class_figures, residual_figures
 from trainer.analysis.pictures import picture_address
-from trainer.analysis.sampling import Sample, pictures_of, rows_of
+from trainer.analysis.validation_sample import ValidationSample, sampled_pictures, sampled_rows
 from trainer.core.log import logger
 from trainer.data.pipeline import Pipeline
 from trainer.engines.step import Step
 from trainer.networks.losses import is_known
 from trainer.registry.plain import shown
 from trainer.scorers import Scorer, ScorerCollection
-from trainer.scorers.collection import scores_in
-from trainer.scorers.labels import Labelled, labelled
+from trainer.scorers.class_batch import ClassBatch, as_class_batch
+from trainer.scorers.collection import named_scores
+from trainer.scorers.torchmetrics_adapter import TorchMetricsScorer
 
-_MOST_PICTURES = 24
-_BUILT_IN = ("trainer.scorers.", "trainer.networks.", "torch.nn.")
-_UNFIT = (RuntimeError, IndexError, ValueError)  # what outputs of a form that we do not know may raise
+_MAX_PICTURES = 24
+_BUILT_IN_MODULES = ("trainer.scorers.", "trainer.networks.", "torch.nn.")
+_UNKNOWN_OUTPUT_ERRORS = (RuntimeError, IndexError, ValueError)  # Outputs of an unknown form may raise these.
 
 
 @dataclass
-class _Pass:
-    samples: list[Sample]
+class _ValidationPass:
+    samples: list[ValidationSample]  # one for each worker
     scorers: ScorerCollection
     labels: Sequence[Any] | None
     step: int
     threshold: float | None
-    result: dict[str, Any] | None = None
+    result: dict[str, Any] | None = None  # cached by `Diagnostics.compute`
 
-    def meaning(self, scorer: Scorer, weights: Tensor | None) -> Scorer:
-        """Tells a scorer how the kept rows are laid out."""
-        first = self.samples[0]
-        vars(scorer).update(class_axis=-1, link=first.link, ignore_index=first.ignore_index, sample_weights=weights)
+    @property
+    def link(self) -> str:
+        return self.samples[0].link
+
+    @property
+    def threshold_or_half(self) -> float:
+        return 0.5 if self.threshold is None else self.threshold
+
+    def configure(self, scorer: Scorer, weights: Tensor | None) -> Scorer:
+        """Tells `scorer` how the sampled rows are laid out, and returns it."""
+        ignore_index = self.samples[0].ignore_index
+        vars(scorer).update(class_axis=-1, link=self.link, ignore_index=ignore_index, sample_weights=weights)
         return scorer
+
+    def class_batch(self, rows: dict[str, Tensor]) -> ClassBatch:
+        """Returns sampled rows as a classifier's batch, whose `multi_hot` is set only if they are multi-label."""
+        predictions = rows["predictions"]
+        if self.link == "none" and ((predictions < 0) | (predictions > 1)).any():
+            predictions = predictions.double().softmax(1)  # The ranking scorers treat logits in the same way.
+        batch = as_class_batch(predictions, rows["targets"], self.configure(Scorer(), rows.get("weights")))
+        if batch.has_one_label is None or batch.has_one_label.all():
+            batch.multi_hot = None
+        return batch
 
 
 class Diagnostics:
-    def __init__(self, step: Step, pipeline: Pipeline) -> None:
-        self._updates, self._pipeline = step.updates, pipeline
-        self._passes: dict[str, _Pass] = {}
+    """Keeps a sample of each validation run's latest pass, and turns it into figures on demand."""
 
-    def new_sample(self) -> Sample:
-        """Its `watching(batches)` passes on those of `run.evaluate`, and keeps some rows."""
-        return Sample()
+    def __init__(self, step: Step, pipeline: Pipeline) -> None:
+        self._updates = step.updates
+        self._pipeline = pipeline
+        self._passes: dict[str, _ValidationPass] = {}
+
+    def new_sample(self) -> ValidationSample:
+        """Returns an empty sample, through which the caller passes the batches of `run.evaluate`."""
+        return ValidationSample()
 
     def note(
-        self, run: str, samples: list[Sample], scorers: ScorerCollection, labels: Sequence[Any] | None, step: int,
+        self,
+        run: str,
+        samples: list[ValidationSample],
+        scorers: ScorerCollection,
+        labels: Sequence[Any] | None,
+        step: int,
         threshold: float | None,
-    ) -> None:  # fmt: skip
-        """The latest pass of a validation run, with each worker's sample."""
-        self._passes[run] = _Pass(samples, scorers, labels, step, threshold)
+    ) -> None:
+        """Records the latest pass of the validation run named `run`, with each worker's sample."""
+        self._passes[run] = _ValidationPass(samples, scorers, labels, step, threshold)
 
     def compute(self) -> dict[str, Any]:
-        """For each validation run, its baseline's scores and its figures, as JSON can hold them."""
+        """Returns each validation run's figures and baseline scores, as values that JSON can hold."""
         passes = dict(self._passes)
-        for name, each in passes.items():
-            if each.result is None:
-                each.result = {"step": each.step, "threshold": each.threshold, "is_table": bool(self._pipeline.made_of)}
-                try:
-                    each.result |= self._of(each)
-                except _UNFIT as error:
-                    logger.trace(f"validation run {name} has no figures: {error}")
-        return {name: each.result for name, each in passes.items()}
+        for name, latest in passes.items():
+            if latest.result is not None:
+                continue
+            is_table = bool(self._pipeline.made_of)
+            latest.result = {"step": latest.step, "threshold": latest.threshold, "is_table": is_table}
+            try:
+                latest.result |= self._figures(latest)
+            except _UNKNOWN_OUTPUT_ERRORS as error:
+                logger.trace(f"validation run {name} has no figures: {error}")
+        return {name: latest.result for name, latest in passes.items()}
 
-    def _of(self, kept: _Pass) -> dict[str, Any]:
-        rows, total = rows_of(kept.samples)
+    def _figures(self, latest: _ValidationPass) -> dict[str, Any]:
+        rows, total = sampled_rows(latest.samples)
         if not rows or not rows["predictions"].isfinite().all():
             return {}
-        predictions, targets, weights = rows["predictions"], rows["targets"], rows.get("weights")
-        link = kept.samples[0].link
-        found: dict[str, Any] = {"rows": len(targets), "total": total}
-        shares = (torch.ones(len(targets)) if weights is None else weights).double()
-        is_soft = targets.shape == predictions.shape and not ((targets == 0) | (targets == 1)).all()
-        is_number = link in ("none", "rate") and targets.numel() == predictions.numel()
-        if is_number or (is_soft and link == "sigmoid"):
-            actual = targets.reshape(predictions.shape).double()
-            constant = (shares @ actual / shares.sum()).to(predictions.dtype)
-            names = self._names(predictions.shape[1])
-            found |= residual_figures(predictions, actual, names if len(names) > 1 else [""])
+        predictions = rows["predictions"]
+        targets = rows["targets"]
+        has_soft_targets = targets.shape == predictions.shape and not ((targets == 0) | (targets == 1)).all()
+        is_regression = latest.link in ("none", "rate") and targets.numel() == predictions.numel()
+        if is_regression or (has_soft_targets and latest.link == "sigmoid"):
+            figures, constant = self._regression_figures(rows)
         else:
-            batch = self._labelled(kept, rows)
-            classes = batch.rows.shape[1]
-            sums = (
-                batch.tally(batch.labels, classes)
-                if batch.wanted is None
-                else batch.weights.double() @ batch.wanted.double()
-            )
-            constant = (sums / batch.weights.sum()).to(predictions.dtype)[-predictions.shape[1] :]
-            labels = kept.labels if kept.labels and len(kept.labels) == classes else self._names(classes)
-            found |= class_figures(batch, labels, 0.5 if kept.threshold is None else kept.threshold, link != "none")
-        found["baseline"] = self._baseline(kept, constant.expand_as(predictions), targets, weights)
-        with suppress(*_UNFIT):  # pictures of several sizes
-            found["samples"] = self._pictures(kept, found.get("labels"))
-        return found
+            figures, constant = self._classification_figures(latest, rows)
+        constant = constant.to(predictions.dtype).expand_as(predictions)
+        figures["baseline"] = self._baseline_scores(latest, constant, targets, rows.get("weights"))
+        with suppress(*_UNKNOWN_OUTPUT_ERRORS):  # Pictures of several sizes cannot be concatenated.
+            figures["samples"] = _example_pictures(latest, figures.get("labels"))
+        return {"rows": len(targets), "total": total} | figures
 
-    def _names(self, count: int) -> list[str]:
+    def _regression_figures(self, rows: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor]:
+        """Returns the figures, and the best constant prediction: the mean target."""
+        predictions = rows["predictions"]
+        targets = rows["targets"].reshape(predictions.shape).double()
+        weights = rows.get("weights", torch.ones(len(targets))).double()
+        mean = weights @ targets / weights.sum()
+        names = self._target_names(predictions.shape[1])
+        return residual_figures(predictions, targets, names if len(names) > 1 else [""]), mean
+
+    def _classification_figures(
+        self, latest: _ValidationPass, rows: dict[str, Tensor]
+    ) -> tuple[dict[str, Any], Tensor]:
+        """Returns the figures, and the best constant prediction: the frequency of each class."""
+        batch = latest.class_batch(rows)
+        classes = batch.predictions.shape[1]
+        if batch.multi_hot is None:
+            counts = batch.bincount(batch.labels, classes)
+        else:
+            counts = batch.weights.double() @ batch.multi_hot.double()
+        outputs = rows["predictions"].shape[1]  # A single output stands for the second of two classes.
+        frequencies = (counts / batch.weights.sum())[-outputs:]
+        labels = latest.labels if latest.labels and len(latest.labels) == classes else self._target_names(classes)
+        figures = class_figures(batch, labels, latest.threshold_or_half, are_probabilities=latest.link != "none")
+        return figures, frequencies
+
+    def _target_names(self, count: int) -> list[str]:
         names = self._pipeline.schema.targets if self._pipeline.schema else []
         return names if len(names) == count else list(map(str, range(count)))
 
-    def _labelled(self, kept: _Pass, rows: dict[str, Tensor]) -> Labelled:
-        predictions = rows["predictions"]
-        if kept.samples[0].link == "none" and ((predictions < 0) | (predictions > 1)).any():
-            predictions = predictions.double().softmax(1)  # as the ranking scorers do
-        batch = labelled(predictions, rows["targets"], kept.meaning(Scorer(), rows.get("weights")))
-        batch.wanted = None if batch.is_single is None or batch.is_single.all() else batch.wanted
-        return batch
+    def _baseline_scores(
+        self, latest: _ValidationPass, predictions: Tensor, targets: Tensor, weights: Tensor | None
+    ) -> dict[str, float]:
+        """Returns what constant `predictions` score under the built-in scorers and loss.
 
-    def _baseline(self, kept: _Pass, predictions: Tensor, targets: Tensor, weights: Tensor | None) -> dict[str, float]:
-        """The user's own scorers and losses are not called again, since they may count their calls."""
-        link, scores = kept.samples[0].link, dict[str, Any]()
-        outputs = predictions.logit(1e-7) if link == "sigmoid" else predictions.clamp(min=1e-30).log()
-        for name in kept.scorers:
-            module = type(scorer := kept.scorers[name]).__module__
-            if module.startswith(_BUILT_IN) and not module.endswith(".adapter"):
-                with suppress(*_UNFIT):
-                    (scorer := kept.meaning(copy.copy(scorer), weights)).reset()
+        The user's own scorers and losses are not called again, since they may count their calls.
+        """
+        scores: dict[str, Any] = {}
+        outputs = predictions.logit(1e-7) if latest.link == "sigmoid" else predictions.clamp(min=1e-30).log()
+        for name in latest.scorers:
+            if _is_built_in(latest.scorers[name]):
+                with suppress(*_UNKNOWN_OUTPUT_ERRORS):
+                    scorer = latest.configure(copy.copy(latest.scorers[name]), weights)
+                    scorer.reset()
                     scorer.update(outputs if scorer.raw else predictions, targets)
-                    scores.update(scores_in(name, scorer.compute()))
+                    scores.update(named_scores(name, scorer.compute()))
         objective = self._updates[0].objective
-        if (
-            len(self._updates) == 1
-            and is_known(objective.loss)
-            and type(objective.loss).__module__.startswith(_BUILT_IN)
-        ):
-            with suppress(*_UNFIT), torch.no_grad():
-                if link == "none":
-                    outputs, targets = map(self._pipeline.targets, (predictions, targets))
+        if len(self._updates) == 1 and is_known(objective.loss) and _is_built_in(objective.loss):
+            with suppress(*_UNKNOWN_OUTPUT_ERRORS), torch.no_grad():
+                if latest.link == "none":
+                    outputs = self._pipeline.targets(predictions)
+                    targets = self._pipeline.targets(targets)
                 loss = objective.of_outputs(outputs, targets if weights is None else (targets, weights)).loss
                 scores["loss"] = None if objective.is_summed else float(loss)
         return {name: value for name, value in scores.items() if isinstance(value, float) and math.isfinite(value)}
 
-    def _pictures(self, kept: _Pass, labels: list[str] | None) -> list[dict[str, Any]]:
-        """Up to half are mistakes."""
-        if not (rows := pictures_of(kept.samples)):
-            return []
-        if labels and (batch := self._labelled(kept, rows)).wanted is None and len(batch.labels) == len(rows["inputs"]):
-            chosen = batch.predicted(0.5 if kept.threshold is None else kept.threshold)
-            pairs = [(labels[a], labels[b]) for a, b in zip(batch.labels.tolist(), chosen.tolist(), strict=True)]
-        else:
-            pairs = [(shown(each.flatten().tolist()[0]) if each.numel() == 1 else "",) * 2 for each in rows["targets"]]
-        order = torch.randperm(len(pairs), generator=torch.Generator().manual_seed(0)).tolist()
-        wrong, right = ([n for n in order if (pairs[n][0] == pairs[n][1]) == side] for side in (False, True))
-        places = (wrong[: max(_MOST_PICTURES // 2, _MOST_PICTURES - len(right))] + right)[:_MOST_PICTURES]
-        return [
-            {
-                "picture": picture_address(rows["inputs"][n].float().numpy()),
-                "actual": pairs[n][0],
-                "predicted": pairs[n][1],
-            }
-            for n in places
-        ]
+
+def _is_built_in(scorer_or_loss: object) -> bool:
+    module = type(scorer_or_loss).__module__
+    return module.startswith(_BUILT_IN_MODULES) and not isinstance(scorer_or_loss, TorchMetricsScorer)
+
+
+def _captions(latest: _ValidationPass, rows: dict[str, Tensor], labels: list[str] | None) -> list[tuple[str, str]]:
+    """Returns the actual and the predicted label of each picture. Without such labels, both are its target."""
+    if labels:
+        batch = latest.class_batch(rows)
+        if batch.multi_hot is None and len(batch.labels) == len(rows["inputs"]):
+            actual = [labels[c] for c in batch.labels.tolist()]
+            predicted = [labels[c] for c in batch.predicted_classes(latest.threshold_or_half).tolist()]
+            return list(zip(actual, predicted, strict=True))
+    texts = [shown(target.item()) if target.numel() == 1 else "" for target in rows["targets"]]
+    return [(text, text) for text in texts]
+
+
+def _example_pictures(latest: _ValidationPass, labels: list[str] | None) -> list[dict[str, Any]]:
+    """Returns some input pictures with their captions. Mistakes come first, and get half the places if they can."""
+    rows = sampled_pictures(latest.samples)
+    if not rows:
+        return []
+    captions = _captions(latest, rows, labels)
+    is_right = [actual == predicted for actual, predicted in captions]
+    order = torch.randperm(len(captions), generator=torch.Generator().manual_seed(0)).tolist()
+    right = [row for row in order if is_right[row]]
+    wrong = [row for row in order if not is_right[row]]
+    max_wrong = max(_MAX_PICTURES // 2, _MAX_PICTURES - len(right))
+    pictures = []
+    for row in (wrong[:max_wrong] + right)[:_MAX_PICTURES]:
+        actual, predicted = captions[row]
+        url = picture_address(rows["inputs"][row].float().numpy())
+        pictures.append({"picture": url, "actual": actual, "predicted": predicted})
+    return pictures

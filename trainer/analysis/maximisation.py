@@ -1,6 +1,7 @@
 """Finds an input that makes a network give a wanted output."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,57 +20,63 @@ from trainer.networks.activations import layer_named, tapping
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
 
-_UNIT_STARTS = 32  # a ReLU unit has no gradient where it is off, so it gets the best of several
+# A ReLU unit has no gradient where it is off, so up to this many starting points are tried for a unit.
+_UNIT_STARTS = 32
 
 
 @dataclass
 class Found:
+    """The best input that `maximise` found for one target."""
+
     target: str
     success: bool
-    cost: float  # of `input`; for a unit, minus its activation
+    cost: float  # the squared error at `input` or, for a unit, minus its activation
     input: Tensor  # in the user's units
-    network_input: Tensor
+    network_input: Tensor  # after preprocessing
     reason: str | None = None  # why it failed
 
 
-class _Goal:
-    """The cost of each row of a batch of inputs, a row for each target."""
+class _Targets:
+    """The parsed targets of `maximise`: either wanted outputs, or hidden units whose activation is to be raised."""
 
-    def __init__(self, model: Model, target: Any, blank: Tensor) -> None:
+    def __init__(self, model: Model, target: Any, zeros: Tensor) -> None:
         self._model = model
         with torch.no_grad():
-            self._output = self._predictions(blank)[0]
-        targets = self._listed(target)
-        self.is_units = all(self._is_unit(each) for each in targets)
-        self.names = [each if isinstance(each, str) else str(_plain(each)) for each in targets]
-        if self.is_units:
-            self._units = [self._unit(each, blank) for each in targets]
+            self._sample_output = self._predictions(zeros)[0]
+        targets = self._as_list(target)
+        self.are_units = all(self._is_unit(each) for each in targets)
+        self.names = [each if isinstance(each, str) else str(_to_python(each)) for each in targets]
+        if self.are_units:
+            self._units = [self._parse_unit(each, zeros) for each in targets]
         else:
-            self._wanted = torch.stack([self._vector(each) for each in targets])
+            self._target_outputs = torch.stack([self._output_for(each) for each in targets])
 
     def _predictions(self, inputs: Tensor) -> Tensor:
         return linked(call(self._model.network, inputs), self._model.link, self._model.class_axis)  # type: ignore[no-any-return]
 
     def _classes(self) -> list[Any]:
-        return self._model.labels or list(range(max(2, self._output.numel())))
+        return self._model.labels or list(range(max(2, self._sample_output.numel())))
 
     def _is_unit(self, target: Any) -> bool:
         return isinstance(target, str) and target.startswith("activations.") and target not in self._classes()
 
-    def _listed(self, target: Any) -> list[Any]:
+    def _as_list(self, target: Any) -> list[Any]:
+        """Returns the separate targets in the argument. A list of floats is one output vector, not several targets."""
         if isinstance(target, str) and target == "all" and target not in self._classes():
             return self._classes()
-        target = _plain(target)
+        target = _to_python(target)
         if not isinstance(target, list | tuple):
             return [target]
         if not target:
             raise UsageError("there is no target; give a class, a label or an output vector")
-        is_vector = any(isinstance(each, float) for each in target) and self._output.numel() > 1
-        is_shaped = self._output.ndim > 1 and torch.as_tensor(target).shape == self._output.shape
+        is_vector = any(isinstance(each, float) for each in target) and self._sample_output.numel() > 1
+        is_shaped = self._sample_output.ndim > 1 and torch.as_tensor(target).shape == self._sample_output.shape
         return [target] if is_vector or is_shaped else list(target)
 
-    def _vector(self, target: Any) -> Tensor:
-        model, output = self._model, self._output
+    def _output_for(self, target: Any) -> Tensor:
+        """Returns the network output that a target asks for: one-hot for a class, and preprocessed for numbers."""
+        model = self._model
+        output = self._sample_output
         is_regression = model.link in ("none", "rate") and output.numel() == 1 and not model.labels
         if isinstance(target, list | tuple | float | Tensor) or is_regression:
             try:
@@ -81,9 +88,12 @@ class _Goal:
                     f"the target {target!r:.60} should be {output.numel()} numbers, one for each output"
                 ) from None
         names = [str(label) for label in self._classes()]
-        if str(target) not in names and not (str(target).isdecimal() and int(target) < len(names)):
+        if str(target) in names:
+            position = names.index(str(target))
+        elif str(target).isdecimal() and int(target) < len(names):
+            position = int(target)
+        else:
             raise UsageError(f"the target {target!r} is no label or class; choose from {listed(names, 20)}")
-        position = names.index(str(target)) if str(target) in names else int(target)
         if output.numel() == 1:
             return torch.full_like(output, position)
         if output.ndim != 1:
@@ -91,7 +101,7 @@ class _Goal:
         return nn.functional.one_hot(torch.tensor(position), len(output)).to(output)
 
     def _activations(self, layer: nn.Module, inputs: Tensor) -> Tensor:
-        """[row, unit]: a convolution's channels, or else the last axis, averaged over the rest."""
+        """Returns [row, unit]. Units are a convolution's channels or else the last axis; other axes are averaged."""
         seen: list[Any] = []
         with tapping({"": layer}, lambda _, output: seen.append(torch.clone(main_output(output)))):  # type: ignore[arg-type]
             call(self._model.network, inputs)
@@ -100,32 +110,91 @@ class _Goal:
         values = seen[0].movedim(1, -1) if seen[0].ndim > 3 or isinstance(layer, nn.Conv1d) else seen[0]
         return values.reshape(len(values), -1, values.shape[-1]).mean(1)  # type: ignore[no-any-return]
 
-    def _unit(self, target: str, blank: Tensor) -> tuple[nn.Module, int]:
+    def _parse_unit(self, target: str, zeros: Tensor) -> tuple[nn.Module, int]:
+        """Returns the layer and the index that a target such as "activations.hidden:3" names."""
         name, _, unit = target.rpartition(":")
         if not unit.isdecimal():
             raise UsageError(f"the target {target!r} needs a unit or channel, as in {target}:0")
         layer = layer_named(self._model.network, name)
-        if int(unit) >= (count := self._activations(layer, blank).shape[1]):
+        count = self._activations(layer, zeros).shape[1]
+        if int(unit) >= count:
             raise UsageError(f"{name} has units 0 to {count - 1}, not {unit}")
         return layer, int(unit)
 
     def costs(self, inputs: Tensor) -> Tensor:
-        if not self.is_units:
-            return (self._predictions(inputs) - self._wanted).square().flatten(1).sum(1)
-        layers = {layer: self._activations(layer, inputs) for layer in {layer for layer, _ in self._units}}
-        return -torch.stack([layers[layer][row, unit] for row, (layer, unit) in enumerate(self._units)])
+        """Returns the cost of each row of `inputs`, which has a row for each target."""
+        if not self.are_units:
+            return (self._predictions(inputs) - self._target_outputs).square().flatten(1).sum(1)
+        layers = {layer for layer, _ in self._units}
+        activations = {layer: self._activations(layer, inputs) for layer in layers}
+        return -torch.stack([activations[layer][row, unit] for row, (layer, unit) in enumerate(self._units)])
 
 
-def _plain(target: Any) -> Any:
+def _to_python(target: Any) -> Any:
     return target.tolist() if hasattr(target, "tolist") else target
 
 
 def _penalty(inputs: Tensor, l2: float, total_variation: float) -> Tensor:
-    """Variation is along an image's last two axes, a sequence's both, or a vector's one."""
+    """Returns the L2 and total-variation penalty. Variation is along a sample's last two axes, or its only one."""
     total = l2 * inputs.square().sum()
-    for axis in range(max(1, inputs.ndim - 2), inputs.ndim) if total_variation else ():
-        total = total + total_variation * inputs.diff(dim=axis).abs().sum()
+    if total_variation:
+        for axis in range(max(1, inputs.ndim - 2), inputs.ndim):
+            total = total + total_variation * inputs.diff(dim=axis).abs().sum()
     return total
+
+
+class _Search:
+    """Runs gradient descent on a batch of inputs, with a row for each target, and keeps the best of each row."""
+
+    def __init__(self, targets: _Targets, zeros: Tensor, limits: Any, desired_cost: float, seed: int) -> None:
+        self._targets = targets
+        self._zeros = zeros
+        self._low, self._high = (torch.as_tensor(end).to(zeros) for end in limits or (-torch.inf, torch.inf))
+        self._generator = torch.Generator().manual_seed(seed)
+        self._stop_cost = -torch.inf if targets.are_units else desired_cost  # No activation is ever high enough.
+        self.span = float((self._high - self._low).mean()) if limits else 1.0  # the typical range of an input
+        self.best = self._random_inputs(0)
+        self._best_costs = zeros.new_full((len(targets.names),), torch.inf)
+        self.had_gradient = torch.zeros_like(self._best_costs, dtype=torch.bool)
+
+    def _random_inputs(self, scale: float) -> Tensor:
+        noise = torch.randn(len(self._targets.names), *self._zeros.shape[1:], generator=self._generator)
+        return (noise.to(self._zeros) * scale * self.span).clamp(self._low, self._high)
+
+    def _all_reached(self) -> bool:
+        return bool((self._best_costs <= self._stop_cost).all())
+
+    def has_succeeded(self) -> bool:
+        """Returns whether another attempt is needless: each output was reached, or each unit had a gradient."""
+        return bool(self.had_gradient.all()) if self._targets.are_units else self._all_reached()
+
+    def starting_inputs(self) -> Tensor:
+        """Returns small random inputs. A unit that is off there gets larger and larger ones, until it is on."""
+        inputs = self._random_inputs(0.01)
+        if self._targets.are_units:
+            for trial in range(_UNIT_STARTS):
+                larger = self._random_inputs((trial + 1) / _UNIT_STARTS)
+                is_off = self._targets.costs(inputs) == 0
+                inputs[is_off] = larger[is_off]
+        return inputs.requires_grad_()
+
+    def descend(
+        self, inputs: Tensor, optimizer: torch.optim.Optimizer, max_steps: int, penalty: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Optimises `inputs` in place until every target is reached, or for `max_steps`."""
+        for step in range(max_steps + 1):
+            with torch.enable_grad():
+                costs = self._targets.costs(inputs.clone())
+                is_better = (costs < self._best_costs) & (self._best_costs > self._stop_cost)
+                self.best[is_better] = inputs.detach()[is_better]
+                self._best_costs[is_better] = costs.detach()[is_better]
+                if step == max_steps or self._all_reached() or not costs.requires_grad:
+                    return
+                (gradient,) = torch.autograd.grad(costs.sum(), inputs)
+                self.had_gradient |= gradient.flatten(1).any(1)
+                inputs.grad = gradient + torch.autograd.grad(penalty(inputs), inputs)[0]
+            optimizer.step()
+            inputs.detach().clamp_(self._low, self._high)
 
 
 @checked
@@ -153,60 +222,46 @@ def maximise(
     if len(model._parts()) > 1:
         raise UsageError("it takes one network, and this is an ensemble; name one fold")
     network = copy_of(model.network).eval().requires_grad_(False)
-    if not (shape := input_shape or model.input_shape):
+    shape = input_shape or model.input_shape
+    if not shape:
         raise UsageError("the shape of an input is not known; give input_shape")
     if any(isinstance(module, nn.Embedding) for module in network.modules()):
         raise UsageError("the network embeds whole numbers, which have no gradient to follow")
     like = next(network.parameters(), torch.zeros(()))
-    network.to(dtype := torch.promote_types(like.dtype, torch.float32))
-    blank = torch.zeros(1, *shape, dtype=dtype, device=like.device)
-    goal = _Goal(dataclasses.replace(model, network=network), target, blank)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    network.to(dtype)
+    zeros = torch.zeros(1, *shape, dtype=dtype, device=like.device)
+    targets = _Targets(dataclasses.replace(model, network=network), target, zeros)
     limits = {"data": model.input_range, "none": None}.get(bounds) if isinstance(bounds, str) else bounds
-    low, high = (torch.as_tensor(end).to(blank) for end in limits or (-torch.inf, torch.inf))
-    span = float((high - low).mean()) if limits else 1.0
-    random, count = torch.Generator().manual_seed(seed), len(goal.names)
-
-    def start(scale: float) -> Tensor:
-        return (torch.randn(count, *shape, generator=random).to(blank) * scale * span).clamp(low, high)
-
-    best, best_costs = start(0), blank.new_full((count,), torch.inf)
-    has_slope = torch.zeros_like(best_costs, dtype=torch.bool)
-    enough = -torch.inf if goal.is_units else desired_cost
+    search = _Search(targets, zeros, limits, desired_cost, seed)
+    penalty = functools.partial(_penalty, l2=l2, total_variation=total_variation)
     for _ in range(attempts):
-        inputs = start(0.01)
-        for trial in range(_UNIT_STARTS * goal.is_units):
-            other = start((trial + 1) / _UNIT_STARTS)
-            is_off = goal.costs(inputs) == 0
-            inputs[is_off] = other[is_off]
-        stepper = optimizer([inputs.requires_grad_()], lr=lr or 0.02 * span)
-        for step in range(max_steps + 1):
-            with torch.enable_grad():
-                costs = goal.costs(inputs.clone())
-                is_better = (costs < best_costs) & (best_costs > enough)
-                best[is_better], best_costs[is_better] = (inputs.detach()[is_better], costs.detach()[is_better])
-                if step == max_steps or bool((best_costs <= enough).all()) or not costs.requires_grad:
-                    break
-                (slope,) = torch.autograd.grad(costs.sum(), inputs)
-                has_slope |= slope.flatten(1).any(1)
-                inputs.grad = slope + torch.autograd.grad(_penalty(inputs, l2, total_variation), inputs)[0]
-            stepper.step()
-            inputs.detach().clamp_(low, high)
-        if bool(has_slope.all() if goal.is_units else (best_costs <= enough).all()):
+        inputs = search.starting_inputs()
+        search.descend(inputs, optimizer([inputs], lr=lr or 0.02 * search.span), max_steps, penalty)
+        if search.has_succeeded():
             break
-    return _results(model, goal, best, has_slope, desired_cost, f"{attempts} attempts of {max_steps} steps")
+    return _results(model, targets, search, desired_cost, f"{attempts} attempts of {max_steps} steps")
 
 
-def _results(model: Model, goal: _Goal, best: Tensor, has_slope: Tensor, desired: float, effort: str) -> list[Found]:
+def _results(model: Model, targets: _Targets, search: _Search, desired_cost: float, effort: str) -> list[Found]:
+    """Returns the best inputs in the user's units, each judged by what the network makes of it in that form."""
+    best = search.best
     restored = model.preprocess.restore_inputs(best.cpu())
-    again = model.preprocess.inputs(restored).to(best)
-    if not torch.allclose(again, best, atol=1e-4, rtol=1e-4):  # as when one-hot columns are rounded
-        best = again
-    found = []
-    for row, (name, cost) in enumerate(zip(goal.names, goal.costs(best.clone()).tolist(), strict=True)):
-        success, reason = bool(has_slope[row]) if goal.is_units else cost <= desired, None
-        if not success and not has_slope[row]:
-            reason = "the unit is dead: no input tried moves it" if goal.is_units else "no input tried moves the output"
-        elif not success:
+    round_trip = model.preprocess.inputs(restored).to(best)
+    if not torch.allclose(round_trip, best, atol=1e-4, rtol=1e-4):  # Restoring rounds one-hot columns, for example.
+        best = round_trip
+    costs = targets.costs(best.clone()).tolist()
+    results = []
+    for row, (name, cost) in enumerate(zip(targets.names, costs, strict=True)):
+        had_gradient = bool(search.had_gradient[row])
+        success = had_gradient if targets.are_units else cost <= desired_cost
+        if success:
+            reason = None
+        elif had_gradient:
             reason = f"not reached: the cost is still {cost:.4g} after {effort}"
-        found.append(Found(name, success, cost, restored[row], best[row].cpu(), reason))
-    return found
+        elif targets.are_units:
+            reason = "the unit is dead: no input tried moves it"
+        else:
+            reason = "no input tried moves the output"
+        results.append(Found(name, success, cost, restored[row], best[row].cpu(), reason))
+    return results

@@ -1,4 +1,4 @@
-"""Samples as pictures."""
+"""Draws samples as images, for the page and for saved figures."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ from trainer.core.errors import import_extra
 
 
 def as_image(sample: NDArray[Any]) -> NDArray[Any]:
-    """Height by width, with 3 colours if it has them, in 0..1. Other channels go side by side."""
+    """Returns `sample` scaled to 0..1, as [height, width] or [height, width, 3]. Other channels go side by side."""
     sample = np.atleast_2d(sample).astype(np.float32)
     if sample.ndim == 3 and sample.shape[-1] in (1, 3) and sample.shape[0] not in (1, 3):
         sample = sample.transpose(2, 0, 1)
@@ -26,24 +26,27 @@ def as_image(sample: NDArray[Any]) -> NDArray[Any]:
 
 
 def as_address(image: Image.Image) -> str:
-    """A PNG inside a URL, for a page."""
-    image.save(buffer := io.BytesIO(), "PNG")
+    """Returns `image` as a `data:` URL that holds a PNG."""
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def picture_address(sample: NDArray[Any]) -> str:
-    image = Image.fromarray((255 * as_image(np.nan_to_num(sample))).round().astype(np.uint8))
+    """Returns a thumbnail of `sample` as a `data:` URL."""
+    pixels = 255 * as_image(np.nan_to_num(sample))
+    image = Image.fromarray(pixels.round().astype(np.uint8))
     image.thumbnail((128, 128))
     return as_address(image)
 
 
 def new_figure(width: float, height: float) -> Any:
-    """One that pyplot does not know of, so that the host program's figures are left alone."""
+    """Returns a matplotlib figure that pyplot does not manage, so that the host program's figures are left alone."""
     return import_extra("matplotlib.figure").Figure((width, height), layout="constrained")
 
 
 def sample_grid(samples: NDArray[Any], titles: Sequence[str]) -> Any:
-    """Images as they are, and vectors as bars."""
+    """Returns a figure with a titled panel for each sample: an image as it is, and a vector as bars."""
     columns = min(5, len(samples))
     rows = math.ceil(len(samples) / columns)
     figure = new_figure(1.7 * columns + 0.3, 1.95 * rows)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
-from trainer.analysis.gradcheck.differences import Differences, Variable
-from trainer.analysis.gradcheck.nudging import shifted
-from trainer.analysis.gradcheck.report import Report, Tolerance
+from trainer.analysis.gradcheck.jacobians import JacobianChecker, Variable
+from trainer.analysis.gradcheck.nudging import add_to_output
+from trainer.analysis.gradcheck.report import Comparison, Report, Tolerance
 from trainer.core.arguments import NonNegative, Positive, checked
 from trainer.core.containers import inside, map_tensors
 from trainer.core.errors import UsageError
@@ -22,8 +22,8 @@ from trainer.registry.tensors import tensors_matching
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 
-MOST_ELEMENTS = 5000  # in the inputs and parameters of a module that gets full Jacobians
-_MOST_ACTIVATIONS = 128
+_MAX_FULL_ELEMENTS = 5000  # A module with no more inputs and parameters than this gets full Jacobians.
+_MAX_FULL_ACTIVATIONS = 128
 
 Forward = Callable[..., Any]
 
@@ -32,44 +32,60 @@ def _call(module: nn.Module, *inputs: Any) -> Any:
     return module(*inputs)
 
 
-def _leaf(tensor: Tensor) -> Tensor:
+def _as_float64_leaf(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     return tensor.to(torch.float64, copy=True).requires_grad_() if tensor.is_floating_point() else tensor
 
 
-class _Subject:
-    """A float64 module and inputs, as a function that gives the same numbers each time."""
+class _GradientPresence(NamedTuple):
+    parameters_with: list[str]
+    parameters_without: list[str]
+    inputs_without: list[str]
+
+
+class _ModuleFunction:
+    """A float64 module with its inputs, as a deterministic function: each call resets the seed and the buffers."""
 
     def __init__(self, module: nn.Module, inputs: Any, forward: Forward, seed: int) -> None:
-        self.module, self._forward, self._seed = module, forward, seed
-        self.inputs = map_tensors(_leaf, inputs)
+        self.module = module
+        self._forward = forward
+        self._seed = seed
+        self.inputs = map_tensors(_as_float64_leaf, inputs)
         self._buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         named = {f"inputs{keystr(path)}": t for path, t in tree_leaves_with_path(self.inputs) if isinstance(t, Tensor)}
-        self.floats = {name: tensor for name, tensor in named.items() if tensor.requires_grad and tensor.numel()}
-        self.integers = [name for name, tensor in named.items() if not tensor.requires_grad]
+        self.float_inputs = {name: tensor for name, tensor in named.items() if tensor.requires_grad and tensor.numel()}
+        self.integer_inputs = [name for name, tensor in named.items() if not tensor.requires_grad]
 
     def __call__(self) -> Tensor:
+        """Returns all the float outputs as one flat tensor."""
         torch.default_generator.manual_seed(self._seed)
         for buffer, saved in self._buffers:
             buffer.data.copy_(saved)
-        usual = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)  # for what the forward pass makes itself, such as noise
+        default_dtype = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)  # The forward pass may create tensors itself, such as noise.
         try:
             outputs = self._forward(self.module, *map_tensors(torch.clone, self.inputs))
         finally:
-            torch.set_default_dtype(usual)
-        floats = [t.reshape(-1).double() for t in inside(outputs, Tensor) if t.is_floating_point()]
-        return torch.cat(floats) if floats else torch.zeros(0)
+            torch.set_default_dtype(default_dtype)
+        flat = [t.reshape(-1).double() for t in inside(outputs, Tensor) if t.is_floating_point()]
+        return torch.cat(flat) if flat else torch.zeros(0)
 
-    def backward(self, trains: bool) -> tuple[list[str], list[str], list[str]]:
-        """Of a frozen or unfrozen copy: the parameters with a gradient and without, and the inputs without."""
-        twin = _Subject(copy_of(self.module), self.inputs, self._forward, self._seed)
-        parameters = {n: p.requires_grad_(trains) for n, p in twin.module.named_parameters() if p.is_floating_point()}
-        if (outputs := twin()).requires_grad:
+    def gradient_presence(self, requires_grad: bool) -> _GradientPresence:
+        """Runs a backward pass on a copy whose parameters all have `requires_grad`, and returns what got a gradient."""
+        copy = _ModuleFunction(copy_of(self.module), self.inputs, self._forward, self._seed)
+        parameters = {
+            f"layers.{name}": parameter.requires_grad_(requires_grad)
+            for name, parameter in copy.module.named_parameters()
+            if parameter.is_floating_point()
+        }
+        outputs = copy()
+        if outputs.requires_grad:
             outputs.backward(torch.ones_like(outputs))
-        given = [f"layers.{name}" for name, parameter in parameters.items() if parameter.grad is not None]
-        missed = [f"layers.{name}" for name, parameter in parameters.items() if parameter.grad is None]
-        return given, missed, [name for name, tensor in twin.floats.items() if tensor.grad is None]
+        return _GradientPresence(
+            parameters_with=[path for path, parameter in parameters.items() if parameter.grad is not None],
+            parameters_without=[path for path, parameter in parameters.items() if parameter.grad is None],
+            inputs_without=[name for name, tensor in copy.float_inputs.items() if tensor.grad is None],
+        )
 
 
 @checked
@@ -99,103 +115,130 @@ def check_gradients(
     """
     tolerance = Tolerance(probe, relative_tolerance, absolute_tolerance)
     with fork_rng(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        twin = copy_of(unwrapped(module)).cpu().double()
-        twin.zero_grad()
-        hold_spectral_norms(twin)
-        subject, report = _Subject(twin, inputs, forward, seed), Report(tolerance, verbose)
-        report.skipped = [f"{name} holds whole numbers" for name in subject.integers]
-        learnt = _chosen_parameters(twin, parameters) if learning else {}
-        tapped = _chosen_layers(twin, layers) if activations else {}
-        _compare(subject, report, subject.floats if feedback else {}, learnt, tapped, seed, may_be_full=True)
-        has_tensors = bool(subject.floats) or any(p.is_floating_point() for p in twin.parameters())
-        has_tensors = has_tensors and bool(len(subject()))  # with no output, there is no derivative to check
-        if frozen and has_tensors:
-            given, _, cut_off = subject.backward(trains=False)
-            report.add_finding("frozen", {"gets a gradient though frozen": given, "gets no gradient": cut_off})
-        if alive and has_tensors:
-            _, missed, cut_off = subject.backward(trains=True)
-            report.add_finding("alive", {"gets no gradient": missed + cut_off})
+        module = copy_of(unwrapped(module)).cpu().double()
+        module.zero_grad()
+        hold_spectral_norms(module)
+        function = _ModuleFunction(module, inputs, forward, seed)
+        report = Report(tolerance, verbose)
+        report.skipped = [f"{name} holds whole numbers" for name in function.integer_inputs]
+        chosen_inputs = function.float_inputs if feedback else {}
+        chosen_parameters = _parameters_matching(module, parameters) if learning else {}
+        chosen_layers = _layers_to_check(module, layers) if activations else {}
+        size = sum(tensor.numel() for tensor in (*function.float_inputs.values(), *module.parameters()))
+        is_small = size <= _MAX_FULL_ELEMENTS
+        report.comparisons += _compare_tensors(function, chosen_inputs, chosen_parameters, tolerance, seed, is_small)
+        report.comparisons += _compare_activations(function, chosen_layers, tolerance, seed, is_small)
+
+        has_floats = bool(function.float_inputs) or any(p.is_floating_point() for p in module.parameters())
+        has_derivatives = has_floats and len(function()) > 0
+        if frozen and has_derivatives:
+            found = function.gradient_presence(requires_grad=False)
+            faults = {"gets a gradient though frozen": found.parameters_with, "gets no gradient": found.inputs_without}
+            report.add_finding("frozen", faults)
+        if alive and has_derivatives:
+            found = function.gradient_presence(requires_grad=True)
+            report.add_finding("alive", {"gets no gradient": found.parameters_without + found.inputs_without})
         if report.failures:
-            report.culprits = list(dict.fromkeys(_culprits(subject, "layers", tolerance, seed)))
+            report.culprits = list(dict.fromkeys(_find_faulty_layers(function, "layers", tolerance, seed)))
     return report
 
 
-def _chosen_parameters(module: nn.Module, patterns: str | Sequence[str]) -> dict[str, Tensor]:
+def _parameters_matching(module: nn.Module, patterns: str | Sequence[str]) -> dict[str, Tensor]:
+    """Returns the non-empty float parameters that `patterns` match, and makes them require gradients."""
+    matches: dict[str, Tensor] = {}
     if patterns == "layers.**":
-        found: dict[str, Tensor] = {f"layers.{name}": p for name, p in module.named_parameters()}
+        matches = {f"layers.{name}": parameter for name, parameter in module.named_parameters()}
     else:
         registry = Registry.of(module)
-        found = {path: t for text in as_patterns(patterns) for path, t in tensors_matching(registry, text).items()}
-    chosen = {
-        path: t for path, t in found.items() if isinstance(t, nn.Parameter) and t.is_floating_point() and t.numel()
+        for pattern in as_patterns(patterns):
+            matches |= tensors_matching(registry, pattern)
+    return {
+        path: tensor.requires_grad_()
+        for path, tensor in matches.items()
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.numel()
     }
-    return {path: tensor.requires_grad_() for path, tensor in chosen.items()}
 
 
-def _chosen_layers(module: nn.Module, patterns: str | Sequence[str]) -> dict[str, nn.Module]:
+def _layers_to_check(module: nn.Module, patterns: str | Sequence[str]) -> dict[str, nn.Module]:
     found = layers_matching(module, as_patterns(patterns))
     if not found and patterns != "activations.**":
         raise UsageError(f"layers = {patterns!r} matches no layer; write it like activations.hidden")
     return found
 
 
-def _compare(
-    subject: _Subject, report: Report, inputs: dict[str, Tensor], learnt: dict[str, Tensor],
-    tapped: dict[str, nn.Module], seed: int, may_be_full: bool,
-) -> None:  # fmt: skip
-    size = sum(tensor.numel() for tensor in (*subject.floats.values(), *subject.module.parameters()))
-    is_small = may_be_full and size <= MOST_ELEMENTS
+def _compare_tensors(
+    function: _ModuleFunction,
+    inputs: dict[str, Tensor],
+    parameters: dict[str, Tensor],
+    tolerance: Tolerance,
+    seed: int,
+    is_small: bool,
+) -> list[Comparison]:
+    """Compares the derivatives with respect to `inputs` and `parameters`."""
     variables = [Variable("feedback", name, tensor, is_small) for name, tensor in inputs.items()]
-    variables += [Variable("learning", name, tensor, is_small) for name, tensor in learnt.items()]
-    report.comparisons += Differences(subject, report.tolerance, seed, is_small).compare(variables)
-    if not tapped:
-        return
-    shifts: dict[tuple[str, torch.Size], Tensor] = {}  # zeros added to each output, which are then probed
-
-    def tap(name: str, output: Any) -> Any:
-        return shifted(
-            output,
-            lambda t: shifts.setdefault((name, t.shape), torch.zeros(t.shape, dtype=t.dtype, requires_grad=True)),
-        )
-
-    with tapping(tapped, tap):
-        differences = Differences(subject, report.tolerance, seed, is_small)
-        report.comparisons += differences.compare([
-            Variable("activations", f"activations.{name}", shift, is_small and shift.numel() <= _MOST_ACTIVATIONS)
-            for (name, _), shift in shifts.items() if shift.numel()
-        ])  # fmt: skip
+    variables += [Variable("learning", name, tensor, is_small) for name, tensor in parameters.items()]
+    return list(JacobianChecker(function, tolerance, seed, is_small).compare(variables))
 
 
-def _parts(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
-    """A module's children, with the lists and dicts that only hold others opened up."""
+def _compare_activations(
+    function: _ModuleFunction, layers: dict[str, nn.Module], tolerance: Tolerance, seed: int, is_small: bool
+) -> list[Comparison]:
+    """Compares the derivatives with respect to the outputs of `layers`, by probing zeros that are added to each."""
+    if not layers:
+        return []
+    offsets: dict[tuple[str, torch.Size], Tensor] = {}
+
+    def add_offset(name: str, output: Any) -> Any:
+        def offset(tensor: Tensor) -> Tensor:
+            zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, requires_grad=True)
+            return offsets.setdefault((name, tensor.shape), zeros)
+
+        return add_to_output(output, offset)
+
+    with tapping(layers, add_offset):
+        checker = JacobianChecker(function, tolerance, seed, is_small)  # Its first forward pass fills `offsets`.
+        variables = []
+        for (name, _), zeros in offsets.items():
+            if zeros.numel():
+                is_full = is_small and zeros.numel() <= _MAX_FULL_ACTIVATIONS
+                variables.append(Variable("activations", f"activations.{name}", zeros, is_full))
+        return list(checker.compare(variables))
+
+
+def _child_layers(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yields a module's children with their paths, and looks inside `ModuleList` and `ModuleDict`."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _parts(child, f"{path}.{name}")
+            yield from _child_layers(child, f"{path}.{name}")
         else:
             yield f"{path}.{name}", child
 
 
-def _culprits(subject: _Subject, path: str, tolerance: Tolerance, seed: int) -> Iterator[str]:
-    """Checks each layer alone, on the inputs that it had. If all are sound, their parent is not."""
+def _first_calls(function: _ModuleFunction, path: str) -> dict[str, tuple[nn.Module, Any]]:
+    """Runs a forward pass, and returns each child layer with the `(args, kwargs)` of its first call."""
     calls: dict[str, tuple[nn.Module, Any]] = {}
     with ExitStack() as stack, torch.no_grad():
-        for name, child in _parts(subject.module, path):
+        for name, child in _child_layers(function.module, path):
 
-            def keep(module: nn.Module, args: Any, kwargs: Any, name: str = name) -> None:
+            def record(module: nn.Module, args: Any, kwargs: Any, name: str = name) -> None:
                 calls.setdefault(name, (module, tree_map_only(Tensor, torch.clone, (args, kwargs))))
 
-            stack.enter_context(child.register_forward_pre_hook(keep, with_kwargs=True))
-        subject()
-    is_explained = False
-    for name, (child, arguments) in calls.items():
-        alone, report = (
-            _Subject(child, arguments, lambda m, args, kwargs: m(*args, **kwargs), seed),
-            Report(tolerance),
-        )
-        if all(bool(tensor.isfinite().all()) for tensor in alone.floats.values()):  # else the fault is earlier
-            _compare(alone, report, alone.floats, _chosen_parameters(child, "layers.**"), {}, seed, may_be_full=False)
-        if report.failures:
-            is_explained = True
-            yield from _culprits(alone, name, tolerance, seed)
-    if not is_explained:
+            stack.enter_context(child.register_forward_pre_hook(record, with_kwargs=True))
+        function()
+    return calls
+
+
+def _find_faulty_layers(function: _ModuleFunction, path: str, tolerance: Tolerance, seed: int) -> Iterator[str]:
+    """Yields the innermost layers that fail when checked alone, or the module itself if none of its layers does."""
+    has_faulty_child = False
+    for name, (child, arguments) in _first_calls(function, path).items():
+        alone = _ModuleFunction(child, arguments, lambda layer, args, kwargs: layer(*args, **kwargs), seed)
+        if not all(bool(tensor.isfinite().all()) for tensor in alone.float_inputs.values()):
+            continue  # An earlier layer is at fault.
+        parameters = _parameters_matching(child, "layers.**")
+        comparisons = _compare_tensors(alone, alone.float_inputs, parameters, tolerance, seed, is_small=False)
+        if any(comparison.failed.any() for comparison in comparisons):
+            has_faulty_child = True
+            yield from _find_faulty_layers(alone, name, tolerance, seed)
+    if not has_faulty_child:
         yield path if path != "layers" else "network.self"

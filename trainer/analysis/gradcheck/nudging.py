@@ -1,4 +1,4 @@
-"""Adds to a layer's output during the forward pass."""
+"""Perturbs a layer's output during the forward pass."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +14,8 @@ from trainer.core.errors import UsageError
 from trainer.networks.activations import layer_named, tapping
 
 
-def shifted(output: Any, shift: Callable[[Tensor], Tensor]) -> Any:
-    """`output` with `shift(tensor)` added to its main tensor, if that is of floats."""
+def add_to_output(output: Any, shift: Callable[[Tensor], Tensor]) -> Any:
+    """Returns `output` with `shift(tensor)` added to its main tensor, or None if that is not a float tensor."""
     main = main_output(output)
     if main is None or not main.is_floating_point():
         return None
@@ -24,7 +24,7 @@ def shifted(output: Any, shift: Callable[[Tensor], Tensor]) -> Any:
 
 @contextmanager
 def nudge(network: nn.Module, layer: str, epsilon: float, index: int | Sequence[int] | None = None) -> Iterator[None]:
-    """Inside, the element at `index` of that layer's output is larger by `epsilon`.
+    """Adds `epsilon` to the element at `index` of a layer's output, in every forward pass inside the `with` block.
 
     >>> network = nn.Sequential(nn.Identity())
     >>> with nudge(network, "0", 0.5, index=(0, 1)):
@@ -34,16 +34,19 @@ def nudge(network: nn.Module, layer: str, epsilon: float, index: int | Sequence[
     module = layer_named(network, layer)
     if epsilon == 0 or not math.isfinite(epsilon):
         raise UsageError(f"epsilon = {epsilon} nudges nothing; give a small number such as 1e-5")
-    place = () if index is None else (index,) if isinstance(index, int) else tuple(index)
+    position: tuple[int, ...] = ()
+    if index is not None:
+        position = (index,) if isinstance(index, int) else tuple(index)
 
     def shift(output: Tensor) -> Tensor:
-        shape, amount = tuple(output.shape), torch.zeros_like(output)
-        is_inside = len(place) == len(shape) and all(-n <= i < n for i, n in zip(place, shape, strict=True))
+        shape = tuple(output.shape)
+        is_inside = len(position) == len(shape) and all(-n <= i < n for i, n in zip(position, shape, strict=True))
         if not is_inside and not (index is None and output.numel() == 1):
             given = "it needs an index" if index is None else f"index = {index} is not one element of it"
             raise UsageError(f"layer {layer}'s output has shape {shape}, so {given}, such as {(0,) * len(shape)}")
-        amount[place] = epsilon
+        amount = torch.zeros_like(output)
+        amount[position] = epsilon
         return amount
 
-    with tapping({layer: module}, lambda _, output: shifted(output, shift)):
+    with tapping({layer: module}, lambda _, output: add_to_output(output, shift)):
         yield

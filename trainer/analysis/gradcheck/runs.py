@@ -25,25 +25,46 @@ def check_run_gradients(registry: Registry, rows: int, **options: Any) -> Report
     network = registry["network.self"]
 
     def check(loss: Any, **settings: Any) -> Report:
-        if isinstance(inner := getattr(loss, "function", loss), nn.Module):
-            loss = copy_of(inner).cpu().double() if inner is loss else BatchLoss(copy_of(inner).cpu().double())
-        objective = Objective(loss)
-        return check_gradients(network, batch.inputs, forward=lambda n, x: objective(n, x, targets).loss, **settings)
+        objective = Objective(_float64_loss(loss))
 
-    if len(losses := registry.select("losses.*.self")) < 2:
+        def forward(module: nn.Module, inputs: Any) -> Any:
+            return objective(module, inputs, targets).loss
+
+        return check_gradients(network, batch.inputs, forward=forward, **settings)
+
+    losses = registry.select("losses.*.self")
+    if len(losses) < 2:
         return check(registry["loss.self"], **options)
-    # Each loss is meant to reach only what its optimizers train.
+    # With several losses, each is meant to reach only the parameters that its optimizers train.
     chosen = registry.select(options.get("parameters", "layers.**"))
-    only = dict.fromkeys(("feedback", "activations", "frozen", "alive"), False)
+    only_parameters = dict.fromkeys(("feedback", "activations", "frozen", "alive"), False)
     reports = []
     for path, loss in losses.items():
-        followers = [o["self"] for o in registry.select("optimizers.*").values() if o["loss"] == path.split(".")[1]]
-        own = {id(p) for optimizer in followers for group in optimizer.param_groups for p in group["params"]}
-        if names := [name for name, value in chosen.items() if id(value) in own]:
-            reports.append(check(loss, **options | only | {"parameters": names}))
+        trained = _ids_of_parameters_trained_by(registry, path.split(".")[1])
+        names = [name for name, value in chosen.items() if id(value) in trained]
+        if names:
+            reports.append(check(loss, **(options | only_parameters | {"parameters": names})))
     if not reports:
         raise UsageError("parameters matches nothing that an optimizer trains")
     for other in reports[1:]:
         reports[0].comparisons += other.comparisons
         reports[0].culprits += other.culprits
     return reports[0]
+
+
+def _float64_loss(loss: Any) -> Any:
+    """Returns a float64 copy on the CPU of a loss that is a module or wraps one, and any other loss as it is."""
+    inner = getattr(loss, "function", loss)
+    if not isinstance(inner, nn.Module):
+        return loss
+    copy = copy_of(inner).cpu().double()
+    return copy if inner is loss else BatchLoss(copy)
+
+
+def _ids_of_parameters_trained_by(registry: Registry, loss_name: str) -> set[int]:
+    ids: set[int] = set()
+    for optimizer in registry.select("optimizers.*").values():
+        if optimizer["loss"] == loss_name:
+            for group in optimizer["self"].param_groups:
+                ids.update(map(id, group["params"]))
+    return ids

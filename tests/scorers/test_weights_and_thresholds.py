@@ -1,3 +1,5 @@
+"""Scores against scikit-learn, with sample weights, class weights and thresholds; and permutation importance."""
+
 import functools
 import json
 from pathlib import Path
