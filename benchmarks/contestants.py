@@ -1,4 +1,4 @@
-"""Each contestant takes a workload, and gives a function that trains one more epoch."""
+"""The training loops that are compared. Each takes a workload, and returns a function that trains one more epoch."""
 
 import itertools
 import logging
@@ -6,7 +6,7 @@ import warnings
 
 import torch
 from torch import nn
-from workloads import Workload, called, cross_entropy
+from workloads import Workload, call_network, cross_entropy
 
 import trainer
 import trainer.ops
@@ -37,47 +37,48 @@ def ours_on_torch(workload):
 
 
 class Batches:
-    """Gathered by indexing, which is far faster than a DataLoader's sample by sample."""
+    """Shuffled batches that are gathered by indexing, which is far faster than a DataLoader."""
 
     def __init__(self, workload):
-        (self.x, self.y), self.workload = workload.data(), workload
+        self.x, self.y = workload.data()
+        self.workload = workload
 
     def __len__(self):
         return self.workload.steps
 
     def __iter__(self):
         for rows in torch.randperm(len(self.y)).split(self.workload.batch):
-            x = (
-                tuple(each.index_select(0, rows) for each in self.x)
-                if isinstance(self.x, tuple)
-                else self.x.index_select(0, rows)
-            )
-            yield (
-                x.contiguous(memory_format=torch.channels_last) if getattr(x, "ndim", 0) == 4 else x,
-                self.y.index_select(0, rows),
-            )
+            if isinstance(self.x, tuple):
+                x = tuple(each.index_select(0, rows) for each in self.x)
+            else:
+                x = self.x.index_select(0, rows)
+                if x.ndim == 4:
+                    x = x.contiguous(memory_format=torch.channels_last)
+            yield x, self.y.index_select(0, rows)
 
 
-def _loss_of(workload):
+def _loss_function(workload):
     if callable(workload.loss):
         return workload.loss
     return nn.functional.cross_entropy if workload.data()[1].ndim == 1 else cross_entropy
 
 
-def _stepper(workload, wrap=lambda network: network):
-    network, loss = wrap(workload.network()), _loss_of(workload)
+def _make_step(workload, wrap=lambda network: network):
+    network = wrap(workload.network())
+    loss = _loss_function(workload)
     optimizer = workload.optimizer_for(network)
 
     def step(x, y):
         optimizer.zero_grad()
-        loss(called(network, x), y).backward()
+        loss(call_network(network, x), y).backward()
         optimizer.step()
 
     return step
 
 
 def torch_loop(workload, wrap=lambda network: network):
-    step, batches = _stepper(workload, wrap), Batches(workload)
+    step = _make_step(workload, wrap)
+    batches = Batches(workload)
 
     def epoch():
         for x, y in batches:
@@ -98,7 +99,8 @@ def compiled_loop(workload):
 def ignite(workload):
     from ignite.engine import Engine
 
-    step, batches = _stepper(workload), Batches(workload)
+    step = _make_step(workload)
+    batches = Batches(workload)
     return lambda: Engine(lambda _, batch: step(*batch)).run(batches)
 
 
@@ -108,26 +110,27 @@ def lightning(workload):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
 
-    loss = _loss_of(workload)
+    loss = _loss_function(workload)
 
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
             self.network = workload.network()
-            self.kept = workload.optimizer_for(self.network)
+            self.torch_optimizer = workload.optimizer_for(self.network)
 
         def training_step(self, batch):
-            return loss(called(self.network, batch[0]), batch[1])
+            return loss(call_network(self.network, batch[0]), batch[1])
 
         def configure_optimizers(self):
-            return self.kept
+            return self.torch_optimizer
 
-    module, batches = Module(), Batches(workload)
+    module = Module()
+    batches = Batches(workload)
     return lambda: pl.Trainer(max_epochs=1, accelerator="cpu", barebones=True).fit(module, batches)
 
 
 def jax_scan(workload):
-    """Of dense chains only."""
+    """Trains an epoch as one `jax.lax.scan`. Returns None unless the workload is a chain of dense layers."""
     if not isinstance(workload, Workload):
         return None
     import jax
@@ -150,18 +153,23 @@ def jax_scan(workload):
 
     @jax.jit
     def scan(state, x, y, order, key):
-        def step(state, given):
-            value, gradients = jax.value_and_grad(loss)(state[0], x[given[0]], y[given[0]], given[1])
-            updates, moments = optimizer.update(gradients, state[1], state[0])
-            return (optax.apply_updates(state[0], updates), moments), value
+        def step(state, batch):
+            weights, moments = state
+            rows, dropout_key = batch
+            value, gradients = jax.value_and_grad(loss)(weights, x[rows], y[rows], dropout_key)
+            updates, moments = optimizer.update(gradients, moments, weights)
+            return (optax.apply_updates(weights, updates), moments), value
 
         return jax.lax.scan(step, state, (order, jax.random.split(key, len(order))))
 
-    state, seeds = [(parameters, optimizer.init(parameters))], itertools.count()
+    state = (parameters, optimizer.init(parameters))
+    seeds = itertools.count()
 
-    def epoch():  # a scan takes no short last batch, so it leaves that one out
+    def epoch():
+        nonlocal state
+        # A scan cannot take a short last batch, so that one is left out.
         order = torch.randperm(len(x))[: len(x) // workload.batch * workload.batch].view(-1, workload.batch).numpy()
-        state[0], losses = scan(state[0], x, y, order, jax.random.key(next(seeds)))
+        state, losses = scan(state, x, y, order, jax.random.key(next(seeds)))
         losses.block_until_ready()
 
     return epoch

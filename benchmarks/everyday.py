@@ -1,4 +1,4 @@
-"""Figures beside training speed: everyday.py [registry control gradients tables scaling process]."""
+"""Costs other than the training step: everyday.py [registry control gradients tables scaling process]."""
 
 import functools
 import subprocess
@@ -23,9 +23,10 @@ def seconds(function, rounds=3):
     return min(timeit.repeat(function, number=1, repeat=rounds))
 
 
-def process(*arguments):
-    """The seconds and peak MiB of a whole process, and what it printed."""
-    probe = (  # a small parent, because a child's peak starts from its parent's size
+def measure_process(*arguments):
+    """Runs a command, and returns its seconds, its peak memory in MiB, and what it printed."""
+    # The command gets a small parent, because a child's peak starts from its parent's size.
+    probe = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
@@ -52,14 +53,16 @@ def control(folder):
     run = trainer.Trainer(
         network, tiny.optimizer_for(network), nn.CrossEntropyLoss(), {"train": tiny.data()}, out=folder / "run"
     )
-    began, summary = time.perf_counter(), run.fit(steps=500_000)
+    began = time.perf_counter()
+    summary = run.fit(steps=500_000)
     spent = time.perf_counter() - began
     for name in ("control", "autosave"):
         print(f"hook {name}: {summary[f'run.hook_seconds.{name}'] / spent:.3%} of {spent:.1f} s on tiny")
 
 
 def gradient_check(sizes):
-    network, x = Workload(sizes, 4).network(), torch.randn(4, sizes[0])
+    network = Workload(sizes, 4).network()
+    x = torch.randn(4, sizes[0])
     count = sum(parameter.numel() for parameter in network.parameters())
     assert trainer.check_gradients(network, x).passed
     line = f"{count:,} parameters: check_gradients {seconds(lambda: trainer.check_gradients(network, x), 1):.2f} s"
@@ -71,7 +74,8 @@ def gradient_check(sizes):
 
 
 def gradients(_):
-    print(*map(gradient_check, ((40, 60, 10), (200, 100, 10), (784, 1000, 256, 10))), sep="\n")
+    for sizes in ((40, 60, 10), (200, 100, 10), (784, 1000, 256, 10)):
+        print(gradient_check(sizes))
 
 
 def scaling(_):
@@ -97,7 +101,8 @@ def tables(folder):
 
     from trainer.data.tables import Table
 
-    random, path = np.random.default_rng(0), folder / "large.csv"
+    random = np.random.default_rng(0)
+    path = folder / "large.csv"
     frame = pl.DataFrame(random.normal(size=(1_000_000, 49)).round(4))
     frame.with_columns(kind=pl.Series(random.choice(["cat", "dog"], len(frame)))).write_csv(path)
     readers = {
@@ -109,16 +114,17 @@ def tables(folder):
         print(f"a million rows by 50 columns ({path.stat().st_size / 2**20:.0f} MiB): {name} {seconds(read):.2f} s")
     opening = "from trainer.data.tables import Table"
     peaks = [
-        process(sys.executable, "-c", code)[1]
+        measure_process(sys.executable, "-c", code)[1]
         for code in (opening, f"{opening}; Table({str(path)!r}, 'kind').read('classes')")
     ]
     print(f"reading it adds {peaks[1] - peaks[0]:.0f} MiB to the peak, the mapped file included")
 
 
 def whole_processes(folder):
-    command, configs = (sys.executable, "-m", "trainer"), HERE.parent / "configs"
+    command = (sys.executable, "-m", "trainer")
+    configs = HERE.parent / "configs"
     data = f"--set=data.folder={FASHION}"
-    process(*command, "init", "gpt", folder / "gpt")
+    measure_process(*command, "init", "gpt", folder / "gpt")
     jobs = {
         "trainer --help": (*command, "--help"),
         "digits.toml": (*command, "fit", configs / "digits.toml", "--out", folder / "digits"),
@@ -128,7 +134,7 @@ def whole_processes(folder):
         "gpt.toml": (*command, "fit", folder / "gpt/config.toml", "--out", folder / "gpt/run"),
     }
     for name, arguments in jobs.items():
-        spent, _, printed = process(*arguments)
+        spent, _, printed = measure_process(*arguments)
         print(f"{name}: {spent:.2f} s; {' '.join(printed.splitlines()[-3:])}")
 
 

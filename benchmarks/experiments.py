@@ -14,8 +14,14 @@ SPACE = {
     "layers.hidden.size": {"choices": [32, 64, 128]},
     "layers.drop.p": {"low": 0.0, "high": 0.5},
 }
-SETTINGS = {"run.epochs": 20, "hooks": {}, "scorers": {"accuracy": {"type": "accuracy"}}, "sweep.space": SPACE}
-SETTINGS |= {"sweep.goal": "scores.validation.accuracy", "sweep.trials": 40}
+SETTINGS = {
+    "run.epochs": 20,
+    "hooks": {},
+    "scorers": {"accuracy": {"type": "accuracy"}},
+    "sweep.space": SPACE,
+    "sweep.goal": "scores.validation.accuracy",
+    "sweep.trials": 40,
+}
 
 
 def ours(folder):
@@ -25,7 +31,7 @@ def ours(folder):
 
 
 def lightning(folder):
-    """The same data, network, search and epochs, with Lightning's default checkpoint and log."""
+    """Runs the same search as `ours` with Lightning and Optuna, with Lightning's default checkpoint and log."""
     import lightning
     import numpy as np
     import optuna
@@ -39,7 +45,8 @@ def lightning(folder):
     class Digits(lightning.LightningModule):
         def __init__(self, lr, size, p):
             super().__init__()
-            self.lr, self.layers = lr, nn.Sequential(nn.Linear(64, size), nn.ReLU(), nn.Dropout(p), nn.Linear(size, 10))
+            self.lr = lr
+            self.layers = nn.Sequential(nn.Linear(64, size), nn.ReLU(), nn.Dropout(p), nn.Linear(size, 10))
 
         def training_step(self, batch, _):
             return nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
@@ -51,13 +58,13 @@ def lightning(folder):
             return torch.optim.Adam(self.parameters(), self.lr, fused=True)
 
     def objective(trial):
-        lr, size = trial.suggest_float("lr", 1e-4, 1e-1, log=True), trial.suggest_categorical("size", [32, 64, 128])
+        lr = trial.suggest_float("lr", 1e-4, 1e-1, log=True)
+        size = trial.suggest_categorical("size", [32, 64, 128])
+        p = trial.suggest_float("p", 0, 0.5)
         run = lightning.Trainer(
             max_epochs=20, default_root_dir=folder, enable_progress_bar=False, enable_model_summary=False
         )
-        run.fit(
-            Digits(lr, size, trial.suggest_float("p", 0, 0.5)), DataLoader(train, 32, True), DataLoader(validation, 360)
-        )
+        run.fit(Digits(lr, size, p), DataLoader(train, 32, True), DataLoader(validation, 360))
         return run.callback_metrics["accuracy"].item()
 
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
@@ -77,26 +84,35 @@ def peer(folder):
 
 
 def overhead(folder):
-    """All the time between the ends of two trials, less the second's steps and validation."""
+    """Prints the time between the ends of two trials, less the second's steps and validation."""
     from loguru import logger
 
     from trainer.data.tables import Table
     from trainer.experiments import sweep
 
-    ends, memory, reads, read = [], [], [], Table.read
-    Table.read = lambda *arguments: reads.append(1) or read(*arguments)
+    ends = []
+    memory = []
+    reads = []
+    read = Table.read
 
-    def note(message):
+    def counted_read(*arguments):
+        reads.append(1)
+        return read(*arguments)
+
+    Table.read = counted_read
+
+    def record_trial_end(message):
         ends.append(time.perf_counter())
         memory.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20)
 
     logger.remove()
-    logger.add(note, level="INFO", filter=lambda record: record["message"].startswith("trial-"))
+    logger.add(record_trial_end, level="INFO", filter=lambda record: record["message"].startswith("trial-"))
     sweep(CONFIGS / "digits.toml", SETTINGS | {"run.epochs": 1, "sweep.trials": 200}, out=folder)
     runs = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("trial-*/summary.json"))]
     training = [run["run.train_seconds"] + run["run.hook_seconds.score_validation"] for run in runs]
     extra = [1e3 * (b - a - spent) for a, b, spent in zip(ends, ends[1:], training[1:], strict=False)]
-    usual, late = statistics.median(extra), statistics.median(extra[-50:])
+    usual = statistics.median(extra)
+    late = statistics.median(extra[-50:])
     print(f"ms a trial beyond its steps and validation: {usual:.0f}, and {late:.0f} in the last 50")
     print(
         f"MiB after 20, 100 and 200 trials: {memory[19]:.0f}, {memory[99]:.0f}, {memory[199]:.0f}; reads: {len(reads)}"
@@ -104,7 +120,7 @@ def overhead(folder):
 
 
 def population(folder):
-    """Eight members or trials of ten epochs each, chosen on 10,000 validation rows and scored on the test set."""
+    """Compares a population with random search: eight runs of ten epochs, chosen on 10,000 validation rows."""
     from loguru import logger
 
     from trainer.experiments import sweep
@@ -118,20 +134,25 @@ def population(folder):
         "data.validation": {"split": 1 / 6},
         "scorers.accuracy.on": ["validation", "test"],
         "optimizer.type": "adamw",
+        "run.batch_size": 128,
+        "validations.test.every": "stop",
     }
-    changes |= {"run.batch_size": 128, "validations.test.every": "stop"}
     for schedule in (None, {"type": "cosine"}):
         for method in ("random", "population"):
             scores = []
             for seed in range(3):
                 found = sweep(
-                    CONFIGS / "fashion_mnist.toml", changes | {"optimizer.schedule": schedule, "run.seed": seed},
-                    out=tempfile.mkdtemp(dir=folder), method=method, trials=8, seed=seed, space=space,
+                    CONFIGS / "fashion_mnist.toml",
+                    changes | {"optimizer.schedule": schedule, "run.seed": seed},
+                    out=tempfile.mkdtemp(dir=folder),
+                    method=method,
+                    trials=8,
+                    seed=seed,
+                    space=space,
                     goal="scores.validation.accuracy",
-                )  # fmt: skip
-                scores.append(
-                    json.loads(Path(found["sweep.best.run"], "summary.json").read_text())["scores.test.accuracy"]
                 )
+                summary = json.loads(Path(found["sweep.best.run"], "summary.json").read_text())
+                scores.append(summary["scores.test.accuracy"])
             each = ", ".join(f"{score:.4f}" for score in scores)
             print(
                 f"{'cosine' if schedule else 'constant'} rate, {method}: {statistics.mean(scores):.4f} ({each})",

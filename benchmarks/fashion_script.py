@@ -3,7 +3,8 @@
 import torch
 from workloads import Workload, fashion
 
-(x, y), (test_x, test_y) = fashion(), fashion("t10k")
+x, y = fashion()
+test_x, test_y = fashion("t10k")
 workload = Workload((784, 256, 128, 100, 10), 64)
 network = workload.network()
 for layer in network[::2]:

@@ -21,15 +21,15 @@ from trainer import batch_order
 
 def cosine(optimizer, total, warmup=0):
     def factor(step):
-        return (
-            (step + 1) / warmup if step < warmup else (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
-        )
+        if step < warmup:
+            return (step + 1) / warmup
+        return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
 
     return LambdaLR(optimizer, factor)
 
 
 def batches(registry, size):
-    """Rows of tensors in memory, epoch after epoch."""
+    """Returns an endless iterator over the batches of training tensors that are in memory."""
     data = registry["data.train.self"]
     whole = next(data.batches(data.size))
     x, y = whole.inputs if isinstance(whole.inputs, tuple) else (whole.inputs, whole.targets)
@@ -37,8 +37,8 @@ def batches(registry, size):
     return ((x[rows], y[rows]) for epoch in itertools.count() for rows in batch_order(len(x), 0, epoch).split(size))
 
 
-def loaded(registry, size):
-    """A loader for each epoch."""
+def epoch_loaders(registry, size):
+    """Yields a `DataLoader` for each epoch."""
     data = registry["data.train.self"]
     rows = torch.arange(data.size) if data.rows is None else data.rows
     torch.manual_seed(0)
@@ -51,9 +51,10 @@ def gpt(registry, steps):
     network = registry["network.self"]
     matrices = [layer.weight for layer in network.blocks.modules() if isinstance(layer, nn.Linear)]
     rest = [p for p in network.parameters() if not any(p is matrix for matrix in matrices)]
-    muon, adamw = Muon(matrices, 5e-3), AdamW(rest, 3e-3)
+    muon = Muon(matrices, 5e-3)
+    adamw = AdamW(rest, 3e-3)
     schedules = [cosine(muon, steps), cosine(adamw, steps, 20)]
-    for x, y in itertools.chain.from_iterable(loaded(registry, 16)):
+    for x, y in itertools.chain.from_iterable(epoch_loaders(registry, 16)):
         network.zero_grad()
         functional.cross_entropy(network(x).flatten(0, 1), y.flatten()).backward()
         nn.utils.clip_grad_norm_(rest, 1.0)
@@ -78,7 +79,8 @@ def gan(registry, steps):
 
 def vae(registry, steps):
     network = registry["network.self"]
-    optimizer, bound = Adam(network.parameters(), 2e-3), sys.modules[type(network).__module__].evidence_bound
+    optimizer = Adam(network.parameters(), 2e-3)
+    bound = sys.modules[type(network).__module__].evidence_bound
     for step, batch in enumerate(batches(registry, 64)):
         optimizer.zero_grad()
         bound(network, batch, min(1.0, step // 10 * 10 / 500))["loss"].backward()
@@ -87,27 +89,32 @@ def vae(registry, steps):
 
 
 def distillation(registry, steps):
-    network, loss = registry["network.self"], registry["loss.self"].function
-    schedule = cosine(optimizer := Adam(network.parameters(), 1e-2), steps)
+    network = registry["network.self"]
+    loss = registry["loss.self"].function
+    optimizer = Adam(network.parameters(), 1e-2)
+    schedule = cosine(optimizer, steps)
     for batch in batches(registry, 32):
         optimizer.zero_grad()
         loss(network, batch)["loss"].backward()
-        optimizer.step(), schedule.step()
+        optimizer.step()
+        schedule.step()
         yield
 
 
 def lora(registry, steps):
     network = registry["network.self"]
     learning = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    schedule = cosine(optimizer := AdamW(learning, 1e-3), steps, 3)
-    for loader in map(iter, loaded(registry, 4)):
+    optimizer = AdamW(learning, 1e-3)
+    schedule = cosine(optimizer, steps, 3)
+    for loader in map(iter, epoch_loaders(registry, 4)):
         while pair := list(itertools.islice(loader, 2)):
             optimizer.zero_grad()
             counts = [(batch["labels"][:, 1:] != -100).sum() for batch in pair]
             for batch, count in zip(pair, counts, strict=True):
                 (network(**batch).loss * count / sum(counts)).backward()
             nn.utils.clip_grad_norm_(learning, 1.0)
-            optimizer.step(), schedule.step()
+            optimizer.step()
+            schedule.step()
             yield
 
 
@@ -119,15 +126,18 @@ def images(registry, steps):
     for x, y in batches(registry, 32):
         mirrored = torch.rand(len(x), generator=flips) < 0.5
         x[mirrored] = x[mirrored].flip(-1)
-        corners, padded = torch.randint(5, (2, len(x)), generator=crops).T.tolist(), functional.pad(x, [2] * 4)
+        corners = torch.randint(5, (2, len(x)), generator=crops).T.tolist()
+        padded = functional.pad(x, [2] * 4)
         x = torch.stack(
             [each[:, top : top + 32, left : left + 32] for each, (top, left) in zip(padded, corners, strict=True)]
         )
         share = np.random.default_rng(int(torch.randint(2**62, (), generator=blends))).beta(0.2, 0.2)
-        others, y = torch.randperm(len(x), generator=blends), functional.one_hot(y, 3).float()
+        others = torch.randperm(len(x), generator=blends)
+        y = functional.one_hot(y, 3).float()
         optimizer.zero_grad()
         functional.cross_entropy(network(x[others].lerp(x, share)), y[others].lerp(y, share)).backward()
-        optimizer.step(), schedule.step()
+        optimizer.step()
+        schedule.step()
         yield
 
 

@@ -11,7 +11,7 @@ import networks
 from loguru import logger
 from steps import race
 from torch import nn
-from workloads import WORKLOADS, machine, table, texts
+from workloads import WORKLOADS, machine, print_table, texts
 
 import trainer
 
@@ -22,7 +22,8 @@ def sized(name, batch, steps, **changes):
     return replace(WORKLOADS[name], batch=batch, rows=batch * steps, **changes)
 
 
-HUGE, WIDE_GPT = (784, 4096, 4096, 10), functools.partial(networks.Gpt, 512, 2)
+HUGE = (784, 4096, 4096, 10)
+WIDE_GPT = functools.partial(networks.Gpt, 512, 2)
 SHAPES = {
     "small, batch 1": sized("small", 1, 500),
     "small, batch 16": sized("small", 16, 500),
@@ -50,7 +51,7 @@ HEAVY |= {
 }
 
 
-def peak_of(name, engine, results):
+def report_peak_memory(name, engine, results):
     logger.remove()
     contestants.ours(HEAVY[name], engine)()
     with open("/proc/self/status") as file:
@@ -58,9 +59,10 @@ def peak_of(name, engine, results):
 
 
 def peak_memory(name, engine):
-    """Of a process of its own, in MiB."""
+    """Trains an epoch in a process of its own, and returns its peak memory in MiB."""
     context = multiprocessing.get_context("spawn")
-    context.Process(target=peak_of, args=(name, engine, results := context.Queue())).start()
+    results = context.Queue()
+    context.Process(target=report_peak_memory, args=(name, engine, results)).start()
     return results.get()
 
 
@@ -75,9 +77,10 @@ def timed_epochs(start, results):
     results.put(time.perf_counter() - began)
 
 
-def at_once(count):
+def time_concurrent_runs(count):
     context = multiprocessing.get_context("spawn")
-    start, results = context.Barrier(count), context.Queue()
+    start = context.Barrier(count)
+    results = context.Queue()
     processes = [context.Process(target=timed_epochs, args=(start, results)) for _ in range(count)]
     for process in processes:
         process.start()
@@ -85,8 +88,9 @@ def at_once(count):
 
 
 def memory():
-    """The resident size in MiB at each tenth of a million steps, with a hook on every step."""
-    tiny, sizes = WORKLOADS["tiny"], []
+    """Returns the resident size in MiB after every 100,000 of a million steps, with a hook on every step."""
+    tiny = WORKLOADS["tiny"]
+    sizes = []
     network = tiny.network()
     run = trainer.Trainer(network, tiny.optimizer_for(network), nn.CrossEntropyLoss(), {"train": tiny.data()})
 
@@ -104,7 +108,8 @@ def shapes():
     entrants = {engine: functools.partial(contestants.ours, engine=engine) for engine in ("native", "torch")}
     rows = []
     for name, workload in SHAPES.items():
-        times, network = race(workload, entrants, 3), workload.network()
+        times = race(workload, entrants, 3)
+        network = workload.network()
         run = trainer.Trainer(
             network,
             workload.optimizer_for(network),
@@ -120,7 +125,7 @@ def shapes():
                 run.describe().engine.split()[0].strip(":"),
             ]
         )
-    table(["", "µs a step on torch", "native speed", "auto takes"], rows)
+    print_table(["", "µs a step on torch", "native speed", "auto takes"], rows)
 
 
 def main():
@@ -128,12 +133,12 @@ def main():
     print(machine(), end="\n\n")
     sizes = memory()
     shapes()
-    table(
+    print_table(
         ["Peak MiB", "native", "torch"],
         [[name, *(f"{peak_memory(name, e):,.0f}" for e in ("native", "torch"))] for name in HEAVY],
     )
     print(f"Resident memory: {sizes[0]:.1f} MiB at step 100,000 and {sizes[-1]:.1f} MiB at step 1,000,000\n")
-    print(f"Two runs of small at once take {at_once(2) / at_once(1):.2f}x the time of one")
+    print(f"Two runs of small at once take {time_concurrent_runs(2) / time_concurrent_runs(1):.2f}x the time of one")
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from everyday import process
+from everyday import measure_process
 from safetensors import safe_open
 from safetensors.torch import save_file
-from workloads import machine, table
+from workloads import machine, print_table
 
 
 def main(folder):
@@ -24,12 +24,15 @@ def main(folder):
         models = "".join(f"  - model: {path}\n    parameters: {{weight: 1.0}}\n" for path in paths)
         (folder / "merge.yml").write_text(f"merge_method: linear\nmodels:\n{models}")
         jobs["mergekit-pytorch"] = (sys.argv[1], folder / "merge.yml", folder / "theirs")
-    best = {name: min(process(*job)[:2] for _ in range(1 if "ties" in name else 3)) for name, job in jobs.items()}
+    best = {}
+    for name, job in jobs.items():
+        rounds = 1 if "ties" in name else 3
+        best[name] = min(measure_process(*job)[:2] for _ in range(rounds))
     for theirs in folder.glob("theirs/*.safetensors"):
         results = [safe_open(path, "pt").get_tensor("block.9.weight") for path in (folder / "ours.safetensors", theirs)]
         torch.testing.assert_close(*results)
     print(machine(), end="\n\n")
-    table(
+    print_table(
         ["whole process", "seconds", "peak MiB"],
         [[name, f"{s:.1f}", f"{peak:,.0f}"] for name, (s, peak) in best.items()],
     )

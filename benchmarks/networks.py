@@ -6,7 +6,7 @@ from torch.nn import functional
 
 
 class Residual(nn.Module):
-    """For a table of 20 numbers and 4 codes."""
+    """A residual MLP for a table of 20 numbers and 4 categorical codes."""
 
     def __init__(self, width=128, depth=3):
         super().__init__()
@@ -38,7 +38,8 @@ class Cnn(nn.Module):
             [nn.Conv2d(1, width, 3, padding=1), nn.Conv2d(width, 2 * width, 3, padding=1)]
         )
         self.norms = nn.ModuleList([nn.BatchNorm2d(width), nn.BatchNorm2d(2 * width)])
-        self.hidden, self.out = nn.Linear(2 * width * (size // 4) ** 2, 128), nn.Linear(128, 10)
+        self.hidden = nn.Linear(2 * width * (size // 4) ** 2, 128)
+        self.out = nn.Linear(128, 10)
 
     def forward(self, x):
         for convolution, norm in zip(self.convolutions, self.norms, strict=True):
@@ -53,11 +54,12 @@ def _convolution(inputs, outputs, kernel=3, stride=1):
 class ResBlock(nn.Module):
     def __init__(self, inputs, outputs, stride):
         super().__init__()
-        self.one, self.two = _convolution(inputs, outputs, 3, stride), _convolution(outputs, outputs)
+        self.conv1 = _convolution(inputs, outputs, 3, stride)
+        self.conv2 = _convolution(outputs, outputs)
         self.skip = _convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
 
     def forward(self, x):
-        return (self.two(self.one(x).relu()) + self.skip(x)).relu()
+        return (self.conv2(self.conv1(x).relu()) + self.skip(x)).relu()
 
 
 class ResNet(nn.Module):
@@ -79,31 +81,33 @@ class GptBlock(nn.Module):
     def __init__(self, width, heads):
         super().__init__()
         self.heads = heads
-        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.join = nn.Linear(width, width)
-        self.think = nn.Sequential(
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.projection = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x):
         batch, length, width = x.shape
-        q, k, v = (each.view(batch, length, self.heads, -1).transpose(1, 2) for each in self.attend(x).split(width, 2))
-        seen = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.join(seen.transpose(1, 2).reshape(batch, length, width))
-        return x + self.think(x)
+        q, k, v = (each.view(batch, length, self.heads, -1).transpose(1, 2) for each in self.qkv(x).split(width, 2))
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.projection(attended.transpose(1, 2).reshape(batch, length, width))
+        return x + self.mlp(x)
 
 
 class Gpt(nn.Module):
     def __init__(self, width=128, depth=4, context=64, tokens=65):
         super().__init__()
-        self.tokens, self.places = nn.Embedding(tokens, width), nn.Embedding(context, width)
+        self.tokens = nn.Embedding(tokens, width)
+        self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(GptBlock(width, 4) for _ in range(depth)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, tokens, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, tokens, bias=False)
         self.head.weight = self.tokens.weight
         nn.init.normal_(self.tokens.weight, std=0.02)
 
     def forward(self, tokens):
-        x = self.tokens(tokens) + self.places(torch.arange(tokens.shape[1], device=tokens.device))
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
         return self.head(self.norm(self.blocks(x)))
 
 
@@ -112,12 +116,11 @@ class Encoder(nn.Module):
 
     def __init__(self, width=64, depth=2, length=32, tokens=1000):
         super().__init__()
-        self.tokens, self.places = (
-            nn.Embedding(tokens, width, padding_idx=0),
-            nn.Parameter(torch.randn(length, width) / 50),
-        )
+        self.tokens = nn.Embedding(tokens, width, padding_idx=0)
+        self.positions = nn.Parameter(torch.randn(length, width) / 50)
         layer = nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True)
-        self.layers, self.out = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False), nn.Linear(width, 4)
+        self.layers = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
+        self.out = nn.Linear(width, 4)
 
     def forward(self, tokens):
-        return self.out(self.layers(self.tokens(tokens) + self.places, src_key_padding_mask=tokens == 0)[:, 0])
+        return self.out(self.layers(self.tokens(tokens) + self.positions, src_key_padding_mask=tokens == 0)[:, 0])

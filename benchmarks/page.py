@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from workloads import machine, table
+from workloads import machine, print_table
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from browser import chromium, running, watching
@@ -24,7 +24,8 @@ def note(registry):
 
 
 def long_history(browser):
-    Path("long").mkdir(), Path("long/origin.json").write_text("{}")
+    Path("long").mkdir()
+    Path("long/origin.json").write_text("{}")
     losses = np.random.default_rng(0).uniform(0.5, 1, 1_000_000)
     losses[654_321] = 40
     with open("long/metrics.jsonl", "w") as file:
@@ -50,12 +51,13 @@ def clock():
 
 
 def cost(server, seconds=15):
-    """The share of the run's time that goes to answering, and the share of a core that the server takes."""
+    """Returns the share of the run's time that goes to answering, and the share of a core that the server takes."""
 
     def spent():
         return sum(map(int, Path(f"/proc/{server.pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
 
-    (_, began, before), used = clock()[-1], spent()
+    _, began, before = clock()[-1]
+    used = spent()
     time.sleep(seconds)
     _, ended, after = clock()[-1]
     share = (after - before) / (ended - began)
@@ -63,8 +65,9 @@ def cost(server, seconds=15):
 
 
 def live(browser):
-    """The run has one thread on a core of its own, so that the browser's drawing is not counted."""
-    command("init", "digits", "."), Path("clock.py").write_text(CLOCK)
+    """Yields the figures for a live run. It has a core to itself, so that the browser's drawing is not counted."""
+    command("init", "digits", ".")
+    Path("clock.py").write_text(CLOCK)
     settings = ["run.epochs=100000000", "run.threads=1", "hooks.halve=none", "hooks.clock={type='clock.py:note'}"]
     with running("fit", "config.toml", "--out", "run", *(f"--set={each}" for each in settings)) as fit:
         os.sched_setaffinity(fit.pid, {OWN_CORE})
@@ -92,4 +95,4 @@ if __name__ == "__main__":
             rows = list(long_history(browser))
         os.sched_setaffinity(0, others)
         with chromium() as browser:
-            table(["", "Figure"], [*rows, *live(browser)])
+            print_table(["", "Figure"], [*rows, *live(browser)])

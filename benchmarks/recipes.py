@@ -9,34 +9,38 @@ import time
 
 from hand_loops import LOOPS
 from loguru import logger
-from workloads import machine, table
+from workloads import machine, print_table
 
 from trainer import Trainer
 
-STEPS = {"gpt": 5, "gan": 58, "vae": 115, "distillation": 270, "lora": 1, "images": 12}  # in a turn
+STEPS = {"gpt": 5, "gan": 58, "vae": 115, "distillation": 270, "lora": 1, "images": 12}  # in each turn
 TURNS = 16
 
 
 def race(name, folder):
-    """They take turns inside one `fit`, with its default hooks and its files. Neither side validates or draws."""
+    """Times the engine and the hand loop, in turns inside one `fit`, and returns the row for the table.
+
+    The run has its default hooks and writes its files. Neither side validates or draws.
+    """
     subprocess.run([sys.executable, "-m", "trainer", "init", name, f"{folder}/{name}"], check=True, capture_output=True)
-    path, steps = f"{folder}/{name}/config.toml", STEPS[name]
+    path = f"{folder}/{name}/config.toml"
+    steps = STEPS[name]
     loop = LOOPS[name](Trainer.from_config(path).registry, steps * (TURNS + 1))
-    run, ours, hand, began = (
-        Trainer.from_config(path, {"run.engine": "torch"}, out=f"{folder}/{name}/run"),
-        [],
-        [],
-        [0.0],
-    )
+    run = Trainer.from_config(path, {"run.engine": "torch"}, out=f"{folder}/{name}/run")
+    ours = []
+    hand = []
+    began = 0.0
     for hook in {"score_validation", "sample", "draw"} & set(run.registry["hooks"]):
         run.registry[f"hooks.{hook}.enabled"] = False
 
     def take_turn(_):
-        ours.append((now := time.perf_counter()) - began[0])
+        nonlocal began
+        now = time.perf_counter()
+        ours.append(now - began)
         for _ in itertools.islice(loop, steps):
             pass
-        began[0] = time.perf_counter()
-        hand.append(began[0] - now)
+        began = time.perf_counter()
+        hand.append(began - now)
 
     run.add_hook(take_turn, every=f"{steps} steps")
     run.fit(steps=steps * (TURNS + 1))
@@ -49,4 +53,4 @@ if __name__ == "__main__":
     print(machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
         rows = [race(name, scratch) for name in sys.argv[1:] or LOOPS]
-    table(["Recipe", "Ours, ms a step", "Hand loop", "Our time over its"], rows)
+    print_table(["Recipe", "Ours, ms a step", "Hand loop", "Our time over its"], rows)

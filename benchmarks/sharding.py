@@ -26,9 +26,15 @@ def work(address, strategy, out, steps):
         for name, rows in (("train", 64), ("validation", 32))
     }
     run = trainer.Trainer(
-        network, torch.optim.AdamW(network.parameters()), nn.CrossEntropyLoss(), data,
-        batch_size=8, engine="torch", distributed={"strategy": strategy}, out=out,
-    )  # fmt: skip
+        network,
+        torch.optim.AdamW(network.parameters()),
+        nn.CrossEntropyLoss(),
+        data,
+        batch_size=8,
+        engine="torch",
+        distributed={"strategy": strategy},
+        out=out,
+    )
     began = time.perf_counter()
     run.fit(steps=steps, resume=True)
     peaks = workers.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)

@@ -1,6 +1,7 @@
 """Microseconds a training step, beside the peers in the same run: `make bench`."""
 
 import argparse
+import math
 import os
 import tempfile
 import time
@@ -8,12 +9,16 @@ import time
 import contestants
 import torch
 from loguru import logger
-from workloads import WORKLOADS, machine, table
+from workloads import WORKLOADS, machine, print_table
 
 from trainer.native import core
 
-OURS, HOOKED, LOOP, SCAN = "hooktrainer", "hooktrainer, a Python hook on every step", "Torch loop", "JAX scan"
-ENGINE, COMPILED = "hooktrainer, torch engine", "torch.compile"
+OURS = "hooktrainer"
+HOOKED = "hooktrainer, a Python hook on every step"
+ENGINE = "hooktrainer, torch engine"
+LOOP = "Torch loop"
+SCAN = "JAX scan"
+COMPILED = "torch.compile"
 CONTESTANTS = {
     OURS: contestants.ours,
     HOOKED: contestants.ours_with_hook,
@@ -28,7 +33,7 @@ CONTESTANTS = {
 
 
 def race(workload, entrants, rounds, starts=None):
-    """The best epoch of each, in microseconds a step. They take turns, so noise meets them alike.
+    """Returns each entrant's best epoch, in microseconds a step. They take turns, so noise affects them alike.
 
     `starts` gets the seconds that each one's first epoch took beyond its best: compiling, or recording.
     """
@@ -36,7 +41,7 @@ def race(workload, entrants, rounds, starts=None):
     seconds = {name: [] for name in epochs}
     for _ in range(rounds + 1):
         for name, epoch in epochs.items():
-            time.sleep(0.05)  # the last contestant's threads stop spinning
+            time.sleep(0.05)  # This lets the previous entrant's threads stop spinning.
             began = time.perf_counter()
             epoch()
             seconds[name].append(time.perf_counter() - began)
@@ -50,9 +55,8 @@ def chart(times, path):
 
     figure = Figure((10, 4.4), layout="constrained")
     everyone = [OURS, SCAN, COMPILED, LOOP, "Lightning"]
-    for axes, (name, each) in zip(
-        figure.subplots(2, -(-len(times) // 2), sharey=True).flat, times.items(), strict=False
-    ):
+    panels = figure.subplots(2, math.ceil(len(times) / 2), sharey=True).flat
+    for axes, (name, each) in zip(panels, times.items(), strict=False):
         speeds = [each[LOOP] / each[who] if who in each else 0 for who in everyone]
         bars = axes.barh(everyone, speeds, color=["#1f6fb2" if who == OURS else "#a9b1b8" for who in everyone])
         axes.bar_label(bars, [f"{speed:.1f}" if speed else "" for speed in speeds], padding=3)
@@ -76,7 +80,7 @@ def main():
         times = {name: race(WORKLOADS[name], CONTESTANTS, arguments.rounds, starts[name]) for name in starts}
     peaks = {n: max(core.peak_flops(n) for _ in range(10)) for n in {1, torch.get_num_threads()}}
     rows = [[who, *(f"{each[who]:,.1f}" if who in each else "" for each in times.values())] for who in CONTESTANTS]
-    table(["µs a step", *times], rows)
+    print_table(["µs a step", *times], rows)
 
     def ratios(slow, fast):
         return [f"{each[slow] / each[fast]:.2f}x" if slow in each else "" for each in times.values()]
@@ -95,7 +99,7 @@ def main():
         ["The torch engine's time over the torch loop's", *ratios(ENGINE, LOOP)],
         *([f"Seconds to start: {who}", *(f"{each[who]:.1f}" for each in starts.values())] for who in (OURS, COMPILED)),
     ]
-    table(["", *times], rows)
+    print_table(["", *times], rows)
     print("FMA peak: " + ", ".join(f"{peak / 1e9:.0f} GFLOP/s on {n}" for n, peak in peaks.items()))
     if arguments.chart:
         chart(times, arguments.chart)

@@ -11,14 +11,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from catboost import CatBoostClassifier, CatBoostRegressor
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
-from workloads import machine, table
+from workloads import machine, print_table
 
-# The target, our further arguments, and the columns that are dropped for CatBoost.
+# Each entry holds the target, our further arguments, and the columns that are dropped for CatBoost.
 TABLES = {
     "adult": ("15", [], []),
     "ames": ("SalePrice", [], ["Order", "PID"]),
@@ -28,8 +29,16 @@ TABLES = {
 }
 
 
+class Outcome(NamedTuple):
+    error: float
+    peer_error: float
+    seconds: float
+    peer_seconds: float
+    engine: str
+
+
 def split(path, folder, has_header, is_timed):
-    """Every fifth row is a test row, or the last fifth. No cell is changed."""
+    """Writes train.csv and test.csv with no cell changed. Test rows are every fifth, or the last fifth if timed."""
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
         lines = [line for line in file if line.strip()]
     head, rows = lines[:has_header], lines[has_header:]
@@ -49,7 +58,8 @@ def race(path, target, arguments, dropped, folder):
     def trainer(*words):
         subprocess.run([sys.executable, "-m", "trainer", *words], check=True, capture_output=True, cwd=folder)
 
-    split(path, folder, has_header := not target.isdecimal(), "--time" in arguments)
+    has_header = not target.isdecimal()
+    split(path, folder, has_header, "--time" in arguments)
     began = time.perf_counter()
     trainer("init", "--from", "train.csv", "--target", target, *arguments, ".")
     trainer("fit", "config.toml", "--out", "run")
@@ -59,19 +69,20 @@ def race(path, target, arguments, dropped, folder):
 
     options = {"skipinitialspace": True} | ({} if has_header else {"names": list(map(str, range(1, int(target) + 1)))})
     train, test = (pd.read_csv(folder / f"{name}.csv", **options).drop(columns=dropped) for name in ("train", "test"))
-    y, truth, ours = train.pop(target), test.pop(target), pd.read_csv(folder / "predicted.csv")
+    y = train.pop(target)
+    truth = test.pop(target)
+    ours = pd.read_csv(folder / "predicted.csv")
     text = [name for name in train if train[name].dtype.kind not in "if"]
     train[text], test[text] = (each[text].fillna("NA").astype(str) for each in (train, test))
     is_class = ours.shape[1] > 1
-    peer = (CatBoostClassifier if is_class else CatBoostRegressor)(
-        verbose=0, cat_features=text, allow_writing_files=False
-    )
+    peer_class = CatBoostClassifier if is_class else CatBoostRegressor
+    peer = peer_class(verbose=0, cat_features=text, allow_writing_files=False)
     began = time.perf_counter()
     peer.fit(train, y)
     peer_seconds = time.perf_counter() - began
     ours = ours[[f"probability_{label}" for label in np.unique(y)]] if is_class else ours["prediction"]
     theirs = peer.predict_proba(test) if is_class else peer.predict(test)
-    return error(truth, ours.to_numpy()), error(truth, theirs), seconds, peer_seconds, engine
+    return Outcome(error(truth, ours.to_numpy()), error(truth, theirs), seconds, peer_seconds, engine)
 
 
 if __name__ == "__main__":
@@ -82,11 +93,12 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             job = (column, [], []) if column else TABLES[name]
             found[name] = race(next(Path(sys.argv[1]).resolve().glob(f"{name}.csv*")), *job, Path(scratch))
-    rows = [
-        [name, f"{a:.5g}", f"{b:.5g}", f"{a / b:.3f}", f"{s:.1f}", f"{t:.1f}", e]
-        for name, (a, b, s, t, e) in found.items()
-    ]
-    table(["Table", "Our error", "CatBoost's", "Ratio", "Our seconds", "CatBoost's", "Engine"], rows)
-    ratio = statistics.geometric_mean(a / b for a, b, *_ in found.values())
-    ours, theirs = (sum(each[i] for each in found.values()) for i in (2, 3))
+    rows = []
+    for name, each in found.items():
+        errors = [f"{each.error:.5g}", f"{each.peer_error:.5g}", f"{each.error / each.peer_error:.3f}"]
+        rows.append([name, *errors, f"{each.seconds:.1f}", f"{each.peer_seconds:.1f}", each.engine])
+    print_table(["Table", "Our error", "CatBoost's", "Ratio", "Our seconds", "CatBoost's", "Engine"], rows)
+    ratio = statistics.geometric_mean(each.error / each.peer_error for each in found.values())
+    ours = sum(each.seconds for each in found.values())
+    theirs = sum(each.peer_seconds for each in found.values())
     print(f"\nerror over CatBoost's {ratio:.3f}; time over CatBoost's {ours / theirs:.2f}")

@@ -4,6 +4,7 @@ Alone, it runs one worker and then two on loopback. Under torchrun, it runs as t
 """
 
 import argparse
+import math
 import os
 import statistics
 import time
@@ -39,11 +40,13 @@ def ours(network, workers, length, job):
 
 
 def plain(network, workers, length, _):
-    (x, y), optimizer, steps = SMALL.data(), SMALL.optimizer_for(network), length // (64 * workers.count)
+    x, y = SMALL.data()
+    optimizer = SMALL.optimizer_for(network)
+    steps = length // (64 * workers.count)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     began = time.perf_counter()
     shared = nn.parallel.DistributedDataParallel(network) if workers.count > 1 else network
-    order = torch.cat([trainer.batch_order(len(x), 0, epoch) for epoch in range(-(-length // len(x)))])
+    order = torch.cat([trainer.batch_order(len(x), 0, epoch) for epoch in range(math.ceil(length / len(x)))])
     for rows in order[workers.rank :: workers.count].split(64)[:steps]:
         optimizer.zero_grad()
         nn.functional.cross_entropy(shared(x.index_select(0, rows)), y[rows]).backward()
@@ -55,7 +58,8 @@ def plain(network, workers, length, _):
 def work(address, length, turns=0):
     logger.remove()
     torch.set_num_threads(1)
-    workers, (x, y) = Workers.joined(120, address), fashion("t10k")
+    workers = Workers.joined(120, address)
+    x, y = fashion("t10k")
     jobs = (
         {"merge": ours, "ddp": ours, "ddp on torch": ours, "plain torch": plain}
         if workers.count > 1
@@ -63,18 +67,21 @@ def work(address, length, turns=0):
     )
     for name, job in jobs.items():
         job(SMALL.network(), workers, 1280, name)
-        speed = job(network := SMALL.network(), workers, length, name)
+        network = SMALL.network()
+        speed = job(network, workers, length, name)
         accuracy = (network(x).argmax(1) == y).float().mean()
         if workers.rank == 0:
             print(f"{workers.count} x {name}: {speed:,.0f} samples/s, test accuracy {accuracy:.4f}", flush=True)
-    if workers.count > 1 and turns:  # an all-reduce's time varies too much for two long runs to be compared
+    if workers.count > 1 and turns:  # An all-reduce's time varies too much to compare two long runs.
         ratios = {"ddp": [], "ddp on torch": []}
         for _ in range(turns):
             peer = plain(SMALL.network(), workers, 60_000, None)
             for name, found in ratios.items():
                 found.append(ours(SMALL.network(), workers, 60_000, name) / peer)
-        for name, found in ratios.items() if workers.rank == 0 else ():
-            print(f"{name} over plain: median {statistics.median(found):.3f}, {min(found):.2f} to {max(found):.2f}")
+        if workers.rank == 0:
+            for name, found in ratios.items():
+                median = statistics.median(found)
+                print(f"{name} over plain: median {median:.3f}, {min(found):.2f} to {max(found):.2f}")
     workers.leave()
     return 0
 

@@ -3,6 +3,7 @@
 import functools
 import gzip
 import itertools
+import math
 import os
 import platform
 from collections.abc import Callable
@@ -30,24 +31,24 @@ def fashion(part="train"):
     return torch.from_numpy(images.reshape(-1, 784) / np.float32(255)), torch.from_numpy(labels.astype(np.int64))
 
 
-class _Timed:
+class _BaseWorkload:
     @property
     def steps(self):
-        return -(-self.rows // self.batch)
+        return math.ceil(self.rows / self.batch)
 
     def optimizer_for(self, network):
         return getattr(torch.optim, self.optimizer)(network.parameters(), self.lr, fused=True)
 
     @functools.cached_property
     def flops(self):
-        """Of the products, convolutions and attention in a step, as torch counts them."""
+        """Returns the FLOPs of a step's products, convolutions and attention, as torch counts them."""
         x, y = tree_map(lambda each: each[: self.batch], self.data())
         with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-            cross_entropy(called(self.network(), x), y).backward()
+            cross_entropy(call_network(self.network(), x), y).backward()
         return counter.get_total_flops()
 
 
-def called(network, x):
+def call_network(network, x):
     return network(*x) if isinstance(x, tuple) else network(x)
 
 
@@ -56,7 +57,7 @@ def cross_entropy(outputs, labels):
 
 
 @dataclass(frozen=True)
-class Workload(_Timed):
+class Workload(_BaseWorkload):
     """A chain of dense layers with ReLU."""
 
     sizes: tuple
@@ -77,13 +78,14 @@ class Workload(_Timed):
         torch.manual_seed(seed)
         layers = []
         for i, (inputs, outputs) in enumerate(itertools.pairwise(self.sizes)):
-            layers += [nn.Dropout(self.dropout[i])] if self.dropout else []
+            if self.dropout:
+                layers.append(nn.Dropout(self.dropout[i]))
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         return nn.Sequential(*layers[:-1])
 
 
 @dataclass(frozen=True)
-class ModuleWorkload(_Timed):
+class ModuleWorkload(_BaseWorkload):
     """One of `networks`, on the random rows that `draw` makes."""
 
     make: Callable
@@ -91,7 +93,8 @@ class ModuleWorkload(_Timed):
     batch: int
     rows: int
     loss: Any = "cross_entropy"
-    optimizer, lr = "AdamW", 1e-3
+    optimizer = "AdamW"
+    lr = 1e-3
 
     def data(self):
         torch.manual_seed(0)
@@ -150,15 +153,12 @@ def machine():
     from trainer.native import core
 
     info = Path("/proc/cpuinfo")
-    names = (
-        [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
-        if info.exists()
-        else []
-    )
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if "model name" in line]
     name = names[0] if names else platform.processor()
     return f"{name}, {torch.get_num_threads()} threads, {core.instruction_set()} kernels, torch {torch.__version__}"
 
 
-def table(head, rows):
+def print_table(head, rows):
     lines = [head, ["---"] + ["---:"] * (len(head) - 1), *rows]
     print("\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines), end="\n\n", flush=True)
