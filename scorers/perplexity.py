@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch.nn import functional
 
 from trainer.core.containers import main_output
@@ -25,7 +26,9 @@ class Perplexity(SummingScorer):
             raise UsageError("perplexity needs outputs with a logit for each token of the vocabulary")
         batch = as_class_batch(logits, targets, self)
         losses = functional.cross_entropy(batch.predictions.float(), batch.labels, reduction="none")
-        self._add(loss=losses.double().sum(), count=batch.labels.new_tensor(len(losses)))
+        # On an accelerator the ignored tokens stay in the batch, with the weight 0 and a loss that may be infinite.
+        weighted = torch.where(batch.weights == 0, 0, losses.double() * batch.weights)
+        self._add(loss=weighted.sum(), count=batch.weights.sum())
 
     def compute(self) -> float:
         return float((self._totals["loss"] / self._totals["count"]).exp()) if self._totals else math.nan

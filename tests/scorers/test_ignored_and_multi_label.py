@@ -111,3 +111,31 @@ def test_roc_auc_of_logits_is_that_of_their_probabilities(classes):
     shares = network(x).softmax(1).detach()
     expected = sk.roc_auc_score(y, shares[:, 1] if classes == 2 else shares, multi_class="ovr")
     assert run.validate()["scores.validation.roc_auc"] == pytest.approx(expected)
+
+
+class OnAccelerator(torch.Tensor):
+    """Takes the scorers' path for an accelerator, where ignored rows get the weight 0 and are not dropped."""
+
+    is_cpu = False
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, OnAccelerator])
+def test_perplexity_leaves_out_ignored_tokens_on_any_device(kind):
+    logits = torch.randn(6, 4)
+    logits[2, 0] = -torch.inf
+    labels = torch.tensor([1, 3, -100, 2, -100, 0])
+    scorer = scorers.Perplexity()
+    scorer.update(logits, labels.as_subclass(kind))
+    assert scorer.compute() == pytest.approx(float(functional.cross_entropy(logits, labels).exp()))
+
+
+def test_perplexity_uses_sample_weights():
+    logits = torch.randn(3, 5, 4)
+    labels = torch.randint(4, (3, 5))
+    repeats = torch.tensor([2, 0, 1])
+    weighted = scorers.Perplexity()
+    weighted.sample_weights = repeats.float()
+    weighted.update(logits, labels)
+    repeated = scorers.Perplexity()
+    repeated.update(logits.repeat_interleave(repeats, 0), labels.repeat_interleave(repeats, 0))
+    assert weighted.compute() == pytest.approx(repeated.compute())
