@@ -11,7 +11,7 @@ from support import blobs, mlp, small_run
 from torch import nn
 
 from trainer import scorers
-from trainer.analysis import sampling
+from trainer.analysis import validation_sample
 
 
 def diagnosed(network, loss, train, validation, *attached):
@@ -59,7 +59,7 @@ def test_a_regression():
 
 
 def test_a_large_sorted_set_is_sampled_evenly_and_its_pictures_show_mistakes(monkeypatch):
-    monkeypatch.setattr(sampling, "_MOST_VALUES", 2000)
+    monkeypatch.setattr(validation_sample, "_MAX_VALUES", 2000)
     x, y = torch.randn(3000, 1, 4, 4), torch.arange(3000) // 1000
     found, _ = diagnosed(nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), "cross_entropy", (x, y), (x, y))
     assert found["total"] == 3000 and 250 <= found["rows"] <= 500
