@@ -11,7 +11,7 @@ import traceback
 import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 generator = torch.Generator()
@@ -41,13 +41,13 @@ _FALLBACKS.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # 
 DEVICE = torch.device("standin", 0)
 
 
-def _wait():
+def _count_wait():
     frames = [frame for frame in traceback.extract_stack() if "site-packages/torch" not in frame.filename]
     frame = next(frame for frame in reversed(frames) if frame.filename != __file__)
     waits[f"{frame.filename}:{frame.lineno}"] += 1
 
 
-class Far(torch.Tensor):
+class DeviceTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, inner):
         if inner.dtype is torch.float64:
@@ -61,10 +61,10 @@ class Far(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __repr__(self):
-        return f"Far({self.inner})"
+        return f"DeviceTensor({self.inner})"
 
     def __deepcopy__(self, memo):
-        made = Far(self.inner.clone()).requires_grad_(self.requires_grad)
+        made = DeviceTensor(self.inner.clone()).requires_grad_(self.requires_grad)
         made._is_param = getattr(self, "_is_param", False)
         return memo.setdefault(id(self), made)
 
@@ -77,34 +77,46 @@ class Far(torch.Tensor):
 
 
 def _is_blocking_upload(packet, args, kwargs):
-    def is_here(each):
-        return isinstance(each, torch.Tensor) and not isinstance(each, Far)
+    def is_on_host(each):
+        return isinstance(each, torch.Tensor) and not isinstance(each, DeviceTensor)
 
     if packet is aten.copy_:
-        return isinstance(args[0], Far) and is_here(args[1]) and not (any(args[2:]) or kwargs.get("non_blocking"))
+        return (
+            isinstance(args[0], DeviceTensor)
+            and is_on_host(args[1])
+            and not (any(args[2:]) or kwargs.get("non_blocking"))
+        )
     if packet in _TAKE_CPU_TENSORS:
-        return any(map(is_here, args[1]))
-    return packet in (aten._to_copy, aten.where) and is_here(args[0]) and not kwargs.get("non_blocking")
+        return any(map(is_on_host, args[1]))
+    return packet in (aten._to_copy, aten.where) and is_on_host(args[0]) and not kwargs.get("non_blocking")
 
 
 def _run(func, args, kwargs):
+    """Runs an operator on the CPU tensors inside its arguments, and counts a wait where a GPU would have one."""
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-    is_far, target = any(isinstance(each, Far) for each in tensors), kwargs.get("device")
-    if not (is_far or (target is not None and torch.device(target).type == DEVICE.type)):
+    is_on_device = any(isinstance(each, DeviceTensor) for each in tensors)
+    target = kwargs.get("device")
+    if not (is_on_device or (target is not None and torch.device(target).type == DEVICE.type)):
         return func(*args, **kwargs)
     packet = func.overloadpacket
-    if is_far and any(not isinstance(t, Far) and t.ndim for t in tensors) and packet not in _TAKE_CPU_TENSORS:
+    if (
+        is_on_device
+        and any(not isinstance(t, DeviceTensor) and t.ndim for t in tensors)
+        and packet not in _TAKE_CPU_TENSORS
+    ):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got {DEVICE} and cpu")
-    stays = (
-        torch.device(target).type == DEVICE.type
-        if target is not None
-        else not (packet is aten.copy_ and not isinstance(args[0], Far))
-    )
+    if target is not None:
+        ends_on_device = torch.device(target).type == DEVICE.type
+    else:
+        ends_on_device = packet is not aten.copy_ or isinstance(args[0], DeviceTensor)
     is_masked = packet is aten.index and any(each is not None and each.dtype is torch.bool for each in args[1])
-    if (is_far and (packet in _READS or is_masked or not stays)) or _is_blocking_upload(packet, args, kwargs):
-        _wait()
-    plain, named = tree_map_only(Far, lambda each: each.inner, (args, kwargs))
-    named = named | {"device": torch.device("cpu")} if target is not None and stays else named
+    if (is_on_device and (packet in _READS or is_masked or not ends_on_device)) or _is_blocking_upload(
+        packet, args, kwargs
+    ):
+        _count_wait()
+    plain, named = tree_map_only(DeviceTensor, lambda each: each.inner, (args, kwargs))
+    if target is not None and ends_on_device:
+        named = named | {"device": torch.device("cpu")}
     if is_random := torch.Tag.nondeterministic_seeded in func.tags:
         host = torch.get_rng_state()
         torch.set_rng_state(generator.get_state())
@@ -114,18 +126,18 @@ def _run(func, args, kwargs):
         if is_random:
             generator.set_state(torch.get_rng_state())
             torch.set_rng_state(host)
-    if not stays:
+    if not ends_on_device:
         return result
-    owners = {id(each.inner): each for each in tensors if isinstance(each, Far)} if func._schema.is_mutable else {}
-    wrapped = tree_map(
-        lambda t: (owners[id(t)] if id(t) in owners else Far(t)) if isinstance(t, torch.Tensor) else t, result
+    owners = (
+        {id(each.inner): each for each in tensors if isinstance(each, DeviceTensor)} if func._schema.is_mutable else {}
     )
-    is_aliased = is_far and result is not None and (func.is_view or torch.Tag.inplace_view in func.tags)
+    wrapped = tree_map_only(torch.Tensor, lambda t: owners[id(t)] if id(t) in owners else DeviceTensor(t), result)
+    is_aliased = is_on_device and result is not None and (func.is_view or torch.Tag.inplace_view in func.tags)
     return return_and_correct_aliasing(func, args, kwargs, wrapped) if is_aliased else wrapped
 
 
 class Present(TorchDispatchMode):
-    """Inside, tensors can be made on the device."""
+    """A dispatch mode in which tensors can be made on the device."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return _run(func, args, kwargs or {})

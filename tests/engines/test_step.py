@@ -45,7 +45,7 @@ def test_updates_are_made_in_turn_and_their_optimizers_together():
 class Minimal(Engine):
     phases = ("batch",)
 
-    def __init__(self, step, batcher, terms):
+    def __init__(self, step, batcher, options):
         if step.compile:
             raise UnsupportedError("it compiles nothing")
         self.network = step.network
@@ -62,10 +62,10 @@ class Minimal(Engine):
     def backward(self, loss):
         loss.backward()
 
-    def show_gradients(self):
+    def expose_gradients(self):
         pass
 
-    def apply(self, update, loss, recompute, skip):
+    def step_optimizers(self, update, loss, closure, skip):
         update.optimizers[0].optimizer.step()
 
 

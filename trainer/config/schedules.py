@@ -1,4 +1,4 @@
-"""A schedule as a config's table, or the `Trainer`'s argument, gives it."""
+"""Builds a learning-rate schedule from a config's table or from the `Trainer`'s `schedule` argument."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,26 +16,33 @@ from trainer.scheduling.hook import Hook
 
 
 def as_schedule(given: Any, optimizer: Optimizer) -> tuple[Schedule | None, Hook | None]:
-    """Ours is a function of the step. One of torch's has state, and so is a hook."""
+    """Returns `given` as a `Schedule` or as a hook, and None in the other place.
+
+    One of torch's schedulers has state, and so becomes a hook. Any other schedule is a function of the step.
+    """
     if isinstance(given, Mapping):
         given = schedule_from(dict(given), optimizer, None)
     if isinstance(given, LRScheduler):
         given = TorchSchedule(given)
     if given is None or isinstance(given, Hook):
         return None, given
-    if not isinstance(given, Schedule) and not callable(given):
+    if isinstance(given, Schedule):
+        return given, None
+    if not callable(given):
         raise UsageError(f'{given!r} should be a table such as {{"type": "cosine"}}, a function or a torch scheduler')
-    return given if isinstance(given, Schedule) else FunctionSchedule(given), None
+    return FunctionSchedule(given), None
 
 
 def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | None) -> Any:
+    """Returns what the table describes, in one of the forms that `as_schedule` takes."""
     maker = resolve("schedule", spec, folder)
     arguments = {key: value for key, value in spec.items() if key != "type"}
     if not isinstance(maker, type):
         return lambda step, total: maker(step, total, **arguments)
     if not issubclass(maker, LRScheduler):
         return construct(maker, arguments, folder)
-    every, key = arguments.pop("every", None), arguments.pop("key", None)
+    every = arguments.pop("every", None)
+    key = arguments.pop("key", None)
     if issubclass(maker, ReduceLROnPlateau) and key and "mode" not in arguments:
         arguments["mode"] = mode_for(key, None)
     hook = TorchSchedule(construct(maker, arguments, folder, optimizer), key)

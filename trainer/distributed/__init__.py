@@ -1,1 +1,1 @@
-"""Several workers on torch.distributed."""
+"""Training with several workers, on `torch.distributed`."""

@@ -13,10 +13,11 @@ from torch.distributed.rendezvous import rendezvous
 from trainer.core.launchers import launcher_advice, meeting_address
 from trainer.core.log import logger
 
-_control: list[Any] = [None, None]  # the default group, and the control group that was made beside it
+_control_groups: dict[Any, Any] = {}  # for the present default group, the control group that was made beside it
 
 
 def join(address: str | None, rank: int, count: int, timeout: float) -> None:
+    """Initialises torch's default process group, at `address` or else where the launcher says."""
     limit = datetime.timedelta(seconds=timeout)
     if rank == 0 and (advice := launcher_advice()):
         logger.warning(advice)
@@ -27,12 +28,13 @@ def join(address: str | None, rank: int, count: int, timeout: float) -> None:
 
 
 def this_attempt(store: Any, rank: int, count: int, timeout: float) -> str:
-    """A name that the living workers agree on.
+    """Returns a name for this attempt at the job, which the living workers agree on.
 
     torchrun keeps one store over its restarts, with the dead workers' addresses in it, and each host counts only
     its own restarts. So each worker leaves a new token, and the first answers each one until all have heard.
     """
-    own, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    own = secrets.token_hex(8)
+    deadline = time.monotonic() + timeout
     if rank:
         store.set(f"trainer/token/{rank}", own)
         name: str = store.get(f"trainer/answer/{own}").decode()
@@ -50,13 +52,15 @@ def this_attempt(store: Any, rank: int, count: int, timeout: float) -> str:
 
 
 def control_group(timeout: float) -> Any:
-    """It takes CPU tensors whatever backend the user has chosen. All workers must ask for it together."""
-    if _control[0] is not distributed.group.WORLD:
-        made = distributed.new_group(backend="gloo", timeout=datetime.timedelta(seconds=timeout))
-        _control[:] = distributed.group.WORLD, made
-    return _control[1]
+    """Returns a gloo group, which takes CPU tensors whatever the default backend. All workers call this together."""
+    world = distributed.group.WORLD
+    if world not in _control_groups:
+        group = distributed.new_group(backend="gloo", timeout=datetime.timedelta(seconds=timeout))
+        _control_groups.clear()
+        _control_groups[world] = group
+    return _control_groups[world]
 
 
 def leave() -> None:
-    _control[:] = None, None
+    _control_groups.clear()
     distributed.destroy_process_group()

@@ -20,24 +20,28 @@ from trainer.core.garbage import seldom_collecting
 from trainer.core.signals import STOP_SIGNALS
 
 
-def _work(rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any) -> None:
+def _run_worker(rank: int, count: int, threads: int, address: str, main: Callable[..., int], *arguments: Any) -> None:
+    """Sets up a new worker process, and runs `main` in it. An empty `address` makes it a job of its own."""
     if hasattr(os, "setpgrp"):
-        os.setpgrp()  # a terminal's Ctrl-C reaches the launcher alone, which passes it on once
+        os.setpgrp()  # A terminal's Ctrl-C then reaches the launcher alone, which passes it on once.
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank if address else 0), WORLD_SIZE=str(count if address else 1))
     if address and (loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform)):
         os.environ["GLOO_SOCKET_IFNAME"] = loopback
     if not address and torch.cuda.is_available():
-        torch.cuda.set_device(own_gpu())  # for a function that calls `cuda()` itself
+        torch.cuda.set_device(own_gpu())  # The user's code may call `cuda()` itself.
     torch.set_num_threads(threads)
     with seldom_collecting():
         sys.exit(main(address, *arguments))
 
 
 def is_first_to_say(address: str, error: str | None) -> bool:
-    """Each error of the local workers is shown once. That one has lost touch, None, is shown only if no cause is."""
+    """Returns whether this worker should print `error`, so that the local workers show each error once.
+
+    None stands for a lost connection, which is shown only if no worker has reported a cause.
+    """
     folder = Path(address.removeprefix("file:///" if os.name == "nt" else "file://")).parent
     if error is None:
-        time.sleep(0.5)  # the worker that failed left the others before it could say why
+        time.sleep(0.5)  # The worker that failed left the others before it could say why.
         if any(folder.glob("error-*")):
             return False
     try:
@@ -55,26 +59,23 @@ def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool
     threads = max(1, torch.get_num_threads() // count)
     if hasattr(signal, "pthread_sigmask"):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        resource_tracker.ensure_running()  # multiprocessing's helper, which so outlives a signal to the whole job
+        resource_tracker.ensure_running()  # Started with the signals blocked, it outlives one to the whole job.
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with tempfile.TemporaryDirectory() as folder:
-        everything = (
-            count,
-            threads,
-            f"file:///{Path(folder).as_posix().lstrip('/')}/meeting" * together,
-            main,
-            *arguments,
-        )
-        context = start_processes(_work, everything, count, join=False)
+        address = f"file:///{Path(folder).as_posix().lstrip('/')}/meeting" if together else ""
+        context = start_processes(_run_worker, (count, threads, address, main, *arguments), count, join=False)
 
-        def pass_on(number: int, _: object) -> None:
+        def forward_signal(number: int, _: object) -> None:
             # On Windows every process of the console gets Ctrl-C, and `os.kill` would end one before it has saved.
-            for process in context.processes if hasattr(os, "setpgrp") else ():
+            if not hasattr(os, "setpgrp"):
+                return
+            for process in context.processes:
                 if process.is_alive():
                     os.kill(process.pid, number)
 
-        heeded = [n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) is not signal.SIG_IGN]
-        before = {number: signal.signal(number, pass_on) for number in heeded}
+        # Under nohup, SIGHUP stays ignored.
+        forwarded = [n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) is not signal.SIG_IGN]
+        old_handlers = {number: signal.signal(number, forward_signal) for number in forwarded}
         try:
             while not context.join(grace_period=10):
                 pass
@@ -84,8 +85,9 @@ def launch(count: int, main: Callable[..., int], *arguments: Any, together: bool
                 raise RunError(
                     f"worker {ended.error_index} was killed by {ended.signal_name}; start again with --resume"
                 ) from None
-            return next((code for code in (2, 1) if code in codes), int(ended.exit_code))  # 143 would say it saved
+            # One worker's error outranks the others' 143, which would say that the run was saved.
+            return next((code for code in (2, 1) if code in codes), int(ended.exit_code))
         finally:
-            for number, handler in before.items():
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler)
     return 0

@@ -1,7 +1,7 @@
-"""Hooks with several workers: the first one decides, and tells the others at meetings.
+"""Runs hooks with several workers: the first worker decides, and sends commands to the others at sync points.
 
-Workers meet at epoch ends, at events, when a global hook is due, and every few tenths of a second.
-Each meeting fixes the step of the next, so clocks and commands cannot make the workers disagree.
+There is a sync point at each epoch's end, at events, when a global hook is due, and every few tenths of a second.
+Each one fixes the step of the next, so clocks and signals cannot make the workers disagree.
 """
 
 import functools
@@ -32,7 +32,7 @@ from trainer.scheduling.triggers import NEVER
 from trainer.storage.encoding import SavedModule
 from trainer.storage.tensors import differences
 
-_MEETING_SECONDS = 0.4
+_SYNC_SECONDS = 0.4
 _NOT_SENT = ("run.logged", "run.edited", "run.stop_reason", "run.paused")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -48,50 +48,67 @@ class Meetings:
     """The scheduler's `Coordinator` when there are several workers."""
 
     def __init__(
-        self, workers: Workers, hooks: Iterable[ScheduledHook], registry: Registry, counters: Counters, status: Status,
-        optimizers: Sequence[Optimizer], strategy: Strategy,
-    ) -> None:  # fmt: skip
-        self._workers, self._hooks, self._registry = workers, {hook.name: hook for hook in hooks}, registry
-        self._counters, self._status, self._optimizers = counters, status, optimizers
+        self,
+        workers: Workers,
+        hooks: Iterable[ScheduledHook],
+        registry: Registry,
+        counters: Counters,
+        status: Status,
+        optimizers: Sequence[Optimizer],
+        strategy: Strategy,
+    ) -> None:
+        self._workers = workers
+        self._hooks = {hook.name: hook for hook in hooks}
+        self._registry = registry
+        self._counters = counters
+        self._status = status
+        self._optimizers = optimizers
         self._network: nn.Module = registry["network.self"]
         self.leads = workers.rank == 0
-        self.is_stopping = self.is_paused = False  # as agreed at the last meeting
-        self._meeting = counters.step  # the step of the next one
-        self._pace = (monotonic(), counters.step, 1)  # when and where the last was, and the stride
-        self._in_meeting = self._is_previewing = False
-        self._outbox: list[str] = []
-        self._waiting: dict[ScheduledHook, list[str]] = {}  # for the next round
+        # These two are as the workers agreed at the last sync point.
+        self.is_stopping = False
+        self.is_paused = False
+        self._next_sync = counters.step  # the step of the next sync point
+        self._pace = (monotonic(), counters.step, 1)  # the time and step of the last one, and the steps between two
+        self._in_sync = False
+        self._is_previewing = False
+        self._outbox: list[str] = []  # the keys that have been written here, and not sent yet
+        self._waiting: dict[ScheduledHook, list[str]] = {}  # the hooks that wait for the next round, with their causes
         self._sharding = strategy if isinstance(strategy, FullySharded) else None
         if self._sharding:
-            self._sharding.is_watched = lambda: any(map(self._watches_weights, self._hooks.values()))
+            self._sharding.hooks_need_weights = lambda: any(map(self._needs_weights_alone, self._hooks.values()))
 
-    def _sees_weights(self, options: HookOptions) -> bool:
+    def _may_read_weights(self, options: HookOptions) -> bool:
+        """True if a hook says that it reads the weights, or does not say what it reads."""
         return not options.declared_reads or names_weights(self._registry, options.declared_reads)
 
-    def _watches_weights(self, hook: ScheduledHook) -> bool:
-        """Such a hook may be due on one worker alone, which could not gather them."""
+    def _needs_weights_alone(self, hook: ScheduledHook) -> bool:
+        """True if the hook uses the weights and may be due on one worker alone, which could not gather them."""
         options = hook.options
         if not options.enabled or (options.scope != "worker" and options.phase == "update"):
             return False
-        return self._sees_weights(options) or names_weights(self._registry, options.writes)
+        return self._may_read_weights(options) or names_weights(self._registry, options.writes)
 
     @contextmanager
-    def _asking(self, local: Dispatcher, is_allowed: bool) -> Iterator[None]:
-        """Says whether the other workers await orders, so that the first can have them help to gather."""
+    def _gather_requests(self, local: Dispatcher, is_allowed: bool) -> Iterator[None]:
+        """Lets this worker make the others gather sharded tensors, or forbids it, while this context lasts."""
         if (sharding := self._sharding) is None:
             yield
             return
-        before, sharding.ask = sharding.ask, functools.partial(self._order, local, "serve") if is_allowed else None
+        before = sharding.request_gather
+        sharding.request_gather = functools.partial(self._send_command, local, "gather") if is_allowed else None
         try:
             yield
         finally:
-            sharding.ask = before
+            sharding.request_gather = before
 
     def begin(self, written_in_setup: Iterable[str]) -> None:
-        """What global hooks published in their setup is what the other workers lack."""
-        own = [p for hook in self._hooks.values() if hook.options.scope != "global" for p in hook.options.writes]
-        self.share(p for p in written_in_setup if p.startswith("shared.") and not any(overlap(p, o) for o in own))
-        self._meeting = self._counters.step
+        """Queues what global hooks published in their setup, which the other workers lack."""
+        on_every_worker = [hook for hook in self._hooks.values() if hook.options.scope != "global"]
+        patterns = [pattern for hook in on_every_worker for pattern in hook.options.writes]
+        shared = [path for path in written_in_setup if path.startswith("shared.")]
+        self.share(path for path in shared if not any(overlap(path, pattern) for pattern in patterns))
+        self._next_sync = self._counters.step
 
     def share(self, paths: Iterable[str]) -> None:
         if self.leads:
@@ -103,87 +120,104 @@ class Meetings:
         if not self.leads:
             return None
         now = self._counters.step
-        can_meet = self._in_meeting or self._meeting <= now or self._status.phase == "stop"
-        is_now = step <= now and "write" not in causes  # an epoch's end or an event
-        return step if can_meet or is_now else max(step, self._meeting)
+        can_sync = self._in_sync or self._next_sync <= now or self._status.phase == "stop"
+        is_now = step <= now and "write" not in causes  # The cause is an epoch's end or an event.
+        return step if can_sync or is_now else max(step, self._next_sync)
 
     def moment(self, local: Dispatcher, is_certain: bool) -> float:
         status = self._status
-        if is_certain or self._counters.step >= self._meeting:
-            if self._workers.add_up(torch.tensor(int(status.stop_reason is not None))):
+        if is_certain or self._counters.step >= self._next_sync:
+            if self._workers.all_reduce(torch.tensor(int(status.stop_reason is not None))):
                 status.stop_reason = next(filter(None, self._workers.gather(status.stop_reason)))
-            self._in_meeting = True
-            with self._asking(local, self.leads):
-                self._lead(local) if self.leads else self._follow(local)
-            self._in_meeting = False
+            self._in_sync = True
+            with self._gather_requests(local, self.leads):
+                if self.leads:
+                    self._lead(local)
+                else:
+                    self._follow(local)
+            self._in_sync = False
         local.run_due()
-        return self._meeting
+        return self._next_sync
 
     # The first worker's side.
 
     def _lead(self, local: Dispatcher) -> None:
-        rounds, now = self._workers.rounds, self._counters.step
+        """Runs the hooks that are due, and ends the sync point by announcing the step of the next."""
+        rounds = self._workers.rounds
+        now = self._counters.step
         local.run_due()
         if self._waiting and rounds and rounds.is_merged():
-            waiting, self._waiting = self._waiting, {}
+            waiting = self._waiting
+            self._waiting = {}
             for hook, causes in waiting.items():
                 self.invoke(local, hook, causes)
             local.run_due()
         began, step, stride = self._pace
         if now > step:
-            fitting = (now - step) * _MEETING_SECONDS / (monotonic() - began)
-            self._pace = (monotonic(), now, stride := max(1, min(8 * stride, int(fitting))))
+            fitting = (now - step) * _SYNC_SECONDS / (monotonic() - began)
+            stride = max(1, min(8 * stride, int(fitting)))
+            self._pace = (monotonic(), now, stride)
         due = [hook.trigger.due_at for hook in self._hooks.values() if hook.options.scope != "worker"]
-        meeting = min(now + stride, *due, rounds.next_step() if rounds and self._waiting else NEVER)
-        self._order(local, "end", (max(now + 1, int(meeting)), self._status.stop_reason, self._status.paused))
+        next_round = rounds.next_step() if rounds and self._waiting else NEVER
+        next_sync = max(now + 1, int(min(now + stride, *due, next_round)))
+        self._send_command(local, "end", (next_sync, self._status.stop_reason, self._status.paused))
 
     def take_turn(self, local: Dispatcher, hook: ScheduledHook) -> None:
-        if self._in_meeting and self.leads and hook.options.scope == "worker":
-            self._order(local, "turn", hook.name)
+        if self._in_sync and self.leads and hook.options.scope == "worker":
+            self._send_command(local, "turn", hook.name)
         else:
             local.take_turn(hook)
 
     def invoke(self, local: Dispatcher, hook: ScheduledHook, causes: list[str]) -> None:
-        options, registry = hook.options, self._registry
+        """Runs a hook where its scope says, and sends the other workers whatever it changed on this one alone."""
+        options = hook.options
+        registry = self._registry
         if options.scope == "worker":
-            return local.invoke(hook, causes)
-        rounds, writes_weights = self._workers.rounds, names_weights(registry, options.writes)
+            local.invoke(hook, causes)
+            return
+        rounds = self._workers.rounds
+        writes_weights = names_weights(registry, options.writes)
         if writes_weights and rounds and not rounds.is_merged():
             self._waiting[hook] = causes
-            return None
+            return
+
+        # The hook must see the run's network, and not this worker's own or a shard of it.
         may_differ = rounds or self._sharding or next(self._network.buffers(), None) is not None
-        is_seen = self._sees_weights(options) or (writes_weights and self._sharding)
+        is_seen = self._may_read_weights(options) or (writes_weights and self._sharding)
         if may_differ and is_seen and not self._is_previewing and not self._can_stay_sharded(hook):
-            self._order(local, "preview")
+            self._send_command(local, "preview")
+
         is_alone = options.scope == "global" and not hook.job
-        may_write = is_alone and self._sees_weights(options)
-        marks, flags, sent = self._marks(may_write), is_alone and self._flags(), len(self._outbox)
-        moments = self._moment_marks() if is_alone else None
+        may_write = is_alone and self._may_read_weights(options)
+        marks = self._marks(may_write)
+        flags = self._flags() if is_alone else None
+        queued = len(self._outbox)
+        state_versions = self._optimizer_state_versions() if is_alone else None
         if options.scope == "together" and not hook.job:
-            self._order(local, "invoke", (hook.name, causes))
+            self._send_command(local, "invoke", (hook.name, causes))
         else:
             unsubscribe = registry.subscribe(self._outbox.append)
             try:
                 local.invoke(hook, causes)
             finally:
                 unsubscribe()
-        if writes_weights or self._weights_among(self._outbox[sent:]) or self._marks(may_write) != marks:
-            self._order(local, "weights")
+
+        if writes_weights or self._weights_among(self._outbox[queued:]) or self._marks(may_write) != marks:
+            self._send_command(local, "weights")
         if is_alone and self._flags() != flags:
-            self._order(local, "flags", self._flags())
-        if is_alone and self._moment_marks() != moments:
+            self._send_command(local, "flags", self._flags())
+        if is_alone and self._optimizer_state_versions() != state_versions:
             self._share_optimizer_state(local, hook)
-        return None
 
     def _can_stay_sharded(self, hook: ScheduledHook) -> bool:
-        """Whether the hook only evaluates the network, and no other one wants the weights behind its scores."""
+        """True if the hook only evaluates the network, and no other one wants the weights behind its scores."""
         others = (each for each in self._hooks.values() if each.options.enabled and each is not hook)
         following = (each.options for each in others if each.trigger.condition or each.options.follows_writes)
         only_evaluates = self._sharding and not hook.job and getattr(hook.hook, "only_evaluates", False)
-        return bool(only_evaluates) and not any(map(self._sees_weights, following))
+        return bool(only_evaluates) and not any(map(self._may_read_weights, following))
 
-    def _moment_marks(self) -> list[tuple[int, int]]:
-        """They change when a tensor of the optimizers' state is written, replaced or removed."""
+    def _optimizer_state_versions(self) -> list[tuple[int, int]]:
+        """Returns values that change when a tensor of the optimizers' state is written, replaced or removed."""
         states = (state for optimizer in self._optimizers for state in optimizer.state.values())
         return [(id(each), each._version) for state in states for each in state.values() if isinstance(each, Tensor)]
 
@@ -194,15 +228,16 @@ class Meetings:
                 'state of its own; give the hook scope = "together"'
             )
         states = [optimizer.state_dict()["state"] for optimizer in self._optimizers]
-        self._order(local, "moments", map_tensors(Tensor.cpu, states))
+        self._send_command(local, "optimizer_state", map_tensors(Tensor.cpu, states))
 
     def _marks(self, with_values: bool) -> list[int]:
-        """They change with the weights. A write through `.data` shows only in the values."""
+        """Returns numbers that change with the weights. A write through `.data` shows only `with_values`."""
         parameters = list(self._network.parameters())
         values = map(_sum_of_bits, (*parameters, *self._network.buffers())) if with_values else ()
         return [sum(parameter._version for parameter in parameters), *values]
 
     def _flags(self) -> tuple[list[bool], list[bool]]:
+        """Returns each parameter's `requires_grad` and each module's `training`."""
         network = self._network
         return [each.requires_grad for each in network.parameters()], [each.training for each in network.modules()]
 
@@ -212,17 +247,18 @@ class Meetings:
     def save(self, local: Dispatcher) -> None:
         if not self.leads:
             self._status.saves.clear()
-        elif self._in_meeting:
-            unsubscribe = self._registry.subscribe(self._outbox.append)  # an edit that cannot be saved is taken back
+        elif self._in_sync:
+            # An edit that cannot be saved is taken back, and the other workers must learn of that.
+            unsubscribe = self._registry.subscribe(self._outbox.append)
             try:
-                self._order(local, "save")
+                self._send_command(local, "save")
             finally:
                 unsubscribe()
             if self._outbox:
-                self._order(local, "flags", self._flags())
-                self._order(local, "weights")
+                self._send_command(local, "flags", self._flags())
+                self._send_command(local, "weights")
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def _param_groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _is_like_network(self, value: Any) -> bool:
@@ -230,78 +266,98 @@ class Meetings:
             return False
         return repr(value) == repr(self._network) and not differences(value.state_dict(), self._network.state_dict())
 
-    def _plain(self, value: Any) -> Any:
-        """A copy of the network goes as its weights, since a parametrised module does not pickle."""
+    def _picklable(self, value: Any) -> Any:
+        """Returns `value`, or only the weights of a copy of the network, since a parametrised one does not pickle."""
         return SavedModule(value.state_dict()) if self._is_like_network(value) else value
 
-    def _order(self, local: Dispatcher, action: str, argument: Any = None) -> None:
-        """Sends what global hooks have written since the last order, and what to do now."""
-        registry, paths, self._outbox = self._registry, dict.fromkeys(self._outbox), []
+    def _send_command(self, local: Dispatcher, action: str, argument: Any = None) -> None:
+        """Sends what global hooks have written since the last command, and then has all the workers do `action`."""
+        registry = self._registry
+        paths = dict.fromkeys(self._outbox)
+        self._outbox = []
         weights = self._weights_among(paths)
         sent = [path for path in paths if path not in _NOT_SENT and path not in weights]
-        values = {path: self._plain(registry[path]) for path in sent if path in registry}
-        rates = [group.get("lr") for group in self._groups()]
-        self._workers.broadcast((action, argument, values, [p for p in sent if p not in values], rates))
-        self._act(local, action, argument)
+        values = {path: self._picklable(registry[path]) for path in sent if path in registry}
+        rates = [group.get("lr") for group in self._param_groups()]
+        removed = [path for path in sent if path not in values]
+        self._workers.broadcast((action, argument, values, removed, rates))
+        self._execute(local, action, argument)
 
-    # The others' side, and what all do.
+    # The other workers' side, and what all do.
 
     def _follow(self, local: Dispatcher) -> None:
-        action, registry = None, self._registry
+        """Carries out the first worker's commands until it ends the sync point."""
+        registry = self._registry
+        action = None
         while action != "end":
             action, argument, values, removed, rates = self._workers.broadcast(None)
             for path in [path for path in removed if path in registry]:
                 del registry[path]
             for path, value in values.items():
-                if isinstance(value, SavedModule):
-                    now, weights = registry.get(path), value.weights
-                    (value := now if self._is_like_network(now) else copy_of(self._network)).load_state_dict(weights)
-                registry[path] = value
-            for group, rate in zip(self._groups(), rates, strict=True):
+                registry[path] = self._as_network(path, value) if isinstance(value, SavedModule) else value
+            for group, rate in zip(self._param_groups(), rates, strict=True):
                 group["lr"] = rate
             local.notice_writes()
-            self._act(local, action, argument)
+            self._execute(local, action, argument)
 
-    def _act(self, local: Dispatcher, action: str, argument: Any) -> None:
-        rounds, status = self._workers.rounds, self._status
+    def _as_network(self, path: str, saved: SavedModule) -> nn.Module:
+        """Loads the weights into the copy of the network that is at `path`, or into a new one."""
+        present = self._registry.get(path)
+        network: nn.Module = present if self._is_like_network(present) else copy_of(self._network)
+        network.load_state_dict(saved.weights)
+        return network
+
+    def _execute(self, local: Dispatcher, action: str, argument: Any) -> None:
+        rounds = self._workers.rounds
         if action in ("turn", "save", "end") and self._is_previewing:
             self._is_previewing = False
             if rounds:
                 rounds.go_on(keep=False)
-        if self._sharding and (
-            action in ("preview", "weights", "save")
-            or (action == "turn" and self._watches_weights(self._hooks[argument]))
-        ):
+        if self._sharding and self._needs_whole_weights(action, argument):
             self._sharding.gather()
-        if action == "serve" and self._sharding:
-            self._sharding.serve(argument)
+
+        if action == "gather" and self._sharding:
+            self._sharding.gather_requested(argument)
         elif action == "preview":
             self._is_previewing = True
-            rounds.preview() if rounds else self._workers.copy_from_first(self._network.buffers())
+            if rounds:
+                rounds.preview()
+            else:
+                self._workers.copy_from_first(self._network.buffers())
         elif action == "weights":
             self._workers.copy_from_first([*self._network.parameters(), *self._network.buffers()])
             if rounds:
                 rounds.go_on(keep=True)
         elif action == "flags":
             local.has_run = True
-            for parameter, learns in zip(self._network.parameters(), argument[0], strict=True):
-                if parameter.requires_grad != learns:
-                    set_frozen(parameter, not learns)
-            for module, is_training in zip(self._network.modules(), argument[1], strict=True):
-                module.training = is_training
-        elif action == "moments" and not self.leads:
+            self._set_flags(*argument)
+        elif action == "optimizer_state" and not self.leads:
             local.has_run = True
             for optimizer, state in zip(self._optimizers, argument, strict=True):
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         elif action == "turn" and self._hooks[argument].trigger.due_at <= self._counters.step:
-            with self._asking(local, False):
+            with self._gather_requests(local, False):
                 local.take_turn(self._hooks[argument])
         elif action == "invoke":
-            with self._asking(local, False):
-                local.invoke(self._hooks[argument[0]], argument[1])
+            with self._gather_requests(local, False):
+                name, causes = argument
+                local.invoke(self._hooks[name], causes)
         elif action == "save":
             local.save()
         elif action == "end":
-            self._meeting, reason, self.is_paused = argument
-            status.stop_reason, status.paused = reason or status.stop_reason, self.is_paused
+            self._next_sync, reason, self.is_paused = argument
             self.is_stopping = reason is not None
+            self._status.stop_reason = reason or self._status.stop_reason
+            self._status.paused = self.is_paused
+
+    def _needs_whole_weights(self, action: str, argument: Any) -> bool:
+        if action == "turn":
+            return self._needs_weights_alone(self._hooks[argument])
+        return action in ("preview", "weights", "save")
+
+    def _set_flags(self, requires_grad: list[bool], training: list[bool]) -> None:
+        for parameter, wanted in zip(self._network.parameters(), requires_grad, strict=True):
+            if parameter.requires_grad != wanted:
+                set_frozen(parameter, not wanted)
+        for module, is_training in zip(self._network.modules(), training, strict=True):
+            module.training = is_training

@@ -15,9 +15,9 @@ from torch.optim import LBFGS, Optimizer
 from trainer.core.containers import replaced
 from trainer.core.errors import RunError, UsageError
 from trainer.core.fingerprints import MODULUS, fingerprint
+from trainer.distributed.dtensors import full_tensor, is_dtensor, local_tensor, to_dtensor
 from trainer.distributed.offloading import keep_on_host
-from trainer.distributed.parts import is_spread, own_part, spread, whole
-from trainer.distributed.released import Released
+from trainer.distributed.sharded_parameter import ShardedParameter
 from trainer.distributed.strategies import Strategy
 from trainer.distributed.units import sharded_parameters, units_of
 from trainer.distributed.workers import Workers
@@ -31,7 +31,10 @@ _Result = TypeVar("_Result")
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB. A step's many brief ones leave holes that would undo all the saving."""
+    """Makes glibc give large freed blocks back to the system.
+
+    It would keep those of up to 32 MiB, and a step's many brief ones leave holes that would undo all the saving.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(-3, 2**20)  # M_MMAP_THRESHOLD
 
@@ -41,16 +44,17 @@ class FullySharded(Strategy):
 
     def __init__(self, workers: Workers, patterns: Sequence[str] | None) -> None:
         super().__init__()
-        self.replicas, self._patterns = workers, patterns
+        self.replicas = workers
+        self._patterns = patterns
         self._device = torch.device("cpu")
         _return_freed_memory()
         self.shards: Shards | None = None  # during `fit`
-        # Set by `Meetings`: whether a hook on this worker may use the weights at any step; and, while the other
-        # workers await the first one's orders, a way to have all call `serve`.
-        self.is_watched: Callable[[], bool] = bool
-        self.ask: Callable[[int | None], None] | None = None
-        self._offered: list[Tensor] = []
-        self._served: Tensor | None = None
+        # The coordinator sets these two. The first says whether a hook here may use the weights at any step.
+        self.hooks_need_weights: Callable[[], bool] = lambda: False
+        # This makes all the workers call `gather_requested`. It is None unless they await the first one's commands.
+        self.request_gather: Callable[[int | None], None] | None = None
+        self._deferred: list[Tensor] = []  # the sharded tensors of the last `saved_state`
+        self._gathered: Tensor | None = None  # the one of those that has just been gathered
 
     def place(self, network: nn.Module, device: torch.device) -> None:
         self._device = device
@@ -61,40 +65,42 @@ class FullySharded(Strategy):
 
     @contextmanager
     def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-        from trainer.distributed.shards import Shards  # FSDP is slow to import
+        from trainer.distributed.shards import Shards  # FSDP is slow to import.
 
         if any(isinstance(each, LBFGS) for each in optimizers):
             raise UsageError('LBFGS needs whole parameters, so it cannot run under strategy = "fsdp"; use ddp')
         for optimizer in optimizers:
             self.load_state(network, optimizer, optimizer.state_dict())
-        self.shards = Shards(network, self._patterns, self.replicas, self._mesh(), self._fetch)
+        self.shards = Shards(network, self._patterns, self.replicas, self._mesh(), self._request_weights)
         try:
             yield
         finally:
-            self.shards, self.is_watched, self._offered = None, bool, []
+            self.shards = None
+            self.hooks_need_weights = lambda: False
+            self._deferred = []
 
-    def anywhere(self, flags: Any) -> Any:
-        found = self.replicas.add_up(torch.as_tensor(flags).to(torch.int32, copy=True)) > 0
+    def on_any_rank(self, flags: Any) -> Any:
+        found = self.replicas.all_reduce(torch.as_tensor(flags).to(torch.int32, copy=True)) > 0
         return found if isinstance(flags, Tensor) else bool(found)
 
     def gather(self) -> None:
         if self.shards:
-            with self.replicas.in_touch():
+            with self.replicas.translate_errors():
                 self.shards.gather()
 
-    def is_spread(self, network: nn.Module) -> bool:
-        """Whether that network's weights are spread over the workers at this moment."""
-        return self.shards is not None and any(isinstance(each, Released) for each in network.parameters())
+    def has_sharded_weights(self, network: nn.Module) -> bool:
+        """True if that network's weights are sharded over the workers at this moment."""
+        return self.shards is not None and any(isinstance(each, ShardedParameter) for each in network.parameters())
 
     def fingerprint(self, network: nn.Module) -> int:
-        if not (self.shards and self.is_spread(network)):
+        if not (self.shards and self.has_sharded_weights(network)):
             return super().fingerprint(network)
         tensors = [*network.parameters(), *network.buffers()]
-        parts = [own_part(self.shards.parts[each]) for each in tensors if isinstance(each, Released)]
-        others = fingerprint(each for each in tensors if not isinstance(each, Released))
+        parts = [local_tensor(self.shards.parts[each]) for each in tensors if isinstance(each, ShardedParameter)]
+        others = fingerprint(each for each in tensors if not isinstance(each, ShardedParameter))
         return (others + sum(self.replicas.gather(fingerprint(parts)))) % MODULUS
 
-    def in_lockstep(
+    def evaluate_in_lockstep(
         self,
         network: nn.Module,
         batches: Iterator[_Batch],
@@ -107,67 +113,75 @@ class FullySharded(Strategy):
         """
         assert self.shards
         self.replicas.copy_from_first(network.buffers())
-        while self.anywhere((batch := next(batches, None)) is not None):
-            with self.replicas.in_touch():
+        while self.on_any_rank((batch := next(batches, None)) is not None):
+            with self.replicas.translate_errors():
                 result = self.shards.evaluate(functools.partial(work, filler() if batch is None else batch))
             if batch is not None:
                 yield batch, result
 
-    def _fetch(self) -> None:
+    def _request_weights(self) -> None:
+        """Has all the workers gather the weights, because this one has used a sharded parameter outside a pass."""
         if self.shards is None:
             raise RunError("the run failed while its weights were spread over the workers; use its last checkpoint")
-        if self.ask is None:
+        if self.request_gather is None:
             raise RunError(
                 'under strategy = "fsdp", a hook that runs on each worker must name the weights that it uses; '
                 'add "network.self" to its reads'
             )
-        self.ask(None)
+        self.request_gather(None)
 
-    def serve(self, offered: int | None) -> None:
-        """Gathers the weights, or one of the tensors that `saved_state` has offered."""
-        if offered is None:
-            return self.gather()
-        with self.replicas.in_touch():
-            tensor = whole(self._offered[offered])
-        self._served = tensor if self.replicas.rank == 0 else None
-        return None
+    def gather_requested(self, index: int | None) -> None:
+        """Gathers the tensor of the last `saved_state` that has this index, or the weights if it is None."""
+        if index is None:
+            self.gather()
+            return
+        with self.replicas.translate_errors():
+            tensor = full_tensor(self._deferred[index])
+        self._gathered = tensor if self.replicas.rank == 0 else None
 
-    def _read(self, offered: int) -> Tensor:
-        if self.ask is None:
+    def _read_deferred(self, index: int) -> Tensor:
+        if self.request_gather is None:
             raise UsageError('under strategy = "fsdp", write a snapshot inside the function that receives it')
-        self.ask(offered)
-        tensor, self._served = self._served, None
+        self.request_gather(index)
+        tensor = self._gathered
+        self._gathered = None
         assert tensor is not None
         return tensor
 
     def saved_state(self, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
-        def offer(value: Any) -> Any:
-            if not is_spread(value):
-                return value
-            self._offered.append(value)
-            return Deferred(value.shape, value.dtype, functools.partial(self._read, len(self._offered) - 1))
+        """Returns the optimizers' states, with a `Deferred` that gathers it in place of each sharded tensor."""
 
-        self._offered = []
-        return [replaced(state, offer) for state in super().saved_state(optimizers)]
+        def defer(value: Any) -> Any:
+            if not is_dtensor(value):
+                return value
+            self._deferred.append(value)
+            return Deferred(value.shape, value.dtype, functools.partial(self._read_deferred, len(self._deferred) - 1))
+
+        self._deferred = []
+        return [replaced(state, defer) for state in super().saved_state(optimizers)]
 
     def load_state(self, network: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        mesh, sharded = self._mesh(), set(sharded_parameters(network))
+        """Loads an optimizer's whole state, and keeps only this worker's shard of each tensor."""
+        mesh = self._mesh()
+        sharded = set(sharded_parameters(network))
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
 
-        def own(parameter: Tensor, value: Any) -> Any:
-            value = self.fetched(value) if isinstance(value, Deferred) else value
-            if not isinstance(value, Tensor) or is_spread(value) or not value.ndim or parameter not in sharded:
+        def shard(parameter: Tensor, value: Any) -> Any:
+            value = self._read_and_broadcast(value) if isinstance(value, Deferred) else value
+            if not isinstance(value, Tensor) or is_dtensor(value) or not value.ndim or parameter not in sharded:
                 return value
-            return spread(value, mesh, is_cut=value.shape == parameter.shape)
+            return to_dtensor(value, mesh, is_sharded=value.shape == parameter.shape)
 
-        state = {n: replaced(each, functools.partial(own, parameters[n])) for n, each in saved["state"].items()}
+        state = {n: replaced(each, functools.partial(shard, parameters[n])) for n, each in saved["state"].items()}
         optimizer.load_state_dict(saved | {"state": state})
         for number, values in state.items():  # Torch has moved them to their parameters, which may be on the host.
             moved = optimizer.state[parameters[number]]
-            moved |= {k: v for k, v in values.items() if is_spread(v) and v.device != moved[k].device}
+            for key, value in values.items():
+                if is_dtensor(value) and value.device != moved[key].device:
+                    moved[key] = value
 
-    def fetched(self, value: Deferred) -> Tensor:
-        """From the first worker's file."""
+    def _read_and_broadcast(self, value: Deferred) -> Tensor:
+        """Reads a tensor from the first worker's file, and returns it on every worker."""
         tensor = value.read() if self.replicas.rank == 0 else torch.empty(value.shape, dtype=value.dtype)
         self.replicas.copy_from_first([tensor])
         return tensor

@@ -14,23 +14,26 @@ from trainer.distributed.workers import Workers
 
 
 class Strategy:
-    """Each worker learns from its own batches, as it does alone and under `strategy = "merge"`."""
+    """The base strategy, in which each worker learns from its own batches, as alone or with `strategy = "merge"`."""
 
     is_sharded = False
 
     def __init__(self) -> None:
-        self.replicas = Workers()  # those whose gradients are averaged
+        self.replicas = Workers()  # the workers whose gradients are averaged
 
     def place(self, network: nn.Module, device: torch.device) -> None:
         """Gets the network ready to run on the device."""
         network.to(device)
 
     def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> AbstractContextManager[None]:
-        """Around the steps of one `fit`."""
+        """Returns the context in which the steps of one `fit` are made."""
         return nullcontext()
 
-    def anywhere(self, flags: Any) -> Any:
-        """Where each worker sees only a part of the gradients: whether a flag, or each in a tensor, is set on any."""
+    def on_any_rank(self, flags: Any) -> Any:
+        """Returns whether a flag, or each flag in a tensor, is set on any worker.
+
+        The workers are asked only if each sees a part of the gradients. Otherwise they agree already.
+        """
         return flags
 
     def gather(self) -> None:
@@ -44,27 +47,32 @@ class Strategy:
         return [optimizer.state_dict() for optimizer in optimizers]
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        """The module that a step calls. It is wrapped again whenever a parameter is frozen or thawed."""
+        """Returns the module that a step calls. It is wrapped again whenever a parameter is frozen or unfrozen."""
         return module
 
-    def accumulating(self, wrapped: Any) -> AbstractContextManager[None]:
-        """Around each micro-batch but the last."""
+    def no_sync(self, wrapped: Any) -> AbstractContextManager[None]:
+        """Returns the context for each micro-batch but the last, in which workers do not exchange gradients."""
         return nullcontext()
 
-    def average(self, parameters: Sequence[Tensor]) -> None:
-        """The gradients of what learns outside the wrapped module, such as a loss's temperature."""
-        learning = [each for each in parameters if each.requires_grad]
-        if not learning:
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Averages the gradients of what learns outside the wrapped module, such as a loss's temperature."""
+        trainable = [each for each in parameters if each.requires_grad]
+        if not trainable:
             return
-        counts = self.replicas.add_up(torch.tensor([each.grad is not None for each in learning], dtype=torch.int32))
-        for parameter in itertools.compress(learning, counts.tolist()):
+        counts = self.replicas.all_reduce(
+            torch.tensor([each.grad is not None for each in trainable], dtype=torch.int32)
+        )
+        for parameter in itertools.compress(trainable, counts.tolist()):
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = self.replicas.add_up(gradient).div_(self.replicas.count)
+            parameter.grad = self.replicas.all_reduce(gradient).div_(self.replicas.count)
 
 
 class DataParallel(Strategy):
+    """The `ddp` strategy, in which torch's `DistributedDataParallel` averages the gradients."""
+
     def __init__(self, workers: Workers, find_unused_parameters: bool) -> None:
-        self.replicas, self._find_unused = workers, find_unused_parameters
+        self.replicas = workers
+        self._find_unused = find_unused_parameters
         self._wrappers: dict[tuple[tuple[int, bool], ...], nn.Module] = {}  # at most one
 
     @contextmanager
@@ -75,15 +83,18 @@ class DataParallel(Strategy):
             self._wrappers.clear()
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        """All workers must make a wrapper together, so one that changes its engine alone gets the same one again."""
+        """Returns the DDP wrapper, which is cached.
+
+        All workers must make a wrapper together, so one that changes its engine alone gets the same one again.
+        """
         key = tuple((id(each), each.requires_grad) for each in module.parameters())
         if key not in self._wrappers:
-            self._wrappers.clear()  # the old one's gradient hooks must go first
-            with self.replicas.in_touch():
+            self._wrappers.clear()  # The old wrapper's gradient hooks must go first.
+            with self.replicas.translate_errors():
                 self._wrappers[key] = nn.parallel.DistributedDataParallel(
                     module, find_unused_parameters=self._find_unused
                 )
         return self._wrappers[key]
 
-    def accumulating(self, wrapped: Any) -> AbstractContextManager[None]:
+    def no_sync(self, wrapped: Any) -> AbstractContextManager[None]:
         return wrapped.no_sync()  # type: ignore[no-any-return]

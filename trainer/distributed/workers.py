@@ -15,10 +15,11 @@ from trainer.core.errors import RunError
 from trainer.core.launchers import rank_and_count
 from trainer.distributed import joining
 
-_ALONE = nullcontext()
-_BUCKET_BYTES = 2**25  # small tensors travel together, in a copy of about this size
+_NO_CONTEXT = nullcontext()
+_BUCKET_BYTES = 2**25  # Small tensors travel together, in a copy of about this size.
 _LARGE_BYTES = 2**16
-_FROM_GLOO = re.compile(r"\[[^\]]*gloo/[\w/]+\.\w+:\d+\]")  # its errors are plain ones, which name their source file
+# Gloo raises a plain `RuntimeError`, which can be told only by the source file that it names.
+_FROM_GLOO = re.compile(r"\[[^\]]*gloo/[\w/]+\.\w+:\d+\]")
 
 
 class LostWorkerError(RunError):
@@ -26,13 +27,13 @@ class LostWorkerError(RunError):
 
 
 class Rounds(Protocol):
-    """Set as `Workers.rounds` by a hook under which the workers' networks differ between merges."""
+    """What a hook puts in `Workers.rounds` if, under it, the workers' networks differ between merges."""
 
     def is_merged(self) -> bool:
-        """Whether a round ended at this step."""
+        """Returns whether a round ended at this step."""
 
     def next_step(self) -> float:
-        """The step of the next round, unless that is at an epoch's end."""
+        """Returns the step of the next round, unless that is at an epoch's end."""
 
     def preview(self) -> None:
         """Puts one temporary network in every worker's place."""
@@ -42,30 +43,32 @@ class Rounds(Protocol):
 
 
 class Workers:
-    """`run.workers`. Each method must be called by all the workers, and is trivial with one."""
+    """The object behind `run.workers`. Each method must be called by all the workers, and is trivial with one."""
 
     def __init__(self, rank: int = 0, count: int = 1, timeout: float = 0) -> None:
-        self.rank, self.count, self.timeout = rank, count, timeout
+        self.rank = rank
+        self.count = count
+        self.timeout = timeout
         self.rounds: Rounds | None = None
         self._control: Any = None
 
     @classmethod
     def joined(cls, timeout: float, address: str | None = None) -> "Workers":
-        """Those of the process group, which is started if torchrun or srun has started several."""
+        """Returns the workers of the process group, and starts that if torchrun or srun has launched several."""
         if distributed.is_available() and not distributed.is_initialized():
             rank, count = rank_and_count()
             if count > 1:
-                with cls(rank, count, timeout).in_touch():
+                with cls(rank, count, timeout).translate_errors():
                     joining.join(address, rank, count, timeout)
         if not (distributed.is_available() and distributed.is_initialized()):
             return cls()
         workers = cls(distributed.get_rank(), distributed.get_world_size(), timeout)
-        with workers.in_touch():
+        with workers.translate_errors():
             workers._control = joining.control_group(timeout) if workers.count > 1 else None
         return workers
 
     def alone(self) -> "Workers":
-        """This worker without the others."""
+        """Returns this worker without the others."""
         return Workers()
 
     def leave(self) -> None:
@@ -74,11 +77,12 @@ class Workers:
             joining.leave()
             self._control = None
 
-    def in_touch(self) -> AbstractContextManager[None]:
-        return _ALONE if self.count == 1 else self._watching()
+    def translate_errors(self) -> AbstractContextManager[None]:
+        """Returns a context that turns torch's errors of communication into a `LostWorkerError`."""
+        return _NO_CONTEXT if self.count == 1 else self._translating_errors()
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -92,69 +96,83 @@ class Workers:
             ) from error
 
     def broadcast(self, value: Any) -> Any:
-        """The first worker's `value`."""
+        """Returns the first worker's `value`."""
         if self.count == 1:
             return value
-        large: list[Any] = []  # sent from where they lie, or a checkpoint would be copied several times over
-        box = [(_packed(value, large), [each.nbytes for each in large]) if self.rank == 0 else (b"", [])]
-        with self.in_touch():
-            distributed.broadcast_object_list(box, 0, self._control)
-            for each in (large := large or [bytearray(size) for size in box[0][1]]):
-                distributed.broadcast(torch.frombuffer(each, dtype=torch.uint8), 0, self._control)
-        return value if self.rank == 0 else pickle.loads(box[0][0], buffers=large)
+        # Large tensors are sent from where they lie, or a checkpoint would be copied several times over.
+        buffers: list[Any] = []
+        pickled = _pickled(value, buffers) if self.rank == 0 else b""
+        header = [(pickled, [buffer.nbytes for buffer in buffers])]
+        with self.translate_errors():
+            distributed.broadcast_object_list(header, 0, self._control)
+            pickled, sizes = header[0]
+            if self.rank != 0:
+                buffers = [bytearray(size) for size in sizes]
+            for buffer in buffers:
+                distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, self._control)
+        return value if self.rank == 0 else pickle.loads(pickled, buffers=buffers)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's `value`, by rank."""
+        """Returns every worker's `value`, by rank."""
         if self.count == 1:
             return [value]
-        boxes = [own := _packed(value)] * self.count
-        with self.in_touch():
-            distributed.all_gather_object(boxes, own, self._control)
-        return list(map(pickle.loads, boxes))
+        own = _pickled(value)
+        gathered = [own] * self.count
+        with self.translate_errors():
+            distributed.all_gather_object(gathered, own, self._control)
+        return list(map(pickle.loads, gathered))
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """Sums over the workers, in place."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums `tensor` over the workers in place, and returns it."""
         if self.count > 1:
-            with self.in_touch():
+            with self.translate_errors():
                 distributed.all_reduce(tensor, group=self._control if tensor.is_cpu else None)
         return tensor
 
+    add_up = all_reduce  # This is the name that docs/distributed.md gives to users' hooks.
+
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        buckets, sizes = defaultdict(list), Counter[Any]()
-        for tensor in tensors if self.count > 1 else ():
-            sizes[kind := (tensor.dtype, tensor.device)] += tensor.nbytes
+        """Overwrites `tensors` on every worker with the first worker's values."""
+        if self.count == 1:
+            return
+        buckets = defaultdict(list)
+        sizes: Counter[Any] = Counter()
+        for tensor in tensors:
+            kind = (tensor.dtype, tensor.device)
+            sizes[kind] += tensor.nbytes
             buckets[kind, sizes[kind] // _BUCKET_BYTES].append(tensor)
-        with self.in_touch(), torch.no_grad():
-            for alike in buckets.values():
-                flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+        with self.translate_errors(), torch.no_grad():
+            for bucket in buckets.values():
+                flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
                 distributed.broadcast(flat.view(torch.uint8), 0, self._control if flat.is_cpu else None)
-                for tensor, part in zip(alike, flat.split([t.numel() for t in alike]), strict=True):
+                for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
                     tensor.copy_(part.view(tensor.shape))
 
 
-def _unpacked(content: Any, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
+def _rebuild_tensor(content: Any, dtype: torch.dtype, shape: tuple[int, ...], device: str) -> Tensor:
     return torch.from_numpy(content).view(dtype).reshape(shape).to(device)
 
 
-class _Packer(pickle.Pickler):
-    """A tensor goes as its bytes. One on an accelerator arrives on the receiver's own, and not on the sender's."""
+class _TensorPickler(pickle.Pickler):
+    """Pickles a tensor as its bytes. One from an accelerator arrives on the receiver's own, not on the sender's."""
 
     def reducer_override(self, thing: Any) -> Any:
         if type(thing) is not Tensor or thing.layout is not torch.strided or thing.is_meta or not thing.numel():
             return NotImplemented
         flat = thing.detach().cpu().resolve_conj().contiguous().as_strided((thing.numel(),), (1,))
         content = flat.view(torch.uint8).numpy()
-        return _unpacked, (content, thing.dtype, tuple(thing.shape), thing.device.type)
+        return _rebuild_tensor, (content, thing.dtype, tuple(thing.shape), thing.device.type)
 
 
-def _packed(value: Any, large: list[memoryview] | None = None) -> bytes:
-    """With `large`, the memory of large tensors is put there instead."""
+def _pickled(value: Any, large: list[memoryview] | None = None) -> bytes:
+    """Pickles `value`. If `large` is given, the memory of large tensors is appended to it and left out."""
 
-    def stays(memory: pickle.PickleBuffer) -> bool:
+    def is_in_band(memory: pickle.PickleBuffer) -> bool:
         if large is None or (view := memory.raw()).readonly or view.nbytes < _LARGE_BYTES:
             return True
         large.append(view)
         return False
 
-    _Packer(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL, buffer_callback=stays).dump(value)
+    buffer = io.BytesIO()
+    _TensorPickler(buffer, pickle.HIGHEST_PROTOCOL, buffer_callback=is_in_band).dump(value)
     return buffer.getvalue()

@@ -7,7 +7,7 @@ from torch import nn
 
 from trainer.core.errors import UsageError
 from trainer.data.batching import Batcher
-from trainer.engines.engine import Engine, Terms
+from trainer.engines.engine import Engine, EngineOptions
 from trainer.engines.hybrid_engine import HybridEngine
 from trainer.engines.native_engine import NativeEngine
 from trainer.engines.step import Step
@@ -16,77 +16,101 @@ from trainer.native.costs import NoGainError, most_rows_worth_recording
 from trainer.native.recordings import Patience, Recordings
 from trainer.native.tensors import UnsupportedError
 
-# Fastest first. `engine = "auto"` takes the first that can run the step, and the torch engine runs any.
+# The fastest comes first. `engine = "auto"` takes the first that can run the step, and the torch engine runs any.
 ENGINES: dict[str, type[Engine]] = {"native": NativeEngine, "hybrid": HybridEngine, "torch": TorchEngine}
 
 
 class EngineChoice:
+    """Picks the engine for each `fit`, and remembers its `name` and the `reason` for it."""
+
     def __init__(self, wanted: str, network: nn.Module) -> None:
         self._wanted = wanted
-        self.name, self.reason = "torch", ""
-        self._fell_back: str | None = None  # why a change in mid-run left it on the torch engine
-        self._obstacle = ""  # to whole native steps
-        self._resumed: str | None = None  # the engine of the checkpoint
-        self._patience = Patience()
-        self._recordings = Recordings(network, self._patience if wanted == "auto" else None)
+        self.name = "torch"
+        self.reason = ""
+        self._fallback_reason: str | None = None  # why a change in mid-run left it on the torch engine
+        self._native_obstacle = ""  # why the native engine cannot run this, apart from being no faster
+        self._resumed: str | None = None  # the engine that the checkpoint names
+        self._retrace_limit = Patience()
+        self._recordings = Recordings(network, self._retrace_limit if wanted == "auto" else None)
 
-    def choose(self, step: Step, batcher: Batcher, hooks: Mapping[str, str]) -> Engine:
-        """`hooks` has the phase of each hook that runs inside a step."""
+    def choose(self, step: Step, batcher: Batcher, hook_phases: Mapping[str, str]) -> Engine:
+        """Returns the first engine that can run `step`. `hook_phases` has the phase of each hook inside a step."""
         if step.strategy.is_sharded:
-            from trainer.engines.sharded_engine import ShardedEngine  # FSDP is slow to import
-
-            if self._wanted != "torch":
-                self._rule_out(UnsupportedError("the weights are sharded"))
-            self.name, self.reason = "torch", "the weights are sharded"
-            return ShardedEngine(step, batcher, Terms(self._recordings))
+            return self._sharded_engine(step, batcher)
         if self._wanted == "auto":
             self._recordings.most_rows = most_rows_worth_recording(batcher.batch_size)
-        names, must_gain, self.reason = [self._wanted], False, "it was asked for"
-        if self._wanted == "auto" and self._fell_back:
-            names, self.reason = ["torch"], self._fell_back
-        elif self._wanted == "auto" and self._resumed in ENGINES:
-            names, must_gain = list(ENGINES)[list(ENGINES).index(self._resumed) :], self._resumed == "hybrid"
-            self.reason = "the run began on it"
-        elif self._wanted == "auto":
-            names, must_gain = list(ENGINES), True
+        names, must_be_faster = self._candidates()
         if names[0] == "native":
             self.reason = "it runs this network, loss and optimizer"
         for name in names:
             self.name = name
             try:
-                for hook, phase in hooks.items():
-                    if phase not in ENGINES[name].phases:
-                        raise UnsupportedError(f"hook {hook} runs in the {phase} phase")
-                engine = ENGINES[name](step, batcher, Terms(self._recordings, must_gain))
+                _check_phases(ENGINES[name], hook_phases)
+                engine = ENGINES[name](step, batcher, EngineOptions(self._recordings, must_be_faster))
             except UnsupportedError as why:
                 self._rule_out(why)
                 continue
-            if name == "hybrid" != names[0]:
+            if name == "hybrid" and names[0] != "hybrid":
                 self.reason = f"the network runs natively, and the rest in torch: {self.reason}"
             return engine
         raise AssertionError("the torch engine runs any step")
 
+    def _candidates(self) -> tuple[list[str], bool]:
+        """Returns the engines to try and whether one must be faster than torch, and sets the reason for the first."""
+        names = list(ENGINES)
+        self.reason = "it was asked for"
+        if self._wanted != "auto":
+            return [self._wanted], False
+        if self._fallback_reason:
+            self.reason = self._fallback_reason
+            return ["torch"], False
+        if self._resumed in ENGINES:
+            self.reason = "the run began on it"
+            return names[names.index(self._resumed) :], self._resumed == "hybrid"
+        return names, True
+
+    def _sharded_engine(self, step: Step, batcher: Batcher) -> Engine:
+        from trainer.engines.sharded_engine import ShardedEngine  # FSDP is slow to import.
+
+        if self._wanted != "torch":
+            self._rule_out(UnsupportedError("the weights are sharded"))
+        self.name = "torch"
+        self.reason = "the weights are sharded"
+        return ShardedEngine(step, batcher, EngineOptions(self._recordings))
+
     def fall_back(self, step: Step, batcher: Batcher, why: UnsupportedError) -> Engine:
+        """Returns the torch engine, on which the run then stays."""
         self._rule_out(why)
-        self.name, self._fell_back = "torch", str(why)
-        return TorchEngine(step, batcher, Terms(self._recordings))
+        self.name = "torch"
+        self._fallback_reason = str(why)
+        return TorchEngine(step, batcher, EngineOptions(self._recordings))
 
     def _rule_out(self, why: UnsupportedError) -> None:
+        """Records why the engine being tried cannot be used, or raises if the user asked for that one."""
         if self._wanted != "auto":
             raise UsageError(f'engine = "{self._wanted}" cannot run this: {why}; use "auto"') from None
-        is_no_gain, self.reason = isinstance(why, NoGainError), str(why)
-        if is_no_gain and self._obstacle:  # which is what the user can change
-            self.reason = f"{self._obstacle}, and the network alone would not be faster natively"
-        self._obstacle = str(why) if self.name == "native" and not is_no_gain else ""
+        self.reason = str(why)
+        is_no_faster = isinstance(why, NoGainError)
+        if is_no_faster and self._native_obstacle:  # The obstacle is what the user can change.
+            self.reason = f"{self._native_obstacle}, and the network alone would not be faster natively"
+        self._native_obstacle = str(why) if self.name == "native" and not is_no_faster else ""
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "fell_back": self._fell_back,
-            "shapes": list(self._patience.shapes),
-            "changes": self._patience.changes,
+            "fell_back": self._fallback_reason,
+            "shapes": list(self._retrace_limit.shapes),
+            "changes": self._retrace_limit.changes,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._resumed, self._fell_back = state["name"], state["fell_back"]
-        self._patience.shapes, self._patience.changes = list(state["shapes"]), state["changes"]
+        self._resumed = state["name"]
+        self._fallback_reason = state["fell_back"]
+        self._retrace_limit.shapes = list(state["shapes"])
+        self._retrace_limit.changes = state["changes"]
+
+
+def _check_phases(engine: type[Engine], hook_phases: Mapping[str, str]) -> None:
+    for hook, phase in hook_phases.items():
+        if phase not in engine.phases:
+            raise UnsupportedError(f"hook {hook} runs in the {phase} phase")

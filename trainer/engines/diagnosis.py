@@ -1,5 +1,6 @@
 """Finds where a number that is not finite came from."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,46 +14,53 @@ from trainer.native.finite import count_non_finite, stored
 from trainer.networks.objective import Objective
 
 
-def _is_bad(value: Any) -> bool:
+def _has_non_finite(value: Any) -> bool:
     return any(map(count_non_finite, inside(value, Tensor)))
 
 
-def bad_rows(values: Any, rows: int) -> Tensor:
-    """The positions of the rows that hold NaN or infinity."""
-    tensors = [t for t in inside(values, Tensor) if t.shape[:1] == (rows,) and t.layout is torch.strided]
-    found = [~tensor.isfinite().reshape(rows, -1).all(1).cpu() for tensor in tensors if tensor.numel()]
-    return torch.stack([torch.zeros(rows, dtype=torch.bool), *found]).any(0).nonzero().flatten()
+def non_finite_rows(values: Any, rows: int) -> Tensor:
+    """Returns the positions of the rows that hold NaN or infinity in any tensor of `values`."""
+    is_bad = torch.zeros(rows, dtype=torch.bool)
+    for tensor in inside(values, Tensor):
+        if tensor.shape[:1] == (rows,) and tensor.layout is torch.strided and tensor.numel():
+            is_bad |= ~tensor.isfinite().reshape(rows, -1).all(1).cpu()
+    return is_bad.nonzero().flatten()
 
 
-def bad_data(batches: list[Batch], batcher: Batcher) -> str | None:
-    before = 0
+def describe_bad_data(batches: list[Batch], batcher: Batcher) -> str | None:
+    """Says which of the step's inputs or targets are not finite, or returns None if all are."""
+    rows_before = 0
     for batch in batches:
         for what, value in (("inputs", batch.inputs), ("targets", batch.targets)):
-            if _is_bad(value):
-                where, positions = "", bad_rows(value, batch.rows) + before
-                if isinstance(batcher, RowBatcher) and len(positions):
-                    rows = batcher.last_rows()
-                    is_aligned = len(rows) == sum(each.rows for each in batches)
-                    where = f" in {batcher.data.place(rows.cpu()[positions])}" if is_aligned else ""
-                return f"the batch's {what} are not finite{where}; mend the data"
-        before += batch.rows
+            if _has_non_finite(value):
+                positions = non_finite_rows(value, batch.rows) + rows_before
+                return f"the batch's {what} are not finite{_in_rows(positions, batches, batcher)}; mend the data"
+        rows_before += batch.rows
     return None
 
 
-def _bad_layer(network: nn.Module, objective: Objective, precision: Precision, batch: Batch) -> str | None:
+def _in_rows(positions: Tensor, batches: list[Batch], batcher: Batcher) -> str:
+    """Returns a phrase that names the data's rows at these positions of the step, or "" if they are not known."""
+    if not (isinstance(batcher, RowBatcher) and len(positions)):
+        return ""
+    rows = batcher.last_rows()
+    if len(rows) != sum(batch.rows for batch in batches):
+        return ""
+    return f" in {batcher.data.place(rows.cpu()[positions])}"
+
+
+def _describe_bad_layer(network: nn.Module, objective: Objective, precision: Precision, batch: Batch) -> str | None:
+    """Runs the batch again, and names the first layer whose output is not finite."""
     faults: list[str] = []
 
-    def watch(name: str, module: nn.Module) -> Any:
-        def look(_: object, __: object, output: Any) -> None:
-            if _is_bad(output):
-                bad = [n for n, p in module.named_parameters(recurse=False) if _is_bad(p)]
-                detail = f"its {bad[0]} is not finite" if bad else "its output is not finite"
-                where = f"layers.{name}" if name else "the network's own forward"
-                faults.append(f"the first layer at fault is {where}: {detail}; try a lower lr")
+    def check_output(name: str, module: nn.Module, _: object, output: Any) -> None:
+        if _has_non_finite(output):
+            bad = [key for key, parameter in module.named_parameters(recurse=False) if _has_non_finite(parameter)]
+            detail = f"its {bad[0]} is not finite" if bad else "its output is not finite"
+            where = f"layers.{name}" if name else "the network's own forward"
+            faults.append(f"the first layer at fault is {where}: {detail}; try a lower lr")
 
-        return module.register_forward_hook(look)
-
-    handles = [watch(name, module) for name, module in network.named_modules()]
+    handles = [module.register_forward_hook(partial(check_output, name)) for name, module in network.named_modules()]
     try:
         with precision.autocast():
             objective(network, batch.inputs, batch.targets)
@@ -62,19 +70,22 @@ def _bad_layer(network: nn.Module, objective: Objective, precision: Precision, b
     return faults[0] if faults else None
 
 
-def cause_of_loss(network: nn.Module, objective: Objective, precision: Precision, batches: list[Batch]) -> str:
-    found = next(filter(None, (_bad_layer(network, objective, precision, batch) for batch in batches)), None)
-    return found or "every layer's output is finite, so it arose in the loss; try a lower lr"
+def describe_bad_loss(network: nn.Module, objective: Objective, precision: Precision, batches: list[Batch]) -> str:
+    """Says whether a loss that is not finite arose in a layer, and in which, or in the loss function."""
+    for batch in batches:
+        if fault := _describe_bad_layer(network, objective, precision, batch):
+            return fault
+    return "every layer's output is finite, so it arose in the loss; try a lower lr"
 
 
-def bad_gradient(network: nn.Module) -> str:
-    """Names the last, since a gradient's fault spreads to the layers before it."""
-    bad = [name for name, p in network.named_parameters() if p.grad is not None and _is_bad(p.grad)]
+def describe_bad_gradient(network: nn.Module) -> str:
+    """Names the last gradient that is not finite, since its fault spreads to the layers before it."""
+    bad = [name for name, p in network.named_parameters() if p.grad is not None and _has_non_finite(p.grad)]
     return f"the gradient of layers.{bad[-1]}" if bad else "a gradient"
 
 
 class FiniteWeights:
-    """`run.find_non_finite`. Infinities that a network began with, as in a mask, are its own business."""
+    """The check behind `run.find_non_finite`. It allows the infinities that a network began with, as in a mask."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network

@@ -10,7 +10,7 @@ _JUMP = 10  # A loss has jumped if it is this many times the usual one before it
 
 
 def first_jump(losses: Sequence[float]) -> int | None:
-    """The position of the first loss that jumped and from which the later ones never came back.
+    """Returns the position of the first loss that jumped and from which the later ones never came back.
 
     >>> first_jump([2.0, 90.0, 1.5, 1.0]), first_jump([2.0, 1.5, 4e3, 9e9])
     (None, 2)

@@ -15,87 +15,87 @@ from trainer.engines.step import Step, Update
 from trainer.native.recordings import Recordings
 from trainer.networks.results import Result
 
-CALL_SECONDS = 0.05  # after which the loop wants control back, for timed hooks and signals
+CALL_SECONDS = 0.05  # The loop wants control back after this long, for timed hooks and signals.
 
 
 @dataclass(frozen=True)
-class Terms:
-    """On which an engine is offered a run."""
+class EngineOptions:
+    """Options that `EngineChoice` passes to each engine."""
 
-    recordings: Recordings  # of the network, which outlast the engine
-    must_gain: bool = False  # whether it should refuse a step that torch would make faster
+    recordings: Recordings  # the network's traces, which outlast the engine
+    must_be_faster: bool = False  # whether the engine should refuse a step that torch would make faster
 
 
 class Engine(Protocol):
     """Does a step's arithmetic, on the network's own parameters and the optimizers' own state.
 
-    It knows nothing of hooks or counters: `Stepper` calls it phase by phase. The constructor, `refresh`, `forward`,
-    `review` and `run_fused` raise `UnsupportedError` for what it cannot run, and the torch engine then takes over.
+    It knows nothing of hooks or counters: `Updater` calls it phase by phase. The constructor, `refresh`, `forward`,
+    `after_step` and `run_fused` raise `UnsupportedError` for what it cannot run, and the torch engine then takes over.
     """
 
-    phases: ClassVar[Sequence[str]]  # those of a step in which hooks can change things
-    is_settled: bool = True  # false while only a first step can show whether it runs this job
+    phases: ClassVar[Sequence[str]]  # the phases of a step in which it lets hooks change things
+    is_confirmed: bool = True  # false while only a first step can show whether it can run this job
 
-    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None: ...
+    def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None: ...
 
     def refresh(self) -> None:
-        """Follows what hooks have changed. It is also called before the first step."""
+        """Catches up with what hooks have changed. It is also called before the first step."""
 
     def zero_grad(self) -> None: ...
 
-    def accumulating(self) -> AbstractContextManager[None]:
-        """Around each micro-batch but the last."""
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Returns the context for each micro-batch but the last, in which workers do not exchange gradients."""
         return nullcontext()
 
-    def weigh(self, share: Any) -> None:
-        """Before each of several micro-batches: the factor that `backward` will find on its loss."""
+    def set_loss_factor(self, factor: Any) -> None:
+        """Gives notice, before each of several micro-batches, of the factor that `backward` will find on its loss."""
         return None
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[Result, dict[str, Tensor]]:
-        """The loss and outputs, and the outputs of the layers that the patterns `activations` ask for."""
+        """Returns the loss and outputs, and the outputs of the layers that the patterns in `activations` match."""
 
     def backward(self, loss: Tensor) -> None: ...
 
-    def end_backward(self, is_seen: bool) -> None:
-        """After the last of several micro-batches, or with several workers. `is_seen`: by a hook of this worker."""
+    def end_backward(self, hooks_see_gradients: bool) -> None:
+        """Completes the gradients after a step's last pass, if there are several micro-batches or workers."""
         return None
 
-    def show_gradients(self) -> None:
-        """Puts the gradients in each parameter's `grad`, where hooks may change them before `apply`."""
+    def expose_gradients(self) -> None:
+        """Puts the gradients in each parameter's `grad`, where hooks may change them before `step_optimizers`."""
 
     def gradients_by_parameter(self, update: Update) -> dict[Tensor, Tensor]:
         return {p: grad for each in update.optimizers for p in each.parameters() if (grad := p.grad) is not None}
 
     def gradients(self, update: Update) -> list[Tensor]:
-        """Those that `apply` is about to use, for the check that they are finite."""
+        """Returns the gradients that `step_optimizers` is about to use."""
         return list(self.gradients_by_parameter(update).values())
 
-    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
-        """Clips the gradients, and has the optimizers use them. On an accelerator, `skip` may call that off."""
+    def step_optimizers(self, update: Update, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
+        """Clips the gradients and updates the weights. On an accelerator, a true `skip` cancels the update."""
 
-    def review(self) -> None:
-        """After a step that was made phase by phase."""
+    def after_step(self) -> None:
+        """Lets the engine give up after a step that was made phase by phase."""
         return None
 
-    def hand_over(self) -> None:
-        """When the torch engine takes over: puts the gradients of the step's earlier micro-batches in `grad`."""
+    def transfer_gradients(self) -> None:
+        """Puts the gradients of the step's earlier micro-batches in `grad`, for the torch engine that takes over."""
         return None
 
     # An engine that can make whole steps faster than phase by phase also has these.
 
     def begin_epoch(self, losses: NDArray[np.float32]) -> None:
-        """`losses` has a place for each step that is left, for `run_fused` to fill."""
+        """Starts an epoch. `losses` has a place for each step that is left, for `run_fused` to fill."""
         return None
 
     def run_fused(self, steps: int, first_step: int) -> int:
         """Makes up to `steps` whole steps within about `CALL_SECONDS`, and returns how many.
 
-        After 0, the next is made phase by phase. So it stops before any step that is out of the ordinary.
+        If it returns 0, the next step is made phase by phase. So it stops before any step that is out of the ordinary.
         """
         return 0
 
-    def recall(self, key: str) -> Any:
-        """The `inputs`, `targets`, `outputs` or `loss` of the last fused step."""
+    def last_batch_value(self, key: str) -> Any:
+        """Returns the `inputs`, `targets`, `outputs` or `loss` of the last fused step."""
         return None

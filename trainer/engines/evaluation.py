@@ -1,7 +1,7 @@
 """A forward pass over a data set without learning: `run.evaluate`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
@@ -19,7 +19,7 @@ from trainer.data.pipeline import Pipeline
 from trainer.data.sets import Arrays, Data, Indexed
 from trainer.distributed.sharding import FullySharded
 from trainer.distributed.workers import Workers
-from trainer.engines.diagnosis import bad_rows
+from trainer.engines.diagnosis import non_finite_rows
 from trainer.engines.step import Step, Update
 from trainer.native.predicting import Predictor
 from trainer.networks.activations import evaluating
@@ -28,12 +28,10 @@ from trainer.networks.losses import apart, is_known
 from trainer.networks.objective import linked
 from trainer.networks.results import Result
 
-_FIELDS = [field.name for field in fields(Result)]
-
 
 @dataclass
 class Evaluated:
-    """One batch. The set's loss is the sum of `loss` over the sum of `weight`."""
+    """The results of evaluating one batch. The set's loss is the sum of `loss` over the sum of `weight`."""
 
     outputs: Any
     targets: Any  # in the user's units
@@ -43,7 +41,7 @@ class Evaluated:
     link: str
     ignore_index: int
     whole: Any  # the network's outputs, of which `outputs` may be only the logits
-    predictions: Callable[[int], Any]  # of the class axis: the outputs after the loss's link, in the user's units
+    predictions: Callable[[int], Any]  # given the class axis, the outputs after the loss's link, in the user's units
     parts: dict[str, tuple[Any, Any]]  # each named loss, and each part that a loss returns, as a `loss` and a `weight`
     summands: tuple[str, ...] = ()  # with named losses, the parts whose means add up to the set's loss
     sample_weights: Tensor | None = None
@@ -52,136 +50,164 @@ class Evaluated:
 
 class Evaluator:
     def __init__(self, step: Step, pipeline: Pipeline, batch_size: int, seed: int, engine: str) -> None:
-        self._updates, self._precision, self._pipeline = step.updates, step.precision, pipeline
+        self._updates = step.updates
+        self._precision = step.precision
         self._strategy = step.strategy
+        self._pipeline = pipeline
+        self._batch_size = batch_size
+        self._seed = seed
         self._context: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._batch_size, self._seed, self._has_warned = batch_size, seed, False
-        self._may_be_native = (
-            engine != "torch" and step.precision.name == "float32" and step.precision.device.type == "cpu"
-        )
-        self._must_gain = engine == "auto"
-        self._own = self._other = Predictor(step.network, self._must_gain)  # and that of the last other network
+        self._has_warned = False
+        is_cpu_float32 = step.precision.name == "float32" and step.precision.device.type == "cpu"
+        self._may_be_native = engine != "torch" and is_cpu_float32
+        self._must_be_faster = engine == "auto"
+        self._own_predictor = Predictor(step.network, self._must_be_faster)
+        self._other_predictor = self._own_predictor  # that of the last other network, such as an average
 
     @contextmanager
     def inside(self, context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-        """Until this ends, each pass is made inside a new `context()`."""
+        """Makes each pass inside a new `context()`, for as long as this context lasts."""
         self._context = context
         try:
             yield
         finally:
             self._context = nullcontext
 
-    def _predictor(self, network: nn.Module) -> Predictor | None:
+    def __call__(
+        self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
+    ) -> Generator[Evaluated, None, None]:
+        """Yields the results of each batch, in evaluation mode. Close the iterator if you leave it early."""
+        if not data.is_repeatable:
+            raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
+        sharding = None
+        if workers and isinstance(self._strategy, FullySharded) and self._strategy.has_sharded_weights(network):
+            sharding = self._strategy
+        predictor = None if sharding else self._native_predictor(network)
+
+        def evaluate(batch: Batch) -> list[Evaluated]:
+            with predictor.active() if predictor else nullcontext():
+                return [self._evaluate_loss(update, network, batch) for update in self._updates]
+
+        with fork_rng(self._seed), torch.no_grad(), evaluating(network), self._context(), ExitStack() as stack:
+            for update in self._updates:
+                stack.enter_context(update.objective.observing())
+            batches = data.batches(batch_size or self._best_batch_size(predictor, data), workers)
+            if sharding:
+                results = sharding.evaluate_in_lockstep(network, batches, lambda: next(data.batches(1)), evaluate)
+            else:
+                results = ((batch, evaluate(batch)) for batch in batches)
+            rows_before = 0
+            for index, (batch, by_loss) in enumerate(results):
+                for each in by_loss:
+                    if not math.isfinite(each.loss):
+                        place = _describe_place(data, workers, index, rows_before, batch, each.outputs)
+                        self._report_non_finite(batch, each.outputs, place)
+                rows_before += batch.rows
+                yield self._combined(by_loss)
+
+    def _native_predictor(self, network: nn.Module) -> Predictor | None:
         if not self._may_be_native:
             return None
-        found = next((each for each in (self._own, self._other) if each.network is network), None)
-        if found is None:
-            found = self._other = Predictor(network, self._must_gain)
-        found.begin()
-        return found
+        if self._own_predictor.network is network:
+            predictor = self._own_predictor
+        else:
+            if self._other_predictor.network is not network:
+                self._other_predictor = Predictor(network, self._must_be_faster)
+            predictor = self._other_predictor
+        predictor.begin()
+        return predictor
 
-    def _larger(self, predictor: Predictor | None, data: Data) -> int:
-        """A recorded network treats each sample alone, so the size of its batches is free."""
-        if (
-            not (predictor and isinstance(data, Arrays))
-            or data.spec.whole
-            or not all(is_known(u.objective.loss) for u in self._updates)
-        ):
+    def _best_batch_size(self, predictor: Predictor | None, data: Data) -> int:
+        """Returns the run's batch size, or a faster one for a traced network, which treats each sample alone."""
+        if not (predictor and isinstance(data, Arrays)) or data.spec.whole:
+            return self._batch_size
+        if not all(is_known(update.objective.loss) for update in self._updates):
             return self._batch_size
         return predictor.batch_size(
             lambda size: arguments_for(predictor.network, next(data.batches(size)).inputs), self._batch_size
         )
 
-    def __call__(
-        self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
-    ) -> Iterator[Evaluated]:
-        """In evaluation mode. Close the iterator if you leave it early."""
-        if not data.is_repeatable:
-            raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
-        is_spread = workers and isinstance(self._strategy, FullySharded) and self._strategy.is_spread(network)
-        sharding: Any = self._strategy if is_spread else None
-        predictor = None if sharding else self._predictor(network)
-
-        def evaluated(batch: Batch) -> list[Evaluated]:
-            with predictor.active() if predictor else nullcontext():
-                return [self._evaluated(update, network, batch) for update in self._updates]
-
-        with fork_rng(self._seed), torch.no_grad(), evaluating(network), self._context(), ExitStack() as stack:
-            for update in self._updates:
-                stack.enter_context(update.objective.observing())
-            before = 0  # rows
-            batches = data.batches(batch_size or self._larger(predictor, data), workers)
-            results: Iterator[tuple[Batch, list[Evaluated]]] = ((batch, evaluated(batch)) for batch in batches)
-            if sharding:
-                results = sharding.in_lockstep(network, batches, lambda: next(data.batches(1)), evaluated)
-            for index, (batch, each) in enumerate(results):
-                for bad in (one for one in each if not math.isfinite(one.loss)):
-                    self._report(batch, bad.outputs, _place(data, workers, index, before, batch, bad.outputs))
-                before += batch.rows
-                shown = next((one for one in each if one.outputs is not None), each[0])
-                shown.parts = {name: pair for one in each for name, pair in one.parts.items()}
-                shown.summands = tuple(update.name for update in self._updates if update.name)
-                yield shown
-
-    def _evaluated(self, update: Update, network: Any, batch: Batch) -> Evaluated:
+    def _evaluate_loss(self, update: Update, network: Any, batch: Batch) -> Evaluated:
         objective = update.objective
         with self._precision.autocast():
             result = objective.observe(network, batch.inputs, batch.targets)
-        result.weight = result.labels if result.weight is None else result.weight
-        weight: Any = map_tensors(for_float64, objective.weight(batch)) if result.weight is None else None
-        if widest(self._precision.device) is not torch.float64:  # which scores are summed in
-            result = Result(**{name: map_tensors(for_float64, getattr(result, name)) for name in _FIELDS})
+        if result.weight is None:
+            result.weight = result.labels
+        weight: Any = None
+        if result.weight is None:
+            weight = map_tensors(for_float64, objective.weight(batch))
+        if widest(self._precision.device) is not torch.float64:  # Scores are summed in float64, which it lacks.
+            result = Result(**{f.name: map_tensors(for_float64, getattr(result, f.name)) for f in fields(Result)})
             batch = Batch(batch.inputs, map_tensors(for_float64, batch.targets), batch.rows)
-        outputs, weight = result.outputs, weight if result.weight is None else result.weight
+        if result.weight is not None:
+            weight = result.weight
 
-        def weighed(mean: Any) -> Any:
-            total = torch.as_tensor(mean, dtype=torch.float64) * weight
-            return total if type(weight) is int else torch.where(torch.as_tensor(weight == 0), 0, total)  # it is NaN
-
-        total = result.loss.double() if objective.is_summed and result.weight is None else weighed(result.loss)
+        is_summed = objective.is_summed and result.weight is None
+        total = result.loss.double() if is_summed else _sum_from_mean(result.loss, weight)
         parts = {update.name: (total, weight)} if update.name else {}
-        parts |= {name: (weighed(mean), weight) for name, mean in result.parts.items()}
+        parts |= {name: (_sum_from_mean(mean, weight), weight) for name, mean in result.parts.items()}
+
+        outputs = result.outputs
         targets = self._pipeline.restore_targets(batch.targets if result.targets is None else result.targets)
-        if lacks_a_column(outputs, targets):  # a scorer's `predictions - targets` would broadcast
+        if _lacks_last_axis(targets, outputs):  # A scorer's `predictions - targets` would broadcast.
             targets = targets.unsqueeze(-1)
 
-        def predict(axis: int) -> Any:
+        def predictions(axis: int) -> Any:
             return self._pipeline.restore_targets(linked(outputs, objective.link, axis))
 
-        meaning = (objective.class_axis, objective.link, objective.ignore_index)
-        whole = outputs if result.whole is None else result.whole
         return Evaluated(
-            outputs,
-            targets,
-            total,
-            weight,
-            *meaning,
-            whole,
-            predict,
-            parts,
-            (),
-            apart(objective.loss, batch.targets)[1],
-            batch.inputs,
+            outputs=outputs,
+            targets=targets,
+            loss=total,
+            weight=weight,
+            class_axis=objective.class_axis,
+            link=objective.link,
+            ignore_index=objective.ignore_index,
+            whole=outputs if result.whole is None else result.whole,
+            predictions=predictions,
+            parts=parts,
+            sample_weights=apart(objective.loss, batch.targets)[1],
+            inputs=batch.inputs,
         )
 
-    def _report(self, batch: Batch, outputs: Any, place: str) -> None:
+    def _combined(self, by_loss: list[Evaluated]) -> Evaluated:
+        """Returns the results of the first loss that has outputs, with the parts of all the losses."""
+        combined = next((each for each in by_loss if each.outputs is not None), by_loss[0])
+        combined.parts = {name: part for each in by_loss for name, part in each.parts.items()}
+        combined.summands = tuple(update.name for update in self._updates if update.name)
+        return combined
+
+    def _report_non_finite(self, batch: Batch, outputs: Any, place: str) -> None:
+        """Raises if the outputs are NaN. If only the loss is not finite, it warns once."""
         if (main := main_output(outputs)) is not None and main.isnan().any():
-            is_data = len(bad_rows(batch.inputs, batch.rows))
-            cause = "their inputs are not finite; mend the data" if is_data else "try a lower lr"
+            has_bad_inputs = len(non_finite_rows(batch.inputs, batch.rows))
+            cause = "their inputs are not finite; mend the data" if has_bad_inputs else "try a lower lr"
             raise RunError(f"the network's outputs are NaN for {place}: {cause}")
         if not self._has_warned:
             self._has_warned = True
             logger.warning(f"the validation loss is not finite for {place}, and so neither is its score")
 
 
-def _place(data: Data, workers: Workers | None, index: int, before: int, batch: Batch, outputs: Any) -> str:
-    rank, count = (workers.rank, workers.count) if workers else (0, 1)
+def _sum_from_mean(mean: Any, weight: Any) -> Any:
+    total = torch.as_tensor(mean, dtype=torch.float64) * weight
+    if type(weight) is int:
+        return total
+    return torch.where(torch.as_tensor(weight == 0), 0, total)  # With every target ignored, the mean is NaN.
+
+
+def _describe_place(
+    data: Data, workers: Workers | None, index: int, rows_before: int, batch: Batch, outputs: Any
+) -> str:
+    """Names the rows of this worker's batch `index` that are not finite, or else all its rows, or else the batch."""
+    workers = workers or Workers()
     if not isinstance(data, Indexed):
-        return f"batch {index * count + rank} (counted from 0)"
-    rows = torch.arange(data.size).tensor_split(count)[rank][before : before + batch.rows]
-    bad = bad_rows([outputs, batch.targets], len(rows))
+        return f"batch {index * workers.count + workers.rank} (counted from 0)"
+    own_rows = torch.arange(data.size).tensor_split(workers.count)[workers.rank]
+    rows = own_rows[rows_before : rows_before + batch.rows]
+    bad = non_finite_rows([outputs, batch.targets], len(rows))
     return data.place(rows[bad] if len(bad) else rows)
 
 
-def lacks_a_column(outputs: Any, targets: Any) -> bool:
+def _lacks_last_axis(targets: Any, outputs: Any) -> bool:
+    """True if the outputs have the targets' shape and then an axis of size 1."""
     return isinstance(outputs, Tensor) and isinstance(targets, Tensor) and outputs.shape == (*targets.shape, 1)

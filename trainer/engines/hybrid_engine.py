@@ -9,7 +9,7 @@ from torch import Tensor
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
 from trainer.data.sets import Arrays
-from trainer.engines.engine import Terms
+from trainer.engines.engine import EngineOptions
 from trainer.engines.native_engine import check_device
 from trainer.engines.step import Step, Update
 from trainer.engines.torch_engine import TorchEngine
@@ -22,22 +22,26 @@ from trainer.networks.activations import capturing, layers_matching
 from trainer.networks.calling import arguments_for
 from trainer.networks.results import Result
 
-_UNCALLED = (UnsupportedError, "the loss calls parts of the network, and not the whole")
+_NETWORK_NOT_CALLED = (UnsupportedError, "the loss calls parts of the network, and not the whole")
 
 
 class HybridEngine(TorchEngine):
-    """A call that cannot run natively is left to torch. The engine gives up after a step that had no other."""
+    """Runs each call of the network natively if it can, and gives up after a step in which it never could."""
 
-    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None:
-        super().__init__(step, batcher, terms)
+    def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None:
+        super().__init__(step, batcher, options)
         check_device(step)
-        self._accelerator, self._size = Accelerator(terms.recordings, terms.must_gain), batcher.batch_size
-        self._has_run, self._refusal = False, _UNCALLED
-        self._seed, self._done = batcher.own_seed, 0  # the step's samples so far: the masks are the native engine's
+        self._accelerator = Accelerator(options.recordings, options.must_be_faster)
+        self._batch_size = batcher.batch_size
+        self._has_run_natively = False  # whether a call of this step has run natively
+        self._refusal = _NETWORK_NOT_CALLED
+        # These two pick the dropout masks, which are the same as the native engine's.
+        self._seed = batcher.own_seed
+        self._samples_done = 0  # the step's samples so far
         data = batcher.data
         # Other data, and a loss that runs the network itself, are the user's code, which may count its calls.
-        self.is_settled = isinstance(data, Arrays) and not data.spec.whole
-        if self.is_settled:
+        self.is_confirmed = isinstance(data, Arrays) and not data.spec.whole
+        if self.is_confirmed:
             self._accelerator.prepared(*arguments_for(step.network, next(data.batches(batcher.batch_size)).inputs))
         else:
             Reach(Snapshot()).explore(step.network)
@@ -45,36 +49,44 @@ class HybridEngine(TorchEngine):
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[Result, dict[str, Tensor]]:
-        network, seen = self._step.network, list[dict[str, Tensor]]()
-        layers, self._accelerator.recordings.calls = layers_matching(network, activations), step
+        network = self._step.network
+        captured: list[dict[str, Tensor]] = []
+        layers = layers_matching(network, activations)
+        self._accelerator.recordings.calls = step
 
-        def watch() -> None:
-            """Of layers that torch runs, as when a loss calls them itself. A recording must not meet these hooks."""
-            seen.append(taps.enter_context(capturing(network, activations)) if activations else {})
+        def capture_activations() -> None:
+            """Captures the layers that torch runs, as when a loss calls them. A trace must not meet these hooks."""
+            captured.append(forward_hooks.enter_context(capturing(network, activations)) if activations else {})
 
-        def run(plainly: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-            taps.close()
+        def run(torch_forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+            forward_hooks.close()
             try:
                 recording, inputs = self._accelerator.prepared(args, kwargs, list(layers.values()))
-                output, found = run_as_node(recording, inputs, (self._seed, step, self._done))
+                output, found = run_as_node(recording, inputs, (self._seed, step, self._samples_done))
             except UnsupportedError as why:
                 self._refusal = (type(why), str(why))
             else:
-                self._has_run, self._done = True, self._done + len(inputs[0])
-                seen.append({name: found[module] for name, module in layers.items() if module in found})
+                self._has_run_natively = True
+                self._samples_done += len(inputs[0])
+                captured.append({name: found[module] for name, module in layers.items() if module in found})
                 return output
             finally:
-                watch()
-            return plainly(*args, **kwargs)
+                capture_activations()
+            return torch_forward(*args, **kwargs)
 
-        with ExitStack() as taps, Diversion(network, run):
-            watch()
+        with ExitStack() as forward_hooks, Diversion(network, run):
+            capture_activations()
             result, _ = super().forward(update, batch, step, ())
-        self._has_run |= batch.rows < self._size and self.is_settled  # a short batch says nothing of the others
-        return result, {name: tensor for each in seen for name, tensor in each.items()}
+        # A short batch that was refused says nothing about the full ones.
+        self._has_run_natively |= batch.rows < self._batch_size and self.is_confirmed
+        return result, {name: tensor for each in captured for name, tensor in each.items()}
 
-    def review(self) -> None:
-        has_run, (kind, why) = self._has_run, self._refusal
-        self._has_run, self._refusal, self._done, self.is_settled = False, _UNCALLED, 0, True
+    def after_step(self) -> None:
+        has_run = self._has_run_natively
+        error_type, why = self._refusal
+        self._has_run_natively = False
+        self._refusal = _NETWORK_NOT_CALLED
+        self._samples_done = 0
+        self.is_confirmed = True
         if not has_run:
-            raise kind(why)
+            raise error_type(why)

@@ -13,15 +13,16 @@ _MOST_COPIED = 2**18  # elements at a time, which take a small part of a call's 
 
 
 class NativeData:
-    """An array that has another type or layout than the kernels need is copied.
+    """The training arrays, with a copy of each that has another type or layout than the kernels need.
 
     A write through numpy or `.data` leaves no sign on a tensor, and comparing whole arrays after every hook would
     take too long. So the rows of a copy are copied again just before the steps that use them.
     """
 
     def __init__(self, originals: Sequence[Tensor], conformed: Sequence[Tensor]) -> None:
-        """Each of `conformed` has its original's values, in the type and shape that the program takes."""
-        self._originals, self._layouts = originals, [(each.data_ptr(), each.stride()) for each in originals]
+        """Takes each of `originals` and, in `conformed`, its values in the type and shape that the program needs."""
+        self._originals = originals
+        self._layouts = [(each.data_ptr(), each.stride()) for each in originals]
         self.arrays = [samples(each) for each in conformed]
         self._copies = [
             (original.detach(), array)
@@ -35,11 +36,11 @@ class NativeData:
         return bool(self._copies)
 
     def has_moved(self) -> bool:
-        """Whether an original has been given other memory."""
+        """Returns whether an original has been given other memory."""
         return [(each.data_ptr(), each.stride()) for each in self._originals] != self._layouts
 
-    def most_steps(self, rows_per_step: int) -> int:
-        """How many steps' rows to copy at a time."""
+    def max_steps(self, rows_per_step: int) -> int:
+        """Returns how many steps' rows to copy at a time."""
         return max(1, _MOST_COPIED // (rows_per_step * self._width))
 
     def copy_again(self, rows: NDArray[np.int64]) -> None:

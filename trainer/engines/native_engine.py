@@ -1,4 +1,4 @@
-"""Whole steps in C++, on the same tensors that the torch engine would use."""
+"""The engine that makes whole steps in C++, on the same tensors that the torch engine would use."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from trainer.core.containers import inside
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher, RowBatcher
 from trainer.data.sets import Arrays
-from trainer.engines.engine import CALL_SECONDS, Engine, Terms
+from trainer.engines.engine import CALL_SECONDS, Engine, EngineOptions
 from trainer.engines.native_data import NativeData
 from trainer.engines.native_losses import check_loss, output_of, targets_of
 from trainer.engines.native_step import NativeStep
@@ -30,11 +30,11 @@ from trainer.networks.calling import arguments_for
 from trainer.networks.losses import class_axis
 from trainer.networks.results import Result
 
-_MOST_FACTORS = 8192
+_MAX_FACTORS = 8192
 
 
 def check_device(step: Step) -> None:
-    """What any use of the kernels needs."""
+    """Raises `UnsupportedError` unless the native kernels can be used at all with this device and precision."""
     precision = step.precision
     if precision.device.type != "cpu":
         raise UnsupportedError(f"the device is {precision.device}")
@@ -46,7 +46,7 @@ def check_device(step: Step) -> None:
 class NativeEngine(Engine):
     phases = ("batch", "gradients")
 
-    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None:
+    def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None:
         check_device(step)
         data = batcher.data
         obstacles = {
@@ -59,29 +59,34 @@ class NativeEngine(Engine):
         if reason := next((reason for reason, holds in obstacles.items() if holds), None):
             raise UnsupportedError(reason)
         assert isinstance(data, Arrays) and isinstance(batcher, RowBatcher)
-        self._network, self._objective, self._scheduled = step.network, step.updates[0].objective, step.optimizers[0]
-        self._data, self._batcher = data, batcher
-        self._recordings, self._size = terms.recordings, min(batcher.batch_size, data.size)
+        self._network = step.network
+        self._objective = step.updates[0].objective
+        self._scheduled = step.optimizers[0]
+        self._data = data
+        self._batcher = batcher
+        self._recordings = options.recordings
+        self._batch_size = min(batcher.batch_size, data.size)
         self._order = torch.zeros(0, dtype=torch.int64)  # this worker's rows, from where the epoch was begun
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step from there]
-        self._last = 0  # the latest fused one of those steps
-        self._share, self._done = 1.0, 0  # of the next batch in its step, and the step's samples before it
-        self._shown: list[Tensor] = []  # the parameters whose `grad` hooks may have changed
+        self._last_step = 0  # the latest fused one of those steps
+        self._loss_factor = 1.0  # the factor on the next micro-batch's loss
+        self._samples_done = 0  # the step's samples before that micro-batch
+        self._exposed: list[Tensor] = []  # the parameters whose `grad` hooks may have changed
         self._bind()
-        if terms.must_gain:
-            check_gain(self._recording, self._size, "step")
-        self._trust(self._size)
+        if options.must_be_faster:
+            check_gain(self._recording, self._batch_size, "step")
+        self._verify(self._batch_size)
         if step.strategy.replicas.count > 1:
             raise UnsupportedError('"ddp" shares the gradients; strategy = "merge" would train natively, faster')
 
-    # Binding: done once, and again when a hook has replaced something.
+    # Binding is done once, and again when a hook has replaced something.
 
     def _recorded(self, inputs: Any, layers: Sequence[nn.Module] = ()) -> tuple[Recording, Sequence[Tensor]]:
         return self._recordings.get(*arguments_for(self._network, inputs), layers)
 
     def _bind(self) -> None:
-        optimizer, loss = self._scheduled.optimizer, self._objective.loss
-        groups_of(optimizer)
+        loss = self._objective.loss
+        groups_of(self._scheduled.optimizer)  # It raises for an optimizer that the kernels lack.
         check_loss(loss)
         tables = [*hook_tables(loss, "the loss"), vars(self._data)]
         tables += [each for each in (self._data.inputs, self._data.targets) if isinstance(each, dict)]
@@ -89,24 +94,25 @@ class NativeEngine(Engine):
         targets = targets_of(loss, output_of(self._recording)[1], self._data.targets, self._data.size)
         self._sources = NativeData([*self._inputs, *inside(self._data.targets, Tensor)], [*self._inputs, *targets])
         self._fused = self._program(self._recording, targets)
-        if not self._done:  # or the step's gradients so far would be lost
+        if not self._samples_done:  # Otherwise the step's gradients so far would be lost.
             self._current = self._fused
         self._bind_epoch()
         self._structure = core.Watch(tables, "")
 
     def _program(self, recording: Recording, targets: list[Tensor]) -> NativeStep:
         found: NativeStep | None = recording.derived.pop("step", None)
-        if not (found and found.serves(self._objective.loss, targets) and found.follow()):
-            found = NativeStep(recording, self._objective.loss, targets, self._scheduled, self._size)
+        if not (found and found.matches(self._objective.loss, targets) and found.refresh()):
+            found = NativeStep(recording, self._objective.loss, targets, self._scheduled, self._batch_size)
         recording.derived["step"] = found
         return found
 
     def _bind_epoch(self) -> None:
         self._fused.core.set_epoch(
-            self._sources.arrays, self._order.numpy(), self._size, self._batcher.accumulate, self._losses
+            self._sources.arrays, self._order.numpy(), self._batch_size, self._batcher.accumulate, self._losses
         )
 
-    def _trust(self, size: int) -> None:
+    def _verify(self, size: int) -> None:
+        """Checks the trace against torch for this size of batch, once."""
         if not self._recording.is_trusted(size):
             self._recording.trust([tensor[:size] for tensor in self._inputs])
 
@@ -114,48 +120,52 @@ class NativeEngine(Engine):
         if self._scheduled.period > 1:
             raise UnsupportedError("the optimizer skips steps")
         is_same = not self._structure.changed() and self._recording.is_current()
-        if not (is_same and not self._sources.has_moved() and self._fused.follow()):
+        if not (is_same and not self._sources.has_moved() and self._fused.refresh()):
             self._bind()
 
     # Fused steps.
 
     def begin_epoch(self, losses: NDArray[np.float32]) -> None:
-        self._order, self._losses = self._batcher.own_rows(), losses
+        self._order = self._batcher.own_rows()
+        self._losses = losses
         self._bind_epoch()
 
     def run_fused(self, steps: int, first_step: int) -> int:
-        position, factor = len(self._losses) - self._batcher.ready, self._scheduled.factor
-        accumulate, left = self._batcher.accumulate, len(self._order) - position * self._size * self._batcher.accumulate
-        steps = min(
-            steps, math.ceil(left / (self._size * accumulate))
-        )  # other workers may have the epoch's last samples
+        position = len(self._losses) - self._batcher.ready
+        accumulate = self._batcher.accumulate
+        rows_per_step = self._batch_size * accumulate
+        left = len(self._order) - position * rows_per_step
+        steps = min(steps, math.ceil(left / rows_per_step))  # Other workers may have the epoch's last samples.
         if steps <= 0 or (accumulate > 1 and not self._objective.counts_rows):
             return 0
-        rows_per_step = self._size * accumulate
         if self._sources.has_copies:
-            steps = min(steps, self._sources.most_steps(rows_per_step))
+            steps = min(steps, self._sources.max_steps(rows_per_step))
             self._sources.copy_again(self._order.numpy()[position * rows_per_step :][: steps * rows_per_step])
-        self._trust(self._size)
-        if steps * self._size * accumulate > left and left % self._size:
-            if steps > 1 and not self._recording.is_trusted(left % self._size):  # torch may have to take that one
+        self._verify(self._batch_size)
+        if steps * rows_per_step > left and left % self._batch_size:
+            if steps > 1 and not self._recording.is_trusted(
+                left % self._batch_size
+            ):  # Torch may have to make that step.
                 steps -= 1
             else:
-                self._trust(left % self._size)
+                self._verify(left % self._batch_size)
         factors = []
-        if factor:
-            steps = min(steps, _MOST_FACTORS)
+        if factor := self._scheduled.factor:
+            steps = min(steps, _MAX_FACTORS)
             factors = list(map(factor, range(first_step, first_step + steps)))
-        noise, rates = (self._batcher.own_seed, first_step, 0), self._scheduled.rates.before_factor()
+        noise = (self._batcher.own_seed, first_step, 0)
+        rates = self._scheduled.rates.before_factor()
         done = self._fused.core.train(position, steps, noise, rates, factors, CALL_SECONDS, torch.get_num_threads())
         if done:
-            self._last, self._recordings.calls = position + done - 1, first_step + done
-            self._recording.count(math.ceil(min(left, done * self._size * accumulate) / self._size))
-            self._fused.note_update()
+            self._last_step = position + done - 1
+            self._recordings.calls = first_step + done
+            self._recording.count(math.ceil(min(left, done * rows_per_step) / self._batch_size))
+            self._fused.increment_versions()
         return done
 
-    def recall(self, key: str) -> Any:
-        each = self._size * self._batcher.accumulate
-        rows = self._order[self._last * each :][:each].split(self._size)[-1]
+    def last_batch_value(self, key: str) -> Any:
+        rows_per_step = self._batch_size * self._batcher.accumulate
+        rows = self._order[self._last_step * rows_per_step :][:rows_per_step].split(self._batch_size)[-1]
         if key == "outputs":
             return self._fused.outputs(len(rows))
         return torch.tensor(self._fused.core.last_loss()) if key == "loss" else getattr(self._data.take(rows), key)
@@ -163,70 +173,80 @@ class NativeEngine(Engine):
     # A step phase by phase, which gives the fused one's bits.
 
     def zero_grad(self) -> None:
-        self._share, self._done = 1.0, 0
+        self._loss_factor = 1.0
+        self._samples_done = 0
 
-    def weigh(self, share: Any) -> None:
-        self._share = float(share)
+    def set_loss_factor(self, factor: Any) -> None:
+        self._loss_factor = float(factor)
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[Result, dict[str, Tensor]]:
-        self._recordings.calls, loss = step, self._objective.loss
+        self._recordings.calls = step
+        loss = self._objective.loss
         self.refresh()
         layers = layers_matching(self._network, activations)
         recording, inputs = self._recorded(batch.inputs, list(layers.values()))
         recording.trust(inputs)
-        rows, shape = len(inputs[0]), output_of(recording)[1]
+        rows = len(inputs[0])
+        _, shape = output_of(recording)
         targets = targets_of(loss, shape, batch.targets, rows)
         program = self._program(recording, targets)
-        if self._done and program is not self._current:
+        if self._samples_done and program is not self._current:
             raise UnsupportedError("a hook changed the network or the samples' shape between the batches of a step")
-        arrays, noise = [samples(each) for each in (*inputs, *targets)], (self._batcher.own_seed, step, self._done)
-        value = program.core.gradients(arrays, noise, self._share, self._done > 0, torch.get_num_threads())
+        arrays = [samples(each) for each in (*inputs, *targets)]
+        noise = (self._batcher.own_seed, step, self._samples_done)
+        value = program.core.gradients(
+            arrays, noise, self._loss_factor, self._samples_done > 0, torch.get_num_threads()
+        )
         if value is None:
             if isinstance(loss, nn.CrossEntropyLoss):
                 check_labels(targets[0], (rows, *shape)[class_axis(loss)], loss.ignore_index)
             raise UnsupportedError(FAULT)
-        self._current, self._done = program, self._done + rows
+        self._current = program
+        self._samples_done += rows
         recording.count(1)
         kept = {name: found for name, module in layers.items() if (found := program.layer(module, rows)) is not None}
         return Result(torch.tensor(value, dtype=torch.float32), program.outputs(rows)), kept
 
     def backward(self, loss: Tensor) -> None:
-        """`forward` has made the gradients too."""
+        """Does nothing, since `forward` has computed the gradients too."""
 
-    def show_gradients(self) -> None:
-        self._shown = list(self._current.gradients)
+    def expose_gradients(self) -> None:
+        self._exposed = list(self._current.gradients)
         for parameter in self._network.parameters():
             gradient = self._current.gradients.get(parameter)
             parameter.grad = None if gradient is None else gradient.clone()
 
-    def hand_over(self) -> None:
-        if self._done:
-            self.show_gradients()
+    def transfer_gradients(self) -> None:
+        if self._samples_done:
+            self.expose_gradients()
 
     def gradients(self, update: Update) -> list[Tensor]:
-        return super().gradients(update) if self._shown else list(self._current.gradients.values())
+        return super().gradients(update) if self._exposed else list(self._current.gradients.values())
 
-    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
-        self._done = 0
-        if self._shown and not self._take_back_gradients():
-            return self._scheduled.step(loss, recompute, skip)
-        self._current.core.apply(
-            [group["lr"] for group in self._scheduled.optimizer.param_groups], torch.get_num_threads()
-        )
-        return self._current.note_update()
+    def step_optimizers(self, update: Update, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
+        self._samples_done = 0
+        if self._exposed and not self._take_back_gradients():
+            self._scheduled.step(loss, closure, skip)
+            return
+        rates = [group["lr"] for group in self._scheduled.optimizer.param_groups]
+        self._current.core.apply(rates, torch.get_num_threads())
+        self._current.increment_versions()
 
     def _take_back_gradients(self) -> bool:
-        """False if hooks have left an update that only torch can make."""
-        program, fused, shown, self._shown = self._current, self._fused, self._shown, []
+        """Copies each `grad` into the program. Returns False if hooks have left an update only torch can make."""
+        program = self._current
+        fused = self._fused
+        exposed = self._exposed
+        self._exposed = []
         try:
             self.refresh()
         except UnsupportedError:
             return False
         with_gradients = {parameter for parameter in self._scheduled.parameters() if parameter.grad is not None}
-        if fused is not self._fused or not program.follow() or with_gradients != set(shown):
+        if fused is not self._fused or not program.refresh() or with_gradients != set(exposed):
             return False
-        for parameter in shown:
+        for parameter in exposed:
             program.gradients[parameter].copy_(parameter.grad)  # type: ignore[arg-type]
         return True

@@ -16,7 +16,7 @@ from trainer.networks import losses
 
 
 def _settings(loss: Any) -> tuple[core.Function, Tensor | None, dict[str, Any]]:
-    """Its function, its weights for each class, and the rest."""
+    """Returns the loss's kernel function, its weights for each class, and its other settings."""
     kind = type(loss)
     if getattr(loss, "reduction", "mean") != "mean":
         raise UnsupportedError(f"the loss has reduction = {loss.reduction!r}")
@@ -35,11 +35,12 @@ def _settings(loss: Any) -> tuple[core.Function, Tensor | None, dict[str, Any]]:
 
 
 def check_loss(loss: Any) -> None:
+    """Raises `UnsupportedError` unless the kernels have this loss."""
     _settings(loss)
 
 
 def output_of(recording: Recording) -> tuple[Value, tuple[int, ...]]:
-    """The network's one output, and its shape for a sample."""
+    """Returns the network's one output, and its shape for a sample."""
     value, arrangement = recording.outputs[0]
     is_single = recording.whole([whole := torch.empty(0)] * len(recording.outputs)) is whole
     if not (is_single and arrangement.shape[:1] == (-1,) and math.prod(arrangement.shape[1:]) == value.rows):
@@ -50,7 +51,7 @@ def output_of(recording: Recording) -> tuple[Value, tuple[int, ...]]:
 
 
 def targets_of(loss: Any, shape: tuple[int, ...], given: Any, rows: int) -> list[Tensor]:
-    """The targets for outputs of `shape`, and then any weights of the samples."""
+    """Returns the targets for outputs of `shape`, and then any weights of the samples."""
     try:
         targets, weights = losses.apart(loss, given)
         targets = losses.conformed_targets(
@@ -71,25 +72,30 @@ def targets_of(loss: Any, shape: tuple[int, ...], given: Any, rows: int) -> list
 
 
 def loss_operations(loss: Any, z: Value, shape: tuple[int, ...], targets: list[Tensor], source: int) -> list[Operation]:
-    """They end with the loss, which writes the gradient of what it reads first. `source` numbers the targets."""
+    """Returns the operations that compute the loss of `z`. `source` is the targets' number among the program's inputs.
+
+    The last operation is the loss itself, which also writes the gradient of the first value that it reads.
+    """
     function, weights, settings = _settings(loss)
-    operations, expected = [], None
+    operations = []
+    expected = None
     if losses.class_axis(loss) == 1 and len(shape) > 1:
         if targets[0].is_floating_point():
             raise UnsupportedError("the targets are probabilities whose classes are not last")
         sources = np.arange(z.rows).reshape(shape[0], -1).T.ravel()
-        operations.append(
-            Operation(Kind.mix, [z], [z := Value(z.rows, True)], windows=Windows(np.arange(z.rows + 1), sources))
-        )
+        transposed = Value(z.rows, True)
+        operations.append(Operation(Kind.mix, [z], [transposed], windows=Windows(np.arange(z.rows + 1), sources)))
+        z = transposed
         shape = shape[::-1]
     classes = shape[-1] if shape else 1
     if targets[0].is_floating_point():
-        operations.append(Operation(Kind.gather, [], [expected := Value(z.rows)], [], {"source": source}))
+        expected = Value(z.rows)
+        operations.append(Operation(Kind.gather, [], [expected], [], {"source": source}))
     settings |= {"function": function, "positions": z.rows // classes, "outputs": classes}
     settings |= {"source": -1 if expected else source, "weights": source + 1 if len(targets) > 1 else -1}
     place = None
     if weights is not None:
-        if weights.numel() == 1:  # then each output is a position of its own
+        if weights.numel() == 1:  # Each output is then a position of its own.
             settings |= {"positions": z.rows, "outputs": 1}
         elif weights.shape != (classes,):
             raise UnsupportedError("the loss has weights that are not one for each class")

@@ -12,29 +12,30 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
-from trainer.distributed.parts import own_part
+from trainer.distributed.dtensors import local_tensor
 from trainer.distributed.sharding import FullySharded
-from trainer.engines.engine import Terms
+from trainer.engines.engine import EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.engines.torch_engine import TorchEngine
 from trainer.networks.results import Result
 
 
 class ShardedEngine(TorchEngine):
-    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None:
-        super().__init__(step, batcher, terms)
+    def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None:
+        super().__init__(step, batcher, options)
         assert isinstance(step.strategy, FullySharded) and step.strategy.shards
-        self._strategy, self._shards = step.strategy, step.strategy.shards
-        self._stays_whole = False
+        self._strategy = step.strategy
+        self._shards = step.strategy.shards
+        self._stays_unsharded = False  # whether a hook needs the whole weights during this step
 
     def zero_grad(self) -> None:
         super().zero_grad()
         self._shards.zero_grad()
-        self._stays_whole = self._strategy.anywhere(self._strategy.is_watched())
+        self._stays_unsharded = self._strategy.on_any_rank(self._strategy.hooks_need_weights())
         self._shards.release()
-        if self._stays_whole:
+        if self._stays_unsharded:
             self._shards.gather(self._shards.parts)
-        self._strategy.replicas.copy_from_first(self._step.network.buffers())  # as DDP does
+        self._strategy.replicas.copy_from_first(self._step.network.buffers())  # DDP does the same.
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
@@ -44,39 +45,45 @@ class ShardedEngine(TorchEngine):
     def backward(self, loss: Tensor) -> None:
         self._shards.backward(loss)
 
-    def end_backward(self, is_seen: bool) -> None:
+    def end_backward(self, hooks_see_gradients: bool) -> None:
         self._shards.end_backward()
-        self._strategy.average([parameter for parameter in self._own if parameter not in self._shards.parts])
-        if self._strategy.anywhere(is_seen):
-            self.show_gradients()
+        unsharded = [parameter for parameter in self._network_parameters if parameter not in self._shards.parts]
+        self._strategy.average_gradients(unsharded)
+        if self._strategy.on_any_rank(hooks_see_gradients):
+            self.expose_gradients()
 
-    def show_gradients(self) -> None:
-        self._shards.show_gradients()
+    def expose_gradients(self) -> None:
+        self._shards.expose_gradients()
 
     def gradients_by_parameter(self, update: Update) -> dict[Tensor, Tensor]:
-        """Of each, this worker's part, unless hooks have been shown the whole."""
-        parts, learning = self._shards.parts, (p for each in update.optimizers for p in each.parameters())
-        found = {p: parts.get(p, p).grad if p.grad is None else p.grad for p in learning}
-        return {parameter: own_part(gradient) for parameter, gradient in found.items() if gradient is not None}
+        """Returns this worker's part of each gradient, or the whole of it if that has been exposed to hooks."""
+        gradients = {}
+        for parameter in update.parameters():
+            gradient = parameter.grad
+            if gradient is None and parameter in self._shards.parts:
+                gradient = self._shards.parts[parameter].grad
+            if gradient is not None:
+                gradients[parameter] = local_tensor(gradient)
+        return gradients
 
-    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
+    def step_optimizers(self, update: Update, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
         shards = self._shards
 
-        def again() -> Tensor:
-            with _swapped(update, {part: parameter for parameter, part in shards.parts.items()}):
-                value = recompute()
-            shards.hand_down()
+        def sharded_closure() -> Tensor:
+            with _parameters_swapped(update, {part: parameter for parameter, part in shards.parts.items()}):
+                value = closure()
+            shards.shard_for_optimizer()
             return value
 
-        shards.hand_down()
-        with _swapped(update, shards.parts), implicit_replication(), _Summed():
-            super().apply(update, loss, again, skip)
-        shards.zero_grad()  # hooks that come next may want the room
-        if self._stays_whole:
+        shards.shard_for_optimizer()
+        with _parameters_swapped(update, shards.parts), implicit_replication(), _EagerAllReduce():
+            super().step_optimizers(update, loss, sharded_closure, skip)
+        shards.zero_grad()  # The hooks that run next may need the memory.
+        if self._stays_unsharded:
             shards.gather(shards.parts)
 
 
-class _Summed(TorchFunctionMode):
+class _EagerAllReduce(TorchFunctionMode):
     """Finishes each sum over the workers at once. Torch puts it off, and then cannot change its result in place."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,8 +93,8 @@ class _Summed(TorchFunctionMode):
 
 
 @contextmanager
-def _swapped(update: Update, others: Mapping[Any, Any]) -> Iterator[None]:
-    """Inside, the optimizers have `others` in place of their parameters."""
+def _parameters_swapped(update: Update, others: Mapping[Any, Any]) -> Iterator[None]:
+    """Gives the optimizers `others` in place of their parameters, while this context lasts."""
 
     def swap(new: Mapping[Any, Any]) -> None:
         for optimizer in (each.optimizer for each in update.optimizers):

@@ -1,15 +1,15 @@
-"""What one training step consists of. `stepper.py` makes it happen."""
+"""What one training step consists of. `stepper.py` and `updater.py` carry it out."""
 
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.distributed.strategies import Strategy
 from trainer.networks.objective import Objective
 from trainer.optim.optimizer import ScheduledOptimizer
 
-_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_AUTOCAST_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Precision:
     device: torch.device
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, _HALVES.get(self.name, torch.bfloat16), self.name in _HALVES)
+        dtype = _AUTOCAST_DTYPES.get(self.name, torch.bfloat16)
+        return torch.autocast(self.device.type, dtype, enabled=self.name in _AUTOCAST_DTYPES)
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class Update:
 
     objective: Objective
     optimizers: tuple[ScheduledOptimizer, ...]
-    name: str = ""  # of its loss, if the user gave it one
+    name: str = ""  # the name of its loss, if the user gave it one
 
-    def at(self, step: int) -> "Update":
-        """With the optimizers that are due at `step`, counted from 1."""
+    def parameters(self) -> list[Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters()]
+
+    def due_at(self, step: int) -> "Update":
+        """Returns this update with only the optimizers that are due at `step`, counted from 1."""
         if len(self.optimizers) == 1 and step % self.optimizers[0].period == 0:
             return self
         due = tuple(each for each in self.optimizers if step % each.period == 0)
@@ -39,7 +43,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Step:
-    """Its `updates` are made in order, on the same batches."""
+    """The description of a training step, whose `updates` are made in order on the same batches."""
 
     network: nn.Module
     updates: tuple[Update, ...]

@@ -1,4 +1,4 @@
-"""Steps made of torch's own forward, backward and update."""
+"""The engine that uses torch's own forward, backward and optimizers, and so can run any step."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from trainer.data.batches import Batch
 from trainer.data.batching import Batcher
-from trainer.engines.engine import Engine, Terms
+from trainer.engines.engine import Engine, EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.native import MISSING, core
 from trainer.networks.activations import capturing
@@ -20,7 +20,7 @@ from trainer.scheduling.state import INSIDE_STEP
 
 
 class _WithLoss(nn.Module):
-    """Network and loss as one module, for the wrappers that compile it or share it out."""
+    """The network and its loss as one module, for DDP and `torch.compile` to wrap."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -33,46 +33,59 @@ class _WithLoss(nn.Module):
 class TorchEngine(Engine):
     phases = INSIDE_STEP
 
-    def __init__(self, step: Step, batcher: Batcher, terms: Terms) -> None:
+    def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None:
         self._step = step
         self._combines_batches = batcher.accumulate > 1 or step.strategy.replicas.count > 1
-        self._parameters: list[Tensor] = []
-        self._own: list[nn.Parameter] = []  # the network's among those
-        self._structure: core.Watch | None = None  # walking the network after every hook would show in a small step
-        self._members: list[list[int]] = []
-        self._own_zeroing = [
-            o for each in step.optimizers if type(o := each.optimizer).zero_grad is not Optimizer.zero_grad
-        ]
-        self._learning: list[bool] | None = None  # when it was last wrapped
+        self._parameters: list[Tensor] = []  # those of the optimizers and of the network
+        self._network_parameters: list[nn.Parameter] = []
+        # Walking the network after every hook would slow a small step down, so its tables are watched for changes.
+        self._structure: core.Watch | None = None
+        self._group_members: list[list[int]] = []  # the ids of the parameters in each of the optimizers' groups
+        optimizers = [each.optimizer for each in step.optimizers]
+        self._with_own_zero_grad = [each for each in optimizers if type(each).zero_grad is not Optimizer.zero_grad]
+        self._requires_grad: list[bool] | None = None  # the parameters' flags when the network was last wrapped
         self._wrapped: nn.Module | None = None
         self._forward: Callable[..., Result] = _WithLoss(step.network).forward
 
     def refresh(self) -> None:
-        step, groups = self._step, [group for each in self._step.optimizers for group in each.optimizer.param_groups]
+        groups = [group for each in self._step.optimizers for group in each.optimizer.param_groups]
         members = [list(map(id, group["params"])) for group in groups]
-        if self._structure is None or self._structure.changed() or members != self._members:
-            tables = [table for module in step.network.modules() for table in (module._modules, module._parameters)]
-            can_watch = not MISSING and all(type(table) is dict for table in tables)
-            self._structure = core.Watch(tables, "") if can_watch else None
-            self._own, self._members = list(step.network.parameters()), members
-            self._parameters = list(dict.fromkeys([*(p for group in groups for p in group["params"]), *self._own]))
-        if (learning := [parameter.requires_grad for parameter in self._own]) == self._learning:
+        if self._structure is None or self._structure.changed() or members != self._group_members:
+            self._group_members = members
+            self._collect_parameters(groups)
+        requires_grad = [parameter.requires_grad for parameter in self._network_parameters]
+        if requires_grad == self._requires_grad:
             return
-        if step.strategy.replicas.count > 1 or (step.compile and self._learning is None):
-            self._wrapped = None  # the old wrapper's gradient hooks must go first
-            self._forward = _WithLoss(step.network)
-            self._forward = self._wrapped = step.strategy.wrap(self._forward)
-            self._forward = torch.compile(self._wrapped) if step.compile else self._wrapped
-        self._learning = learning
+        is_first_time = self._requires_grad is None
+        if self._step.strategy.replicas.count > 1 or (self._step.compile and is_first_time):
+            self._wrap()
+        self._requires_grad = requires_grad
+
+    def _collect_parameters(self, groups: list[dict[str, Any]]) -> None:
+        network = self._step.network
+        tables = [table for module in network.modules() for table in (module._modules, module._parameters)]
+        can_watch = not MISSING and all(type(table) is dict for table in tables)
+        self._structure = core.Watch(tables, "") if can_watch else None
+        self._network_parameters = list(network.parameters())
+        optimized = [parameter for group in groups for parameter in group["params"]]
+        self._parameters = list(dict.fromkeys([*optimized, *self._network_parameters]))
+
+    def _wrap(self) -> None:
+        module = _WithLoss(self._step.network)
+        # Both references to the old wrapper are dropped first, so that its gradient hooks go.
+        self._wrapped = None
+        self._forward = module
+        self._wrapped = self._step.strategy.wrap(module)
+        self._forward = torch.compile(self._wrapped) if self._step.compile else self._wrapped
 
     def zero_grad(self) -> None:
-        for optimizer in self._own_zeroing:
+        for optimizer in self._with_own_zero_grad:
             optimizer.zero_grad()
         for parameter in self._parameters:
             parameter.grad = None
 
-    def accumulating(self) -> AbstractContextManager[None]:
-        return self._step.strategy.accumulating(self._wrapped)
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self._step.strategy.no_sync(self._wrapped)
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
@@ -91,12 +104,12 @@ class TorchEngine(Engine):
         return result
 
     def backward(self, loss: Tensor) -> None:
-        if loss.requires_grad:  # not so when a hook has frozen everything
+        if loss.requires_grad:  # It does not if a hook has frozen everything.
             loss.backward()
 
-    def show_gradients(self) -> None:
-        """They are there already."""
+    def expose_gradients(self) -> None:
+        """Does nothing, since autograd has put the gradients in `grad`."""
 
-    def apply(self, update: Update, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
+    def step_optimizers(self, update: Update, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
         for optimizer in update.optimizers:
-            optimizer.step(loss, recompute, skip)
+            optimizer.step(loss, closure, skip)

@@ -17,9 +17,9 @@ BATCH_KEYS = ("inputs", "targets", "outputs", "loss")
 class StepValues:
     def __init__(self, status: Status) -> None:
         self.batch: dict[str, Any] = {}
-        self.recall: Callable[[str], Any] | None = None  # makes the batch values that a fused step did not keep
+        self.fetch: Callable[[str], Any] | None = None  # supplies the batch values that a fused step did not keep
         self.tree: dict[str, dict[str, Any]] = {"grads": {}, "activations": {}}
-        self.loss_name: str | None = None  # of the pass that is under way, among several
+        self.loss_name: str | None = None  # the name of the loss that is being computed, if it has one
         self._status = status
 
     def entries(self) -> dict[str, Any]:
@@ -27,8 +27,8 @@ class StepValues:
 
     def _batch_entry(self, key: str) -> Entry:
         def read() -> Any:
-            if key not in self.batch and self.recall:
-                self.batch[key] = self.recall(key)
+            if key not in self.batch and self.fetch:
+                self.batch[key] = self.fetch(key)
             if self.batch.get(key) is None:
                 raise UnknownKeyError(f"batch.{key} has no value at this point")
             return self.batch[key]
@@ -43,26 +43,28 @@ class StepValues:
     def publish_gradients(self, gradients: dict[str, Tensor]) -> None:
         registry = Registry(self.tree["grads"])
         for name, gradient in gradients.items():
-            registry[name] = _in_place(gradient, f"grads.{name}")
+            registry[name] = _in_place_entry(gradient, f"grads.{name}")
 
     def publish_activations(self, activations: dict[str, Any]) -> None:
         registry = Registry(self.tree["activations"])
         for name in sorted(activations, key=lambda name: -name.count(".")):
-            # A block and a layer inside it: the block's own output is `<block>.self`.
+            # If a layer inside a block has been published, the block's own output becomes `<block>.self`.
             is_block = isinstance(registry.get(name), dict)
             registry[f"{name}.self" if is_block else name] = Entry.constant(activations[name])
 
-    def forget(self) -> None:
+    def clear(self) -> None:
+        """Drops the published gradients and activations."""
         for kept in self.tree.values():
             kept.clear()
 
 
-def _in_place(tensor: Tensor, name: str) -> Entry:
+def _in_place_entry(tensor: Tensor, name: str) -> Entry:
+    """Returns an entry that copies what is written to it into `tensor`."""
     return Entry(lambda: tensor, lambda value: copy_into(tensor, value, name))
 
 
 def step_keys(network: nn.Module) -> Registry:
-    """All the keys that can exist inside a step, for the check before step 1."""
+    """Returns a registry of all the keys that can exist inside a step, for the check before step 1."""
     values = StepValues(Status())
     values.publish_gradients(dict(network.named_parameters(remove_duplicate=False)))
     values.publish_activations({name: None for name, _ in network.named_modules() if name})

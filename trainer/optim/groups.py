@@ -1,4 +1,4 @@
-"""Parameter groups by pattern."""
+"""Selects parameters, and makes an optimizer's groups of them, by patterns of their names."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,9 +13,9 @@ from trainer.registry.tree import Registry
 
 
 def parameter_groups(network: nn.Module, groups: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Named parameter groups for any torch optimizer, after a `default` one for all the rest.
+    """Returns named parameter groups for any torch optimizer, after a `default` one for all the rest.
 
-    Each has `match` (patterns), and optionally `lr_scale` and the optimizer's own settings.
+    Each of `groups` has `match` (patterns), and optionally `lr_scale` and the optimizer's own settings.
     A parameter that several groups match goes to the last of them.
     """
     registry = Registry.of(network)
@@ -41,10 +41,13 @@ def parameter_groups(network: nn.Module, groups: Mapping[str, Mapping[str, Any]]
 
 
 def parameters_matching(registry: Registry, patterns: Sequence[str]) -> Iterator[nn.Parameter]:
-    """Each pattern must match a layer or a parameter."""
+    """Yields the parameters that the patterns select, and raises if one matches no layer or parameter."""
     for pattern in patterns:
         found = [value for value in registry.select(pattern).values() if isinstance(value, nn.Module | nn.Parameter)]
         if not found:
             raise registry.no_match(pattern)
         for each in found:
-            yield from each.parameters() if isinstance(each, nn.Module) else [each]
+            if isinstance(each, nn.Module):
+                yield from each.parameters()
+            else:
+                yield each

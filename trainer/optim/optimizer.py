@@ -1,7 +1,6 @@
 """A torch optimizer as part of a run."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -9,9 +8,10 @@ from torch.optim import Optimizer
 
 from trainer.core.errors import UsageError
 from trainer.core.names import counted
+from trainer.optim.clipping import clip_gradients
+from trainer.optim.fused_skip import can_skip_on_device, fused_with_skip
 from trainer.optim.schedules import Factor, Schedule
-from trainer.optim.skipping import can_skip, fused
-from trainer.optim.stepping import clip, step
+from trainer.optim.stepping import reads_loss, step_with_closure
 from trainer.registry.nodes import Entry
 from trainer.registry.optimizers import Clipping, optimizer_entries
 from trainer.registry.rates import LearningRates
@@ -22,9 +22,12 @@ class ScheduledOptimizer:
     """The user's `optimizer`, with its rates, its schedule and its clipping."""
 
     def __init__(self, optimizer: Optimizer, schedule: Schedule | None = None, name: str = "default") -> None:
-        self.name, self.period = name, 1  # it is stepped once in `period` steps
-        self.optimizer, self._schedule = optimizer, schedule
-        self.rates, self.clipping = LearningRates(optimizer), Clipping()
+        self.name = name
+        self.optimizer = optimizer
+        self.period = 1  # It is stepped once in this many steps.
+        self.rates = LearningRates(optimizer)
+        self.clipping = Clipping()
+        self._schedule = schedule
         self.factor: Factor | None = None  # the schedule, once the run's length is known
 
     def entries(self) -> dict[str, Any]:
@@ -41,22 +44,39 @@ class ScheduledOptimizer:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def set_length(self, total_steps: int | None, steps_per_epoch: int | None) -> None:
-        self.factor = self._schedule.bound(total_steps, steps_per_epoch) if self._schedule else None
+        self.factor = self._schedule.for_length(total_steps, steps_per_epoch) if self._schedule else None
 
     def move_to(self, step: int) -> None:
-        """Puts the rates for the update after `step` in force."""
+        """Sets the learning rates for the update that follows `step` finished steps."""
         self.rates.set_factor(self.factor(step) if self.factor else 1.0)
 
-    def step(self, loss: Tensor, recompute: Callable[[], Tensor], skip: Tensor | None) -> None:
-        """Clips the gradients of `loss`, and updates. An optimizer such as LBFGS has them made again.
+    def lr_at(self, step: int) -> float:
+        """Returns the first group's learning rate after `step` finished steps, without setting it."""
+        rate = self.rates.before_factor()[0]
+        return rate * self.factor(step) if self.factor else rate
 
-        On an accelerator, `skip` calls the update off if the optimizer `can_skip`. Otherwise it is known to be false.
+    def step(self, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
+        """Clips the gradients of `loss`, and updates the weights. `closure` computes both again, as for LBFGS.
+
+        A true `skip` cancels the update if the optimizer `can_skip_on_device`. Otherwise it must be false or None.
         """
+        if self.clipping:
+            clip_gradients(self.parameters(), self.clipping)
+        if skip is not None and can_skip_on_device(self.optimizer):
+            with fused_with_skip(self.optimizer, skip):
+                self._step(loss, closure)
+        else:
+            self._step(loss, closure)
 
-        def clipped(value: Tensor) -> Tensor:
+    def _step(self, loss: Tensor, closure: Callable[[], Tensor]) -> None:
+        if not reads_loss(self.optimizer):
+            self.optimizer.step()
+            return
+
+        def clipping_closure() -> Tensor:
+            new_loss = closure()
             if self.clipping:
-                clip(self.parameters(), self.clipping)
-            return value
+                clip_gradients(self.parameters(), self.clipping)
+            return new_loss
 
-        with fused(self.optimizer, skip) if skip is not None and can_skip(self.optimizer) else nullcontext():
-            step(self.optimizer, self.parameters, clipped(loss), lambda: clipped(recompute()))
+        step_with_closure(self.optimizer, self.parameters(), loss, clipping_closure)

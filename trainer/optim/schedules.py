@@ -1,4 +1,9 @@
-"""Learning-rate schedules: each gives the factor on the base rate for a step."""
+"""Learning-rate schedules. Each is a pure function from the step to a factor on the base rate.
+
+So they have no state to save, and the native engine can work out the rates of many steps before one call. Torch's
+schedulers have state and must be stepped, so they run as a hook, `TorchSchedule`. Both kinds act only through
+`LearningRates`, which is what writes to the optimizer.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,20 +12,22 @@ from trainer.core.arguments import NonNegative, Share, checked
 from trainer.core.errors import UsageError
 from trainer.scheduling.intervals import Interval, interval
 
-Factor = Callable[[int], float]  # of the number of finished steps
+Factor = Callable[[int], float]  # takes the number of finished steps
 
 
-def _length(text: str) -> Interval:
+def _parse_length(text: str) -> Interval:
     length = interval(text)
     if length.unit == "seconds":
         raise UsageError(f"a schedule is counted in steps or epochs, not {text!r}")
     return length
 
 
-def _steps(length: Interval, per_epoch: int | None) -> int:
-    if length.unit == "epochs" and per_epoch is None:
+def _in_steps(length: Interval, per_epoch: int | None) -> int:
+    if length.unit != "epochs":
+        return int(length.size)
+    if per_epoch is None:
         raise UsageError(f"the data has no length, so give the schedule {length.text!r} in steps")
-    return int(length.size) * (per_epoch or 1 if length.unit == "epochs" else 1)
+    return int(length.size) * (per_epoch or 1)
 
 
 class Schedule:
@@ -29,21 +36,25 @@ class Schedule:
     needs_total = False
 
     def __init__(self, warmup: str = "0 steps") -> None:
-        self._warmup = _length(warmup)
+        self._warmup = _parse_length(warmup)
 
     def factor(self, step: int, total: int) -> float:
-        """For the update after `step` others, of `total`. Both leave out the warm-up."""
+        """Returns the factor after `step` of `total` steps are finished. Neither number counts the warm-up."""
         return 1.0
 
-    def bound(self, total: int | None, per_epoch: int | None) -> Factor:
+    def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
+        """Returns the whole schedule, with its warm-up, for a run of `total` steps with `per_epoch` in an epoch."""
         if total is None and self.needs_total:
             raise UsageError("this schedule needs the run's length; give steps, not epochs")
-        warmup, factor = _steps(self._warmup, per_epoch), self.factor
+        warmup = _in_steps(self._warmup, per_epoch)
+        factor = self.factor
         rest = max(1, (total or 0) - warmup)
         return lambda step: (step + 1) / warmup if step < warmup else factor(step - warmup, rest)
 
 
 class Warmup(Schedule):
+    """The constant schedule, with `warmup` as a required argument."""
+
     def __init__(self, warmup: str) -> None:
         super().__init__(warmup)
 
@@ -54,14 +65,16 @@ class Step(Schedule):
     @checked
     def __init__(self, every: str, gamma: NonNegative = 0.1, warmup: str = "0 steps") -> None:
         super().__init__(warmup)
-        self._every, self._gamma = _length(every), gamma
+        self._every = _parse_length(every)
+        self._gamma = gamma
 
-    def bound(self, total: int | None, per_epoch: int | None) -> Factor:
-        period, warming = max(1, _steps(self._every, per_epoch)), super().bound(total, per_epoch)
-        return lambda step: warming(step) * self._gamma ** (step // period)
+    def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
+        period = max(1, _in_steps(self._every, per_epoch))
+        warmup_factor = super().for_length(total, per_epoch)
+        return lambda step: warmup_factor(step) * self._gamma ** (step // period)
 
 
-def _ease(start: float, end: float, progress: float) -> float:
+def _cosine_anneal(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * min(progress, 1.0))) / 2
 
 
@@ -76,7 +89,7 @@ class Cosine(Schedule):
         self._floor = floor
 
     def factor(self, step: int, total: int) -> float:
-        return _ease(1.0, self._floor, step / total)
+        return _cosine_anneal(1.0, self._floor, step / total)
 
 
 class OneCycle(Schedule):
@@ -87,16 +100,20 @@ class OneCycle(Schedule):
     @checked
     def __init__(self, rise: Share = 0.3, start: Share = 0.04, end: Share = 4e-6) -> None:
         super().__init__()
-        self._rise, self._start, self._end = rise, start, end
+        self._rise = rise
+        self._start = start
+        self._end = end
 
     def factor(self, step: int, total: int) -> float:
         peak = self._rise * total - 1
         if step < peak:
-            return _ease(self._start, 1.0, step / peak)
-        return _ease(1.0, self._end, (step - peak) / max(total - 1 - peak, 1e-9))
+            return _cosine_anneal(self._start, 1.0, step / peak)
+        return _cosine_anneal(1.0, self._end, (step - peak) / max(total - 1 - peak, 1e-9))
 
 
 class FunctionSchedule(Schedule):
+    """A schedule that the user gives as a function of `(step, total)`."""
+
     needs_total = True
 
     def __init__(self, function: Callable[[int, int], float]) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from trainer.distributed.released import Released
+from trainer.distributed.sharded_parameter import ShardedParameter
 from trainer.native.optimizers import state_of
 
 
 def create_state(optimizer: Optimizer) -> None:
-    """Makes what torch would make in the first update, so that hooks see it on any engine."""
+    """Creates the state that torch would create in the first update, so that hooks see it on any engine."""
     for group in optimizer.param_groups:
         names = [each.name for each in state_of(optimizer, group)]
         # With dampening, SGD's first update is not the one that a buffer of zeros gives.
@@ -28,22 +28,23 @@ def create_state(optimizer: Optimizer) -> None:
 
 
 def _is_plain(parameter: Tensor) -> bool:
-    has_values = not isinstance(parameter, nn.parameter.UninitializedParameter | Released)
+    has_values = not isinstance(parameter, nn.parameter.UninitializedParameter | ShardedParameter)
     return parameter.requires_grad and parameter.is_cpu and has_values
 
 
 def move_state(optimizer: Optimizer) -> None:
-    """To its parameters' devices, if they have moved since it was made. Torch's loader knows what stays on the CPU."""
-    pairs = (
-        (p, value) for p, state in optimizer.state.items() for value in state.values() if isinstance(value, Tensor)
-    )
-    if any(value.ndim and value.device != parameter.device for parameter, value in pairs):
-        optimizer.load_state_dict(optimizer.state_dict())
+    """Moves the optimizer's state to its parameters' devices, if they have moved since it was made."""
+    for parameter, state in optimizer.state.items():
+        tensors = [value for value in state.values() if isinstance(value, Tensor)]
+        if any(tensor.ndim and tensor.device != parameter.device for tensor in tensors):
+            optimizer.load_state_dict(optimizer.state_dict())  # Torch's loader knows what must stay on the CPU.
+            return
 
 
 def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Loads a copy of `saved`, with each tensor laid out in memory as its parameter is."""
     optimizer.load_state_dict(copy.deepcopy(saved))
     for parameter, state in optimizer.state.items():
-        for key, value in state.items():  # files are row-major, and fused kernels assume a match
+        for key, value in state.items():  # Files are row-major, and fused kernels assume that the layouts match.
             if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim > 1:
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -1,4 +1,4 @@
-"""Clips gradients, and calls any optimizer's `step` as a hand-written loop would."""
+"""Finds out whether an optimizer's `step` takes a closure, and calls it with one as a hand-written loop would."""
 
 import functools
 import inspect
@@ -7,38 +7,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from trainer.distributed.parts import own_part, whole
+from trainer.distributed.dtensors import local_tensor
 from trainer.native.finite import stored
-from trainer.registry.optimizers import Clipping
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def is_torchs(optimizer: Optimizer) -> bool:
+def is_builtin(optimizer: Optimizer) -> bool:
+    """True if the optimizer's class is one of torch's own, and not a subclass of one."""
     return type(optimizer).__module__.startswith("torch.optim.")
-
-
-def clip(parameters: Sequence[Tensor], clipping: Clipping) -> None:
-    gradients = []
-    for parameter in parameters:
-        if parameter.grad is not None:
-            if parameter.grad.is_sparse:  # it may list an element twice
-                parameter.grad = parameter.grad.coalesce()
-            gradients.append(stored(parameter.grad))
-    if clipping.norm and gradients:
-        scale = (clipping.norm / (whole(nn.utils.get_total_norm(gradients)) + 1e-6)).clamp(max=1.0)
-        for gradient in gradients:
-            own_part(gradient).mul_(scale.to(gradient.device))
-    for gradient in gradients if clipping.value else ():
-        own_part(gradient).clamp_(-clipping.value, clipping.value)  # type: ignore[operator]
 
 
 @functools.lru_cache(maxsize=64)
 def _closure_argument(kind: type[Optimizer]) -> str | None:
-    """The name of the argument of `step` that takes a closure; "" for the first, whatever it is."""
+    """Returns the keyword under which `step` takes a closure, "" if it takes one by position, or else None."""
     arguments = list(inspect.signature(kind.step).parameters.values())[1:]
     if not arguments:
         return None
@@ -50,14 +35,14 @@ def _closure_argument(kind: type[Optimizer]) -> str | None:
 
 
 def reads_loss(optimizer: Optimizer) -> bool:
-    """Whether its `step` may look at the loss, as a line search does."""
+    """True if the optimizer's `step` may look at the loss, as a line search does."""
     kind: Any = type(optimizer)
-    return kind is LBFGS or (not is_torchs(optimizer) and _closure_argument(kind) is not None)
+    return kind is LBFGS or (not is_builtin(optimizer) and _closure_argument(kind) is not None)
 
 
 def bits_of(tensor: Tensor) -> Tensor:
     """This worker's elements as integers, in the same memory."""
-    values = stored(own_part(tensor.detach()))
+    values = stored(local_tensor(tensor.detach()))
     values = torch.view_as_real(values) if values.is_complex() else values
     return values.view(_INTEGERS[values.element_size()])
 
@@ -67,32 +52,38 @@ def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
     return [each.sum(dtype=each.dtype) for each in map(bits_of, parameters)]  # reading them would wait for a device
 
 
-def step(
-    optimizer: Optimizer, parameters: Callable[[], Sequence[Tensor]], loss: Tensor, recompute: Callable[[], Tensor]
+def step_with_closure(
+    optimizer: Optimizer, parameters: Sequence[Tensor], loss: Tensor, recompute: Callable[[], Tensor]
 ) -> None:
-    """The gradients of `loss` are in place, so a closure's first call makes them again only if they are stale."""
-    is_known = is_torchs(optimizer)
-    kind: Any = type(optimizer)
-    if not reads_loss(optimizer):
-        optimizer.step()
-        return
-    argument = _closure_argument(kind)
-    learning = [] if is_known else [each for each in parameters() if each.grad is not None]
-    before = [_fingerprint(learning)]
+    """Steps an optimizer that `reads_loss`.
 
-    def are_stale(weights: list[Any]) -> bool:
-        return not all(map(torch.equal, weights, _fingerprint(learning))) or not any(
-            p.grad is not None and stored(p.grad).any() for p in learning
-        )
+    The gradients of `loss` are in place, so the closure's first call computes them again only if they are stale.
+    """
+    kind: Any = type(optimizer)
+    argument = _closure_argument(kind)
+    is_trusted = is_builtin(optimizer)  # Torch's own optimizers change nothing before they call the closure.
+    watched = [] if is_trusted else [each for each in parameters if each.grad is not None]
+    weights_before = _fingerprint(watched)
+    is_first_call = True
+
+    def gradients_are_stale() -> bool:
+        """True if the optimizer has changed the weights or zeroed the gradients."""
+        if not all(map(torch.equal, weights_before, _fingerprint(watched))):
+            return True
+        return not any(each.grad is not None and stored(each.grad).any() for each in watched)
 
     def closure() -> Any:
-        if before:
+        nonlocal is_first_call
+        if is_first_call:
+            is_first_call = False
             # A subclass that passes its closure on to torch's `step` means its edits to stay, as they do without one.
             is_passed_on = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.optim.")
-            weights = before.pop()
-            if is_known or is_passed_on or not are_stale(weights):
+            if is_trusted or is_passed_on or not gradients_are_stale():
                 return loss
         with torch.enable_grad():
             return recompute()
 
-    optimizer.step(**{argument: closure}) if argument else optimizer.step(closure)
+    if argument:
+        optimizer.step(**{argument: closure})
+    else:
+        optimizer.step(closure)

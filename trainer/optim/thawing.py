@@ -1,4 +1,4 @@
-"""Parameters that are thawed in mid-run, although the optimizer was made without them."""
+"""Handles parameters that are unfrozen in mid-run, although the optimizer was made without them."""
 
 from collections.abc import Sequence
 
@@ -11,44 +11,61 @@ from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.optim.state import create_state
-from trainer.optim.stepping import is_torchs
+from trainer.optim.stepping import is_builtin
 
 
 class Thawing:
+    """Remembers the frozen parameters that are in no optimizer, so that they can learn once they are unfrozen."""
+
     def __init__(self, network: nn.Module, optimizers: Sequence[ScheduledOptimizer]) -> None:
-        self._network, self._optimizers = network, optimizers
+        self._network = network
+        self._optimizers = optimizers
         self._left_out: dict[str, Tensor] = {}  # frozen, and in no optimizer
-        self._halves = {name: p for name, p in network.named_parameters() if p.dtype in HALVES}  # all are frozen
+        # These are all frozen, since a network with a half-precision weight that learns is made float32.
+        self._half_precision = {name: p for name, p in network.named_parameters() if p.dtype in HALVES}
         self.note_frozen()
 
-    def _owned(self) -> set[Tensor]:
+    def _optimized(self) -> set[Tensor]:
         return {parameter for each in self._optimizers for parameter in each.parameters()}
 
     def note_frozen(self) -> None:
-        owned = self._owned()
-        self._left_out |= {n: p for n, p in self._network.named_parameters() if not p.requires_grad and p not in owned}
+        """Starts to track each parameter that is frozen at this point and in no optimizer."""
+        optimized = self._optimized()
+        for name, parameter in self._network.named_parameters():
+            if not parameter.requires_grad and parameter not in optimized:
+                self._left_out[name] = parameter
 
-    def adopt(self) -> None:
-        """Puts those that have been thawed in the optimizer's first group, where that is sure to work."""
-        if self._halves and (halves := [n for n, p in self._halves.items() if p.requires_grad and p.dtype in HALVES]):
-            raise UsageError(
-                f"layers.{halves[0]} was thawed in half precision, in which most updates would be lost; "
-                "call network.float() before making the Trainer"
-            )
-        if not (thawed := {name: p for name, p in self._left_out.items() if p.requires_grad}):
-            return
-        owned, optimizer = self._owned(), self._optimizers[0].optimizer
-        if idle := {name: parameter for name, parameter in thawed.items() if parameter not in owned}:
-            names = listed((f"layers.{name}" for name in idle), 4)
-            is_general = is_torchs(optimizer) and type(optimizer) is not LBFGS and type(optimizer).__name__ != "Muon"
-            if len(self._optimizers) > 1 or not is_general:
+    def add_to_optimizer(self) -> None:
+        """Puts the parameters that have been unfrozen in the optimizer's first group, or raises if that may fail."""
+        for name, parameter in self._half_precision.items():
+            if parameter.requires_grad and parameter.dtype in HALVES:
                 raise UsageError(
-                    f"{names} was thawed, but is in no optimizer and would not learn; "
-                    "make the optimizer with the frozen parameters too"
+                    f"layers.{name} was thawed in half precision, in which most updates would be lost; "
+                    "call network.float() before making the Trainer"
                 )
-            group = optimizer.param_groups[0]
-            group["params"] += idle.values()
-            group.get("param_names", []).extend(idle)
-            create_state(optimizer)
-            logger.warning(f"{names} was thawed but not in the optimizer; it now learns with the first group")
-        self._left_out = {name: parameter for name, parameter in self._left_out.items() if name not in thawed}
+        if not self._left_out:
+            return
+        unfrozen = {name: parameter for name, parameter in self._left_out.items() if parameter.requires_grad}
+        if not unfrozen:
+            return
+        optimized = self._optimized()
+        if missing := {name: parameter for name, parameter in unfrozen.items() if parameter not in optimized}:
+            self._add_to_first_group(missing)
+        for name in unfrozen:
+            del self._left_out[name]
+
+    def _add_to_first_group(self, parameters: dict[str, Tensor]) -> None:
+        optimizer = self._optimizers[0].optimizer
+        names = listed((f"layers.{name}" for name in parameters), 4)
+        kind = type(optimizer)
+        takes_any_parameter = is_builtin(optimizer) and kind is not LBFGS and kind.__name__ != "Muon"
+        if len(self._optimizers) > 1 or not takes_any_parameter:
+            raise UsageError(
+                f"{names} was thawed, but is in no optimizer and would not learn; "
+                "make the optimizer with the frozen parameters too"
+            )
+        group = optimizer.param_groups[0]
+        group["params"] += parameters.values()
+        group.get("param_names", []).extend(parameters)
+        create_state(optimizer)
+        logger.warning(f"{names} was thawed but not in the optimizer; it now learns with the first group")

@@ -1,4 +1,4 @@
-"""Updates that the device itself can call off, so that the host need not wait to hear whether to make them.
+"""Lets the device itself skip an update, so that the host need not wait to learn whether the gradients are finite.
 
 Torch's fused optimizers can do that, at no cost in memory. For any other, the host waits in each step.
 """
@@ -11,19 +11,21 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 
-def can_skip(optimizer: Optimizer) -> bool:
-    """Whether its step is fused, or may be because its user has not chosen another implementation."""
+def can_skip_on_device(optimizer: Optimizer) -> bool:
+    """True if the optimizer's step is fused, or may be because its user has not chosen another implementation."""
     groups = optimizer.param_groups
-    learning = [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
-    if any(parameter.is_mps for parameter in learning[:1]):  # Its fused kernels refuse `found_inf`.
+    with_gradients = [parameter for group in groups for parameter in group["params"] if parameter.grad is not None]
+    if any(parameter.is_mps for parameter in with_gradients[:1]):  # Its fused kernels refuse `found_inf`.
         return False
     if getattr(optimizer, "_step_supports_amp_scaling", False) and all(group.get("fused") for group in groups):
         return True
-    is_chosen = any(
+    user_has_chosen = any(
         group.get("fused") is False or group.get("foreach") is not None or group.get("differentiable")
         for group in groups
     )
-    return type(optimizer) in (Adam, AdamW, SGD) and not is_chosen and all(map(_fits_fused_kernels, learning))
+    if user_has_chosen or type(optimizer) not in (Adam, AdamW, SGD):
+        return False
+    return all(map(_fits_fused_kernels, with_gradients))
 
 
 def _fits_fused_kernels(parameter: Tensor) -> bool:
@@ -33,10 +35,10 @@ def _fits_fused_kernels(parameter: Tensor) -> bool:
 
 
 @contextmanager
-def fused(optimizer: Optimizer, skip: Tensor) -> Iterator[None]:
-    """Inside, the `step` of an optimizer that `can_skip` is fused, and does nothing if `skip` is true.
+def fused_with_skip(optimizer: Optimizer, skip: Tensor) -> Iterator[None]:
+    """Makes the optimizer's `step` a fused one that does nothing if `skip` is true, while this context lasts.
 
-    Its settings are as they were afterwards, so that a checkpoint does not depend on the device.
+    The optimizer's settings are restored afterwards, so that a checkpoint does not depend on the device.
     """
     chosen = [group.get("fused") for group in optimizer.param_groups]
     for group in optimizer.param_groups:
@@ -44,7 +46,7 @@ def fused(optimizer: Optimizer, skip: Tensor) -> Iterator[None]:
     for parameter, state in optimizer.state.items():
         if isinstance(step := state.get("step"), Tensor) and step.device != parameter.device:
             state["step"] = step.to(parameter.device, torch.float32)
-    vars(optimizer).update(grad_scale=None, found_inf=skip.float())  # as torch's `GradScaler` tells it
+    vars(optimizer).update(grad_scale=None, found_inf=skip.float())  # Torch's `GradScaler` sets the same two.
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""A parameter whose values are spread over the workers. It is still the user's object, and fetches them when used."""
+"""A parameter whose values are sharded over the workers. It is still the user's object, and gathers them when used."""
 
 import copy
 import math
@@ -9,22 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-_NEED_NO_VALUES = {
+_METADATA_ACCESSORS = {
     *("shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "is_floating_point", "is_complex", "layout"),
     *("device", "is_cpu", "is_cuda", "requires_grad", "requires_grad_", "grad", "is_leaf"),
     *("_version", "_backward_hooks"),
 }
 
 
-class Released(nn.Parameter):
+class ShardedParameter(nn.Parameter):
     _fetch: Callable[[Any], None]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
-        for each in () if name in _NEED_NO_VALUES else tree_leaves((args, kwargs)):
-            if isinstance(each, Released):
-                each._fetch(each)
+        if name not in _METADATA_ACCESSORS:
+            for each in tree_leaves((args, kwargs)):
+                if isinstance(each, ShardedParameter):
+                    each._fetch(each)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -38,12 +39,17 @@ class Released(nn.Parameter):
 
 
 def release(parameter: Any, device: torch.device, fetch: Callable[[Any], None]) -> None:
-    """The parameter then says that it is on `device`. `fetch` must `restore` it, or raise."""
+    """Frees the parameter's memory and turns it into a `ShardedParameter`, which says that it is on `device`.
+
+    `fetch` is called when its values are needed, and must `restore` it or raise.
+    """
     parameter.data = parameter.new_full((), math.nan, device=device).expand(parameter.shape)
-    parameter.__class__, parameter._fetch = Released, fetch
+    parameter.__class__ = ShardedParameter
+    parameter._fetch = fetch
 
 
 def restore(parameter: Any, values: Tensor) -> None:
+    """Turns a `ShardedParameter` back into a plain parameter that holds `values`."""
     del parameter._fetch
     parameter.__class__ = nn.Parameter
     parameter.data = values
