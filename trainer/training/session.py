@@ -19,6 +19,7 @@ from trainer.core.signals import STOP_SIGNALS
 from trainer.data.prepare import Prepared
 from trainer.distributed.meetings import Meetings
 from trainer.distributed.workers import Workers
+from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.choice import EngineChoice
 from trainer.engines.curve import SHORT_EPOCH, Curve
 from trainer.engines.diagnosis import FiniteWeights
@@ -28,7 +29,9 @@ from trainer.engines.evaluation import Evaluator
 from trainer.engines.guard import Guard
 from trainer.engines.scaling import LossScale
 from trainer.engines.step import Step
+from trainer.engines.step_recorder import StepRecorder
 from trainer.engines.stepper import Stepper
+from trainer.engines.updater import Updater
 from trainer.engines.values import StepValues, step_keys
 from trainer.optim.state import create_state
 from trainer.optim.thawing import Thawing
@@ -264,10 +267,11 @@ class Session:
         phases = {h.name: h.options.phase for h in self.hooks if h.options.enabled and h.options.phase in INSIDE_STEP}
         is_short = (self._batcher.steps_after(0) or math.inf) <= SHORT_EPOCH
         curve = Curve(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
-        return Stepper(
-            self._step, self._batcher, self._engine, phases, self._counters, self._losses, self._values, self._workers,
-            self._thawing, curve if self._workers.rank == 0 and not is_short else None, self._scale, guard,
-        )  # fmt: skip
+        logs_curve = self._workers.rank == 0 and not is_short
+        recorder = StepRecorder(self._step, self._counters, self._losses, self._values, curve if logs_curve else None)
+        engine = ActiveEngine(self._step, self._batcher, self._engine, phases, self._counters, self._thawing)
+        updater = Updater(self._step, engine, recorder, self._scale, guard, self._workers)
+        return Stepper(self._step, self._batcher, engine, updater, recorder, self._workers)
 
     def _expect_parts(self) -> None:
         """A loss is tried for its parts only if a hook wants one, since the user's code may count its calls."""
