@@ -1,5 +1,6 @@
-"""The library's logger: loguru's, with each message safe for a terminal, and tidy unless the user has set it up."""
+"""The library's logger: loguru's, with messages made safe for a terminal, and plain lines unless it is configured."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -11,63 +12,102 @@ import loguru
 from trainer.core.notebook import current_cell
 from trainer.core.text import printable, printable_lines
 
-_TRACE, _INFO, _WARNING, _ERROR = 5, 20, 30, 40
+_TRACE = 5
+_INFO = 20
+_WARNING = 30
+_ERROR = 40
+_DEFAULT_SINK_ID = 0
+_MAX_REMEMBERED_WARNINGS = 1000
+_SINK_IN_REPR = re.compile(r"\(id=(\d+), level=(\d+), sink=")
 
 
-def _default_level() -> int | None:
-    """That of loguru's own first sink, if it is there and every other sink takes all messages."""
-    handlers = getattr(getattr(loguru.logger, "_core", None), "handlers", {})
-    is_untouched = 0 in handlers and not any(handler.levelno for key, handler in handlers.items() if key)
-    return handlers[0].levelno if is_untouched else None
+def _default_sink_level() -> int | None:
+    """Returns the level of loguru's default sink, or None if the user has removed it or added another.
+
+    Sinks of level 0 do not count, because that is the level of the one that `copying_log` adds.
+    """
+    # loguru has no function that lists its sinks, but the logger's repr does.
+    levels = {int(sink): int(level) for sink, level in _SINK_IN_REPR.findall(repr(loguru.logger))}
+    default_level = levels.pop(_DEFAULT_SINK_ID, None)
+    return None if any(levels.values()) else default_level
 
 
-def _prepare(record: Any) -> None:
-    record["message"] = (printable_lines if record["extra"].get("lines") else printable)(record["message"])
-    level, said = record["level"], record["extra"].get("said")
-    if said is not None and _INFO <= level.no < _ERROR:
-        if level.no < _WARNING or record["message"] in said or record["extra"]["is_silent"]:
-            level.no = _TRACE
-        elif len(said) < 1000:
-            said.add(record["message"])
-    if (least := _default_level()) and level.no >= max(least, _INFO):
-        label = f"{level.name.lower()}: " * (level.no >= _WARNING)
-        with suppress(OSError):
-            print(label + record["message"], file=sys.stdout if current_cell() and not label else sys.stderr)
-        level.no = 0  # so that the first sink, with its time stamps and source lines, passes it over
+def _demote_unless_new_warning(record: Any) -> None:
+    """Inside `quietly`, lowers information and repeated warnings to the TRACE level."""
+    level = record["level"]
+    shown = record["extra"].get("shown_warnings")
+    if shown is None or not _INFO <= level.no < _ERROR:
+        return
+    if level.no < _WARNING or record["message"] in shown or record["extra"]["is_silent"]:
+        level.no = _TRACE
+    elif len(shown) < _MAX_REMEMBERED_WARNINGS:
+        shown.add(record["message"])
 
 
-logger = loguru.logger.patch(_prepare)
+def _print_plain_line(record: Any) -> None:
+    """Prints the message in place of loguru's default sink, which would add a time stamp and a source line."""
+    level = record["level"]
+    is_warning_or_worse = level.no >= _WARNING
+    label = f"{level.name.lower()}: " if is_warning_or_worse else ""
+    stream = sys.stdout if current_cell() and not is_warning_or_worse else sys.stderr
+    with suppress(OSError):
+        print(label + record["message"], file=stream)
+    level.no = 0  # The default sink now skips the record, and sinks of level 0 still get it.
 
 
-def quietly(said: set[str], is_silent: bool = False) -> AbstractContextManager[None]:
-    """For one of many alike runs: only warnings that are not yet `said` are shown. Its own log.txt has everything."""
-    return logger.contextualize(said=said, is_silent=is_silent)
+def _patch_record(record: Any) -> None:
+    escape = printable_lines if record["extra"].get("lines") else printable
+    record["message"] = escape(record["message"])
+    _demote_unless_new_warning(record)
+    if record["level"].no >= _INFO:
+        sink_level = _default_sink_level()
+        if sink_level and record["level"].no >= sink_level:
+            _print_plain_line(record)
 
 
-_has_sink = ContextVar("has_sink", default=False)
+logger = loguru.logger.patch(_patch_record)
+
+
+def quietly(shown: set[str], is_silent: bool = False) -> AbstractContextManager[None]:
+    """Shows only errors, and warnings that are not yet in `shown`, to which it adds them. `is_silent` hides those too.
+
+    It is for one of many similar runs, such as a fold. The run's own log.txt still gets every message.
+    """
+    return logger.contextualize(shown_warnings=shown, is_silent=is_silent)
+
+
+_has_copy_sink = ContextVar("has_copy_sink", default=False)
 
 
 @contextmanager
 def copying_log(write: Callable[[str], None] | None = None) -> Iterator[None]:
-    """Gives `write` each line that is logged inside, at any level.
+    """Calls `write` with each line that is logged in this context, at any level.
 
-    Adding a sink takes as long as training a small trial, so an experiment holds one open, without `write`.
+    Nested contexts share one sink. Adding a sink takes as long as training a small trial, so an experiment opens an
+    outer context without `write`.
     """
     with ExitStack() as stack:
-        if not _has_sink.get():
-            own = object()
-            sink = logger.add(
-                lambda line: line.record["extra"]["copy"](line), level=0,
-                format="{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}",
-                filter=lambda record: record["extra"].get("sink") is own and bool(record["extra"]["copy"]),
-            )  # fmt: skip
-            stack.callback(_remove, sink)
-            stack.callback(_has_sink.reset, _has_sink.set(True))
-            stack.enter_context(logger.contextualize(sink=own))
+        if not _has_copy_sink.get():
+            stack.enter_context(_copy_sink())
         stack.enter_context(logger.contextualize(copy=write))
         yield
 
 
-def _remove(sink: int) -> None:
-    with suppress(ValueError):  # the user's code has removed every sink
-        logger.remove(sink)
+@contextmanager
+def _copy_sink() -> Iterator[None]:
+    """Adds a sink that passes each line of this context to the function in the record's `extra["copy"]`."""
+    marker = object()
+    sink_id = logger.add(
+        lambda line: line.record["extra"]["copy"](line),
+        level=0,
+        format="{time:YYYY-MM-DD HH:mm:ss} {level: <7} {message}",
+        filter=lambda record: record["extra"].get("sink") is marker and bool(record["extra"]["copy"]),
+    )
+    token = _has_copy_sink.set(True)
+    try:
+        with logger.contextualize(sink=marker):
+            yield
+    finally:
+        _has_copy_sink.reset(token)
+        with suppress(ValueError):  # The user's code may have removed every sink.
+            logger.remove(sink_id)
