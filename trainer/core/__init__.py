@@ -1,1 +1,1 @@
-"""Errors, names, randomness, argument checks, and making objects from tables. Every part uses these."""
+"""Errors, names, randomness, argument checks and the construction of objects from config tables."""

@@ -1,4 +1,4 @@
-"""Checks values against constructor signatures, which are the only schema that there is."""
+"""Validates arguments against the annotations of a signature, which is the only config schema."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ import pydantic
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 
-MOST = 10**10  # of anything that is allocated or batched
+MOST = 10**10  # The upper limit on any size that is allocated or batched.
 Count = Annotated[int, pydantic.Field(ge=1, le=MOST)]
 Processes = Annotated[int, pydantic.Field(ge=0, le=1024)]
 Natural = Annotated[int, pydantic.Field(ge=0)]
@@ -24,31 +24,32 @@ _R = TypeVar("_R")
 
 
 @functools.lru_cache(maxsize=512)
-def annotations(maker: Callable[..., Any]) -> dict[str, Any]:
-    """The types of a class's or function's arguments, where they can be worked out."""
-    function = maker.__init__ if isinstance(maker, type) else maker  # type: ignore[misc]
+def annotations(factory: Callable[..., Any]) -> dict[str, Any]:
+    """Returns the type hints of a function or of a class's constructor, or nothing if they cannot be evaluated."""
+    function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
     try:
         return typing.get_type_hints(function, include_extras=True)
-    except (NameError, TypeError, AttributeError):  # names imported only for type checkers
+    except (NameError, TypeError, AttributeError):  # Some names are imported only for type checkers.
         return {}
 
 
 @functools.lru_cache(maxsize=512)
-def _adapter(kind: Any) -> pydantic.TypeAdapter[Any] | None:
+def _type_adapter(annotation: Any) -> pydantic.TypeAdapter[Any] | None:
     try:
-        return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
-    except pydantic.PydanticUserError:  # a dataclass or a model, which has its own config
+        return pydantic.TypeAdapter(annotation, config=pydantic.ConfigDict(arbitrary_types_allowed=True))
+    except pydantic.PydanticUserError:  # A dataclass or a pydantic model has its own config.
         return None
 
 
-def validated(name: str, value: Any, kind: Any) -> Any:
-    """`value` as a `kind`, or an error that names it."""
-    adapter = _adapter(kind)
+def validated(name: str, value: Any, annotation: Any) -> Any:
+    """Returns `value` as pydantic converts it to `annotation`, or raises a `UsageError` that names the argument."""
+    adapter = _type_adapter(annotation)
     try:
         result = adapter.validate_python(value) if adapter else value
     except pydantic.ValidationError as error:
-        wants = dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in error.errors())
-        raise UsageError(f"{name} = {value!r:.80} should be {' or '.join(wants)}") from None
+        expected = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in error.errors())
+        raise UsageError(f"{name} = {value!r:.80} should be {' or '.join(expected)}") from None
+    # pydantic accepts True as 1, except in strict mode, which also refuses a list for a tuple.
     if isinstance(value, bool) and not isinstance(result, bool):
         raise UsageError(f"{name} = {value!r} should be a number")
     return result
@@ -59,30 +60,37 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]: ...
 @overload
 def checked(*, passes_to: Callable[..., Any]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
 def checked(function: Any = None, *, passes_to: Any = None) -> Any:
-    """A decorator that checks a call's arguments against their annotations, as a config's values are.
+    """Decorates a function so that its arguments are validated against their annotations, as config values are.
 
-    With `passes_to`, `**keywords` must be keyword arguments of that other function.
+    With `passes_to`, its `**keywords` must be keyword-only arguments of that other function.
     """
     if function is None:
         return functools.partial(checked, passes_to=passes_to)
     signature = inspect.signature(function)
 
+    # `pydantic.validate_call` accepts True as a number, and its errors give only the index of a positional argument.
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        bound, kinds = signature.bind(*args, **kwargs), annotations(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        hints = annotations(function)
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]
             if parameter.kind is parameter.VAR_KEYWORD:
-                bound.arguments[name] = _keywords_of(passes_to, value) if passes_to else value
-            elif name in kinds and parameter.kind is not parameter.VAR_POSITIONAL:
-                bound.arguments[name] = validated(name, value, kinds[name])
+                if passes_to:
+                    bound.arguments[name] = _validated_keywords(passes_to, value)
+            elif name in hints and parameter.kind is not parameter.VAR_POSITIONAL:
+                bound.arguments[name] = validated(name, value, hints[name])
         return function(*bound.args, **bound.kwargs)
 
-    return call
+    return wrapper
 
 
-def _keywords_of(function: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    known = [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
-    if unknown := [key for key in given if key not in known]:
-        raise UsageError(f"unknown key {unknown[0]!r}; {suggestion(unknown[0], known)}")
-    return {key: validated(key, value, annotations(function).get(key, Any)) for key, value in given.items()}
+def _validated_keywords(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Validates `keywords` against the keyword-only arguments of `function`."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    for key in keywords:
+        if key not in known:
+            raise UsageError(f"unknown key {key!r}; {suggestion(key, known)}")
+    hints = annotations(function)
+    return {key: validated(key, value, hints.get(key, Any)) for key, value in keywords.items()}

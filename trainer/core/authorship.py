@@ -1,4 +1,4 @@
-"""Tells the code that a user wrote from that of Python, of libraries and of ours."""
+"""Tells the user's own code from that of Python, of installed libraries and of this package."""
 
 import os
 import sys
@@ -6,10 +6,11 @@ from pathlib import PurePath
 from typing import Any
 
 
-def is_users(thing: Any) -> bool:
-    """Whether a class or a function is neither Python's, nor ours, nor that of an installed library."""
-    name = getattr(thing, "__module__", None) or "builtins"
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    if name.partition(".")[0] in ("torch", "trainer", "builtins") or file.startswith(os.path.dirname(os.__file__)):
+def is_users(definition: Any) -> bool:
+    """Returns whether a class or a function is defined outside Python, this package and any installed library."""
+    module = getattr(definition, "__module__", None) or "builtins"
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_standard_library = file.startswith(os.path.dirname(os.__file__))
+    if is_standard_library or module.partition(".")[0] in ("torch", "trainer", "builtins"):
         return False
     return {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)

@@ -1,28 +1,49 @@
-"""Every built-in `type`. A new one is a file and a line here. Nothing is imported until used."""
+"""The catalogue of every built-in `type` that a config can name. A type's module is imported when it is used."""
 
 import functools
-import importlib
+import pkgutil
 from typing import Any
 
 from trainer.core.errors import UsageError
 from trainer.core.names import respelt, squashed, suggestion
 
-
-def _all_in(module: str, *names: str, **renamed: str) -> dict[str, str]:
-    return {name: f"{module}:{attribute}" for name, attribute in ({n: n for n in names} | renamed).items()}
-
-
+# For each kind of part, this maps the name in a config to "module:attribute".
 TYPES: dict[str, dict[str, str]] = {
     "layers": {
-        **_all_in("trainer.networks.layers", "dense", "dropout", "flatten", "reshape", "conv1d", "conv2d"),
-        **_all_in("trainer.networks.layers", "max_pool", "avg_pool", "global_avg_pool", "batch_norm"),
-        **_all_in("trainer.networks.layers", "layer_norm", "embedding", "elementwise", "rnn", "gru"),
-        **_all_in("trainer.networks.layers", "lstm", "attention", "leaky_relu", "identity", "columns"),
-        **_all_in("torch.nn", relu="ReLU", sigmoid="Sigmoid", tanh="Tanh", gelu="GELU"),
+        "dense": "trainer.networks.layers:dense",
+        "dropout": "trainer.networks.layers:dropout",
+        "flatten": "trainer.networks.layers:flatten",
+        "reshape": "trainer.networks.layers:reshape",
+        "conv1d": "trainer.networks.layers:conv1d",
+        "conv2d": "trainer.networks.layers:conv2d",
+        "max_pool": "trainer.networks.layers:max_pool",
+        "avg_pool": "trainer.networks.layers:avg_pool",
+        "global_avg_pool": "trainer.networks.layers:global_avg_pool",
+        "batch_norm": "trainer.networks.layers:batch_norm",
+        "layer_norm": "trainer.networks.layers:layer_norm",
+        "embedding": "trainer.networks.layers:embedding",
+        "elementwise": "trainer.networks.layers:elementwise",
+        "rnn": "trainer.networks.layers:rnn",
+        "gru": "trainer.networks.layers:gru",
+        "lstm": "trainer.networks.layers:lstm",
+        "attention": "trainer.networks.layers:attention",
+        "leaky_relu": "trainer.networks.layers:leaky_relu",
+        "identity": "trainer.networks.layers:identity",
+        "columns": "trainer.networks.layers:columns",
+        "relu": "torch.nn:ReLU",
+        "sigmoid": "torch.nn:Sigmoid",
+        "tanh": "torch.nn:Tanh",
+        "gelu": "torch.nn:GELU",
     },
     "network": {},
     "data": {},
-    "initialisers": _all_in("trainer.networks.initialisers", "constant", "gaussian", "xavier", "kaiming", "saved"),
+    "initialisers": {
+        "constant": "trainer.networks.initialisers:constant",
+        "gaussian": "trainer.networks.initialisers:gaussian",
+        "xavier": "trainer.networks.initialisers:xavier",
+        "kaiming": "trainer.networks.initialisers:kaiming",
+        "saved": "trainer.networks.initialisers:saved",
+    },
     "loss": {
         "cross_entropy": "trainer.networks.losses:CrossEntropy",
         "binary_cross_entropy": "trainer.networks.losses:BinaryCrossEntropy",
@@ -31,68 +52,114 @@ TYPES: dict[str, dict[str, str]] = {
         "huber": "trainer.networks.losses:Huber",
         "batch": "trainer.networks.objective:BatchLoss",
     },
-    "schedule": _all_in(
-        "trainer.optim.schedules",
-        constant="Schedule", warmup="Warmup", step="Step", cosine="Cosine", one_cycle="OneCycle",
-    ),
-    "preprocess": _all_in(
-        "trainer.data.preprocessors",
-        normalise="Normalise", standardise="Standardise", one_hot="OneHot", impute="Impute",
-        permute="Permute", reshape="Reshape", shuffle="Shuffle",
-    ) | _all_in("trainer.data.encoders", codes="Codes", bins="Bins", robust="Robust"
-    ),
-    "scorers": _all_in(
-        "trainer.scorers",
-        accuracy="Accuracy", binary_accuracy="BinaryAccuracy", precision="Precision", recall="Recall",
-        average_precision="AveragePrecision", log_loss="LogLoss", brier="Brier",
-        f1="F1", roc_auc="RocAuc", confusion_matrix="ConfusionMatrix", mae="MAE", rmse="RMSE", r2="R2",
-        perplexity="Perplexity",
-    ),
-    "augment": _all_in("trainer.hooks", flip="Flip", crop="Crop", mixup="Mixup"),
-    "mergers": _all_in(
-        "trainer.mergers",
-        average="AverageMerger", weighted="WeightedMerger", max="MaxMerger", slerp="SlerpMerger",
-        task_arithmetic="TaskArithmeticMerger", ties="TiesMerger", dare="DareMerger",
-    ),
-    "hooks": _all_in(
-        "trainer.hooks",
-        stop="Stop", early_stop="EarlyStop", log="Log", running_mean="RunningMean", metric="Metric",
-        timing="Timing", progress="Progress", checkpoint="Checkpoint", merge="Merge", ema="EMA",
-        swa="SWA", maximise="Maximise", gradient_check="GradientCheck", tensorboard="TensorBoard",
-        mlflow="MLflow", prune="Prune", set="Set", threshold="Threshold", importance="Importance",
-    ),
-}  # fmt: skip
+    "schedule": {
+        "constant": "trainer.optim.schedules:Schedule",
+        "warmup": "trainer.optim.schedules:Warmup",
+        "step": "trainer.optim.schedules:Step",
+        "cosine": "trainer.optim.schedules:Cosine",
+        "one_cycle": "trainer.optim.schedules:OneCycle",
+    },
+    "preprocess": {
+        "normalise": "trainer.data.preprocessors:Normalise",
+        "standardise": "trainer.data.preprocessors:Standardise",
+        "one_hot": "trainer.data.preprocessors:OneHot",
+        "impute": "trainer.data.preprocessors:Impute",
+        "permute": "trainer.data.preprocessors:Permute",
+        "reshape": "trainer.data.preprocessors:Reshape",
+        "shuffle": "trainer.data.preprocessors:Shuffle",
+        "codes": "trainer.data.encoders:Codes",
+        "bins": "trainer.data.encoders:Bins",
+        "robust": "trainer.data.encoders:Robust",
+    },
+    "scorers": {
+        "accuracy": "trainer.scorers:Accuracy",
+        "binary_accuracy": "trainer.scorers:BinaryAccuracy",
+        "precision": "trainer.scorers:Precision",
+        "recall": "trainer.scorers:Recall",
+        "average_precision": "trainer.scorers:AveragePrecision",
+        "log_loss": "trainer.scorers:LogLoss",
+        "brier": "trainer.scorers:Brier",
+        "f1": "trainer.scorers:F1",
+        "roc_auc": "trainer.scorers:RocAuc",
+        "confusion_matrix": "trainer.scorers:ConfusionMatrix",
+        "mae": "trainer.scorers:MAE",
+        "rmse": "trainer.scorers:RMSE",
+        "r2": "trainer.scorers:R2",
+        "perplexity": "trainer.scorers:Perplexity",
+    },
+    "augment": {
+        "flip": "trainer.hooks:Flip",
+        "crop": "trainer.hooks:Crop",
+        "mixup": "trainer.hooks:Mixup",
+    },
+    "mergers": {
+        "average": "trainer.mergers:AverageMerger",
+        "weighted": "trainer.mergers:WeightedMerger",
+        "max": "trainer.mergers:MaxMerger",
+        "slerp": "trainer.mergers:SlerpMerger",
+        "task_arithmetic": "trainer.mergers:TaskArithmeticMerger",
+        "ties": "trainer.mergers:TiesMerger",
+        "dare": "trainer.mergers:DareMerger",
+    },
+    "hooks": {
+        "stop": "trainer.hooks:Stop",
+        "early_stop": "trainer.hooks:EarlyStop",
+        "log": "trainer.hooks:Log",
+        "running_mean": "trainer.hooks:RunningMean",
+        "metric": "trainer.hooks:Metric",
+        "timing": "trainer.hooks:Timing",
+        "progress": "trainer.hooks:Progress",
+        "checkpoint": "trainer.hooks:Checkpoint",
+        "merge": "trainer.hooks:Merge",
+        "ema": "trainer.hooks:EMA",
+        "swa": "trainer.hooks:SWA",
+        "maximise": "trainer.hooks:Maximise",
+        "gradient_check": "trainer.hooks:GradientCheck",
+        "tensorboard": "trainer.hooks:TensorBoard",
+        "mlflow": "trainer.hooks:MLflow",
+        "prune": "trainer.hooks:Prune",
+        "set": "trainer.hooks:Set",
+        "threshold": "trainer.hooks:Threshold",
+        "importance": "trainer.hooks:Importance",
+    },
+}
 
 
-def _targets(kind: str) -> dict[str, Any]:
+def _references(kind: str) -> dict[str, str]:
+    """Returns the "module:attribute" of each type of this kind. The optimizers are all those in `torch.optim`."""
     if kind != "optimizer":
         return TYPES[kind]
     from torch import optim
 
-    classes = {name: getattr(optim, name) for name in dir(optim) if name[0].isupper()}
-    return {name.lower(): f"torch.optim:{name}" for name, c in classes.items() if c is not optim.Optimizer}
+    class_names = [name for name in dir(optim) if name[0].isupper() and name != "Optimizer"]
+    return {name.lower(): f"torch.optim:{name}" for name in class_names}
 
 
 @functools.cache
-def _loosely(kind: str) -> dict[str, str]:
-    return {squashed(key): target for key, target in _targets(kind).items()}
+def _references_by_normalized_name(kind: str) -> dict[str, str]:
+    return {squashed(name): reference for name, reference in _references(kind).items()}
 
 
-def _target(kind: str, name: object) -> str | None:
-    return _loosely(kind).get(squashed(respelt(name.lower()))) if isinstance(name, str) else None
+def _find_reference(kind: str, name: object) -> str | None:
+    if not isinstance(name, str):
+        return None
+    return _references_by_normalized_name(kind).get(squashed(respelt(name.lower())))
 
 
 def is_built_in(kind: str, name: object) -> bool:
-    return _target(kind, name) is not None
+    return _find_reference(kind, name) is not None
 
 
 def built_in(kind: str, name: str) -> Any:
-    if (target := _target(kind, name)) is None:
-        known = f"{suggestion(str(name), _targets(kind))} " if _targets(kind) else ""
-        raise UsageError(f'there is no type {name!r}; {known}(your own is written "file.py:Name")')
-    module, _, attribute = target.partition(":")
-    return getattr(importlib.import_module(module), attribute)
+    """Imports and returns the class or function of a built-in type. Case and separators in `name` do not matter."""
+    reference = _find_reference(kind, name)
+    if reference is None:
+        known = _references(kind)
+        hint = f"{suggestion(str(name), known)} " if known else ""
+        raise UsageError(f'there is no type {name!r}; {hint}(your own is written "file.py:Name")')
+    return pkgutil.resolve_name(reference)
 
 
 def name_of(kind: str, made_by: type) -> str | None:
+    """Returns the name that a config uses for the class `made_by`, or None if it is not built in."""
     return next((name for name in TYPES[kind] if built_in(kind, name) is made_by), None)

@@ -1,4 +1,7 @@
-"""Finds and replaces the tensors inside whatever holds them, and leaves each container the kind that it was."""
+"""Finds and replaces tensors in nested containers and objects, keeping the type of each container.
+
+torch's pytree does not open classes that are not registered with it, and users' batches are often of such classes.
+"""
 
 import copy
 import dataclasses
@@ -12,91 +15,119 @@ from torch.utils import _pytree as pytree
 
 from trainer.core.devices import upload
 
-_PLAIN = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic, type, nn.Module)
+_LEAF_TYPES = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic, type, nn.Module)
 HALVES = (torch.float16, torch.bfloat16)
-_MOST_DEPTH = 12  # an object may point at its owner, or at a whole data set
+_MAX_DEPTH = 12  # An object may point at its owner, or at a whole data set.
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Of a dataclass, or any other object that is neither a value nor a function."""
-    if isinstance(value, _PLAIN) or callable(value):
+    """Returns an object's slots and instance variables by name. Plain values and callables have none."""
+    if isinstance(value, _LEAF_TYPES) or callable(value):
         return {}
-    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
+    slots = {}
+    for base in type(value).__mro__:
+        for name in vars(base).get("__slots__", ()):
+            if not name.startswith("__") and hasattr(value, name):
+                slots[name] = getattr(value, name)
+    return slots | getattr(value, "__dict__", {})
 
 
 def parts_of(value: Any) -> dict[Any, Any]:
-    """What `value` holds, by key, position or attribute."""
+    """Returns what `value` directly holds, by key, by position or by attribute name."""
     if isinstance(value, Mapping):
         return dict(value.items())
     return dict(enumerate(value)) if isinstance(value, list | tuple) else attributes(value)
 
 
-def inside(value: Any, kinds: Any, depth: int = _MOST_DEPTH, seen: set[int] | None = None) -> Iterator[Any]:
-    """Each thing of one of `kinds`, in order."""
-    if isinstance(value, kinds):
+def inside(value: Any, types: Any, depth: int = _MAX_DEPTH, seen: set[int] | None = None) -> Iterator[Any]:
+    """Yields, in order, each instance of `types` that is nested at most `depth` levels deep in `value`."""
+    if isinstance(value, types):
         yield value
-    elif depth and not isinstance(value, _PLAIN) and id(value) not in (seen := set() if seen is None else seen):
+        return
+    if not depth or isinstance(value, _LEAF_TYPES):
+        return
+    if seen is None:
+        seen = set()
+    if id(value) not in seen:
         seen.add(id(value))
-        for part in parts_of(value).values():
-            yield from inside(part, kinds, depth - 1, seen)
+        for child in parts_of(value).values():
+            yield from inside(child, types, depth - 1, seen)
 
 
 def main_output(output: Any) -> Tensor | None:
-    """Of a layer that returns several tensors, its `logits` or else the first."""
-    logits = logits_of(output)
+    """Returns the tensor that stands for a layer's output: its `logits` if it has them, or else the first tensor."""
+    logits = _logits_of(output)
     return next(inside(output if logits is None else logits, Tensor), None)
 
 
-def logits_of(output: Any) -> Any:
+def _logits_of(output: Any) -> Any:
     return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
 
 
 def is_collection(value: Any) -> bool:
+    """Returns whether `value` is a mapping, a list, a tuple or another container that torch's pytree knows."""
     return isinstance(value, Mapping | list | tuple) or not pytree.tree_is_leaf(value)
 
 
 def replaced(value: Any, function: Callable[[Any], Any], parents: tuple[int, ...] = ()) -> Any:
-    """`function` is offered everything from the outside in, and what it returns unchanged is opened.
+    """Applies `function` to `value` and, if that returns it unchanged, recursively to everything that it holds.
 
-    It returns `NotImplemented` to leave a thing closed. A container in which nothing changes is not copied.
+    `function` returns `NotImplemented` to keep an object without looking into it. A container in which nothing changes
+    is not copied. `parents` has the ids of the enclosing containers, which breaks cycles.
     """
-    if (new := function(value)) is not value:
-        return value if new is NotImplemented else new
-    if isinstance(value, _PLAIN) or id(value) in parents or len(parents) > _MOST_DEPTH:
+    new = function(value)
+    if new is NotImplemented:
         return value
-    parts, parents = parts_of(value), (*parents, id(value))
-    changes = {key: new for key, old in parts.items() if (new := replaced(old, function, parents)) is not old}
-    if not changes:
+    if new is not value:
+        return new
+    if isinstance(value, _LEAF_TYPES) or id(value) in parents or len(parents) > _MAX_DEPTH:
         return value
-    if isinstance(value, tuple):
-        items = (parts | changes).values()
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return type(value)(parts | changes)  # type: ignore[call-arg]
-    twin = copy.copy(value)
-    for name, table in attributes(value).items() if isinstance(value, Mapping) else ():
-        if type(table) is dict:  # a mapping of the user's own, whose copy still shares its items
-            object.__setattr__(twin, name, dict(table))
+    children = parts_of(value)
+    parents = (*parents, id(value))
+    changes = {}
+    for key, child in children.items():
+        new = replaced(child, function, parents)
+        if new is not child:
+            changes[key] = new
+    return _copy_with_changes(value, children, changes) if changes else value
+
+
+def _copy_with_changes(container: Any, children: dict[Any, Any], changes: dict[Any, Any]) -> Any:
+    """Returns a shallow copy of `container`, of the same type, in which `changes` take the place of some `children`."""
+    if isinstance(container, tuple):
+        items = (children | changes).values()
+        is_named_tuple = hasattr(container, "_fields")
+        return type(container)(*items) if is_named_tuple else type(container)(items)
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return type(container)(children | changes)  # type: ignore[call-arg]
+    result = copy.copy(container)
+    if isinstance(container, Mapping):
+        # A user's own mapping keeps its items in a dict, which a shallow copy still shares with the original.
+        for name, attribute in attributes(container).items():
+            if type(attribute) is dict:
+                object.__setattr__(result, name, dict(attribute))
     for key, new in changes.items():
-        if isinstance(twin, MutableMapping | list):
-            twin[key] = new
+        if isinstance(result, MutableMapping | list):
+            result[key] = new
+        elif dataclasses.is_dataclass(result):
+            object.__setattr__(result, key, new)  # The dataclass may be frozen.
         else:
-            (object.__setattr__ if dataclasses.is_dataclass(twin) else setattr)(twin, key, new)
-    return twin
+            setattr(result, key, new)
+    return result
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Returns `value` with `function` applied to each tensor that is nested in it."""
     return replaced(value, lambda each: function(each) if isinstance(each, Tensor) else each)
 
 
 def on_device(value: Any, device: Any) -> Any:
-    """An object with a `to` of its own knows best what should move."""
+    """Returns `value` with its tensors on `device`. An object that has its own `to` method is moved by that."""
 
     def move(each: Any) -> Any:
         if isinstance(each, Tensor):
             moved = upload(each, device)
-        elif not isinstance(each, _PLAIN) and callable(getattr(type(each), "to", None)):
+        elif not isinstance(each, _LEAF_TYPES) and callable(getattr(type(each), "to", None)):
             moved = each.to(device)
         else:
             return each

@@ -10,27 +10,29 @@ from trainer.core.errors import UsageError
 from trainer.core.launchers import local_rank, rank_and_count
 from trainer.core.names import counted
 
-_SMALL_BYTES = 2**16
-_MOST_IN_FLIGHT = 1024
-_ROOM_IF_UNKNOWN = 2**30
-_in_flight: list[Tensor] = []  # the sources of copies that a device other than CUDA may not have made yet
+_MAX_ASYNC_BYTES = 2**16
+_MAX_IN_FLIGHT = 1024
+_DEFAULT_DATA_BUDGET_BYTES = 2**30
+# These are the sources of copies that a device other than CUDA may not have made yet.
+_in_flight: list[Tensor] = []
 
 
 def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> torch.device:
     """Returns the device that `wanted` names. By default, that is where the network already is."""
     if wanted is None:
         return next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
-    found = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
-        device = (found or torch.device("cpu")) if wanted == "auto" else torch.device(wanted)
+        device = (accelerator or torch.device("cpu")) if wanted == "auto" else torch.device(wanted)
     except RuntimeError:
         raise UsageError(f'device = {wanted!r} is not one; use "cpu", "cuda", "cuda:1" or "auto"') from None
-    if device.type != "cpu" and (found is None or found.type != device.type):
+    if device.type != "cpu" and (accelerator is None or accelerator.type != device.type):
         raise UsageError(f'device = {wanted!r} is not available here; use "auto" or "cpu"')
     if device.type != "cuda":
         return device
     device = torch.device("cuda", own_gpu() if device.index is None else device.index)
-    if device.index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if device.index >= count:
         raise UsageError(
             f"{device} is not here, as this host has {counted(count, 'GPU')}; start one worker for each GPU"
         )
@@ -38,16 +40,21 @@ def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> to
 
 
 def own_gpu() -> int:
-    """Returns the number of this worker's GPU. The workers of a sweep take them in turn, and may share one."""
-    if (rank := local_rank()) is None:
+    """Returns the index of this worker's GPU. The workers of a sweep take them in turn, and may share one."""
+    rank = local_rank()
+    if rank is None:
         return torch.cuda.current_device()
-    is_bound = "SLURM_STEP_GPUS" in os.environ and "LOCAL_RANK" not in os.environ  # A task may see only its own.
-    return rank % torch.cuda.device_count() if is_bound or rank_and_count()[1] == 1 else rank
+    # srun can bind GPUs to tasks, and a task may then see only its own.
+    is_bound_by_srun = "SLURM_STEP_GPUS" in os.environ and "LOCAL_RANK" not in os.environ
+    _, world_size = rank_and_count()
+    if is_bound_by_srun or world_size == 1:
+        return rank % torch.cuda.device_count()
+    return rank
 
 
 def room_on(device: torch.device) -> int:
     """Returns how many bytes of data may stay on the device. Most of its memory is left for the step."""
-    return torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else _ROOM_IF_UNKNOWN
+    return torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else _DEFAULT_DATA_BUDGET_BYTES
 
 
 def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -59,10 +66,15 @@ def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
     device = torch.device(device)
     if not tensor.is_cpu or device.type in ("cpu", "cuda"):
         return tensor.to(device, non_blocking=tensor.is_cpu)
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.nbytes > _SMALL_BYTES or tensor.requires_grad:
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor.nbytes > _MAX_ASYNC_BYTES
+        or tensor.requires_grad
+    ):
         return tensor.to(device)
-    if len(_in_flight) >= _MOST_IN_FLIGHT:
-        torch.zeros((), device=device).item()
+    if len(_in_flight) >= _MAX_IN_FLIGHT:
+        torch.zeros((), device=device).item()  # Reading a value waits until the device has made every copy.
         _in_flight.clear()
     _in_flight.append(tensor.clone())
     return _in_flight[-1].to(device, non_blocking=True)
@@ -70,7 +82,7 @@ def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 @functools.cache
 def widest(device: torch.device) -> torch.dtype:
-    """The type to sum in. Apple's MPS has no float64."""
+    """Returns the dtype for sums on this device: float64, or float32 where there is none, as on Apple's MPS."""
     try:
         return torch.zeros((), dtype=torch.float64, device=device).dtype
     except TypeError:
@@ -78,5 +90,5 @@ def widest(device: torch.device) -> torch.dtype:
 
 
 def for_float64(tensor: Tensor) -> Tensor:
-    """On a device that has it: its own, or else the CPU."""
+    """Returns `tensor` unchanged if its device supports float64, or else a copy of it on the CPU."""
     return tensor if widest(tensor.device) is torch.float64 else tensor.cpu()

@@ -1,4 +1,4 @@
-"""Whether a score is better when it is low or when it is high, as far as its name tells."""
+"""Infers from a score's name whether lower or higher is better."""
 
 import re
 from typing import Literal
@@ -9,12 +9,47 @@ Mode = Literal["min", "max"]
 
 _WORDS: dict[Mode, set[str]] = {
     "min": {
-        *("loss", "error", "err", "cost", "mae", "mse", "rmse", "mape", "perplexity", "ppl", "brier", "nll"),
-        *("kl", "deviance", "wer", "cer", "fid"),
+        "loss",
+        "error",
+        "err",
+        "cost",
+        "mae",
+        "mse",
+        "rmse",
+        "mape",
+        "perplexity",
+        "ppl",
+        "brier",
+        "nll",
+        "kl",
+        "deviance",
+        "wer",
+        "cer",
+        "fid",
     },
     "max": {
-        *("accuracy", "acc", "precision", "recall", "specificity", "f1", "auc", "auroc", "r2", "iou", "miou", "dice"),
-        *("jaccard", "bleu", "rouge", "psnr", "ssim", "ndcg", "mrr", "reward", "return", "success"),
+        "accuracy",
+        "acc",
+        "precision",
+        "recall",
+        "specificity",
+        "f1",
+        "auc",
+        "auroc",
+        "r2",
+        "iou",
+        "miou",
+        "dice",
+        "jaccard",
+        "bleu",
+        "rouge",
+        "psnr",
+        "ssim",
+        "ndcg",
+        "mrr",
+        "reward",
+        "return",
+        "success",
     },
 }
 
@@ -26,7 +61,7 @@ def usual_mode(key: str) -> Mode | None:
     ('max', 'min', None)
     """
     words = re.split("[_-]", key.rpartition(".")[2].lower())
-    if words[-1] in ("loss", "error"):  # a dice loss is a loss
+    if words[-1] in ("loss", "error"):  # The last word decides in a name such as "dice_loss".
         return "min"
     if {"neg", "negative"} & set(words):
         return None
@@ -35,7 +70,7 @@ def usual_mode(key: str) -> Mode | None:
 
 
 def mode_for(key: str, given: Mode | None) -> Mode:
-    """Returns the mode that was given, or else the usual one. A key whose name does not tell is refused."""
+    """Returns the mode that was given, or else the usual one. Raises if the key's name does not imply one."""
     if mode := given or usual_mode(key):
         return mode
     raise UsageError(f'say whether {key} is best low or high: mode = "min" or "max"')

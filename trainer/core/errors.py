@@ -15,7 +15,9 @@ class TrainerError(Exception):
         return "\n  ".join(map(printable, self.args))
 
     def prefix(self, place: str) -> None:
-        self.args = (f"{place}: {self.args[0] if self.args else ''}", *self.args[1:])
+        """Puts `place` in front of the first line of the message."""
+        first_line = self.args[0] if self.args else ""
+        self.args = (f"{place}: {first_line}", *self.args[1:])
 
 
 class UsageError(TrainerError, ValueError):
@@ -45,6 +47,7 @@ def at(place: str) -> Iterator[None]:
 
 
 def import_extra(module: str) -> ModuleType:
+    """Imports an optional dependency, or raises a `UsageError` that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The garbage collector's settings in a process of our own."""
+"""Tunes Python's garbage collector in the processes that this package starts itself."""
 
 import gc
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def seldom_collecting() -> Iterator[None]:
-    """Around all that the process does.
+    """Makes garbage collection rare, and skips the last one at exit. It should enclose all that the process does.
 
-    torch's imports make a million objects that live to the end. Looking for garbage among them
-    again and again, and once more on leaving, would add a third to a short run.
+    Importing torch creates a million objects that live to the end. Scanning them again and again, and once more at
+    exit, would add a third to the time of a short run.
     """
     gc.set_threshold(200_000)
     try:

@@ -1,4 +1,4 @@
-"""Copies of networks, and the state that norms keep beside their parameters."""
+"""Copies modules, and controls the state that batch norms and spectral norms keep beside their parameters."""
 
 import copy
 import weakref
@@ -14,22 +14,30 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 from trainer.core.containers import inside
 
-_Thing = TypeVar("_Thing")
-_held: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the norms that are in evaluation mode because they are frozen
+_T = TypeVar("_T")
+# These norms are in evaluation mode because they are frozen.
+_frozen_norms: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def copy_of(thing: _Thing) -> _Thing:
-    """`deepcopy` refuses a module that keeps the result of a forward pass, as the older `weight_norm` does."""
-    modules = thing.modules() if isinstance(thing, nn.Module) else ()
-    kept = (t for module in modules for t in inside(list(vars(module).values()), Tensor, 3) if not t.is_leaf)
-    return copy.deepcopy(thing, {id(tensor): tensor.detach().clone() for tensor in kept})
+def copy_of(thing: _T) -> _T:
+    """Returns a deep copy, even of a module that keeps a result of its forward pass, as the older `weight_norm` does.
+
+    `copy.deepcopy` alone refuses such tensors, because they are not leaves of the autograd graph.
+    """
+    memo: dict[int, Any] = {}
+    if isinstance(thing, nn.Module):
+        for module in thing.modules():
+            for tensor in inside(list(vars(module).values()), Tensor, depth=3):
+                if not tensor.is_leaf:
+                    memo[id(tensor)] = tensor.detach().clone()
+    return copy.deepcopy(thing, memo)
 
 
 @contextmanager
 def buffers_kept(*modules: nn.Module) -> Iterator[None]:
-    """What runs inside works on copies of their buffers."""
-    inner = [module for each in modules for module in each.modules()]
-    buffers = [(module, name, buffer) for module in inner for name, buffer in module.named_buffers(recurse=False)]
+    """Swaps the modules' buffers for copies, so that whatever runs in this context leaves the originals unchanged."""
+    submodules = [module for each in modules for module in each.modules()]
+    buffers = [(module, name, buffer) for module in submodules for name, buffer in module.named_buffers(recurse=False)]
     for module, name, buffer in buffers:
         module._buffers[name] = buffer.clone()
     try:
@@ -39,35 +47,35 @@ def buffers_kept(*modules: nn.Module) -> Iterator[None]:
             module._buffers[name] = buffer
 
 
-def hold_statistics(layer: nn.Module, is_held: bool) -> None:
+def hold_statistics(layer: nn.Module, is_frozen: bool) -> None:
     """Puts a batch norm in evaluation mode, where its running statistics stay as they are, or takes it out again."""
     if isinstance(layer, _NormBase) and layer.track_running_stats:
-        layer.training = not is_held
-        if is_held:
-            _held.add(layer)
+        layer.training = not is_frozen
+        if is_frozen:
+            _frozen_norms.add(layer)
         else:
-            _held.discard(layer)
+            _frozen_norms.discard(layer)
 
 
 def enter_training_mode(module: nn.Module) -> None:
-    """Calls `train()`, but leaves out the norms whose statistics are held."""
+    """Calls `train()`, but leaves in evaluation mode the norms whose statistics are frozen."""
     module.train()
     for layer in module.modules():
-        if layer in _held and not any(parameter.requires_grad for parameter in layer.parameters()):
+        if layer in _frozen_norms and not any(parameter.requires_grad for parameter in layer.parameters()):
             layer.training = False
 
 
 def spectral_norms(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
-    """Each one of either kind, after the module that holds its weight."""
+    """Yields `(owner, norm)` for each spectral norm, whether it is a parametrization or the older forward hook."""
     for module in network.modules():
-        inner = module.children() if isinstance(module, nn.utils.parametrize.ParametrizationList) else ()
-        for each in (*inner, *module._forward_pre_hooks.values()):
-            if isinstance(each, _SpectralNorm | SpectralNorm):
-                yield module, each
+        parametrizations = module.children() if isinstance(module, nn.utils.parametrize.ParametrizationList) else ()
+        for candidate in (*parametrizations, *module._forward_pre_hooks.values()):
+            if isinstance(candidate, _SpectralNorm | SpectralNorm):
+                yield module, candidate
 
 
 def renew_spectral_norm(owner: nn.Module, norm: Any, iterations: int) -> None:
-    """Makes its estimate of the largest singular value that of the weight as it is now."""
+    """Runs power iterations, so that the norm's estimate of the largest singular value fits the current weight."""
     with torch.no_grad():
         for _ in range(iterations):
             if isinstance(norm, SpectralNorm):
@@ -79,6 +87,6 @@ def renew_spectral_norm(owner: nn.Module, norm: Any, iterations: int) -> None:
 
 
 def hold_spectral_norms(network: nn.Module) -> None:
-    """Stops their estimates from moving in a forward pass, which autograd does not follow."""
+    """Turns off the power iteration that spectral norms make in a forward pass, which autograd does not follow."""
     for _, norm in spectral_norms(network):
         norm.n_power_iterations = 0

@@ -8,11 +8,11 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 
 
 class Observer(TorchFunctionMode):
-    """Unlike another mode, it does not keep a network from running natively."""
+    """A torch function mode that changes no result, and so does not keep a network off the native engine."""
 
 
 def unobserved(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls `function` with the innermost observers switched off."""
+    """Calls `function` with the observers at the top of torch's stack of function modes switched off."""
     if not (torch._C._len_torch_function_stack() and isinstance(_get_current_function_mode(), Observer)):
         return function(*arguments)
     with _pop_mode_temporarily():

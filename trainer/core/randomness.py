@@ -1,4 +1,4 @@
-"""The process's global random generators: torch's, numpy's and Python's."""
+"""Seeds, saves and guards the global random generators of torch, numpy and Python, and users' own generators."""
 
 import hashlib
 import os
@@ -16,15 +16,17 @@ from trainer.core.errors import UsageError
 
 
 def derived(seed: int, *labels: object) -> int:
-    """A 32-bit seed of its own for each seed and list of labels."""
+    """Returns an independent 32-bit seed for each combination of `seed` and `labels`."""
     return int.from_bytes(hashlib.blake2s(repr((seed, *labels)).encode(), digest_size=4).digest())
 
 
 def generator(seed: int, *labels: object) -> torch.Generator:
+    """Returns a new torch RNG whose seed depends on `seed` and `labels`."""
     return torch.Generator().manual_seed(derived(seed, *labels))
 
 
-default_seed: ContextVar[int | None] = ContextVar("default_seed", default=None)  # an experiment gives its runs one
+# An experiment sets this to give its runs a seed.
+default_seed: ContextVar[int | None] = ContextVar("default_seed", default=None)
 _SEED_AT_IMPORT = torch.initial_seed()
 
 
@@ -38,20 +40,27 @@ def manual_seed() -> int:
     return 0 if seed == _SEED_AT_IMPORT and seed >= 2**32 else seed % 2**63
 
 
-_devices: dict[str, Any] = {}  # torch's module for each kind of accelerator that a run has used, other than CUDA
+# This holds torch's module, such as `torch.mps`, for each kind of accelerator other than CUDA that a run has used.
+_device_modules: dict[str, Any] = {}
 
 
 def use_generator_of(device: torch.device) -> None:
-    """From now on it is seeded and saved with the others."""
-    if device.type not in ("cpu", "cuda") and hasattr(module := torch.get_device_module(device), "get_rng_state"):
-        _devices[device.type] = module
+    """Includes the device's RNG in all later seeding, saving and restoring of the global generators."""
+    if device.type in ("cpu", "cuda"):
+        return
+    module = torch.get_device_module(device)
+    if hasattr(module, "get_rng_state"):
+        _device_modules[device.type] = module
 
 
 def _accelerators() -> dict[str, Any]:
-    return _devices | ({"cuda": torch.cuda} if torch.cuda.is_initialized() else {})
+    """Returns torch's module for each kind of accelerator that is in use."""
+    cuda = {"cuda": torch.cuda} if torch.cuda.is_initialized() else {}
+    return _device_modules | cuda
 
 
 def get_state() -> dict[str, Any]:
+    """Returns the state of every global RNG, for `set_state`."""
     state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
     return state | {name: module.get_rng_state() for name, module in _accelerators().items()}
 
@@ -77,10 +86,14 @@ class BackgroundThread(threading.Thread):
     """A thread that runs beside training, and so must leave the global generators alone."""
 
 
+def in_background_thread() -> bool:
+    return isinstance(threading.current_thread(), BackgroundThread)
+
+
 @contextmanager
 def fork_rng(seed: int | None = None) -> Iterator[None]:
-    """Numbers drawn inside from torch, numpy or Python, from `seed` if given, do not change those that follow."""
-    if isinstance(threading.current_thread(), BackgroundThread):
+    """Restores the global generators of torch, numpy and Python on exit, and first seeds them if `seed` is given."""
+    if in_background_thread():
         yield
         return
     state = get_state()
@@ -93,62 +106,70 @@ def fork_rng(seed: int | None = None) -> Iterator[None]:
 
 
 def has_drawn(seed: int) -> bool:
-    """Whether any of the global generators has been drawn from since it was given `seed`. This draws from them."""
+    """Returns whether any global RNG has been drawn from since it was given `seed`. It draws from them itself."""
 
     def draw() -> tuple[float, ...]:
         return float(torch.rand(())), np.random.rand(), random.random()
 
-    if isinstance(threading.current_thread(), BackgroundThread):
+    if in_background_thread():
         return False
-    now = draw()
+    actual = draw()
     with fork_rng(seed):
-        return now != draw()
+        return actual != draw()
 
 
 def draws_in_background(work: Callable[[], object]) -> bool:
-    """Whether `work`, run beside training, would take numbers from the generators that training uses."""
+    """Returns whether `work`, run in a background thread, draws from the generators that training uses."""
     with fork_rng(0):
-        (thread := BackgroundThread(target=work)).start()
+        thread = BackgroundThread(target=work)
+        thread.start()
         thread.join()
         return has_drawn(0)
 
 
-# The kinds of generator that users keep for themselves.
+# Users may keep generators of these types in their own objects.
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def state_of_generator(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+def state_of_generator(rng: Any) -> Any:
+    """Returns the state of an RNG of any of the `GENERATORS`."""
+    if isinstance(rng, np.random.Generator):
+        return rng.bit_generator.state
+    if isinstance(rng, random.Random):
+        return rng.getstate()
+    return rng.get_state()
 
 
-def seed_generator(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+def seed_generator(rng: Any, seed: int) -> None:
+    """Seeds an RNG of any of the `GENERATORS` in place."""
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = type(rng.bit_generator)(seed).state
+    elif isinstance(rng, torch.Generator):
+        rng.manual_seed(seed)
     else:
-        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(seed)
+        rng.seed(seed)
 
 
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
+def set_generator_state(rng: Any, state: Any) -> None:
+    """Restores a state that `state_of_generator` returned."""
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = state
+    elif isinstance(rng, random.Random):
+        rng.setstate(state)
     else:
-        generator.set_state(state)
+        rng.set_state(state)
 
 
-_holder = threading.RLock()
+_training_lock = threading.RLock()
 
 
 @contextmanager
 def generators_held() -> Iterator[None]:
-    """Only one thread at a time can seed the generators and rely on what they give."""
-    if isinstance(threading.current_thread(), BackgroundThread):
+    """Reserves the global generators for this thread, and raises if another thread is training with them."""
+    if in_background_thread():
         yield
         return
-    if not _holder.acquire(blocking=False):
+    if not _training_lock.acquire(blocking=False):
         raise UsageError(
             "another thread is training, and the two would share torch's random generator; "
             "train one run at a time, or each in a process of its own"
@@ -156,13 +177,13 @@ def generators_held() -> Iterator[None]:
     try:
         yield
     finally:
-        _holder.release()
+        _training_lock.release()
 
 
-def _forget_holder() -> None:
-    global _holder
-    _holder = threading.RLock()
+def _reset_lock_after_fork() -> None:
+    global _training_lock
+    _training_lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_holder)
+    os.register_at_fork(after_in_child=_reset_lock_after_fork)

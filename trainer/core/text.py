@@ -1,4 +1,4 @@
-"""Text that may hold a user's names, on its way to a terminal."""
+"""Escapes control characters in text that may hold a user's names, so that it is safe to print in a terminal."""
 
 import re
 
@@ -6,7 +6,7 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u206
 
 
 def printable(text: object) -> str:
-    """With line breaks, escape codes and changes of writing direction spelt out as in Python.
+    """Returns `text` with line breaks, escape codes and changes of writing direction written as Python escapes.
 
     >>> print(printable("a\\nb"))
     a\\nb
@@ -15,5 +15,5 @@ def printable(text: object) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """The same for a text whose line breaks are its own."""
+    """Returns `text` with control characters escaped as by `printable`, but keeps its line breaks."""
     return "\n".join(map(printable, text.split("\n")))
