@@ -1,1 +1,1 @@
-"""A trained network with its preprocessing: saved, loaded and used to predict."""
+"""A trained network with its preprocessing: saving, loading, predicting and exporting."""

@@ -1,4 +1,4 @@
-"""A trained model in the form that another program takes."""
+"""Exports a trained model as ONNX, as a `torch.export` program or as a Hugging Face folder."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -26,9 +26,10 @@ def export_model(
     """Writes the model for another program, if the result agrees with the model on made-up inputs.
 
     `example` is a batch, for a model whose inputs are not one array of known shape, and for a bare network.
-    `tokenizer`, for "hf", is one or its name. By default it is that of the model which was fine-tuned.
+    `tokenizer`, for "hf", is a tokenizer or its name. By default it is that of the model which was fine-tuned.
     """
-    model = Model(unwrapped(model), Pipeline()) if isinstance(model, nn.Module) else model
+    if isinstance(model, nn.Module):
+        model = Model(unwrapped(model), Pipeline())
     if not isinstance(model, Model):
         raise UsageError(
             f"it exports an nn.Module, or a Model as load_model and Model.of give, not a {type(model).__name__}"

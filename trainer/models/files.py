@@ -1,11 +1,11 @@
-"""A trained model as one file: weights, layers, fitted preprocessing and labels."""
+"""Saves and loads a model file, which holds the weights, the layers, the fitted preprocessing and the labels."""
 
 import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from trainer.models.model import Model
 from trainer.networks.description import describe_network, restore_trained_settings
 from trainer.networks.graph import Graph, specs_of
 from trainer.networks.mismatches import MAX_LAYERS, mismatch, network_mismatches, outline_of
+from trainer.networks.objective import Link
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.storage.encoding import decode, encode
@@ -31,14 +32,18 @@ from trainer.storage.finding import model_file
 from trainer.storage.headers import FORMAT, KEY, header_of, reading
 from trainer.storage.tensors import differences, fill_weights, read_tensors, write_tensors
 
-MAX_SAMPLE = 2**28  # elements of any layer's output for one sample
+_MAX_SAMPLE_ELEMENTS = 2**28  # This limits any layer's output for one sample.
 
 
 def describe_model(registry: Registry) -> dict[str, Any]:
+    """Returns the header of a model file: all that `load_model` needs apart from the weights."""
     network = unwrapped(registry["network.self"])
-    shape = next(iter(network.shapes.values()))[0] if isinstance(network, Graph) else registry.get("data.train.shape")
+    if isinstance(network, Graph):
+        shape, _ = next(iter(network.shapes.values()))
+    else:
+        shape = registry.get("data.train.shape")
     pipeline = registry.get("preprocess.self") or Pipeline()
-    layers = {f"layers.{name}": module for name, module in network.named_modules() if name}
+    layer_paths = [f"layers.{name}" for name, _ in network.named_modules() if name]
     specs = specs_of(network) if shape is not None else None
     return {
         "format": FORMAT,
@@ -54,7 +59,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "class_axis": registry.get("loss.class_axis", -1),
         "split": getattr(registry.get("data.train.self"), "split_digest", None),
         "threshold": registry.get("run.threshold"),
-        "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layers},
+        "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layer_paths},
         "buffers": [name for name, _ in network.named_buffers()],
     }
 
@@ -64,16 +69,20 @@ def frozen_names(network: nn.Module) -> list[str]:
 
 
 def _without_private_settings(preprocess: Any, config: Any) -> Any:
-    """A preprocessor of the user's own is given anew to `load_model`, and then keeps what the file leaves out."""
+    """Returns encoded preprocessing without the paths and secrets in the state of the user's own preprocessors.
+
+    Such a preprocessor is given anew to `load_model`, and then keeps its own values of what the file leaves out.
+    """
 
     def is_private(name: str, value: Any) -> bool:
-        return isinstance(value, PurePath) or (
-            isinstance(value, str) and redact({name: value}, config) != {name: value}
-        )
+        if isinstance(value, PurePath):
+            return True
+        return isinstance(value, str) and redact({name: value}, config) != {name: value}
 
     state = decode(preprocess, {})
-    for step in (step for step in state["steps"] if step["preprocessor"].startswith("custom:")):
-        step["state"] = {name: value for name, value in step["state"].items() if not is_private(name, value)}
+    for step in state["steps"]:
+        if step["preprocessor"].startswith("custom:"):
+            step["state"] = {name: value for name, value in step["state"].items() if not is_private(name, value)}
     return encode(state, None, "preprocess")
 
 
@@ -84,9 +93,12 @@ def save_model(
 
     `for_sharing` leaves out the passwords, keys and paths among the attributes of your own preprocessors.
     """
-    network, path = unwrapped(registry["network.self"]), local_path(path, "path")
-    weights = network.state_dict() if weights is None else weights
-    if (check := registry.get("run.find_non_finite")) and not registry["run.failure"] and (fault := check(weights)):
+    network = unwrapped(registry["network.self"])
+    path = local_path(path, "path")
+    if weights is None:
+        weights = network.state_dict()
+    find_non_finite = registry.get("run.find_non_finite")
+    if find_non_finite and not registry["run.failure"] and (fault := find_non_finite(weights)):
         raise RunError(f"{path.name} was not written, because {fault}")
     header = describe_model(registry)
     if for_sharing:
@@ -94,9 +106,10 @@ def save_model(
     write_tensors(path, weights, {KEY: json.dumps(header)}, frozen_names(network))
 
 
-def _fill(network: nn.Module, file: Path, weights: Mapping[str, Tensor], allow_mismatch: bool) -> None:
+def _load_checked_weights(network: nn.Module, file: Path, weights: Mapping[str, Tensor], allow_mismatch: bool) -> None:
+    """Copies `weights` into the network, after checking that it is the one that `file` describes."""
     own = network.state_dict()
-    fits = not differences({**own, **weights}, own)  # otherwise, that is the error to give
+    fits = not differences({**own, **weights}, own)  # If they do not fit, `fill_weights` gives the better error.
     if fits and not allow_mismatch and (found := network_mismatches(file, network)):
         raise mismatch("it was trained in another network", found, "Build that one", "set allow_mismatch=True")
     fill_weights(network, weights)
@@ -105,7 +118,7 @@ def _fill(network: nn.Module, file: Path, weights: Mapping[str, Tensor], allow_m
 
 
 def load_weights(network: nn.Module, path: Path | str, allow_mismatch: bool = False) -> None:
-    """Fills `network` from a model file, a checkpoint or a run folder, all or nothing.
+    """Fills `network` from a model file, a checkpoint or a run folder, or changes nothing if it fails.
 
     It refuses a network that computes something other than the one that was trained, unless `allow_mismatch`.
     """
@@ -114,7 +127,7 @@ def load_weights(network: nn.Module, path: Path | str, allow_mismatch: bool = Fa
     file = model_file(local_path(path, "path"))
     weights = read_tensors(file)
     with at(str(path)):
-        _fill(unwrapped(network), file, weights, allow_mismatch)
+        _load_checked_weights(unwrapped(network), file, weights, allow_mismatch)
 
 
 def load_model(
@@ -129,45 +142,50 @@ def load_model(
     So a network or preprocessors of your own classes must be given, and are filled in as by `load_weights`.
     The model predicts on `device`, or else where the network is.
     """
-    model = _loaded(path, network, preprocess, allow_mismatch)
+    model = _load(path, network, preprocess, allow_mismatch)
     if device is not None:
         model.network.to(device_of(device, model.network))
     return model
 
 
-def _loaded(
+def _load(
     path: Path | str, network: nn.Module | None, preprocess: Sequence[Preprocessor], allow_mismatch: bool
 ) -> Model:
     if network is not None and not isinstance(network, nn.Module):
         raise UsageError(f"network = {network!r} should be an instance of an nn.Module")
     path = local_path(path, "path")
     if folds := folds_of(path):
-        return Ensemble(
-            [
-                _loaded(fold, None if network is None else copy_of(network), copy.deepcopy(preprocess), allow_mismatch)
-                for fold in folds
-            ]
-        )
+        members = [_load(fold, copy_of(network), copy.deepcopy(preprocess), allow_mismatch) for fold in folds]
+        return Ensemble(members)
     file = model_file(path)
-    header, weights = header_of(file), read_tensors(file)
+    header = header_of(file)
+    weights = read_tensors(file)
     with reading(file), at(str(file)):
         if network is None:
-            network = _rebuilt(header, weights)
+            network = _rebuild_network(header, weights)
         else:
-            _fill(unwrapped(network), file, weights, allow_mismatch)
+            _load_checked_weights(unwrapped(network), file, weights, allow_mismatch)
         network.eval()
         if header is None:
             return Model(network, Pipeline())
         pipeline = Pipeline.from_state(decode(header["preprocess"], {}), preprocess)
         shape = header["input_shape"] and tuple(header["input_shape"])
-        if header["link"] not in ("softmax", "sigmoid", "exp", "rate", "none"):
+        if header["link"] not in get_args(Link):
             raise ValueError(f"its link is {header['link']!r}")
-        threshold = None if header.get("threshold") is None else float(header["threshold"])
-        details = (header["labels"], header["link"], int(header["class_axis"]))
-        return Model(network, pipeline, *details, shape, decode(header["input_range"], {}), threshold)
+        return Model(
+            network=network,
+            preprocess=pipeline,
+            labels=header["labels"],
+            link=header["link"],
+            class_axis=int(header["class_axis"]),
+            input_shape=shape,
+            input_range=decode(header["input_range"], {}),
+            threshold=None if header.get("threshold") is None else float(header["threshold"]),
+        )
 
 
-def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:
+def _rebuild_network(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:
+    """Builds the network that a file's header lists, and gives it the file's weights."""
     if header is None:
         raise UsageError(
             "another program wrote it, so its network is not known; give a config whose [network] makes that very "
@@ -175,10 +193,11 @@ def _rebuilt(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Mo
         )
     if header["layers"] is None:
         raise UsageError("its network is your own code; give its config (--config), or in Python network=...")
-    outline = outline_of(header, len(weights))  # nothing is allocated until the claimed sizes have met the real ones
-    if found := differences(weights, outline.state_dict()):
+    # Nothing is allocated until the sizes that the header claims have been compared with the tensors'.
+    graph = outline_of(header, len(weights))
+    if found := differences(weights, graph.state_dict()):
         raise ValueError(listed(found, 2))
-    if max(math.prod(each) for pair in outline.shapes.values() for each in pair) > MAX_SAMPLE:
-        raise ValueError(f"it claims samples of over {MAX_SAMPLE:,} elements")
-    outline.load_state_dict(weights, assign=True)
-    return outline
+    if max(math.prod(each) for pair in graph.shapes.values() for each in pair) > _MAX_SAMPLE_ELEMENTS:
+        raise ValueError(f"it claims samples of over {_MAX_SAMPLE_ELEMENTS:,} elements")
+    graph.load_state_dict(weights, assign=True)
+    return graph

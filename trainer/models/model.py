@@ -34,16 +34,17 @@ from trainer.networks.objective import linked
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 
-_BATCHES_IN_TORCH = 8
-_ROWS_AT_A_TIME = 2**20  # in input elements
-_BATCH = 32
-_LEAST_TABLE_ROWS = 256  # in a batch, each of which has a cost for every column
-_PIECE = 2**16  # rows of an array
+_BATCHES_BEFORE_NATIVE = 8
+_ELEMENTS_PER_BATCH = 2**20
+_MAX_BATCH_SIZE = 4096
+_DEFAULT_BATCH_SIZE = 32
+_MIN_TABLE_BATCH_SIZE = 256  # Each batch has a fixed cost for every column.
+_ROWS_PER_CHUNK = 2**16
 
 
 @dataclass
 class Predictions:
-    """`values` are probabilities, or outputs in the targets' own units. Classifiers add `labels`."""
+    """A model's predictions: probabilities or numbers in the targets' own units, and a classifier's labels."""
 
     values: Tensor
     labels: list[Any] | None
@@ -58,72 +59,83 @@ class Model:
     labels: list[Any] | None = None
     link: str = "none"
     class_axis: int = -1
-    input_shape: tuple[int, ...] | None = None  # of one sample, as the network takes it
+    input_shape: tuple[int, ...] | None = None  # This is the shape of one sample, as the network takes it.
     input_range: tuple[Tensor, Tensor] | None = None
-    threshold: float | None = None  # above which the second of two labels is predicted
+    threshold: float | None = None  # Above this probability, the second of two labels is predicted.
 
     @classmethod
     def of(cls, registry: Registry, network: str = "network.self") -> "Model":
-        """The model of a live run."""
-        get = registry.get
+        """Returns the model of a live run. `network` is the registry key of the network to use."""
         return cls(
-            unwrapped(registry[network]), get("preprocess.self") or Pipeline(), get("data.train.labels"),
-            get("loss.link", "none"), get("loss.class_axis", -1), get("data.train.shape"), get("data.train.range"),
-            get("run.threshold"),
-        )  # fmt: skip
+            network=unwrapped(registry[network]),
+            preprocess=registry.get("preprocess.self") or Pipeline(),
+            labels=registry.get("data.train.labels"),
+            link=registry.get("loss.link", "none"),
+            class_axis=registry.get("loss.class_axis", -1),
+            input_shape=registry.get("data.train.shape"),
+            input_range=registry.get("data.train.range"),
+            threshold=registry.get("run.threshold"),
+        )
 
     def read(self, path: Path | str, carry: Sequence[str] = (), **format: Any) -> Source:
-        """A table, an IDX file, a .npy file, a picture or a folder of them. `format` is `delimiter` and the like."""
+        """Reads a table, an IDX file, a .npy file, a picture or a folder of pictures.
+
+        `carry` names a table's columns to keep beside the inputs. `format` is `delimiter` and the like.
+        """
         found = self._open(local_path(path, "the data"), carry, format)
         return found if isinstance(found, Source) else found.read(None, self.preprocess.schema, carry)
 
-    def _pieces(self, path: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool) -> Iterator[Source]:
-        """What `read` gives, some rows at a time. A table is judged as a whole, after its last piece."""
+    def _read_chunks(
+        self, path: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool
+    ) -> Iterator[Source]:
+        """Yields a file's rows in chunks. After the last one, it raises if a column has shifted since training."""
         check = self.preprocess.shift_check()
-        for piece in self._unjudged_pieces(self._open(path, carry, format), carry):
-            if check and self._has_features(piece):
-                check.see(piece)
-            yield piece
+        for chunk in self._chunks_of(self._open(path, carry, format), carry):
+            if check and self._has_features(chunk):
+                check.see(chunk)
+            yield chunk
         if check:
             check.judge(path.name, allow_shift)
 
-    def _unjudged_pieces(self, found: Any, carry: Sequence[str]) -> Iterator[Source]:
+    def _chunks_of(self, found: Any, carry: Sequence[str]) -> Iterator[Source]:
         if not isinstance(found, Source):
             yield from found.pieces(self.preprocess.schema, carry)
         elif found.files or not len(found.inputs):
             yield found
         else:
-            for start in range(0, len(found.inputs), _PIECE):
-                yield Source(found.inputs[start : start + _PIECE], None, place=functools.partial(_row_after, start))
+            for start in range(0, len(found.inputs), _ROWS_PER_CHUNK):
+                rows = found.inputs[start : start + _ROWS_PER_CHUNK]
+                yield Source(rows, None, place=functools.partial(_row_name, start))
 
     def _has_features(self, source: Source) -> bool:
-        """Whether its inputs are rows of numbers, as wide as the training table's."""
+        """Returns whether the source's inputs are rows of numbers, as wide as those of the training table."""
         values = source.inputs
         is_numeric = isinstance(values, Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biuf")
-        return (
-            is_numeric
-            and len(values.shape) == 2
-            and values.shape[1:] == self.preprocess.sample_shape
-            and len(values) > 0
-        )
+        if not is_numeric or len(values.shape) != 2:
+            return False
+        return len(values) > 0 and values.shape[1:] == self.preprocess.sample_shape
 
-    def _judged(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Source | Data:
+    def _read_checked(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Source | Data:
         """Reads `inputs`, and refuses them if a whole column is not what it was in training."""
-        source = self._source(inputs, format)
+        source = self._as_source(inputs, format)
         if isinstance(source, Source) and self._has_features(source) and (check := self.preprocess.shift_check()):
             check.see(source)
             check.judge(Path(inputs).name if isinstance(inputs, str | Path) else "the data", allow_shift)
         return source
 
-    def _stream(
+    def _predict_file(
         self, path: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool
     ) -> Iterator[tuple[Source, Tensor]]:
-        return ((source, self._values_of(source)) for source in self._pieces(path, carry, format, allow_shift))
+        """Yields each chunk of a file together with its predicted values."""
+        for source in self._read_chunks(path, carry, format, allow_shift):
+            yield source, self._predict_source(source)
 
     def _open(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Any:
+        """Returns a `Source` for an array or for pictures, or else a table that has not been read yet."""
         from trainer.data.tables import Table
 
-        name, schema = path.name.lower().removesuffix(".gz"), self.preprocess.schema
+        name = path.name.lower().removesuffix(".gz")
+        schema = self.preprocess.schema
         if name.endswith((".npy", "ubyte", "idx")) and not carry:
             return Source(read_array(path), None)
         if schema is None and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
@@ -131,17 +143,18 @@ class Model:
                 raise UsageError(f"{path}: the model was not trained on a folder of pictures, so it cannot read them")
             return images.unlabelled(path, self.preprocess.sample_shape or (), self.preprocess.first_format)
         format = {key: value for key, value in format.items() if value is not None}
-        if schema and not schema.header and "header" not in format:  # as in training, unless it names the columns
+        if schema and not schema.header and "header" not in format:
+            # The training table had no header, so this one has none, unless its first row names the columns.
             named = Table(path, **format).open(()).names
             format["header"] = {column.name for column in schema.columns} <= set(named)
         return Table(path, **format)
 
     def predict(self, inputs: Any, allow_shift: bool = False, **format: Any) -> Predictions:
-        """For a path, a data frame, records, samples before preprocessing, or any form of data that training takes.
+        """Predicts for a path, a data frame, records, raw samples, or any form of data that training takes.
 
         A table in which a whole column has gone empty or changed its unit is refused, unless `allow_shift` is true.
         """
-        return self._labelled(self._values(inputs, format, allow_shift))
+        return self._labelled(self._predict_values(inputs, format, allow_shift))
 
     def _used_categories(self) -> dict[str, list[int]]:
         """Returns, for each column of text, the positions of the values that the model tells from an unseen one."""
@@ -152,66 +165,80 @@ class Model:
         return {name: sorted(positions) for name, positions in found.items()}
 
     def _parts(self) -> list[tuple["Model", float]]:
-        """The single models behind this one, each with its share."""
+        """Returns the single models behind this one, each with its weight in the mean. An `Ensemble` has several."""
         return [(self, 1.0)]
 
     def _mean(self, values: Sequence[Tensor]) -> Tensor:
-        """Of its parts' values."""
+        """Returns the weighted mean of `values`, which has one tensor for each of `_parts()`."""
         return values[0]
 
-    def _values(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Tensor:
-        return self._values_of(self._judged(inputs, format, allow_shift))
+    def _predict_values(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Tensor:
+        return self._predict_source(self._read_checked(inputs, format, allow_shift))
 
-    def _values_of(self, data: Source | Data) -> Tensor:
-        parts, predictor = list[Tensor](), Predictor(self.network)
+    def _predict_source(self, data: Source | Data) -> Tensor:
+        """Returns the predicted values for data that has been read, in the targets' own units."""
+        results: list[Tensor] = []
+        predictor = Predictor(self.network)
         with torch.no_grad(), evaluating(self.network), fork_rng():
-            for given, source, start in self._batches(data):
-                # Recording takes as long as torch needs for a few batches, so only longer inputs gain from it.
-                with predictor.active() if len(parts) >= _BATCHES_IN_TORCH else nullcontext():
-                    parts.append(self._outputs(given, source, start))
-        if len(shapes := {tuple(part.shape[1:]) for part in parts}) != 1:
+            for inputs, source, start in self._batches(data):
+                # Native capture takes as long as torch needs for a few batches, so only longer inputs gain from it.
+                with predictor.active() if len(results) >= _BATCHES_BEFORE_NATIVE else nullcontext():
+                    results.append(self._predict_batch(inputs, source, start))
+        if not results:
+            raise UsageError("there are no samples to predict")
+        shapes = {tuple(result.shape[1:]) for result in results}
+        if len(shapes) > 1:
             raise UsageError(
                 f"batches give outputs of the shapes {listed(shapes, 3)}; pad them alike, or predict each on its own"
-                if parts
-                else "there are no samples to predict"
             )
-        return self._restored(torch.cat(parts))
+        return self._restored(torch.cat(results))
 
-    def _are_classes(self, values: Tensor) -> bool:
-        width, schema = math.prod(values.shape[1:]), self.preprocess.schema  # `numel` would fix a traced length
-        if self.link == "exp" and not self.labels:  # one output for each target cannot be log-probabilities
+    def _are_class_probabilities(self, values: Tensor) -> bool:
+        """Returns whether `values` are for choosing one class, and not for regression or for several labels at once."""
+        width = math.prod(values.shape[1:])  # `numel` would fix a traced length.
+        if self.link == "exp" and not self.labels:
+            # One output for each target cannot be log-probabilities.
+            schema = self.preprocess.schema
             return width not in (1, len(schema.targets) if schema else 1)
-        return self.link not in ("none", "rate") and not (self.link == "sigmoid" and width > 1)
+        is_multi_label = self.link == "sigmoid" and width > 1
+        return self.link not in ("none", "rate") and not is_multi_label
 
     def _restored(self, values: Tensor) -> Tensor:
-        return values if self._are_classes(values) else self.preprocess.restore_targets(values)
+        """Undoes the preprocessing of the targets, unless `values` are the probabilities of classes."""
+        return values if self._are_class_probabilities(values) else self.preprocess.restore_targets(values)
 
     def _labelled(self, values: Tensor) -> Predictions:
-        if not self._are_classes(values):
+        """Returns `values` as `Predictions`, with the predicted labels if the model is a classifier."""
+        if not self._are_class_probabilities(values):
             return Predictions(values, None)
+        rows = values.reshape(len(values), -1)
         if self.link == "sigmoid" or self.threshold is not None:
-            classes = (
-                values.reshape(len(values), -1)[:, -1] > (0.5 if self.threshold is None else self.threshold)
-            ).long()
+            threshold = 0.5 if self.threshold is None else self.threshold
+            classes = (rows[:, -1] > threshold).long()
         else:
             classes = values.argmax(self.class_axis)
         labels = self.labels or []
-        names = np.array([*labels, *range(len(labels), int(classes.max()) + 1)], dtype=object)[classes.numpy()]
-        names[values.reshape(len(values), -1)[:, 0].isnan().numpy()] = None  # an empty row
+        unnamed = range(len(labels), int(classes.max()) + 1)  # A class without a label is known by its number.
+        names = np.array([*labels, *unnamed], dtype=object)[classes.numpy()]
+        is_empty_row = rows[:, 0].isnan()
+        names[is_empty_row.numpy()] = None
         return Predictions(values, names.tolist())
 
-    def _source(self, given: Any, format: dict[str, Any]) -> Source | Data:
+    def _as_source(self, given: Any, format: dict[str, Any]) -> Source | Data:
+        """Converts any form of input that `predict` takes into a `Source` or a `Data`."""
         if isinstance(given, str | Path):
             return self.read(given, **format)
         if isinstance(given, tuple) and given and is_frame(given[0]):
             given = given[0]
         first = given[0] if isinstance(given, list | tuple) and given else None
         if self.preprocess.schema and hasattr(given, "to_dict") and not is_frame(given) and hasattr(given, "index"):
-            given = given.to_dict()  # one row of a pandas frame
+            given = given.to_dict()  # It is one row of a pandas frame.
         if self.preprocess.schema and (is_frame(given) or isinstance(given, Mapping) or isinstance(first, Mapping)):
             return read_frame(given, self.preprocess.schema, **format)
-        if isinstance(given, Source | Data | Tensor):
-            return given if isinstance(given, Source | Data) else Source(given, None)
+        if isinstance(given, Source | Data):
+            return given
+        if isinstance(given, Tensor):
+            return Source(given, None)
         if isinstance(given, Image) or isinstance(first, Image | Path | str):
             raise UsageError("give the path of one file or of a folder of pictures, or the samples as an array")
         is_nested = is_collection(first) and any(each.ndim for each in inside(first, (Tensor, np.ndarray)))
@@ -220,51 +247,66 @@ class Model:
         is_plain = isinstance(given, list | tuple | float | int) or hasattr(given, "__array__")
         if is_plain and not (is_nested or is_batch):
             return Source(np.asarray(given), None)
-        return as_source(given, _BATCH, None)
+        return as_source(given, _DEFAULT_BATCH_SIZE, None)
 
     def _batches(self, data: Source | Data) -> Iterator[tuple[Any, Source, int]]:
-        """The inputs of each, with what names its rows and the number of the first."""
-        spec, start = InputSpec.of(self.network, False, _BATCH), 0
+        """Yields each batch's inputs, the source that names its rows in messages, and the index of its first row."""
+        spec = InputSpec.of(self.network, False, _DEFAULT_BATCH_SIZE)
         if isinstance(data, Data):
-            data.spec, data.needs_targets = spec, False
-            for batch in data.batches(_BATCH):
+            data.spec = spec
+            data.needs_targets = False
+            start = 0
+            for batch in data.batches(_DEFAULT_BATCH_SIZE):
                 yield batch.inputs, Source(None, None), start
                 start += batch.rows
             return
         raw = split_batch(data.inputs, spec, needs_targets=False)[0] if is_collection(data.inputs) else data.inputs
-        is_pictures = self.preprocess.labels and not self.preprocess.schema
-        if is_pictures and getattr(raw, "dtype", None) in (torch.uint8, np.uint8):
-            raw = torch.as_tensor(raw) / 255  # as pictures that are read from files are
-        elif (
-            is_pictures
-            and getattr(raw, "dtype", None) in (torch.uint16, np.uint16)
-            and self.preprocess.first_format > 2
-        ):
-            raw = np.asarray(raw, np.float32) / np.float32(65535)
-        leaves, shape = tree_leaves(raw), self.preprocess.sample_shape
+        raw = self._scale_pixels(raw)
+        leaves = tree_leaves(raw)
+        shape = self.preprocess.sample_shape
         if shape and len(leaves) == 1 and tuple(leaves[0].shape) == shape:
             raise UsageError(f"this is one sample of shape {shape}; give a batch of them, such as sample[None]")
-        size = math.prod(leaves[0].shape[1:]) if leaves else 1
-        # Each token stands for far more work than one number does.
-        step = _BATCH if spec.integers else min(4096, max(1, _ROWS_AT_A_TIME // max(1, size)))
-        if self.preprocess.schema:
-            step = min(4096, max(_LEAST_TABLE_ROWS, _ROWS_AT_A_TIME // max(1, size)))
+        sample_elements = math.prod(leaves[0].shape[1:]) if leaves else 1
+        batch_size = self._batch_size(sample_elements, are_tokens=spec.integers)
+        row_count = len(leaves[0]) if leaves and leaves[0].shape else 0
         spec = self.preprocess.spec_for("inputs", spec)
-        for start in range(0, len(leaves[0]) if leaves and leaves[0].shape else 0, step):
-            rows = slice(start, start + step)
-            yield tree_map(lambda a: converted(a[rows], spec, True), raw), replace(data, inputs=raw), start  # noqa: B023
+        for start in range(0, row_count, batch_size):
+            yield _take_rows(raw, slice(start, start + batch_size), spec), replace(data, inputs=raw), start
 
-    def _outputs(self, inputs: Any, source: Source, start: int) -> Tensor:
+    def _scale_pixels(self, raw: Any) -> Any:
+        """Scales integer pixels to the range 0 to 1 if the model was trained on picture files, as those were."""
+        if not self.preprocess.labels or self.preprocess.schema:
+            return raw
+        dtype = getattr(raw, "dtype", None)
+        if dtype in (torch.uint8, np.uint8):
+            return torch.as_tensor(raw) / 255
+        # Models that were begun in formats 1 and 2 were not trained on 16-bit pixels of this scale.
+        if dtype in (torch.uint16, np.uint16) and self.preprocess.first_format > 2:
+            return np.asarray(raw, np.float32) / np.float32(65535)
+        return raw
+
+    def _batch_size(self, sample_elements: int, are_tokens: bool) -> int:
+        """Returns how many rows to predict at a time."""
+        rows = min(_MAX_BATCH_SIZE, _ELEMENTS_PER_BATCH // max(1, sample_elements))
+        if self.preprocess.schema:
+            return max(_MIN_TABLE_BATCH_SIZE, rows)
+        if are_tokens:  # Each token stands for far more work than one number does.
+            return _DEFAULT_BATCH_SIZE
+        return max(1, rows)
+
+    def _predict_batch(self, inputs: Any, source: Source, start: int) -> Tensor:
+        """Preprocesses a batch, runs the network and applies the link. Raises if a prediction is not finite."""
         empty = None
         if isinstance(inputs, Tensor):
             inputs = self.preprocess.inputs(inputs, source.schema)
-            if source.empty is not None:  # such a row has an empty prediction
+            if source.empty is not None:  # An empty row goes in as zeros, and its result is made NaN below.
                 is_unfilled = inputs.flatten(1).isnan().any(1) | source.has_spacers
                 empty = torch.from_numpy(source.empty[start : start + len(inputs)]) & is_unfilled
                 inputs = inputs.index_fill(0, empty.nonzero().flatten(), 0)
             if source.inputs is not None:
                 check_finite(inputs, source, torch.arange(start, start + len(inputs)), "input", source.inputs)
-        if (first := next(self.network.parameters(), None)) is not None:
+        first = next(self.network.parameters(), None)
+        if first is not None:
             inputs = map_tensors(lambda t: t.to(first.dtype) if t.is_floating_point() else t, inputs)
             inputs = on_device(inputs, first.device)
         try:
@@ -276,12 +318,18 @@ class Model:
             ) from error
         values: Tensor = linked(outputs, self.link, self.class_axis).cpu()
         if count_non_finite(values):
-            row = start + int((~values.isfinite()).reshape(len(values), -1).any(1).nonzero()[0])
+            is_bad_row = (~values.isfinite()).reshape(len(values), -1).any(1)
+            row = start + int(is_bad_row.nonzero()[0])
             broken = next((name for name, p in self.network.named_parameters() if count_non_finite(p)), None)
             cause = f"layers.{broken} is not either" if broken else "its values may be far outside training's"
             raise RunError(f"{source.place(row)}: the prediction is not finite; {cause}")
         return values if empty is None else values.index_fill(0, empty.nonzero().flatten(), torch.nan)
 
 
-def _row_after(start: int, row: int) -> str:
+def _take_rows(inputs: Any, rows: slice, spec: InputSpec) -> Any:
+    """Returns some rows of each array in `inputs`, as tensors of the dtype that `spec` asks for."""
+    return tree_map(lambda array: converted(array[rows], spec, True), inputs)
+
+
+def _row_name(start: int, row: int) -> str:
     return f"row {start + row}"

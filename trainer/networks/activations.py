@@ -13,17 +13,20 @@ from trainer.registry.patterns import parse
 
 
 def layers_matching(network: nn.Module, patterns: Iterable[str]) -> dict[str, nn.Module]:
-    """The layers whose `activations.<name>` one of the patterns asks for."""
-    parsed = [parse(text + ".**" if text == "activations" else text) for text in patterns]
-    return {
-        name: module
-        for name, module in (network.named_modules(remove_duplicate=False) if parsed else ())
-        if name and any(p.matches(f"activations.{name}{end}") for p in parsed for end in ("", ".self"))
-    }
+    """Returns, by name, the layers whose registry key `activations.<name>` matches one of the patterns."""
+    parsed = [parse("activations.**" if text == "activations" else text) for text in patterns]
+    if not parsed:
+        return {}
+
+    def is_wanted(name: str) -> bool:
+        key = f"activations.{name}"
+        return any(pattern.matches(key) or pattern.matches(f"{key}.self") for pattern in parsed)
+
+    return {name: module for name, module in network.named_modules(remove_duplicate=False) if name and is_wanted(name)}
 
 
 def layer_named(network: nn.Module, name: str) -> nn.Module:
-    """`name` may start with `layers.` or `activations.`."""
+    """Returns the submodule called `name`, which may start with `layers.` or `activations.`."""
     layers: dict[str, nn.Module] = {key: module for key, module in network.named_modules(remove_duplicate=False) if key}
     short = name if name in layers else name.removeprefix("activations.").removeprefix("layers.")
     if short not in layers:
@@ -32,29 +35,31 @@ def layer_named(network: nn.Module, name: str) -> nn.Module:
 
 
 @contextmanager
-def tapping(layers: dict[str, nn.Module], tap: Callable[[str, Any], Any]) -> Iterator[None]:
-    """Calls `tap(name, output)` for each. A result other than None replaces the output."""
+def tapping(layers: dict[str, nn.Module], hook: Callable[[str, Any], Any]) -> Iterator[None]:
+    """Calls `hook(name, output)` after each layer's forward pass. A result other than None replaces the output."""
     with ExitStack() as stack:
         for name, module in layers.items():
-            stack.enter_context(module.register_forward_hook(lambda _, __, out, name=name: tap(name, out)))
+            handle = module.register_forward_hook(lambda _module, _inputs, output, name=name: hook(name, output))
+            stack.enter_context(handle)
         yield
 
 
 @contextmanager
 def capturing(network: nn.Module, patterns: Iterable[str]) -> Iterator[dict[str, Tensor]]:
-    kept: dict[str, Tensor] = {}
+    """Yields a dict that each forward pass fills with copies of the outputs of the layers that match `patterns`."""
+    captured: dict[str, Tensor] = {}
 
-    def keep(name: str, output: Any) -> None:
+    def capture(name: str, output: Any) -> None:
         if (tensor := main_output(output)) is not None:
-            kept[name] = tensor.clone()  # the next layer may work in place
+            captured[name] = tensor.clone()  # The next layer may work in place.
 
-    with tapping(layers_matching(network, patterns), keep):
-        yield kept
+    with tapping(layers_matching(network, patterns), capture):
+        yield captured
 
 
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each layer has its own mode back."""
+    """Puts the network in evaluation mode, and restores each submodule's own mode on exit."""
     modes = [(module, module.training) for module in network.modules()]
     try:
         network.eval()

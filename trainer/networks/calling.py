@@ -1,4 +1,4 @@
-"""How inputs reach a network, and its outputs reach the user's functions."""
+"""Passes a batch's inputs to a network's `forward`, and the network's outputs to a user's function."""
 
 import functools
 import inspect
@@ -12,31 +12,38 @@ from trainer.native.accelerated import Accelerated
 
 
 @functools.lru_cache(maxsize=256)
-def _takes_whole(kind: Any, count: int, names: tuple[Any, ...]) -> bool:
-    """Whether `forward` cannot take a container's items as its arguments, and can take the container."""
+def _takes_container(network_type: Any, count: int, names: tuple[Any, ...]) -> bool:
+    """Returns whether `forward` takes a container of inputs as one argument, because its items do not fit.
 
-    def binds(*values: None, **named: None) -> bool:
+    The container has `count` items without a name, or one item for each of `names`.
+    """
+
+    def accepts(*args: None, **kwargs: None) -> bool:
         try:
-            inspect.signature(kind.forward).bind(None, *values, **named)
+            inspect.signature(network_type.forward).bind(None, *args, **kwargs)  # The first None stands for `self`.
         except (TypeError, ValueError, AttributeError):
             return False
         return True
 
     if not all(isinstance(name, str) for name in names):
         return True
-    return not binds(*[None] * count, **dict.fromkeys(names)) and binds(None)
+    accepts_items = accepts(*[None] * count, **dict.fromkeys(names))
+    return not accepts_items and accepts(None)
 
 
 def arguments_for(network: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple of inputs is passed as arguments, and a dict as keyword arguments, if `forward` takes them so."""
-    kind: Any = type(network._wrapped if isinstance(network, Accelerated) else network)
-    if isinstance(inputs, Mapping) and not _takes_whole(kind, 0, tuple(inputs)):
+    """Returns the `args` and `kwargs` for `forward`. A tuple or a dict of inputs is unpacked if its items fit."""
+    network_type: Any = type(network._wrapped if isinstance(network, Accelerated) else network)
+    if isinstance(inputs, Mapping) and not _takes_container(network_type, 0, tuple(inputs)):
         return (), dict(inputs)
-    is_several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
-    return tuple(inputs) if is_several and not _takes_whole(kind, len(inputs), ()) else (inputs,), {}
+    is_sequence = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+    if is_sequence and not _takes_container(network_type, len(inputs), ()):
+        return tuple(inputs), {}
+    return (inputs,), {}
 
 
 def call(network: Any, inputs: Any) -> Any:
+    """Runs the network on a batch's inputs, which may be a tensor, a tuple, a dict or any other object."""
     if isinstance(inputs, Tensor):
         return network(inputs)
     args, kwargs = arguments_for(network, inputs)
@@ -44,10 +51,10 @@ def call(network: Any, inputs: Any) -> Any:
 
 
 class WholeOrLogits:
-    """Gives a function all of a network's outputs or, if it cannot take them, their `logits` from then on."""
+    """Calls a function with a network's whole output object or, if that fails, with its `logits` from then on."""
 
     def __init__(self) -> None:
-        self.takes_logits: bool | None = None
+        self.takes_logits: bool | None = None  # It is None until an output with `logits` has been tried.
 
     def __call__(self, function: Callable[[Any], Any], outputs: Any) -> Any:
         if isinstance(outputs, Tensor) or self.takes_logits is False or not hasattr(outputs, "logits"):
@@ -55,10 +62,12 @@ class WholeOrLogits:
         if self.takes_logits:
             return function(outputs.logits)
         try:
-            result, self.takes_logits = function(outputs), False
+            result = function(outputs)
+            self.takes_logits = False
         except (TypeError, AttributeError) as error:
             try:
-                result, self.takes_logits = function(outputs.logits), True
+                result = function(outputs.logits)
+                self.takes_logits = True
             except (TypeError, AttributeError):
                 raise error from None
         return result

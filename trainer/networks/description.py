@@ -1,33 +1,36 @@
 """Describes what a network computes, so that weights are used only in the network that they were trained in.
 
-Weights that fit say little: the number of heads, or an activation, changes no tensor's shape.
+Matching shapes are not enough: the number of heads, or an activation, changes no tensor's shape.
 """
 
 import inspect
+import itertools
 import re
 import sys
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from trainer.core.authorship import is_users
 from trainer.core.redaction import redact
-from trainer.networks.fingerprints import PYTHON, checksum, forward_of, is_users
+from trainer.networks.fingerprints import PYTHON, checksum, summarize_forward
 from trainer.networks.graph import INPUT, Graph, wiring_of
 from trainer.networks.layers import Dense
 
-Description = dict[str, dict[str, Any]]  # each layer's entry, by its path in the registry
+Description = dict[str, dict[str, Any]]  # It maps each layer's path in the registry to its entry.
 
-_PASSIVE = (nn.Identity, nn.modules.dropout._DropoutNd)  # layers that do nothing to a trained network's values
-# Attributes that say how a network is trained or where it runs, and not what it predicts.
-_INCIDENTAL = re.compile(
+# These layers return their input unchanged in evaluation mode.
+_PASS_THROUGH_LAYERS = (nn.Identity, nn.modules.dropout._DropoutNd)
+# These attributes say how a network is trained or where it runs, and not what it predicts.
+_TRAINING_ONLY_NAMES = re.compile(
     r"drop|training|momentum|inplace|checkpoint|device|cuda|gpu|batch_?size|verbose|debug|cache|flash|fused|loss"
     r"|sparse|padding_idx|grad|noise|^_?(lr|name|seed)$"
 )
-_RATES = ("p", "rate", "prob", "probability", "keep_prob")
-_MOST_ITEMS = 16
+_DROPOUT_RATE_NAMES = ("p", "rate", "prob", "probability", "keep_prob")
+_MAX_ITEMS = 16
 _initial_settings = weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]()
 
 
@@ -40,23 +43,24 @@ class Difference(NamedTuple):
 
 
 def _is_simple(value: Any) -> bool:
+    """Returns whether `value` is None, a number, a short word or a short collection of numbers."""
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
-        return 0 < len(value) <= _MOST_ITEMS and all(type(item) in (bool, int, float) for item in items)
+        return 0 < len(value) <= _MAX_ITEMS and all(type(item) in (bool, int, float) for item in items)
     is_word = type(value) is str and re.fullmatch(r"[\w.-]{0,40}", value) is not None
     return is_word or value is None or type(value) in (bool, int, float)
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     """Returns the plain attributes and functions that the forward pass reads and leaves alone, as JSON holds them."""
-    kind: type = type(module)
-    forward = forward_of(kind)
-    drops = any("drop" in name.lower() or name == "training" for name in forward.reads)
+    module_type: type = type(module)
+    forward = summarize_forward(module_type)
+    may_use_dropout = any("drop" in name.lower() or name == "training" for name in forward.reads)
     found: dict[str, Any] = {}
     for name, value in vars(module).items():
         if name not in forward.reads or name in forward.writes or name == "forward":
             continue
-        if _INCIDENTAL.search(name.lower()) or (drops and name.lstrip("_") in _RATES):
+        if _TRAINING_ONLY_NAMES.search(name.lower()) or (may_use_dropout and name.lstrip("_") in _DROPOUT_RATE_NAMES):
             continue
         if inspect.isroutine(value):
             found[name] = f"{getattr(value, '__name__', '').rstrip('_')}()"
@@ -68,38 +72,40 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 
 def names_function(setting: Any) -> bool:
+    """Returns whether a described setting stands for a function, which is stored as its name, such as "relu()"."""
     return isinstance(setting, str) and setting.endswith("()")
 
 
-def _wiring(module: nn.Module) -> str | None:
-    """Returns a checksum of how a graph's or a sequence's layers are joined, as if the passive ones were not there."""
+def _wiring_checksum(module: nn.Module) -> str | None:
+    """Returns a checksum of how a `Graph` or a `Sequential` connects its layers, ignoring pass-through layers."""
     if isinstance(module, Graph):
         wires = wiring_of(module)
     elif isinstance(module, nn.Sequential):
-        wires = [
-            (name, (before,), None) for before, name in zip([INPUT, *module._modules], module._modules, strict=False)
-        ]
+        wires = [(name, (previous,), None) for previous, name in itertools.pairwise([INPUT, *module._modules])]
     else:
         return None
-    behind, kept = dict[str, str](), []
+    skipped: dict[str, str] = {}  # This maps each pass-through layer to the source of its input.
+    connections = []
     for name, inputs, combine in wires:
-        sources = [behind.get(source, source) for source in inputs]
-        if isinstance(module._modules[name], _PASSIVE) and len(sources) == 1:
-            behind[name] = sources[0]
+        sources = [skipped.get(source, source) for source in inputs]
+        if isinstance(module._modules[name], _PASS_THROUGH_LAYERS) and len(sources) == 1:
+            skipped[name] = sources[0]
         else:
-            kept.append((name, sources if combine == "concat" else sorted(sources), combine))
-    return checksum(sorted(kept))
+            connections.append((name, sources if combine == "concat" else sorted(sources), combine))
+    return checksum(sorted(connections))
 
 
-def _entry(module: nn.Module) -> dict[str, Any]:
-    if isinstance(module, _PASSIVE):
+def _describe_layer(module: nn.Module) -> dict[str, Any]:
+    if isinstance(module, _PASS_THROUGH_LAYERS):
         return {"kind": "Identity"}
+    # A lazy layer is described as the class that it turns into.
     kind = getattr(module, "cls_to_become", None) or type_before_parametrizations(module)
     entry: dict[str, Any] = {"kind": vars(kind).get("state_id") or kind.__name__, "settings": _settings(module)}
     package = kind.__module__.partition(".")[0]
     if is_users(kind):
-        entry["code"] = [PYTHON, forward_of(kind).fingerprint]
-        if not forward_of(kind).fingerprint:  # such as a Sequential with only a constructor of its own
+        fingerprint = summarize_forward(kind).fingerprint
+        entry["code"] = [PYTHON, fingerprint]
+        if not fingerprint:  # It inherits `forward`, as a Sequential with only a constructor of its own does.
             entry["inherits"] = next(base.__name__ for base in kind.__mro__ if not is_users(base))
     elif package not in ("torch", "trainer"):
         entry["library"] = [package, str(getattr(sys.modules.get(package), "__version__", ""))]
@@ -109,8 +115,8 @@ def _entry(module: nn.Module) -> dict[str, Any]:
     elif kind in (nn.Sequential, Graph):
         entry = {"kind": "Sequential"}
     elif isinstance(module, nn.modules.batchnorm._BatchNorm):
-        entry["kind"] = "BatchNorm"  # several workers may have trained it as a SyncBatchNorm
-    entry["wiring"] = _wiring(module)
+        entry["kind"] = "BatchNorm"  # Several workers may have trained it as a SyncBatchNorm.
+    entry["wiring"] = _wiring_checksum(module)
     return {key: value for key, value in entry.items() if value}
 
 
@@ -134,26 +140,33 @@ def describe_network(network: nn.Module) -> Description:
     """
     description = {}
     for path, module in layers_of(network).items():
-        description[path] = entry = _entry(module)
+        entry = _describe_layer(module)
         settings = entry.get("settings", {})
-        first = settings | _initial_settings.get(module, {})
-        if changed := {name: first[name] for name in settings if first[name] != settings[name]}:
+        initial = settings | _initial_settings.get(module, {})
+        changed = {name: initial[name] for name in settings if initial[name] != settings[name]}
+        if changed:
             entry["initial"] = changed
+        description[path] = entry
     return description
 
 
 def _is_comparable(was: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Another version of a library may have other classes and attributes for the same computation."""
-    old, new = was.get("library"), now.get("library")
-    return not (old and new and old[0] == new[0] and old[1] != new[1])
+    """Returns False for layers from two versions of one library, whose classes and attributes may differ harmlessly."""
+    return not _differs_in_second(was.get("library"), now.get("library"))
+
+
+def _differs_in_second(old: Sequence[str] | None, new: Sequence[str] | None) -> bool:
+    """Returns whether two pairs, such as `[package, version]`, both exist and differ only in their second item."""
+    return bool(old and new and old[0] == new[0] and old[1] != new[1])
 
 
 def _layer_differences(path: str, was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Difference]:
-    old, new = was.get("code"), now.get("code")
-    is_edited = old and new and old[0] == new[0] and old[1] != new[1]
-    may_be_renamed = old and new and not is_edited
-    kinds = [{each["kind"], each.get("inherits", each["kind"])} for each in (was, now)]
-    if kinds[0].isdisjoint(kinds[1]) and not may_be_renamed:
+    # `code` is the version of Python and a fingerprint, which means nothing in another version.
+    is_edited = _differs_in_second(was.get("code"), now.get("code"))
+    may_be_renamed = was.get("code") and now.get("code") and not is_edited
+    old_kinds = {was["kind"], was.get("inherits", was["kind"])}
+    new_kinds = {now["kind"], now.get("inherits", now["kind"])}
+    if old_kinds.isdisjoint(new_kinds) and not may_be_renamed:
         yield Difference("kind", path, f"{path} was {was['kind']} and is now {now['kind']}")
         return
     if is_edited:
@@ -162,7 +175,8 @@ def _layer_differences(path: str, was: Mapping[str, Any], now: Mapping[str, Any]
         yield Difference("wiring", path, f"the layers in {path} were wired otherwise")
     for name, before in was.get("settings", {}).items():
         value = now.get("settings", {}).get(name, before)
-        if value != before and repr(value) != repr(before) and name not in was.get("initial", ()):
+        has_changed = value != before and repr(value) != repr(before)  # NaN is unequal to itself.
+        if has_changed and name not in was.get("initial", ()):
             text = f"{path}.{name} was {before} and is now {value}"
             yield Difference("function" if names_function(before) else "setting", path, text)
 
@@ -172,10 +186,13 @@ def network_differences(was: Description, now: Description, only: Collection[str
 
     A renamed class, another dropout rate and a setting that training has changed make no difference.
     """
-    paths = [path for path in was if path in now and (only is None or path in only)]
-    compared = (path for path in paths if _is_comparable(was[path], now[path]))
-    found = (each for path in compared for each in _layer_differences(path, was[path], now[path]))
-    return list({each.text: each for each in found}.values())
+    by_text = {}  # All layers of an edited class give the same text, which is reported once.
+    for path in was:
+        is_chosen = path in now and (only is None or path in only)
+        if is_chosen and _is_comparable(was[path], now[path]):
+            for difference in _layer_differences(path, was[path], now[path]):
+                by_text[difference.text] = difference
+    return list(by_text.values())
 
 
 def layers_around(description: Description, tensors: Collection[str], among: Collection[str]) -> set[str] | None:
@@ -183,29 +200,39 @@ def layers_around(description: Description, tensors: Collection[str], among: Col
 
     A layer without tensors, such as an activation, goes with the layer that is listed before it.
     """
-
-    def owners(paths: Collection[str]) -> set[str]:
-        return {path.rsplit(".", depth)[0] for path in paths for depth in range(1, path.count(".") + 1)}
-
-    if not (others := set(among) - set(tensors)):
+    other_tensors = set(among) - set(tensors)
+    if not other_tensors:
         return None
-    inside, outside, direct = owners(tensors), owners(others), {path.rpartition(".")[0] for path in tensors}
-    found, follows = set(), False
+    chosen_ancestors = _ancestors(tensors)
+    other_ancestors = _ancestors(other_tensors)
+    direct_owners = {path.rpartition(".")[0] for path in tensors} - {"layers"}
+    found = set()
+    is_chosen = False
     for path in description:
-        if path in inside or path in outside:
-            follows = path not in outside or (path in direct and path != "layers")
-        if follows:
+        has_tensors = path in chosen_ancestors or path in other_ancestors
+        if has_tensors:
+            is_chosen = path not in other_ancestors or path in direct_owners
+        if is_chosen:
             found.add(path)
     return found
+
+
+def _ancestors(paths: Collection[str]) -> set[str]:
+    """Returns every proper prefix of the dotted paths, such as "a" and "a.b" for "a.b.c"."""
+    return {path.rsplit(".", depth)[0] for path in paths for depth in range(1, path.count(".") + 1)}
 
 
 def restore_trained_settings(network: nn.Module, description: Description) -> None:
     """Gives the settings that changed in training the values that the weights were saved with."""
     for path, module in layers_of(network).items():
         for name in description.get(path, {}).get("initial", ()):
-            saved, own = description[path]["settings"][name], vars(module).get(name)
+            saved = description[path]["settings"][name]
             if name not in _settings(module) or names_function(saved):
-                continue  # a file can name a function, but not bring it
-            if isinstance(own, dict):
-                saved = dict(zip(own, saved, strict=False))
-            setattr(module, name, tuple(saved) if isinstance(own, tuple) and isinstance(saved, list) else saved)
+                continue  # A file holds only the name of a function, so that cannot be restored.
+            # JSON holds a dict's values, or a tuple, as a list.
+            current = vars(module).get(name)
+            if isinstance(current, dict):
+                saved = dict(zip(current, saved, strict=False))
+            elif isinstance(current, tuple) and isinstance(saved, list):
+                saved = tuple(saved)
+            setattr(module, name, saved)

@@ -3,45 +3,39 @@
 import dis
 import functools
 import inspect
-import os
 import sys
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-PYTHON = sys.implementation.cache_tag  # bytecode can be compared only within one version of Python
-_LOCAL_NAMES = {*dis.haslocal, *dis.hasfree}
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+from trainer.core.authorship import is_users
+
+PYTHON = sys.implementation.cache_tag  # Bytecode can be compared only within one version of Python.
+_VARIABLE_OPCODES = {*dis.haslocal, *dis.hasfree}
+_JUMP_OPCODES = {*dis.hasjrel, *dis.hasjabs}
 
 
 @dataclass(frozen=True)
-class Forward:
-    """A class's `forward`, together with the methods and the user's functions that it mentions."""
+class ForwardSummary:
+    """What a class's `forward` does, together with the methods and the user's functions that it mentions."""
 
-    fingerprint: str  # of the user's own code among those, so a library's upgrade does not change it; or empty
-    reads: frozenset[str]  # the attributes and globals that it mentions
-    writes: frozenset[str]  # the attributes that it assigns
+    # This is a checksum of only the user's own code, so upgrading a library does not change it. Without any, it is "".
+    fingerprint: str
+    reads: frozenset[str]  # These are the attributes and globals that the code mentions.
+    writes: frozenset[str]  # These are the attributes that it assigns.
 
 
 def checksum(value: object) -> str:
+    """Returns the CRC-32 of `repr(value)` in hexadecimal. Checkpoints and model files store such checksums."""
     return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
-def is_users(thing: Any) -> bool:
-    """Whether a class or a function is neither Python's, nor ours, nor that of an installed library."""
-    name = getattr(thing, "__module__", None) or "builtins"
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    if name.partition(".")[0] in ("torch", "trainer", "builtins") or file.startswith(os.path.dirname(os.__file__)):
-        return False
-    return {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)
-
-
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yields the instructions of `code` and of the functions that are nested in it, without padding."""
     for instruction in dis.get_instructions(code):
         if instruction.opname not in ("NOP", "EXTENDED_ARG"):
             yield instruction
@@ -49,49 +43,61 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(instruction.argval)
 
 
-def _operand(instruction: dis.Instruction) -> object:
+def _stable_operand(instruction: dis.Instruction) -> object:
     """Returns an operand in a form that docstrings, line breaks and the names of variables do not change."""
     value = instruction.argval
-    if instruction.opcode in _LOCAL_NAMES:
+    if instruction.opcode in _VARIABLE_OPCODES:
         return instruction.arg
-    if instruction.opcode in _JUMPS or isinstance(value, CodeType):
+    if instruction.opcode in _JUMP_OPCODES or isinstance(value, CodeType):
         return None
     if isinstance(value, str) and instruction.opcode in dis.hasconst and " " in value and "->" not in value:
-        return None  # the wording of a message; an einsum or einops pattern has an arrow
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value  # a set's order is by hash
+        return None  # It is the wording of a message. An einsum or einops pattern would have an arrow.
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))  # A set's order depends on hashes, which differ between processes.
+    return value
 
 
-def _functions_in(member: Any) -> list[FunctionType]:
+def _unwrapped_functions(member: Any) -> list[FunctionType]:
+    """Returns the Python function behind a method, a property or a decorator, as a list that is empty without one."""
     member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-    return [found] if inspect.isfunction(member) and inspect.isfunction(found := inspect.unwrap(member)) else []
+    if not inspect.isfunction(member):
+        return []
+    function = inspect.unwrap(member)
+    return [function] if inspect.isfunction(function) else []
 
 
 def _methods(kind: type, name: str) -> list[FunctionType]:
-    """Returns those of each base class too, which `super()` may reach."""
+    """Returns the method `name` of a class and of each of its bases, since `super()` may reach any of them."""
     bases = (base for base in kind.__mro__ if base is not nn.Module)
-    return [function for base in bases for function in _functions_in(vars(base).get(name))]
+    return [function for base in bases for function in _unwrapped_functions(vars(base).get(name))]
 
 
 @functools.lru_cache(maxsize=512)
-def forward_of(kind: type) -> Forward:
-    """The result is the same for a renamed class, and whatever other methods it has."""
-    own_names = {base.__name__ for base in kind.__mro__ if is_users(base)}
-    functions, steps = _methods(kind, "forward"), list[object]()
-    reads, writes = set[str](), set[str]()
-    for function in functions:  # the list grows as further functions are met
-        is_own = is_users(function)
+def summarize_forward(module_type: type) -> ForwardSummary:
+    """Analyses a class's `forward`. The result depends neither on the class's name nor on its unrelated methods."""
+    user_class_names = {base.__name__ for base in module_type.__mro__ if is_users(base)}
+    functions = _methods(module_type, "forward")
+    user_instructions: list[object] = []
+    reads: set[str] = set()
+    writes: set[str] = set()
+    for function in functions:  # The list grows as further functions are found.
+        is_user_function = is_users(function)
         for instruction in _instructions(function.__code__):
-            operand, met = _operand(instruction), []
+            operand = _stable_operand(instruction)
+            callees = []
             if instruction.opname == "STORE_ATTR":
                 writes.add(instruction.argval)
             elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 reads.add(instruction.argval)
-                met = _methods(kind, instruction.argval)
-            elif instruction.opname == "LOAD_GLOBAL" and is_own:
+                callees = _methods(module_type, instruction.argval)
+            elif instruction.opname == "LOAD_GLOBAL" and is_user_function:
                 reads.add(instruction.argval)
-                met = list(filter(is_users, _functions_in(function.__globals__.get(instruction.argval))))
-                operand = None if met or operand in own_names else operand
-            functions += [each for each in met if each not in functions]
-            if is_own:
-                steps.append((instruction.opname, operand))
-    return Forward(checksum(steps) if steps else "", frozenset(reads), frozenset(writes))
+                global_value = function.__globals__.get(instruction.argval)
+                callees = list(filter(is_users, _unwrapped_functions(global_value)))
+                if callees or operand in user_class_names:
+                    operand = None  # The user may rename their own functions and classes.
+            functions += [callee for callee in callees if callee not in functions]
+            if is_user_function:
+                user_instructions.append((instruction.opname, operand))
+    fingerprint = checksum(user_instructions) if user_instructions else ""
+    return ForwardSummary(fingerprint, frozenset(reads), frozenset(writes))

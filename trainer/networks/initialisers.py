@@ -1,4 +1,4 @@
-"""Sets a network's first weights, by pattern."""
+"""Initialises a network's weights by rules, each of which applies to the tensors that match a pattern."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -30,7 +30,7 @@ Distribution = Literal["uniform", "normal"]
 Rules = Mapping[str, Mapping[str, Any] | Callable[[Tensor], object]]
 
 
-class Copy(NamedTuple):
+class CopiedWeights(NamedTuple):
     """The tensors that a rule has taken from a saved model."""
 
     pattern: str
@@ -60,14 +60,17 @@ def kaiming(
 
 
 def saved(tensor: Tensor, key: str, path: Path, allow_mismatch: bool = False) -> Tensor:
-    """The tensor of the same name in a model, a checkpoint or a run folder. `check_copy` heeds `allow_mismatch`."""
+    """Returns the tensor `key` from a model file, a checkpoint or a run folder.
+
+    `allow_mismatch` is in the signature so that a rule may have that key. `apply_rules` is what acts on it.
+    """
     return read_weight(path, key)
 
 
-def apply_rules(network: nn.Module, rules: Rules, folder: Path | None) -> list[Copy]:
-    """Returns the copies from saved models that are yet to be checked."""
+def apply_rules(network: nn.Module, rules: Rules, folder: Path | None) -> list[CopiedWeights]:
+    """Applies the rules in order, and returns what they copied from saved models, to be given to `check_copy`."""
     registry = Registry.of(network)
-    copies: list[Copy] = []
+    copies: list[CopiedWeights] = []
     for pattern, rule in rules.items():
         with at(f'initialiser "{pattern}"'), torch.no_grad(), finding_once():
             spec: dict[str, Any] = rule if isinstance(rule, dict) else {"type": rule}
@@ -77,24 +80,28 @@ def apply_rules(network: nn.Module, rules: Rules, folder: Path | None) -> list[C
                     values = instantiate("initialisers", spec, folder, tensor, key=path.removeprefix("layers."))
                     if values is not None and values is not tensor:
                         copy_into(tensor, values, "it")
-            copies = [each._replace(tensors=[t for t in each.tensors if t not in tensors]) for each in copies]
+            for earlier in copies:  # What this rule has overwritten is not a copy any more.
+                earlier.tensors[:] = [path for path in earlier.tensors if path not in tensors]
             if resolve("initialisers", spec, folder) is saved and not spec.get("allow_mismatch"):
-                copies.append(Copy(pattern, model_file(Path(spec["path"])), list(tensors)))
+                copies.append(CopiedWeights(pattern, model_file(Path(spec["path"])), list(tensors)))
         log_coverage(f'initialiser "{pattern}"', len(tensors), registry, "INFO")
     return copies
 
 
-def check_copy(copy: Copy, network: nn.Module, run: Header | None = None) -> None:
-    """Refuses layers that compute something else than the saved ones did, and labels or columns that have moved.
+def check_copy(copy: CopiedWeights, network: nn.Module, run: Header | None = None) -> None:
+    """Raises if copied layers compute something other than the saved ones did, or if labels or columns have moved.
 
     `run` describes the model that is about to be trained. New labels and columns are fine-tuning, and pass.
     """
     found = network_mismatches(copy.file, network, copy.tensors)
     if run and (header := header_of(copy.file)):
-        ends = touches_ends(copy.tensors, [f"layers.{name}" for name, _ in network.named_parameters()])
+        parameters = [f"layers.{name}" for name, _ in network.named_parameters()]
+        copies_first_layer, copies_last_layer = touches_ends(copy.tensors, parameters)
         with reading(copy.file):
-            for is_copied, names in zip(ends, (input_names, output_names), strict=True):
-                found += name_mismatches(names(header), names(run), only_moved=True) if is_copied else []
+            if copies_first_layer:
+                found += name_mismatches(input_names(header), input_names(run), only_moved=True)
+            if copies_last_layer:
+                found += name_mismatches(output_names(header), output_names(run), only_moved=True)
     if found:
         subject = f'initialiser "{copy.pattern}": {copy.file} was trained otherwise'
         raise mismatch(subject, found, "Leave those layers out of the pattern", "add allow_mismatch = true to the rule")

@@ -8,26 +8,28 @@ from torch.nn import functional
 
 from trainer.core.containers import inside
 from trainer.core.observers import Observer
+from trainer.networks.losses import label_weights
 from trainer.networks.results import Result
 
 
 def has_several_labels(batch: Any) -> bool:
-    """Whether a batch may have several labels for each row, as tokens and pixels do."""
-    return any(each.ndim > 1 and not each.is_floating_point() for each in inside(batch, Tensor, 3))
+    """Returns whether a batch may have several labels for each row, as tokens and pixels do."""
+    return any(each.ndim > 1 and not each.is_floating_point() for each in inside(batch, Tensor, depth=3))
 
 
 class _LabelCounter(Observer):
+    """A function mode that records what each mean cross-entropy is divided by."""
+
     def __init__(self) -> None:
-        self.counts: list[Tensor] = []  # what each mean cross-entropy was divided by
+        self.counts: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         is_mean = func in (functional.cross_entropy, functional.nll_loss) and kwargs["reduction"] == "mean"
-        if is_mean and not result.ndim and not (labels := args[1]).is_floating_point():
-            is_counted, weights = labels != kwargs["ignore_index"], kwargs["weight"]
-            each = is_counted if weights is None else weights.detach()[labels.long() * is_counted] * is_counted
-            self.counts.append(each.sum())
+        if is_mean and not result.ndim and not args[1].is_floating_point():
+            weights = label_weights(args[1], kwargs["ignore_index"], kwargs["weight"])
+            self.counts.append(weights.detach().sum())
         return result
 
 

@@ -1,4 +1,4 @@
-"""The layer types: torch's modules, made from the shape of one sample of their input."""
+"""The built-in layer types: functions that build a torch module from the shape of one sample of its input."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,10 +17,15 @@ Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "tanh", "gelu", "s
 Window = Count | tuple[Count, ...]
 Padding = Natural | tuple[Natural, ...]
 
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x, "relu": torch.relu, "leaky_relu": functional.leaky_relu,
-    "sigmoid": torch.sigmoid, "tanh": torch.tanh, "gelu": functional.gelu, "silu": functional.silu,
-}  # fmt: skip
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "leaky_relu": functional.leaky_relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+}
 
 
 class Dense(nn.Linear):
@@ -29,25 +34,25 @@ class Dense(nn.Linear):
     state_id = "Dense"
 
     def __init__(self, in_features: int, out_features: int, activation: Activation = "none", bias: bool = True) -> None:
-        if activation not in _FUNCTIONS:
-            raise UsageError(f"activation = {activation!r} should be one of {', '.join(_FUNCTIONS)}")
+        if activation not in _ACTIVATIONS:
+            raise UsageError(f"activation = {activation!r} should be one of {', '.join(_ACTIVATIONS)}")
         super().__init__(in_features, out_features, bias)
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        return _FUNCTIONS[self.activation](functional.linear(input, self.weight, self.bias))
+        return _ACTIVATIONS[self.activation](functional.linear(input, self.weight, self.bias))
 
 
 class _Activated(nn.Module):
-    """Follows a torch layer with its `activation`."""
+    """A mixin that applies `activation` to the output of a torch layer."""
 
     activation: str
 
     def forward(self, input: Tensor) -> Tensor:
-        output = super().forward(input)  # nobody else has it, so a second buffer can be saved
-        return output.relu_() if self.activation == "relu" else _FUNCTIONS[self.activation](output)
+        output = super().forward(input)  # Nothing else refers to this tensor, so ReLU can work in place.
+        return output.relu_() if self.activation == "relu" else _ACTIVATIONS[self.activation](output)
 
-    def then(self, activation: str) -> nn.Module:
+    def with_activation(self, activation: str) -> nn.Module:
         self.activation = activation
         return self
 
@@ -72,25 +77,28 @@ class Embedding(nn.Embedding):
     state_id = "Embedding"
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.long())  # a table's whole numbers arrive as floats
+        return super().forward(input.long())  # A table's integers arrive as floats.
 
 
 class Columns(nn.Module):
-    """A table's numbers as they are, and then an embedding of each of its codes."""
+    """A layer that passes a table's numeric columns through, followed by an embedding of each categorical column."""
 
     state_id = "Columns"
 
     def __init__(self, counts: Sequence[int], size: int) -> None:
         super().__init__()
-        self._numbers, self._codes = (
-            [i for i, n in enumerate(counts) if bool(n) == is_code] for is_code in (False, True)
-        )
-        starts = [0, *itertools.accumulate(filter(None, counts))]
-        if self._codes:
-            self.weight = nn.Parameter(weight := torch.empty(starts[-1], size))
-            if not weight.is_meta:  # there, arithmetic takes seconds to import
-                weight.normal_().mul_(0.1)[starts[:-1]] = 0  # so an unseen value counts as nothing
-            self.starts = nn.Buffer(torch.tensor(starts[:-1], dtype=torch.float32))
+        self._numbers = [column for column, count in enumerate(counts) if not count]
+        self._codes = [column for column, count in enumerate(counts) if count]
+        if not self._codes:
+            return
+        # All columns share one embedding matrix, in which each has its own range of rows.
+        *starts, total_rows = itertools.accumulate(filter(None, counts), initial=0)
+        weight = torch.empty(total_rows, size)
+        if not weight.is_meta:  # Arithmetic on the meta device takes seconds to import.
+            weight.normal_().mul_(0.1)
+            weight[starts] = 0  # Code 0 is an unseen value, which should contribute nothing.
+        self.weight = nn.Parameter(weight)
+        self.starts = nn.Buffer(torch.tensor(starts, dtype=torch.float32))
 
     def forward(self, input: Tensor) -> Tensor:
         if not self._codes:
@@ -100,18 +108,21 @@ class Columns(nn.Module):
 
 
 class Elementwise(nn.Module):
+    """A layer with a learned scale and shift for each element of a sample."""
+
     state_id = "Elementwise"
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
+        self.weight = nn.Parameter(torch.ones(shape))
+        self.bias = nn.Parameter(torch.zeros(shape))
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.addcmul(self.bias, input, self.weight)
 
 
 class _Recurrent(nn.Module):
-    """Gives one tensor: every time step's output, or the last state of each direction."""
+    """A mixin that makes a recurrent layer return one tensor: all time steps, or each direction's last state."""
 
     output: str
     hidden_size: int
@@ -136,6 +147,8 @@ class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
 
 
 class Attention(nn.MultiheadAttention):
+    """Multi-head self-attention that takes and returns one tensor."""
+
     state_id = "Attention"
     causal: bool
 
@@ -167,7 +180,8 @@ class GlobalAvgPool(nn.Module):
         return input.mean(self.axes)
 
 
-def _need(input_shape: Shape, *forms: str) -> None:
+def _require_shape(input_shape: Shape, *forms: str) -> None:
+    """Raises unless samples have as many axes as one of the `forms`, such as "channels, length"."""
     if len(input_shape) not in [form.count(",") + 1 for form in forms]:
         wanted = " or ".join(f"({form})" for form in forms)
         raise UsageError(f"it needs samples of {wanted}; put a reshape layer before it")
@@ -175,7 +189,7 @@ def _need(input_shape: Shape, *forms: str) -> None:
 
 def dense(input_shape: Shape, size: Count, activation: Activation = "none", bias: bool = True) -> nn.Module:
     if not input_shape:
-        _need(input_shape, "features")
+        _require_shape(input_shape, "features")
     return Dense(input_shape[-1], size, activation, bias)
 
 
@@ -191,57 +205,70 @@ def reshape(shape: Sequence[int]) -> nn.Module:
     return Reshape(tuple(shape))
 
 
-def _convolution(kind: Any, form: str) -> Callable[..., nn.Module]:
+def _convolution_factory(layer_type: Any, form: str) -> Callable[..., nn.Module]:
     def make(
-        input_shape: Shape, channels: Count, kernel: Window = 3, stride: Window = 1,
-        padding: Padding | Literal["same", "valid"] = 0, dilation: Window = 1, groups: Count = 1,
-        bias: bool = True, activation: Activation = "none",
-    ) -> nn.Module:  # fmt: skip
-        _need(input_shape, form)
-        made: _Activated = kind(input_shape[0], channels, kernel, stride, padding, dilation, groups, bias)
-        return made.then(activation)
+        input_shape: Shape,
+        channels: Count,
+        kernel: Window = 3,
+        stride: Window = 1,
+        padding: Padding | Literal["same", "valid"] = 0,
+        dilation: Window = 1,
+        groups: Count = 1,
+        bias: bool = True,
+        activation: Activation = "none",
+    ) -> nn.Module:
+        _require_shape(input_shape, form)
+        layer: _Activated = layer_type(input_shape[0], channels, kernel, stride, padding, dilation, groups, bias)
+        return layer.with_activation(activation)
 
     return make
 
 
-def _pool(one: Any, two: Any) -> Callable[..., nn.Module]:
+def _pooling_factory(type_1d: type[nn.Module], type_2d: type[nn.Module]) -> Callable[..., nn.Module]:
     def make(input_shape: Shape, kernel: Window = 2, stride: Window | None = None, padding: Padding = 0) -> nn.Module:
-        _need(input_shape, "channels, length", "channels, height, width")
-        return (one if len(input_shape) == 2 else two)(kernel, stride, padding)  # type: ignore[no-any-return]
+        _require_shape(input_shape, "channels, length", "channels, height, width")
+        layer_type = type_1d if len(input_shape) == 2 else type_2d
+        return layer_type(kernel, stride, padding)
 
     return make
 
 
-def _recurrent(kind: Any) -> Callable[..., nn.Module]:
+def _recurrent_factory(layer_type: Any) -> Callable[..., nn.Module]:
     def make(
-        input_shape: Shape, size: Count, layers: Annotated[Count, Field(le=1000)] = 1, bidirectional: bool = False,
+        input_shape: Shape,
+        size: Count,
+        layers: Annotated[Count, Field(le=1000)] = 1,
+        bidirectional: bool = False,
         output: Literal["all", "last"] = "all",
-    ) -> nn.Module:  # fmt: skip
-        _need(input_shape, "time, features")
-        made: _Recurrent = kind(input_shape[1], size, layers, batch_first=True, bidirectional=bidirectional)
-        made.output = output
-        return made
+    ) -> nn.Module:
+        _require_shape(input_shape, "time, features")
+        layer: _Recurrent = layer_type(input_shape[1], size, layers, batch_first=True, bidirectional=bidirectional)
+        layer.output = output
+        return layer
 
     return make
 
 
-conv1d = _convolution(Conv1d, "channels, length")
-conv2d = _convolution(Conv2d, "channels, height, width")
-max_pool, avg_pool = _pool(nn.MaxPool1d, nn.MaxPool2d), _pool(nn.AvgPool1d, nn.AvgPool2d)
-rnn, gru, lstm = _recurrent(RNN), _recurrent(GRU), _recurrent(LSTM)
+conv1d = _convolution_factory(Conv1d, "channels, length")
+conv2d = _convolution_factory(Conv2d, "channels, height, width")
+max_pool = _pooling_factory(nn.MaxPool1d, nn.MaxPool2d)
+avg_pool = _pooling_factory(nn.AvgPool1d, nn.AvgPool2d)
+rnn = _recurrent_factory(RNN)
+gru = _recurrent_factory(GRU)
+lstm = _recurrent_factory(LSTM)
 
 
 def global_avg_pool(input_shape: Shape, over: Literal["space", "time"] = "space") -> nn.Module:
-    _need(input_shape, "channels, length", "channels, height, width")
+    _require_shape(input_shape, "channels, length", "channels, height, width")
     return GlobalAvgPool((1,) if over == "time" else tuple(range(2, len(input_shape) + 1)))
 
 
 def batch_norm(
     input_shape: Shape, momentum: Share = 0.1, eps: Positive = 1e-5, activation: Activation = "none"
 ) -> nn.Module:
-    _need(input_shape, "features", "channels, length", "channels, height, width")
-    kind = BatchNorm2d if len(input_shape) == 3 else BatchNorm1d
-    return kind(input_shape[0], eps, momentum).then(activation)
+    _require_shape(input_shape, "features", "channels, length", "channels, height, width")
+    layer_type = BatchNorm2d if len(input_shape) == 3 else BatchNorm1d
+    return layer_type(input_shape[0], eps, momentum).with_activation(activation)
 
 
 def layer_norm(input_shape: Shape, eps: Positive = 1e-5) -> nn.Module:
@@ -253,8 +280,8 @@ def embedding(count: Count, size: Count) -> nn.Module:
 
 
 def columns(input_shape: Shape, size: Count = 8, counts: Sequence[Natural] = ()) -> nn.Module:
-    """A config fills in `counts`: how many codes each column has, or 0 for a number."""
-    _need(input_shape, "features")
+    """Builds a `Columns` layer. A config fills in `counts`: how many codes each column has, or 0 for a number."""
+    _require_shape(input_shape, "features")
     if counts and (len(counts) != input_shape[0] or sum(counts) >= 2**24):
         raise UsageError(
             f"it takes the table's {len(counts)} columns, with under 2^24 codes in all; make it the first layer"
@@ -267,12 +294,12 @@ def elementwise(input_shape: Shape) -> nn.Module:
 
 
 def attention(input_shape: Shape, heads: Count = 1, dropout: Share = 0.0, causal: bool = False) -> nn.Module:
-    _need(input_shape, "time, features")
+    _require_shape(input_shape, "time, features")
     if input_shape[1] % heads:
         raise UsageError(f"heads = {heads} does not divide the {input_shape[1]} features")
-    made = Attention(input_shape[1], heads, dropout, batch_first=True)
-    made.causal = causal
-    return made
+    layer = Attention(input_shape[1], heads, dropout, batch_first=True)
+    layer.causal = causal
+    return layer
 
 
 def leaky_relu(negative_slope: float = 0.01) -> nn.Module:
@@ -283,18 +310,30 @@ def identity() -> nn.Module:
     return nn.Identity()
 
 
+# For each of these torch modules, this gives the built-in type and the attributes that are its arguments.
+_SIMPLE_LAYERS: dict[type, tuple[str, list[str]]] = {
+    nn.ReLU: ("relu", []),
+    nn.Sigmoid: ("sigmoid", []),
+    nn.Tanh: ("tanh", []),
+    nn.Identity: ("identity", []),
+    nn.GELU: ("gelu", ["approximate"]),
+    nn.LeakyReLU: ("leaky_relu", ["negative_slope"]),
+    nn.Dropout: ("dropout", ["p"]),
+}
+
+
 def spec_of(module: nn.Module) -> dict[str, Any] | None:
-    """The built-in layer that does what `module` does, for the kinds that dense networks have."""
-    kind = type(module)
-    if isinstance(module, nn.Linear) and kind in (nn.Linear, Dense):
-        settings = {"activation": getattr(module, "activation", "none"), "bias": module.bias is not None}
-        return {"type": "dense", "size": module.out_features, **settings}
-    plain: dict[type, tuple[str, *tuple[str, ...]]] = {
-        nn.ReLU: ("relu",), nn.Sigmoid: ("sigmoid",), nn.Tanh: ("tanh",), nn.Identity: ("identity",),
-        nn.GELU: ("gelu", "approximate"), nn.LeakyReLU: ("leaky_relu", "negative_slope"),
-        nn.Dropout: ("dropout", "p"),
-    }  # fmt: skip
-    if kind in plain:
-        return {"type": plain[kind][0], **{key: getattr(module, key) for key in plain[kind][1:]}}
-    is_flatten = kind is nn.Flatten and isinstance(module, nn.Flatten) and (module.start_dim, module.end_dim) == (1, -1)
-    return {"type": "flatten"} if is_flatten else None
+    """Returns the table of the built-in layer that equals `module`, or None. It knows the layers of dense networks."""
+    if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Dense):
+        return {
+            "type": "dense",
+            "size": module.out_features,
+            "activation": getattr(module, "activation", "none"),
+            "bias": module.bias is not None,
+        }
+    if type(module) in _SIMPLE_LAYERS:
+        name, arguments = _SIMPLE_LAYERS[type(module)]
+        return {"type": name, **{argument: getattr(module, argument) for argument in arguments}}
+    if type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
+        return {"type": "flatten"}
+    return None

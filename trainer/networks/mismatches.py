@@ -1,4 +1,4 @@
-"""Finds where saved weights were trained for another network, other labels or other columns than they are put to."""
+"""Checks that saved weights were trained for the network, the labels and the columns that they are used with."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -22,16 +22,17 @@ from trainer.networks.graph import Graph
 from trainer.storage.encoding import decode
 from trainer.storage.headers import header_of, places_of, reading
 
-Header = Mapping[str, Any]  # what a model file says of itself
+Header = Mapping[str, Any]  # This is the metadata of a model file.
 MAX_LAYERS = 10_000
 
 
 def mismatch(subject: str, found: Sequence[str], remedy: str, setting: str) -> UsageError:
+    """Returns the error that lists the differences `found`, with a remedy and the `setting` that accepts them."""
     return UsageError(f"{subject}: {listed(found, 4)}. {remedy} or, if this is meant, {setting}")
 
 
 def outline_of(header: Header, tensor_count: int) -> Graph:
-    """Builds the layers that a file lists, with no memory for their weights."""
+    """Builds the layers that a file lists on the meta device, where their weights take no memory."""
     specs = header["layers"]
     if len(specs) > MAX_LAYERS or not all(catalogue.is_built_in("layers", spec["type"]) for spec in specs):
         raise ValueError("it lists layers that are not built in, or too many")
@@ -42,7 +43,11 @@ def outline_of(header: Header, tensor_count: int) -> Graph:
 
 
 def saved_description(file: Path) -> Description:
-    """Is empty for another program's file, and for a network of the user's own in a file of format 1 or 2."""
+    """Returns the description of the network in a file.
+
+    It is empty for another program's file. Formats 1 and 2 store none, so it is derived from their list of layers, and
+    is empty for a network of the user's own.
+    """
     header = header_of(file) or {}
     with reading(file):
         if "network" not in header and header.get("layers"):
@@ -51,38 +56,43 @@ def saved_description(file: Path) -> Description:
 
 
 def network_mismatches(file: Path, network: nn.Module, tensors: Collection[str] | None = None) -> list[str]:
-    """Says how `network` is not the one in `file`: anywhere, or around the `tensors` that are taken from there."""
-    was, now, only = saved_description(file), describe_network(network), None
+    """Lists how `network` differs from the one in `file`: anywhere, or only in the layers that `tensors` belong to."""
+    saved = saved_description(file)
+    current = describe_network(network)
+    only = None
     if tensors is not None:
-        every = {f"layers.{name}" for name, _ in network.named_parameters()}
-        only = layers_around(now, tensors, every)
+        parameters = {f"layers.{name}" for name, _ in network.named_parameters()}
+        only = layers_around(current, tensors, parameters)
     with reading(file):
-        for entry in was.values():  # loading restores the settings that training changed, but cannot restore a function
-            entry["initial"] = [
-                name for name in entry.get("initial", ()) if not names_function(entry["settings"][name])
-            ]
-        return [each.text for each in network_differences(was, now, only)]
+        # Loading restores the settings that training changed, so they may differ. It cannot restore a function.
+        for entry in saved.values():
+            changed = entry.get("initial", ())
+            entry["initial"] = [name for name in changed if not names_function(entry["settings"][name])]
+        return [difference.text for difference in network_differences(saved, current, only)]
 
 
 def _schema(header: Header) -> dict[str, Any]:
     return decode(header["preprocess"], {})["schema"] or {"columns": [], "targets": []}
 
 
-def _texts(names: Sequence[Any] | None) -> list[str]:
-    return list(map(str, json.loads(json.dumps(names or []))))  # as they come back from a file
+def _as_stored_strings(names: Sequence[Any] | None) -> list[str]:
+    """Returns the names as text, after the round trip through JSON that those from a file have made."""
+    return list(map(str, json.loads(json.dumps(names or []))))
 
 
 def output_names(header: Header) -> dict[str, list[str]]:
     """Returns what each of the network's outputs stands for. The name of a column of labels says nothing more."""
     if header["labels"]:
-        return {"the labels": _texts(header["labels"])}
+        return {"the labels": _as_stored_strings(header["labels"])}
     return {"the targets": [squashed(name) for name in _schema(header)["targets"]]}
 
 
 def input_names(header: Header) -> dict[str, list[str]]:
     """Returns what each of the network's inputs, and each code among them, stands for."""
     columns = _schema(header)["columns"]
-    categories = {f"the categories of {squashed(each['name'])}": _texts(each["categories"]) for each in columns}
+    categories = {
+        f"the categories of {squashed(each['name'])}": _as_stored_strings(each["categories"]) for each in columns
+    }
     return {"the columns": [squashed(each["name"]) for each in columns]} | categories
 
 
@@ -97,16 +107,24 @@ def name_mismatches(was: Mapping[str, list[str]], now: Mapping[str, list[str]], 
         places = {name: place for place, name in enumerate(before)}
         has_moved = any(places.get(name, place) != place for place, name in enumerate(after))
         if before and (has_moved if only_moved else before != after):
-            first = next((i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), 0)
-            start, gap = (first, "…, ") if first > 3 else (0, "")
-            found.append(
-                f"{what} were [{gap}{listed(before[start:], 4)}] and are now [{gap}{listed(after[start:], 4)}]"
-            )
+            pairs = enumerate(zip(before, after, strict=False))
+            first_change = next((place for place, (old, new) in pairs if old != new), 0)
+            found.append(f"{what} were {_excerpt(before, first_change)} and are now {_excerpt(after, first_change)}")
     return found
 
 
+def _excerpt(names: list[str], position: int) -> str:
+    """Formats four of the names, including the one at `position`."""
+    if position < 4:
+        return f"[{listed(names, 4)}]"
+    return f"[…, {listed(names[position:], 4)}]"
+
+
 def touches_ends(tensors: Collection[str], among: Sequence[str]) -> tuple[bool, bool]:
-    """Returns whether `tensors` has any of the first layer's, and any of the last layer's, of those `among`."""
+    """Returns whether `tensors` include one from the first layer, and one from the last layer, of those `among`."""
+    if not among:
+        return False, False
     layers = {path.rpartition(".")[0] for path in tensors}
-    ends = [path.rpartition(".")[0] in layers for path in (*among[:1], *among[-1:])]
-    return (ends[0], ends[1]) if ends else (False, False)
+    first_layer = among[0].rpartition(".")[0]
+    last_layer = among[-1].rpartition(".")[0]
+    return first_layer in layers, last_layer in layers

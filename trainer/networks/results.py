@@ -1,4 +1,4 @@
-"""What a loss gives for one batch: a number, or a mapping that says more."""
+"""Parses what a loss returns for one batch: a scalar, or a mapping with further values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,18 +12,21 @@ from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 
 _KEYS = ("loss", "outputs", "targets", "weight")
-TAKEN = ("loss", "losses", "epoch_loss")  # under `train`
+# The registry has these keys under `train`, where the parts of a loss are published too.
+TAKEN = ("loss", "losses", "epoch_loss")
 
 
 @dataclass(slots=True)
 class Result:
+    """A batch's loss, with whatever else the loss function has returned or was seen to use."""
+
     loss: Tensor
-    outputs: Any  # for scorers and hooks
-    whole: Any = None  # as the network gave them, if `outputs` are only a part
-    targets: Any = None  # for scorers, if they are not the batch's
-    weight: Any = None  # how many things `loss` is the mean of, if it says
-    parts: dict[str, Any] = field(default_factory=dict)  # further numbers, by name
-    labels: Any = None  # how many labels a user's own loss was seen to average over
+    outputs: Any  # Scorers and hooks get these.
+    whole: Any = None  # This is the network's whole output, if `outputs` are only a part of it.
+    targets: Any = None  # Scorers get these in place of the batch's, unless they are None.
+    weight: Any = None  # This is how many things `loss` is the mean of, if the loss function says.
+    parts: dict[str, Any] = field(default_factory=dict)  # These are further numbers to log, by name.
+    labels: Any = None  # This is how many labels a user's own loss was seen to average over.
 
 
 def _is_number(value: Any) -> bool:
@@ -31,29 +34,35 @@ def _is_number(value: Any) -> bool:
 
 
 def _number(value: Any) -> Any:
+    """Returns a Python number, or a detached scalar tensor where reading it would force a sync or a graph break."""
     if not isinstance(value, Tensor):
         return float(value)
     return value.item() if value.is_cpu and not torch.compiler.is_compiling() else value.detach().reshape(())
 
 
-def _scalar(loss: Any) -> Tensor:
+def _checked_scalar(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.ndim:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise UsageError(f"the loss must be a tensor of one number, not {found}; take its mean")
     return loss
 
 
-def result_of(given: Any, outputs: Any = None, whole: Any = None) -> Result:
-    """`outputs` and `whole` are the network's, which scorers get unless the loss gives others."""
+def parse_loss_result(given: Any, outputs: Any = None, whole: Any = None) -> Result:
+    """Validates what a loss function returned, and returns it as a `Result`.
+
+    `outputs` and `whole` are the network's, which scorers get unless the loss function returned outputs of its own.
+    """
     if type(given) is not dict and (isinstance(given, Tensor) or not isinstance(given, Mapping)):
-        return Result(_scalar(given), outputs, whole)
+        return Result(_checked_scalar(given), outputs, whole)
     if "loss" not in given:
         raise UsageError(
             f"the loss returned {', '.join(map(str, given))}, but no key loss; add what is to be minimised"
         )
-    own = given.get("outputs", given.get("logits"))
-    outputs, whole = (outputs, whole) if own is None else (own, None)
-    result = Result(_scalar(given["loss"]), outputs, whole, given.get("targets"))
+    own_outputs = given.get("outputs", given.get("logits"))
+    if own_outputs is not None:
+        outputs = own_outputs
+        whole = None
+    result = Result(_checked_scalar(given["loss"]), outputs, whole, given.get("targets"))
     if (weight := given.get("weight")) is not None:
         if not _is_number(weight) or (getattr(weight, "is_cpu", True) and not weight >= 0):
             raise UsageError(f"the loss's weight should be one number from 0 up, such as a count, not {weight!r:.60}")
@@ -65,6 +74,6 @@ def result_of(given: Any, outputs: Any = None, whole: Any = None) -> Result:
             if name in TAKEN or not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
                 raise UsageError(f"{name!r} cannot name a part of the loss; use another name of letters, digits and _")
             result.parts[name] = _number(value)
-        elif type(given) is dict and value is not None:  # a model's own output class may hold anything
+        elif type(given) is dict and value is not None:  # A model's own output class may hold anything.
             raise UsageError(f"the loss's {name!r} is not one number; take its mean, or {suggestion(str(name), _KEYS)}")
     return result
