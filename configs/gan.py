@@ -7,10 +7,11 @@ from torch.nn.functional import softplus
 
 from trainer import Hook, Registry
 
-NOISE, PIXELS = 16, 64
+NOISE = 16
+PIXELS = 64
 
 
-def stack(inputs: int, width: int, outputs: int) -> nn.Sequential:
+def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
     hidden = [nn.Linear(inputs, width), nn.LeakyReLU(0.2), nn.Linear(width, width), nn.LeakyReLU(0.2)]
     return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
@@ -18,7 +19,8 @@ def stack(inputs: int, width: int, outputs: int) -> nn.Sequential:
 class Gan(nn.Module):
     def __init__(self, width: int = 256) -> None:
         super().__init__()
-        self.generator, self.critic = stack(NOISE, width, PIXELS), stack(PIXELS, width, 1)
+        self.generator = mlp(NOISE, width, PIXELS)
+        self.critic = mlp(PIXELS, width, 1)
 
     def forward(self, noise: Tensor) -> Tensor:
         return self.generator(noise).sigmoid()
@@ -32,12 +34,15 @@ def critic_loss(gan: Gan, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
     real = batch[0]
     with torch.no_grad():
         fake = gan(noise_for(real))
-    of_real, of_fake = gan.critic(real), gan.critic(fake)
-    return {"loss": softplus(-of_real).mean() + softplus(of_fake).mean(), "fooled": (of_fake > 0).float().mean()}
+    real_logits = gan.critic(real)
+    fake_logits = gan.critic(fake)
+    loss = softplus(-real_logits).mean() + softplus(fake_logits).mean()
+    return {"loss": loss, "fooled": (fake_logits > 0).float().mean()}
 
 
 def generator_loss(gan: Gan, batch: tuple[Tensor, Tensor]) -> Tensor:
-    return softplus(-gan.critic(gan(noise_for(batch[0])))).mean()
+    fake = gan(noise_for(batch[0]))
+    return softplus(-gan.critic(fake)).mean()
 
 
 class Draw(Hook):
@@ -47,9 +52,14 @@ class Draw(Hook):
 
     @torch.no_grad()
     def invoke(self, registry: Registry) -> None:
-        if files := registry["run.files"]:
-            gan, noise = registry["network.self"], torch.randn(40, NOISE, generator=torch.Generator().manual_seed(0))
-            digits = nn.functional.pad(gan(noise.to(gan.critic[0].bias.device)).view(4, 10, 8, 8), [1] * 4)
-            sheet = (255 - 255 * digits.transpose(1, 2).reshape(40, 100)).byte().cpu().numpy()
-            with files.writing(f"drawn-{registry['run.step']:06d}.png") as path:
-                Image.fromarray(sheet).resize((600, 240), Image.Resampling.NEAREST).save(path, "PNG")
+        files = registry["run.files"]
+        if not files:
+            return
+        gan = registry["network.self"]
+        noise = torch.randn(40, NOISE, generator=torch.Generator().manual_seed(0))
+        digits = gan(noise.to(gan.critic[0].bias.device)).view(4, 10, 8, 8)
+        tiles = nn.functional.pad(digits, [1, 1, 1, 1])  # (4 rows, 10 columns, 10, 10)
+        sheet = tiles.transpose(1, 2).reshape(40, 100)
+        pixels = (255 - 255 * sheet).byte().cpu().numpy()
+        with files.writing(f"drawn-{registry['run.step']:06d}.png") as path:
+            Image.fromarray(pixels).resize((600, 240), Image.Resampling.NEAREST).save(path, "PNG")

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer import UsageError
 
-IGNORED = -100  # the label that the model leaves out of its loss
+IGNORED = -100  # The model leaves this label out of its loss.
 
 
 def pretrained(name: str) -> torch.nn.Module:
@@ -23,14 +23,16 @@ class Passages(torch.utils.data.Dataset):
     """
 
     def __init__(self, path: Path, tokenizer: str, length: int = 32) -> None:
-        tokenize, text = AutoTokenizer.from_pretrained(tokenizer), path.read_text(encoding="utf-8-sig")
+        tokenize = AutoTokenizer.from_pretrained(tokenizer)
+        text = path.read_text(encoding="utf-8-sig")
         if not text.strip():
             raise UsageError(f"{path} has no text")
         tokens = tokenize(text, verbose=False).input_ids
         if tokenize.eos_token_id not in (None, tokens[-1]):
             tokens.append(tokenize.eos_token_id)
         padding = (1 - len(tokens)) % (length - 1)
-        self.labels = functional.pad(torch.tensor(tokens), (0, padding), value=IGNORED).unfold(0, length, length - 1)
+        padded = functional.pad(torch.tensor(tokens), (0, padding), value=IGNORED)
+        self.labels = padded.unfold(0, length, length - 1)
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -11,21 +11,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Conv1D
 
 from trainer import UsageError
 
-IGNORED = -100  # the label that the model leaves out of its loss
+IGNORED = -100  # The model leaves this label out of its loss.
 
 
 def adapted(name: str, rank: int = 8) -> torch.nn.Module:
     """Loads the model in float32, whatever its checkpoint's type. For half precision, set `run.precision`."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    is_transposed = any(isinstance(layer, Conv1D) for layer in model.modules())  # as GPT-2's weights are
+    is_transposed = any(isinstance(layer, Conv1D) for layer in model.modules())  # GPT-2's weights are.
     adapters = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, fan_in_fan_out=is_transposed)
     return get_peft_model(model, adapters).train()
 
 
 def sentences(path: Path, tokenizer: str, batch_size: int = 4) -> DataLoader:
-    """Each sentence ends with the end token, so that the model learns where to stop."""
+    """Returns a loader of a text's sentences. Each ends with the end token, so the model learns where to stop."""
     tokenize = AutoTokenizer.from_pretrained(tokenizer)
-    text, end = path.read_text(encoding="utf-8-sig").strip(), tokenize.eos_token_id
+    text = path.read_text(encoding="utf-8-sig").strip()
+    end = tokenize.eos_token_id
     if end is None:
         raise UsageError(f"the tokenizer {tokenizer} has no end token; name that of a causal language model")
     if not text:
@@ -36,7 +37,7 @@ def sentences(path: Path, tokenizer: str, batch_size: int = 4) -> DataLoader:
 
 
 def padded(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Padding is told by its position, never by its token, since many tokenizers pad with the end token."""
+    """Pads rows into a batch. Padding is known by its position, since many tokenizers pad with the end token."""
     labels = pad_sequence(rows, batch_first=True, padding_value=IGNORED)
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels != IGNORED).long(), "labels": labels}
 
