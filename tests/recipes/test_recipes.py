@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ def example(name):
     assert name in command("init", "--help").stdout
     command("init", name, "demo")
     return lambda out=None, **more: Trainer.from_config("demo/config.toml", more, out=out)
+
+
+def final_score(key):
+    return json.loads(Path("runs/001/summary.json").read_text())[f"scores.validation.{key}"]
 
 
 def by_hand(name, run, steps):
@@ -41,16 +46,25 @@ def test_a_recipe_is_its_hand_loop_and_resumes(name):
     [
         ("distillation", "run.epochs=10", "accuracy", 0.93),
         ("vae", "run.epochs=2", "kl", 1),
-        ("gpt", "run.steps=2", "perplexity", 99),
     ],
 )
 def test_a_recipe_runs_from_the_command_line(name, setting, key, least):
     example(name)
-    shown = command(
-        "fit", "demo/config.toml", "--set", setting, *(["--set", "hooks.sample.every=2 steps"] * (name == "gpt"))
-    )
-    assert json.loads(Path("runs/001/summary.json").read_text())[f"scores.validation.{key}"] >= least
-    assert "warning" not in shown.stderr and (name != "gpt" or "step 2: The " in shown.stderr)
+    shown = command("fit", "demo/config.toml", "--set", setting)
+    assert final_score(key) >= least
+    assert "warning" not in shown.stderr
+
+
+def test_the_gpt_learns_more_than_how_often_each_byte_occurs():
+    example("gpt")
+    shown = command("fit", "demo/config.toml", "--set", "run.steps=60", "--set", "hooks.sample.every=60 steps")
+    assert "warning" not in shown.stderr and "step 60: The " in shown.stderr
+    # No model that ignores the context can beat the frequencies of the validation targets themselves.
+    validation = runpy.run_path("demo/gpt.py")["Characters"](Path("demo/data/notes.txt"), start=0.9)
+    targets = torch.cat([next_bytes for _, next_bytes in validation])
+    frequencies = targets.bincount() / len(targets)
+    unigram_perplexity = frequencies[targets].log().mean().neg().exp()
+    assert final_score("perplexity") < 0.8 * unigram_perplexity
 
 
 def test_the_gradients_of_each_of_a_gans_losses_are_checked():
