@@ -68,7 +68,7 @@ def saved(tensor: Tensor, key: str, path: Path, allow_mismatch: bool = False) ->
 
 
 def apply_rules(network: nn.Module, rules: Rules, folder: Path | None) -> list[CopiedWeights]:
-    """Applies the rules in order, and returns what they copied from saved models, to be given to `check_copy`."""
+    """Applies the rules in order, and returns what they copied from saved models, for `check_copy`."""
     registry = Registry.of(network)
     copies: list[CopiedWeights] = []
     for pattern, rule in rules.items():

@@ -50,7 +50,7 @@ def _checked_scalar(loss: Any) -> Tensor:
 def parse_loss_result(given: Any, outputs: Any = None, whole: Any = None) -> Result:
     """Validates what a loss function returned, and returns it as a `Result`.
 
-    `outputs` and `whole` are the network's, which scorers get unless the loss function returned outputs of its own.
+    `outputs` and `whole` are the network's, which scorers get unless the loss returned its own.
     """
     if type(given) is not dict and (isinstance(given, Tensor) or not isinstance(given, Mapping)):
         return Result(_checked_scalar(given), outputs, whole)
