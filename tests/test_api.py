@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import click
@@ -81,8 +82,9 @@ def test_type_checkers_see_the_names_that_are_imported_lazily():
     import trainer
 
     stub = Path(trainer.__file__).with_suffix(".pyi").read_text()
-    lines = {f"from trainer.{home} import {name} as {name}" for home, names in trainer._HOMES.items() for name in names}
-    assert {line for line in stub.splitlines() if line.startswith("from trainer.")} == lines
+    exported = re.findall(r"^from \.[\w.]* import (\w+) as \1$", stub, re.MULTILINE)  # Only `x as x` is exported.
+    assert set(exported) == {*trainer.__all__, *trainer._SUBMODULES}
+    assert all(hasattr(trainer, name) for name in exported)
 
 
 if __name__ == "__main__":
