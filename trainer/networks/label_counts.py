@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from trainer.core.containers import inside
 from trainer.core.observers import Observer
+from trainer.networks.losses import label_weights
 from trainer.networks.results import Result
 
 
 def has_several_labels(batch: Any) -> bool:
-    """Whether a batch may have several labels for each row, as tokens and pixels do."""
-    return any(each.ndim > 1 and not each.is_floating_point() for each in inside(batch, Tensor, 3))
+    """Returns whether a batch may have several labels for each row, as tokens and pixels do."""
+    return any(each.ndim > 1 and not each.is_floating_point() for each in inside(batch, Tensor, depth=3))
 
 
 def _divisor_of_mean(
@@ -32,15 +33,14 @@ def _divisor_of_mean(
     """
     if reduction != "mean" or target.is_floating_point():
         return None
-    is_counted = target != ignore_index
-    if weight is None:
-        return is_counted.sum()
-    return (weight.detach()[target.long() * is_counted] * is_counted).sum()
+    return label_weights(target, ignore_index, weight).detach().sum()
 
 
 class _LabelCounter(Observer):
+    """A function mode that records what each mean cross-entropy is divided by."""
+
     def __init__(self) -> None:
-        self.counts: list[Tensor] = []  # what each mean cross-entropy was divided by
+        self.counts: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
