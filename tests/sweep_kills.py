@@ -1,6 +1,8 @@
 """Kills sweeps again and again, and compares their ends with unbroken ones': sweep_kills.py [COUNT [KIND ...]]."""
 
+import os
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -26,10 +28,22 @@ KINDS = {
 }
 
 
-def work(kind, out):
+def die_if_armed(registry):
+    if os.environ.get("DIE_INSIDE_TRIAL"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def work(kind, out, dies_inside_trial=False):
+    """Runs or resumes the sweep. With `dies_inside_trial`, it is killed one step after a trial's first checkpoint."""
     logger.remove()
-    often = {"hooks.often": {"type": "checkpoint", "every": "37 steps", "keep": 2}, "run.epochs": 12}
-    sweep(CONFIG, KINDS[kind] | often, out=out, resume=True)
+    if dies_inside_trial:
+        os.environ["DIE_INSIDE_TRIAL"] = "1"
+    settings = {
+        "hooks.often": {"type": "checkpoint", "every": "37 steps", "keep": 2},
+        "hooks.die": {"type": "sweep_kills:die_if_armed", "every": "38 steps"},
+        "run.epochs": 12,
+    }
+    sweep(CONFIG, KINDS[kind] | settings, out=out, resume=True)
 
 
 def outcome(folder):
@@ -40,8 +54,16 @@ def outcome(folder):
     return trials | models | texts | {"best.toml": (folder / "best.toml").read_text()}
 
 
+def has_interrupted_trial(folder):
+    runs = {path.parent.parent for path in folder.glob("**/checkpoints/[!.]*.safetensors")}
+    return any(not (run / "summary.json").exists() for run in runs)
+
+
 def killed_sweeps(folder, kind, kills):
-    """Returns how many kills left a checkpoint inside a trial."""
+    """Returns how many kills left a checkpoint inside a trial.
+
+    The first kill comes at a fixed step of a trial, whatever the machine's speed. The others come at random times.
+    """
     chooser = random.Random(0)
     (process := CONTEXT.Process(target=work, args=(kind, folder / "whole"))).start()
     process.join()
@@ -50,20 +72,24 @@ def killed_sweeps(folder, kind, kills):
         out = Path(tempfile.mkdtemp(dir=folder))
         while True:
             began = time.time_ns()
-            (process := CONTEXT.Process(target=work, args=(kind, out))).start()
-            if made < kills:
+            is_placed = made == 0
+            (process := CONTEXT.Process(target=work, args=(kind, out, is_placed))).start()
+            if made < kills and not is_placed:
                 # Most kills wait for the checks to end, which is when origin.json is written.
                 origin = out / "origin.json"
-                while made % 5 and process.is_alive() and not (origin.exists() and origin.stat().st_mtime_ns > began):
+                while (
+                    made % 5 != 1 and process.is_alive() and not (origin.exists() and origin.stat().st_mtime_ns > began)
+                ):
                     time.sleep(0.005)
                 time.sleep(chooser.uniform(0, 0.5))
                 process.kill()
             process.join()
             if process.exitcode == 0:
+                assert not is_placed, "no trial reached the step at which it was to be killed"
                 break
             assert process.exitcode == -9
             made += 1
-            inside += any(not (each.parent / "summary.json").exists() for each in out.glob("**/checkpoints"))
+            inside += has_interrupted_trial(out)
         ours, whole = outcome(out), outcome(folder / "whole")
         differing = [key for key in ours | whole if ours.get(key) != whole.get(key)]
         assert not differing, (
