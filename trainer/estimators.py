@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 from torch import nn
 
-from trainer.config.recipe import Job, recipe
+from trainer.config.recipe import TableProblem, recipe_tables
 from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
 from trainer.core.errors import UsageError
 from trainer.core.log import logger, quietly
@@ -125,7 +124,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         source, split, has_folds = self._training_rows(source, y, weights, split)
         assert source.schema
         source.schema.labels = None if kind == "numbers" else self.classes_.tolist()
-        job = Job(len(source.inputs), source.schema.columns, outputs, kind, split)
+        job = TableProblem(len(source.inputs), source.schema.columns, outputs, kind, split)
         self._train(read_spec(self._tables(source, job, has_folds), self.overrides or {}), said)
         return self
 
@@ -181,12 +180,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             run.add_scorer(scorer, "validation" if "data.validation" in run.registry else "train", name)
         return run
 
-    def _tables(self, source: Source, job: Job, has_folds: bool) -> dict[str, Any]:
+    def _tables(self, source: Source, job: TableProblem, has_folds: bool) -> dict[str, Any]:
         if self.module is not None and self.layers is not None:
             raise UsageError("it has both layers and module; keep one")
         if self.module is not None and job.kind == "binary":
             job = dataclasses.replace(job, kind="classes")
-        tables = tomllib.loads(recipe(job))
+        tables = recipe_tables(job)
         split = tables.get("data", {}).get("validation", {}) | ({"folds": self.folds} if self.folds else {})
         if job.split:
             split[job.split.kind] = np.where(job.split.keys < 0, np.nan, job.split.keys)

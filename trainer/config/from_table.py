@@ -1,4 +1,4 @@
-"""Writes the config for a table."""
+"""Writes the commented config of `trainer init --from` for a table."""
 
 import os
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+import tomlkit
+from tomlkit.items import Array
 
-from trainer.config.recipe import Job, line, recipe
+from trainer.config.recipe import TableProblem, add_recipe, commented_table
 from trainer.core.names import counted
 from trainer.core.text import printable
 from trainer.data import cells
@@ -23,19 +25,17 @@ _COMMENTS = {
     "positive": "the label that precision, recall and the threshold are about",
     "header": "the columns are named 1, 2 and so on",
 }
-_IMPORTANCE = """
-# How much the model relies on each column, for the page of trainer watch.
-[hooks.importance]
-type = "importance"
-repeats = 1
-"""
+_IMPORTANCE_COMMENT = "How much the model relies on each column, for the page of trainer watch."
+_MAX_LIST_WIDTH = 90  # A list with this many characters is written with one item on each line.
 
 
 def _lacks_header(file: TableFile) -> bool:
-    """Its first row has numbers that are not simply the columns' positions."""
+    """True if the first row of a text file has numbers that are not simply the columns' positions."""
     is_numbered = all(name.isdecimal() for name in file.names) and len(set(file.names)) == len(file.names)
-    is_counting = is_numbered and sorted(map(int, file.names))[-1] <= len(file.names)
-    return hasattr(file, "delimiter") and not is_counting and bool(cells.look_like_numbers(pl.Series(file.names)).any())
+    are_positions = is_numbered and max(map(int, file.names)) <= len(file.names)
+    if are_positions or not hasattr(file, "delimiter"):
+        return False
+    return bool(cells.look_like_numbers(pl.Series(file.names)).any())
 
 
 def config_for(
@@ -52,34 +52,58 @@ def config_for(
     format = {key: value for key, value in format.items() if value is not None}
     if "header" not in format and all(map(str.isdecimal, targets)):
         file = Table(path, **format).open(())
-        format |= {"header": False} if _lacks_header(file) and int(targets[0]) <= len(file.names) else {}
+        if _lacks_header(file) and int(targets[0]) <= len(file.names):
+            format["header"] = False
     table = Table(path, **format)
     survey = Surveyor(table, table.open(targets)).survey(targets, ignore, task, split_by, shuffled)
     names = [each.name for each in survey.findings if each.role == "target"]
     relative = os.path.relpath(path.resolve(), folder.resolve())
     keys = {
         "path": relative if relative.count("..") <= 2 else str(path.resolve()),
-        "target": names if names[1:] else names[0],
+        "target": names if len(names) > 1 else names[0],
     }
-    keys = keys | format | survey.keys
-    lines = [
-        f"# Predicts {printable(', '.join(names))} from {counted(survey.rows, 'row')} of {printable(path.name)}.",
-        "",
-        "[data.train]",
-    ]
-    lines += [line(key, value, _COMMENTS.get(key, "")) for key, value in keys.items() if key != "ignore"]
-    if left_out := [each for each in survey.findings if each.name in keys.get("ignore", ())]:
-        reasons = (f"{each.role}: {each.note}" if each.note else each.role for each in left_out)
-        items = (
-            f"    {line('x', each.name)[4:]},  # {printable(why)}" for each, why in zip(left_out, reasons, strict=True)
-        )
-        lines += ["ignore = [", *items, "]"]
-    text = recipe(_job(survey, len(names)))
-    return "\n".join([*lines, "", text + _IMPORTANCE * ("[data.validation]" in text)]), survey
+    problem = _problem_of(survey, len(names))
+
+    config = tomlkit.document()
+    title = f"Predicts {', '.join(names)} from {counted(survey.rows, 'row')} of {path.name}."
+    config.add(tomlkit.comment(printable(title)))  # A line break in a user's name must not end the comment.
+    config.add(tomlkit.nl())
+    config["data"] = {"train": _train_table(keys | format | survey.keys, survey)}
+    add_recipe(config, problem)
+    if problem.has_validation:
+        hooks: Any = config["hooks"]
+        hooks["importance"] = commented_table(_IMPORTANCE_COMMENT, type="importance", repeats=1)
+    return tomlkit.dumps(config), survey
 
 
-def _job(survey: Survey, targets: int) -> Job:
-    kind = "labels" if survey.is_multi_label else "numbers"
+def _train_table(keys: dict[str, Any], survey: Survey) -> tomlkit.items.Table:
+    """Returns `[data.train]`, with comments that explain its keys and say why each ignored column is left out."""
+    table = tomlkit.table()
+    for key, value in keys.items():
+        if key == "ignore":
+            continue
+        item = tomlkit.item(value)
+        if isinstance(item, Array):
+            item.multiline(len(item.as_string()) >= _MAX_LIST_WIDTH)
+        if key in _COMMENTS:
+            item.comment(_COMMENTS[key])
+        table[key] = item
+    ignored = tomlkit.array()
+    for finding in survey.findings:
+        if finding.name in keys.get("ignore", ()):
+            reason = f"{finding.role}: {finding.note}" if finding.note else finding.role
+            ignored.add_line(finding.name, comment=printable(reason))
+    if ignored:
+        ignored.add_line(indent="")
+        table["ignore"] = ignored
+    return table
+
+
+def _problem_of(survey: Survey, target_count: int) -> TableProblem:
     if survey.labels:
-        kind, targets = "binary" if len(survey.labels) == 2 else "classes", len(survey.labels)
-    return Job(survey.rows, survey.columns, targets, kind, survey.split)
+        kind = "binary" if len(survey.labels) == 2 else "classes"
+        outputs = len(survey.labels)
+    else:
+        kind = "labels" if survey.is_multi_label else "numbers"
+        outputs = target_count
+    return TableProblem(survey.rows, survey.columns, outputs, kind, survey.split)
