@@ -3,12 +3,12 @@
 import click
 
 from trainer.cli import control, examples, inspecting, models, pages, predicting, scoring, sweeping, training
-from trainer.cli.console import Commands
+from trainer.cli.console import CommandGroup
 
 __all__ = ["main"]
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="hooktrainer")
 def main() -> None:
     """Train PyTorch networks from a TOML config.
@@ -18,8 +18,24 @@ def main() -> None:
 
 
 for _command in (
-    examples.init, training.fit, sweeping.sweep, inspecting.describe, inspecting.check, pages.watch, pages.report,
-    scoring.score, scoring.importance, predicting.predict, models.export, models.merge, models.maximise,
-    control.get, control.set_, control.pause, control.continue_, control.save, control.stop,
-):  # fmt: skip
+    examples.init,
+    training.fit,
+    sweeping.sweep,
+    inspecting.describe,
+    inspecting.check,
+    pages.watch,
+    pages.report,
+    scoring.score,
+    scoring.importance,
+    predicting.predict,
+    models.export,
+    models.merge,
+    models.maximise,
+    control.get,
+    control.set_,
+    control.pause,
+    control.continue_,
+    control.save,
+    control.stop,
+):
     main.add_command(_command)

@@ -1,4 +1,4 @@
-"""How every command logs, fails and prints tables."""
+"""The options, logging, error handling and printing that all the commands share."""
 
 import os
 import sys
@@ -21,18 +21,23 @@ class _LocalPath(click.Path):
     """A path on this machine. An address such as s3://bucket is refused, and not taken for a folder."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        name = "the path" if param is None else param.opts[0] if param.opts[0][0] == "-" else param.human_readable_name
+        if param is None:
+            name = "the path"
+        elif param.opts[0].startswith("-"):
+            name = param.opts[0]
+        else:
+            name = param.human_readable_name
         return super().convert(local_path(value, name), param, ctx)
 
 
 PATH = _LocalPath(path_type=Path)
-overrides = click.option(
+set_option = click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override one value of the config."
 )
 
 
 def table_format(command: _F) -> _F:
-    """The options that say how a table is written, where that is unclear."""
+    """Adds the options that say how a table is written, for the cases where that cannot be detected."""
     options = (
         click.option("--delimiter", help="What separates the table's cells, if that is unclear."),
         click.option("--decimal", type=click.Choice([".", ","]), help="Its decimal mark, if that is unclear."),
@@ -49,8 +54,8 @@ def table_format(command: _F) -> _F:
     return command
 
 
-def say(text: str, err: bool = False) -> None:
-    """Prints one line, which may hold a user's names."""
+def print_line(text: str, err: bool = False) -> None:
+    """Prints one line with its control characters escaped, since it may hold a user's names."""
     click.echo(printable(text), err=err)
 
 
@@ -62,13 +67,15 @@ def log_to_terminal(level: str = "INFO") -> None:
         colour = {"WARNING": "yellow", "ERROR": "red"}.get(name)
         label = click.style(f"{name.lower()}: ", fg=colour) if colour else ""
         text = label + printable_lines(message.record["message"])
-        print(text if sys.stderr.isatty() else click.unstyle(text), file=sys.stderr)  # as a live display has set it
+        # A live display replaces sys.stderr, so it is looked up for each message.
+        print(text if sys.stderr.isatty() else click.unstyle(text), file=sys.stderr)
 
     logger.remove()
     logger.add(write, level=level)
 
 
-def _users_frames(error: BaseException) -> list[str]:
+def _user_frames(error: BaseException) -> list[str]:
+    """Returns the formatted frames of the traceback that are in the user's code, and not in a library."""
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     frames = [
         (frame, line)
@@ -79,34 +86,41 @@ def _users_frames(error: BaseException) -> list[str]:
     return traceback.StackSummary.extract(iter(frames)).format()
 
 
-def guarded(work: Callable[[], object]) -> int:
-    """The exit code. A mistake gets its message, and the user's own code its frames."""
+def _print_error(error: Exception) -> None:
+    """Prints the frames of the user's own code, and then the error. An unexpected error gets its whole traceback."""
+    is_ours = isinstance(error, TrainerError)
+    frames = _user_frames((error.__cause__ or error) if is_ours else error)
+    if frames:
+        trace = "Traceback (your code, most recent call last):\n" + "".join(frames)
+        click.echo(printable_lines(trace), err=True, nl=False)
+    if is_ours:
+        click.echo(click.style("error: ", fg="red") + str(error), err=True)
+    elif frames or isinstance(error, SyntaxError):
+        click.echo(printable_lines("".join(traceback.format_exception_only(error))), err=True, nl=False)
+    else:
+        click.echo(printable_lines("".join(traceback.format_exception(error))), err=True, nl=False)
+
+
+def run_and_report_errors(work: Callable[[], object]) -> int:
+    """Calls `work`, prints any error that it raises, and returns the exit code."""
     try:
         work()
     except KeyboardInterrupt as interrupt:
-        if interrupt.args:  # a second Ctrl-C: threads and loaders are not waited for
+        if interrupt.args:  # After a second Ctrl-C, threads and loaders are not waited for.
             sys.stderr.flush()
             os._exit(130)
         return 130
     except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
         raise
     except Exception as error:
-        is_ours = isinstance(error, TrainerError)
-        frames = _users_frames((error.__cause__ or error) if is_ours else error)
-        if frames:
-            trace = "Traceback (your code, most recent call last):\n" + "".join(frames)
-            click.echo(printable_lines(trace), err=True, nl=False)
-        if is_ours:
-            click.echo(click.style("error: ", fg="red") + str(error), err=True)
-        elif frames or isinstance(error, SyntaxError):
-            click.echo(printable_lines("".join(traceback.format_exception_only(error))), err=True, nl=False)
-        else:
-            click.echo(printable_lines("".join(traceback.format_exception(error))), err=True, nl=False)
+        _print_error(error)
         return 2 if isinstance(error, UsageError) else 1
     return 0
 
 
-class Commands(click.Group):
+class CommandGroup(click.Group):
+    """A group that lists its commands in the order they were added, and turns their errors into exit codes."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
@@ -114,16 +128,17 @@ class Commands(click.Group):
         return super().get_command(ctx, {"maximize": "maximise"}.get(cmd_name, cmd_name))
 
     def invoke(self, ctx: click.Context) -> None:
-        ctx.exit(guarded(lambda: super(Commands, self).invoke(ctx)))
+        ctx.exit(run_and_report_errors(lambda: super(CommandGroup, self).invoke(ctx)))
 
 
-def print_table(head: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> None:
+    """Prints aligned columns. `right` has the positions of those that are aligned to the right."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, show_header=any(head), header_style="bold")
-    for position, name in enumerate(head):
+    table = Table(box=None, pad_edge=False, show_header=any(header), header_style="bold")
+    for position, name in enumerate(header):
         table.add_column(name, justify="right" if position in right else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))

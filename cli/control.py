@@ -5,31 +5,35 @@ from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, print_values, say
+from trainer.cli.console import PATH, print_line, print_values
 from trainer.core.errors import RunError, UsageError
 from trainer.storage.folders import is_alive, kind_of
 
-_run = click.argument("run", type=PATH)
+_run_argument = click.argument("run", type=PATH)
 
 
 def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None:
+    """Sends a command to the run and returns its reply, or None if the run is not alive."""
     from trainer.storage.channel import ask
 
     reply = ask(run, [command, argument], lambda: click.echo("waiting for a step or a hook to finish", err=True))
     if reply and "error" in reply:
-        raise (RunError if reply.get("failed") else UsageError)(reply["error"])
+        error_class = RunError if reply.get("failed") else UsageError
+        raise error_class(reply["error"])
     return reply
 
 
-def _order(run: Path, command: str, argument: Any = None) -> dict[str, Any]:
+def _ask_live(run: Path, command: str, argument: Any = None) -> dict[str, Any]:
+    """Sends a command to the run and returns its reply. Raises if the run is not alive."""
     if (reply := _ask(run, command, argument)) is None:
-        again = f"trainer {'sweep' if kind_of(run) == 'sweep' else 'fit'} {run}/config.toml --out {run} --resume"
-        raise RunError(f"the run in {run} is not alive; go on with: {again}")
+        verb = "sweep" if kind_of(run) == "sweep" else "fit"
+        resume_command = f"trainer {verb} {run}/config.toml --out {run} --resume"
+        raise RunError(f"the run in {run} is not alive; go on with: {resume_command}")
     return reply
 
 
 @click.command(short_help="Show a run's registry values.")
-@_run
+@_run_argument
 @click.argument("patterns", nargs=-1, required=True, metavar="PATTERN...")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
@@ -40,46 +44,46 @@ def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
     from trainer.storage.records import last_values
 
     if not is_alive(run):
-        say(f"the run in {run} is not alive; these are its last saved values", err=True)
+        print_line(f"the run in {run} is not alive; these are its last saved values", err=True)
     print_values(last_values(run, pattern), as_json)
 
 
 @click.command("set", short_help="Change values in a live run.")
-@_run
+@_run_argument
 @click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
 def set_(run: Path, settings: tuple[str, ...]) -> None:
     """Change values in a live RUN, all at one step or none. KEY may be a pattern."""
     from trainer.config.spec import setting
 
-    reply = _order(run, "set", dict(map(setting, settings)))
+    reply = _ask_live(run, "set", dict(map(setting, settings)))
     for path, value in reply["values"].items():
-        say(f"step {reply['step']}: {path} = {value}")
+        print_line(f"step {reply['step']}: {path} = {value}")
 
 
 @click.command()
-@_run
+@_run_argument
 def pause(run: Path) -> None:
     """Pause a live run between two steps."""
-    say(f"paused at step {_order(run, 'pause')['step']}")
+    print_line(f"paused at step {_ask_live(run, 'pause')['step']}")
 
 
 @click.command("continue")
-@_run
+@_run_argument
 def continue_(run: Path) -> None:
     """Let a paused run go on."""
-    say(f"continuing from step {_order(run, 'continue')['step']}")
+    print_line(f"continuing from step {_ask_live(run, 'continue')['step']}")
 
 
 @click.command()
-@_run
+@_run_argument
 def save(run: Path) -> None:
     """Have a live run save a checkpoint, which is kept."""
-    say(f"saved {run / _order(run, 'save')['values']['file']}")
+    print_line(f"saved {run / _ask_live(run, 'save')['values']['file']}")
 
 
 @click.command()
-@_run
+@_run_argument
 def stop(run: Path) -> None:
     """End a live run, with a checkpoint and a model."""
-    step = _order(run, "stop")["step"]
-    say(f"stopping the {kind_of(run)}" if kind_of(run) else f"stopped at step {step}")
+    step = _ask_live(run, "stop")["step"]
+    print_line(f"stopping the {kind_of(run)}" if kind_of(run) else f"stopped at step {step}")

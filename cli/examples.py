@@ -1,4 +1,4 @@
-"""`trainer init`."""
+"""The `trainer init` command, which writes a config for a user's table or copies an example."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import trainer
-from trainer.cli.console import PATH, log_to_terminal, print_table, say, table_format
+from trainer.cli.console import PATH, log_to_terminal, print_line, print_table, table_format
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.core.paths import local_path
@@ -18,29 +18,30 @@ from trainer.core.paths import local_path
 _SHAPES = "data/shapes"
 
 
-def _from_table(table: Path, folder: Path, *wishes: Any) -> None:
-    if os.path.lexists(path := folder / "config.toml"):
+def _write_table_config(table: Path, folder: Path, *options: Any) -> None:
+    path = folder / "config.toml"
+    if os.path.lexists(path):
         raise UsageError(f"{path} already exists; choose another folder")
     from trainer.config.from_table import config_for
     from trainer.storage.atomic import write_text
 
     log_to_terminal()
-    text, survey = config_for(table, folder, *wishes)
+    text, survey = config_for(table, folder, *options)
     write_text(path, text)
-    rows = (
-        (f.name, f.role if f.column or f.role in ("target", "ignored") else f"left out: {f.role}", f.note)
-        for f in survey.findings
-    )
+    rows = []
+    for finding in survey.findings:
+        is_left_out = not finding.column and finding.role not in ("target", "ignored")
+        rows.append((finding.name, f"left out: {finding.role}" if is_left_out else finding.role, finding.note))
     print_table(("column", "read as", ""), rows)
     if survey.split:
-        say(survey.split.describe())
+        print_line(survey.split.describe())
     if survey.split and survey.split.is_guessed:
-        say("that is the cautious choice; to choose for yourself, give --time, --group or --shuffled")
-    say(f"wrote {path}, for {survey.rows:,} rows")
-    say(f"next: trainer fit {shlex.quote(str(path))}")
+        print_line("that is the cautious choice; to choose for yourself, give --time, --group or --shuffled")
+    print_line(f"wrote {path}, for {survey.rows:,} rows")
+    print_line(f"next: trainer fit {shlex.quote(str(path))}")
 
 
-def _messy(path: Path) -> None:
+def _write_messy_table(path: Path) -> None:
     from trainer.cli.customers import write_customers
 
     if os.path.lexists(path):
@@ -49,8 +50,36 @@ def _messy(path: Path) -> None:
         write_customers(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    say(f"wrote {path}")
-    say(f"next: trainer init --from {shlex.quote(str(path))} --target left churn")
+    print_line(f"wrote {path}")
+    print_line(f"next: trainer init --from {shlex.quote(str(path))} --target left churn")
+
+
+def _copy_example(example: str, folder: Path) -> None:
+    """Copies an example's config into `folder`, with the data and the Python files that it mentions."""
+    source = Path(trainer.__file__).parent / "configs"
+    examples = {path.stem: path for path in sorted(source.glob("*.toml"))}
+    if example not in examples:
+        raise UsageError(f"there is no example {example!r}; {suggestion(example, [*examples, 'messy'])}")
+    mentioned = re.findall(r'"(data/[\w.]+|\w+\.py)[":]', examples[example].read_text(encoding="utf-8"))
+    if any(name.startswith("data/") for name in mentioned):
+        mentioned.append("data/README.md")  # It credits the sources of the data.
+    files = {"config.toml": examples[example]} | {name: source / name for name in ("hooks.py", *mentioned)}
+    needs_shapes = files.pop(_SHAPES, None) is not None  # These pictures are drawn, and not copied.
+    names = [*files, _SHAPES] if needs_shapes else list(files)
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise UsageError(f"{folder / taken[0]} already exists; choose another folder")
+    try:
+        for name, original in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, folder / name)
+        if needs_shapes:
+            from trainer.cli.shapes import draw_shapes
+
+            draw_shapes(folder / _SHAPES)
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
+    click.echo(f"wrote {', '.join(names)} in {folder}")
+    click.echo(f"next: trainer {'sweep' if example == 'sweep' else 'fit'} {shlex.quote(str(folder / 'config.toml'))}")
 
 
 @click.command(short_help="Write a config: for your own table, or an example.")
@@ -81,44 +110,20 @@ def init(
     """
     if (time is not None) + (group is not None) + shuffled > 1:
         raise click.UsageError("--time, --group and --shuffled are three ways to split the rows; give one")
-    split_by = ("time", time) if time is not None else ("group", group) if group is not None else None
+    split_by = None
+    if time is not None:
+        split_by = ("time", time)
+    elif group is not None:
+        split_by = ("group", group)
     folder = local_path(arguments[-1], "the folder")
-    if (
-        table
-        or targets
-        or ignore
-        or split_by
-        or shuffled
-        or task
-        or any(value is not None for value in format.values())
-    ):
+    has_format = any(value is not None for value in format.values())
+    if table or targets or ignore or split_by or shuffled or task or has_format:
         if not (table and targets and len(arguments) == 1):
             raise click.UsageError("for your own table, give --from TABLE, --target COLUMN and a folder")
-        return _from_table(table, folder, targets, ignore, task, split_by, shuffled, format)
+        return _write_table_config(table, folder, targets, ignore, task, split_by, shuffled, format)
     if len(arguments) > 2:
         raise click.UsageError("give a folder, with at most an example's name before it")
     example = arguments[0] if len(arguments) == 2 else "digits"
     if example == "messy":
-        return _messy(folder / "data/customers.csv")
-    source = Path(trainer.__file__).parent / "configs"
-    examples = {path.stem: path for path in sorted(source.glob("*.toml"))}
-    if example not in examples:
-        raise UsageError(f"there is no example {example!r}; {suggestion(example, [*examples, 'messy'])}")
-    named = re.findall(r'"(data/[\w.]+|\w+\.py)[":]', examples[example].read_text(encoding="utf-8"))
-    credit = ["data/README.md"] * any(name.startswith("data/") for name in named)
-    files = {"config.toml": examples[example]} | {name: source / name for name in ("hooks.py", *named, *credit)}
-    drawn = [_SHAPES] * (files.pop(_SHAPES, None) is not None)
-    if taken := [name for name in (*files, *drawn) if os.path.lexists(folder / name)]:
-        raise UsageError(f"{folder / taken[0]} already exists; choose another folder")
-    try:
-        for name, original in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(original, folder / name)
-        for name in drawn:
-            from trainer.cli.shapes import draw_shapes
-
-            draw_shapes(folder / name)
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}") from None
-    click.echo(f"wrote {', '.join([*files, *drawn])} in {folder}")
-    click.echo(f"next: trainer {'sweep' if example == 'sweep' else 'fit'} {shlex.quote(str(folder / 'config.toml'))}")
+        return _write_messy_table(folder / "data/customers.csv")
+    _copy_example(example, folder)

@@ -1,18 +1,18 @@
-"""`trainer describe` and `check`."""
+"""The `trainer describe` and `trainer check` commands, which examine a config without training it."""
 
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, overrides, print_table, print_values, say
+from trainer.cli.console import PATH, log_to_terminal, print_line, print_table, print_values, set_option
 from trainer.core.text import printable_lines
 
 
 @click.command(short_help="Show a config's layers, engine, hook order and registry keys.")
 @click.argument("config", type=PATH)
 @click.argument("pattern", required=False)
-@overrides
+@set_option
 def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> None:
     """Check CONFIG, and show its layers, its engine, its hooks' order and its registry keys.
 
@@ -22,13 +22,13 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
     from trainer.facade import Trainer
 
     log_to_terminal("WARNING")
-    # With a folder, the run has the hooks that `fit` would give it. It is never made.
+    # With a folder, the run has the hooks that `fit` would give it. The folder is never created.
     run = Trainer.from_config(one_fold(read_spec(config, settings)), out="unused").describe(pattern)
     if pattern:
         return print_values(run.values, as_json=False)
     print_table(("layer", "type", "input", "output", "parameters"), run.layers, right=(4,))
     for line in ("", f"data: {run.data}", f"engine: {run.engine}", ""):
-        say(line)
+        print_line(line)
     print_table(("hook", "type", "runs", "writes"), run.hooks)
     click.echo()
     print_table(("registry", "keys"), run.keys)
@@ -36,19 +36,26 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
 
 @click.command(short_help="Check the network's gradients; exit 1 on a failure.")
 @click.argument("config", type=PATH)
-@overrides
+@set_option
 @click.option("--rows", type=click.IntRange(1), default=4, show_default=True, help="Training rows to check on.")
 @click.option("--only", multiple=True, metavar="PATTERN", help="Check these parameters, and not all.")
 @click.option(
-    "--skip", multiple=True, type=click.Choice(["feedback", "learning", "activations", "frozen", "alive"]),
+    "--skip",
+    multiple=True,
+    type=click.Choice(["feedback", "learning", "activations", "frozen", "alive"]),
     help="Leave a part out.",
-)  # fmt: skip
+)
 @click.option("--verbose", is_flag=True, help="Add the implemented, measured and difference matrices.")
 @click.option("--out", type=PATH, metavar="FILE", help="Also write the report as .md or .json.")
 def check(
-    config: Path, settings: tuple[str, ...], rows: int, only: tuple[str, ...], skip: tuple[str, ...],
-    verbose: bool, out: Path | None,
-) -> None:  # fmt: skip
+    config: Path,
+    settings: tuple[str, ...],
+    rows: int,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    verbose: bool,
+    out: Path | None,
+) -> None:
     """Compare the derivatives of CONFIG's network and loss with finite differences."""
     if out and out.suffix not in (".md", ".json"):
         raise click.BadParameter(f"{out} should end in .md or .json", param_hint="--out")
@@ -59,7 +66,8 @@ def check(
 
     log_to_terminal("WARNING")
     options: dict[str, Any] = dict.fromkeys(skip, False) | {"parameters": only or "layers.**", "verbose": verbose}
-    result = check_run_gradients(Trainer.from_config(one_fold(read_spec(config, settings))).registry, rows, **options)
+    run = Trainer.from_config(one_fold(read_spec(config, settings)))
+    result = check_run_gradients(run.registry, rows, **options)
     click.echo(printable_lines(repr(result)))
     if out:
         write_text(out, result.to_json() if out.suffix == ".json" else result.to_markdown())

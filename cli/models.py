@@ -7,19 +7,42 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, print_table, say
-from trainer.cli.loading import load, need_suffix, own_code
+from trainer.cli.console import PATH, log_to_terminal, print_line, print_table
+from trainer.cli.loading import check_suffix, config_option, load
 from trainer.core.errors import at
 
 if TYPE_CHECKING:
     from trainer.models.model import Model
 
 
+def _example_inputs(config: Path) -> Any:
+    """Returns the inputs of a small batch of the config's training data, to trace the model with."""
+    from trainer.config.spec import one_fold, read_spec
+    from trainer.facade import Trainer
+
+    data = Trainer.from_config(one_fold(read_spec(config))).registry["data.train.self"]
+    batch = next(data.batches(2))
+    if data.spec.whole or not isinstance(batch.inputs, tuple):
+        return batch.inputs
+    return (*batch.inputs, batch.targets)
+
+
+def _tokenizer_of(config: Path) -> str | None:
+    """Returns the name or the folder of the tokenizer under `[data.train]`, if there is one."""
+    from trainer.config.spec import read_spec
+
+    spec = read_spec(config)
+    name = spec.tables.get("data", {}).get("train", {}).get("tokenizer")
+    if not isinstance(name, str):
+        return None
+    return str(spec.folder / name) if (spec.folder / name).is_dir() else name
+
+
 @click.command(short_help="Write a model as ONNX, a torch program or a Hugging Face folder.")
 @click.argument("model", type=PATH)
 @click.option("--format", type=click.Choice(["onnx", "torch", "hf"]), required=True, help="torch is torch.export's.")
 @click.option("--out", type=PATH, required=True, metavar="PATH", help="The file to write; for hf, a new folder.")
-@own_code
+@config_option
 @click.option("--tokenizer", metavar="NAME", help="For hf.  [default: that of the model which was fine-tuned]")
 def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: str | None) -> None:
     """Write MODEL for serving.
@@ -29,43 +52,37 @@ def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: 
     """
     if out.suffix == ".safetensors":
         raise click.BadParameter(f"{out} would be taken for a model; choose another name", param_hint="--out")
-    from trainer.config.spec import one_fold, read_spec
-    from trainer.facade import Trainer
     from trainer.models.exporting import export_model
 
-    loaded, example = load(model, config), None
+    loaded = load(model, config)
+    example = None
     if config and format != "hf" and not (loaded.input_shape or loaded.preprocess.sample_shape):
-        data = Trainer.from_config(one_fold(read_spec(config))).registry["data.train.self"]
-        batch = next(data.batches(2))
-        example = (
-            batch.inputs if data.spec.whole or not isinstance(batch.inputs, tuple) else (*batch.inputs, batch.targets)
-        )
+        example = _example_inputs(config)
     if config and format == "hf" and not tokenizer:
-        spec = read_spec(config)
-        if isinstance(named := spec.tables.get("data", {}).get("train", {}).get("tokenizer"), str):
-            tokenizer = str(spec.folder / named) if (spec.folder / named).is_dir() else named
+        tokenizer = _tokenizer_of(config)
     export_model(loaded, out, format, example=example, tokenizer=tokenizer)
-    say(f"wrote {out}")
+    print_line(f"wrote {out}")
 
 
-def _numbers(text: str, option: str) -> list[float]:
+def _parse_numbers(text: str, option: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
         raise click.BadParameter(f"{text!r} should be numbers with commas between them", param_hint=option) from None
 
 
-def _soup(config: Path, models: tuple[Path, ...], arguments: dict[str, Any]) -> tuple[Path, ...]:
-    """The models to average."""
+def _soup_members(config: Path, models: tuple[Path, ...], arguments: dict[str, Any]) -> tuple[Path, ...]:
+    """Scores the candidates for a soup, prints the result, and returns the models to average."""
     from trainer.config.spec import read_spec
     from trainer.core.construction import construct
-    from trainer.experiments.judging import soup_of
+    from trainer.experiments.judging import choose_soup
 
-    rows, goal, score = construct(soup_of, arguments, None, read_spec(config), models)
-    print_table(("model", goal, ""), ((path, f"{own:.5g}", "in the soup" * is_in) for path, own, is_in in rows))
-    say(f"the soup scores {score:.5g}")
+    rows, goal, score = construct(choose_soup, arguments, None, read_spec(config), models)
+    cells = [(path, f"{own_score:.5g}", "in the soup" if is_in else "") for path, own_score, is_in in rows]
+    print_table(("model", goal, ""), cells)
+    print_line(f"the soup scores {score:.5g}")
     kept = tuple(path for path, _, is_in in rows if is_in)
-    return kept if len(kept) > 1 else kept * 2  # the mean of a model and itself is that model
+    return kept if len(kept) > 1 else kept * 2  # A merge needs two, and a model's mean with itself is that model.
 
 
 @click.command(short_help="Merge saved weights.")
@@ -91,9 +108,18 @@ def _soup(config: Path, models: tuple[Path, ...], arguments: dict[str, Any]) -> 
 @click.option("--allow-mismatch", is_flag=True, help="Merge models of other layers, labels, columns or preprocessing.")
 @click.option("--dry-run", is_flag=True, help="List each tensor's rule, and write nothing.")
 def merge(
-    models: tuple[Path, ...], out: Path | None, method: str | None, weights: str | None, only: tuple[str, ...],
-    base: Path | None, align: bool, settings: tuple[str, ...], config: Path | None, allow_mismatch: bool, dry_run: bool,
-) -> None:  # fmt: skip
+    models: tuple[Path, ...],
+    out: Path | None,
+    method: str | None,
+    weights: str | None,
+    only: tuple[str, ...],
+    base: Path | None,
+    align: bool,
+    settings: tuple[str, ...],
+    config: Path | None,
+    allow_mismatch: bool,
+    dry_run: bool,
+) -> None:
     """Merge MODELs, each a .safetensors file, a checkpoint, a run folder or a Hugging Face folder.
 
     Tensors are named layers.<key>. Memory follows the largest tensor, not the models' size.
@@ -112,33 +138,41 @@ def merge(
     if config:
         if weights or only or base or align:
             raise click.UsageError("a soup is the plain mean of whole models; leave out the other methods' options")
-        models, method, settings = _soup(config, models, dict(map(setting, settings))), "average", ()
-        allow_mismatch = True  # each model has been held against the config, and their mean has been scored
-    if "base" in dict(map(setting, settings)):
+        models = _soup_members(config, models, dict(map(setting, settings)))
+        method = "average"
+        settings = ()
+        allow_mismatch = True  # Each model has been checked against the config, and their mean has been scored.
+    arguments = dict(map(setting, settings))
+    if "base" in arguments:
         raise click.UsageError("give the base as --base MODEL")
-    method = "weighted" if weights and method in (None, "average") else method or "average"
-    spec = {"type": method, **dict(map(setting, settings))} | (
-        {"weights": _numbers(weights, "--weights")} if weights else {}
-    )
+    method = method or "average"
+    if weights and method == "average":
+        method = "weighted"
+    spec = {"type": method, **arguments}
+    if weights:
+        spec["weights"] = _parse_numbers(weights, "--weights")
     with at(f"--method {method}"):
         merger = as_merger(spec, only or None)
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("merging")
         plan = merge_files(
-            merger, models, None if dry_run else out, base=base, align=align, allow_mismatch=allow_mismatch,
+            merger,
+            models,
+            None if dry_run else out,
+            base=base,
+            align=align,
+            allow_mismatch=allow_mismatch,
             progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )  # fmt: skip
-    if dry_run:
-        print_table(
-            ("tensor", "rule"),
-            ((f"layers.{name}", method if rule else "kept from the first") for name, rule in plan.items()),
         )
+    if dry_run:
+        rows = [(f"layers.{name}", method if rule else "kept from the first") for name, rule in plan.items()]
+        print_table(("tensor", "rule"), rows)
     count = f"{sum(map(bool, plan.values()))} of {len(plan)} tensors"
-    say(f"would merge {count}" if dry_run else f"merged {count} into {out}")
+    print_line(f"would merge {count}" if dry_run else f"merged {count} into {out}")
 
 
-def _target(text: str, model: "Model") -> Any:
-    """Numbers with commas are one output vector. Anything else is left for `maximise` to place."""
+def _parse_target(text: str, model: "Model") -> Any:
+    """Parses numbers with commas as one output vector. Any other text is left for `maximise` to interpret."""
     with suppress(ValueError):
         if text not in map(str, model.labels or ()) and not text.isdecimal():
             numbers = [float(part) for part in text.split(",")]
@@ -157,7 +191,7 @@ def _target(text: str, model: "Model") -> Any:
     help="A class, a label, all, an output such as 0.9,0.1, or a unit such as activations.hidden:3. Repeatable.",
 )
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .npy, .csv or .png file to write.")
-@own_code
+@config_option
 @click.option(
     "--desired-cost", default=0.05, show_default=True, help="The summed squared difference that counts as reached."
 )
@@ -174,18 +208,17 @@ def maximise(
     model: Path, targets: tuple[str, ...], out: Path, config: Path | None, bounds: str, **settings: Any
 ) -> None:
     """Find an input that makes MODEL give each target. Exit 1 if any is not reached."""
-    need_suffix(out, ".npy", ".csv", ".png")
+    check_suffix(out, ".npy", ".csv", ".png")
     from trainer.analysis import maximisation
     from trainer.analysis.saving import check_found_output, save_found
 
     check_found_output(out)
     loaded = load(model, config)
-    wanted = [_target(text, loaded) for text in targets]
-    limits: Any = bounds if bounds in ("data", "none") else _numbers(bounds, "--bounds")
+    wanted = [_parse_target(text, loaded) for text in targets]
+    limits: Any = bounds if bounds in ("data", "none") else _parse_numbers(bounds, "--bounds")
     found = maximisation.maximise(loaded, wanted if len(wanted) > 1 else wanted[0], bounds=limits, **settings)
     save_found(found, out, loaded)
-    print_table(
-        ("target", "cost", "result"), ((each.target, f"{each.cost:.4g}", each.reason or "reached") for each in found)
-    )
-    say(f"wrote {out}")
+    rows = [(each.target, f"{each.cost:.4g}", each.reason or "reached") for each in found]
+    print_table(("target", "cost", "result"), rows)
+    print_line(f"wrote {out}")
     raise click.exceptions.Exit(0 if all(each.success for each in found) else 1)

@@ -1,17 +1,17 @@
-"""`trainer watch` and `report`. Neither imports torch."""
+"""The `trainer watch` and `trainer report` commands. Neither imports torch."""
 
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, say
+from trainer.cli.console import PATH, log_to_terminal, print_line
 
-_runs = click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+_runs_argument = click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
 
 
 @click.command(short_help="Follow and steer runs in a browser.")
-@_runs
+@_runs_argument
 @click.option("--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="[default: any free one]")
 def watch(runs: tuple[Path, ...], port: int) -> None:
     """Serve a page with the curves, registry, hooks and model of each RUN, and print its address.
@@ -21,8 +21,8 @@ def watch(runs: tuple[Path, ...], port: int) -> None:
     from trainer.web.server import serve
 
     def announce(address: str) -> None:
-        say(address)
-        say("open that address in a browser; Ctrl-C ends the page, and leaves the runs alone", err=True)
+        print_line(address)
+        print_line("open that address in a browser; Ctrl-C ends the page, and leaves the runs alone", err=True)
 
     log_to_terminal("ERROR")
     with suppress(KeyboardInterrupt):
@@ -30,7 +30,7 @@ def watch(runs: tuple[Path, ...], port: int) -> None:
 
 
 @click.command(short_help="Write that page as one offline file.")
-@_runs
+@_runs_argument
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .html file to write.")
 @click.option("--with-data", is_flag=True, help="Include sample pictures, exact residuals and what hooks published.")
 def report(runs: tuple[Path, ...], out: Path, with_data: bool) -> None:
@@ -42,4 +42,4 @@ def report(runs: tuple[Path, ...], out: Path, with_data: bool) -> None:
 
     log_to_terminal("WARNING")
     write_report(runs, out, with_data)
-    say(f"wrote {out}")
+    print_line(f"wrote {out}")

@@ -1,12 +1,12 @@
-"""`trainer predict`."""
+"""The `trainer predict` command."""
 
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, say, table_format
-from trainer.cli.loading import load, need_suffix, own_code
+from trainer.cli.console import PATH, print_line, table_format
+from trainer.cli.loading import check_suffix, config_option, load
 from trainer.core.paths import local_path
 
 
@@ -15,7 +15,7 @@ from trainer.core.paths import local_path
 @click.argument("input", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
 @click.option("--with", "others", type=PATH, multiple=True, metavar="MODEL...", help="Average with these models.")
-@own_code
+@config_option
 @click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
 @click.option("--allow-shift", is_flag=True, help="Predict even if a whole column is empty, or seems in another unit.")
 @click.option(
@@ -34,9 +34,10 @@ def predict(
     **format: Any,
 ) -> None:
     """Apply MODEL, with its saved preprocessing, to each row of INPUT: a table, a .npy or IDX file, or pictures."""
-    need_suffix(out, ".csv", ".tsv", ".parquet")
-    if (further := click.get_current_context().args) and not others:
-        raise click.UsageError(f"got the extra argument {further[0]}; to average several models, use --with")
+    check_suffix(out, ".csv", ".tsv", ".parquet")
+    extra_args = click.get_current_context().args  # In `--with a b c`, these are b and c.
+    if extra_args and not others:
+        raise click.UsageError(f"got the extra argument {extra_args[0]}; to average several models, use --with")
     if out.exists() and input.exists() and out.samefile(input):
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
     if model.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
@@ -45,8 +46,9 @@ def predict(
     from trainer.models.ensemble import Ensemble
     from trainer.models.tables import write_predictions
 
-    models = [load(each, config) for each in (model, *others, *(local_path(each, "--with") for each in further))]
+    paths = [model, *others, *(local_path(each, "--with") for each in extra_args)]
+    models = [load(path, config) for path in paths]
     for each in models:
         each.network.to(device_of(device, each.network))
     rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format, allow_shift)
-    say(f"wrote {rows:,} predictions to {out}")
+    print_line(f"wrote {rows:,} predictions to {out}")

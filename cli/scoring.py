@@ -1,26 +1,26 @@
-"""`trainer score` and `trainer importance`."""
+"""The `trainer score` and `trainer importance` commands."""
 
 from pathlib import Path
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, overrides, print_values
+from trainer.cli.console import PATH, log_to_terminal, print_values, set_option
 from trainer.core.errors import UsageError
 
 
 @click.command(short_help="Run a config's scorers on saved weights.")
 @click.argument("config", type=PATH)
 @click.argument("model", type=PATH)
-@overrides
+@set_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -> None:
     """Run CONFIG's scorers on MODEL: a .safetensors file, a checkpoint or a run folder."""
     from trainer.config.spec import read_spec
-    from trainer.experiments.judging import scores_of
+    from trainer.experiments.judging import score_saved_model
     from trainer.registry.plain import plain_values
 
     log_to_terminal("WARNING")
-    if not (scores := scores_of(read_spec(config, settings), model)):
+    if not (scores := score_saved_model(read_spec(config, settings), model)):
         raise UsageError(f"{config} has no data to score on; add a set such as [data.validation]")
     print_values(plain_values(scores), as_json)
 
@@ -28,14 +28,14 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
 @click.command(short_help="Show how much a model relies on each column.")
 @click.argument("config", type=PATH)
 @click.argument("model", type=PATH)
-@overrides
+@set_option
 @click.option("--on", default="validation", show_default=True, metavar="SET", help="The config's set to measure on.")
 @click.option("--repeats", type=click.IntRange(1, 1000), default=3, show_default=True, help="Shuffles of each column.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def importance(config: Path, model: Path, settings: tuple[str, ...], on: str, repeats: int, as_json: bool) -> None:
     """Shuffle each column of the table in turn, and show how much MODEL's loss rises."""
     from trainer.config.spec import read_spec
-    from trainer.experiments.judging import importance_of
+    from trainer.experiments.judging import column_importance
 
     log_to_terminal("WARNING")
-    print_values(importance_of(read_spec(config, settings), model, on, repeats), as_json)
+    print_values(column_importance(read_spec(config, settings), model, on, repeats), as_json)

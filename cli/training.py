@@ -1,4 +1,4 @@
-"""`trainer fit`."""
+"""The `trainer fit` command."""
 
 import dataclasses
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from trainer.cli.console import PATH, guarded, log_to_terminal, overrides
+from trainer.cli.console import PATH, log_to_terminal, run_and_report_errors, set_option
 from trainer.core.launchers import rank_and_count
 
 _RUNS = Path("runs")
@@ -18,15 +18,18 @@ _RUNS = Path("runs")
 def run_folder(
     config: Path, out: Path | None, resume: bool, kind: str | None, settings: Sequence[str] = ()
 ) -> Iterator[Path]:
-    """`out`, else the config's newest to resume, else a new one, which goes again if nothing was written to it."""
+    """Yields `out`, else the config's newest run if resuming, else a new folder, which is removed if it stays empty."""
     from trainer.config.resuming import newest_run
     from trainer.config.spec import read_spec
     from trainer.storage.folders import new_run
 
-    if out := out or (newest_run(_RUNS, read_spec(config, settings), kind == "sweep") if resume else None):
+    if resume and not out:
+        out = newest_run(_RUNS, read_spec(config, settings), kind == "sweep")
+    if out:
         yield out
         return
-    had_runs, out = _RUNS.exists(), new_run(_RUNS)
+    had_runs = _RUNS.exists()
+    out = new_run(_RUNS)
     try:
         yield out
     finally:
@@ -38,12 +41,13 @@ def run_folder(
 
 
 def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
+    """Trains the config in this process. `address` is where the workers meet, if `--workers` started several."""
     from trainer.config.resuming import resumed_by_all
     from trainer.config.spec import folded_set, read_spec
     from trainer.core.log import logger
 
     log_to_terminal("INFO" if rank_and_count()[0] == 0 else "ERROR")
-    spec = read_spec(path, settings)  # a mistake in it shows before torch has loaded
+    spec = read_spec(path, settings)  # It is read first, so that a mistake shows before torch has loaded.
 
     from trainer.config.build import distributed_options
     from trainer.distributed.workers import Workers
@@ -52,7 +56,7 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
     workers = Workers.joined(distributed_options(spec).timeout, address)
     with ExitStack() as stack:
         stack.callback(workers.leave)
-        if workers.rank == 0:  # only its host has the run's folder
+        if workers.rank == 0:  # Only its host has the run's folder.
             out = stack.enter_context(run_folder(path, out, resume, None, settings))
         out = workers.broadcast(out)
         assert out is not None
@@ -68,6 +72,7 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
 
 
 def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> int:
+    """Trains in one of several processes, and returns its exit code. An error that all share is printed once."""
     from trainer.core.errors import TrainerError, UsageError
     from trainer.distributed.launch import is_first_to_say
     from trainer.distributed.workers import LostWorkerError
@@ -84,13 +89,13 @@ def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str],
             error.add_note(f"on worker {rank_and_count()[0]}")
             raise
 
-    return guarded(work)
+    return run_and_report_errors(work)
 
 
 @click.command(short_help="Train the network that a config describes.")
 @click.argument("config", type=PATH)
 @click.option("--out", type=PATH, metavar="RUN", help="The run folder.  [default: the next of runs/001, runs/002, ...]")
-@overrides
+@set_option
 @click.option("--resume", is_flag=True, help="Go on from the newest checkpoint, or start afresh if there is none.")
 @click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Train in N local processes.")
 def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool, workers: int) -> None:

@@ -24,8 +24,8 @@ from trainer.data.split_keys import split_keys
 from trainer.data.survey import Surveyor
 from trainer.data.tables import Frame
 from trainer.experiments.cross_fitting import CrossFit
-from trainer.experiments.refits import chosen_length, mean_threshold, refit_settings
-from trainer.experiments.shared_parts import SharedParts
+from trainer.experiments.refits import best_length, mean_threshold, refit_settings
+from trainer.experiments.shared_parts import SharedStateDetector
 from trainer.facade import Trainer
 from trainer.hooks.judging import Threshold
 from trainer.hooks.stopping import EarlyStop
@@ -39,12 +39,13 @@ except ImportError as error:
     raise ImportError("trainer.estimators needs scikit-learn; run: pip install scikit-learn") from error
 
 __all__ = ["Classifier", "Regressor"]
-_FEWEST_FOR_FOLDS = 100  # different rows; with fewer, a fold would lack whole cases
+_MIN_ROWS_FOR_FOLDS = 100  # With fewer distinct rows than this, a fold would lack whole cases.
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
-    """`layers` are the hidden ones, as a config has them. `module` is a whole network, and is copied for each fold.
+    """A neural network for a table, which is trained on folds and predicts with their mean.
 
+    `layers` are the hidden ones, as a config has them. `module` is a whole network, and is copied for each fold.
     `scorers` are by name, and `overrides` are values of the config by dotted key, such as `{"optimizer.lr": 0.01}`.
     With `allow_shift`, it predicts even if a whole column has gone empty or seems to be in another unit.
     A date or a repeated identifier in a data frame decides the folds, unless `shuffled` or `fit` is given `groups`.
@@ -66,8 +67,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         allow_shift: bool = False,
         shuffled: bool = False,
     ) -> None:
-        self.layers, self.module, self.epochs, self.lr, self.batch_size = layers, module, epochs, lr, batch_size
-        self.folds, self.hooks, self.scorers, self.overrides = folds, hooks, scorers, overrides
+        self.layers = layers
+        self.module = module
+        self.epochs = epochs
+        self.lr = lr
+        self.batch_size = batch_size
+        self.folds = folds
+        self.hooks = hooks
+        self.scorers = scorers
+        self.overrides = overrides
         self.random_state = random_state
         self.allow_shift = allow_shift
         self.shuffled = shuffled
@@ -77,8 +85,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.allow_nan = True
         return tags
 
-    def _checked(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
-        """A frame whose columns have names keeps its types, and anything else becomes an array of numbers."""
+    def _validate(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
+        """Runs scikit-learn's checks. A frame with named columns keeps its types, and all else becomes an array."""
         if is_frame(X) and all(isinstance(name, str) for name in X.columns):
             found = validation.validate_data(self, X, y, skip_check_array=True, reset=options.pop("reset", True))
             if isinstance(y, str):
@@ -88,7 +96,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self, X, y, ensure_all_finite="allow-nan", dtype=[np.float64, np.float32], **options
         )
 
-    def _source(self, X: Any, groups: Any) -> tuple[Source, SplitChoice | None]:
+    def _read_features(self, X: Any, groups: Any) -> tuple[Source, SplitChoice | None]:
         """Returns the features, and the groups or times that folds are cut by."""
         split = None
         if groups is not None and not (isinstance(groups, str) and is_frame(X)):
@@ -107,71 +115,84 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             logger.info(f"{survey.split.describe()}; to choose for yourself, give groups or shuffled=True")
         if left_out := [f"{each.name} ({each.role})" for each in survey.findings if not each.column]:
             logger.warning(f"left out the columns {listed(left_out)}")
-        typed = [name for name in X.columns if str(X[name].dtype).lower().startswith(("categor", "enum"))]
-        keys = survey.keys | {"categories": [*survey.keys.get("categories", ()), *typed], "unknown": "zeros"}
+        categorical = [name for name in X.columns if str(X[name].dtype).lower().startswith(("categor", "enum"))]
+        keys = survey.keys | {"categories": [*survey.keys.get("categories", ()), *categorical], "unknown": "zeros"}
         return Frame(X, **keys).read(None), split or survey.split
 
     def _fit(self, X: Any, y: NDArray[Any], sample_weight: Any, groups: Any, kind: str, outputs: int) -> Self:
-        if odd := [key for key in self.overrides or () if key.partition(".")[0] == "data"]:
+        if data_keys := [key for key in self.overrides or () if key.partition(".")[0] == "data"]:
             raise UsageError(
-                f"overrides has {odd[0]}, but the data is what fit is given; choose X's columns, or set folds"
+                f"overrides has {data_keys[0]}, but the data is what fit is given; choose X's columns, or set folds"
             )
         weights = validation._check_sample_weight(sample_weight, y, ensure_non_negative=True)
         if not weights.any():
             raise ValueError("every sample_weight is zero; give some samples a weight")
-        with quietly(said := set[str]()):
-            source, split = self._source(X, groups)
+        seen_warnings: set[str] = set()  # Each warning is shown only once.
+        with quietly(seen_warnings):
+            source, split = self._read_features(X, groups)
         source, split, has_folds = self._training_rows(source, y, weights, split)
         assert source.schema
         source.schema.labels = None if kind == "numbers" else self.classes_.tolist()
-        job = TableProblem(len(source.inputs), source.schema.columns, outputs, kind, split)
-        self._train(read_spec(self._tables(source, job, has_folds), self.overrides or {}), said)
+        problem = TableProblem(len(source.inputs), source.schema.columns, outputs, kind, split)
+        self._train(read_spec(self._config_tables(source, problem, has_folds), self.overrides or {}), seen_warnings)
         return self
 
     def _training_rows(
         self, source: Source, y: NDArray[Any], weights: NDArray[Any], split: SplitChoice | None
     ) -> tuple[Source, SplitChoice | None, bool]:
         """Leaves out the rows without weight, and merges copies. Also returns whether there will be folds."""
-        merged = _merged(source, y, weights)
-        if not (self.folds != 1 if self.folds else len(merged.inputs) >= _FEWEST_FOR_FOLDS):
+        merged = _merge_duplicates(source, y, weights)
+        has_folds = self.folds != 1 if self.folds else len(merged.inputs) >= _MIN_ROWS_FOR_FOLDS
+        if not has_folds:
             return merged, None, False
         kept = weights > 0
-        x, y, weights = source.inputs[kept], y[kept], weights[kept].astype(np.float32)
+        x = source.inputs[kept]
+        y = y[kept]
+        weights = weights[kept].astype(np.float32)
         if split is None and (len(merged.inputs) == len(x) or find_copies([x], [y]) is not None):
             return merged, None, True
         # Equal rows that are separate observations, or are in different groups, must stay free to be in any fold.
         source = dataclasses.replace(source, inputs=x, targets=y, weights=weights if np.ptp(weights) else None)
-        return source, split and dataclasses.replace(split, keys=split.keys[kept]), True
+        if split:
+            split = dataclasses.replace(split, keys=split.keys[kept])
+        return source, split, True
 
-    def _train(self, spec: RunSpec, said: set[str]) -> None:
+    def _train(self, spec: RunSpec, seen_warnings: set[str]) -> None:
+        """Trains each fold and any refits, and sets `model_` and `scores_`."""
         members, summaries, lengths = [], [], []
-        shared = SharedParts()
+        shared = SharedStateDetector()
         name, count = folded_set(spec) or (None, 1)
         for fold in range(1, count + 1):
-            with quietly(said):
-                run = self._run(one_fold(spec, fold), self.hooks)
+            with quietly(seen_warnings):
+                run = self._make_run(one_fold(spec, fold), self.hooks)
                 cross_fit = CrossFit(run.registry, name) if name else None
                 shared.check(run)
-                with shared.watching(run):
+                with shared.recording_changes(run):
                     summary = run.fit()
-                summaries.append(summary | cross_fit.scores() if cross_fit and cross_fit.has_choices else summary)
-            lengths.append(chosen_length(run.registry, name))
+                if cross_fit and cross_fit.has_choices:
+                    summary = summary | cross_fit.scores()
+                summaries.append(summary)
+            lengths.append(best_length(run.registry, name))
             members.append(Model.of(run.registry))
-        if refits := name and spec.tables["data"][name].get("refit"):
-            settings, members = refit_settings(run.registry, name, lengths), []
+        refits = spec.tables["data"][name].get("refit") if name else None
+        if refits:
+            members = []  # The refits replace the folds' models.
+            settings = refit_settings(run.registry, name, lengths)
             hooks = [hook for hook in self.hooks if not isinstance(hook, EarlyStop | Threshold)]
             for seed in range(run.registry["run.seed"], run.registry["run.seed"] + refits):
-                with quietly(said):
-                    (run := self._run(read_spec(one_fold(spec, "all"), settings | {"run.seed": seed}), hooks)).fit()
+                with quietly(seen_warnings):
+                    run = self._make_run(read_spec(one_fold(spec, "all"), settings | {"run.seed": seed}), hooks)
+                    run.fit()
                 members.append(Model.of(run.registry))
                 members[-1].threshold = mean_threshold(summaries)
         for member in members:
-            member.network.cpu().double().eval().zero_grad()  # so that a row's result does not depend on the others
+            # In float64, a row's prediction does not depend on which other rows are in its batch.
+            member.network.cpu().double().eval().zero_grad()
         self.model_ = Ensemble(members)
         keys = [key for key, value in summaries[0].items() if key.startswith("scores.") and isinstance(value, float)]
         self.scores_ = {key: float(np.mean(np.array([each[key] for each in summaries], float))) for key in keys}
 
-    def _run(self, spec: RunSpec, hooks: Sequence[Any]) -> Trainer:
+    def _make_run(self, spec: RunSpec, hooks: Sequence[Any]) -> Trainer:
         run = Trainer.from_config(spec)
         run.remove_hook("progress")
         for hook in copy.deepcopy(hooks):
@@ -180,26 +201,32 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             run.add_scorer(scorer, "validation" if "data.validation" in run.registry else "train", name)
         return run
 
-    def _tables(self, source: Source, job: TableProblem, has_folds: bool) -> dict[str, Any]:
+    def _config_tables(self, source: Source, problem: TableProblem, has_folds: bool) -> dict[str, Any]:
+        """Returns the recipe's config, with the data and this estimator's parameters in it."""
         if self.module is not None and self.layers is not None:
             raise UsageError("it has both layers and module; keep one")
-        if self.module is not None and job.kind == "binary":
-            job = dataclasses.replace(job, kind="classes")
-        tables = recipe_tables(job)
-        split = tables.get("data", {}).get("validation", {}) | ({"folds": self.folds} if self.folds else {})
-        if job.split:
-            split[job.split.kind] = np.where(job.split.keys < 0, np.nan, job.split.keys)
-        tables["data"] = {"train": {"type": lambda: source}} | ({"validation": split} if has_folds else {})
-        if not has_folds:
+        if self.module is not None and problem.kind == "binary":
+            problem = dataclasses.replace(problem, kind="classes")
+        tables = recipe_tables(problem)
+        split = tables.get("data", {}).get("validation", {})
+        if self.folds:
+            split["folds"] = self.folds
+        if problem.split:
+            split[problem.split.kind] = np.where(problem.split.keys < 0, np.nan, problem.split.keys)
+        tables["data"] = {"train": {"type": lambda: source}}
+        if has_folds:
+            tables["data"]["validation"] = split
+        else:
             tables = {name: each for name, each in tables.items() if name not in ("scorers", "validations", "hooks")}
         state = self.random_state
         seed = int(state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31))
         given = {"epochs": self.epochs, "batch_size": self.batch_size, "seed": seed}
         tables["run"] |= {key: value for key, value in given.items() if value is not None}
-        tables["optimizer"] |= {} if self.lr is None else {"lr": self.lr}
+        if self.lr is not None:
+            tables["optimizer"]["lr"] = self.lr
         if self.layers is not None:
-            tables["layers"][2:-1] = [dict(layer) for layer in self.layers]
-        if self.module is not None:  # it gets one input for each number, whatever the fold
+            tables["layers"][2:-1] = [dict(layer) for layer in self.layers]  # These are the recipe's hidden layers.
+        if self.module is not None:  # A module gets one input for each number, whatever the fold.
             tables["layers"] = [{"name": "module", "type": self.module}]
             targets = [step for step in tables["preprocess"] if step.get("on") == "targets"]
             tables["preprocess"] = [{"type": "impute"}, {"type": "standardise"}, *targets]
@@ -208,9 +235,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 source.schema.unknown = "error"
         return tables
 
-    def _values(self, X: Any) -> NDArray[np.float64]:
+    def _predict_values(self, X: Any) -> NDArray[np.float64]:
         validation.check_is_fitted(self)
-        X, schema = self._checked(X, reset=False), self.model_.preprocess.schema
+        X = self._validate(X, reset=False)
+        schema = self.model_.preprocess.schema
         if not hasattr(self, "feature_names_in_"):
             X = np.asarray(X, np.float64)
         elif isinstance(X, np.ndarray) and schema:
@@ -218,13 +246,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self.model_.predict(X, allow_shift=self.allow_shift).values.double().numpy()
 
 
-def _merged(source: Source, y: NDArray[Any], weights: NDArray[Any]) -> Source:
+def _merge_duplicates(source: Source, y: NDArray[Any], weights: NDArray[Any]) -> Source:
     """Makes equal rows one with their summed weight, so that a weight of 2 is the same as the row twice."""
     kept = weights > 0
-    x, y = source.inputs[kept] + np.float32(0), y[kept]
+    # Rows are compared as bytes, so -0.0 must become 0.0, and every NaN the same NaN.
+    x = source.inputs[kept] + np.float32(0)
+    y = y[kept]
     rows = np.ascontiguousarray(np.hstack([np.where(np.isnan(x), np.nan, x), y.reshape(len(y), -1)]))
-    _, first, place = np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True)
-    summed = np.bincount(place, weights[kept]).astype(np.float32)
+    _, first, inverse = np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_index=True, return_inverse=True)
+    summed = np.bincount(inverse, weights[kept]).astype(np.float32)
     return dataclasses.replace(source, inputs=x[first], targets=y[first], weights=summed if np.ptp(summed) else None)
 
 
@@ -232,23 +262,24 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     __doc__ = _Estimator.__doc__
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`groups` is a value for each row, or the name of a column. Each group stays in one fold."""
-        X, y = self._checked(X, y)
+        """Trains the model. `groups` is a value for each row, or the name of a column. Each group stays in one fold."""
+        X, y = self._validate(X, y)
         multiclass.check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y has only one class; a classifier needs two or more")
-        return self._fit(
-            X, codes, sample_weight, groups, "binary" if len(self.classes_) == 2 else "classes", len(self.classes_)
-        )
+        kind = "binary" if len(self.classes_) == 2 else "classes"
+        return self._fit(X, codes, sample_weight, groups, kind, len(self.classes_))
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
-        values = self._values(X)
+        values = self._predict_values(X)
         return np.hstack([1 - values, values]) if values.shape[1] == 1 else values
 
     def predict(self, X: Any) -> NDArray[Any]:
-        shares, cut = self.predict_proba(X), self.model_.threshold
-        return self.classes_[shares.argmax(1) if cut is None else (shares[:, 1] > cut).astype(int)]  # type: ignore[no-any-return]
+        probabilities = self.predict_proba(X)
+        threshold = self.model_.threshold
+        codes = probabilities.argmax(1) if threshold is None else (probabilities[:, 1] > threshold).astype(int)
+        return self.classes_[codes]  # type: ignore[no-any-return]
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
@@ -260,12 +291,14 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`groups` is a value for each row, or the name of a column. Each group stays in one fold."""
-        X, y = self._checked(X, y, multi_output=True, y_numeric=True)
-        self._is_flat, y = y.ndim == 1, np.asarray(y, np.float64).reshape(len(y), -1)
-        y = y if long_columns(y, are_targets=True) else y.astype(np.float32)
+        """Trains the model. `groups` is a value for each row, or the name of a column. Each group stays in one fold."""
+        X, y = self._validate(X, y, multi_output=True, y_numeric=True)
+        self._is_flat = y.ndim == 1
+        y = np.asarray(y, np.float64).reshape(len(y), -1)
+        if not long_columns(y, are_targets=True):
+            y = y.astype(np.float32)
         return self._fit(X, y, sample_weight, groups, "numbers", y.shape[1])
 
     def predict(self, X: Any) -> NDArray[np.float64]:
-        values = self._values(X)
+        values = self._predict_values(X)
         return values.ravel() if self._is_flat else values

@@ -15,7 +15,7 @@ from trainer import Trainer, UsageError
 from trainer.storage import atomic, channel
 from trainer.storage.checkpoints import newest_checkpoint
 from trainer.web import live
-from trainer.web.answers import Answers
+from trainer.web.answers import Api
 from trainer.web.folders import Folders
 
 RUN = Path("run")
@@ -99,16 +99,16 @@ def test_a_resume_keeps_a_live_edit_unless_it_sets_it_back(setting):
     assert saved_rate() == 0.01
 
 
-def answer_of(answers, identifier, text):
+def answer_of(api, identifier, text):
     """As the page gets it, which asks again while it has to wait."""
     arguments = {"id": identifier, "run": "run", "command": "set", "key": "optimizer.lr", "text": text}
-    return until(lambda: "waiting" not in (found := answers.to("command", arguments)) and found)["optimizer.lr"]
+    return until(lambda: "waiting" not in (found := api.handle("command", arguments)) and found)["optimizer.lr"]
 
 
 def test_an_edit_that_the_page_repeats_does_not_overwrite_a_newer_one():
     def conversation():
-        answers = Answers(Folders([RUN]))
-        return [answer_of(answers, *edit) for edit in (("a", "0.5"), ("b", "0.25"), ("a", "0.5"))]
+        api = Api(Folders([RUN]))
+        return [answer_of(api, *edit) for edit in (("a", "0.5"), ("b", "0.25"), ("a", "0.5"))]
 
     assert while_training(run := small_run(out=RUN), conversation) == [0.5, 0.25, 0.5]
     assert run.registry["optimizer.lr"] == saved_rate() == 0.25
@@ -118,13 +118,13 @@ def test_an_edit_that_the_page_has_given_up_on_is_never_applied():
     clock, seen = itertools.count(time.monotonic(), 1.0), []
 
     def busy(registry):
-        answers = Answers(Folders([RUN]))
+        api = Api(Folders([RUN]))
         with mock.patch.object(live, "monotonic", lambda: next(clock)):
             arguments = {"id": "a", "run": "run", "command": "set", "key": "optimizer.lr", "text": "0.5"}
-            seen.append(answers.to("command", arguments))
-            until(answers._commands._known["a"].answer.done)
+            seen.append(api.handle("command", arguments))
+            until(api._commands._known["a"].reply.done)
         with pytest.raises(UsageError, match="nothing was changed"):
-            answers.to("command", arguments)
+            api.handle("command", arguments)
 
     (run := small_run(out=RUN)).add_hook(busy, every="1 step", times=1)
     while_training(run, lambda: ask("status"))

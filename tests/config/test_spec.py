@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same, blobs, config, small_run
 
-from trainer import Trainer
+from trainer import Trainer, preprocessors
 from trainer.config.spec import as_toml, read_spec
 
 
@@ -30,6 +30,13 @@ def test_a_spec_builds_the_same_run_twice_and_so_does_its_mapping():
         run.fit(epochs=2)
         assert_same(run, runs[0])
     assert spec == before and tables == given_tables and runs[2].registry["optimizer.lr"] == 0.05
+
+
+def test_a_mapping_may_give_a_preprocessors_class_as_its_type():
+    by_class = Trainer.from_config(config(), {"preprocess": [{"type": preprocessors.Standardise}]})
+    by_name = Trainer.from_config("config.toml", {"preprocess": [{"type": "standardise"}]})
+    ours, theirs = (next(run.registry["data.train.self"].batches(8)).inputs for run in (by_class, by_name))
+    assert ours.equal(theirs)
 
 
 VALUES = st.recursive(

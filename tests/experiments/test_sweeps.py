@@ -132,7 +132,7 @@ def test_any_range_is_refused_or_keeps_its_values_inside(spec, chance):
     low, high = dimension.extremes()
     value = low
     for _ in range(20):
-        assert low <= (value := dimension.near(value, chance)) <= high
+        assert low <= (value := dimension.perturb(value, chance)) <= high
 
 
 def test_a_diverged_trial_is_recorded_and_the_sweep_goes_on(log):

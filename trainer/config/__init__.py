@@ -1,1 +1,1 @@
-"""From a config to a plain `RunSpec`, and from that to the objects of a run."""
+"""Reads a config into a plain `RunSpec`, and builds the objects of a run from it."""

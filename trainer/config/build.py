@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from trainer.config.optimizers import build_losses, build_optimizers
-from trainer.config.reuse import reused
+from trainer.config.reuse import cached
 from trainer.config.sections import Builder, Run
 from trainer.config.sources import read_sources
 from trainer.config.spec import RunSpec, one_fold
@@ -51,37 +51,38 @@ def distributed_options(spec: RunSpec) -> DistributedOptions:
 
 
 def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -> tuple[_Run, RunSpec]:
-    """The run, and a spec with full paths, which builds it again from anywhere."""
+    """Returns the run, and a copy of the spec with absolute paths, which builds the same run from any folder."""
     builder = Builder(spec)
-    tables, fitted = builder.tables, _adopt_model(builder, spec, spec.model) if spec.model else None
+    tables = builder.tables
+    fitted = _adopt_model(builder, spec, spec.model) if spec.model else None
     Workers.joined(distributed_options(spec).timeout)
     with at(spec.name):
         with at("run"):
             options: RunOptions = construct(RunOptions, tables.get("run", {}), None)
         with fork_rng(options.seed):
             loss, link = build_losses(builder)
-            network, prepared = _network_and_data(
-                builder, named_losses(loss), options, fitted, _untyped(out), first_format(spec.model or out)
+            network, prepared = _build_network_and_data(
+                builder, named_losses(loss), options, fitted, _format_1_pipeline(out), first_format(spec.model or out)
             )
             copies = apply_rules(network, tables.get("initialisers", {}), spec.folder)
             with at("frozen"):
                 freeze(Registry.of(network), as_patterns(options.frozen))
             optimizers = build_optimizers(builder, network)
-            sharing = tables.get("distributed", {})
+            distributed = tables.get("distributed", {})
             for key, kind in (("merger", "mergers"), ("outer", "optimizer")):
                 with at(f"distributed.{key}"):
-                    if isinstance(sharing.get(key), dict):
-                        resolve(kind, sharing[key], spec.folder)
+                    if isinstance(distributed.get(key), dict):
+                        resolve(kind, distributed[key], spec.folder)
             arguments = {
                 "out": out,
                 "seed": options.seed,
                 "link": link,
-                "distributed": sharing,
+                "distributed": distributed,
                 **tables.get("run", {}),
             }
             run = trainer(network, optimizers, loss, prepared, **arguments)
             builder.attach(run)
-        if not (out and checkpoints_in(Path(out))):  # a resumed run takes its weights from there
+        if not (out and checkpoints_in(Path(out))):  # A resumed run takes its weights from a checkpoint.
             for copy in copies:
                 check_copy(copy, unwrapped(network), describe_model(run.registry))
     if spec.model:
@@ -92,8 +93,8 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
     return run, dataclasses.replace(spec, tables=tables)
 
 
-def _untyped(out: Path | str | None) -> Pipeline | None:
-    """The columns of a run that began in format 1. They are read as they were then, or it could not resume."""
+def _format_1_pipeline(out: Path | str | None) -> Pipeline | None:
+    """Returns the untyped columns of a run that began in format 1, which must be read as they were then to resume."""
     for path in checkpoints_in(Path(out)) if out else ():
         with suppress(UsageError), reading(path):
             state = decode((header_of(path) or {})["preprocess"], {})["schema"]
@@ -101,7 +102,7 @@ def _untyped(out: Path | str | None) -> Pipeline | None:
     return None
 
 
-def _network_and_data(
+def _build_network_and_data(
     builder: Builder,
     losses: dict[str, Any],
     options: RunOptions,
@@ -109,8 +110,13 @@ def _network_and_data(
     untyped: Pipeline | None,
     begun_in: int,
 ) -> tuple[nn.Module, Prepared]:
-    """The user's own network says what types the data needs, and the data gives `[[layers]]` their sizes."""
-    network, is_whole = builder.own_network(), takes_whole_batches(losses)
+    """Builds the network and prepares the data, in the order that the config needs.
+
+    A `[network]` comes first, since it says which dtypes the data needs. `[[layers]]` come last, since the data gives
+    them their sizes. `begun_in` is the storage format in which the run began.
+    """
+    network = builder.custom_network()
+    is_whole = takes_whole_batches(losses)
     loss = next(iter(losses.values()))
     if network is None:
         embeds = any(squashed(str(layer.get("type"))) == "embedding" for layer in builder.tables["layers"])
@@ -120,21 +126,36 @@ def _network_and_data(
         inputs = InputSpec.of(network, is_whole, options.batch_size)
     sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted or untyped, begun_in)
     steps = fitted or builder.preprocessors()
-    prepared = reused(
-        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed, begun_in),
-        builder.tables["data"], builder.tables.get("preprocess"), type(loss), inputs.dtype, inputs.integers,
-        inputs.whole, inputs.embeds, options.seed, begun_in, options.device, fitted,
-        may_keep=lambda made: not fitted and all(isinstance(each, Arrays) for each in made.sets.values())
-        and all(isinstance(each, Source | Split) for each in sources.values()),
-    )  # fmt: skip
-    return builder.graph(
-        prepared.sets["train"].first_shape(), prepared.pipeline.codes
-    ) if network is None else network, prepared
+
+    def is_cacheable(prepared: Prepared) -> bool:
+        is_in_memory = all(isinstance(data, Arrays) for data in prepared.sets.values())
+        return not fitted and is_in_memory and all(isinstance(source, Source | Split) for source in sources.values())
+
+    depends_on = (
+        builder.tables["data"],
+        builder.tables.get("preprocess"),
+        type(loss),
+        inputs.dtype,
+        inputs.integers,
+        inputs.whole,
+        inputs.embeds,
+        options.seed,
+        begun_in,
+        options.device,
+        fitted,
+    )
+    prepared = cached(
+        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed, begun_in), depends_on, is_cacheable
+    )
+    if network is None:
+        network = builder.graph(prepared.sets["train"].first_shape(), prepared.pipeline.codes)
+    return network, prepared
 
 
 def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | None:
     """Gives the run a saved model's seed, for the split that it was trained with, and returns its preprocessing."""
-    header = header_of(file := model_file(model))
+    file = model_file(model)
+    header = header_of(file)
     with at(spec.name):
         custom = builder.preprocessors()
     with reading(file), at(str(file)):
@@ -146,48 +167,57 @@ def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | Non
 
 
 def _check_network(builder: Builder, spec: RunSpec, model: Path, network: nn.Module) -> None:
+    """Raises if the saved model was trained in a network that differs from the config's."""
     with at(spec.name), at("network"):
         if validated("allow_mismatch", builder.tables.get("network", {}).get("allow_mismatch", False), bool):
             return
     file = model_file(model)
-    header, own = header_of(file) or {}, config_behind(file)
+    header = header_of(file) or {}
+    saved_config = config_behind(file)
     found = network_mismatches(file, unwrapped(network))
     if "network" not in header and not header.get("layers"):
-        found = config_differences(tables_in(own), builder.tables)
+        found = config_differences(tables_in(saved_config), builder.tables)
     if found:
         subject = f"{model} was trained in another network than that of {spec.name}"
-        remedy = f"Use {own}" if own and own.resolve() != spec.path else "Give the network as it was"
+        has_other_config = saved_config and saved_config.resolve() != spec.path
+        remedy = f"Use {saved_config}" if has_other_config else "Give the network as it was"
         if "network" in builder.tables:
             raise mismatch(subject, found, remedy, "add allow_mismatch = true under [network]")
         raise UsageError(f"{subject}: {listed(found, 4)}. {remedy}")
 
 
 def _check_outputs(registry: Registry, spec: RunSpec, model: Path) -> None:
-    if header := header_of(file := model_file(model)):
-        with reading(file):
-            found = name_mismatches(output_names(header), output_names(describe_model(registry)))
-            trained = (decode(header["preprocess"], {})["schema"] or {}).get("targets", [])
-        asked = spec.tables["data"]["train"].get("target", [])  # it would be read as the model's, whatever its name
-        for name in [asked] if isinstance(asked, str | int) else asked:
-            if (
-                trained
-                and isinstance(name, str)
-                and not {"*", "{"} & set(name)
-                and squashed(name) not in map(squashed, trained)
-            ):
-                found.append(f"the target was {listed(trained)} and is now {name}")
-        if found:
-            raise UsageError(f"{model} was trained to predict something else than {spec.name} asks: {found[0]}")
+    """Raises if the saved model predicts other labels or target columns than the config asks for."""
+    file = model_file(model)
+    if not (header := header_of(file)):
+        return
+    with reading(file):
+        found = name_mismatches(output_names(header), output_names(describe_model(registry)))
+        trained = (decode(header["preprocess"], {})["schema"] or {}).get("targets", [])
+    # The config's target is read as the model's whatever its name, so the check above cannot see a changed one.
+    asked = spec.tables["data"]["train"].get("target", [])
+    for name in [asked] if isinstance(asked, str | int) else asked:
+        if not isinstance(name, str) or "*" in name or "{" in name:  # A position or a pattern cannot be compared.
+            continue
+        if trained and squashed(name) not in map(squashed, trained):
+            found.append(f"the target was {listed(trained)} and is now {name}")
+    if found:
+        raise UsageError(f"{model} was trained to predict something else than {spec.name} asks: {found[0]}")
 
 
-def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
-    """A saved model whose own classes come from a config. It reads no data if it can help it."""
+def load_model_with_config(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
+    """Loads a saved model whose network or preprocessors are user code that the config names.
+
+    The config's data is read only if the model cannot be built without it.
+    """
     if folds := folds_of(model):
-        return Ensemble([load_with(spec, fold, trainer) for fold in folds])
+        return Ensemble([load_model_with_config(spec, fold, trainer) for fold in folds])
     spec = one_fold(spec)
-    builder, header = Builder(spec), header_of(model_file(model))
+    builder = Builder(spec)
+    header = header_of(model_file(model))
     with at(spec.name), fork_rng():
-        network, custom = builder.own_network(), builder.preprocessors()
+        network = builder.custom_network()
+        custom = builder.preprocessors()
         if header and header["input_shape"] and not header["layers"] and network is None:
             network = builder.graph(tuple(header["input_shape"]), decode(header["preprocess"], {}).get("codes"))
     if header and (network is not None or header["layers"]):
@@ -195,4 +225,5 @@ def load_with(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:
         if network is not None:
             _check_network(builder, spec, model, network)
         return loaded
-    return Model.of(build(dataclasses.replace(spec, model=model), trainer, None)[0].registry)
+    run, _ = build(dataclasses.replace(spec, model=model), trainer, None)
+    return Model.of(run.registry)

@@ -1,4 +1,4 @@
-"""`[optimizer]` and `[loss]`, or `[optimizers.<name>]` and `[losses.<name>]`."""
+"""Builds a config's `[optimizer]` and `[loss]`, or its `[optimizers.<name>]` and `[losses.<name>]`."""
 
 import functools
 import inspect
@@ -18,28 +18,28 @@ from trainer.optim.groups import parameter_groups, parameters_matching
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 
-_DEFAULT = "default"  # the name of `[loss]` beside `[losses.<name>]`
+_DEFAULT = "default"  # `[loss]` has this name when it stands beside `[losses.<name>]`.
 
 
 def build_losses(builder: Builder) -> tuple[Any, Any]:
-    """The `Trainer`'s `loss` and `link`."""
-    if not (named := dict(builder.named("losses"))):
+    """Returns the `loss` and `link` arguments of the `Trainer`."""
+    if not (named := dict(builder.subtables("losses"))):
         section = builder.section("loss")
         with at("loss"):
-            return _loss(builder, section), section.get("link")
+            return _build_loss(builder, section), section.get("link")
     if "loss" in builder.tables:
         named = {_DEFAULT: builder.tables["loss"]} | named
     losses = {}
     for name, spec in named.items():
         with at("loss" if spec is builder.tables.get("loss") else f"losses.{name}"):
-            losses[name] = _loss(builder, spec)
+            losses[name] = _build_loss(builder, spec)
     return losses, {name: spec.get("link") for name, spec in named.items()}
 
 
-def _loss(builder: Builder, spec: dict[str, Any]) -> Any:
-    """A `batch` loss's other keys go to its function, or make it if that is a class."""
+def _build_loss(builder: Builder, spec: dict[str, Any]) -> Any:
+    """Builds one loss. The other keys of a `batch` loss are arguments of its function, or of its class."""
     if resolve("loss", spec, builder.folder) is not BatchLoss or "function" not in spec:
-        return builder.make("loss", spec, less=("link",), binds=2)
+        return builder.make("loss", spec, less=("link",), caller_args=2)
     if isinstance(function := spec["function"], str):
         function, spec["function"] = imported(function, builder.folder)
     arguments = {key: value for key, value in spec.items() if key not in ("type", "function", "link")}
@@ -52,16 +52,17 @@ def _loss(builder: Builder, spec: dict[str, Any]) -> Any:
 
 
 def build_optimizers(builder: Builder, network: nn.Module) -> dict[str, dict[str, Any]]:
-    """The `Trainer`'s `optimizer`. Parameters must already be frozen as they will be."""
-    named = dict(builder.named("optimizers"))
+    """Returns the `optimizer` argument of the `Trainer`. Call it after the frozen parameters have been frozen."""
+    named = dict(builder.subtables("optimizers"))
     if named and "optimizer" in builder.tables:
         raise UsageError("it needs either [optimizer] or [optimizers.<name>], and not both")
     specs = named or {"default": builder.section("optimizer")}
-    owned, tables = _assigned(specs, network), {}
+    owned = _assign_parameters(specs, network)
+    tables = {}
     for name, spec in specs.items():
         with at(f"optimizers.{name}" if named else "optimizer"):
             table = tables[name] = {key: spec[key] for key in SETTINGS if key in spec}
-            table["optimizer"] = _optimizer(builder, spec, network, owned[name])
+            table["optimizer"] = _build_optimizer(builder, spec, network, owned[name])
             if "losses" in builder.tables and name not in builder.tables["losses"] and "loss" in builder.tables:
                 table.setdefault("loss", _DEFAULT)
         if spec.get("schedule"):
@@ -72,33 +73,40 @@ def build_optimizers(builder: Builder, network: nn.Module) -> dict[str, dict[str
     return tables
 
 
-def _assigned(specs: dict[str, dict[str, Any]], network: nn.Module) -> dict[str, set[Tensor]]:
-    """The one optimizer without `match` gets all that the others leave."""
-    registry, names = Registry.of(network), {p: f"layers.{name}" for name, p in network.named_parameters()}
+def _assign_parameters(specs: dict[str, dict[str, Any]], network: nn.Module) -> dict[str, set[Tensor]]:
+    """Returns each optimizer's parameters. The one optimizer without `match` gets all that the others leave."""
+    registry = Registry.of(network)
+    paths = {parameter: f"layers.{name}" for name, parameter in network.named_parameters()}
     owned: dict[str, set[Tensor]] = {}
     for name, spec in specs.items():
         with at(f"optimizers.{name}.match"):
             if patterns := as_patterns(spec.get("match", ())):
                 owned[name] = set(parameters_matching(registry, patterns))
-    for parameter, path in names.items():
-        if len(owners := [name for name, members in owned.items() if parameter in members]) > 1:
+    for parameter, path in paths.items():
+        owners = [name for name, parameters in owned.items() if parameter in parameters]
+        if len(owners) > 1:
             raise UsageError(f"{path} is matched by the optimizers {' and '.join(owners)}; leave it to one")
-    rest, takers = set[Tensor](names).difference(*owned.values()), [name for name in specs if name not in owned]
-    if len(takers) > 1:
-        raise UsageError(f"the optimizers {' and '.join(takers)} have no match; only one can take the rest")
-    if not takers and (idle := [path for p, path in names.items() if p in rest and p.requires_grad]):
+    rest = set[Tensor](paths).difference(*owned.values())
+    without_match = [name for name in specs if name not in owned]
+    if len(without_match) > 1:
+        raise UsageError(f"the optimizers {' and '.join(without_match)} have no match; only one can take the rest")
+    idle = [path for parameter, path in paths.items() if parameter in rest and parameter.requires_grad]
+    if idle and not without_match:
         raise UsageError(f"{listed(idle, 4)} would learn, but no optimizer matches it; match it, or list it in frozen")
-    return owned | dict.fromkeys(takers, rest)
+    return owned | dict.fromkeys(without_match, rest)
 
 
-def _optimizer(builder: Builder, spec: dict[str, Any], network: nn.Module, own: set[Tensor]) -> Optimizer:
+def _build_optimizer(builder: Builder, spec: dict[str, Any], network: nn.Module, owned: set[Tensor]) -> Optimizer:
     groups = spec.get("groups", {})
     if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
         raise UsageError('write each group as groups.<name> = { match = "…", … }')
-    made = [group | {"params": [p for p in group["params"] if p in own]} for group in parameter_groups(network, groups)]
-    if not (parameters := [group for group in made if group["params"]]):
+    param_groups = []
+    for group in parameter_groups(network, groups):
+        if parameters := [parameter for parameter in group["params"] if parameter in owned]:
+            param_groups.append(group | {"params": parameters})
+    if not param_groups:
         raise UsageError("it has no parameters to train")
-    optimizer: Optimizer = builder.make("optimizer", spec, parameters, less=("groups", "match", *SETTINGS))
+    optimizer: Optimizer = builder.make("optimizer", spec, param_groups, less=("groups", "match", *SETTINGS))
     for name, group in groups.items():
         for key in set(group) - {"match", "lr_scale", *optimizer.defaults}:
             raise UsageError(f"group {name}: unknown key {key!r}; {suggestion(key, ['lr_scale', *optimizer.defaults])}")

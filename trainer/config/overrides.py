@@ -11,45 +11,53 @@ from trainer.config.spec import RunSpec, as_toml, key_parts, plain_tables, value
 
 LENGTHS = ("run.epochs", "run.steps")
 FOR_ONE_RESUME = "run.accept_changes"
-Record = dict[str, dict[str, Any]]  # by key: the `value` that was set, and what the config file had then
+# For each key, this holds the `value` that was set and what the config file had at that time.
+OverrideRecord = dict[str, dict[str, Any]]
 
 
 def _as_text(value: Any) -> str:
-    """TOML keeps what JSON would lose, such as a date. None, which removes a key, becomes an empty text."""
+    """Returns a value as TOML, which keeps what JSON would lose, such as a date. None becomes an empty text."""
     return as_toml({"value": value})
 
 
-def _in_file(spec: RunSpec, key: str) -> str:
-    """A length in steps replaces one in epochs, so an edit to either counts for both."""
-    return _as_text({each: value_at(spec.original, key_parts(each)) for each in (LENGTHS if key in LENGTHS else [key])})
+def _file_value_as_text(spec: RunSpec, key: str) -> str:
+    """Returns what the config file has for `key`. Steps and epochs replace each other, so each includes both."""
+    keys = LENGTHS if key in LENGTHS else [key]
+    return _as_text({each: value_at(spec.original, key_parts(each)) for each in keys})
 
 
 def _has_table(spec: RunSpec, key: str) -> bool:
+    """True if the config file has the table that holds `key`."""
     return value_at(spec.original, key_parts(key)[:-1]) is not None
 
 
-def record_overrides(spec: RunSpec) -> Record:
-    """Returns the spec's overrides, in their order."""
+def record_overrides(spec: RunSpec) -> OverrideRecord:
+    """Returns the record of the spec's overrides, in their order."""
     return {
-        key: {"value": _as_text(value), "in_file": _in_file(spec, key), "has_table": _has_table(spec, key)}
+        key: {"value": _as_text(value), "in_file": _file_value_as_text(spec, key), "has_table": _has_table(spec, key)}
         for key, value in spec.overrides.items()
         if key != FOR_ONE_RESUME
     }
 
 
-def still_in_force(record: Record, spec: RunSpec) -> dict[str, Any]:
+def still_in_force(record: OverrideRecord, spec: RunSpec) -> dict[str, Any]:
     """Returns the recorded overrides, but for those whose value or table has since been edited in the file."""
     return {
         key: tomllib.loads(entry["value"]).get("value")
         for key, entry in record.items()
-        if entry["in_file"] == _in_file(spec, key) and (_has_table(spec, key) or not entry["has_table"])
+        if entry["in_file"] == _file_value_as_text(spec, key) and (_has_table(spec, key) or not entry["has_table"])
     }
 
 
 def not_replaced(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the `earlier` overrides whose key, or the table that holds it, is not `given` again."""
-    keys = [key_parts(key) for key in (*given, *(LENGTHS if given.keys() & LENGTHS else ()))]
-    return {key: value for key, value in earlier.items() if all(key_parts(key)[: len(new)] != new for new in keys)}
+    given_keys = [*given, *LENGTHS] if given.keys() & LENGTHS else list(given)
+    prefixes = [key_parts(key) for key in given_keys]
+
+    def is_replaced(key: str) -> bool:
+        return any(key_parts(key)[: len(prefix)] == prefix for prefix in prefixes)
+
+    return {key: value for key, value in earlier.items() if not is_replaced(key)}
 
 
 def stored_tables(folder: Path) -> dict[str, Any] | None:
@@ -64,11 +72,12 @@ def overrides_between(spec: RunSpec, stored: Mapping[str, Any]) -> dict[str, Any
     found: dict[str, Any] = {}
 
     def compare(given: Any, kept: Any, key: str) -> None:
-        if _are_tables(given) and _are_tables(kept) and len(given) == len(kept):
+        if _is_list_of_tables(given) and _is_list_of_tables(kept) and len(given) == len(kept):
             given, kept = ({str(position): item for position, item in enumerate(items)} for items in (given, kept))
         if isinstance(given, dict) and isinstance(kept, dict):
             for name in given | kept:
-                compare(given.get(name), kept.get(name), key + "." * bool(key) + (f'"{name}"' if "." in name else name))
+                part = f'"{name}"' if "." in name else name
+                compare(given.get(name), kept.get(name), f"{key}.{part}" if key else part)
         elif not _is_stored_as(given, kept, spec.folder):
             found[key] = kept
 
@@ -76,14 +85,15 @@ def overrides_between(spec: RunSpec, stored: Mapping[str, Any]) -> dict[str, Any
     return found
 
 
-def _are_tables(value: Any) -> bool:
+def _is_list_of_tables(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def _is_stored_as(given: Any, stored: Any, folder: Path) -> bool:
-    """A stored config has full paths, and the project may have moved since."""
+    """True if two values are equal, or are paths with the same file name, since the project may have moved."""
     if isinstance(given, list) and isinstance(stored, list) and len(given) == len(stored):
         return all(_is_stored_as(one, two, folder) for one, two in zip(given, stored, strict=True))
     if isinstance(given, str) and isinstance(stored, str) and os.path.isabs(stored) and "\0" not in given:
         return Path(stored).name in (Path(given).name, (folder / given).resolve().name)
-    return bool(given == stored or (given != given and stored != stored))
+    are_both_nan = given != given and stored != stored
+    return bool(given == stored or are_both_nan)

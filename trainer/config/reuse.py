@@ -1,4 +1,4 @@
-"""Lets the runs of an experiment share the data that they read."""
+"""A cache that lets the runs of an experiment share the data that they read and preprocess."""
 
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
@@ -15,49 +15,60 @@ _T = TypeVar("_T")
 
 
 @dataclass
-class _Kept:
+class _Entry:
     key: str
     value: Any
-    table: dict[str, Any]  # with its paths made absolute
-    drew: tuple[dict[str, Any], dict[str, Any]] | None  # the generators before and after, if making it used them
+    table: dict[str, Any]  # Making the value has made the paths in it absolute.
+    # If making the value drew random numbers, these are the generators' states before and after.
+    rng_states: tuple[dict[str, Any], dict[str, Any]] | None
 
 
-_kept: ContextVar[dict[str, _Kept] | None] = ContextVar("kept", default=None)
+_cache: ContextVar[dict[str, _Entry] | None] = ContextVar("data_cache", default=None)
 
 
 @contextmanager
-def reusing() -> Iterator[None]:
-    token = _kept.set({} if (outer := _kept.get()) is None else outer)
+def caching_data() -> Iterator[None]:
+    """Turns the cache on inside the block. Nested blocks share the outermost one's cache."""
+    outer = _cache.get()
+    token = _cache.set({} if outer is None else outer)
     try:
         yield
     finally:
-        _kept.reset(token)
+        _cache.reset(token)
 
 
-def _are_same(one: dict[str, Any], two: dict[str, Any]) -> bool:
+def _is_same_rng_state(one: dict[str, Any], two: dict[str, Any]) -> bool:
     is_numpy_same = one["numpy"][2:] == two["numpy"][2:] and (one["numpy"][1] == two["numpy"][1]).all()
     return bool(torch.equal(one["torch"], two["torch"]) and one["python"] == two["python"] and is_numpy_same)
 
 
-def reused(
-    slot: str, table: MutableMapping[str, Any], make: Callable[[], _T], *others: object,
-    may_keep: Callable[[_T], bool],
-) -> _T:  # fmt: skip
-    """What `make` makes of `table` and `others`. Inside `reusing`, each `slot` keeps the latest.
+def cached(
+    slot: str,
+    table: MutableMapping[str, Any],
+    make: Callable[[], _T],
+    depends_on: object,
+    is_cacheable: Callable[[_T], bool],
+) -> _T:
+    """Returns `make()`, or inside `caching_data` the slot's last value if `table` and `depends_on` are unchanged.
 
-    A run has the same bits whether or not its data was kept, also if making that draws random numbers.
+    A run has the same bits whether or not its data came from the cache, even if `make` draws random numbers.
     """
-    if (slots := _kept.get()) is None:
+    if (cache := _cache.get()) is None:
         return make()
-    key, before, kept = repr((table, others)), get_state(), slots.get(slot)
-    if kept and kept.key == key and (kept.drew is None or _are_same(kept.drew[0], before)):
-        if kept.drew:
-            set_state(kept.drew[1])
-        table.update(copy.deepcopy(kept.table))
-        return kept.value  # type: ignore[no-any-return]
-    del kept
-    slots.pop(slot, None)  # so that two are never in memory at once
-    if may_keep(value := make()):
-        drew = None if _are_same(before, after := get_state()) else (before, after)
-        slots[slot] = _Kept(key, value, copy.deepcopy(dict(table)), drew)
+    key = repr((table, depends_on))
+    before = get_state()
+    entry = cache.get(slot)
+    if entry and entry.key == key and (entry.rng_states is None or _is_same_rng_state(entry.rng_states[0], before)):
+        if entry.rng_states:
+            set_state(entry.rng_states[1])
+        table.update(copy.deepcopy(entry.table))
+        return entry.value  # type: ignore[no-any-return]
+    # The old value is freed first, so that two are never in memory at once.
+    del entry
+    cache.pop(slot, None)
+    value = make()
+    if is_cacheable(value):
+        after = get_state()
+        rng_states = None if _is_same_rng_state(before, after) else (before, after)
+        cache[slot] = _Entry(key, value, copy.deepcopy(dict(table)), rng_states)
     return value

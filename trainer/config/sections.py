@@ -1,4 +1,4 @@
-"""Makes each section of a config into its object."""
+"""Builds the object that each section of a config describes."""
 
 import copy
 import functools
@@ -34,101 +34,115 @@ class Run(Protocol):
 
 
 class Builder:
-    """Works on its own copy of a spec's tables, in which it makes each path absolute as it goes."""
+    """Builds a config's sections. It works on a copy of the spec's tables, and makes each path in them absolute."""
 
     def __init__(self, spec: RunSpec) -> None:
-        self.tables, self.folder = copy.deepcopy(spec.tables), spec.folder
+        self.tables = copy.deepcopy(spec.tables)
+        self.folder = spec.folder
 
     def section(self, name: str) -> dict[str, Any]:
         if name not in self.tables:
             raise UsageError(f"it needs a [{name}] section with a type")
         return self.tables[name]  # type: ignore[no-any-return]
 
-    def named(self, section: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    def subtables(self, section: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields the name and the table of each `[section.<name>]`."""
         for name, spec in self.tables.get(section, {}).items():
             if not isinstance(spec, dict):
                 raise UsageError(f"{section}.{name} should be a table of its own, such as [{section}.mine]")
             yield name, spec
 
-    def make(self, kind: str, spec: dict[str, Any], *first: Any, less: Collection[str] = (), binds: int = 0) -> Any:
-        """Calls the `type` with the keys other than `less`.
+    def make(
+        self, kind: str, spec: dict[str, Any], *first: Any, less: Collection[str] = (), caller_args: int = 0
+    ) -> Any:
+        """Calls the table's `type` with `first`, and with its keys other than `less`.
 
-        A plain function that needs `binds` arguments from its caller gets the keys bound to it.
+        If the `type` is a plain function that still lacks `caller_args` arguments, as a loss or a hook does, it is not
+        called. It is returned with the keys bound to it.
         """
         maker = resolve(kind, spec, self.folder)
         arguments = {key: value for key, value in spec.items() if key != "type" and key not in less}
-        if not (binds and inspect.isfunction(maker) and _needed(maker, arguments) >= binds):
+        is_called_later = inspect.isfunction(maker) and 0 < caller_args <= _count_missing_arguments(maker, arguments)
+        if not is_called_later:
             return instantiate(kind, spec, self.folder, *first, less=less)
-        values = checked_arguments(maker, arguments, self.folder, binds)
+        values = checked_arguments(maker, arguments, self.folder, caller_args)
         spec |= arguments
         return functools.update_wrapper(functools.partial(maker, **values), maker) if values else maker
 
-    def own_network(self) -> nn.Module | None:
+    def custom_network(self) -> nn.Module | None:
+        """Builds the `[network]`, or returns None if the config has `[[layers]]` instead."""
         if ("network" in self.tables) == ("layers" in self.tables):
             raise UsageError("it needs either [[layers]] or a [network], and not both")
-        spec = self.tables.get("network")
+        if "network" not in self.tables:
+            return None
         with at("network"):
-            made = self.make("network", spec, less=("allow_mismatch",)) if spec is not None else None
-            if "network" in self.tables and not isinstance(made, nn.Module):
-                raise UsageError(f"its type gave a {type(made).__name__}, not an nn.Module")
-        return made
+            network = self.make("network", self.tables["network"], less=("allow_mismatch",))
+            if not isinstance(network, nn.Module):
+                raise UsageError(f"its type gave a {type(network).__name__}, not an nn.Module")
+        return network
 
     def graph(self, shape: tuple[int, ...] | None, codes: list[int] | None) -> Graph:
+        """Builds the `[[layers]]` for samples of `shape`. `codes` has the number of categories of each coded column."""
         if shape is None:
             raise UsageError("[[layers]] take one tensor as input; for several, write a [network]")
         layers = self.tables["layers"]
-        counts = {"counts": codes} if codes else {}  # they differ from fold to fold, so the config does not keep them
-        graph = Graph(
-            [counts | each if each.get("type") == "columns" else each for each in layers], shape, folder=self.folder
-        )
+        counts = {"counts": codes} if codes else {}  # They differ from fold to fold, so the config does not keep them.
+        with_counts = [counts | layer if layer.get("type") == "columns" else layer for layer in layers]
+        graph = Graph(with_counts, shape, folder=self.folder)
         for spec, resolved in zip(layers, resolved_layers(graph), strict=True):
             spec |= {key: resolved[key] for key in spec}
         return graph
 
     def preprocessors(self) -> list[Preprocessor]:
-        made = []
+        preprocessors = []
         for position, spec in enumerate(self.tables.get("preprocess", [])):
             with at(f"preprocess.{position}"):
-                taken = inspect.signature(resolve("preprocess", spec, self.folder)).parameters
-                is_own = ":" in spec["type"]
-                common = [key for key in ("features", "on", "axis") if key in spec and key not in taken and is_own]
-                made.append(self.make("preprocess", spec, less=common))
-                vars(made[-1]).update({key: spec[key] for key in common})
-        return made
+                parameters = inspect.signature(resolve("preprocess", spec, self.folder)).parameters
+                # A user's class need not take these keys in its constructor, and gets them as attributes instead.
+                is_built_in = isinstance(spec["type"], str) and ":" not in spec["type"]
+                shared_keys = () if is_built_in else ("features", "on", "axis")
+                attributes = [key for key in shared_keys if key in spec and key not in parameters]
+                preprocessor = self.make("preprocess", spec, less=attributes)
+                vars(preprocessor).update({key: spec[key] for key in attributes})
+                preprocessors.append(preprocessor)
+        return preprocessors
 
     def attach(self, run: Run) -> None:
-        for name, spec in self.named("validations"):
+        """Adds the config's validation runs, scorers, augmentations and hooks to `run`."""
+        for name, spec in self.subtables("validations"):
             with at(f"validations.{name}"):
                 if unknown := [key for key in spec if key not in _VALIDATION_KEYS]:
                     raise UsageError(f"unknown key {unknown[0]!r}; {suggestion(unknown[0], _VALIDATION_KEYS)}")
                 run.add_validation(name, **spec)
-        for name, spec in self.named("scorers"):
+        for name, spec in self.subtables("scorers"):
             with at(f"scorers.{name}"):
-                common = [key for key in ("raw", "class_axis", "weighted") if key in spec]
-                scorer = self.make("scorers", spec, less=("on", "every", "enabled", *common))
-                vars(scorer).update({key: spec[key] for key in common})
+                attributes = [key for key in ("raw", "class_axis", "weighted") if key in spec]
+                scorer = self.make("scorers", spec, less=("on", "every", "enabled", *attributes))
+                vars(scorer).update({key: spec[key] for key in attributes})
                 if spec.get("enabled", True):
                     run.add_scorer(scorer, spec.get("on", "validation"), name, spec.get("every"))
         for position, spec in enumerate(self.tables.get("augment", [])):
             with at(f"augment.{position}"):
-                self._augment(run, spec)
-        for name, spec in self.named("hooks"):
+                self._add_augmentation(run, spec)
+        for name, spec in self.subtables("hooks"):
             with at(f"hooks.{name}"):
-                self._hook(run, name, spec)
+                self._add_hook(run, name, spec)
 
-    def _augment(self, run: Run, spec: dict[str, Any]) -> None:
-        made = self.make("augment", spec, less=("name", *OPTIONS), binds=1)
+    def _add_augmentation(self, run: Run, spec: dict[str, Any]) -> None:
+        made = self.make("augment", spec, less=("name", *OPTIONS), caller_args=1)
         if not callable(made) and not isinstance(made, Hook):
             raise UsageError(f"its type gave a {type(made).__name__}, which is neither a hook nor callable")
         name = spec.get("name") or snake_case(getattr(made, "__name__", type(made).__name__))
         taken = run.registry["hooks"].keys() | self.tables.get("hooks", {}).keys()
-        name = next(free for n in itertools.count(1) if (free := f"{name}_{n}".removesuffix("_1")) not in taken)
-        options = {"phase": "batch", "every": "1 step"} | _options(spec)
+        candidates = itertools.chain([str(name)], (f"{name}_{number}" for number in itertools.count(2)))
+        name = next(candidate for candidate in candidates if candidate not in taken)
+        options = {"phase": "batch", "every": "1 step"} | _hook_options(spec)
         run.add_hook(made if isinstance(made, Hook) else Transform(made), name, **options)
 
-    def _hook(self, run: Run, name: str, spec: dict[str, Any]) -> None:
-        if "type" not in spec:  # settings for a default hook
-            if name not in (known := run.registry["hooks"]):
+    def _add_hook(self, run: Run, name: str, spec: dict[str, Any]) -> None:
+        if "type" not in spec:  # The table changes the settings of a default hook.
+            known = run.registry["hooks"]
+            if name not in known:
                 raise UsageError(f"it needs a type, unless it is one of the run's hooks; {suggestion(name, known)}")
             for key, value in spec.items():
                 if key in OPTIONS:
@@ -136,27 +150,29 @@ class Builder:
                 else:
                     run.registry[f"hooks.{name}.{key}"] = value
             return
-        hook, options = self._one_hook(spec)
+        hook, options = self._build_hook(spec)
         run.add_hook(hook, name, **options)
 
-    def _one_hook(self, spec: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        maker, options = resolve("hooks", spec, self.folder), _options(spec)
+    def _build_hook(self, spec: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Returns the hook that a table describes, and its scheduling options."""
+        maker, options = resolve("hooks", spec, self.folder), _hook_options(spec)
         if isinstance(maker, type):
             if not issubclass(maker, Hook):
                 raise UsageError(f"{maker.__name__} is not a subclass of trainer.Hook")
             check_constructor(maker)
         if isinstance(spec.get("merger"), dict):
-            resolve("mergers", spec["merger"], self.folder)  # leaves a user's file with a full path
+            resolve("mergers", spec["merger"], self.folder)  # This makes the path of a user's file absolute.
         if "requires" in options:
-            helpers = options["requires"] if isinstance(options["requires"], list) else [options["requires"]]
-            options["requires"] = [hook.scheduled(**own) for hook, own in map(self._one_hook, helpers)]
-        return self.make("hooks", spec, less=OPTIONS, binds=1), options
+            required = options["requires"] if isinstance(options["requires"], list) else [options["requires"]]
+            options["requires"] = [hook.scheduled(**timing) for hook, timing in map(self._build_hook, required)]
+        return self.make("hooks", spec, less=OPTIONS, caller_args=1), options
 
 
-def _options(spec: dict[str, Any]) -> dict[str, Any]:
+def _hook_options(spec: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in spec.items() if key in OPTIONS}
 
 
-def _needed(function: Callable[..., Any], given: Collection[str]) -> int:
+def _count_missing_arguments(function: Callable[..., Any], given: Collection[str]) -> int:
+    """Returns how many positional parameters of `function` have no default and are not `given`."""
     parameters = inspect.signature(function).parameters.values()
     return sum(p.default is p.empty and p.name not in given and p.kind < p.VAR_POSITIONAL for p in parameters)

@@ -1,4 +1,4 @@
-"""The `[data.<name>]` tables."""
+"""Reads the data sets that a config's `[data.<name>]` tables describe."""
 
 import functools
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from trainer.config.reuse import reused
+from trainer.config.reuse import cached
 from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, instantiate, located
 from trainer.core.errors import UsageError, at
@@ -21,17 +21,28 @@ from trainer.data.splits import Split, is_split
 from trainer.storage.headers import FORMAT
 
 _KINDS = ("path", "images", "inputs", "type", "split", "folds")
-_FORMAT = ("delimiter", "decimal", "encoding", "header", "day_first", "missing_target", "multiline", "time_zone")
+_TABLE_FORMAT_KEYS = (
+    "delimiter",
+    "decimal",
+    "encoding",
+    "header",
+    "day_first",
+    "missing_target",
+    "multiline",
+    "time_zone",
+)
 
 
-def _arrays(inputs: Path, targets: Path) -> Source:
-    x, y = read_array(inputs), read_array(targets)
+def _read_arrays(inputs: Path, targets: Path) -> Source:
+    x = read_array(inputs)
+    y = read_array(targets)
     if len(x) != len(y):
         raise UsageError(f"{inputs.name} has {len(x)} rows but {targets.name} has {len(y)}")
     return Source(x[:, np.newaxis] if x.ndim == 1 else x, y)
 
 
-def _takes(loss: Any) -> Any:
+def _target_kind(loss: Any) -> Any:
+    """Returns the kind of targets that the loss takes."""
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
         return "classes"
     if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss):
@@ -42,8 +53,9 @@ def _takes(loss: Any) -> Any:
 def read_sources(
     tables: dict[str, Any], config_folder: Path, loss: Any, fitted: Pipeline | None, first_format: int = FORMAT
 ) -> dict[str, Any]:
-    """What the `Trainer` takes as `data`. A `folder` key says where the sets' files are."""
-    folder, first_format = config_folder, min(first_format, fitted.first_format if fitted else FORMAT)
+    """Returns the `data` argument of the `Trainer`. A `folder` key says where the sets' files are."""
+    folder = config_folder
+    first_format = min(first_format, fitted.first_format if fitted else FORMAT)
     if isinstance(tables.get("folder"), str):
         folder = located(tables.pop("folder"), config_folder)
         if not folder.is_dir():
@@ -51,8 +63,7 @@ def read_sources(
     if not isinstance(tables.get("train"), dict):
         raise UsageError('it needs a [data.train] table, with path = "…" and target = "…"')
     sources: dict[str, Any] = {}
-    splits = [spec for spec in tables.values() if is_split(spec)]
-    keys = {kind: spec[kind] for spec in splits for kind in ("group", "time") if isinstance(spec.get(kind), str)}
+    split_columns = _split_columns(tables)
     for name in sorted(tables, key=lambda name: name != "train"):
         spec = tables[name]
         with at(f"data.{name}"):
@@ -60,54 +71,69 @@ def read_sources(
                 raise UsageError(f"it should be a table, [data.{name}]")
             train = sources.get("train")
             if "type" in spec:
-                make = functools.partial(_own, spec, config_folder)
+                make = functools.partial(_build_custom_data, spec, config_folder)
             elif "path" in spec:
                 known = (fitted and fitted.schema) or getattr(train, "schema", None)
+                columns = {} if train else split_columns
                 make = functools.partial(
-                    _table, spec, folder, _takes(loss), tables["train"], known, {} if train else keys, first_format
+                    _read_table, spec, folder, _target_kind(loss), tables["train"], known, columns, first_format
                 )
             elif "images" in spec:
                 labels = (fitted and fitted.labels) or getattr(train, "labels", None)
-                make = functools.partial(_images, spec, folder, tables["train"], labels, first_format)
-            elif "inputs" in spec or (("split" in spec or "folds" in spec) and name != "train"):
-                make = functools.partial(construct, _arrays if "inputs" in spec else Split, spec, folder)
+                make = functools.partial(_read_images, spec, folder, tables["train"], labels, first_format)
+            elif "inputs" in spec:
+                make = functools.partial(construct, _read_arrays, spec, folder)
+            elif ("split" in spec or "folds" in spec) and name != "train":
+                make = functools.partial(construct, Split, spec, folder)
             else:
-                hint = f"; for {next(iter(spec))}, {suggestion(next(iter(spec)), _KINDS)}" if spec else ""
+                first_key = next(iter(spec), "")
+                hint = f"; for {first_key}, {suggestion(first_key, _KINDS)}" if spec else ""
                 raise UsageError(f"it needs path, images, inputs, type or (except for train) split or folds{hint}")
-            sources[name] = reused(f"data.{name}", spec, make, make.args, may_keep=_has_no_position)
+            sources[name] = cached(f"data.{name}", spec, make, make.args, _is_cacheable)
     return {name: sources[name] for name in tables}
 
 
-def _has_no_position(data: Any) -> bool:
-    """A loader or a stream may go on from where the last run left it."""
-    return isinstance(data, Source | Samples | Split | tuple | dict) or (
-        hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
-    )
+def _split_columns(tables: dict[str, Any]) -> dict[str, str]:
+    """Returns the columns that the splits are cut by, under the keys "group" and "time"."""
+    columns: dict[str, str] = {}
+    for spec in filter(is_split, tables.values()):
+        columns |= {kind: spec[kind] for kind in ("group", "time") if isinstance(spec.get(kind), str)}
+    return columns
 
 
-def _table(
+def _is_cacheable(data: Any) -> bool:
+    """False for a loader or a stream, which might go on from where the last run left it."""
+    is_map_style = hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
+    return is_map_style or isinstance(data, Source | Samples | Split | tuple | dict)
+
+
+def _read_table(
     spec: dict[str, Any],
     folder: Path,
-    takes: Any,
-    first: dict[str, Any],
+    target_kind: Any,
+    train_spec: dict[str, Any],
     known: Schema | None,
-    keys: dict[str, str],
+    split_columns: dict[str, str],
     first_format: int,
 ) -> Source:
-    from trainer.data.tables import Table  # Polars takes a while to import
+    """Reads a table. It inherits the keys that it lacks from `train_spec`, which is `[data.train]`."""
+    from trainer.data.tables import Table  # Polars is slow to import.
 
-    for key in (*_FORMAT, *(() if known else ("target", "features"))) if "path" in first else ():
-        if key in first:
-            spec.setdefault(key, first[key])
-    if (
-        spec is not first
-        and "weights" in first
-        and "weights" not in spec
-        and _has_column(spec, folder, first["weights"])
-    ):
-        spec["weights"] = first["weights"]
+    if "path" in train_spec:
+        _inherit(spec, train_spec, _TABLE_FORMAT_KEYS)
+        if not known:
+            _inherit(spec, train_spec, ("target", "features"))
+    lacks_weights = "weights" in train_spec and "weights" not in spec
+    if lacks_weights and _has_column(spec, folder, train_spec["weights"]):
+        spec["weights"] = train_spec["weights"]
     table: Table = construct(Table, spec, folder)
-    return table.read(takes, known, list(keys.values()), keys.get("group"), first_format)
+    return table.read(target_kind, known, list(split_columns.values()), split_columns.get("group"), first_format)
+
+
+def _inherit(spec: dict[str, Any], train_spec: dict[str, Any], keys: tuple[str, ...]) -> None:
+    for key in keys:
+        if key in train_spec:
+            spec.setdefault(key, train_spec[key])
 
 
 def _has_column(spec: dict[str, Any], folder: Path, name: str) -> bool:
@@ -117,18 +143,18 @@ def _has_column(spec: dict[str, Any], folder: Path, name: str) -> bool:
     return squashed(str(name)) in map(squashed, names)
 
 
-def _images(
-    spec: dict[str, Any], folder: Path, first: dict[str, Any], labels: list[str] | None, first_format: int
+def _read_images(
+    spec: dict[str, Any], folder: Path, train_spec: dict[str, Any], labels: list[str] | None, first_format: int
 ) -> Source:
     from trainer.data.images import labelled
 
-    for key in ("size", "channels") if "images" in first else ():
-        if key in first:
-            spec.setdefault(key, first[key])
+    if "images" in train_spec:
+        _inherit(spec, train_spec, ("size", "channels"))
     return construct(labelled, spec, folder, labels=labels, first_format=first_format)  # type: ignore[no-any-return]
 
 
-def _own(spec: dict[str, Any], folder: Path) -> Any:
+def _build_custom_data(spec: dict[str, Any], folder: Path) -> Any:
+    """Calls the user's class or function that the table's `type` names."""
     data = instantiate("data", spec, folder, less=("loader_workers",))
     if workers := validated("loader_workers", spec.get("loader_workers", 0), Processes):
         if not isinstance(data, Dataset) or isinstance(data, IterableDataset):

@@ -1,4 +1,4 @@
-"""Reads a config with its overrides into a `RunSpec`. It runs no code of the user's, and needs no torch."""
+"""Reads a config with its overrides into a `RunSpec`. It runs no user code and does not import torch."""
 
 import copy
 import dataclasses
@@ -21,9 +21,20 @@ from trainer.storage.folders import is_run
 MAX_BYTES = 2**24
 MAX_DEPTH = 50
 TABLES = (
-    "run", "data", "network", "initialisers", "loss", "optimizer", "scorers", "validations", "hooks", "distributed",
-    "losses", "optimizers", "sweep",
-)  # fmt: skip
+    "run",
+    "data",
+    "network",
+    "initialisers",
+    "loss",
+    "optimizer",
+    "scorers",
+    "validations",
+    "hooks",
+    "distributed",
+    "losses",
+    "optimizers",
+    "sweep",
+)
 LISTS = ("preprocess", "layers", "augment")
 
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -31,18 +42,18 @@ Overrides = Mapping[str, Any] | Sequence[str]
 
 @dataclasses.dataclass(frozen=True)
 class RunSpec:
-    """A run as plain data. Nothing changes one: building a run works on a copy of its `tables`."""
+    """A run as plain data. It is never changed: building a run works on a copy of its `tables`."""
 
-    tables: dict[str, Any]  # after the overrides
-    name: str  # for messages
-    folder: Path  # that its paths are relative to
+    tables: dict[str, Any]  # The overrides have been applied to these.
+    name: str  # Messages call the config by this name.
+    folder: Path  # The config's paths are relative to this folder.
     path: Path | None = None
-    original: dict[str, Any] = dataclasses.field(default_factory=dict)  # the tables before the overrides
+    original: dict[str, Any] = dataclasses.field(default_factory=dict)  # These are the tables before the overrides.
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
-    kept: dict[str, Any] = dataclasses.field(default_factory=dict)
-    command: str | None = None  # the overrides that this very command gave, as a text; empty if it does not resume
-    named: tuple[str, ...] = ()  # the keys among those that set a live edit back
-    model: Path | None = None  # a saved model, whose weights and fitted preprocessing the run takes
+    # This is the text of the overrides that the present command gave, or empty if the command does not resume.
+    command: str | None = None
+    named: tuple[str, ...] = ()  # These keys of the present command take precedence over a live edit.
+    model: Path | None = None  # The run takes its weights and fitted preprocessing from this saved model.
 
 
 def setting(text: str) -> tuple[str, Any]:
@@ -52,43 +63,53 @@ def setting(text: str) -> tuple[str, Any]:
         raise UsageError(f"{text!r} should be KEY=VALUE, such as optimizer.lr=1e-4")
     if value.lower() in ("true", "false", "none"):
         return key, {"true": True, "false": False}.get(value.lower())
+    literal = f"0{value}" if re.match(r"[.][0-9]", value) else value  # TOML does not accept .5 for 0.5.
     with suppress(ValueError, RecursionError):
-        return key, tomllib.loads(f"value = {'0' * bool(re.match(r'[.][0-9]', value))}{value}")["value"]
+        return key, tomllib.loads(f"value = {literal}")["value"]
     return key, value
 
 
 def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overrides = ()) -> RunSpec:
-    """From a TOML file, from its tables as a mapping, or from another spec. A mapping's paths are relative to here."""
+    """Returns a spec from a TOML file, a mapping of tables or another spec, with `overrides` applied.
+
+    The paths in a mapping are relative to the working folder.
+    """
     if isinstance(source, Mapping):
-        tables = _respelt(copy.deepcopy(_shallow(dict(source), "the config")), "the config")
+        tables = _normalize_section_names(copy.deepcopy(_check_depth(dict(source), "the config")), "the config")
         source = RunSpec(tables, "the config", Path.cwd(), original=tables)
     elif not isinstance(source, RunSpec):
         path = local_path(source, "the config").resolve()
-        tables = _respelt(_shallow(_read(path, str(source)), str(source)), str(source))
-        tables = _relocated(tables, path.parent) if is_run(path.parent) else tables
-        source = RunSpec(tables, str(source), path.parent, path, tables)
+        name = str(source)
+        tables = _normalize_section_names(_check_depth(_read_toml(path, name), name), name)
+        if is_run(path.parent):
+            tables = _relocate_paths(tables, path.parent)
+        source = RunSpec(tables, name, path.parent, path, original=tables)
     given = dict(overrides if isinstance(overrides, Mapping) else map(setting, overrides))
-    tables, everything = copy.deepcopy(source.tables), source.overrides | given
+    tables = copy.deepcopy(source.tables)
+    all_overrides = source.overrides | given
     for key, value in given.items():
         with at(f"--set {key:.80}"):
-            _set(tables, key, _shallow(value, "its value"), everything)
-            _shallow(tables, "it")
+            _apply_override(tables, key, _check_depth(value, "its value"), all_overrides)
+            _check_depth(tables, "it")
     with at(source.name):
         for name, content in tables.items():
             _check_section(name, content)
-    return dataclasses.replace(source, tables=tables, overrides=everything)
+    return dataclasses.replace(source, tables=tables, overrides=all_overrides)
 
 
 def folded_set(spec: RunSpec) -> tuple[str, Any] | None:
-    """The name of the set that has `folds` and no `fold`, and how many it has."""
-    sets = {name: table for name, table in spec.tables.get("data", {}).items() if isinstance(table, dict)}
-    wanted = (name for name, table in sets.items() if "folds" in table and not {"fold", "type"} & set(table))
-    return next(((name, sets[name]["folds"]) for name in wanted), None)
+    """Returns the name and the number of folds of the data set that has `folds` but no `fold`, if there is one."""
+    for name, table in spec.tables.get("data", {}).items():
+        if isinstance(table, dict) and "folds" in table and "fold" not in table and "type" not in table:
+            return name, table["folds"]
+    return None
 
 
 def one_fold(spec: RunSpec, number: int | str = 1) -> RunSpec:
-    """A config without folds stays as it is."""
-    return read_spec(spec, {f"data.{found[0]}.fold": number}) if (found := folded_set(spec)) else spec
+    """Returns the config of one fold, or `spec` itself if it has no folds."""
+    if not (folded := folded_set(spec)):
+        return spec
+    return read_spec(spec, {f"data.{folded[0]}.fold": number})
 
 
 def key_parts(key: str) -> list[str]:
@@ -97,40 +118,43 @@ def key_parts(key: str) -> list[str]:
     return [as_spelt_in(top, TABLES), *rest]
 
 
-def _in_first_of_several(tables: Mapping[str, Any], parts: list[str]) -> list[str]:
-    """As in the registry, `optimizer` and `loss` stand for the first of `optimizers` and `losses`."""
-    for one, several in (("optimizer", "optimizers"), ("loss", "losses")):
-        if parts[:1] == [one] and one not in tables and isinstance(named := tables.get(several), dict) and named:
-            return [several, next(iter(named)), *parts[1:]]
+def _expand_singular(tables: Mapping[str, Any], parts: list[str]) -> list[str]:
+    """Replaces a leading `optimizer` or `loss` with the first of `optimizers` or `losses`, as the registry does."""
+    for singular, plural in (("optimizer", "optimizers"), ("loss", "losses")):
+        named = tables.get(plural)
+        if parts[:1] == [singular] and singular not in tables and isinstance(named, dict) and named:
+            return [plural, next(iter(named)), *parts[1:]]
     return parts
 
 
 def value_at(tables: Mapping[str, Any], parts: list[str]) -> Any:
     """Returns what an override of that key would replace, or None."""
     value: Any = tables
-    for name in _in_first_of_several(tables, parts):
+    for name in _expand_singular(tables, parts):
         try:
-            value = value[_position(value, name)] if isinstance(value, list) else value.get(name)
+            value = value[_item_index(value, name)] if isinstance(value, list) else value.get(name)
         except (UsageError, AttributeError):
             return None
     return value
 
 
 def plain_tables(value: Any) -> Any:
-    """Overrides from Python may hold any object, which becomes its text."""
+    """Returns `value` in types that TOML can hold. None is dropped from tables, and other objects become text."""
     if isinstance(value, Mapping):
         return {str(key): plain_tables(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
         return list(map(plain_tables, value))
-    value = value.item() if getattr(value, "shape", None) == () else value
+    if getattr(value, "shape", None) == ():
+        value = value.item()
     return value if isinstance(value, int | float | str | date | time) else str(value)
 
 
 def as_toml(tables: Mapping[str, Any]) -> str:
+    # tomlkit lays tables out differently, and resuming compares this text with the text that a run has stored.
     return tomli_w.dumps(plain_tables(tables))
 
 
-def _read(path: Path, name: str) -> dict[str, Any]:
+def _read_toml(path: Path, name: str) -> dict[str, Any]:
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
         raise UsageError(f"{name} is no config; make one with: trainer init --from {name} --target COLUMN DIR")
     try:
@@ -142,61 +166,72 @@ def _read(path: Path, name: str) -> dict[str, Any]:
     except UnicodeError:
         raise UsageError(f"{name} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        line = re.search(r"line (\d+)", str(error))
-        lines = path.read_text(encoding="utf-8-sig").split("\n") if line else []
-        quoted = f": {lines[int(line[1]) - 1].strip()[:100]}" if line else ""
+        quoted = ""
+        if line_number := re.search(r"line (\d+)", str(error)):
+            lines = path.read_text(encoding="utf-8-sig").split("\n")
+            quoted = f": {lines[int(line_number[1]) - 1].strip()[:100]}"
         raise UsageError(f"{name} is not valid TOML: {error}{quoted}") from None
 
 
-def _shallow(value: Any, name: str) -> Any:
+def _check_depth(value: Any, name: str) -> Any:
+    """Returns `value`, or raises if it is nested too deeply for the recursive code that handles it."""
     level = [value]
     for _ in range(MAX_DEPTH):
-        holders = [each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)]
-        if not (level := [item for holder in holders for item in holder]):
+        containers = [each for each in level if type(each) in (dict, list)]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+        if not level:
             return value
     raise UsageError(f"{name} is nested over {MAX_DEPTH} deep; use flatter keys")
 
 
-def _relocated(value: Any, run: Path) -> Any:
-    """A run's own config has full paths. One that is gone is looked for where the run has moved to."""
+def _relocate_paths(value: Any, run: Path) -> Any:
+    """Replaces each absolute path that no longer exists with the same file near the moved `run` folder, if any."""
     if isinstance(value, dict):
-        return {key: _relocated(item, run) for key, item in value.items()}
+        return {key: _relocate_paths(item, run) for key, item in value.items()}
     if isinstance(value, list):
-        return [_relocated(item, run) for item in value]
-    if not (isinstance(value, str) and (found := re.fullmatch(r"(/[^\0]+?)((?<=\.py):[\w.]+)?", value))):
+        return [_relocate_paths(item, run) for item in value]
+    found = re.fullmatch(r"(/[^\0]+?)((?<=\.py):[\w.]+)?", value) if isinstance(value, str) else None
+    if not found or os.path.exists(found[1]):
         return value
     parts = Path(found[1]).parts
-    tails = () if os.path.exists(found[1]) else (parts[start:] for start in range(1, len(parts)))
-    places = (folder.joinpath(*tail) for tail in tails for folder in list(run.parents)[:3])
-    return next((f"{place}{found[2] or ''}" for place in places if os.path.exists(place)), value)
+    attribute = found[2] or ""  # This is the ":Name" of "/path/file.py:Name".
+    for start in range(1, len(parts)):
+        for folder in list(run.parents)[:3]:
+            candidate = folder.joinpath(*parts[start:])
+            if os.path.exists(candidate):
+                return f"{candidate}{attribute}"
+    return value
 
 
-def _respelt(tables: dict[str, Any], name: str) -> dict[str, Any]:
-    spelt = {as_spelt_in(section, TABLES): content for section, content in tables.items()}
-    if len(spelt) < len(tables):
+def _normalize_section_names(tables: dict[str, Any], name: str) -> dict[str, Any]:
+    """Returns the tables with each section under its standard spelling."""
+    normalized = {as_spelt_in(section, TABLES): content for section, content in tables.items()}
+    if len(normalized) < len(tables):
         raise UsageError(f"{name} has one section under two spellings; keep one")
-    return spelt
+    return normalized
 
 
-def _set(tables: dict[str, Any], key: str, value: Any, overrides: Mapping[str, Any]) -> None:
-    """None removes the key. An item of a list is found by its name, its type or its position."""
+def _apply_override(tables: dict[str, Any], key: str, value: Any, overrides: Mapping[str, Any]) -> None:
+    """Sets a dotted key in place, or removes it if `value` is None."""
     *parents, last = key_parts(key)
-    parents = _in_first_of_several(tables, parents)
-    holder: Any = tables
+    parents = _expand_singular(tables, parents)
+    parent: Any = tables
     for depth, name in enumerate(parents):
-        holder = holder[_position(holder, name)] if isinstance(holder, list) else holder.setdefault(name, {})
-        if not isinstance(holder, dict | list):
+        parent = parent[_item_index(parent, name)] if isinstance(parent, list) else parent.setdefault(name, {})
+        if not isinstance(parent, dict | list):
             raise UsageError(f"{'.'.join(parents[: depth + 1])} is a value, and has no keys")
-    if isinstance(holder, list):
-        holder[_position(holder, last)] = value
+    if isinstance(parent, list):
+        parent[_item_index(parent, last)] = value
     elif value is None:
-        holder.pop(last, None)
+        parent.pop(last, None)
     else:
-        holder[last] = str(value) if isinstance(value, Path) else copy.deepcopy(value)
+        parent[last] = str(value) if isinstance(value, Path) else copy.deepcopy(value)
     if parents == ["run"] and last in ("epochs", "steps") and value is not None:
         other = "steps" if last == "epochs" else "epochs"
         if f"run.{other}" not in overrides:
-            holder.pop(other, None)
+            parent.pop(other, None)
 
 
 def _check_section(name: str, content: Any) -> None:
@@ -209,7 +244,8 @@ def _check_section(name: str, content: Any) -> None:
         raise UsageError(f"write {name} as a table: [{name}], with its keys below")
 
 
-def _position(items: list[Any], name: str) -> int:
+def _item_index(items: list[Any], name: str) -> int:
+    """Returns the index of the list item that has `name` as its name, its type or its position."""
     names = [str(item.get("name", item.get("type"))) if isinstance(item, dict) else "" for item in items]
     if names.count(name) == 1:
         return names.index(name)

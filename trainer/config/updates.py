@@ -1,4 +1,4 @@
-"""The `Trainer`'s optimizers and losses, one or several, as a step's updates."""
+"""Turns the `Trainer`'s optimizers and losses, one or several, into the updates of a step."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -21,19 +21,23 @@ SETTINGS = ("loss", "every", "schedule", "clip_norm", "clip_value")
 
 
 @dataclass
-class Plan:
+class UpdatePlan:
+    """A step's updates, and the hooks that step their torch schedulers, by the hooks' names."""
+
     updates: list[Update]
-    schedulers: dict[str, Hook]  # torch's, by the name of their hook
+    schedulers: dict[str, Hook]
 
 
 def takes_whole_batches(losses: Mapping[str, Any]) -> bool:
-    if len(kinds := {isinstance(loss, BatchLoss) for loss in losses.values()}) > 1:
+    """True if the losses are all a `BatchLoss`. Raises if only some are."""
+    kinds = {isinstance(loss, BatchLoss) for loss in losses.values()}
+    if len(kinds) > 1:
         raise UsageError("the losses share their batches, so either all are a BatchLoss or none is")
     return True in kinds
 
 
 def named_losses(loss: Any) -> dict[str, Any]:
-    """A single loss has the empty name."""
+    """Returns the losses by name. A single loss has the empty name."""
     if not isinstance(loss, Mapping):
         return {"": loss}
     for name in loss:
@@ -42,23 +46,27 @@ def named_losses(loss: Any) -> dict[str, Any]:
     return dict(loss)
 
 
-def _own(value: Any, name: str, optimizer: Optimizer, names: Mapping[str, Any]) -> Any:
-    """An argument holds for every optimizer, unless it is a dict by their names or a scheduler of one of them."""
-    if isinstance(value, Mapping) and "type" not in value and list(names) != ["default"]:
-        if unknown := [key for key in value if key not in names]:
-            raise UsageError(f"there is no optimizer {unknown[0]!r}; {suggestion(str(unknown[0]), names)}")
+def _argument_for(value: Any, name: str, optimizer: Optimizer, tables: Mapping[str, Any]) -> Any:
+    """Returns what one optimizer gets of a `Trainer` argument such as `schedule` or `clip_norm`.
+
+    An argument holds for every optimizer, unless it is a dict by their names or a scheduler of one of them.
+    """
+    if isinstance(value, Mapping) and "type" not in value and list(tables) != ["default"]:
+        if unknown := [key for key in value if key not in tables]:
+            raise UsageError(f"there is no optimizer {unknown[0]!r}; {suggestion(str(unknown[0]), tables)}")
         return value.get(name)
     owner = getattr(getattr(value, "_scheduler", value), "optimizer", optimizer)
-    is_anothers = owner is not optimizer and any(owner is table["optimizer"] for table in names.values())
-    return None if is_anothers else value
+    belongs_to_another = owner is not optimizer and any(owner is table["optimizer"] for table in tables.values())
+    return None if belongs_to_another else value
 
 
-def _tables(optimizer: Any) -> dict[str, dict[str, Any]]:
+def _optimizer_tables(optimizer: Any) -> dict[str, dict[str, Any]]:
+    """Returns a table for each optimizer by name, with the object under `optimizer` and its settings beside it."""
+    named = optimizer if isinstance(optimizer, Mapping) and optimizer else {"default": optimizer}
     tables = {}
-    for name, given in (optimizer if isinstance(optimizer, Mapping) and optimizer else {"default": optimizer}).items():
-        table = tables[check_name(name, "an optimizer")] = dict(
-            given if isinstance(given, Mapping) else {"optimizer": given}
-        )
+    for name, given in named.items():
+        table = dict(given) if isinstance(given, Mapping) else {"optimizer": given}
+        tables[check_name(name, "an optimizer")] = table
         if not isinstance(table.get("optimizer"), Optimizer):
             found = type(table.get("optimizer")).__name__
             raise UsageError(f"a Trainer needs a torch optimizer, or a dict of them by name, not {found}")
@@ -69,19 +77,24 @@ def _tables(optimizer: Any) -> dict[str, dict[str, Any]]:
     return tables
 
 
-def plan_updates(optimizer: Any, losses: Mapping[str, Any], link: Any, **common: Any) -> Plan:
-    """Optimizers that follow the same loss share one pass, which comes where the first of them does."""
-    tables, groups, plan = _tables(optimizer), dict[str, list[ScheduledOptimizer]](), Plan([], {})
+def plan_updates(optimizer: Any, losses: Mapping[str, Any], link: Any, **common: Any) -> UpdatePlan:
+    """Makes one update for each loss, from the optimizers that follow it, in the order of their first optimizers."""
+    tables = _optimizer_tables(optimizer)
+    groups: dict[str, list[ScheduledOptimizer]] = {}  # The keys are the names of the losses.
+    plan = UpdatePlan([], {})
     for name, table in tables.items():
         with at(f"optimizer {name}") if len(tables) > 1 else nullcontext():
-            table = {key: _own(value, name, table["optimizer"], tables) for key, value in common.items()} | table
+            table = {
+                key: _argument_for(value, name, table["optimizer"], tables) for key, value in common.items()
+            } | table
             with at("schedule"):
                 factors, scheduler = as_schedule(table["schedule"], table["optimizer"])
             scheduled = ScheduledOptimizer(table["optimizer"], factors, name)
             scheduled.set_every(table.get("every", "1 step"))
             for kind in ("norm", "value"):
                 setattr(scheduled.clipping, kind, validated(f"clip_{kind}", table[f"clip_{kind}"], Positive | None))
-            if (loss := table.get("loss", "" if "" in losses else name)) not in losses:
+            loss = table.get("loss", "" if "" in losses else name)
+            if loss not in losses:
                 raise UsageError(f"there is no loss {loss!r} for it; {suggestion(str(loss), filter(None, losses))}")
         groups.setdefault(loss, []).append(scheduled)
         if scheduler:
@@ -89,6 +102,6 @@ def plan_updates(optimizer: Any, losses: Mapping[str, Any], link: Any, **common:
     if idle := [name for name in losses if name not in groups]:
         raise UsageError(f"no optimizer follows the loss {idle[0]}; give it one, or remove it")
     for name, optimizers in groups.items():
-        own_link = link.get(name) if isinstance(link, Mapping) else link
-        plan.updates.append(Update(Objective(losses[name], own_link), tuple(optimizers), name))
+        loss_link = link.get(name) if isinstance(link, Mapping) else link
+        plan.updates.append(Update(Objective(losses[name], loss_link), tuple(optimizers), name))
     return plan

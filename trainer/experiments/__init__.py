@@ -1,4 +1,4 @@
-"""Many runs in one folder: cross-validation, sweeps and populations."""
+"""Experiments that train many runs in one folder: cross-validation, sweeps and populations."""
 
 from trainer.experiments.folds import cross_validate
 from trainer.experiments.sweeps import sweep

@@ -32,11 +32,13 @@ HALVES = "halves.safetensors"  # In a fold's folder, it holds the weights that w
 _BOTH = (0, 1)
 
 
-class _Half(Data):
-    """Some rows of a data set or, of a stream, every other batch."""
+class _HalfOfData(Data):
+    """One half of a data set: the rows at `positions` or, for a stream, every other batch."""
 
     def __init__(self, whole: Data, number: int, positions: Tensor | None) -> None:
-        self._whole, self._number, self._positions = whole, number, positions
+        self._whole = whole
+        self._number = number
+        self._positions = positions
         self.spec = whole.spec
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
@@ -46,19 +48,20 @@ class _Half(Data):
 
 
 @contextmanager
-def _holding(network: nn.Module, weights: Mapping[str, Any] | None) -> Iterator[None]:
+def _temporary_weights(network: nn.Module, weights: Mapping[str, Any] | None) -> Iterator[None]:
+    """Loads `weights`, if there are any, into the network until the block ends."""
     if not weights:
         yield
         return
-    own = copied(network.state_dict())
+    original = copied(network.state_dict())
     network.load_state_dict(weights)
     try:
         yield
     finally:
-        network.load_state_dict(own)
+        network.load_state_dict(original)
 
 
-def validation_behind(registry: Registry, key: str) -> Validation | None:
+def validation_for_key(registry: Registry, key: str) -> Validation | None:
     """Returns the validation run that publishes `key`, if there is one."""
     top, run, *_ = [*key.split("."), ""]
     found = registry.get(f"hooks.{hook_name(run)}") if top == "scores" and run else None
@@ -76,18 +79,18 @@ class CrossFit:
         self._validations = [hook for hook in hooks if isinstance(hook, Validation) and hook.data == name]
         self._threshold = next((hook for hook in hooks if isinstance(hook, Threshold) and hook.on == name), None)
         self._stopper: EarlyStop | None = None
-        self._loaded: list[Mapping[str, Any]] | None = None
-        self._cuts: dict[int, float] = {}
+        self._loaded_weights: list[Mapping[str, Any]] | None = None
+        self._thresholds: dict[int, float] = {}
         for hook in hooks:
             if isinstance(hook, EarlyStop) and hook.restores_best:
-                validation = validation_behind(registry, hook.key)
+                validation = validation_for_key(registry, hook.key)
                 if validation in self._validations and validation:
-                    self._follow(hook, validation)
+                    self._track_best_weights(hook, validation)
 
     @property
     def has_choices(self) -> bool:
-        """Whether the run's own scores on the set are flattered by a choice that was made on it."""
-        return bool(self._threshold or any(self._weights()))
+        """True if the run chose its best epoch or its threshold on this set, which biases its own scores."""
+        return bool(self._threshold or any(self._best_weights()))
 
     def positions(self, half: int) -> Tensor | None:
         """Returns the positions of one half's rows within the set, or None for a stream."""
@@ -100,91 +103,103 @@ class CrossFit:
 
     def _half(self, number: int) -> Data:
         if number not in self._halves:
-            data, positions = self._data, self.positions(number)
-            half: Data = _Half(data, number, positions)
-            is_on_cpu = isinstance(data, Arrays) and data.device.type == "cpu"  # There they are evaluated natively.
-            if isinstance(data, Arrays) and is_on_cpu and positions is not None and len(positions):
+            data = self._data
+            positions = self.positions(number)
+            half: Data = _HalfOfData(data, number, positions)
+            # On the CPU the rows are copied, since the native engine can evaluate only `Arrays`.
+            if isinstance(data, Arrays) and data.device.type == "cpu" and positions is not None and len(positions):
                 batch = data.take(positions)
                 half = Arrays(batch.inputs, batch.targets)
-                half.spec, half.device = data.spec, data.device
+                half.spec = data.spec
+                half.device = data.device
             self._halves[number] = half
         return self._halves[number]
 
     def _evaluate(self, validation: Validation | None, half: int, weights: Mapping[str, Any] | None) -> Iterator[Any]:
+        """Yields the evaluated batches of one half, with `weights` in the network meanwhile."""
         network = self._registry[validation.network if validation else "network.self"]
         if isinstance(self._data, Indexed) and self._data.size <= half:
             return
-        with _holding(network, weights):
+        with _temporary_weights(network, weights):
             size = validation.batch_size if validation else None
             with closing(self._registry["run.evaluate"](network, self._half(half), None, size)) as batches:
                 yield from batches
 
-    def _follow(self, hook: EarlyStop, validation: Validation) -> None:
+    def _track_best_weights(self, hook: EarlyStop, validation: Validation) -> None:
+        """Has the early stopper also keep the weights that were best on each half."""
         name = hook.key.split(".", 2)[-1]
         scorers = validation.scorers.only(each for each in validation.scorers if name.startswith(each))
-        scorers = copy.deepcopy(scorers) if validation.background else scorers
+        if validation.background:
+            scorers = copy.deepcopy(scorers)
 
         def score_halves(weights: Mapping[str, Any] | None) -> list[float]:
             values = []
             for half in _BOTH:
                 batches = self._evaluate(validation, half, weights)
-                values.append(float(_computed(scorers, batches).get(name, math.nan)))
+                values.append(float(_compute_scores(scorers, batches).get(name, math.nan)))
             return values
 
         hook.follow_halves(score_halves)
         self._stopper = hook
 
-    def _weights(self) -> list[Mapping[str, Any] | None]:
+    def _best_weights(self) -> list[Mapping[str, Any] | None]:
         """Returns the weights that were best on each half, where those are known."""
-        known = self._loaded or (self._stopper.best_of_halves() if self._stopper else [])
+        known = self._loaded_weights or (self._stopper.best_of_halves() if self._stopper else [])
         return [*known] if known else [None, None]
 
     def threshold(self, half: int) -> float | None:
         """Returns the threshold to score one half with, which is the best on the other."""
         if self._threshold is None:
             return self._registry["run.threshold"]  # type: ignore[no-any-return]
-        if half not in self._cuts:
-            self._cuts[half] = self._threshold.best_for(self._evaluate(None, 1 - half, self._weights()[1 - half]))
-        return self._cuts[half]
+        if half not in self._thresholds:
+            self._thresholds[half] = self._threshold.best_for(
+                self._evaluate(None, 1 - half, self._best_weights()[1 - half])
+            )
+        return self._thresholds[half]
 
     def batches(self, half: int, validation: Validation | None = None) -> Iterator[Any]:
         """Evaluates one half with the weights that were best on the other."""
         is_restored = validation is None or validation.network == "network.self"
-        return self._evaluate(validation, half, self._weights()[1 - half] if is_restored else None)
+        return self._evaluate(validation, half, self._best_weights()[1 - half] if is_restored else None)
 
     def scores(self, halves: Iterable[int] = _BOTH) -> dict[str, Any]:
         """Returns the scores of the set's validation runs, by registry key, over both halves or one."""
-        cuts = {half: self.threshold(half) for half in halves}
+        thresholds = {half: self.threshold(half) for half in halves}
 
         def batches(validation: Validation) -> Iterator[Any]:
-            for half, cut in cuts.items():
+            for half, threshold in thresholds.items():
                 for scorer in (validation.scorers[name] for name in validation.scorers):
-                    if cut is not None and isinstance(scorer.threshold, RunThreshold):
-                        scorer.threshold = RunThreshold(cut)
+                    if threshold is not None and isinstance(scorer.threshold, RunThreshold):
+                        scorer.threshold = RunThreshold(threshold)
                 yield from self.batches(half, validation)
 
         return {
             f"scores.{validation.run}.{key}": value
             for validation in self._validations
             if validation.network in self._registry
-            for key, value in _computed(validation.scorers, batches(validation)).items()
+            for key, value in _compute_scores(validation.scorers, batches(validation)).items()
         }
 
     def save(self, folder: Path) -> None:
-        """Keeps the weights of both halves, from which `trainer score` gets the same scores."""
-        state = {f"{half}.{name}": value for half in _BOTH for name, value in (self._weights()[half] or {}).items()}
-        if tensors := {name: value for name, value in state.items() if isinstance(value, Tensor)}:
+        """Saves the best weights of both halves, so that `trainer score` can give the same scores."""
+        tensors: dict[str, Tensor] = {}
+        for half, weights in enumerate(self._best_weights()):
+            tensors |= {f"{half}.{name}": value for name, value in (weights or {}).items() if isinstance(value, Tensor)}
+        if tensors:
             write_tensors(folder / HALVES, tensors, {"step": str(self._registry["run.step"])})
 
     def load(self, folder: Path, step: int) -> None:
-        """Takes the weights that `save` kept, if they belong to the model of that step."""
+        """Loads the weights that `save` wrote, if they belong to the model of that step."""
         if (folder / HALVES).exists() and metadata_of(folder / HALVES).get("step") == str(step):
-            saved, own = read_tensors(folder / HALVES), copied(self._registry["network.self"].state_dict())
-            self._loaded = [{name: saved.get(f"{half}.{name}", value) for name, value in own.items()} for half in _BOTH]
+            saved = read_tensors(folder / HALVES)
+            current = copied(self._registry["network.self"].state_dict())
+            self._loaded_weights = [
+                {name: saved.get(f"{half}.{name}", value) for name, value in current.items()} for half in _BOTH
+            ]
 
 
-def _computed(scorers: ScorerCollection, batches: Iterator[Any]) -> dict[str, Any]:
-    """Returns no scores if there are no batches, as in one half of a stream that has a single batch."""
+def _compute_scores(scorers: ScorerCollection, batches: Iterator[Any]) -> dict[str, Any]:
+    """Scores the batches. It returns no scores if there are none, as in one half of a single-batch stream."""
     count = 0
 
     def counting() -> Iterator[Any]:

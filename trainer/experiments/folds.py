@@ -1,9 +1,9 @@
-"""Cross-validation: a run for each fold, their mean scores, and their out-of-fold predictions."""
+"""Cross-validation, which trains a run for each fold and averages their scores."""
 
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.config.reuse import reusing
+from trainer.config.reuse import caching_data
 from trainer.config.spec import Overrides, as_toml
 from trainer.core.directions import usual_mode
 from trainer.core.errors import UsageError, at
 from trainer.core.log import logger, quietly
 from trainer.core.paths import local_path
-from trainer.experiments.cross_fitting import CrossFit, validation_behind
-from trainer.experiments.refits import chosen_length, mean_threshold, refit_settings
-from trainer.experiments.runs import Given, Runs, StoppedError, finish
-from trainer.experiments.shared_parts import make_and_doubt
+from trainer.experiments.cross_fitting import CrossFit, validation_for_key
+from trainer.experiments.out_of_fold import predict_held_out, write_out_of_fold
+from trainer.experiments.refits import best_length, mean_threshold, refit_settings
+from trainer.experiments.runs import Runs, RunSource, StoppedError, train_to_end
+from trainer.experiments.shared_parts import make_and_detect_reuse
 from trainer.facade import Trainer
 from trainer.hooks.setting import Set
 from trainer.hooks.stopping import Stop
-from trainer.models.model import Model
 from trainer.registry.plain import plain_values, shown
 from trainer.registry.tree import Registry
 from trainer.storage.atomic import write_text
@@ -32,13 +32,11 @@ from trainer.storage.experiments import STOP, SUMMARY, first_format, fold_name, 
 from trainer.storage.folders import claimed
 from trainer.storage.run_files import RunFiles
 
-OUT_OF_FOLD = "out_of_fold.csv"
-_MOST_COLUMNS = 1000
-_BETTER = {">": "max", "<": "min"}
+_MODE_OF_SIGN = {">": "max", "<": "min"}
 
 
 def cross_validate(
-    config: Given, overrides: Overrides = (), *, out: Path | str, folds: int | None = None, resume: bool = False
+    config: RunSource, overrides: Overrides = (), *, out: Path | str, folds: int | None = None, resume: bool = False
 ) -> dict[str, Any]:
     """Trains a run for each fold under `out`, and returns the summary.
 
@@ -49,8 +47,8 @@ def cross_validate(
     if not runs.folds:
         raise UsageError("there are no folds; give folds=5, or set folds under [data.validation]")
     try:
-        with reusing():
-            return train_folds(runs, out, out, resume, set(), lambda run, fold: None, is_shown=True)
+        with caching_data():
+            return train_folds(runs, out, out, resume, set(), lambda run, fold: None, logs_scores=True)
     except StoppedError:
         logger.info(f"stopped; go on with --out {out} --resume")
         return {"run.stop_reason": "trainer stop"}
@@ -61,84 +59,92 @@ def train_folds(
     folder: Path,
     experiment: Path,
     resume: bool,
-    said: set[str],
+    seen_warnings: set[str],
     prepare: Callable[[Trainer, int], None],
-    finished: Callable[[CrossFit], None] | None = None,
-    is_shown: bool = False,
+    on_fold_end: Callable[[CrossFit], None] | None = None,
+    logs_scores: bool = False,
 ) -> dict[str, Any]:
-    """Trains the folds and their refits, and returns their summary. A pruned fold ends it at once, with its own.
+    """Trains the folds and their refits, and returns their summary. If a fold is pruned, returns that fold's summary.
 
-    `prepare` gets each run before it trains, with its fold or -1. `finished` is called after each fold.
+    `prepare` gets each run before it trains, with its fold's number or -1 for a refit. `on_fold_end` is called
+    after each fold. `seen_warnings` holds the warnings that have been logged, so that each shows only once.
     """
-    count, summaries, predictions, lengths = runs.folds or 0, [], [], []
-    # A sweep has tried its runs already.
-    run = _first_fold(runs, folder, said) if folder == experiment else runs.make(folder / fold_name(1))
-    workers, tables = run.registry["run.workers"], runs.tables(run)
-    is_first, has_old_rules = workers.rank == 0, first_format(folder) < 3
-    scored: list[Tensor] = []  # the rows of the folds so far
+    count = runs.folds or 0
+    # Inside a sweep, the check of the space has already looked for state that runs share.
+    run = _make_first_fold(runs, folder, seen_warnings) if folder == experiment else runs.make(folder / fold_name(1))
+    workers = run.registry["run.workers"]
+    tables = runs.tables(run)
+    is_rank_zero = workers.rank == 0
+    has_old_rules = first_format(folder) < 3
+    summaries, predictions, lengths = [], [], []
+    scored: list[Tensor] = []  # This holds the rows of the folds so far.
     files = RunFiles(folder, as_toml(tables) if tables else None, {"kind": "folds", **runs.origin(folder)})
     with ExitStack() as stack:
-        if is_first:
+        if is_rank_zero:
             stack.enter_context(claimed(folder, resume, lambda: (folder / fold_name(1)).exists(), "folds"))
             files.record_origin()
             (folder / STOP).unlink(missing_ok=True)
-        workers.broadcast(None)  # the others wait for the folder
+        workers.broadcast(None)  # The other workers wait here until the folder exists.
         run.add_hook(lambda _: files.begin(), "folds", every=("start", "resume"))
         for fold in range(1, count + 1):
-            place = folder / fold_name(fold)
-            with quietly(said), at(f"fold {fold}"):
-                run = run if fold == 1 else runs.make(place, fold)
-                name = _held_out(run.registry, fold)
+            run_folder = folder / fold_name(fold)
+            with quietly(seen_warnings), at(f"fold {fold}"):
+                if fold > 1:
+                    run = runs.make(run_folder, fold)
+                name = _held_out_set(run.registry, fold)
                 if not has_old_rules:
                     _check_fold(run.registry, name, scored)
                 prepare(run, fold)
                 # A function that cuts its own folds gives them as the validation set.
                 scored_set = name or "validation"
                 cross_fit = CrossFit(run.registry, scored_set) if f"data.{scored_set}" in run.registry else None
-                summary = finish(run, place, experiment, runs.shared)
-                if is_first and cross_fit and cross_fit.has_choices:
+                summary = train_to_end(run, run_folder, experiment, runs.shared)
+                if is_rank_zero and cross_fit and cross_fit.has_choices:
                     summary |= plain_values(cross_fit.scores())
-                    cross_fit.save(place)
-                    write_text(place / SUMMARY, json.dumps(summary, indent=2) + "\n")
+                    cross_fit.save(run_folder)
+                    write_text(run_folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
                 summaries.append(workers.broadcast(summary))
             if str(summary["run.stop_reason"]).startswith("pruned"):
                 return summary
-            if is_first:
-                predictions.append(_predicted(run.registry, name, fold, cross_fit))
-            if finished and cross_fit:
-                finished(cross_fit)
-            lengths.append(workers.broadcast(chosen_length(run.registry, name)))
-            if is_shown:
-                logger.info(f"fold {fold}/{count}  {_line(summaries[-1])}")
+            if is_rank_zero:
+                predictions.append(predict_held_out(run.registry, name, fold, cross_fit))
+            if on_fold_end and cross_fit:
+                on_fold_end(cross_fit)
+            lengths.append(workers.broadcast(best_length(run.registry, name)))
+            if logs_scores:
+                logger.info(f"fold {fold}/{count}  {_format_scores(summaries[-1])}")
         refits = runs.refits(run.registry["run.seed"])
         settings = refit_settings(run.registry, name, lengths) if refits and not has_old_rules else {}
-        for number, each in enumerate(refits, 1):
-            with quietly(said), at(f"refit {number}"):
-                prepare(run := each.having(settings).make(folder / refit_name(number), "all"), -1)
-                if settings and (threshold := mean_threshold(summaries)) is not None:
+        threshold = mean_threshold(summaries) if settings else None
+        for number, refit in enumerate(refits, 1):
+            run_folder = folder / refit_name(number)
+            with quietly(seen_warnings), at(f"refit {number}"):
+                run = refit.with_settings(settings).make(run_folder, "all")
+                prepare(run, -1)
+                if threshold is not None:
                     run.add_hook(Set({"1 step": {"run.threshold": threshold}}), "threshold_of_folds")
-                finish(run, folder / refit_name(number), experiment, runs.shared)
-            if is_shown:
+                train_to_end(run, run_folder, experiment, runs.shared)
+            if logs_scores:
                 logger.info(f"refit {number}/{len(refits)} on the rows of all the folds")
-        summary = _pooled(summaries) | {"folds.count": count, "folds.refit": len(refits)}
-        if is_first:
-            _write_predictions(predictions, folder / OUT_OF_FOLD)
+        summary = _mean_summary(summaries) | {"folds.count": count, "folds.refit": len(refits)}
+        if is_rank_zero:
+            write_out_of_fold(predictions, folder)
             write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
-    if is_shown:
-        logger.info(f"mean of {count} folds  {_line(summary)}")
+    if logs_scores:
+        logger.info(f"mean of {count} folds  {_format_scores(summary)}")
         logger.info(f"run folder: {folder}, which predicts as one model")
     return summary
 
 
-def _first_fold(runs: Runs, folder: Path, said: set[str]) -> Trainer:
-    """Makes the first fold's run. If it hints at a mistake that takes two folds to show, the second is tried too."""
-    first, has_older_parts = make_and_doubt(lambda: runs.make(folder / fold_name(1)))
+def _make_first_fold(runs: Runs, folder: Path, seen_warnings: set[str]) -> Trainer:
+    """Makes the first fold's run. If the folds may share weights or differ in their split, it checks a second."""
+    first, may_reuse_parameters = make_and_detect_reuse(lambda: runs.make(folder / fold_name(1)))
     has_own_seed = callable(runs.source) and first.registry["run.seed"] not in (0, runs.seed)
-    if not (has_own_seed or (has_older_parts and runs.may_share_parts)):
+    if not (has_own_seed or (may_reuse_parameters and runs.may_share_state)):
         return first
-    with quietly(said), at("fold 2"):
-        second = runs.shared.try_out(first, lambda: runs.make(folder / fold_name(2), 2))
-        name = _held_out(second.registry, 2)
+    with quietly(seen_warnings), at("fold 2"):
+        second = runs.shared.check_second_run(first, lambda: runs.make(folder / fold_name(2), 2))
+        name = _held_out_set(second.registry, 2)
         if first_format(folder) >= 3:
             scored: list[Tensor] = []
             for run in (first, second):
@@ -156,88 +162,47 @@ def _check_fold(registry: Registry, name: str | None, scored: list[Tensor]) -> N
             )
         scored.append(rows)
     for hook in registry["hooks"].values():
-        is_conditional = isinstance(hook, Stop) and hook.enabled and isinstance(hook.when, str)
-        for key, sign in re.findall(r"(scores\.[\w.-]+)\s*([<>])", hook.when) if is_conditional else ():
-            validation = validation_behind(registry, key)
-            if validation and validation.data == (name or "validation") and usual_mode(key) == _BETTER[sign]:
+        if not (isinstance(hook, Stop) and hook.enabled and isinstance(hook.when, str)):
+            continue
+        for key, sign in re.findall(r"(scores\.[\w.-]+)\s*([<>])", hook.when):
+            validation = validation_for_key(registry, key)
+            if validation and validation.data == (name or "validation") and usual_mode(key) == _MODE_OF_SIGN[sign]:
                 raise UsageError(
                     f"hook {hook.name} would end each fold at a lucky value of {key}, which is then its score; "
                     'use a hook with type = "early_stop" in its place'
                 )
 
 
-def _held_out(registry: Registry, fold: int) -> str | None:
-    """The set that is the fold. A user's function may have cut its own."""
+def _held_out_set(registry: Registry, fold: int) -> str | None:
+    """Returns the name of the data set that is the fold, or None if a user's function has cut its own."""
     found = {path.split(".")[1]: data.fold for path, data in registry.select("data.*.self").items() if data.fold}
     if wrong := [name for name, number in found.items() if number != fold]:
         raise UsageError(f'data.{wrong[0]} is fold {found[wrong[0]]}; give it "fold": settings["fold"]')
     return next(iter(found), None)
 
 
-def _line(summary: Mapping[str, Any]) -> str:
-    def text(key: str) -> str:
-        spread = summary.get(f"folds.std.{key}")
-        return f"{key.removeprefix('scores.')} {shown(summary[key])}" + (f" ± {spread:.2g}" if spread else "")
+def _format_scores(summary: Mapping[str, Any]) -> str:
+    """Returns a summary's scores on one line, each with its standard deviation over the folds if it has one."""
+    parts = []
+    for key, value in summary.items():
+        if key.startswith("scores.") and isinstance(value, int | float):
+            std = summary.get(f"folds.std.{key}")
+            parts.append(f"{key.removeprefix('scores.')} {shown(value)}" + (f" ± {std:.2g}" if std else ""))
+    return "  ".join(parts)
 
-    return "  ".join(text(k) for k, v in summary.items() if k.startswith("scores.") and isinstance(v, int | float))
 
-
-def _pooled(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    means, spreads = {}, {}
-    for key in (key for key in summaries[0] if key.startswith(("scores.", "shared.", "train."))):
+def _mean_summary(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns the mean of each number in the folds' summaries, and the standard deviation of each score."""
+    means, stds = {}, {}
+    for key in summaries[0]:
+        if not key.startswith(("scores.", "shared.", "train.")):
+            continue
         try:
-            values = np.array([each.get(key) for each in summaries], dtype=float)  # a null becomes NaN
+            values = np.array([each.get(key) for each in summaries], dtype=float)  # None becomes NaN.
         except (ValueError, TypeError):
             continue
         means[key] = values.mean(0).tolist()
         if values.ndim == 1 and key.startswith("scores."):
-            spreads[f"folds.std.{key}"] = float(values.std(ddof=1))
+            stds[f"folds.std.{key}"] = float(values.std(ddof=1))
     totals = {"run.train_seconds": sum(each["run.train_seconds"] for each in summaries), "run.stop_reason": "finished"}
-    return plain_values(totals | means | spreads)
-
-
-def _predicted(registry: Registry, name: str | None, fold: int, cross_fit: CrossFit | None) -> Any:
-    """Returns the fold's rows with the predictions that were scored, or None if no table can hold those."""
-    import polars as pl
-
-    if name is None or cross_fit is None:
-        return None
-    data, model = registry[f"data.{name}.self"], Model.of(registry)
-    rows = data.rows.numpy() if data.kept is None else data.kept[data.rows.numpy()]
-    if not cross_fit.has_choices:
-        return _frame(model, registry["run.evaluate"](registry["network.self"], data), rows, fold)
-    frames = []
-    for half in (0, 1):
-        if (positions := cross_fit.positions(half)) is not None and len(positions):
-            model.threshold = cross_fit.threshold(half)
-            frames.append(_frame(model, cross_fit.batches(half), rows[positions.numpy()], fold))
-    return None if any(frame is None for frame in frames) else pl.concat(frames, how="vertical_relaxed")
-
-
-def _frame(model: Model, batches: Any, rows: Any, fold: int) -> Any:
-    import polars as pl
-
-    from trainer.models.tables import prediction_columns
-
-    parts = []
-    with closing(batches):
-        for batch in batches:
-            values = None if batch.outputs is None else batch.predictions(batch.class_axis)
-            if not isinstance(values, Tensor) or values.ndim not in (1, 2) or values[0].numel() > _MOST_COLUMNS:
-                return None
-            parts.append(values.cpu())
-    if len({part.shape[1:] for part in parts}) > 1 or sum(map(len, parts)) != len(rows):
-        return None
-    columns = prediction_columns(model, model._labelled(torch.cat(parts)))
-    return pl.DataFrame([pl.Series("row", rows + 1), pl.Series("fold", [fold] * len(rows)), *columns])
-
-
-def _write_predictions(frames: Sequence[Any], path: Path) -> None:
-    import polars as pl
-
-    from trainer.models.tables import write_table
-
-    if any(frame is None for frame in frames):
-        logger.info("there are no out-of-fold predictions, as they are not one row of numbers for each sample")
-    else:
-        write_table([pl.concat(frames, how="vertical_relaxed").sort("row").get_columns()], path)
+    return plain_values(totals | means | stds)

@@ -1,4 +1,4 @@
-"""Scores saved models on a config's data: one, an ensemble of folds, or candidates for a soup."""
+"""Scores saved models on a config's data: a single model, an ensemble of folds, or the candidates for a soup."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.analysis.importance import permutation_importance
-from trainer.config.reuse import reusing
+from trainer.config.reuse import caching_data
 from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
 from trainer.core.directions import mode_for
 from trainer.core.errors import UsageError
@@ -31,18 +31,21 @@ from trainer.storage.finding import model_file
 from trainer.storage.headers import MODEL, header_of
 
 
-def _run(spec: RunSpec, model: Path) -> Trainer:
-    """With folds, a fold's model is scored on the rows that it has not seen."""
-    if (found := folded_set(spec)) is not None:
-        kind, _, own = (model if model.is_dir() else model.parent).resolve().name.partition("-")
-        if not own.isdecimal() or kind not in ("fold", "refit"):
-            raise UsageError(f"{model} is not one of the config's folds; choose with --set data.{found[0]}.fold=1")
-        if kind == "refit":  # it has a seed of its own, so the split's is in its config
-            seed = read_spec(model / "config.toml").tables["data"].get(found[0], {}).get("seed")
-            spec = read_spec(spec, {f"data.{found[0]}.seed": seed} if seed is not None else {})
-        spec = one_fold(spec, int(own) if kind == "fold" else "all")
+def _load_run(spec: RunSpec, model: Path) -> Trainer:
+    """Builds the config's run with the model's weights. A fold's model gets the split that it was trained with."""
+    folded = folded_set(spec)
+    if folded:
+        name = folded[0]
+        folder = model if model.is_dir() else model.parent
+        kind, _, number = folder.resolve().name.partition("-")
+        if not number.isdecimal() or kind not in ("fold", "refit"):
+            raise UsageError(f"{model} is not one of the config's folds; choose with --set data.{name}.fold=1")
+        if kind == "refit":  # A refit has a seed of its own, so its config states the seed of the split.
+            seed = read_spec(model / "config.toml").tables["data"].get(name, {}).get("seed")
+            spec = read_spec(spec, {f"data.{name}.seed": seed} if seed is not None else {})
+        spec = one_fold(spec, int(number) if kind == "fold" else "all")
     run = Trainer.from_config(dataclasses.replace(spec, model=model))
-    _check_split(run, model, bool(found))
+    _check_split(run, model, bool(folded))
     return run
 
 
@@ -52,14 +55,14 @@ def _check_split(run: Trainer, model: Path, is_folded: bool) -> None:
     if not any(data.rows is not None for path, data in sets.items() if path != "data.train.self"):
         return
     file = model_file(model)
-    now, then = sets["data.train.self"].split_digest, (header_of(file) or {}).get("split")
-    if then is None:
-        own = tables_in(config_behind(file))
-        table = own.get("data", {}).get("train", {}).get("path")
-        has_split = any(map(is_split, own.get("data", {}).values()))
+    saved_digest = (header_of(file) or {}).get("split")
+    if saved_digest is None:  # Without a digest, the model is refused only if it was trained on this whole table.
+        saved_sets = tables_in(config_behind(file)).get("data", {})
+        table = saved_sets.get("train", {}).get("path")
+        has_split = any(map(is_split, saved_sets.values()))
         if has_split or not table or table != run.registry["run.config"]["data"]["train"].get("path"):
             return
-    if now != then:
+    if sets["data.train.self"].split_digest != saved_digest:
         other = "" if is_folded else "; to score it on new rows, give [data.validation] their path in place of split"
         raise UsageError(
             f"{model} was trained on another split or order of the rows, and may have seen those that are scored; "
@@ -73,36 +76,43 @@ def _fair_scores(run: Trainer, model: Path) -> dict[str, Any]:
     for path, data in run.registry.select("data.*.self").items():
         name = path.split(".")[1]
         if data.fold == "all":
-            own = tuple(f"scores.{each}." for each, hook in run._validations.items() if hook.data == name)
-            if not (scores := {key: value for key, value in scores.items() if not key.startswith(own)}):
+            prefixes = tuple(f"scores.{each}." for each, hook in run._validations.items() if hook.data == name)
+            scores = {key: value for key, value in scores.items() if not key.startswith(prefixes)}
+            if not scores:
                 raise UsageError(f"{model} was trained on the rows of data.{name} too; score the folder of its folds")
         elif data.fold and (file := model_file(model)).name == MODEL:
             cross_fit = CrossFit(run.registry, name)
             cross_fit.load(file.parent, (header_of(file) or {}).get("step", 0))
-            scores |= cross_fit.scores() if cross_fit.has_choices else {}
+            if cross_fit.has_choices:
+                scores |= cross_fit.scores()
     return scores
 
 
-def scores_of(spec: RunSpec, model: Path) -> dict[str, Any]:
-    """Folds are scored as one model, except on the rows that they were cut from: each has seen the others'."""
+def score_saved_model(spec: RunSpec, model: Path) -> dict[str, Any]:
+    """Returns the config's scores for a saved model.
+
+    Folds are scored as one ensemble on new data. On the rows that they were cut from, each scores only its own.
+    """
     if not (folds := folds_of(model)):
-        return _fair_scores(_run(spec, best_of(model)), best_of(model))
+        return _fair_scores(_load_run(spec, best_of(model)), best_of(model))
     sets = spec.tables.get("data", {})
-    if not folded_set(spec) and (split := next((name for name in sets if is_split(sets[name])), None)):
+    split = next((name for name in sets if is_split(sets[name])), None)
+    if split and not folded_set(spec):
         raise UsageError(f"the folds were trained on the rows of data.{split}; score them with their own config")
-    runs = [_run(read_spec(spec, {"run.engine": "torch"}), fold) for fold in folds]
-    first, registry = runs[0], runs[0].registry
-    shared = {}
+    runs = [_load_run(read_spec(spec, {"run.engine": "torch"}), fold) for fold in folds]
+    first = runs[0]
+    registry = first.registry
+    unseen = {}  # These are the validation runs on data that no fold was trained on, with the names of their sets.
     for name, hook in dict(first._validations).items():
         data = registry[f"data.{hook.data}.self"]
         if hook.network == "network.self" and not data.fold and hook.data != "train":
-            shared[name] = hook.data
+            unseen[name] = hook.data
     held_out = folds_of(model, held_out=True)
-    fold_runs = runs if held_out == folds else (_run(spec, fold) for fold in held_out)
-    each = [_fair_scores(run, fold) for run, fold in zip(fold_runs, held_out, strict=True)]
-    scores = {key: np.mean([one[key] for one in each], 0).tolist() for key in each[0]}
-    for name, data in shared.items():
-        registry["shared.ensemble"] = mean = _Mean(runs, data)
+    fold_runs = runs if held_out == folds else (_load_run(spec, fold) for fold in held_out)
+    per_fold = [_fair_scores(run, fold) for run, fold in zip(fold_runs, held_out, strict=True)]
+    scores = {key: np.mean([each[key] for each in per_fold], 0).tolist() for key in per_fold[0]}
+    for name, data in unseen.items():
+        registry["shared.ensemble"] = mean = _EnsembleMean(runs, data)
         registry["run.threshold"] = mean.ensemble.threshold
         first.add_validation(name, data, "shared.ensemble", registry["run.batch_size"])
         first._validations[name].score(registry)
@@ -110,52 +120,61 @@ def scores_of(spec: RunSpec, model: Path) -> dict[str, Any]:
     return scores
 
 
-def importance_of(spec: RunSpec, model: Path, on: str, repeats: int) -> dict[str, float]:
-    """For folds, the mean of each one's."""
-    each = [
-        permutation_importance(_run(spec, path).registry, on, repeats)
-        for path in folds_of(model, held_out=True) or [best_of(model)]
-    ]
-    means = {name: float(np.mean([one[name] for one in each])) for name in each[0]}
+def column_importance(spec: RunSpec, model: Path, on: str, repeats: int) -> dict[str, float]:
+    """Returns each column's permutation importance, highest first. For folds, it is the mean over the folds."""
+    paths = folds_of(model, held_out=True) or [best_of(model)]
+    per_fold = [permutation_importance(_load_run(spec, path).registry, on, repeats) for path in paths]
+    means = {name: float(np.mean([each[name] for each in per_fold])) for name in per_fold[0]}
     return dict(sorted(means.items(), key=lambda item: -item[1]))
 
 
-class _Mean(nn.Module):
-    """Stands in for the first run's network, over one set. Each member gets the batch as it preprocesses it."""
+class _EnsembleMean(nn.Module):
+    """A network that gives the mean of several runs' outputs on one data set, each with its own preprocessing."""
 
     def __init__(self, runs: Sequence[Trainer], data: str) -> None:
         super().__init__()
         self.ensemble = Ensemble([Model.of(run.registry) for run in runs])
         self.networks = self.ensemble.network
-        self._batches: list[Iterator[Any] | None] = [
-            run.registry[f"data.{data}.self"].batches(run.registry["run.batch_size"])
-            if member.preprocess.named()
-            else None
-            for run, member in zip(runs, self.ensemble.members, strict=True)
-        ]
+        # A member without preprocessing has None here, and uses the arguments of `forward`.
+        self._batches: list[Iterator[Any] | None] = []
+        for run, member in zip(runs, self.ensemble.members, strict=True):
+            if member.preprocess.named():
+                self._batches.append(run.registry[f"data.{data}.self"].batches(run.registry["run.batch_size"]))
+            else:
+                self._batches.append(None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        ensemble, values = self.ensemble, []
+        ensemble = self.ensemble
+        values = []
         for member, batches in zip(ensemble.members, self._batches, strict=True):
             outputs = call(member.network, next(batches).inputs) if batches else member.network(*args, **kwargs)
             values.append(member._restored(linked(outputs, member.link, member.class_axis)))
         mean = ensemble._mean(values)
+        # Scorers apply the link themselves, so the mean is turned back into raw outputs.
         if ensemble.link == "none":
             return ensemble.preprocess.targets(mean)  # type: ignore[no-any-return]
-        return mean.logit(1e-7) if ensemble.link == "sigmoid" else mean.clamp(min=torch.finfo(mean.dtype).tiny).log()
+        if ensemble.link == "sigmoid":
+            return mean.logit(1e-7)
+        return mean.clamp(min=torch.finfo(mean.dtype).tiny).log()
 
 
-def soup_of(
+def choose_soup(
     spec: RunSpec, models: Sequence[Path], goal: str | None = None, mode: Literal["min", "max"] | None = None
 ) -> tuple[list[tuple[Path, float, bool]], str, float]:
-    """Each model with its score and whether it goes in, the goal, and the soup's score."""
-    own = spec.tables.get("sweep", {})
-    goal, mode = (goal, mode) if goal else (own.get("goal", "scores.validation.loss"), mode or own.get("mode"))
+    """Chooses the models for a greedy soup.
+
+    Returns a row for each model (its path, its score and whether it goes in), the goal, and the soup's score.
+    """
+    if not goal:
+        sweep = spec.tables.get("sweep", {})
+        goal = str(sweep.get("goal", "scores.validation.loss"))
+        mode = mode or sweep.get("mode")
     if folded_set(spec):
         raise UsageError(f"{spec.name} has folds, and each has trained on the others' rows; use a config with a split")
-    with reusing():
-        runs = [_run(spec, model) for model in models]
-    run, network = runs[0], runs[0].registry["network.self"]
+    with caching_data():
+        runs = [_load_run(spec, model) for model in models]
+    run = runs[0]
+    network = run.registry["network.self"]
     for model, other in zip(models, runs, strict=True):
         for path, data in run.registry.select("data.*.self").items():
             if other.registry[path].digest != data.digest:
@@ -163,17 +182,20 @@ def soup_of(
                     f"{model} has other rows or other preprocessing in {path.removesuffix('.self')} than {models[0]}; "
                     "train the models on one split, by giving it a seed of its own"
                 )
-    networks, seen = [], []
+    networks = []
+    history = []  # `greedy_soup` begins by scoring each model alone, in order.
     for model in models:
         networks.append(copy_of(network))
         load_weights(networks[-1], model, allow_mismatch=True)  # Its own run has checked it.
 
     def score(candidate: nn.Module) -> float:
         network.load_state_dict(candidate.state_dict())
-        if not isinstance((scores := run.validate()).get(goal), float):
+        scores = run.validate()
+        if not isinstance(scores.get(goal), float):
             raise UsageError(f"goal = {goal!r} is none of the config's scores; {suggestion(goal, scores)}")
-        seen.append(scores[goal])
+        history.append(scores[goal])
         return scores[goal]  # type: ignore[no-any-return]
 
     soup, kept = greedy_soup(networks, score, mode_for(goal, mode))
-    return [(model, seen[i], i in kept) for i, model in enumerate(models)], goal, score(soup)
+    rows = [(model, history[index], index in kept) for index, model in enumerate(models)]
+    return rows, goal, score(soup)

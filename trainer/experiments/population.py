@@ -19,7 +19,7 @@ from trainer.core.names import listed
 from trainer.core.randomness import derived
 from trainer.experiments.checks import Checked
 from trainer.experiments.journal import Journal
-from trainer.experiments.runs import PAUSE, Runs
+from trainer.experiments.runs import END_OF_ROUND, Runs
 from trainer.experiments.searches import Search
 from trainer.experiments.space import SweepOptions
 from trainer.facade import Trainer
@@ -35,68 +35,93 @@ from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import read_tensors
 from trainer.storage.trials import Trial, ranked
 
-_DRAWN_ANEW = 0.25  # the chance that a setting is not moved from the parent's, but drawn from its whole range
+# With this probability a setting is drawn from its whole range, instead of being perturbed from the parent's.
+_RESAMPLE_PROBABILITY = 0.25
 
 
 class Population(Search):
+    """A search in which the worst members of each round go on from copies of the best, with changed settings."""
+
     def __init__(self, options: SweepOptions, checked: Checked, folder: Path) -> None:
         super().__init__(options, checked, folder)
-        self._live, self._round = checked.live, interval(options.every or "1 epoch")
-        self._replaced = max(1, int(self.size * (options.replace or 0.25)))
+        self._live = checked.live
+        self._round = interval(options.every or "1 epoch")
+        self._replaced_count = max(1, int(self.size * (options.replace or 0.25)))
         with at("merger"):
             self._merger = as_merger(options.merger) if options.merger else None
-            rules = self._merger.rules() if self._merger else ()
-            if problems := [
-                text for _, each in rules for text in each.problems(2) + ["it needs a base"] * each.needs_base
-            ]:
-                raise UsageError(f'it cannot blend two members: {problems[0]}; use "average"')
+            self._check_merger()
         if fixed := [key for key in self.space if key not in self._live]:
             logger.info(f"{listed(fixed)} cannot change during a run, so a member only inherits that")
 
+    def _check_merger(self) -> None:
+        """Raises if the merger cannot merge two models without a base."""
+        problems: list[str] = []
+        for _, rule in self._merger.rules() if self._merger else ():
+            problems += rule.problems(2)
+            if rule.needs_base:
+                problems.append("it needs a base")
+        if problems:
+            raise UsageError(f'it cannot blend two members: {problems[0]}; use "average"')
+
     def start_next(self, journal: Journal, trials: list[Trial]) -> bool:
-        done, member = divmod(len(trials), self.size)
-        name, before = f"member-{member + 1:02d}-round-{done + 1:03d}", self._of_round(trials, done)
-        place: dict[str, Any] = {"member": member + 1, "round": done + 1}
-        if not done:
-            first = self.sampled(journal, member)
-            journal.start(name, first, self.space, **place, first=first, at={}, parents=[], blends=0)
+        """Starts the next member's round. Returns False while the round before is running, and after the last."""
+        rounds_done, member = divmod(len(trials), self.size)
+        name = f"member-{member + 1:02d}-round-{rounds_done + 1:03d}"
+        position: dict[str, Any] = {"member": member + 1, "round": rounds_done + 1}
+        if rounds_done == 0:
+            first = self.sample(journal, member)
+            journal.start(name, first, self.space, **position, first=first, at={}, parents=[], blends=0)
             return True
-        order = ranked(before, self.options.mode)
-        if any(each.state == "running" for each in before) or not any(each.reason.startswith(PAUSE) for each in order):
+        previous = self._trials_of_round(trials, rounds_done)
+        ranking = ranked(previous, self.options.mode)
+        is_running = any(trial.state == "running" for trial in previous)
+        has_next_round = any(trial.reason.startswith(END_OF_ROUND) for trial in ranking)
+        if is_running or not has_next_round:
             return False
-        own, chance = before[member], random.Random(derived(self.options.seed, "round", len(trials)))
-        parents = [own] if own in order[: self.size - self._replaced] else self._parents(order, chance)
-        settings, lineage = parents[0].settings, parents[0].lineage | place
-        lineage |= {"parents": [each.name for each in parents], "blends": lineage["blends"] + (len(parents) > 1)}
-        if parents[0] is not own:
-            drawn = self.sampled(journal, len(trials))
-            changes = {
-                key: drawn[key] if chance.random() < _DRAWN_ANEW else self.space[key].near(settings[key], chance)
-                for key in self._live
-            }
-            moment = f"{done * self._round.size} {self._round.unit}"
-            settings, lineage["at"] = settings | changes, lineage["at"] | ({moment: changes} if changes else {})
+        rng = random.Random(derived(self.options.seed, "round", len(trials)))
+        survives = previous[member] in ranking[: self.size - self._replaced_count]
+        parents = [previous[member]] if survives else self._choose_parents(ranking, rng)
+        settings = parents[0].settings
+        lineage = parents[0].lineage | position
+        lineage["parents"] = [parent.name for parent in parents]
+        if len(parents) > 1:
+            lineage["blends"] += 1
+        if parents[0] is not previous[member]:
+            changes = self._perturb(settings, self.sample(journal, len(trials)), rng)
+            if changes:
+                settings = settings | changes
+                lineage["at"] = lineage["at"] | {f"{rounds_done * self._round.size} {self._round.unit}": changes}
         journal.start(name, settings, self.space, **lineage)
-        if done > 1:
-            self._drop_weights(self._of_round(trials, done - 1)[member])
+        if rounds_done > 1:
+            self._drop_weights(self._trials_of_round(trials, rounds_done - 1)[member])
         return True
 
-    def _of_round(self, trials: list[Trial], number: int) -> list[Trial]:
+    def _trials_of_round(self, trials: list[Trial], number: int) -> list[Trial]:
+        """Returns the trials of a round, counted from 1."""
         return trials[max(0, number - 1) * self.size : number * self.size]
 
-    def _parents(self, order: list[Trial], chance: random.Random) -> list[Trial]:
-        """A good member and, to blend it with, the best other that has the same layers."""
+    def _perturb(self, settings: dict[str, Any], resampled: dict[str, Any], rng: random.Random) -> dict[str, Any]:
+        """Returns a new value for each key that can change during a run."""
+        changes = {}
+        for key in self._live:
+            if rng.random() < _RESAMPLE_PROBABILITY:
+                changes[key] = resampled[key]
+            else:
+                changes[key] = self.space[key].perturb(settings[key], rng)
+        return changes
 
-        def inherited(trial: Trial) -> list[Any]:
+    def _choose_parents(self, ranking: list[Trial], rng: random.Random) -> list[Trial]:
+        """Returns one of the best members and, if there is a merger, the best other with the same fixed settings."""
+
+        def fixed_settings(trial: Trial) -> list[Any]:
             return [value for key, value in trial.settings.items() if key not in self._live]
 
-        parent = chance.choice(order[: self._replaced])
-        alike = [
-            each
-            for each in order[: max(2, self.size // 2)]
-            if each is not parent and inherited(each) == inherited(parent)
-        ]
-        return [parent, *alike[: 1 if self._merger else 0]]
+        parent = rng.choice(ranking[: self._replaced_count])
+        if self._merger:
+            for other in ranking[: max(2, self.size // 2)]:
+                if other is not parent and fixed_settings(other) == fixed_settings(parent):
+                    return [parent, other]
+        return [parent]
 
     def _drop_weights(self, trial: Trial) -> None:
         """Removes what the round saved, and nothing that the user has put beside it."""
@@ -104,22 +129,26 @@ class Population(Search):
         (self.folder / trial.name / MODEL).unlink(missing_ok=True)
 
     def make(self, runs: Runs, trial: Trial) -> Trainer:
-        lineage, folder, every = trial.lineage, self.folder / trial.name, self._round
+        """Makes the run of one round, which goes on from its parents' checkpoints and stops when the round ends."""
+        lineage = trial.lineage
+        folder = self.folder / trial.name
+        every = self._round
         if lineage["parents"] and not checkpoints_in(folder):
             self._inherit([self.folder / name for name in lineage["parents"]], folder)
         schedule = {"type": "set", "every": every.text, "at": lineage["at"]}
-        run = runs.having(lineage["first"]).make(folder, hooks={"population": schedule})
+        run = runs.with_settings(lineage["first"]).make(folder, hooks={"population": schedule})
 
         def end_of_round(registry: Registry) -> None:
             is_due = registry[f"run.{every.unit[:-1]}"] >= every.size * lineage["round"]
-            ends = [(registry[f"run.{unit}"], registry[f"run.total_{unit}s"]) for unit in ("step", "epoch")]
-            if is_due and not registry["run.stop_reason"] and all(now != total for now, total in ends):
-                registry["run.stop_reason"] = f"{PAUSE} {lineage['round']}"
+            is_at_end = any(registry[f"run.{unit}"] == registry[f"run.total_{unit}s"] for unit in ("step", "epoch"))
+            if is_due and not is_at_end and not registry["run.stop_reason"]:
+                registry["run.stop_reason"] = f"{END_OF_ROUND} {lineage['round']}"
 
         run.add_hook(end_of_round, every=(every.text, "resume"), priority=150)
         return run
 
     def _inherit(self, parents: list[Path], folder: Path) -> None:
+        """Gives `folder` a copy of the first parent's checkpoint, with merged weights if there are two parents."""
         files = [file for parent in parents if (file := whole_checkpoint(parent))]
         if len(files) < len(parents):
             raise OSError(f"{listed(parents)} has no checkpoint to go on from; a population needs the autosave hook")
@@ -134,21 +163,22 @@ class Population(Search):
         target = folder / "checkpoints" / files[0].name
         if self._merger and len(files) > 1:
             with tempfile.TemporaryDirectory(PARTIAL, ".", folder) as scratch:
-                merge_files(self._merger, files, blend := Path(scratch) / MODEL, allow_mismatch=True)
-                dataclasses.replace(read_checkpoint(files[0]), weights=read_tensors(blend)).write(target)
+                merged = Path(scratch) / MODEL
+                merge_files(self._merger, files, merged, allow_mismatch=True)
+                dataclasses.replace(read_checkpoint(files[0]), weights=read_tensors(merged)).write(target)
         else:
             with replacing(target) as partial:
                 shutil.copyfile(files[0], partial)
 
-    def standing(self, trials: list[Trial]) -> list[Trial]:
-        return ranked(self.counted(trials), self.options.mode)
+    def ranking(self, trials: list[Trial]) -> list[Trial]:
+        return ranked(self.counted_trials(trials), self.options.mode)
 
-    def counted(self, trials: list[Trial]) -> list[Trial]:
-        """The last round that is over."""
-        over = next((each.number for each in trials if each.state == "running"), len(trials)) // self.size
-        return self._of_round(trials, over)
+    def counted_trials(self, trials: list[Trial]) -> list[Trial]:
+        """Returns the trials of the last round that has ended."""
+        first_running = next((trial.number for trial in trials if trial.state == "running"), len(trials))
+        return self._trials_of_round(trials, first_running // self.size)
 
-    def remarks(self, best: Trial, trials: list[Trial]) -> dict[str, Any]:
+    def extra_summary(self, best: Trial, trials: list[Trial]) -> dict[str, Any]:
         lineage = best.lineage
         schedule = {"start": lineage["first"]} | lineage["at"]
         return {

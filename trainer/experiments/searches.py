@@ -14,36 +14,45 @@ from trainer.core.randomness import derived
 from trainer.experiments.checks import Checked
 from trainer.experiments.journal import Journal
 from trainer.experiments.runs import Runs
-from trainer.experiments.space import MOST_TRIALS, Dimension, SweepOptions
+from trainer.experiments.space import MAX_TRIALS, Dimension, SweepOptions
 from trainer.facade import Trainer
 from trainer.storage.trials import Trial, ranked
 
 
 def grid_of(options: SweepOptions, space: Mapping[str, Dimension]) -> dict[str, list[Any]]:
     """Returns the values of each key if the method is a grid, and refuses a grid that is too large."""
+    if options.method != "grid":
+        return {}
     grid = {}
-    for key, each in space.items() if options.method == "grid" else ():
+    for key, each in space.items():
         with at(f"space.{key}"):
             grid[key] = each.grid()
-    if (size := math.prod(map(len, grid.values()))) > (options.trials or MOST_TRIALS):
-        remedy = "leave trials out" if options.trials and size <= MOST_TRIALS else "make it smaller"
+    size = math.prod(map(len, grid.values()))
+    if size > (options.trials or MAX_TRIALS):
+        remedy = "leave trials out" if options.trials and size <= MAX_TRIALS else "make it smaller"
         raise UsageError(f'the grid has {size:,} trials; {remedy}, or use method = "random"')
     return grid
 
 
 class Search:
-    """Each choice follows from the seed, the trial's number and the journal, so a resumed sweep makes the same."""
+    """Chooses a sweep's trials.
+
+    Each choice follows from the seed, the trial's number and the journal, so a resumed sweep makes the same ones.
+    """
 
     def __init__(self, options: SweepOptions, checked: Checked, folder: Path) -> None:
-        self.options, self.space, self.folder = options, checked.space, folder
+        self.options = options
+        self.space = checked.space
+        self.folder = folder
         self._grid = grid_of(options, self.space)
         self.size = math.prod(map(len, self._grid.values())) if self._grid else options.trials or 0
 
     def start_next(self, journal: Journal, trials: list[Trial]) -> bool:
-        """Whether there was one to start."""
-        if (number := len(trials)) >= self.size:
+        """Adds the next trial to the journal. Returns False if there is none to start."""
+        number = len(trials)
+        if number >= self.size:
             return False
-        settings = self._from_grid(number) if self._grid else self.sampled(journal, number)
+        settings = self._from_grid(number) if self._grid else self.sample(journal, number)
         journal.start(f"trial-{number + 1:03d}", settings, self.space)
         return True
 
@@ -54,30 +63,35 @@ class Search:
             settings[key] = values[position]
         return dict(reversed(settings.items()))
 
-    def sampled(self, journal: Journal, number: int) -> dict[str, Any]:
-        seed, blank = derived(self.options.seed, "trial", number), optuna.create_trial(value=0.0)
+    def sample(self, journal: Journal, number: int) -> dict[str, Any]:
+        """Draws the settings of trial `number`, with a sampler that is seeded for that trial alone."""
+        seed = derived(self.options.seed, "trial", number)
+        placeholder = optuna.create_trial(value=0.0)  # A sampler wants a trial, and ours is not in the journal yet.
         study = journal.study()
-        wanted = {key: each.distribution for key, each in self.space.items()}
+        distributions = {key: each.distribution for key, each in self.space.items()}
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             is_tpe = self.options.method == "tpe"
             sampler = TPESampler(seed=seed, multivariate=True, constant_liar=False) if is_tpe else RandomSampler(seed)
-        open_ones = {key: each for key, each in wanted.items() if not each.single()}
-        found, rest = sampler.sample_relative(study, blank, open_ones), RandomSampler(seed)
-        found |= {k: rest.sample_independent(study, blank, k, each) for k, each in wanted.items() if k not in found}
-        return {key: each.value(found[key]) for key, each in self.space.items()}
+        varying = {key: distribution for key, distribution in distributions.items() if not distribution.single()}
+        values = sampler.sample_relative(study, placeholder, varying)
+        fallback = RandomSampler(seed)
+        for key, distribution in distributions.items():
+            if key not in values:
+                values[key] = fallback.sample_independent(study, placeholder, key, distribution)
+        return {key: each.from_optuna(values[key]) for key, each in self.space.items()}
 
     def make(self, runs: Runs, trial: Trial) -> Trainer:
-        return runs.having(trial.settings).make(self.folder / trial.name)
+        return runs.with_settings(trial.settings).make(self.folder / trial.name)
 
-    def standing(self, trials: list[Trial]) -> list[Trial]:
-        """Those that the best is chosen among, best first."""
+    def ranking(self, trials: list[Trial]) -> list[Trial]:
+        """Returns the trials that the best is chosen among, best first."""
         return ranked(trials, self.options.mode)
 
-    def counted(self, trials: list[Trial]) -> list[Trial]:
-        """Those that the summary counts."""
+    def counted_trials(self, trials: list[Trial]) -> list[Trial]:
+        """Returns the trials that the summary counts."""
         return [each for each in trials if each.state != "running"]
 
-    def remarks(self, best: Trial, trials: list[Trial]) -> dict[str, Any]:
+    def extra_summary(self, best: Trial, trials: list[Trial]) -> dict[str, Any]:
         """Returns what else the summary says.
 
         The best of many scores is partly luck. For a fair one, each half of the validation rows chooses a trial, and

@@ -1,4 +1,4 @@
-"""A sweep from start to end: its checks, its folder and its workers."""
+"""Runs a sweep from start to end: checks its space, claims its folder and starts its workers."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.config.reuse import reusing
+from trainer.config.reuse import caching_data
 from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables
 from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, resolve
@@ -22,7 +22,7 @@ from trainer.distributed.launch import launch
 from trainer.experiments.checks import Checked, check_space
 from trainer.experiments.journal import Journal
 from trainer.experiments.population import Population
-from trainer.experiments.runs import Given, Runs, StoppedError
+from trainer.experiments.runs import Runs, RunSource, StoppedError
 from trainer.experiments.searches import Search, grid_of
 from trainer.experiments.space import SweepOptions, read_space
 from trainer.experiments.worker import Worker
@@ -37,9 +37,15 @@ Watcher = Callable[[Search], AbstractContextManager[object]]
 
 
 def sweep(
-    config: Given, overrides: Overrides = (), *, out: Path | str, folds: int | None = None, workers: int = 1,
-    resume: bool = False, **options: Any,
-) -> dict[str, Any]:  # fmt: skip
+    config: RunSource,
+    overrides: Overrides = (),
+    *,
+    out: Path | str,
+    folds: int | None = None,
+    workers: int = 1,
+    resume: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
     """Trains a run for each trial under `out`, and returns the summary. `options` are the keys of `[sweep]`.
 
     `config` is a config, or a function of `(settings, out)` that returns a `Trainer`.
@@ -52,16 +58,20 @@ def sweep(
 def run_sweep(
     runs: Runs, given: Mapping[str, Any], folder: Path, workers: int, resume: bool, watcher: Watcher | None = None
 ) -> dict[str, Any]:
-    """A `watcher` shows the trials, which are otherwise logged."""
+    """Runs a sweep and returns its summary. `given` has keys of `[sweep]` that replace the config's.
+
+    A `watcher` displays the trials, which are otherwise logged.
+    """
     if rank_and_count()[1] > 1:
         raise UsageError(
             "a sweep starts its own workers; run it without torchrun, and give --workers. For each of srun's tasks "
             "to train trials of one sweep, set WORLD_SIZE=1, and give --out and --resume"
         )
     runs = runs.in_folder(folder)
-    spec, said = runs.source if isinstance(runs.source, RunSpec) else None, set[str]()
+    spec = runs.source if isinstance(runs.source, RunSpec) else None
+    seen_warnings: set[str] = set()  # Each warning is shown only once.
     table = (spec.tables.get("sweep", {}) if spec else {}) | dict(given)
-    with reusing(), copying_log():
+    with caching_data(), copying_log():
         with at("sweep"):
             options: SweepOptions = construct(SweepOptions, table, None)
             if options.method == "population" and runs.folds:
@@ -70,17 +80,19 @@ def run_sweep(
                 resolve("mergers", options.merger, spec.folder)
             space = read_space(options.space)
             grid_of(options, space)  # One that is too large is refused before a run is made for each of its values.
-            with quietly(said):
+            with quietly(seen_warnings):
                 checked = check_space(runs, space, options, folder)
-            search = (Population if options.method == "population" else Search)(options, checked, folder)
+            search_class = Population if options.method == "population" else Search
+            search = search_class(options, checked, folder)
         with claimed(folder, resume, (folder / JOURNAL).exists, "sweep"):
             _record(runs, table, options, checked, folder)
-            worker, is_stopped = Worker(runs, search, said, not watcher), True
+            worker = Worker(runs, search, seen_warnings, logs_trials=not watcher)
+            is_stopped = True  # It stays so if a StoppedError ends the block below.
             with watcher(search) if watcher else nullcontext(), suppress(StoppedError):
                 if workers == 1:
                     worker.work()
                 else:
-                    _work_in_processes(workers, runs, search, said, not watcher)
+                    _work_in_processes(workers, runs, search, seen_warnings, logs_trials=not watcher)
                 is_stopped = (folder / STOP).exists()
             summary = worker.summarise()
     if is_stopped:
@@ -93,7 +105,7 @@ def run_sweep(
 
 
 def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: Checked, folder: Path) -> None:
-    """Trials can be compared only while all else stays the same, so a resumed sweep must be the one that began."""
+    """Writes the sweep's config and origin. Raises if it resumes a different sweep, whose trials would not compare."""
     space = {key: dataclasses.asdict(each) for key, each in checked.space.items()}
     merger = options.merger if isinstance(options.merger, str | dict | None) else type(options.merger).__name__
     described = {**(checked.tables or {}), "sweep": vars(options) | {"space": space, "merger": merger}}
@@ -111,21 +123,24 @@ def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: C
         (folder / STOP).unlink(missing_ok=True)
 
 
-def _work_in_processes(count: int, runs: Runs, search: Search, said: set[str], logs_trials: bool) -> None:
+def _work_in_processes(count: int, runs: Runs, search: Search, seen_warnings: set[str], logs_trials: bool) -> None:
     try:
         pickle.dumps((runs, search))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(f"other processes cannot be given the function ({error}); define it at a file's top") from None
-    if code := launch(count, _work, runs, search, said, logs_trials, together=False):
-        if code > 128:
-            raise KeyboardInterrupt if code == 130 else SystemExit(code)
+    if code := launch(count, _work, runs, search, seen_warnings, logs_trials, together=False):
+        if code == 130:
+            raise KeyboardInterrupt
+        if code > 128:  # Another signal ended a worker.
+            raise SystemExit(code)
         raise RunError("a worker failed; mend the cause above, and go on with --resume")
 
 
-def _work(_: str, runs: Runs, search: Search, said: set[str], logs_trials: bool) -> int:
+def _work(_: str, runs: Runs, search: Search, seen_warnings: set[str], logs_trials: bool) -> int:
+    """Trains trials in a child process, and returns its exit code."""
     try:
-        with reusing(), copying_log(), suppress(StoppedError):
-            Worker(runs, search, said, logs_trials).work()
+        with caching_data(), copying_log(), suppress(StoppedError):
+            Worker(runs, search, seen_warnings, logs_trials).work()
     except KeyboardInterrupt:
         return 130
     except TrainerError as error:

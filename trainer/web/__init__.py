@@ -1,1 +1,1 @@
-"""Pages about runs."""
+"""The web page that shows runs, as a live server and as an offline report."""

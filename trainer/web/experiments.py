@@ -1,4 +1,4 @@
-"""What the page shows of a sweep or of folds."""
+"""The JSON that the page shows for a sweep or a cross-validation."""
 
 import functools
 from pathlib import Path
@@ -19,11 +19,12 @@ def _trials(folder: Folder) -> list[Trial]:
     return _reader(path).trials() if (path := folder.file(JOURNAL)) else []
 
 
-def end_of(folder: Folder) -> str:
-    """How an experiment that is not alive came to its end."""
+def final_state(folder: Folder) -> str:
+    """Returns whether an experiment that is not alive is "stopped", "finished" or "dead"."""
     if (folder.path / STOP).exists():
         return "stopped"
-    return "finished" if folder.json(SUMMARY) and all(each.state != "running" for each in _trials(folder)) else "dead"
+    is_finished = folder.json(SUMMARY) and all(trial.state != "running" for trial in _trials(folder))
+    return "finished" if is_finished else "dead"
 
 
 def _folds(folder: Folder) -> list[dict[str, Any]]:
@@ -35,24 +36,37 @@ def _folds(folder: Folder) -> list[dict[str, Any]]:
     return [{"name": each.path.name, "run": each.name, "scores": scores(each)} for each in folds]
 
 
+def _trial_row(trial: Trial, run: Folder | None, goal: str) -> dict[str, Any]:
+    folds = [fold["scores"][goal] for fold in _folds(run) if goal in fold["scores"]] if run else []
+    lineage = {key: trial.lineage.get(key) for key in ("member", "round", "parents")} if trial.lineage else {}
+    return vars(trial) | {"run": run.name if run else None, "folds": folds, "lineage": lineage}
+
+
 def experiment(folder: Folder) -> dict[str, Any]:
+    """Returns a sweep's trials, or the scores of a cross-validation's folds."""
     if folder.kind != "sweep":
         return {"kind": folder.kind, "folds": _folds(folder)}
-    facts, inner = folder.json(ORIGIN).get("facts", {}), {each.path.name: each for each in folder.children}
-    goal, mode = (str(facts.get(f"sweep.{key}")).strip('"') for key in ("goal", "mode"))
-    trials = []
-    for trial in (listed := _trials(folder)):
-        run = inner.get(trial.name)
-        folds = [each["scores"][goal] for each in _folds(run) if goal in each["scores"]] if run else []
-        lineage = {key: trial.lineage.get(key) for key in ("member", "round", "parents")}
-        trials.append(vars(trial) | {"run": run and run.name, "folds": folds, "lineage": trial.lineage and lineage})
+    facts = folder.json(ORIGIN).get("facts", {})  # Each value in it is a JSON text.
+    goal = str(facts.get("sweep.goal")).strip('"')
+    mode = str(facts.get("sweep.mode")).strip('"')
     is_log = {
-        key[12:-4]: value == "true"
+        key.removeprefix("sweep.space.").removesuffix(".log"): value == "true"
         for key, value in facts.items()
         if key.startswith("sweep.space.") and key.endswith(".log")
     }
-    best = chosen.path.name if (chosen := folder.best()) else ""
-    order = sorted(ranked(listed, mode), key=lambda trial: -trial.lineage.get("round", 0))
-    leaders = [inner[name].name for name in dict.fromkeys([best, *(each.name for each in order)]) if name in inner]
-    facts = {"goal": goal, "mode": mode, "best": best, "is_log": is_log}
-    return {"kind": "sweep", "trials": trials, "leaders": leaders} | facts
+    runs = {child.path.name: child for child in folder.children}
+    trials = _trials(folder)
+    best_run = folder.best()
+    best = best_run.path.name if best_run else ""
+    # A population's later rounds come first.
+    ranking = sorted(ranked(trials, mode), key=lambda trial: -trial.lineage.get("round", 0))
+    names = dict.fromkeys([best, *(trial.name for trial in ranking)])
+    return {
+        "kind": "sweep",
+        "trials": [_trial_row(trial, runs.get(trial.name), goal) for trial in trials],
+        "leaders": [runs[name].name for name in names if name in runs],
+        "goal": goal,
+        "mode": mode,
+        "best": best,
+        "is_log": is_log,
+    }

@@ -1,4 +1,4 @@
-"""The curves in a metrics.jsonl of any length, which may be growing."""
+"""Reads downsampled curves from a metrics.jsonl of any length, which may still be growing."""
 
 import functools
 import json
@@ -29,9 +29,10 @@ _KEY = re.compile(rb'"(?:[^"\\]++|\\.)*+":')
 
 
 def _merged(series: Series, groups: NDArray[Any]) -> Series:
-    """One bucket for each stretch of equal `groups`."""
+    """Returns the series with one bucket for each stretch of equal values in `groups`."""
     starts = np.flatnonzero(np.diff(groups, prepend=-1))
-    sizes, counts = np.diff(starts, append=len(groups)), np.add.reduceat(series[_COUNT], starts)
+    sizes = np.diff(starts, append=len(groups))
+    counts = np.add.reduceat(series[_COUNT], starts)
     fields = [counts, *(np.add.reduceat(series[each] * series[_COUNT], starts) / counts for each in (_STEP, _MEAN))]
     for step, value, pick in ((_LOW_STEP, _LOW, np.minimum), (_HIGH_STEP, _HIGH, np.maximum)):
         extremes = pick.reduceat(series[value], starts)
@@ -45,7 +46,10 @@ def _rounded(values: NDArray[Any]) -> list[float]:
 
 
 def _drawn(series: Series, first: float, last: float) -> dict[str, Any]:
-    """The steps `first` to `last` with a point beyond each end. `means` are for smoothing, if points were merged."""
+    """Returns the points to plot from step `first` to `last`, and one beyond each end.
+
+    If points were merged, it gives each bucket's extremes, and also their `means` for smoothing.
+    """
     start, stop = np.searchsorted(series[_STEP], [first, last])
     series = series[:, max(0, start - 1) : stop + 2]
     if series.shape[1] > 2 * _SHOWN:
@@ -53,7 +57,8 @@ def _drawn(series: Series, first: float, last: float) -> dict[str, Any]:
         series = _merged(series, (series[_STEP] - series[_STEP].min()) // width)
     if series[_COUNT].max() == 1:
         return {"steps": series[_STEP].astype(int).tolist(), "values": _rounded(series[_MEAN])}
-    steps, values = series[[_LOW_STEP, _HIGH_STEP]].ravel(), series[[_LOW, _HIGH]].ravel()
+    steps = series[[_LOW_STEP, _HIGH_STEP]].ravel()
+    values = series[[_LOW, _HIGH]].ravel()
     steps, order = np.unique(steps, return_index=True)
     means = {"steps": series[_STEP].astype(int).tolist(), "values": _rounded(series[_MEAN])}
     return {"steps": steps.astype(int).tolist(), "values": _rounded(values[order]), "means": means}
@@ -61,9 +66,11 @@ def _drawn(series: Series, first: float, last: float) -> dict[str, Any]:
 
 @dataclass(eq=False)
 class _Piece:
+    """The parsed metrics of one range of the file's bytes."""
+
     start: int
     end: int
-    ending: bytes  # by which it shows that a resumed run has written something else there
+    ending: bytes  # If the file's last bytes here differ from these, a resumed run has rewritten the piece.
     series: dict[str, Series]
     lasts: dict[str, tuple[int, float]]
     edits: list[dict[str, Any]]
@@ -79,10 +86,11 @@ def _edits(text: bytes) -> Iterator[dict[str, Any]]:
 
 
 class History:
-    """Each piece of the file is parsed once and kept coarsely. One that is zoomed into is read again."""
+    """A run's metrics. Each piece of the file is parsed once and kept downsampled, and read again for a zoom."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         self._pieces: list[_Piece] = []
         self._is_open = False  # whether the last piece may still change
         self._keys: dict[str, bytes] = {"run.step": b'"run.step":'}
@@ -171,27 +179,29 @@ class History:
         return len(self._keys) >= _MOST_KEYS
 
     def lasts(self) -> dict[str, tuple[int, float]]:
-        """Each number's last step and value."""
+        """Returns the last step and value of each key."""
         return {key: last for piece in self._pieces for key, last in piece.lasts.items()}
 
     def edits(self) -> list[dict[str, Any]]:
         return [edit for piece in self._pieces for edit in piece.edits]
 
     def extreme(self, key: str, mode: str) -> int | None:
-        """The step of the key's lowest or highest value."""
+        """Returns the step of the key's lowest or highest value, or None if it has no values."""
         if not (parts := [piece.series[key] for piece in self._pieces if key in piece.series]):
             return None
         series = np.hstack(parts)
-        return int(
-            series[_LOW_STEP, series[_LOW].argmin()] if mode == "min" else series[_HIGH_STEP, series[_HIGH].argmax()]
-        )
+        if mode == "min":
+            return int(series[_LOW_STEP, series[_LOW].argmin()])
+        return int(series[_HIGH_STEP, series[_HIGH].argmax()])
 
     def curves(self, first: float = -np.inf, last: float = np.inf) -> dict[str, dict[str, Any]]:
         with self._lock:
-            pieces, lasts = self._pieces, self.lasts()
+            pieces = self._pieces
+            lasts = self.lasts()
             closed = pieces[: len(pieces) - self._is_open]
-            if len(seen := [each for each in closed if each.steps[0] <= last and each.steps[1] >= first]) <= 2:
-                pieces = [self._fine(each) if each in seen else each for each in pieces]
+            visible = [each for each in closed if each.steps[0] <= last and each.steps[1] >= first]
+            if len(visible) <= 2:  # The view is zoomed in, so these pieces are read again in full detail.
+                pieces = [self._fine(each) if each in visible else each for each in pieces]
         edited = [key for edit in self.edits() for key in edit["values"]]
         curves = {}
         for key in dict.fromkeys(key for piece in pieces for key in piece.series if key in lasts):

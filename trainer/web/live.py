@@ -1,4 +1,4 @@
-"""Asks live runs without ever waiting long for one."""
+"""Sends requests to live runs from threads, so that a busy run never blocks the server."""
 
 import json
 import threading
@@ -11,72 +11,87 @@ from typing import Any
 from trainer.core.errors import RunError, TrainerError
 from trainer.storage.channel import ask
 
-_WAIT, _FRESH = 0.35, 2.0  # seconds: of one call, and for which an answer that nobody has fetched is good
-_MOST_PENDING = 64
-_PATIENCE = 5.0  # seconds; a command that the page has not asked about for so long is withdrawn
-_MOST_REMEMBERED = 10_000  # answered commands
+_WAIT_SECONDS = 0.35  # One call waits this long for a reply.
+_FRESH_SECONDS = 2.0  # A reply that nobody has fetched stays valid for this long.
+_WITHDRAW_SECONDS = 5.0  # A command that the page has not asked about for this long is withdrawn.
+_MAX_PENDING = 64
+_MAX_ANSWERED_COMMANDS = 10_000
 
 
 @dataclass
-class Question:
-    answer: Future[dict[str, Any] | None] = field(default_factory=Future)
-    began: float = field(default_factory=monotonic)
-    ended: float = float("inf")
+class PendingRequest:
+    """A request that a thread is delivering to a run. Its times are those of `monotonic`."""
+
+    reply: Future[dict[str, Any] | None] = field(default_factory=Future)
+    sent_at: float = field(default_factory=monotonic)
+    answered_at: float = float("inf")
     wanted_until: float = float("inf")
 
     def is_answered(self) -> bool:
-        """It waits a little for a new question, and not at all for one that the run is too busy for."""
-        return not wait([self.answer], max(0, self.began + _WAIT - monotonic())).not_done
+        """True once the reply is there. It waits briefly for a new request, and not at all for an overdue one."""
+        timeout = max(0, self.sent_at + _WAIT_SECONDS - monotonic())
+        return not wait([self.reply], timeout).not_done
 
 
-class Questions:
-    """The page repeats a question that changes nothing until it is answered, and the run gets it once."""
+class Queries:
+    """Requests that change nothing. The page repeats one until it is answered, and the run gets it once."""
 
     def __init__(self) -> None:
-        self._pending: dict[tuple[Path, str], Question] = {}
+        self._pending: dict[tuple[Path, str], PendingRequest] = {}
         self._lock = threading.Lock()
 
-    def put(self, run: Path, request: list[Any]) -> Question:
+    def send(self, run: Path, request: list[Any]) -> PendingRequest:
+        """Sends the request, unless the same one is still pending or has a fresh reply."""
         with self._lock:
-            self._pending = {key: each for key, each in self._pending.items() if monotonic() < each.ended + _FRESH}
-            if (key := (run, json.dumps(request, default=str))) not in self._pending:
-                if len(self._pending) >= _MOST_PENDING:
+            self._pending = {
+                key: pending
+                for key, pending in self._pending.items()
+                if monotonic() < pending.answered_at + _FRESH_SECONDS
+            }
+            key = (run, json.dumps(request, default=str))
+            if key not in self._pending:
+                if len(self._pending) >= _MAX_PENDING:
                     raise RunError("the run is busy, and has many requests waiting; try again when it answers")
-                question = self._pending[key] = Question()
-                threading.Thread(target=_ask, args=(run, request, question), daemon=True).start()
+                self._pending[key] = _send_in_thread(run, request)
             return self._pending[key]
 
-    def take(self, question: Question) -> dict[str, Any] | None:
-        """The answer, or None if the run is not alive."""
-        question.ended = -_FRESH
-        return question.answer.result()
+    def take(self, pending: PendingRequest) -> dict[str, Any] | None:
+        """Returns the reply, or None if the run is not alive. The next equal request goes to the run again."""
+        pending.answered_at = -_FRESH_SECONDS
+        return pending.reply.result()
 
 
 class Commands:
-    """The page gives each command an identifier. However often it asks, the run gets that command once."""
+    """Requests that change a run. The page gives each an identifier, and the run gets each identifier once."""
 
     def __init__(self) -> None:
-        self._known: dict[str, Question] = {}
+        self._known: dict[str, PendingRequest] = {}
         self._lock = threading.Lock()
 
-    def put(self, identifier: str, run: Path, request: list[Any]) -> Question:
+    def send(self, identifier: str, run: Path, request: list[Any]) -> PendingRequest:
+        """Sends the command if its identifier is new, and in any case notes that the page still wants it."""
         with self._lock:
             if identifier not in self._known:
-                answered = [key for key, each in self._known.items() if each.answer.done()]
-                if len(self._known) - len(answered) >= _MOST_PENDING:
+                answered = [key for key, pending in self._known.items() if pending.reply.done()]
+                if len(self._known) - len(answered) >= _MAX_PENDING:
                     raise RunError("the run is busy, and has many commands waiting; try again when it answers")
-                for key in answered[:-_MOST_REMEMBERED]:
+                for key in answered[:-_MAX_ANSWERED_COMMANDS]:
                     del self._known[key]
-                question = self._known[identifier] = Question()
-                threading.Thread(target=_ask, args=(run, request, question), daemon=True).start()
-            self._known[identifier].wanted_until = monotonic() + _PATIENCE
+                self._known[identifier] = _send_in_thread(run, request)
+            self._known[identifier].wanted_until = monotonic() + _WITHDRAW_SECONDS
             return self._known[identifier]
 
 
-def _ask(run: Path, request: list[Any], question: Question) -> None:
-    try:
-        reply = ask(run, request, is_wanted=lambda: monotonic() < question.wanted_until)
-    except (TrainerError, ValueError) as error:
-        reply = {"error": str(error)}
-    question.ended = monotonic()
-    question.answer.set_result(reply)
+def _send_in_thread(run: Path, request: list[Any]) -> PendingRequest:
+    pending = PendingRequest()
+
+    def deliver() -> None:
+        try:
+            reply = ask(run, request, is_wanted=lambda: monotonic() < pending.wanted_until)
+        except (TrainerError, ValueError) as error:
+            reply = {"error": str(error)}
+        pending.answered_at = monotonic()
+        pending.reply.set_result(reply)
+
+    threading.Thread(target=deliver, daemon=True).start()
+    return pending

@@ -1,4 +1,4 @@
-"""The page as one text, with its styles, its scripts and the chart library inside."""
+"""Assembles the page as one HTML text, with its styles, its scripts and the chart library inside."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 _SCRIPTS = ("elements", "source", "charts", "curves", "model", "registry", "hooks", "experiment", "app")
-# By this, an earlier report is told from any other file.
+# A file that begins with this is an earlier report, which may be overwritten.
 START = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -21,7 +21,7 @@ def _static(name: str) -> str:
 
 
 def page(saved: dict[str, Any] | None = None) -> str:
-    """With `saved` answers it stands alone, and otherwise it asks the server that sent it."""
+    """Returns the page. With `saved` replies it stands alone, and otherwise it asks the server that sent it."""
     scripts = [get_plotlyjs(), '"use strict";\n' + "\n".join(_static(f"{name}.js") for name in _SCRIPTS)]
     hashes = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts)
     allowed = " ".join(f"'sha256-{each}'" for each in hashes)

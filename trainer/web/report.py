@@ -1,4 +1,4 @@
-"""`trainer report`: the page with all its answers saved inside it."""
+"""Writes the offline report, which is the page with all the server's replies saved inside it."""
 
 import itertools
 import os
@@ -16,7 +16,8 @@ from trainer.web.folders import Folder, Folders
 from trainer.web.page import START, page
 from trainer.web.sharing import model_without_data, registry_without_data
 
-_MOST_TRIALS, _MOST_KEYS = 10, 2000
+_MAX_TRIALS = 10
+_MAX_KEYS = 2000
 
 
 def _or_error(view: Callable[..., views.Json], *arguments: Any) -> views.Json:
@@ -27,21 +28,22 @@ def _or_error(view: Callable[..., views.Json], *arguments: Any) -> views.Json:
 
 
 def _answers(folder: Folder, with_data: bool) -> Iterator[tuple[str, views.Json]]:
-    """Each folder's name and answers. Of a sweep, all trials are listed and only the best can be opened."""
-    model, inner = _or_error(views.model, folder), folder.children
+    """Yields the name and the replies of `folder` and of each inside it. Of a sweep's trials, only the best come."""
+    model = _or_error(views.model, folder)
+    children = folder.children
     answers = {"status": views.status(folder), "model": model if with_data else model_without_data(model)}
     if folder.kind == "run":
         answers |= {"curves": views.curves(folder), "hooks": views.hooks(folder)}
-        registry = _or_error(views.registry, folder, "**", _MOST_KEYS)
+        registry = _or_error(views.registry, folder, "**", _MAX_KEYS)
         answers["registry"] = registry if with_data else registry_without_data(registry)
     else:
-        from trainer.web.experiments import experiment  # Optuna takes a while to import
+        from trainer.web.experiments import experiment  # Optuna is slow to import.
 
         answers["experiment"] = found = _or_error(experiment, folder)
         if "leaders" in found:
-            inner = [each for each in inner if each.name in found["leaders"][:_MOST_TRIALS]]
+            children = [each for each in children if each.name in found["leaders"][:_MAX_TRIALS]]
     yield folder.name, answers
-    for each in inner:
+    for each in children:
         yield from _answers(each, with_data)
 
 
@@ -60,14 +62,15 @@ def _short_names(paths: Sequence[Path]) -> dict[Path, Path]:
 def report(paths: Sequence[Path], with_data: bool = False) -> str:
     """Returns the page without passwords, keys or absolute paths, and by default without samples of the data."""
     folders = Folders(paths, _short_names(paths))
-    tops = [each for each in folders.all().values() if each.parent is None]
-    answers = dict(pair for each in tops for pair in _answers(each, with_data))
+    roots = [each for each in folders.all().values() if each.parent is None]
+    answers = dict(pair for each in roots for pair in _answers(each, with_data))
     listed = [each for each in views.listing(folders) if each["name"] in answers]
     configs = [views.config(each) for each in folders.all().values()]
+    # The curves are only numbers, so they bypass the redaction that a secret-looking name would cause.
     series: list[Any] = [each["curves"].pop("series") if "curves" in each else {} for each in answers.values()]
     cleaned = redact(list(answers.values()), configs)
-    for own, curves in zip(cleaned, series, strict=True):  # they are all numbers, which stay whatever their names
-        own.get("curves", {})["series"] = {redact(key): points for key, points in curves.items()}
+    for answer, curves in zip(cleaned, series, strict=True):
+        answer.get("curves", {})["series"] = {redact(key): points for key, points in curves.items()}
     saved = {"folders": listed, "answers": dict(zip(answers, cleaned, strict=True))}
     return page(saved | {"written": time.strftime("%Y-%m-%d %H:%M")})
 

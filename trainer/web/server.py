@@ -1,4 +1,4 @@
-"""`trainer watch`: serves the page on loopback, to whoever has the token."""
+"""The server of `trainer watch`, which serves the page on loopback to whoever has the token."""
 
 import secrets
 import socket
@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 
 from trainer.core.errors import TrainerError, UsageError
-from trainer.web.answers import Answers
+from trainer.web.answers import Api
 from trainer.web.folders import Folders
 from trainer.web.page import page
 
@@ -28,11 +28,12 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_MOST_BYTES = 1 << 19
+_MAX_REQUEST_BYTES = 1 << 19
 
 
 def application(folders: Folders, token: str) -> Starlette:
-    answers, text = Answers(folders), page().encode()
+    api = Api(folders)
+    html = page().encode()
 
     def refusal(request: Request) -> Response | None:
         if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
@@ -41,36 +42,37 @@ def application(folders: Folders, token: str) -> Starlette:
             return PlainTextResponse("Only this server's own page may ask it.", 403)
         return None
 
-    async def front(request: Request) -> Response:
-        return refusal(request) or HTMLResponse(text, headers=_HEADERS)
+    async def serve_page(request: Request) -> Response:
+        return refusal(request) or HTMLResponse(html, headers=_HEADERS)
 
-    async def ask(request: Request) -> Response:
+    async def serve_api(request: Request) -> Response:
         if refused := refusal(request):
             return refused
         try:
-            if not 0 < int(request.headers.get("content-length", 0)) <= _MOST_BYTES:
-                raise UsageError(f"a request should be a JSON object of up to {_MOST_BYTES >> 10} KiB")
-            reply = await run_in_threadpool(answers.to, request.path_params["question"], await request.json())
+            if not 0 < int(request.headers.get("content-length", 0)) <= _MAX_REQUEST_BYTES:
+                raise UsageError(f"a request should be a JSON object of up to {_MAX_REQUEST_BYTES >> 10} KiB")
+            reply = await run_in_threadpool(api.handle, request.path_params["endpoint"], await request.json())
             return JSONResponse(reply, headers=_HEADERS)
         except (TrainerError, OSError, ValueError, TypeError, RecursionError) as error:
             return JSONResponse({"error": str(error).encode(errors="replace").decode()}, headers=_HEADERS)
 
-    routes = [Route("/", front), Route("/api/{question}", ask, methods=["POST"])]
+    routes = [Route("/", serve_page), Route("/api/{endpoint}", serve_api, methods=["POST"])]
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"], www_redirect=False)
     return Starlette(routes=routes, middleware=[hosts])
 
 
 def _read_ahead(folders: Folders) -> None:
-    """The history that the page shows first is read while the browser starts."""
+    """Reads the history that the page shows first, while the browser starts."""
     with suppress(OSError):
-        for folder in [each for each in folders.all().values() if each.parent is None][-1:]:
-            folder.history()
+        if roots := [each for each in folders.all().values() if each.parent is None]:
+            roots[-1].history()
 
 
 def serve(paths: Sequence[Path], port: int, announce: Callable[[str], Any]) -> None:
-    """Until Ctrl-C. `announce` gets the address once it can be opened."""
+    """Serves the page until Ctrl-C. `announce` gets the address once it can be opened."""
     token = secrets.token_urlsafe(24)
-    app = application(folders := Folders(paths), token)
+    folders = Folders(paths)
+    app = application(folders, token)
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:

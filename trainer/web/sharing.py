@@ -1,15 +1,14 @@
-"""Takes the rows and pictures of the data out of a report's answers."""
+"""Removes the rows and pictures of the training data from a report, so that it can be shared."""
 
 import math
-from typing import Any
 
 from trainer.web.views import Json
 
-_CELLS = 40  # of the grid along each axis, at most
+_CELLS = 40  # The grid has at most this many cells along each axis.
 _LEFT_OUT = "<left out of the report>"
 
 
-def _on_grid(residuals: Json) -> Json:
+def _snap_to_grid(residuals: Json) -> Json:
     """Moves each point to the middle of a grid's cell, with one point for a cell, so that none is a row's value."""
     values = [*residuals["actual"], *residuals["predicted"]]
     span = max(values, default=0) - min(values, default=0) or max(map(abs, values), default=0) or 1
@@ -19,29 +18,31 @@ def _on_grid(residuals: Json) -> Json:
     return residuals | {"actual": [cell[0] for cell in cells], "predicted": [cell[1] for cell in cells], "step": step}
 
 
-def _figures(figures: Json) -> Json:
+def _figures_without_data(figures: Json) -> Json:
     kept = {name: value for name, value in figures.items() if name != "samples"}
-    return kept | ({"residuals": list(map(_on_grid, figures["residuals"]))} if "residuals" in figures else {})
+    if "residuals" in figures:
+        kept["residuals"] = list(map(_snap_to_grid, figures["residuals"]))
+    return kept
+
+
+def _member_without_data(member: Json) -> Json:
+    diagnostics = {name: _figures_without_data(figures) for name, figures in member["diagnostics"].items()}
+    return member | {"pictures": [], "diagnostics": diagnostics}
 
 
 def model_without_data(model: Json) -> Json:
-    """The pictures that hooks have saved go too, since they often show samples."""
-
-    def member(own: Json) -> Json:
-        return own | {
-            "pictures": [],
-            "diagnostics": {name: _figures(each) for name, each in own["diagnostics"].items()},
-        }
-
-    return model | ({"members": list(map(member, model["members"]))} if "members" in model else {})
+    """Removes the samples and exact residuals, and also the pictures that hooks saved, which often show samples."""
+    if "members" not in model:
+        return model
+    return model | {"members": list(map(_member_without_data, model["members"]))}
 
 
 def registry_without_data(registry: Json) -> Json:
-    """A hook may have published a sample or a row, so of what is under `shared`, only single numbers stay."""
-
-    def kept(path: str, value: Any) -> Any:
-        return value if not path.startswith("shared.") or isinstance(value, int | float | None) else _LEFT_OUT
-
-    return registry | (
-        {"values": {k: kept(k, v) for k, v in registry["values"].items()}} if "values" in registry else {}
-    )
+    """Keeps only the single numbers under `shared`, since a hook may have published a sample or a row there."""
+    if "values" not in registry:
+        return registry
+    values = {}
+    for path, value in registry["values"].items():
+        is_safe = not path.startswith("shared.") or isinstance(value, int | float | None)
+        values[path] = value if is_safe else _LEFT_OUT
+    return registry | {"values": values}

@@ -1,4 +1,4 @@
-"""What the page shows of a folder, as JSON. The server and the report both come here for it."""
+"""Turns a run's folder into the JSON that the page shows. The server and the report both use it."""
 
 import json
 from contextlib import suppress
@@ -16,19 +16,22 @@ from trainer.web.folders import Folder, Folders
 from trainer.web.pictures import maximised, saved_pictures
 
 Json = dict[str, Any]
-BINS = 40  # of a tensor's histogram
+BINS = 40  # A tensor's histogram has this many bins.
 
 
 def listing(folders: Folders) -> list[Json]:
-    return [
-        {"name": each.name, "kind": each.kind, "parent": each.parent and each.parent.name}
-        | ({"is_refit": True} if each.parent and each.path.name.startswith(refit_name("")) else {})
-        for each in folders.all().values()
-    ]
+    """Returns the name, the kind and the parent of every folder."""
+    rows = []
+    for folder in folders.all().values():
+        row: Json = {"name": folder.name, "kind": folder.kind, "parent": folder.parent and folder.parent.name}
+        if folder.parent and folder.path.name.startswith(refit_name("")):
+            row["is_refit"] = True
+        rows.append(row)
+    return rows
 
 
-def _saved(folder: Folder) -> Json:
-    """The summary or, of a run that has none, the values in its newest checkpoint."""
+def _saved_values(folder: Folder) -> Json:
+    """Returns the run's summary or, if it has none, the values in its newest checkpoint."""
     if not (values := folder.json(SUMMARY)):
         for path in filter(folder.holds, checkpoints_in(folder.path)[:1]):
             with suppress(UsageError):
@@ -37,32 +40,36 @@ def _saved(folder: Folder) -> Json:
 
 
 def status(folder: Folder) -> Json:
-    """As far as the folder tells. `state` is alive, finished, stopped, failed or dead."""
-    is_living, summary = is_alive(folder.path), folder.json(SUMMARY)
-    lasts, setup = folder.history().lasts(), folder.json(SETUP)
+    """Returns the run's progress as its folder shows it. `state` is alive, finished, stopped, failed or dead."""
+    is_living = is_alive(folder.path)
+    summary = folder.json(SUMMARY)
+    lasts = folder.history().lasts()
+    setup = folder.json(SETUP)
     values = setup | {key: value for key, (_, value) in lasts.items()} | summary
     reason = summary.get("run.failure") or summary.get("run.stop_reason")
     if is_living:
         state = "alive"
     elif folder.kind != "run":
-        from trainer.web.experiments import end_of
+        from trainer.web.experiments import final_state
 
-        state = end_of(folder)
+        state = final_state(folder)
     elif not summary:
         state = "dead"
     elif summary.get("run.failure"):
         state = "failed"
     else:
         state = "stopped" if str(reason).startswith(("SIG", "trainer stop")) else "finished"
-    facts = ("step", "epoch", "total_steps", "total_epochs", "engine", "train_seconds")
-    return {"state": state, "reason": None if reason == "finished" or is_living else reason} | {
-        name: values.get(f"run.{name}") for name in facts
-    }
+    if reason == "finished" or is_living:
+        reason = None
+    names = ("step", "epoch", "total_steps", "total_epochs", "engine", "train_seconds")
+    return {"state": state, "reason": reason} | {name: values.get(f"run.{name}") for name in names}
 
 
 def curves(folder: Folder, first: float = float("-inf"), last: float = float("inf")) -> Json:
+    """Returns the curves between two steps, with the marks for live edits, resumes and the best step."""
     history = folder.history()
-    series, lasts = history.curves(first, last), history.lasts()
+    series = history.curves(first, last)
+    lasts = history.lasts()
     best = None
     for key in [key for key in series if key.startswith("shared.") and key.endswith(".best_step")]:
         best = {"step": lasts[key][1], "of": f"the best for hook {key.split('.')[1]}"}
@@ -75,32 +82,33 @@ def curves(folder: Folder, first: float = float("-inf"), last: float = float("in
 
 
 def config(folder: Folder) -> Json:
-    tables = folder.toml("config.toml") or folder.json(SETUP).get("config", {})  # a run made in Python has no file
+    """Returns the run's config by dotted key, with values that JSON can hold."""
+    tables = folder.toml("config.toml") or folder.json(SETUP).get("config", {})  # A run made in Python has no file.
     return {
         key: json.loads(json.dumps(value, default=str), parse_constant=str) for key, value in flattened(tables).items()
     }
 
 
 def hooks(folder: Folder) -> Json:
-    """Of a run that is not alive. One from before there was a setup file has only their names and times."""
-    values = _saved(folder)
+    """Returns the hooks of a run that is not alive. Without a setup file, it has only their names and times."""
+    values = _saved_values(folder)
     seconds = {key.rpartition(".")[2]: value for key, value in values.items() if key.startswith("run.hook_seconds.")}
     listed = folder.json(SETUP).get("hooks") or [{"name": name} for name in seconds]
     rows = [each | {"seconds": seconds.get(each["name"]), "next": None} for each in listed]
     return {"hooks": rows, "train_seconds": values.get("run.train_seconds")}
 
 
-def registry(folder: Folder, pattern: str, most: int) -> Json:
-    """Of a run that is not alive."""
+def registry(folder: Folder, pattern: str, max_keys: int) -> Json:
+    """Returns the last saved values that `pattern` matches, for a run that is not alive."""
     read = [folder.path / SUMMARY, folder.path / MODEL, *folder.path.glob("checkpoints/*")]
     if outside := [path for path in (*read, *folder.path.glob("checkpoints/frozen/*")) if not folder.holds(path)]:
         raise UsageError(f"{outside[0]} leads out of the folder, so it is not shown here; use trainer get")
-    values = last_values(folder.path, pattern, folder.history().lasts(), BINS, most)
-    return {"values": dict(list(values.items())[:most]), "count": len(values), "editable": []}
+    values = last_values(folder.path, pattern, folder.history().lasts(), BINS, max_keys)
+    return {"values": dict(list(values.items())[:max_keys]), "count": len(values), "editable": []}
 
 
 def model(folder: Folder, diagnostics: Json | None = None) -> Json:
-    """For folds, of each fold; for a sweep, of its best trial. A live run gives its own `diagnostics`."""
+    """Returns the figures of a run, of each fold, or of a sweep's best trial. A live run gives `diagnostics`."""
     if folder.kind == "sweep":
         return model(best) if (best := folder.best()) else {"name": folder.name, "members": []}
     runs = [each for each in folder.runs() if each is folder or each.path.name.startswith("fold-")]
@@ -111,7 +119,8 @@ def _member(run: Folder, diagnostics: Json | None) -> Json:
     values = {key: value for key, (_, value) in run.history().lasts().items()} | run.json(SUMMARY)
     labels = None
     with suppress(UsageError):
-        labels = (header_of(path) or {}).get("labels") if (path := run.file(MODEL)) else None
+        if path := run.file(MODEL):
+            labels = (header_of(path) or {}).get("labels")
     return {
         "name": run.path.name,
         "scores": {key.removeprefix("scores."): value for key, value in values.items() if key.startswith("scores.")},

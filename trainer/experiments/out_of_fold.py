@@ -1,0 +1,68 @@
+"""Collects each fold's predictions for its held-out rows into out_of_fold.csv."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.core.log import logger
+from trainer.experiments.cross_fitting import CrossFit
+from trainer.models.model import Model
+from trainer.registry.tree import Registry
+
+OUT_OF_FOLD = "out_of_fold.csv"
+_MAX_COLUMNS = 1000
+
+
+def predict_held_out(registry: Registry, name: str | None, fold: int, cross_fit: CrossFit | None) -> Any:
+    """Returns the fold's rows with the predictions that were scored, or None if no table can hold those."""
+    import polars as pl
+
+    if name is None or cross_fit is None:
+        return None
+    data = registry[f"data.{name}.self"]
+    model = Model.of(registry)
+    rows = data.rows.numpy() if data.kept is None else data.kept[data.rows.numpy()]
+    if not cross_fit.has_choices:
+        return _prediction_frame(model, registry["run.evaluate"](registry["network.self"], data), rows, fold)
+    frames = []
+    for half in (0, 1):
+        positions = cross_fit.positions(half)
+        if positions is not None and len(positions):
+            model.threshold = cross_fit.threshold(half)
+            frames.append(_prediction_frame(model, cross_fit.batches(half), rows[positions.numpy()], fold))
+    return None if any(frame is None for frame in frames) else pl.concat(frames, how="vertical_relaxed")
+
+
+def _prediction_frame(model: Model, batches: Any, rows: Any, fold: int) -> Any:
+    """Returns a data frame of the batches' predictions, or None unless each row has one vector of them."""
+    import polars as pl
+
+    from trainer.models.tables import prediction_columns
+
+    parts = []
+    with closing(batches):
+        for batch in batches:
+            values = None if batch.outputs is None else batch.predictions(batch.class_axis)
+            if not isinstance(values, Tensor) or values.ndim not in (1, 2) or values[0].numel() > _MAX_COLUMNS:
+                return None
+            parts.append(values.cpu())
+    if len({part.shape[1:] for part in parts}) > 1 or sum(map(len, parts)) != len(rows):
+        return None
+    columns = prediction_columns(model, model._labelled(torch.cat(parts)))
+    return pl.DataFrame([pl.Series("row", rows + 1), pl.Series("fold", [fold] * len(rows)), *columns])
+
+
+def write_out_of_fold(frames: Sequence[Any], folder: Path) -> None:
+    """Writes the folds' predictions in the order of the table's rows."""
+    import polars as pl
+
+    from trainer.models.tables import write_table
+
+    if any(frame is None for frame in frames):
+        logger.info("there are no out-of-fold predictions, as they are not one row of numbers for each sample")
+    else:
+        write_table([pl.concat(frames, how="vertical_relaxed").sort("row").get_columns()], folder / OUT_OF_FOLD)
