@@ -6,29 +6,30 @@ from typing import Any
 
 from trainer.core.errors import UsageError
 
-Link = tuple[Mapping[str, Any], str, Any]  # holds while table[key] is that object
+# A (table, key, value) that keeps a cached look-up valid for as long as `table[key] is value`.
+Link = tuple[Mapping[str, Any], str, Any]
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
-class Node:
+class RegistryNode:
     """A leaf or branch with behaviour of its own."""
 
     def get(self) -> Any:
         raise NotImplementedError
 
     def tags(self) -> Collection[str]:
-        """In the form that `names.squashed` gives."""
+        """Returns the tags that a pattern can ask for, in lower case and without separators."""
         return ()
 
 
 @dataclass
-class Entry(Node):
+class Entry(RegistryNode):
     """A leaf that is computed, typed or read-only."""
 
     read: Callable[[], Any]
     write: Callable[[Any], None] | None = None
     kind: Any = None  # a type annotation that written values must meet
-    labels: Callable[[], Collection[str]] = tuple
+    labels: Callable[[], Collection[str]] = tuple  # gives its tags
     clock: str | None = None  # "step" or "epoch", for a value that the loop renews itself
 
     @classmethod
@@ -37,7 +38,7 @@ class Entry(Node):
 
     @classmethod
     def attribute(cls, owner: object, name: str, kind: Any = None, clock: str | None = None) -> "Entry":
-        """An attribute, writable if it has a `kind`."""
+        """Returns an entry for an attribute of `owner`, which is writable if it has a `kind`."""
         write = None if kind is None else lambda value: setattr(owner, name, value)
         return cls(lambda: getattr(owner, name), write, kind, clock=clock)
 
@@ -48,12 +49,12 @@ class Entry(Node):
         return self.labels()
 
     def checked(self, path: str, value: Any) -> tuple[Callable[[Any], None], Any]:
-        """What writes the value, and the value as it would be written."""
+        """Returns the function that writes, and the value as it would be written. It raises if that is refused."""
         if self.write is None:
             raise UsageError(f"{path} is read-only")
         if self.kind is None:
             return self.write, value
-        from trainer.core.arguments import validated  # pydantic is slow to import
+        from trainer.core.arguments import validated  # It is imported here, as pydantic is slow to load.
 
         return self.write, validated(path, value, self.kind)
 
@@ -62,27 +63,28 @@ class Entry(Node):
         write(value)
 
 
-class Branch(Node):
+class Branch(RegistryNode):
     """A live view of an object's parts."""
 
     def names(self) -> Iterable[str]:
         raise NotImplementedError
 
-    def child(self, name: str) -> tuple[Node, Link | None] | None:
-        """The part of that name, and what must hold for it to stay so: None if that is unknown."""
+    def child(self, name: str) -> tuple[RegistryNode, Link | None] | None:
+        """Returns the child of that name, if there is one, with the link that allows it to be cached, or None."""
         raise NotImplementedError
 
     def table(self) -> dict[str, Any] | None:
-        """The dict in which children are added and removed, if they can be."""
+        """Returns the dict in which children are added and removed, or None if they cannot be."""
         return None
 
 
-class Item(Entry):
+class DictEntry(Entry):
     """A plain value in a dict."""
 
     def __init__(self, table: dict[str, Any], key: str) -> None:
         super().__init__(lambda: table[key], lambda value: table.__setitem__(key, value))
-        self.table, self.key = table, key
+        self.table = table
+        self.key = key
 
 
 class Table(Branch):
@@ -92,46 +94,43 @@ class Table(Branch):
         self.items = items
 
     def get(self) -> Any:
-        if not any(isinstance(item, Node) for item in self.items.values()):
+        if not any(isinstance(item, RegistryNode) for item in self.items.values()):
             return self.items
         values = {}
         for name, item in self.items.items():
             try:
-                values[name] = item.get() if isinstance(item, Node) else item
-            except KeyError:  # not there yet
+                values[name] = item.get() if isinstance(item, RegistryNode) else item
+            except KeyError:  # The entry has no value yet.
                 continue
         return values
 
     def names(self) -> Iterable[str]:
         return [name for name in self.items if isinstance(name, str)]
 
-    def child(self, name: str) -> tuple[Node, Link | None] | None:
+    def child(self, name: str) -> tuple[RegistryNode, Link | None] | None:
         if name not in self.items:
             return None
         item = self.items[name]
-        if isinstance(item, Node):
+        if isinstance(item, RegistryNode):
             return item, (self.items, name, item)
-        if isinstance(item, dict) and all(isinstance(key, str) for key in _first(item)):
+        # Only the first key is looked at, since a dict may be large. An empty one is a branch.
+        if isinstance(item, dict) and isinstance(next(iter(item), ""), str):
             return Table(item), (self.items, name, item)
-        return Item(self.items, name), None
+        return DictEntry(self.items, name), None
 
     def table(self) -> dict[str, Any]:
         return self.items
 
 
-def _first(table: dict[Any, Any]) -> Iterable[Any]:
-    return [next(iter(table))] if table else []
-
-
 def is_plain(value: object) -> bool:
-    """Whether JSON and TOML can hold `value`: a scalar, or a short list of them."""
+    """Returns whether JSON and TOML can hold `value`, which is so for a scalar or a short list of them."""
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return len(value) <= 1000 and (_SCALARS.issuperset(map(type, value)) or all(map(is_plain, value)))
     return value is None or isinstance(value, bool | int | float | str)
 
 
 def kind_like(value: object) -> Any:
-    """The type of a setting that has no annotation."""
+    """Returns the type that a setting without an annotation must keep, or None if it may have any."""
     if isinstance(value, bool | str):
         return type(value)
     if isinstance(value, int | float):

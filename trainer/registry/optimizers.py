@@ -9,7 +9,7 @@ import pydantic
 from torch.optim import Optimizer
 
 from trainer.core.arguments import NonNegative, Positive, Share
-from trainer.registry.nodes import Branch, Entry, Link, Node, Table, is_plain, kind_like
+from trainer.registry.nodes import Branch, Entry, Link, RegistryNode, Table, is_plain, kind_like
 from trainer.registry.rates import LearningRates
 
 _BelowOne = Annotated[float, pydantic.Field(ge=0, lt=1)]
@@ -18,12 +18,14 @@ _KINDS: dict[str, Any] = {
     "rho": Share,
     "betas": tuple[_BelowOne, _BelowOne],
 }
-_OURS = ("params", "param_names", "name", "lr", "lr_scale", "initial_lr")
-_FIXED = ("foreach", "fused", "capturable", "differentiable", "amsgrad", "centered")
+_NOT_SETTINGS = ("params", "param_names", "name", "lr", "lr_scale", "initial_lr")
+_READ_ONLY = ("foreach", "fused", "capturable", "differentiable", "amsgrad", "centered")
 
 
 @dataclass
 class Clipping:
+    """The limits on an optimizer's gradients. It is false if there are none."""
+
     norm: float | None = None
     value: float | None = None
 
@@ -32,58 +34,66 @@ class Clipping:
 
 
 def optimizer_entries(optimizer: Optimizer, rates: LearningRates, clipping: Clipping) -> dict[str, Any]:
+    """Returns the branch `optimizer`, whose settings are those of the first group."""
+
     def read(key: str) -> Any:
         return optimizer.param_groups[0][key]
 
     def write(key: str, value: Any) -> None:
-        """Groups that were given a value of their own keep it."""
-        for group in [g for g in optimizer.param_groups if g.get(key) == read(key)]:
-            group[key] = value
+        """Changes a setting in all groups but those that were given a value of their own."""
+        old = read(key)
+        for group in optimizer.param_groups:
+            if group.get(key) == old:
+                group[key] = value
 
     clips = {f"clip_{name}": Entry.attribute(clipping, name, Positive | None) for name in ("norm", "value")}
     for entry in clips.values():
-        entry.labels = _setting
+        entry.labels = _setting_tags
     return {
         "self": Entry.constant(optimizer),
-        "lr": Entry(rates.base, rates.set_base, NonNegative, _setting),
+        "lr": Entry(rates.base, rates.set_base, NonNegative, _setting_tags),
         "current_lr": Entry(lambda: rates.group(0).current, clock="step"),
         **clips,
-        **_settings(optimizer.param_groups[0], read, write, tuple),
+        **_setting_entries(optimizer.param_groups[0], read, write, tuple),
         "groups": _Groups(optimizer, rates),
     }
 
 
-def _setting() -> tuple[str]:
+def _setting_tags() -> tuple[str]:
     return ("setting",)
 
 
-def _settings(
+def _setting_entries(
     group: dict[str, Any], read: Callable[[str], Any], write: Callable[[str, Any], None], labels: Any
 ) -> dict[str, Entry]:
+    """Returns an entry for each plain setting of a parameter group."""
     return {
         key: Entry(
             functools.partial(read, key),
-            None if key in _FIXED else functools.partial(write, key),
+            None if key in _READ_ONLY else functools.partial(write, key),
             _KINDS.get(key) or kind_like(value),
             labels,
         )
         for key, value in group.items()
-        if key not in _OURS and is_plain(value)
+        if key not in _NOT_SETTINGS and is_plain(value)
     }
 
 
 class _Groups(Branch):
+    """The branch `optimizer.groups`. A group without a name goes by its position, or by "default" if it is alone."""
+
     def __init__(self, optimizer: Optimizer, rates: LearningRates) -> None:
-        self._optimizer, self._rates = optimizer, rates
+        self._optimizer = optimizer
+        self._rates = rates
 
     def get(self) -> Any:
         return dict(zip(self.names(), self._optimizer.param_groups, strict=True))
 
     def names(self) -> Iterable[str]:
         groups = self._optimizer.param_groups
-        return [str(g.get("name", i if len(groups) > 1 else "default")) for i, g in enumerate(groups)]
+        return [str(group.get("name", index if len(groups) > 1 else "default")) for index, group in enumerate(groups)]
 
-    def child(self, name: str) -> tuple[Node, Link | None] | None:
+    def child(self, name: str) -> tuple[RegistryNode, Link | None] | None:
         names = list(self.names())
         if name not in names:
             return None
@@ -91,7 +101,8 @@ class _Groups(Branch):
         return Table(self._entries(names.index(name))), link
 
     def _entries(self, index: int) -> dict[str, Any]:
-        optimizer, rates = self._optimizer, self._rates
+        optimizer = self._optimizer
+        rates = self._rates
 
         def read(key: str) -> Any:
             return optimizer.param_groups[index][key]
@@ -99,10 +110,11 @@ class _Groups(Branch):
         def write(key: str, value: Any) -> None:
             optimizer.param_groups[index][key] = value
 
-        set_scale, set_scheduled = (functools.partial(each, index) for each in (rates.set_scale, rates.set_scheduled))
+        set_scale = functools.partial(rates.set_scale, index)
+        set_scheduled = functools.partial(rates.set_scheduled, index)
         return {
-            "lr_scale": Entry(lambda: rates.group(index).scale, set_scale, NonNegative, _setting),
+            "lr_scale": Entry(lambda: rates.group(index).scale, set_scale, NonNegative, _setting_tags),
             "current_lr": Entry(lambda: rates.group(index).current, clock="step"),
             "scheduled": Entry(lambda: rates.group(index).scheduled, set_scheduled, tuple[float, float] | None),
-            **_settings(optimizer.param_groups[index], read, write, _setting),
+            **_setting_entries(optimizer.param_groups[index], read, write, _setting_tags),
         }

@@ -1,9 +1,10 @@
-"""The pattern language, as an automaton over path segments: no pattern takes exponential time."""
+"""The pattern language. It is matched by an automaton over path segments, so no pattern takes exponential time."""
 
 import functools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trainer.core.errors import UsageError
 from trainer.core.names import respelt, squashed
@@ -16,36 +17,44 @@ States = frozenset[tuple[int, int]]  # (alternative, segments matched)
 
 @dataclass(frozen=True)
 class _Segment:
+    """The part of a pattern between two dots."""
+
     pieces: tuple[str, ...]  # the literal text between stars; empty for `**`
     tags: frozenset[str] = frozenset()
 
     def fits(self, name: str) -> bool:
+        """Returns whether `name` matches, whatever its tags."""
         if len(self.pieces) == 1:
             return name == self.pieces[0]
         first, *middle, last = self.pieces
-        at, end = len(first), len(name) - len(last)
-        if at > end or not name.startswith(first) or not name.endswith(last):
+        position = len(first)
+        end = len(name) - len(last)
+        if position > end or not name.startswith(first) or not name.endswith(last):
             return False
         for piece in middle:
-            at = name.find(piece, at, end)
-            if at < 0:
+            position = name.find(piece, position, end)
+            if position < 0:
                 return False
-            at += len(piece)
+            position += len(piece)
         return True
 
     def may_equal(self, other: "_Segment") -> bool:
-        for one, two in ((self, other), (other, self)):
-            if len(one.pieces) == 1:
-                return two.fits(one.pieces[0]) or two.fits(respelt(one.pieces[0]))
-        (a, *_, y), (b, *_, z) = self.pieces, other.pieces
-        return (a.startswith(b) or b.startswith(a)) and (y.endswith(z) or z.endswith(y))
+        """Returns whether some name could match both segments."""
+        for literal, segment in ((self, other), (other, self)):
+            if len(literal.pieces) == 1:
+                return segment.fits(literal.pieces[0]) or segment.fits(respelt(literal.pieces[0]))
+        # Both have stars, which can absorb any difference but one at the start or the end.
+        start, other_start = self.pieces[0], other.pieces[0]
+        end, other_end = self.pieces[-1], other.pieces[-1]
+        starts_agree = start.startswith(other_start) or other_start.startswith(start)
+        return starts_agree and (end.endswith(other_end) or other_end.endswith(end))
 
 
 _ANY_DEPTH = _Segment(())
 
 
-def _expand(text: str) -> list[str]:
-    """Writes out each choice among `{a,b}`."""
+def _expand_braces(text: str) -> list[str]:
+    """Returns a pattern for each choice among `{a,b}`."""
     levels: list[tuple[list[str], list[str]]] = [([], [""])]  # (closed choices, the open one)
     for token in re.findall(r"<[^<>{}]*>|[^{},<]+|.", text, re.DOTALL):
         closed, current = levels[-1]
@@ -69,18 +78,28 @@ def _expand(text: str) -> list[str]:
     return levels[0][1]
 
 
-def _segments(text: str) -> tuple[_Segment, ...]:
+def _parse_segments(text: str) -> tuple[_Segment, ...]:
     segments: list[_Segment] = []
     for part in text.split("."):
         found = re.fullmatch(r"([^<>]+)(?:<([^<>]+)>)?", part)
         if not found:
             raise UsageError(f"{part!r} is not a name, or a name with <tags> at its end")
-        name, tags = found[1], frozenset(map(squashed, found[2].split(",") if found[2] else ()))
+        name, tags_text = found.groups()
+        tags = frozenset(map(squashed, tags_text.split(",") if tags_text else ()))
+        # `**<tags>` becomes `**` and then `*<tags>`.
         if name == "**" and segments[-1:] != [_ANY_DEPTH]:
             segments.append(_ANY_DEPTH)
         if name != "**" or tags:
             segments.append(_Segment(tuple(re.split(r"\*+", name)), tags))
     return tuple(segments)
+
+
+class _ConditionalMove(NamedTuple):
+    """A transition that depends on more than the name."""
+
+    states: States
+    tags: frozenset[str]  # that the entry must have
+    unless_sibling: str | None  # the pattern's own spelling, which wins if an entry has it
 
 
 class Pattern:
@@ -90,12 +109,12 @@ class Pattern:
         if len(text) > MAX_LENGTH:
             raise UsageError(f"the pattern {text[:40]!r}… is over {MAX_LENGTH} characters long")
         try:
-            self._choices = [_segments(choice) for choice in dict.fromkeys(_expand(text.strip()))]
+            self._alternatives = [_parse_segments(choice) for choice in dict.fromkeys(_expand_braces(text.strip()))]
         except UsageError as error:
             raise UsageError(f"bad pattern {text!r}: {error}") from None
         self.text = text
         self.is_literal = not re.search(r"[*{<]", text)
-        self.start = self._closed({(i, 0) for i in range(len(self._choices))})
+        self.start = self._with_skips({(choice, 0) for choice in range(len(self._alternatives))})
         self._moves = functools.lru_cache(maxsize=16384)(self._find_moves)
         self.wanted = functools.lru_cache(maxsize=256)(self._find_wanted)
 
@@ -105,34 +124,42 @@ class Pattern:
         head = re.split(r"[*{<]", self.text.strip())[0].split(".")
         return tuple(map(respelt, head if self.is_literal else head[:-1]))
 
-    def _closed(self, states: set[tuple[int, int]]) -> States:
-        skips = {(i, at + 1) for i, at in states if self._choices[i][at : at + 1] == (_ANY_DEPTH,)}
+    def _with_skips(self, states: set[tuple[int, int]]) -> States:
+        """Adds the state after each `**` that comes next, since it may match no segment at all."""
+        skips = {
+            (choice, matched + 1)
+            for choice, matched in states
+            if self._alternatives[choice][matched : matched + 1] == (_ANY_DEPTH,)
+        }
         return frozenset(states | skips)
 
-    def _find_moves(
-        self, states: States, name: str
-    ) -> tuple[States, tuple[tuple[States, frozenset[str], str | None], ...]]:
-        """The states that `name` leads to for sure, and those that need tags or an absent name."""
+    def _find_moves(self, states: States, name: str) -> tuple[States, tuple[_ConditionalMove, ...]]:
+        """Returns the states that `name` leads to for sure, and the moves that need tags or an absent sibling."""
         sure = set()
-        unsure: list[tuple[States, frozenset[str], str | None]] = []
-        for i, at in states:
-            if at == len(self._choices[i]):
+        conditional = []
+        for choice, matched in states:
+            if matched == len(self._alternatives[choice]):
                 continue
-            segment = self._choices[i][at]
+            segment = self._alternatives[choice][matched]
+            following = (choice, matched + 1)
             if not segment.pieces:
-                sure.add((i, at))
+                sure.add((choice, matched))
             elif segment.fits(name):
                 if segment.tags:
-                    unsure.append((self._closed({(i, at + 1)}), segment.tags, None))
+                    conditional.append(_ConditionalMove(self._with_skips({following}), segment.tags, None))
                 else:
-                    sure.add((i, at + 1))
+                    sure.add(following)
             elif len(segment.pieces) == 1 and respelt(segment.pieces[0]) == name:
-                unsure.append((self._closed({(i, at + 1)}), segment.tags, segment.pieces[0]))
-        return self._closed(sure), tuple(unsure)
+                conditional.append(_ConditionalMove(self._with_skips({following}), segment.tags, segment.pieces[0]))
+        return self._with_skips(sure), tuple(conditional)
 
     def _find_wanted(self, states: States) -> tuple[str, ...] | None:
-        """The names that can follow `states`, if there is no wildcard among them."""
-        ahead = [self._choices[i][at] for i, at in states if at < len(self._choices[i])]
+        """Returns the names that can follow `states`, or None if there is a wildcard among them."""
+        ahead = [
+            self._alternatives[choice][matched]
+            for choice, matched in states
+            if matched < len(self._alternatives[choice])
+        ]
         if any(len(segment.pieces) != 1 for segment in ahead):
             return None
         return tuple(sorted({segment.pieces[0] for segment in ahead}))
@@ -140,34 +167,41 @@ class Pattern:
     def advance(
         self, states: States, name: str, tags: Callable[[], Collection[str]], has_sibling: Callable[[str], object]
     ) -> States:
-        reached, unsure = self._moves(states, name)
-        for more, needed, unless in unsure:
-            if (not needed or needed.issubset(tags())) and not (unless and has_sibling(unless)):
-                reached |= more
+        """Returns the states after the path segment `name`. There are none if no match can follow."""
+        reached, conditional = self._moves(states, name)
+        for move in conditional:
+            has_tags = not move.tags or move.tags.issubset(tags())
+            if has_tags and not (move.unless_sibling and has_sibling(move.unless_sibling)):
+                reached |= move.states
         return reached
 
     def accepts(self, states: States, leaf: bool) -> bool:
-        """A trailing `**` matches only leaves, so `scores.**` gives values and not their groups."""
-        return any(at == len(self._choices[i]) and (leaf or bool(self._choices[i][-1].pieces)) for i, at in states)
+        """Returns whether `states` complete a match. A trailing `**` matches only leaves, and not their groups."""
+        for choice, matched in states:
+            segments = self._alternatives[choice]
+            if matched == len(segments) and (leaf or segments[-1].pieces):
+                return True
+        return False
 
     def matches(self, path: str, tags: Callable[[str], Collection[str]] = lambda _: ()) -> bool:
-        """Whether this matches the leaf at `path`. `tags` gives those of each prefix of it."""
-        states, end = self.start, -1
+        """Returns whether this matches the leaf at `path`. `tags` gives those of each prefix of it."""
+        states = self.start
+        end = -1
         for name in path.split("."):
             end += len(name) + 1
             states = self.advance(states, name, functools.partial(tags, path[:end]), _no_sibling)
         return self.accepts(states, leaf=True)
 
     def overlaps(self, other: "Pattern") -> bool:
-        """Whether a match of one could be a match of the other, or lie inside it."""
-        return any(_may_meet(a, b) for a in self._choices for b in other._choices)
+        """Returns whether a match of one pattern could be a match of the other, or lie inside it."""
+        return any(_may_overlap(a, b) for a in self._alternatives for b in other._alternatives)
 
 
 def _no_sibling(_: str) -> bool:
     return False
 
 
-def _may_meet(a: tuple[_Segment, ...], b: tuple[_Segment, ...]) -> bool:
+def _may_overlap(a: tuple[_Segment, ...], b: tuple[_Segment, ...]) -> bool:
     for one, two in zip(a, b, strict=False):
         if not one.pieces or not two.pieces:
             return True
@@ -186,10 +220,11 @@ def parse(text: str) -> Pattern:
 
 
 def overlap(one: str, two: str) -> bool:
+    """Returns whether a match of one pattern could be a match of the other, or lie inside it."""
     return parse(one).overlaps(parse(two))
 
 
 def as_patterns(value: str | Collection[str]) -> tuple[str, ...]:
-    """One pattern or several, checked."""
+    """Returns one pattern or several as a tuple, and raises if one is malformed."""
     texts = [value] if isinstance(value, str) or not isinstance(value, Collection) else value
     return tuple(parse(text).text for text in texts)

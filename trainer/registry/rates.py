@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 @dataclass
 class GroupRate:
+    """The parts of one parameter group's learning rate."""
+
     scale: float
     scaled: float  # base rate times scale, kept apart so that a rate given directly stays exact
     current: float  # what we last saw or put in the optimizer
@@ -15,6 +17,7 @@ class GroupRate:
     has_scheduler: bool = True  # false until a torch scheduler has given the group an `initial_lr`
 
     def before_factor(self) -> float:
+        """Returns the rate with a torch scheduler's effect, but without the factor of our own schedule."""
         if self.scheduled is None:
             return self.scaled
         now, initial = self.scheduled
@@ -22,7 +25,7 @@ class GroupRate:
 
 
 class LearningRates:
-    """The rate in force in a group is base rate x its scale x the schedule's factor.
+    """Keeps each group's rate at the base rate, times the group's scale, times the schedule's factor.
 
     A write straight to `param_groups`, as from a user's own code, is taken as a new base rate.
     """
@@ -33,62 +36,81 @@ class LearningRates:
         self._groups: list[GroupRate] = []
         first = optimizer.param_groups[0]
         self._base = float(first.get("initial_lr", first.get("lr", 0.0)))
-        self._adopt()
+        self._sync_from_optimizer()
 
-    def _adopt(self) -> None:
+    def _sync_from_optimizer(self) -> None:
+        """Takes in the groups that were added to the optimizer, and the rates that were written straight to it."""
         groups = self._optimizer.param_groups
         if len(groups) == 1 == len(self._groups) and groups[0].get("lr") == self._groups[0].current:
-            return  # the usual case, and one that hooks meet on every step
+            return  # This is the usual case, which hooks meet on every step.
         for group in groups[len(self._groups) :]:
-            current = float(group.get("lr", 0.0))
-            rate, scale = float(group.get("initial_lr", current)), group.pop("lr_scale", 1)
-            scale_of_base = rate / self._base if self._base else 1.0
-            scheduled = (current, rate) if current != rate else None
-            self._groups.append(
-                GroupRate(scale_of_base * scale, rate * scale, current, scheduled, "initial_lr" in group)
-            )
-            self._write(group, self._groups[-1])
-        for group, mine in zip(groups, self._groups, strict=False):
-            if (seen := group.get("lr", 0.0)) != mine.current:
-                if mine.scheduled is None and not mine.has_scheduler and "initial_lr" in group:
-                    # A torch scheduler was made after the run, and has set its first rate.
-                    mine.scaled, mine.has_scheduler = float(group["initial_lr"]), True
-                    mine.scheduled = (float(seen), mine.scaled)
-                else:
-                    mine.scaled = float(seen) / (mine.current / mine.scaled if mine.current else 1)
-                mine.current = float(seen)
-                first = self._groups[0]
-                self._base = first.scaled / first.scale if first.scale else self._base
-                for each in self._groups if self._base else ():
-                    each.scale = each.scaled / self._base
+            self._add_group(group)
+        for group, rate in zip(groups, self._groups, strict=False):
+            if group.get("lr", 0.0) != rate.current:
+                self._take_outside_write(group, rate)
 
-    def _write(self, group: dict[str, Any], mine: GroupRate) -> None:
-        if (rate := mine.before_factor() * self._factor) != mine.current:
-            group["lr"] = mine.current = rate
+    def _add_group(self, group: dict[str, Any]) -> None:
+        current = float(group.get("lr", 0.0))
+        initial = float(group.get("initial_lr", current))
+        lr_scale = group.pop("lr_scale", 1)
+        scale_of_base = initial / self._base if self._base else 1.0
+        rate = GroupRate(
+            scale=scale_of_base * lr_scale,
+            scaled=initial * lr_scale,
+            current=current,
+            scheduled=(current, initial) if current != initial else None,
+            has_scheduler="initial_lr" in group,
+        )
+        self._groups.append(rate)
+        self._write(group, rate)
+
+    def _take_outside_write(self, group: dict[str, Any], rate: GroupRate) -> None:
+        """Works out the base rate and the scales that explain a rate which other code has written."""
+        written = float(group.get("lr", 0.0))
+        if rate.scheduled is None and not rate.has_scheduler and "initial_lr" in group:
+            # A torch scheduler was made after the run, and has set its first rate.
+            rate.has_scheduler = True
+            rate.scaled = float(group["initial_lr"])
+            rate.scheduled = (written, rate.scaled)
+        else:
+            factor = rate.current / rate.scaled if rate.current else 1
+            rate.scaled = written / factor
+        rate.current = written
+        first = self._groups[0]
+        if first.scale:
+            self._base = first.scaled / first.scale
+        if self._base:
+            for each in self._groups:
+                each.scale = each.scaled / self._base
+
+    def _write(self, group: dict[str, Any], rate: GroupRate) -> None:
+        lr = rate.before_factor() * self._factor
+        if lr != rate.current:
+            group["lr"] = rate.current = lr
 
     def _write_all(self) -> None:
-        for group, mine in zip(self._optimizer.param_groups, self._groups, strict=False):
-            self._write(group, mine)
+        for group, rate in zip(self._optimizer.param_groups, self._groups, strict=False):
+            self._write(group, rate)
 
     def base(self) -> float:
-        self._adopt()
+        self._sync_from_optimizer()
         return self._base
 
     def group(self, index: int) -> GroupRate:
-        self._adopt()
+        self._sync_from_optimizer()
         return self._groups[index]
 
     def before_factor(self) -> list[float]:
-        self._adopt()
+        self._sync_from_optimizer()
         return [group.before_factor() for group in self._groups]
 
     def set_factor(self, factor: float) -> None:
-        self._adopt()
+        self._sync_from_optimizer()
         self._factor = factor
         self._write_all()
 
     def set_base(self, base: float) -> None:
-        self._adopt()
+        self._sync_from_optimizer()
         self._base = base
         for group in self._groups:
             group.scaled = base * group.scale
@@ -96,7 +118,8 @@ class LearningRates:
 
     def set_scale(self, index: int, scale: float) -> None:
         group = self.group(index)
-        group.scale, group.scaled = scale, self._base * scale
+        group.scale = scale
+        group.scaled = self._base * scale
         self._write_all()
 
     def set_scheduled(self, index: int, scheduled: tuple[float, float] | None) -> None:
@@ -104,9 +127,10 @@ class LearningRates:
         self._write_all()
 
     def state_dict(self) -> dict[str, Any]:
-        self._adopt()
+        self._sync_from_optimizer()
         groups = [
-            {"scale": g.scale, "rate": g.scaled, "written": g.current, "scheduled": g.scheduled} for g in self._groups
+            {"scale": group.scale, "rate": group.scaled, "written": group.current, "scheduled": group.scheduled}
+            for group in self._groups
         ]
         return {"base": self._base, "groups": groups}
 
@@ -117,6 +141,8 @@ class LearningRates:
         self.load_state_dict(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """To follow the optimizer's own `load_state_dict`."""
+        """Loads the saved rates. Call it after the optimizer's own `load_state_dict`."""
         self._base = state["base"]
-        self._groups = [GroupRate(g["scale"], g["rate"], g["written"], g["scheduled"]) for g in state["groups"]]
+        self._groups = [
+            GroupRate(group["scale"], group["rate"], group["written"], group["scheduled"]) for group in state["groups"]
+        ]

@@ -12,7 +12,7 @@ def as_registry(network: nn.Module | Registry) -> Registry:
 
 
 def tensors_matching(registry: Registry, pattern: str) -> dict[str, Tensor]:
-    """The tensors among a pattern's matches. There must be some."""
+    """Returns the tensors among a pattern's matches, and raises if there are none."""
     matches = registry.select(pattern)
     tensors = {path: value for path, value in matches.items() if isinstance(value, Tensor)}
     if not matches:
@@ -23,5 +23,6 @@ def tensors_matching(registry: Registry, pattern: str) -> dict[str, Tensor]:
 
 
 def log_coverage(what: str, count: int, registry: Registry, level: str = "TRACE") -> None:
+    """Logs how many of the network's tensors a rule applies to, so that a pattern that misses some shows."""
     total = sum(isinstance(value, Tensor) for value in registry.select("layers.**").values())
     logger.log(level, f"{what} covers {count} of the network's {total} tensors")

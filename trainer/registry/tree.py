@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from trainer.core.errors import UnknownKeyError, UsageError
-from trainer.core.names import listed, respelt, suggestion
-from trainer.registry.nodes import Branch, Entry, Item, Link, Node, Table, is_plain, kind_like
-from trainer.registry.patterns import Pattern, States, parse
+from trainer.core.names import listed, respelt
+from trainer.registry.nodes import Branch, DictEntry, Entry, Link, RegistryNode, Table, is_plain, kind_like
+from trainer.registry.patterns import parse
 from trainer.registry.plain import described, plain_values, shown
+from trainer.registry.search import MAX_DEPTH, find_nodes, no_match_error
+from trainer.registry.typed_key import Key
 
 if TYPE_CHECKING:
     import torch
 
 OPEN = ("shared", "scores")  # where a run's hooks can make new keys
-MAX_DEPTH = 100
-_BRANCHING = (Node, dict)
+_BRANCHING = (RegistryNode, dict)
+_ABSENT = object()
+_T = TypeVar("_T")
+# The links to a path's node, the node, its dict and key if it is a plain value, and the path. Look-ups unpack a plain
+# tuple faster than a named one.
+_Route = tuple[tuple[Link, ...], Any, Any, str, str]
 
 
 class Registry:
@@ -32,16 +38,15 @@ class Registry:
     def __init__(self, tree: dict[str, Any] | None = None, *, open_under: Collection[str] | None = None) -> None:
         self._root = Table({} if tree is None else tree)
         self._open_under = open_under
-        # path: (the links to its node, the node, its table and key if it is a plain value, path)
-        self._routes: dict[str, tuple[tuple[Link, ...], Any, Any, str, str]] = {}
+        self._routes: dict[str, _Route] = {}  # the cache of look-ups, by path
         self._listeners: list[Callable[[str], None]] = []
         for key in [key for key in self._root.names() if "." in key]:
             self[key] = self._root.items.pop(key)
 
     @classmethod
     def of(cls, *objects: "torch.nn.Module | torch.optim.Optimizer") -> "Registry":
-        """A live view of a module under `layers`, an optimizer under `optimizer`, or both."""
-        import torch  # only here, since commands that read a run's folder need none
+        """Returns a live view of a module under `layers`, an optimizer under `optimizer`, or both."""
+        import torch  # It is imported here, since commands that only read a run's folder do without it.
 
         from trainer.registry.optimizers import Clipping, optimizer_entries
         from trainer.registry.rates import LearningRates
@@ -57,7 +62,12 @@ class Registry:
                 raise UsageError(f"expected a module or an optimizer, not {type(item).__name__}")
         return cls(tree, open_under=OPEN)
 
-    def __getitem__(self, path: str) -> Any:
+    @overload
+    def __getitem__(self, path: Key[_T]) -> _T: ...
+    @overload
+    def __getitem__(self, path: str) -> Any: ...
+    def __getitem__(self, path: Any) -> Any:
+        # This repeats `_find_cached` without its call, because hooks look up several keys in every step.
         try:
             links, node, table, key, _ = self._routes[path]
             for holder, name, child in links:
@@ -73,19 +83,23 @@ class Registry:
             pass
         return self._find(path)[0].get()
 
-    def __setitem__(self, path: str, value: Any) -> None:
+    @overload
+    def __setitem__(self, path: Key[_T], value: _T) -> None: ...
+    @overload
+    def __setitem__(self, path: str, value: Any) -> None: ...
+    def __setitem__(self, path: Any, value: Any) -> None:
         try:
-            node, path = self._cached(path) or self._find(path)
+            node, path = self._find_cached(path) or self._find(path)
         except UnknownKeyError as missing:
             self._create(path, value, missing)
         else:
             self._write(path, node, value)
-        self._announce(path)
+        self._notify(path)
 
     def __delitem__(self, path: str) -> None:
         path = self._find(path)[1]
         del self._parent_table(path)[path.rpartition(".")[2]]
-        self._announce(path)
+        self._notify(path)
 
     def __contains__(self, path: str) -> bool:
         return self.get(path, _ABSENT) is not _ABSENT
@@ -103,29 +117,31 @@ class Registry:
             return default
 
     def select(self, pattern: str | Sequence[str]) -> dict[str, Any]:
-        """Every match of one pattern or several by its path, depth first, in insertion order."""
+        """Returns every match of one pattern or several by its path, depth first, in insertion order."""
         found = {}
-        for text in [pattern] if isinstance(pattern, str) or not isinstance(pattern, Sequence) else pattern:
+        is_single = isinstance(pattern, str) or not isinstance(pattern, Sequence)
+        texts: Sequence[Any] = [pattern] if is_single else pattern
+        for text in texts:
             for path, node in self._nodes(text):
                 try:
                     found[path] = node.get()
-                except UnknownKeyError:  # an entry that has no value yet
+                except UnknownKeyError:  # The entry has no value yet.
                     continue
         return found
 
     def plain(self, pattern: str | Sequence[str]) -> dict[str, Any]:
-        """The matches that JSON can hold: numbers, text and short lists. NaN and infinity become None."""
+        """Returns the matches that JSON can hold: numbers, text and short lists. NaN and infinity become None."""
         return plain_values(self.select(pattern))
 
     def describe(self, pattern: str | Sequence[str], *, bins: int = 0) -> dict[str, Any]:
-        """Every match as JSON can hold it: a tensor as its shape and statistics, and an object as its type.
+        """Returns every match as JSON can hold it: a tensor as its shape and statistics, and an object as its type.
 
         With `bins`, a tensor also has a histogram.
         """
         return {path: described(value, bins) for path, value in self.select(pattern).items()}
 
     def format(self, pattern: str | Sequence[str]) -> dict[str, str]:
-        """Every match as a short text, for a log line."""
+        """Returns every match as a short text, for a log line."""
         return {path: shown(value) for path, value in self.select(pattern).items()}
 
     def assign(self, pattern: str, value: Any) -> list[str]:
@@ -133,7 +149,7 @@ class Registry:
         return self.update({pattern: value})
 
     def update(self, values: Mapping[str, Any], *, keep_types: bool = False) -> list[str]:
-        """`assign` for several patterns, all or nothing.
+        """Sets every match of several patterns and returns the paths. A refusal leaves all of them as they were.
 
         With `keep_types`, a value under `shared` or `scores` must stay the kind of plain value that it is.
         """
@@ -145,11 +161,12 @@ class Registry:
                 for path, node in found:
                     old = self.get(path)
                     if keep_types and path.startswith(OPEN):
-                        _check_like(path, old, value)
-                    old = old.detach().clone() if hasattr(old, "detach") else old  # it is written in place
+                        _check_same_kind(path, old, value)
+                    if hasattr(old, "detach"):  # A tensor is written in place.
+                        old = old.detach().clone()
                     self._write(path, node, value)
                     replaced.append((path, old))
-                    self._announce(path)
+                    self._notify(path)
         except UsageError:
             for path, old in reversed(replaced):
                 with suppress(UsageError):
@@ -168,8 +185,8 @@ class Registry:
                 node.checked(path, value)
 
     def declare(self, path: str, value: Any, kind: Any = None, *, read_only: bool = False) -> None:
-        """Adds an entry that takes only values of `kind`, a type annotation, or none at all."""
-        cell = Item({"": None}, "")
+        """Adds an entry that takes only values of `kind`, which is a type annotation, or that is `read_only`."""
+        cell = DictEntry({"": None}, "")
         Entry(cell.read, cell.write, kind).set(path, value)
         self[path] = Entry(cell.read, None if read_only else cell.write, kind)
 
@@ -182,77 +199,62 @@ class Registry:
         return lambda: self._listeners.remove(listener)
 
     def no_match(self, pattern: str) -> UnknownKeyError:
-        """The error for a pattern that matches nothing, with the nearest names."""
-        parts = pattern.split(".")
-        for depth in range(len(parts) - 1, -1, -1):
-            head = ".".join(parts[:depth])
-            try:
-                parents = self._nodes(head) if depth else [("", self._root)]
-            except UsageError:  # cut inside braces
-                continue
-            names = [n for _, node in parents if isinstance(node, Branch) for n in node.names()]
-            if parents and (names or depth == 0 or isinstance(parents[0][1], Branch)):
-                break
-        rest = "".join("." + part for part in parts[depth + 1 :])
-        hint = suggestion(parts[depth], names, head and head + ".", rest)
-        deeper = pattern.replace(".*.", ".**.", 1)
-        if deeper != pattern and self._nodes(deeper):
-            hint = f"* does not reach nested entries; did you mean {deeper}?"
-        elif depth == 0 and parse(pattern).is_literal and (inner := self._nodes(f"*.{pattern[:99]}".rstrip("."))):
-            hint = f"did you mean {inner[0][0]}?"
-        verb = "is no key" if parse(pattern).is_literal else "is no match for"
-        return UnknownKeyError(f"there {verb} {pattern}; {hint}")
+        """Returns the error for a pattern that matches nothing, which suggests the nearest names."""
+        return no_match_error(self._root, pattern)
 
-    def _announce(self, path: str) -> None:
+    def _notify(self, path: str) -> None:
         for listener in self._listeners:
             listener(path)
 
-    def _cached(self, path: str) -> tuple[Node, str] | None:
-        links, node, table, key, real = self._routes.get(path, ((), None, None, "", ""))
+    def _find_cached(self, path: str) -> tuple[RegistryNode, str] | None:
+        """Returns what `_find` would, if the path's route is cached and still valid."""
+        links, node, table, key, canonical = self._routes.get(path, ((), None, None, "", ""))
         for holder, name, child in links:
             if holder.get(name, _ABSENT) is not child:
                 return None
         if node is None or (table is not None and isinstance(table.get(key, {}), _BRANCHING)):
             return None
-        return node, real
+        return node, canonical
 
-    def _find(self, path: str) -> tuple[Node, str]:
-        """The one node at `path`, and its path in our spelling."""
+    def _find(self, path: str) -> tuple[RegistryNode, str]:
+        """Returns the one node at `path` and its path in our spelling, and caches the route to it."""
         if not parse(path).is_literal:
             matches = self._nodes(path)
             if len(matches) == 1:
                 return matches[0][1], matches[0][0]
             if not matches:
-                raise UnknownKeyError(_Hint(self, path))
+                raise UnknownKeyError(_LazyMessage(self, path))
             names = listed(name for name, _ in matches)
             raise UsageError(f"{path} matches {names}; use select() or assign() for several")
-        node: Node = self._root
-        links, real = [], []
+        node: RegistryNode = self._root
+        links = []
+        canonical = []
         for name in path.split("."):
             found = None
             if isinstance(node, Branch):
-                found = node.child(name) or node.child(name := respelt(name))
+                found = node.child(name)
+                if found is None:
+                    name = respelt(name)
+                    found = node.child(name)
             if found is None:
-                raise UnknownKeyError(_Hint(self, path))
+                raise UnknownKeyError(_LazyMessage(self, path))
             node = found[0]
             links.append(found[1])
-            real.append(name)
-        table, key = (node.table, node.key) if isinstance(node, Item) else (None, "")
+            canonical.append(name)
+        table, key = (node.table, node.key) if isinstance(node, DictEntry) else (None, "")
         needed = links if table is None else links[:-1]
         # Another spelling is not remembered, because the absent name may appear.
-        if ".".join(real) == path and all(needed):
+        if ".".join(canonical) == path and all(needed):
             if len(self._routes) > 100_000:
                 self._routes.clear()
             self._routes[path] = (tuple(filter(None, needed)), node, table, key, path)
-        return node, ".".join(real)
+        return node, ".".join(canonical)
 
-    def _nodes(self, text: str) -> list[tuple[str, Node]]:
-        pattern, found = parse(text), list[tuple[str, Node]]()
-        _walk(pattern, pattern.start, self._root, "", found)
-        return found
+    def _nodes(self, pattern: str) -> list[tuple[str, RegistryNode]]:
+        return find_nodes(self._root, pattern)
 
-    def _write(self, path: str, node: Node, value: Any) -> None:
-        if isinstance(node, Entry) and not isinstance(value, Node):
+    def _write(self, path: str, node: RegistryNode, value: Any) -> None:
+        if isinstance(node, Entry) and not isinstance(value, RegistryNode):
             node.set(path, value)
         elif isinstance(node, Table | Entry):
             self._parent_table(path)[path.rpartition(".")[2]] = value
@@ -260,6 +262,7 @@ class Registry:
             raise UsageError(f"{path} cannot be replaced; set the entries under it")
 
     def _parent_table(self, path: str) -> dict[str, Any]:
+        """Returns the dict that holds `path`, and raises if that key may not be replaced or removed."""
         head = path.rpartition(".")[0]
         parent = self._find(head)[0] if head else self._root
         table = parent.table() if isinstance(parent, Branch) else None
@@ -272,6 +275,7 @@ class Registry:
         return self._open_under is None or (top in self._open_under and bool(dot))
 
     def _create(self, path: str, value: Any, missing: UnknownKeyError) -> None:
+        """Adds a new key with the groups above it. `missing` is the error to raise if that is not allowed."""
         if not parse(path).is_literal:
             raise missing from None
         if not self._is_open(path):
@@ -289,11 +293,12 @@ class Registry:
         table[last] = value
 
 
-class _Hint:
-    """An error's text, worked out only when read: most are caught by `get` and `in`."""
+class _LazyMessage:
+    """An error's text, which is worked out only when it is read. Most such errors are caught by `get` and `in`."""
 
     def __init__(self, registry: Registry, path: str) -> None:
-        self._registry, self._path = registry, path
+        self._registry = registry
+        self._path = path
 
     def __str__(self) -> str:
         return str(self._registry.no_match(self._path))
@@ -301,37 +306,13 @@ class _Hint:
     __repr__ = __str__
 
 
-_ABSENT = object()
-
-
-def _walk(pattern: Pattern, states: States, branch: Branch, prefix: str, found: list[tuple[str, Node]]) -> None:
-    if prefix.count(".") > MAX_DEPTH:
-        raise UsageError(f"{prefix[:60]}… is nested over {MAX_DEPTH} deep; does it contain itself?")
-    wanted = pattern.wanted(states)
-    if wanted is not None and len(wanted) <= 1:
-        names: Any = dict.fromkeys([*wanted, *map(respelt, wanted)])
-    else:
-        names = branch.names()
-    for name in names:
-        child = branch.child(name)
-        if child is None:
-            continue
-        node = child[0]
-        reached = pattern.advance(states, name, node.tags, branch.child)
-        if not reached:
-            continue
-        if pattern.accepts(reached, leaf=not isinstance(node, Branch)):
-            found.append((prefix + name, node))
-        if isinstance(node, Branch):
-            _walk(pattern, reached, node, prefix + name + ".", found)
-
-
-def _check_like(path: str, old: Any, new: Any) -> None:
+def _check_same_kind(path: str, old: Any, new: Any) -> None:
+    """Raises unless `old` is a plain value, and `new` is of the same kind."""
     if not is_plain(old):
         raise UsageError(f"{path} is a {type(old).__name__}, which a command cannot replace")
     Entry(lambda: old, lambda _: None, kind_like(old)).set(path, new)
 
 
-def nodes_of(registry: Registry, pattern: str) -> dict[str, Node]:
-    """For the core, which needs to know more about an entry than its value."""
+def nodes_of(registry: Registry, pattern: str) -> dict[str, RegistryNode]:
+    """Returns the nodes that match, by path, for code that needs to know more of an entry than its value."""
     return dict(registry._nodes(pattern))

@@ -13,13 +13,13 @@ from trainer.core.arguments import Share, annotations
 from trainer.core.errors import UsageError
 from trainer.core.modules import hold_statistics
 from trainer.core.names import squashed
-from trainer.registry.nodes import Branch, Entry, Link, Node, is_plain, kind_like
+from trainer.registry.nodes import Branch, Entry, Link, RegistryNode, is_plain, kind_like
 
-_ALWAYS: Link = ({"": None}, "", None)
+_ALWAYS_VALID: Link = ({"": None}, "", None)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The network inside `torch.compile` and data-parallel wrappers, which add to every name."""
+    """Returns the network inside `torch.compile` and data-parallel wrappers, which add a prefix to every name."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(module.module)
     inner = module._modules.get("_orig_mod")
@@ -38,10 +38,11 @@ class Settings(Branch):
     def names(self) -> Iterable[str]:
         return [name for name in vars(self.owner) if self._is_setting(name)]
 
-    def child(self, name: str) -> tuple[Node, Link | None] | None:
+    def child(self, name: str) -> tuple[RegistryNode, Link | None] | None:
         if not self._is_setting(name):
             return None
-        owner, value = self.owner, vars(self.owner)[name]
+        owner = self.owner
+        value = vars(owner)[name]
         write = functools.partial(setattr, owner, name) if self._is_writable(name) else None
         entry = Entry(lambda: getattr(owner, name), write, self._kind(name), lambda: ("setting",))
         return entry, (vars(owner), name, value)
@@ -59,7 +60,8 @@ class Settings(Branch):
 
 @functools.cache
 def _type_tags(kind: type) -> frozenset[str]:
-    names = {squashed(base.__name__) for base in kind.__mro__[:-2]}  # less Module and object
+    """Returns the tags of a layer's class and its bases. `Conv2d` is also tagged `conv`, and `Linear` `dense`."""
+    names = {squashed(base.__name__) for base in kind.__mro__[:-2]}  # The last two are Module and object.
     names |= {re.sub(r"[123]d$", "", name) for name in names}
     return frozenset(names | {"dense"} if "linear" in names else names)
 
@@ -75,7 +77,7 @@ class ModuleView(Settings):
         present = [name for name, tensor in tensors if tensor is not None]
         return dict.fromkeys([*present, *super().names(), "frozen", *module._modules])
 
-    def child(self, name: str) -> tuple[Node, Link | None] | None:
+    def child(self, name: str) -> tuple[RegistryNode, Link | None] | None:
         module = self.owner
         if (inner := module._modules.get(name)) is not None:
             return ModuleView(inner), (module._modules, name, inner)
@@ -83,7 +85,7 @@ class ModuleView(Settings):
             if (tensor := table.get(name)) is not None:
                 return _tensor_entry(tensor, name, tag), (table, name, tensor)
         if name == "frozen":
-            return Entry(self._is_frozen, self._freeze, bool, lambda: ("setting",)), _ALWAYS
+            return Entry(self._is_frozen, self._freeze, bool, lambda: ("setting",)), _ALWAYS_VALID
         return super().child(name)
 
     def tags(self) -> Collection[str]:
@@ -92,8 +94,8 @@ class ModuleView(Settings):
         return tags | {"frozen"} if self._is_frozen() else tags
 
     def _is_frozen(self) -> bool:
-        trained = [parameter.requires_grad for parameter in self.owner.parameters()]
-        return bool(trained) and not any(trained)
+        requires_grad = [parameter.requires_grad for parameter in self.owner.parameters()]
+        return bool(requires_grad) and not any(requires_grad)
 
     def _freeze(self, frozen: bool) -> None:
         freeze_layer(self.owner, frozen)
@@ -111,24 +113,26 @@ class ModuleView(Settings):
 
 
 def freeze_layer(layer: nn.Module, frozen: bool) -> None:
-    """A frozen layer keeps its batch norms' running statistics too."""
-    was_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
-    for inner in layer.modules():
-        own = list(inner.parameters(recurse=False))
-        if frozen or (not own[0].requires_grad if own else was_frozen):
-            hold_statistics(inner, frozen)
+    """Freezes or thaws a layer. A frozen one also keeps the running statistics of its batch norms."""
+    layer_was_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
+    for module in layer.modules():
+        first = next(module.parameters(recurse=False), None)
+        was_frozen = layer_was_frozen if first is None else not first.requires_grad
+        if frozen or was_frozen:
+            hold_statistics(module, frozen)
     for parameter in layer.parameters():
         set_frozen(parameter, frozen)
 
 
 def set_frozen(parameter: Tensor, frozen: bool) -> None:
+    """Freezes a parameter and drops its gradient, or thaws it if its type can have a gradient."""
     parameter.requires_grad_(not frozen and (parameter.is_floating_point() or parameter.is_complex()))
     if frozen:
         parameter.grad = None
 
 
 def copy_into(tensor: Tensor, value: Any, name: str) -> None:
-    """Writes a tensor of the same shape, or one number for all elements."""
+    """Copies into `tensor` a tensor of the same shape, or one number for all its elements."""
     try:
         source = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, dtype=tensor.dtype)
     except (TypeError, ValueError, RuntimeError):
