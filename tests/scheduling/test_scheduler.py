@@ -166,7 +166,7 @@ def test_every_order_of_adding_gives_the_same_run():
         ({"background": True, "reads": "run.step", "writes": "optimizer.lr"}, "only shared.* and scores.*"),
         ({"evry": "1 step"}, "did you mean every"),
         ({"phase": "after"}, "'gradients'"),
-        ({"options": {"x": 1}}, "has none"),
+        ({"options": {"x": 1}}, "options is not a hook option"),
     ],
 )
 def test_mistakes_fail_before_step_1(options, message):
@@ -185,6 +185,17 @@ def test_a_reserved_constructor_argument_is_refused():
 
     with refused("'every'", "reserved"):
         small_run().add_hook(Mine(1))
+
+
+def test_a_hook_may_have_an_argument_named_options():
+    class Mine(Trace):
+        def __init__(self, options):
+            super().__init__([])
+            self.options = options
+
+    run = small_run()
+    run.add_hook(Mine("fast"))
+    assert run.registry["hooks.mine.options"] == "fast"
 
 
 def test_a_helper_is_attached_once_for_equal_arguments_and_schedule():

@@ -14,11 +14,11 @@ from trainer.registry.views import ModuleView
 from trainer.scheduling.hook import Hook, blame
 from trainer.scheduling.options import HookOptions
 
-_NEVER_CHANGE = ("data", "preprocess", "run")
+_NOT_COPIED = ("data", "preprocess", "run")  # Their objects do not change while the hook runs.
 
 
 @dataclass
-class LateResult:
+class BackgroundResult:
     """What one background firing wrote. `run.late` maps each of its keys to it."""
 
     step: int
@@ -28,79 +28,89 @@ class LateResult:
     removed: list[str] = field(default_factory=list)
 
     def state_dict(self) -> dict[str, Any]:
-        written = {"values": self.values, "removed": self.removed}
-        return {"step": self.step, "epoch": self.epoch, "weights": self.weights, **written}
+        return {
+            "step": self.step,
+            "epoch": self.epoch,
+            "weights": self.weights,
+            "values": self.values,
+            "removed": self.removed,
+        }
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> "LateResult":
+    def from_state_dict(cls, state: dict[str, Any]) -> "BackgroundResult":
         return cls(state["step"], state["epoch"], state["weights"], state["values"], state["removed"])
 
 
-def _copied(value: Any) -> Any:
+def _deep_copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else copy_of(value)
 
 
-def snapshot(registry: Registry, reads: tuple[str, ...]) -> tuple[Registry, nn.Module | None]:
-    """A registry of copies, and the first network among them."""
-    values = {path: v for path, v in registry.select("run.*").items() if is_plain(v)}
+def _copy_registry(registry: Registry, reads: tuple[str, ...]) -> tuple[Registry, nn.Module | None]:
+    """Returns a registry with copies of what a hook reads, and the first network among them."""
+    values = {path: value for path, value in registry.select("run.*").items() if is_plain(value)}
     values |= registry.select("run.{folder,files}")
     for path, value in registry.select(reads).items():
-        values[path] = value if path.split(".")[0] in _NEVER_CHANGE else _copied(value)
-    values["run.workers"] = registry["run.workers"].alone()  # only this worker runs it
+        values[path] = value if path.split(".")[0] in _NOT_COPIED else _deep_copy(value)
+    values["run.workers"] = registry["run.workers"].alone()  # Only this worker runs the hook.
     tree: dict[str, Any] = {"shared": {}, "scores": {}}
-    builder, modules = Registry(tree), list[str]()
+    builder = Registry(tree)  # Unlike the result, it takes new keys anywhere.
+    module_paths: list[str] = []
     for path, value in values.items():
-        if any(path.startswith(module + ".") for module in modules):
-            continue
+        if any(path.startswith(module + ".") for module in module_paths):
+            continue  # The view of that module shows it.
         if isinstance(value, nn.Module) and path.startswith("layers"):
-            modules.append(path)
+            module_paths.append(path)
             value = ModuleView(value)
         elif not path.startswith(OPEN) and not isinstance(value, dict):
             value = Entry.constant(value)
         builder[path] = value
-    networks = (v for k, v in values.items() if isinstance(v, nn.Module) and k != "loss.self")
+    networks = (value for path, value in values.items() if isinstance(value, nn.Module) and path != "loss.self")
     return Registry(tree, open_under=OPEN), next(networks, None)
 
 
-class Background:
+class BackgroundJob:
     """A hook's one job in flight, and the result of the one before."""
 
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
         self._thread: BackgroundThread | None = None
         self._error: BaseException | None = None
-        self.running: LateResult | None = None
-        self.delivered: LateResult | None = None
+        self.running: BackgroundResult | None = None
+        self.delivered: BackgroundResult | None = None
 
     def start(self, registry: Registry, options: HookOptions) -> None:
-        seen, network = snapshot(registry, options.reads)
-        result = self.running = LateResult(registry["run.step"], registry["run.epoch"])
+        """Invokes the hook on a new thread, with a private copy of what it reads."""
+        private, network = _copy_registry(registry, options.reads)
+        result = self.running = BackgroundResult(registry["run.step"], registry["run.epoch"])
         if network is not None and options.touches("scores"):
             result.weights = network.state_dict()
         # What the hook wrote before is there for it to replace or remove.
         for path, value in registry.select(options.writes).items():
-            if path not in seen:
-                seen[path] = _copied(value)
+            if path not in private:
+                private[path] = _deep_copy(value)
         self._thread = BackgroundThread(
-            target=contextvars.copy_context().run, args=(self._work, seen, result), name=self._hook.name, daemon=True
+            target=contextvars.copy_context().run, args=(self._work, private, result), name=self._hook.name, daemon=True
         )
         self._thread.start()
 
-    def _work(self, seen: Registry, result: LateResult) -> None:
+    def _work(self, private: Registry, result: BackgroundResult) -> None:
         written: list[str] = []
-        seen.subscribe(written.append)
+        private.subscribe(written.append)
         try:
-            self._hook.invoke(seen)
-        except BaseException as error:  # `sys.exit` too, which would end only this thread
+            self._hook.invoke(private)
+        except BaseException as error:  # This includes `sys.exit`, which would end only this thread.
             blame(error, self._hook.name, f"in the background, for step {result.step}")
             self._error = error
-        result.values = {path: seen[path] for path in written if path in seen}
+        result.values = {path: private[path] for path in written if path in private}
         result.removed = [path for path in written if path not in result.values]
 
     def wait(self, quietly: bool = False) -> None:
+        """Waits for the thread. Unless `quietly`, it raises the error that ended the hook, if one did."""
         if self._thread:
             self._thread.join()
-        error, self._thread, self._error = self._error, None, None
+        error = self._error
+        self._thread = None
+        self._error = None
         if error and not quietly:
             raise error
 
@@ -109,7 +119,8 @@ class Background:
         self.wait()
         if self.running is None:
             return []
-        self.delivered, self.running = self.running, None
+        self.delivered = self.running
+        self.running = None
         for path in self.delivered.removed:
             if path in registry:
                 del registry[path]
@@ -123,4 +134,5 @@ class Background:
         return {name: result and result.state_dict() for name, result in results.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.running, self.delivered = (state[name] and LateResult.of(state[name]) for name in ("running", "delivered"))
+        self.running = state["running"] and BackgroundResult.from_state_dict(state["running"])
+        self.delivered = state["delivered"] and BackgroundResult.from_state_dict(state["delivered"])

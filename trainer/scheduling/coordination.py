@@ -23,18 +23,22 @@ class Dispatcher(Protocol):
     def take_turn(self, hook: ScheduledHook) -> None:
         """Fires a due hook, if its window and its condition allow."""
 
-    def invoke(self, hook: ScheduledHook, causes: list[str]) -> None: ...
+    def invoke(self, hook: ScheduledHook, causes: list[str]) -> None:
+        """Runs a hook, with `causes` as `run.due`."""
 
-    def save(self) -> None: ...
+    def save(self) -> None:
+        """Captures the run's state, and gives it to each request in `run.saves`."""
 
     def notice_writes(self) -> None:
         """Follows what was written to the registry from outside this process's hooks."""
 
 
 class Coordinator(Protocol):
+    """Keeps the workers in agreement about when hooks run, and on which of them."""
+
     @property
     def leads(self) -> bool:
-        """Whether this worker orders the hooks, and runs the global ones."""
+        """True on the worker that orders the hooks and runs the global ones."""
 
     @property
     def is_stopping(self) -> bool: ...
@@ -42,10 +46,11 @@ class Coordinator(Protocol):
     @property
     def is_paused(self) -> bool: ...
 
-    def begin(self, written_in_setup: Iterable[str]) -> None: ...
+    def begin(self, written_in_setup: Iterable[str]) -> None:
+        """Takes note, before the first step, of the keys that the hooks' `setup` wrote."""
 
     def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float | None:
-        """The step at which a hook that is wanted at `step` can run, or None if another worker decides."""
+        """Returns the step at which a hook that is wanted at `step` can run, or None if another worker decides."""
 
     def moment(self, local: Dispatcher, is_certain: bool) -> float:
         """Runs what is due, and returns the step by which it must be called again.
@@ -66,7 +71,7 @@ class Coordinator(Protocol):
 class Alone:
     """The coordinator of a run in one process."""
 
-    leads = True
+    leads: bool = True
 
     def __init__(self, status: Status) -> None:
         self._status = status
@@ -80,7 +85,7 @@ class Alone:
         return self._status.paused
 
     def begin(self, written_in_setup: Iterable[str]) -> None:
-        """There is nobody to tell."""
+        """Does nothing, as there are no other workers to tell."""
 
     def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float:
         return step
@@ -99,4 +104,4 @@ class Alone:
         local.save()
 
     def share(self, paths: Iterable[str]) -> None:
-        """There is nobody to tell."""
+        """Does nothing, as there are no other workers to tell."""

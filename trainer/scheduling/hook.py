@@ -11,9 +11,21 @@ from trainer.core.names import suggestion
 from trainer.registry.tree import Registry
 
 OPTIONS = (
-    "every", "after", "until", "times", "when", "phase", "reads", "writes", "requires",
-    "priority", "background", "scope", "always", "enabled", "options",
-)  # fmt: skip
+    "every",
+    "after",
+    "until",
+    "times",
+    "when",
+    "phase",
+    "reads",
+    "writes",
+    "requires",
+    "priority",
+    "background",
+    "scope",
+    "always",
+    "enabled",
+)
 RESERVED = (*OPTIONS, "name", "type", "generator")
 
 
@@ -40,35 +52,35 @@ class Hook:
     enabled: bool = True
     # Events at which the hook runs as well, whatever schedule the user gives it.
     always: str | Sequence[str] = ()
-    keeps_shape: bool = False  # of the batch, so that the network can be tried before step 1 without this hook
+    # True promises that the batch keeps its shape, so that the network can be tried before step 1 without this hook.
+    keeps_shape: bool = False
 
     name: str = ""
     generator: torch.Generator
     state_id: ClassVar[str]  # what checkpoints call this very class; by default its name
 
     def setup(self, registry: Registry) -> None:
-        """Called at the start of each `fit`, or once it is enabled. It may set `reads` and `writes`."""
+        """Prepares the hook at the start of each `fit`, or once it is enabled. It may set `reads` and `writes`."""
 
     def invoke(self, registry: Registry) -> None:
+        """Does the hook's work, each time that it is due."""
         raise NotImplementedError
 
     def teardown(self, registry: Registry) -> None:
-        """Called at the end of each `fit`, also after an error, in reverse order."""
+        """Cleans up at the end of each `fit`, also after an error. Hooks are torn down in reverse order."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs: tensors, arrays and plain values, nested in any way."""
+        """Returns what a resumed run needs: tensors, arrays and plain values, nested in any way."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called after `setup` when a run resumes from a checkpoint."""
+        """Takes back what `state_dict` gave. It is called after `setup` when a run resumes from a checkpoint."""
 
     def scheduled(self, **options: Any) -> Self:
         """Overrides the class's own options for this instance, and returns it."""
         for option in options:
             if option not in OPTIONS:
                 raise UsageError(f"{option} is not a hook option; {suggestion(option, OPTIONS)}")
-        if later := options.pop("options", None):
-            raise UsageError(f"options = {later!r}: this version has none for that table")
         vars(self).setdefault("_overrides", {}).update(options)
         vars(self).update(options)
         return self
@@ -81,13 +93,14 @@ class FunctionHook(Hook):
 
     def __init__(self, function: Callable[[Registry], object]) -> None:
         self._function = function
-        self.scheduled(**{o: getattr(function, o) for o in OPTIONS if hasattr(function, o)})
+        self.scheduled(**{name: getattr(function, name) for name in OPTIONS if hasattr(function, name)})
 
     def invoke(self, registry: Registry) -> None:
         self._function(registry)
 
 
 def blame(error: BaseException, hook: str, when: str) -> None:
+    """Adds the hook's name to an error: in the message of one of ours, and as a note on any other."""
     if isinstance(error, TrainerError):
         error.prefix(f"hook {hook}, {when}")
     else:

@@ -13,13 +13,15 @@ _FORM = re.compile(r"(\d{1,3}(?:,\d{3}){1,4}|\d[\d_]{0,18}(?:\.\d{1,9})?)?\s*([a
 
 
 class Interval(NamedTuple):
+    """A parsed length of training or event, with the text that it was written as."""
+
     size: float
     unit: str  # "steps", "epochs", "seconds", or an event with a size of 0
     text: str
 
 
 def interval(text: object, events: bool = False) -> Interval:
-    """Parses "50 steps", "1 epoch" or "30 s"; with `events`, also "stop" and the like."""
+    """Parses "50 steps", "1 epoch" or "30 s". With `events`, it also takes "stop" and the like."""
     examples = 'write it like "50 steps", "1 epoch" or "30 s"'
     found = _FORM.fullmatch(text.strip().lower()[:100]) if isinstance(text, str) else None
     if not found or not isinstance(text, str):

@@ -17,6 +17,8 @@ from trainer.scheduling.intervals import Interval, interval, intervals
 
 @dataclass(frozen=True)
 class HookOptions:
+    """A hook's options in the form that the scheduler uses. `docs/hooks.md` says what each means."""
+
     every: tuple[Interval, ...]
     always: frozenset[str]
     after: Interval | None
@@ -33,10 +35,12 @@ class HookOptions:
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
+        """The declared reads and the keys in the condition."""
         return self.declared_reads + self.condition_keys
 
     @cached_property
     def events(self) -> frozenset[str]:
+        """The events among `every`."""
         return frozenset(each.unit for each in self.every if not each.size)
 
     @cached_property
@@ -46,6 +50,7 @@ class HookOptions:
 
     @cached_property
     def follows_writes(self) -> bool:
+        """True if a new value of a watched key makes the hook due."""
         return "write" in self.events or not self.every
 
     @cached_property
@@ -54,18 +59,21 @@ class HookOptions:
 
     @cached_property
     def activations(self) -> list[str]:
+        """The patterns among the reads that ask for a layer's output."""
         return [pattern for pattern in self.reads if overlap(pattern, "activations")]
 
     @cached_property
     def looks_inside_step(self) -> bool:
+        """True if the hook runs inside a step, or needs gradients or activations to be kept from it."""
         return self.phase != "update" or self.touches_gradients or bool(self.activations)
 
     def touches(self, pattern: str) -> bool:
-        return any(overlap(mine, pattern) for mine in self.reads + self.writes)
+        """Returns whether the hook reads or writes anything that `pattern` could match."""
+        return any(overlap(declared, pattern) for declared in self.reads + self.writes)
 
 
 def option(hook: Hook, name: str) -> Any:
-    """As it was given. What the user gave wins over what the hook sets for itself."""
+    """Returns one of a hook's options, unparsed. What the user gave wins over what the hook sets for itself."""
     return vars(hook).get("_overrides", {}).get(name, getattr(hook, name))
 
 
@@ -73,6 +81,7 @@ _signature: Callable[[Any], inspect.Signature] = functools.lru_cache(maxsize=256
 
 
 def check_constructor(kind: type[Hook]) -> None:
+    """Raises if a hook class has no `invoke`, or if an argument of its constructor has a reserved name."""
     if kind.invoke is Hook.invoke:
         raise UsageError(f"{kind.__name__} needs an invoke(registry) method")
     if taken := [key for key in _signature(kind).parameters if key in RESERVED]:
@@ -82,6 +91,8 @@ def check_constructor(kind: type[Hook]) -> None:
 
 
 def parse_options(hook: Hook, name: str) -> tuple[HookOptions, Condition | None]:
+    """Returns a hook's checked options and its parsed `when`. `name` is for error messages."""
+
     def read(key: str, parse: Callable[[Any], Any]) -> Any:
         with at(f"hook {name}, {key}"):
             return None if option(hook, key) is None else parse(option(hook, key))

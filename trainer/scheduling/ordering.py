@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from trainer.registry.patterns import overlap, parse
 from trainer.registry.tree import Registry
 from trainer.scheduling.options import HookOptions
 
+# Among hooks that do not depend on each other, a lower tier runs first.
 _CHANGES_WEIGHTS, _VALIDATES, _OTHER = range(3)
 
 
@@ -19,29 +20,33 @@ class PatternIndex:
     """Finds which of many patterns overlap a given one, without trying every pair."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
-        self._at: dict[tuple[str, ...], list[str]] = defaultdict(list)
-        self._below: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self._with_stem: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        self._with_longer_stem: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for text in dict.fromkeys(patterns):
             stem = parse(text).stem
-            self._at[stem].append(text)
+            self._with_stem[stem].append(text)
             for depth in range(len(stem)):
-                self._below[stem[:depth]].append(text)
+                self._with_longer_stem[stem[:depth]].append(text)
 
     def overlapping(self, text: str) -> list[str]:
         stem = parse(text).stem
-        above = [p for depth in range(len(stem) + 1) for p in self._at.get(stem[:depth], ())]
-        return [other for other in above + self._below.get(stem, []) if overlap(text, other)]
+        candidates = []
+        for depth in range(len(stem) + 1):
+            candidates += self._with_stem.get(stem[:depth], [])
+        candidates += self._with_longer_stem.get(stem, [])
+        return [other for other in candidates if overlap(text, other)]
 
 
-def _one_name(pattern: str) -> str:
-    """`network.self` and `layers` are the same weights."""
+def _canonical(pattern: str) -> str:
+    """Returns `layers.**` for `network.self`, since they are the same weights, and any other pattern as it is."""
     return "layers.**" if pattern == "network.self" else pattern
 
 
 def names_weights(registry: Registry, patterns: Iterable[str]) -> bool:
+    """Returns whether any of the patterns matches a tensor or a module of the network."""
     return any(
         isinstance(value, Tensor | nn.Module)
-        for pattern in map(_one_name, patterns)
+        for pattern in map(_canonical, patterns)
         if overlap(pattern, "layers")
         for value in registry.select(pattern).values()
     )
@@ -60,80 +65,111 @@ def _tier(options: HookOptions, registry: Registry) -> int:
 
 
 def ordered(hooks: Mapping[str, HookOptions], registry: Registry) -> list[str]:
+    """Returns the hooks' names in the order in which they run: by priority, and then by what they read and write."""
     groups: dict[tuple[float, str], dict[str, HookOptions]] = defaultdict(dict)
     for name, options in hooks.items():
         groups[options.priority, options.phase][name] = options
     return [name for key in sorted(groups) for name in _ordered_group(groups[key], registry)]
 
 
-def _by_pattern(hooks: list[HookOptions], of: Callable[[HookOptions], Iterable[str]]) -> dict[str, list[int]]:
+def _positions_by_pattern(patterns_of_hooks: Iterable[Iterable[str]]) -> dict[str, list[int]]:
+    """Returns, for each pattern, the positions of the hooks that list it."""
     found: dict[str, list[int]] = defaultdict(list)
-    for i, options in enumerate(hooks):
-        for pattern in map(_one_name, of(options)):
-            found[pattern].append(i)
+    for position, patterns in enumerate(patterns_of_hooks):
+        for pattern in patterns:
+            found[_canonical(pattern)].append(position)
     return found
 
 
 def _ordered_group(group: Mapping[str, HookOptions], registry: Registry) -> list[str]:
-    names, hooks = list(group), list(group.values())
+    """Orders hooks of one priority and phase. Below, a hook is known by its position in `group`."""
+    names = list(group)
+    hooks = list(group.values())
     tiers = [_tier(options, registry) for options in hooks]
-    readers, writers = _by_pattern(hooks, lambda s: s.reads), _by_pattern(hooks, lambda s: s.writes)
-    read_index, write_index = PatternIndex(readers), PatternIndex(writers)
-    needs: list[set[int]] = [set() for _ in hooks]  # the hooks that must come before each
-    # Two kinds of edge yield where they would close a cycle: a roll-back's, which changes the
-    # weights that validation read, and the order of adding among hooks that update one key.
-    yielding: list[tuple[int, int]] = []
-    for pattern, mine in writers.items():
-        updaters = {i for other in write_index.overlapping(pattern) for i in writers[other]}
-        waiting = {i for other in read_index.overlapping(pattern) for i in readers[other]}
-        chain = sorted(updaters, key=lambda i: (tiers[i], i))
-        yielding += itertools.pairwise(chain)
-        for writer in mine if waiting - updaters else ():
+    needs, optional_edges = _dependencies(hooks, tiers)
+    _add_optional_edges(needs, optional_edges)
+    for tier in (_VALIDATES, _CHANGES_WEIGHTS):  # What a hook waits for is as urgent as the hook itself.
+        members = [hook for hook, own_tier in enumerate(tiers) if own_tier == tier]
+        for hook in _ancestors(needs, members):
+            tiers[hook] = min(tiers[hook], tier)
+    return [names[hook] for hook in _topological_order(names, needs, tiers)]
+
+
+def _dependencies(hooks: list[HookOptions], tiers: list[int]) -> tuple[list[set[int]], list[tuple[int, int]]]:
+    """Returns the hooks that must come before each one, and the (first, second) pairs that should if they can.
+
+    Two kinds of edge are optional, since they may close a cycle: the order of adding among hooks that write one key,
+    and those of a hook that rolls back the weights which validation has read.
+    """
+    readers = _positions_by_pattern(options.reads for options in hooks)
+    writers = _positions_by_pattern(options.writes for options in hooks)
+    read_index = PatternIndex(readers)
+    write_index = PatternIndex(writers)
+    needs: list[set[int]] = [set() for _ in hooks]
+    optional_edges: list[tuple[int, int]] = []
+    for pattern, own_writers in writers.items():
+        all_writers = {hook for other in write_index.overlapping(pattern) for hook in writers[other]}
+        all_readers = {hook for other in read_index.overlapping(pattern) for hook in readers[other]}
+        optional_edges += itertools.pairwise(sorted(all_writers, key=lambda hook: (tiers[hook], hook)))
+        only_readers = all_readers - all_writers
+        if not only_readers:
+            continue
+        for writer in own_writers:
             rolls_back = _has_scores(hooks[writer].reads) and overlap(pattern, "layers")
-            for reader in waiting - updaters:
+            for reader in only_readers:
                 if not rolls_back:
                     needs[reader].add(writer)
                 elif tiers[reader] == _OTHER:
-                    yielding.append((writer, reader))
-    all_forward = all(first < second for second, mine in enumerate(needs) for first in mine)
-    for first, second in dict.fromkeys(yielding):
-        all_forward = all_forward and first < second  # and so without a cycle
+                    optional_edges.append((writer, reader))
+    return needs, optional_edges
+
+
+def _add_optional_edges(needs: list[set[int]], edges: list[tuple[int, int]]) -> None:
+    """Adds to `needs` each edge that closes no cycle."""
+    # While all edges follow the order of adding there can be no cycle, which saves searching for one.
+    all_forward = all(first < second for second, needed in enumerate(needs) for first in needed)
+    for first, second in dict.fromkeys(edges):
+        all_forward = all_forward and first < second
         if all_forward or second not in _ancestors(needs, [first]):
             needs[second].add(first)
-    for tier in (_VALIDATES, _CHANGES_WEIGHTS):  # what a hook waits for is as urgent as it is
-        for i in _ancestors(needs, [i for i, t in enumerate(tiers) if t == tier]):
-            tiers[i] = min(tiers[i], tier)
-    return [names[i] for i in _topological(names, needs, tiers)]
 
 
 def _ancestors(needs: list[set[int]], starts: list[int]) -> set[int]:
-    found, stack = set(starts), list(starts)
+    """Returns `starts` and all the hooks that they wait for, directly or not."""
+    found = set(starts)
+    stack = list(starts)
     while stack:
-        fresh = needs[stack.pop()] - found
-        found |= fresh
-        stack += fresh
+        new = needs[stack.pop()] - found
+        found |= new
+        stack += new
     return found
 
 
-def _topological(names: list[str], needs: list[set[int]], tiers: list[int]) -> Iterator[int]:
+def _topological_order(names: list[str], needs: list[set[int]], tiers: list[int]) -> Iterator[int]:
+    """Yields each hook after those that it needs, and else by tier and position. It empties the sets in `needs`."""
     followers = defaultdict(list)
-    for i, mine in enumerate(needs):
-        for first in mine:
-            followers[first].append(i)
-    ready = sorted((tiers[i], i) for i, mine in enumerate(needs) if not mine)
+    for hook, needed in enumerate(needs):
+        for first in needed:
+            followers[first].append(hook)
+    ready = sorted((tiers[hook], hook) for hook, needed in enumerate(needs) if not needed)
     while ready:
-        _, i = heapq.heappop(ready)
-        yield i
-        for follower in followers[i]:
-            needs[follower].discard(i)
+        _, hook = heapq.heappop(ready)
+        yield hook
+        for follower in followers[hook]:
+            needs[follower].discard(hook)
             if not needs[follower]:
                 heapq.heappush(ready, (tiers[follower], follower))
-    if stuck := [i for i, mine in enumerate(needs) if mine]:
-        path = [stuck[0]]
-        while (earlier := min(needs[path[-1]])) not in path:
-            path.append(earlier)
-        cycle = [names[i] for i in reversed(path[path.index(earlier) :])]
+    if any(needs):
+        cycle = [names[hook] for hook in _find_cycle(needs)]
         raise UsageError(
             f"the hooks {' -> '.join([*cycle, cycle[0]])} each write what the next one reads; "
             "give the one that should run first a lower priority"
         )
+
+
+def _find_cycle(needs: list[set[int]]) -> list[int]:
+    """Returns a cycle among the hooks that are still waiting, with each one before the hook that waits for it."""
+    path = [next(hook for hook, needed in enumerate(needs) if needed)]
+    while (earlier := min(needs[path[-1]])) not in path:
+        path.append(earlier)
+    return path[path.index(earlier) :][::-1]

@@ -6,12 +6,14 @@ from typing import Any
 
 from trainer.registry.nodes import Entry
 
-INTERRUPTED = "interrupted"  # as `run.failure`: the user wants out, so nothing more is written
+INTERRUPTED = "interrupted"  # With this as `run.failure`, the user wants out and nothing more is written.
 INSIDE_STEP = ("batch", "loss", "gradients")  # the phases of a step, in order
 
 
 @dataclass
 class Counters:
+    """The steps, epochs and samples that a run has finished, and how many it is to make."""
+
     step: int = 0
     epoch: int = 0
     samples: int = 0
@@ -27,7 +29,7 @@ class Counters:
 
     @property
     def epochs(self) -> float:
-        """Finished epochs, and a half for one that is under way."""
+        """The finished epochs, plus a half for one that is under way."""
         return self.epoch + 0.5 * self.mid_epoch
 
     def begin_epoch(self) -> None:
@@ -53,28 +55,40 @@ class Counters:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "step": self.step, "epoch": self.epoch, "samples": self.samples, "own_samples": self.own_samples,
-            "epoch_steps": self.epoch_steps, "epoch_samples": self.epoch_samples, "mid_epoch": self.mid_epoch,
-            "train_seconds": self.train_seconds, "has_learnt": self.has_learnt,
-        }  # fmt: skip
+            "step": self.step,
+            "epoch": self.epoch,
+            "samples": self.samples,
+            "own_samples": self.own_samples,
+            "epoch_steps": self.epoch_steps,
+            "epoch_samples": self.epoch_samples,
+            "mid_epoch": self.mid_epoch,
+            "train_seconds": self.train_seconds,
+            "has_learnt": self.has_learnt,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.epoch, self.mid_epoch = state["step"], state["epoch"], state["mid_epoch"]
-        self.samples, self.own_samples = state["samples"], state["own_samples"]
-        self.epoch_steps, self.epoch_samples = state["epoch_steps"], state["epoch_samples"]
+        self.step = state["step"]
+        self.epoch = state["epoch"]
+        self.samples = state["samples"]
+        self.own_samples = state["own_samples"]
+        self.epoch_steps = state["epoch_steps"]
+        self.epoch_samples = state["epoch_samples"]
+        self.mid_epoch = state["mid_epoch"]
         self.train_seconds = state["train_seconds"]
         self.has_learnt = state.get("has_learnt", self.step > 0)  # formats 1 and 2 do not say
 
 
 @dataclass
 class Status:
+    """What a run is doing, and what its hooks have asked of it."""
+
     has_started: bool = False
     phase: str = "update"
     paused: bool = False
     stop_reason: str | None = None
     failure: str | None = None
     saves: list[Callable[[Any], None]] = field(default_factory=list)
-    # Of the hook that is running:
+    # These two describe the hook that is running.
     due: tuple[str, ...] = ()
     condition_keys: tuple[str, ...] = ()
 

@@ -1,4 +1,4 @@
-"""The check before step 1: everything that a hook declares must exist or be provided."""
+"""Checks before step 1 that each key which a hook declares exists, or is written by another hook."""
 
 from collections.abc import Mapping
 
@@ -9,34 +9,37 @@ from trainer.registry.tree import OPEN, Registry, nodes_of
 from trainer.scheduling.options import HookOptions
 from trainer.scheduling.ordering import PatternIndex
 
-_WRITABLE_IN = {"batch": ("batch", "loss"), "grads": ("gradients",), "activations": ()}
+_WRITABLE_IN = {"batch": ("batch", "loss"), "grads": ("gradients",), "activations": ()}  # by top-level key
+_MISSING_IN = {"batch": ("grads", "activations", "batch.outputs", "batch.loss"), "loss": ("grads",)}  # by phase
 
 
-def check_hooks(hooks: Mapping[str, HookOptions], registry: Registry, later: Registry) -> None:
-    """`later` has the keys that exist only inside a step."""
+def check_hooks(hooks: Mapping[str, HookOptions], registry: Registry, step_keys: Registry) -> None:
+    """Raises if a hook's options or declared keys cannot work. `step_keys` has the keys that exist only in a step."""
     enabled = {name: options for name, options in hooks.items() if options.enabled}
-    declared = [pattern for options in enabled.values() for pattern in options.writes if _is_new(pattern)]
+    declared = [pattern for options in enabled.values() for pattern in options.writes if _is_publishable(pattern)]
     provided = PatternIndex(declared)
     for name, options in enabled.items():
         with at(f"hook {name}"):
             _check_options(options)
             for pattern in options.writes:
-                _check_write(options, pattern, registry, later)
+                _check_write(options, pattern, registry, step_keys)
             for pattern in options.reads:
                 # A wildcard under scores or shared means "whatever is there".
                 if pattern in ("scores.**", "shared.**") or provided.overlapping(pattern):
                     continue
-                if not (nodes_of(registry, pattern) or later.select(pattern)):
-                    raise _unprovided(pattern, declared, registry, later)
+                if not (nodes_of(registry, pattern) or step_keys.select(pattern)):
+                    raise _missing_key_error(pattern, declared, registry, step_keys)
 
 
-def _is_new(pattern: str) -> bool:
+def _is_publishable(pattern: str) -> bool:
+    """Returns whether `pattern` reaches a part of the registry where hooks can make new keys."""
     return any(overlap(pattern, top) for top in OPEN)
 
 
-def _unprovided(pattern: str, declared: list[str], registry: Registry, later: Registry) -> UsageError:
-    if not _is_new(pattern):
-        known = later if pattern.split(".")[0] in later else registry
+def _missing_key_error(pattern: str, declared: list[str], registry: Registry, step_keys: Registry) -> UsageError:
+    """Returns the error for reading `pattern`, which suggests the nearest keys that exist or are declared."""
+    if not _is_publishable(pattern):
+        known = step_keys if pattern.split(".")[0] in step_keys else registry
         return UsageError(f"it reads {pattern}, but {known.no_match(pattern)}")
     expected = Registry({top: {} for top in OPEN})
     for path in sorted([*declared, *registry.select("{shared,scores}.**")], key=len, reverse=True):
@@ -45,8 +48,8 @@ def _unprovided(pattern: str, declared: list[str], registry: Registry, later: Re
     return UsageError(f"it reads {pattern}, which no hook declares that it writes: {expected.no_match(pattern)}")
 
 
-def _check_write(options: HookOptions, pattern: str, registry: Registry, later: Registry) -> None:
-    if _is_new(pattern):
+def _check_write(options: HookOptions, pattern: str, registry: Registry, step_keys: Registry) -> None:
+    if _is_publishable(pattern):
         return
     if options.background:
         raise UsageError(f"in the background it can write only shared.* and scores.*, not {pattern}")
@@ -54,12 +57,12 @@ def _check_write(options: HookOptions, pattern: str, registry: Registry, later: 
     if options.phase not in _WRITABLE_IN.get(top, (options.phase,)):
         phases = " or ".join(_WRITABLE_IN[top])
         raise UsageError(f"{pattern} is " + (f"writable only in phase {phases}" if phases else "read-only"))
-    known = later if top in _WRITABLE_IN else registry
+    known = step_keys if top in _WRITABLE_IN else registry
     nodes = nodes_of(known, pattern).values()
     if not nodes:
         raise UsageError(f"it writes {pattern}, but {known.no_match(pattern)}")
-    is_object = pattern.endswith(".self") or pattern == "run.saves"  # changed in place
-    if not is_object and all(isinstance(node, Entry) and node.write is None for node in nodes):
+    is_changed_in_place = pattern.endswith(".self") or pattern == "run.saves"
+    if not is_changed_in_place and all(isinstance(node, Entry) and node.write is None for node in nodes):
         raise UsageError(f"it writes {pattern}, which is read-only")
 
 
@@ -68,7 +71,6 @@ def _check_options(options: HookOptions) -> None:
         raise UsageError("a background hook sees only its reads; list them")
     if options.phase != "update" and (options.background or options.scope != "worker"):
         raise UsageError(f'in phase {options.phase} it needs scope = "worker", and no background')
-    early = {"batch": ("grads", "activations", "batch.outputs", "batch.loss"), "loss": ("grads",)}
     for pattern in options.reads:
-        if any(pattern.startswith(key) for key in early.get(options.phase, ())):
+        if pattern.startswith(_MISSING_IN.get(options.phase, ())):
             raise UsageError(f"{pattern} does not exist yet in phase {options.phase}; use a later one")
