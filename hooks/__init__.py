@@ -4,20 +4,41 @@ from trainer.hooks.augmenting import Crop, Flip, Mixup
 from trainer.hooks.averaging import EMA, SWA
 from trainer.hooks.checkpoint import Checkpoint
 from trainer.hooks.gradient_check import GradientCheck
-from trainer.hooks.judging import Importance, Threshold
+from trainer.hooks.importance import Importance
+from trainer.hooks.judging import Threshold
 from trainer.hooks.maximise import Maximise
 from trainer.hooks.merge import Merge
 from trainer.hooks.mlflow import MLflow
+from trainer.hooks.monitoring import Log, Metric, RunningMean, Timing
 from trainer.hooks.progress import Progress
 from trainer.hooks.prune import Prune
 from trainer.hooks.setting import Set
 from trainer.hooks.stopping import EarlyStop, Stop
 from trainer.hooks.tensorboard import TensorBoard
 from trainer.hooks.torch_schedule import TorchSchedule
-from trainer.hooks.values import Log, Metric, RunningMean, Timing
 
 __all__ = [
-    "EMA", "SWA", "Checkpoint", "Crop", "EarlyStop", "Flip", "GradientCheck", "Importance", "Log", "MLflow",
-    "Maximise", "Merge", "Metric", "Mixup", "Progress", "Prune", "RunningMean", "Set", "Stop", "TensorBoard",
-    "Threshold", "Timing", "TorchSchedule",
-]  # fmt: skip
+    "EMA",
+    "SWA",
+    "Checkpoint",
+    "Crop",
+    "EarlyStop",
+    "Flip",
+    "GradientCheck",
+    "Importance",
+    "Log",
+    "MLflow",
+    "Maximise",
+    "Merge",
+    "Metric",
+    "Mixup",
+    "Progress",
+    "Prune",
+    "RunningMean",
+    "Set",
+    "Stop",
+    "TensorBoard",
+    "Threshold",
+    "Timing",
+    "TorchSchedule",
+]

@@ -10,35 +10,40 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 from torch.nn import functional
 
-from trainer import Hook, Registry, UsageError, checked, upload
+from trainer import Hook, Registry, UsageError, checked, keys, upload
 
 
 class _Augmentation(Hook):
-    every, phase = "1 step", "batch"
+    """A hook that replaces the inputs of each batch with `_augment(inputs)`."""
+
+    every = "1 step"
+    phase = "batch"
     reads = writes = ("batch.inputs",)
     keeps_shape = True
-    _axes = 0  # that a batch must have
+    _min_ndim = 0  # of a batch
 
     def setup(self, registry: Registry) -> None:
         if (shape := registry["data.train.shape"]) is not None:
-            self._checked(torch.empty(0, *shape))
+            self._require_tensor(torch.empty(0, *shape))
 
-    def _checked(self, inputs: Any) -> Tensor:
+    def _require_tensor(self, inputs: Any) -> Tensor:
+        """Returns `inputs`, or raises unless they are one tensor with enough axes."""
         if not isinstance(inputs, Tensor):
             raise UsageError(f"it takes inputs that are one tensor, not a {type(inputs).__name__}")
-        if inputs.ndim < self._axes:
+        if inputs.ndim < self._min_ndim:
             raise UsageError(f"it takes pictures, not samples of shape {tuple(inputs.shape[1:])}; reshape them first")
         return inputs
 
     def invoke(self, registry: Registry) -> None:
         inputs = registry["batch.inputs"]
+        # A `BatchLoss` gets the whole batch as its inputs, with the targets inside.
         if type(inputs) in (tuple, list) and len(inputs) == 2 and inputs[1] is registry["batch.targets"]:
-            inputs = type(inputs)((self._changed(self._checked(inputs[0])), inputs[1]))  # a `BatchLoss`'s whole batch
+            augmented = self._augment(self._require_tensor(inputs[0]))
+            registry["batch.inputs"] = type(inputs)((augmented, inputs[1]))
         else:
-            inputs = self._changed(self._checked(inputs))
-        registry["batch.inputs"] = inputs
+            registry["batch.inputs"] = self._augment(self._require_tensor(inputs))
 
-    def _changed(self, inputs: Tensor) -> Tensor:
+    def _augment(self, inputs: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -46,38 +51,41 @@ class Flip(_Augmentation):
     """Mirrors each picture with the chance `p`, from left to right or else `vertical`ly."""
 
     state_id = "Flip"
-    _axes = 3
+    _min_ndim = 3
 
     @checked
     def __init__(self, p: Annotated[float, Field(ge=0, le=1)] = 0.5, vertical: bool = False) -> None:
-        self.p, self.vertical = p, vertical
+        self.p = p
+        self.vertical = vertical
 
-    def _changed(self, inputs: Tensor) -> Tensor:
+    def _augment(self, inputs: Tensor) -> Tensor:
         chosen = upload(torch.rand(len(inputs), generator=self.generator) < self.p, inputs.device)
-        return torch.where(chosen.view(-1, *[1] * (inputs.ndim - 1)), inputs.flip(-1 - self.vertical), inputs)
+        flipped = inputs.flip(-2 if self.vertical else -1)
+        return torch.where(chosen.view(-1, *[1] * (inputs.ndim - 1)), flipped, inputs)
 
 
 class Crop(_Augmentation):
     """Pads each picture with `padding` zeros on all sides, and cuts one of its own size from a random place."""
 
     state_id = "Crop"
-    _axes = 3
+    _min_ndim = 3
 
     @checked
     def __init__(self, padding: Annotated[NonNegativeInt, Field(le=1000)] = 4) -> None:
         self.padding = padding
 
-    def _changed(self, inputs: Tensor) -> Tensor:
-        rows, (height, width) = len(inputs), inputs.shape[-2:]
+    def _augment(self, inputs: Tensor) -> Tensor:
+        rows = len(inputs)
+        height, width = inputs.shape[-2:]
         top, left = upload(torch.randint(2 * self.padding + 1, (2, rows), generator=self.generator), inputs.device)
         windows = functional.pad(inputs, [self.padding] * 4).unfold(-2, height, 1).unfold(-2, width, 1)
         return windows[torch.arange(rows, device=inputs.device), ..., top, left, :, :].contiguous()
 
 
 class Mixup(_Augmentation):
-    """Blends each sample and its target with another's, by a share drawn from Beta(`alpha`, `alpha`) for each batch.
+    """Blends each sample and its target with another's, by a weight drawn from Beta(`alpha`, `alpha`) for each batch.
 
-    From Zhang et al., 2018.
+    The method is from Zhang et al., 2018.
     """
 
     state_id = "Mixup"
@@ -85,35 +93,41 @@ class Mixup(_Augmentation):
 
     @checked
     def __init__(self, alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 0.2) -> None:
-        self.alpha, self._classes = alpha, 0
+        self.alpha = alpha
+        self._classes = 0  # stays 0 unless the loss takes class labels
 
     def setup(self, registry: Registry) -> None:
         if registry["loss.link"] == "exp":
             raise UsageError("NLLLoss cannot take blended targets; use cross_entropy")
         if registry["loss.link"] == "softmax":
-            data = registry["data.train.self"]
-            with closing(registry["run.evaluate"](registry["network.self"], data, None, 2)) as batches:
+            data = registry[keys.data("train")]
+            with closing(registry[keys.EVALUATE](registry[keys.NETWORK], data, None, 2)) as batches:
                 self._classes = next(batches).outputs.shape[registry["loss.class_axis"]]
 
     def invoke(self, registry: Registry) -> None:
-        inputs, targets = self._checked(registry["batch.inputs"]), registry["batch.targets"]
+        inputs = self._require_tensor(registry["batch.inputs"])
+        targets = registry["batch.targets"]
         if not (inputs.is_floating_point() and isinstance(targets, Tensor)):
             raise UsageError("it blends one tensor of floats and one of targets")
         if self._classes and (not targets.is_floating_point() or targets[0].numel() == 1):
-            if targets.is_cpu and bool(((targets < 0) | (targets >= self._classes)).any()):
-                raise UsageError("it cannot blend a label that the loss ignores; leave those rows out")
-            labels = targets.flatten() if targets[0].numel() == 1 else targets
-            targets = functional.one_hot(labels.long(), self._classes).movedim(-1, registry["loss.class_axis"])
-        share = np.random.default_rng(int(torch.randint(2**62, (), generator=self.generator))).beta(
-            self.alpha, self.alpha
-        )
-        others = upload(torch.randperm(len(inputs), generator=self.generator), inputs.device)
-        for key, values in (("inputs", inputs), ("targets", targets.to(inputs.dtype))):
-            registry[f"batch.{key}"] = torch.lerp(values[others], values, share)
+            targets = self._one_hot(targets, registry["loss.class_axis"])
+        targets = targets.to(inputs.dtype)
+        # torch's Beta distribution takes no generator, so numpy's is seeded from ours.
+        seed = int(torch.randint(2**62, (), generator=self.generator))
+        weight = np.random.default_rng(seed).beta(self.alpha, self.alpha)
+        partners = upload(torch.randperm(len(inputs), generator=self.generator), inputs.device)
+        registry["batch.inputs"] = torch.lerp(inputs[partners], inputs, weight)
+        registry["batch.targets"] = torch.lerp(targets[partners], targets, weight)
+
+    def _one_hot(self, targets: Tensor, class_axis: int) -> Tensor:
+        if targets.is_cpu and bool(((targets < 0) | (targets >= self._classes)).any()):
+            raise UsageError("it cannot blend a label that the loss ignores; leave those rows out")
+        labels = targets.flatten() if targets[0].numel() == 1 else targets
+        return functional.one_hot(labels.long(), self._classes).movedim(-1, class_axis)
 
 
 class Transform(Hook):
-    """A user's function of a batch's inputs, such as a torchvision transform."""
+    """Applies a user's function, such as a torchvision transform, to the inputs of each batch."""
 
     state_id = "Transform"
     reads = writes = ("batch.inputs",)

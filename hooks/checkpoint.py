@@ -1,4 +1,4 @@
-"""Asks for the run's state to be saved."""
+"""The hook that saves checkpoints."""
 
 import functools
 import re
@@ -10,12 +10,13 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from trainer import Hook, Registry, RunError, UsageError, checked, intervals, logger, save_model
+from trainer import Hook, Registry, RunError, UsageError, checked, intervals, keys, logger, save_model
 from trainer.hooks.export import copied, is_unchanged
 from trainer.hooks.validation import scored_network
 
-_MOST_OF_THE_TIME = 0.02
-_BEST = r"new_m(?:ax|in)\s*\(\s*{}\s*\)"
+_MAX_TIME_FRACTION = 0.02  # that timed saves may take
+_NEW_BEST = r"new_m(?:ax|in)\s*\(\s*{}\s*\)"
+_StepWeights = tuple[int, dict[str, Any]]
 
 
 class Checkpoint(Hook):
@@ -31,78 +32,107 @@ class Checkpoint(Hook):
     @checked
     def __init__(self, keep: PositiveInt | None = 3) -> None:
         self.keep = keep
-        self._began = self._rest_until = 0.0
-        self._owed: tuple[int, dict[str, Any]] | None = None  # the step and weights of a save that failed
-        self._scored: tuple[int, dict[str, Any]] | None = None  # the step and weights behind a `new_max` or `new_min`
+        self._save_began = 0.0
+        self._no_timed_save_until = 0.0
+        self._unsaved: _StepWeights | None = None  # of a save that failed, and must be tried again
+        self._scored: _StepWeights | None = None  # behind the latest score in a `new_max` or `new_min`
 
     def setup(self, registry: Registry) -> None:
-        def note(path: str) -> None:
-            is_judged = path.startswith("scores.") and re.search(_BEST.format(re.escape(path)), str(self.when))
-            if is_judged and registry["run.files"] and path not in registry["run.late"]:
-                network, live = scored_network(registry, path), registry["network.self"]
-                frozen = {name for name, p in live.named_parameters(remove_duplicate=False) if not p.requires_grad}
-                weights = network.state_dict()
-                moving = copied({name: value for name, value in weights.items() if name not in frozen})
-                self._scored = (registry["run.step"], weights | moving)
-
-        self.always = () if registry["run.files"] else ("start", "resume")  # to refuse before step 1
-        self._stack, self._registry = ExitStack(), registry
-        self._stack.callback(delattr, self, "_registry")  # which would keep a dropped run alive
-        self._stack.callback(registry.subscribe(note))
+        # Without a folder, it runs at once so that the run is refused before step 1.
+        self.always = () if registry[keys.FILES] else ("start", "resume")
+        self._registry = registry
+        self._stack = ExitStack()
+        self._stack.callback(delattr, self, "_registry")  # It would keep a dropped run alive.
+        self._stack.callback(registry.subscribe(self._keep_scored_weights))
 
     def teardown(self, registry: Registry) -> None:
         self._stack.close()
 
+    def _keep_scored_weights(self, path: str) -> None:
+        """Copies the weights behind a score whose best value is to be saved, as a later hook may change them."""
+        if not (path.startswith("scores.") and re.search(_NEW_BEST.format(re.escape(path)), str(self.when))):
+            return
+        registry = self._registry
+        if not registry[keys.FILES] or path in registry[keys.LATE]:
+            return
+        parameters = registry[keys.NETWORK].named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+        weights = scored_network(registry, path).state_dict()
+        trainable = copied({name: value for name, value in weights.items() if name not in frozen})
+        self._scored = (registry[keys.STEP], weights | trainable)
+
     def invoke(self, registry: Registry) -> None:
-        files, step = registry["run.files"], registry["run.step"]
+        files = registry[keys.FILES]
         if files is None:
             raise UsageError("it has nowhere to save; give the Trainer out=, or leave the hook out")
-        if {each.unit for each in intervals(registry["run.due"])} == {"seconds"} and monotonic() < self._rest_until:
+        is_only_timed = {each.unit for each in intervals(registry[keys.DUE])} == {"seconds"}
+        if is_only_timed and monotonic() < self._no_timed_save_until:
             return
-        late = next(filter(None, map(registry["run.late"].get, registry["run.condition_keys"])), None)
-        scored = (late.step, late.weights) if late and late.weights else self._scored
-        is_past_stop = registry["run.phase"] in ("stop", "finish")
+        step = registry[keys.STEP]
+        scored_in_background = _scored_in_background(registry)
+        scored = scored_in_background or self._scored
 
-        def save(snapshot: Any) -> None:
+        def save(snapshot: keys.StateToSave) -> None:
             if scored and not (scored[0] == step and is_unchanged(scored[1], snapshot.weights)):
-                self._save_weights(*scored)  # the rest of the state does not go with them
+                self._save_weights(*scored)  # The rest of the state does not belong to these weights.
             else:
                 self._save(files.checkpoint(self.name, step), snapshot.write, step, snapshot.weights)
 
-        self._began = monotonic()
-        if is_past_stop or (late and late.weights):
-            self._save_weights(*(scored or (step, registry["network.self"].state_dict())))
+        self._save_began = monotonic()
+        if scored_in_background or registry[keys.PHASE] in ("stop", "finish"):
+            self._save_weights(*(scored or (step, registry[keys.NETWORK].state_dict())))
         else:
-            registry["run.saves"].append(save)
+            registry[keys.SAVES].append(save)
 
     def state_dict(self) -> dict[str, Any]:
-        scored = {"scored": self._scored} if self.every and self._scored else {}  # it may not have had its turn yet
-        return scored | ({"owed": self._owed} if self._owed else {})
+        state = {}
+        if self.every and self._scored:  # The hook may not have been due since that score.
+            state["scored"] = self._scored
+        if self._unsaved:
+            state["owed"] = self._unsaved
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scored, self._owed = state.get("scored"), state.get("owed")
-        if self._owed:
-            self._registry["run.files"].note_unsaved(self.name, "an earlier save failed", self._save_owed)
+        self._scored = state.get("scored")
+        self._unsaved = state.get("owed")
+        if self._unsaved and (files := self._registry[keys.FILES]):
+            files.note_unsaved(self.name, "an earlier save failed", self._retry_save)
 
-    def _save_owed(self) -> None:
-        if self._owed:
-            self._save_weights(*self._owed)
+    def _retry_save(self) -> None:
+        if self._unsaved:
+            self._save_weights(*self._unsaved)
 
     def _save_weights(self, step: int, weights: Mapping[str, Any]) -> None:
-        path = self._registry["run.files"].checkpoint(self.name, step, resumable=False)
+        """Saves a model file, from which the run cannot be resumed."""
+        files = self._registry[keys.FILES]
+        assert files
+        path = files.checkpoint(self.name, step, resumable=False)
         self._save(path, functools.partial(save_model, self._registry, weights=weights), step, weights)
 
     def _save(self, path: Path, write: Callable[[Path], None], step: int, weights: Mapping[str, Any]) -> None:
-        files = self._registry["run.files"]
-        is_chosen = self.when is not None or not path.stem.endswith(f"{step:09d}")  # no later weights stand in for it
+        files = self._registry[keys.FILES]
+        assert files
+        # No later save makes up for a model file, or for weights that a condition chose.
+        must_retry = self.when is not None or not path.stem.endswith(f"{step:09d}")
         try:
-            files.save(self.name, path, write, self._save_owed if is_chosen else None)
+            files.save(self.name, path, write, self._retry_save if must_retry else None)
         except RunError as error:
             logger.error(f"{error}; the run goes on")
-            self._owed = (step, copied(weights)) if is_chosen else None
+            self._unsaved = (step, copied(weights)) if must_retry else None
             return
-        self._owed = None
+        self._unsaved = None
         logger.trace(f"saved {path}")
-        if self.keep:  # models and checkpoints apart: a resumed run knows nothing of a model saved at its stop
+        if self.keep:
+            # Models and checkpoints are counted apart, as a resumed run knows nothing of a model saved at its stop.
             files.prune(self.name, path, self.keep)
-        self._rest_until = self._began + (monotonic() - self._began) / _MOST_OF_THE_TIME
+        seconds = monotonic() - self._save_began
+        self._no_timed_save_until = self._save_began + seconds / _MAX_TIME_FRACTION
+
+
+def _scored_in_background(registry: Registry) -> _StepWeights | None:
+    """Returns the step and the weights behind the running hook's condition, if a background hook scored them."""
+    results = registry[keys.LATE]
+    for key in registry[keys.CONDITION_KEYS]:
+        if result := results.get(key):
+            return (result.step, result.weights) if result.weights else None
+    return None

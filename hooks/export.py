@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer import Hook, Registry, RunError, UsageError, copy_of
+from trainer import Hook, Registry, RunError, UsageError, copy_of, keys
+from trainer.hooks import priorities
 from trainer.hooks.signals import has_failed
 
 
 def copied(weights: Mapping[str, Any]) -> dict[str, Any]:
-    return {n: v.detach().to("cpu", copy=True) if isinstance(v, Tensor) else copy_of(v) for n, v in weights.items()}
+    """Returns a deep copy of a state dict, with its tensors on the CPU."""
+    return {
+        name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy_of(value)
+        for name, value in weights.items()
+    }
 
 
 def is_unchanged(copy: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
@@ -21,36 +26,45 @@ def is_unchanged(copy: Mapping[str, Any], weights: Mapping[str, Any]) -> bool:
 
 
 class Export(Hook):
-    """Puts what `weights` gives into the network when the run ends, after the last checkpoint.
+    """Loads other weights into the network when the run ends, after the last checkpoint.
 
-    A further `fit` goes on from the live weights, unless the user has changed the network since.
+    `weights` returns a description and a state dict, or None. A further `fit` goes on from the live weights, unless
+    the user has changed the network since.
     """
 
     state_id = "Export"
     every = "stop"
-    priority = 50
+    priority = priorities.EXPORT
     reads = ("network.self",)
     writes = ("network.self", "run.exported")
 
     def __init__(self, owner: Hook, weights: Callable[[], tuple[str, Mapping[str, Tensor]] | None]) -> None:
-        self._owner, self._weights = owner, weights
+        self._owner = owner
+        self._weights = weights
         self._swap: tuple[Mapping[str, Tensor], Mapping[str, Tensor]] | None = None  # live, exported
 
     def setup(self, registry: Registry) -> None:
-        exports = [hook for hook in registry["hooks"].values() if isinstance(hook, Export) and hook.enabled]
-        if len(owners := [each._owner.name for each in exports if each._owner.enabled]) > 1:
+        exports = [hook for hook in registry[keys.HOOKS].values() if isinstance(hook, Export) and hook.enabled]
+        owners = [export._owner.name for export in exports if export._owner.enabled]
+        if len(owners) > 1:
             raise UsageError(f"hooks {' and '.join(owners)} both choose the final weights; let only one")
-        network, swap, self._swap = registry["network.self"], self._swap, None
-        if swap and is_unchanged(swap[1], network.state_dict()):
-            network.load_state_dict(swap[0])
+        if self._swap:
+            network = registry[keys.NETWORK]
+            live, exported = self._swap
+            self._swap = None
+            if is_unchanged(exported, network.state_dict()):
+                network.load_state_dict(live)
 
     def invoke(self, registry: Registry) -> None:
         if self._owner.enabled and (found := self._weights()):
-            network = registry["network.self"]
-            registry["run.exported"], self._swap = found[0], (copied(network.state_dict()), found[1])
-            network.load_state_dict(found[1])
+            network = registry[keys.NETWORK]
+            description, exported = found
+            live = copied(network.state_dict())
+            registry[keys.EXPORTED] = description
+            self._swap = (live, exported)
+            network.load_state_dict(exported)
 
     def teardown(self, registry: Registry) -> None:
-        if has_failed(registry) and not registry["run.exported"]:
-            with suppress(RunError):  # sharded weights are lost with a worker
+        if has_failed(registry) and not registry[keys.EXPORTED]:
+            with suppress(RunError):  # Sharded weights are lost with a worker.
                 self.invoke(registry)

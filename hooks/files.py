@@ -3,10 +3,11 @@
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from trainer import Hook, Registry, RunError, logger, save_model
+from trainer import Hook, Registry, RunError, keys, logger, save_model
+from trainer.hooks import priorities
 from trainer.hooks.signals import has_failed
 
-_INNER = (
+_NOT_IN_SUMMARY = (  # under `run`
     "due",
     "condition_keys",
     "late",
@@ -24,109 +25,130 @@ _INNER = (
 
 
 def summary_of(registry: Registry) -> dict[str, Any]:
+    """Returns the values of summary.json, which are also what `fit` returns."""
     values = registry.plain("{run.**,train.epoch_loss,scores.**,shared.**}")
     return {
         path: value
         for path, value in values.items()
-        if path.removeprefix("run.") not in _INNER and (path, value) != ("run.threshold", None)
+        if path.removeprefix("run.") not in _NOT_IN_SUMMARY and (path, value) != ("run.threshold", None)
     }
 
 
 def first_open_step(registry: Registry) -> int:
     """Returns the first step whose line of metrics may still gain values: this one, or one that is being scored."""
-    awaited = registry["run.awaited_step"]
-    return int(registry["run.step"] if awaited is None else awaited)
+    awaited = registry[keys.AWAITED_STEP]
+    return registry[keys.STEP] if awaited is None else awaited
 
 
 class Files(Hook):
+    """Writes the log and the run's setup from the start, and the model and the summary at the end."""
+
     state_id = "RunFiles"
     every = ("start", "resume", "finish")
-    priority = 110
+    priority = priorities.RUN_FILES
 
     def setup(self, registry: Registry) -> None:
-        self._stack, self._has_model = ExitStack(), False
-        if files := registry["run.files"]:
+        self._stack = ExitStack()
+        self._has_model = False
+        if files := registry[keys.FILES]:
             self._stack.enter_context(files.logging())
 
     def invoke(self, registry: Registry) -> None:
-        if (files := registry["run.files"]) is None:
+        if (files := registry[keys.FILES]) is None:
             return
-        if registry["run.phase"] == "finish":
+        if registry[keys.PHASE] == "finish":
             save_model(registry, files.model)
             self._has_model = True
-            if diagnostics := registry["run.diagnostics"].compute():
+            if diagnostics := registry[keys.DIAGNOSTICS].compute():
                 files.write_diagnostics(diagnostics)
             files.check_saved()
-            registry["run.metrics"].check_written()
+            registry[keys.METRICS].check_written()
             files.write_summary(summary_of(registry))
         else:
             files.begin()
-            setup = {"config": registry["run.config"], "hooks": registry["run.hook_table"]()}
-            step = registry["run.step"] if "resume" in registry["run.due"] else None
-            files.write_setup(setup | registry.plain("run.{total_steps,total_epochs,engine}"), step)
+            setup = {"config": registry[keys.CONFIG], "hooks": registry[keys.HOOK_TABLE]()}
+            resumed_at = registry[keys.STEP] if "resume" in registry[keys.DUE] else None
+            files.write_setup(setup | registry.plain("run.{total_steps,total_epochs,engine}"), resumed_at)
             logger.info(f"run folder: {files.folder}")
 
     def teardown(self, registry: Registry) -> None:
         with self._stack:
-            if (files := registry["run.files"]) and has_failed(registry):
-                logger.trace(f"the run failed: {registry['run.failure']}")
-                with suppress(RunError):
-                    files.write_summary(summary_of(registry))  # first, since it tells a resume whose model that is
-                try:
-                    self._keep_weights(registry, files)
-                except RunError as error:
-                    logger.error(f"the failed run's weights were not kept: {error}")
+            if has_failed(registry):
+                self._record_failure(registry)
 
-    def _keep_weights(self, registry: Registry, files: Any) -> None:
+    def _record_failure(self, registry: Registry) -> None:
+        """Writes the summary of a failed run, and keeps its weights."""
+        if (files := registry[keys.FILES]) is None:
+            return
+        logger.trace(f"the run failed: {registry[keys.FAILURE]}")
+        with suppress(RunError):
+            files.write_summary(summary_of(registry))  # It comes first, as it tells a resume whose model that is.
         if self._has_model:
             return
-        if registry["run.exported"] and not registry["run.find_non_finite"]():
-            save_model(registry, files.model)
-        if registry["run.step"] and not registry["run.exported"]:  # not the state of a whole moment
-            save_model(registry, files.checkpoint("failed", registry["run.step"], resumable=False))
+        step = registry[keys.STEP]
+        try:
+            if registry[keys.EXPORTED]:
+                if not registry[keys.FIND_NON_FINITE]():
+                    save_model(registry, files.model)
+            elif step:  # The run may have failed inside a step, so this is not a state to resume from.
+                save_model(registry, files.checkpoint("failed", step, resumable=False))
+        except RunError as error:
+            logger.error(f"the failed run's weights were not kept: {error}")
 
 
 class Metrics(Hook):
-    """Gives `run.metrics` each new score, logged value and plain shared one, and the end of each epoch and the run."""
+    """Adds to metrics.jsonl each new score, logged value and plain shared value, and a line at each epoch's end."""
 
     state_id = "MetricsFile"
     every = ("write", "1 epoch", "5 s", "start", "resume", "stop")
-    priority = 100
+    priority = priorities.METRICS
     reads = ("scores.**", "run.logged")
 
     def setup(self, registry: Registry) -> None:
-        log = self._log = registry["run.metrics"]
-        self._rates = ["optimizers.*.current_lr"] * (len(registry["optimizers"]) > 1)
+        log = self._log = registry[keys.METRICS]
+        self._epoch_keys = ["run.epoch", "train.*", "optimizer.current_lr"]
+        if len(registry["optimizers"]) > 1:
+            self._epoch_keys.append("optimizers.*.current_lr")
 
-        def note(path: str) -> None:
+        def log_write(path: str) -> None:
             if not path.startswith(("scores.", "shared.", "run.logged")):
                 return
-            phase, value = registry["run.phase"], registry.get(path)
+            phase = registry[keys.PHASE]
+            value = registry.get(path)
             if phase in ("setup", "finish") or value is None:
                 return
-            if path != "run.logged":
-                value = registry.select(path + ".**") if isinstance(value, dict) else {path: value}
-            late, step = registry["run.late"].get(path), registry["run.step"] + (phase not in ("update", "stop"))
-            log.add(*((late.step, late.epoch) if late else (step, registry["run.epoch"])), value)
+            if path == "run.logged":
+                values = value
+            elif isinstance(value, dict):
+                values = registry.select(path + ".**")
+            else:
+                values = {path: value}
+            if late := registry[keys.LATE].get(path):
+                log.add(late.step, late.epoch, values)
+            else:
+                is_inside_step = phase not in ("update", "stop")  # `run.step` does not count that step yet.
+                log.add(registry[keys.STEP] + is_inside_step, registry[keys.EPOCH], values)
 
         self._stack = ExitStack()
-        self._stack.callback(registry.subscribe(note))
+        self._stack.callback(registry.subscribe(log_write))
 
     def invoke(self, registry: Registry) -> None:
-        step = registry["run.step"]
-        if (has_ended := "1 epoch" in registry["run.due"]) or ("stop" in registry["run.due"] and step):
-            values = registry.select(["run.epoch", "train.*", "optimizer.current_lr", *self._rates])
-            left_out = ("train.losses",) if has_ended else ("train.losses", "train.epoch_loss")
+        step = registry[keys.STEP]
+        due = registry[keys.DUE]
+        epoch_has_ended = "1 epoch" in due
+        if epoch_has_ended or ("stop" in due and step):
+            values = registry.select(self._epoch_keys)
+            left_out = ("train.losses",) if epoch_has_ended else ("train.losses", "train.epoch_loss")
             self._log.add(step, 0, {path: value for path, value in values.items() if path not in left_out})
-        self._log.flush(first_open_step(registry), may_wait=registry["run.phase"] == "update")
+        self._log.flush(first_open_step(registry), may_wait=registry[keys.PHASE] == "update")
 
     def teardown(self, registry: Registry) -> None:
         self._stack.close()
-        if registry["run.failure"] and registry["run.phase"] != "setup":
+        if registry[keys.FAILURE] and registry[keys.PHASE] != "setup":
             self._log.flush(0)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._log.state_dict()  # type: ignore[no-any-return]
+        return self._log.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._log.load_state_dict(state)

@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from trainer import Hook, Registry, RunError, UsageError, check_gradients, check_run_gradients, checked, logger
+from trainer import Hook, Registry, RunError, UsageError, check_gradients, check_run_gradients, checked, keys, logger
 
 
 class GradientCheck(Hook):
-    """Publishes `shared.<name>.passed` and `.culprits`. `settings` go to `check_gradients`."""
+    """Runs `check_gradients` with `settings`, and publishes `shared.<name>.passed` and `.culprits`."""
 
     state_id = "GradientCheck"
     every = "start"
@@ -16,7 +16,8 @@ class GradientCheck(Hook):
 
     @checked(passes_to=check_gradients)
     def __init__(self, rows: PositiveInt = 4, stop_on_failure: bool = True, **settings: Any) -> None:
-        self.rows, self.stop_on_failure = rows, stop_on_failure
+        self.rows = rows
+        self.stop_on_failure = stop_on_failure
         self._settings = settings
 
     def setup(self, registry: Registry) -> None:
@@ -26,10 +27,11 @@ class GradientCheck(Hook):
 
     def invoke(self, registry: Registry) -> None:
         report = check_run_gradients(registry, self.rows, **self._settings)
-        registry[self.writes[0]], registry[self.writes[1]] = report.passed, report.culprits
+        registry[f"shared.{self.name}.passed"] = report.passed
+        registry[f"shared.{self.name}.culprits"] = report.culprits
         if report.passed:
-            logger.info(f"step {registry['run.step']}: gradient check {report.verdict}")
+            logger.info(f"step {registry[keys.STEP]}: gradient check {report.verdict}")
         else:
-            logger.bind(lines=True).error(f"step {registry['run.step']}: gradient check\n{report}")
+            logger.bind(lines=True).error(f"step {registry[keys.STEP]}: gradient check\n{report}")
         if not report.passed and self.stop_on_failure:
             raise RunError(f"the gradient check {report.verdict}")

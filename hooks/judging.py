@@ -1,20 +1,19 @@
-"""Hooks that look at the finished model: its best threshold, and the columns that it relies on."""
+"""The hook that chooses the decision threshold of a binary classifier."""
 
 import itertools
-import json
 from collections.abc import Iterable
 from contextlib import closing
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from pydantic import PositiveInt
 
-from trainer import Hook, Registry, UsageError, checked, logger, permutation_importance
+from trainer import Hook, Registry, UsageError, checked, keys, logger
+from trainer.hooks import priorities
 from trainer.hooks.signals import is_signalled
 
 
 class Threshold(Hook):
-    """When the run ends, it finds the probability above which the positive class is best predicted on the set `on`.
+    """Finds, when the run ends, the probability above which the positive class is best predicted on the set `on`.
 
     That is `run.threshold`, which the final scores and the saved model's labels follow.
     """
@@ -22,12 +21,13 @@ class Threshold(Hook):
     state_id = "Threshold"
     every = "stop"
     always = ("start", "resume")
-    priority = 60  # after the final weights are chosen
+    priority = priorities.THRESHOLD
     writes = ("run.threshold",)
 
     @checked
     def __init__(self, goal: Literal["f1", "accuracy", "balanced_accuracy"] = "f1", on: str = "validation") -> None:
-        self._goal, self._on = goal, on
+        self._goal = goal
+        self._on = on
         self.reads = (f"data.{on}.self",)
 
     @property
@@ -37,66 +37,47 @@ class Threshold(Hook):
     def invoke(self, registry: Registry) -> None:
         if is_signalled(registry):
             return
-        is_check = not {"start", "resume"}.isdisjoint(registry["run.due"])
-        registry["run.threshold"] = None
-        with closing(registry["run.evaluate"](registry["network.self"], registry[f"data.{self._on}.self"])) as batches:
-            cut = self.best_for(itertools.islice(batches, 1 if is_check else None))
-        if not is_check:
-            registry["run.threshold"] = cut
-            logger.info(f"the threshold is {cut:.3g}, which gives the best {self._goal} on {self._on}")
+        # Before training, one batch shows whether the network is a binary classifier.
+        is_dry_run = not {"start", "resume"}.isdisjoint(registry[keys.DUE])
+        registry[keys.THRESHOLD] = None
+        with closing(registry[keys.EVALUATE](registry[keys.NETWORK], registry[keys.data(self._on)])) as batches:
+            threshold = self.best_for(itertools.islice(batches, 1 if is_dry_run else None))
+        if not is_dry_run:
+            registry[keys.THRESHOLD] = threshold
+            logger.info(f"the threshold is {threshold:.3g}, which gives the best {self._goal} on {self._on}")
 
-    def best_for(self, batches: Iterable[Any]) -> float:
+    def best_for(self, batches: Iterable[keys.BatchToScore]) -> float:
         """Returns the best threshold for some batches of `run.evaluate`."""
         rows = []
         for batch in batches:
-            shares = batch.predictions(batch.class_axis).reshape(len(batch.targets), -1)
-            if (batch.link, shares.shape[1]) not in (("sigmoid", 1), ("softmax", 2), ("exp", 2)):
+            probabilities = batch.predictions(batch.class_axis).reshape(len(batch.targets), -1)
+            if (batch.link, probabilities.shape[1]) not in (("sigmoid", 1), ("softmax", 2), ("exp", 2)):
                 raise UsageError("a threshold is for a classifier with two labels; remove this hook")
-            labels, weights = batch.targets.reshape(len(shares), -1)[:, -1], batch.sample_weights
-            weights = torch.ones_like(labels) if weights is None else weights
-            rows.append(torch.stack([each.cpu().double() for each in (shares[:, -1], labels > 0.5, weights)], 1))
-        return self._best(*torch.cat(rows).T) if rows else 0.5
+            labels = batch.targets.reshape(len(probabilities), -1)[:, -1]
+            weights = torch.ones_like(labels) if batch.sample_weights is None else batch.sample_weights
+            columns = (probabilities[:, -1], labels > 0.5, weights)
+            rows.append(torch.stack([column.cpu().double() for column in columns], 1))
+        return self._search(*torch.cat(rows).T) if rows else 0.5
 
-    def _best(self, shares: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> float:
-        levels, place = shares.unique(return_inverse=True)
-        # The weight of each class below each level, and below no level at all.
-        missed, refused = (
-            torch.zeros(len(levels) + 1, dtype=torch.float64).index_add_(0, place + 1, weights * side).cumsum(0)
-            for side in (labels, 1 - labels)
-        )
-        positives, negatives = missed[-1], refused[-1]
-        hits, alarms = positives - missed, negatives - refused
+    def _search(self, probabilities: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) -> float:
+        """Tries a threshold between each two distinct probabilities. Of equally good ones, the nearest to 0.5 wins."""
+        levels, level_of_row = probabilities.unique(return_inverse=True)
+
+        def weight_below_each_threshold(is_in_class: torch.Tensor) -> torch.Tensor:
+            totals = torch.zeros(len(levels) + 1, dtype=torch.float64)
+            return totals.index_add_(0, level_of_row + 1, weights * is_in_class).cumsum(0)
+
+        false_negatives = weight_below_each_threshold(labels)
+        true_negatives = weight_below_each_threshold(1 - labels)
+        positives = false_negatives[-1]
+        negatives = true_negatives[-1]
+        true_positives = positives - false_negatives
+        false_positives = negatives - true_negatives
         scores = {
-            "f1": 2 * hits / (2 * hits + missed + alarms),
-            "accuracy": hits + refused,
-            "balanced_accuracy": hits / positives + refused / negatives,
+            "f1": 2 * true_positives / (2 * true_positives + false_negatives + false_positives),
+            "accuracy": true_positives + true_negatives,
+            "balanced_accuracy": true_positives / positives + true_negatives / negatives,
         }[self._goal].nan_to_num()
         edges = torch.cat([levels.new_zeros(1), levels, levels.new_ones(1)])
-        cuts = (edges[:-1] + edges[1:]) / 2
-        return float(min(cuts[scores == scores.max()], key=lambda cut: abs(cut - 0.5)))
-
-
-class Importance(Hook):
-    """When the run ends, it writes `permutation_importance` to importance.json, and logs the first few."""
-
-    state_id = "Importance"
-    every = "finish"
-    always = ("start",)
-
-    @checked
-    def __init__(self, on: str = "validation", repeats: PositiveInt = 3) -> None:
-        self._on, self.repeats = on, repeats
-        self.reads = (f"data.{on}.self",)
-
-    def invoke(self, registry: Registry) -> None:
-        is_check = "start" in registry["run.due"]
-        if is_signalled(registry) or not (
-            found := permutation_importance(registry, self._on, self.repeats * (not is_check))
-        ):
-            return
-        logger.info(
-            "the loss rises most without " + ", ".join(f"{name} ({found[name]:.3g})" for name in list(found)[:5])
-        )
-        if files := registry["run.files"]:
-            with files.writing("importance.json") as path:
-                path.write_text(json.dumps(found, indent=2) + "\n")
+        thresholds = (edges[:-1] + edges[1:]) / 2
+        return float(min(thresholds[scores == scores.max()], key=lambda threshold: abs(threshold - 0.5)))

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer import Registry, UsageError, intervals
+from trainer import Registry, UsageError, intervals, keys
 
-_SCHEDULING = ("every", "after", "until", "times", "when", "enabled")
+_SCHEDULING_OPTIONS = ("every", "after", "until", "times", "when", "enabled")
 # The hooks by which a user reaches a run and gets its results, by their classes' `state_id`.
-_ESSENTIAL = {
+_ESSENTIAL_HOOKS = {
     "Control": "takes commands",
     "Signals": "saves the run on a signal",
     "RunFiles": "writes the model",
@@ -25,7 +25,11 @@ def _is_finite(value: Any) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def refusal_of(registry: Registry, path: str, value: Any) -> str | None:
+def _includes_stop(every: Any) -> bool:
+    return any(interval.unit == "stop" for interval in intervals(every or ()))
+
+
+def why_not_editable(registry: Registry, path: str, value: Any) -> str | None:
     """Returns why `path` cannot be given `value` in a live run, beyond what the registry itself refuses."""
     top, _, rest = path.partition(".")
     name, _, option = rest.partition(".")
@@ -33,10 +37,10 @@ def refusal_of(registry: Registry, path: str, value: Any) -> str | None:
         return f"{path} is for hooks to write"
     if top in ("layers", "optimizer", "optimizers", "loss", "losses") and not _is_finite(value):
         return f"{path} = {value} would end the run; give a finite number"
-    if top != "hooks" or option not in _SCHEDULING:
+    if top != "hooks" or option not in _SCHEDULING_OPTIONS:
         return None
-    duty = _ESSENTIAL.get(getattr(registry["hooks"][name], "state_id", ""))
-    if name == "autosave" and not (option == "every" and "stop" in {each.unit for each in intervals(value or ())}):
+    duty = _ESSENTIAL_HOOKS.get(getattr(registry[keys.HOOKS][name], "state_id", ""))
+    if name == "autosave" and not (option == "every" and _includes_stop(value)):
         return f'{path} cannot be edited in a live run, which must save when it stops; only its every can, with "stop"'
     return f"{path} cannot be edited in a live run, because that hook {duty}" if duty else None
 
@@ -45,8 +49,8 @@ def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
 
 
-def _learning(registry: Registry) -> dict[str, bool]:
-    return {name: parameter.requires_grad for name, parameter in registry["network.self"].named_parameters()}
+def _requires_grad(registry: Registry) -> dict[str, bool]:
+    return {name: parameter.requires_grad for name, parameter in registry[keys.NETWORK].named_parameters()}
 
 
 class Edit:
@@ -54,16 +58,17 @@ class Edit:
 
     def __init__(self, registry: Registry, values: Mapping[str, Any]) -> None:
         registry.check(values)
-        self._registry, self._learning = registry, _learning(registry)
+        self._registry = registry
+        self._requires_grad = _requires_grad(registry)
         self._before: dict[str, Any] = {}
         for pattern, value in values.items():
             for path, old in registry.select(pattern).items():
                 is_same = not isinstance(old, Tensor) and type(old) is type(value) and (old == value) is True
-                if not is_same and (refusal := refusal_of(registry, path, value)):
+                if not is_same and (refusal := why_not_editable(registry, path, value)):
                     raise UsageError(refusal)
                 self._before.setdefault(path, _copy(old))
         self.changed = registry.describe(registry.update(values, keep_types=True))
-        if any(self._learning.values()) and not any(_learning(registry).values()):
+        if any(self._requires_grad.values()) and not any(_requires_grad(registry).values()):
             self.undo()
             raise UsageError("that would freeze every layer; to hold the run, pause it")
 
@@ -71,7 +76,7 @@ class Edit:
         """Puts the old values back, and returns them."""
         for path, old in reversed(self._before.items()):
             self._registry[path] = old
-        for name, learns in _learning(self._registry).items():  # a layer may have been frozen in part
-            if learns != self._learning[name]:
-                self._registry["network.self"].get_parameter(name).requires_grad_(self._learning[name])
+        for name, requires_grad in _requires_grad(self._registry).items():  # A layer may have been partly frozen.
+            if requires_grad != self._requires_grad[name]:
+                self._registry[keys.NETWORK].get_parameter(name).requires_grad_(self._requires_grad[name])
         return self._registry.describe(list(self._before))

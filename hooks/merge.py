@@ -1,4 +1,4 @@
-"""Folds other networks into the live one."""
+"""The hook that merges other networks into the live one."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from trainer import Hook, Registry, checked, copy_of, fork_rng, load_weights, logger
+from trainer import Hook, Registry, checked, copy_of, fork_rng, keys, load_weights, logger
 from trainer.mergers import Merger, align, as_merger, check_against_run, recompute_statistics
 
 
 def recompute_on_train(registry: Registry, network: nn.Module) -> None:
+    """Recomputes the network's batch norm statistics on the training set."""
     with fork_rng():
-        batches = registry["data.train.self"].batches(registry["run.batch_size"])
+        batches = registry[keys.data("train")].batches(registry[keys.BATCH_SIZE])
         recompute_statistics(network, (batch.inputs for batch in batches))
 
 
@@ -36,35 +37,42 @@ class Merge(Hook):
         recompute_statistics: bool = False,
         allow_mismatch: bool = False,
     ) -> None:
-        self._models, self._base, self._merger = list(models), base, as_merger(merger, only)
-        self._aligns, self.recompute_statistics = align, recompute_statistics
+        self._models = list(models)
+        self._base = base
+        self._merger = as_merger(merger, only)
+        self._aligns = align
+        self.recompute_statistics = recompute_statistics
         self._allows_mismatch = allow_mismatch
 
-    def _others(self, live: nn.Module) -> list[nn.Module]:
-        others = [_opened(model, live) for model in self._models]
-        for other in (others := list(map(copy_of, others))) if self._aligns else ():
-            align(other, live)
+    def _load_others(self, live: nn.Module) -> list[nn.Module]:
+        others = [_as_module(model, live) for model in self._models]
+        if self._aligns:
+            others = [copy_of(other) for other in others]  # Aligning permutes a network in place.
+            for other in others:
+                align(other, live)
         return others
 
     def setup(self, registry: Registry) -> None:
-        live, rules = registry["network.self"], self._merger.rules()
-        for _, merger in rules if self._base is not None else ():
-            merger.base = _opened(self._base, live)  # type: ignore[arg-type]
-        covered = self._merger.plan(live, *self._others(live), allow_mismatch=self._allows_mismatch)
+        live = registry[keys.NETWORK]
+        if self._base is not None:
+            for _, merger in self._merger.rules():
+                merger.base = _as_module(self._base, live)
+        covered = self._merger.plan(live, *self._load_others(live), allow_mismatch=self._allows_mismatch)
         if not self._allows_mismatch:
             check_against_run(registry, self._models, self._base, covered)
         logger.info(f"hook {self.name} merges {len(covered)} of the network's {len(live.state_dict())} tensors")
 
     def invoke(self, registry: Registry) -> None:
-        live = registry["network.self"]
-        self._merger.merge(live, *self._others(live), allow_mismatch=True)  # setup has checked them
+        live = registry[keys.NETWORK]
+        self._merger.merge(live, *self._load_others(live), allow_mismatch=True)  # `setup` has checked them.
         if self.recompute_statistics:
             recompute_on_train(registry, live)
 
 
-def _opened(model: Path | nn.Module, live: nn.Module) -> nn.Module:
-    """A file's weights go into a copy of the network, which gives them their tags."""
+def _as_module(model: Path | nn.Module, live: nn.Module) -> nn.Module:
+    """Returns a module as it is, and loads a file into a copy of `live`, which gives its tensors their tags."""
     if isinstance(model, nn.Module):
         return model
-    load_weights(other := copy_of(live), model, allow_mismatch=True)  # only the layers that are merged must match
+    other = copy_of(live)
+    load_weights(other, model, allow_mismatch=True)  # Only the layers that are merged must match.
     return other

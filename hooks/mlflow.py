@@ -16,47 +16,52 @@ from urllib.parse import urlsplit
 
 import portalocker
 
-from trainer import Registry, UsageError, checked, redact
-from trainer.hooks.sending import Connection, Status
+from trainer import Registry, UsageError, checked, keys, redact
+from trainer.hooks.tracker_sender import Connection, Status
 from trainer.hooks.tracking import Tracker
 
 _ID_FILE = "mlflow-run.txt"
 _DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
 _PROBE_SECONDS = 3
+_METRICS_PER_REQUEST = 1000
 
 
-def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of a config with its dotted key. A table in a list goes by its name or its position."""
     if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
         names = [str(item.get("name", position)) for position, item in enumerate(value)]
         value = dict(zip(names, value, strict=True))
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _flat(item, f"{key}.{name}" if key else name)
+            yield from _flatten(item, f"{key}.{name}" if key else name)
     else:
         yield key, value
 
 
-def _name(key: str) -> str:
-    """MLflow's names are few characters, and may be used as paths."""
+def _mlflow_name(key: str) -> str:
+    """Returns `key` with only the characters that MLflow allows, and safe for it to use as a path."""
     return re.sub(r"[^\w. -]|\.(?=\.)|^\.", "_", redact(key))[:250]
 
 
 class _MLflowRun(Connection):
-    def __init__(self, uri: str | None, experiment: str, config: dict[str, Any], files: Any) -> None:
+    def __init__(self, uri: str | None, experiment: str, config: dict[str, Any], registry: Registry) -> None:
         # MLflow's retries would otherwise draw from Python's global generator, which training may use.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
         import mlflow
 
         self._uri: str = uri or mlflow.get_tracking_uri()
-        self._experiment, self._config, self._files = experiment, config, files
+        self._experiment = experiment
+        self._config = config
+        self._files = registry[keys.FILES]
         self._scheme = self._uri.partition(":")[0].partition("+")[0]
         self.is_remote = self._scheme in ("http", "https", "databricks", *_DATABASE_PORTS)
-        has_id = files and (files.folder / _ID_FILE).exists()
-        self._id: str = (files.folder / _ID_FILE).read_text().strip() if has_id else ""
-        self._logged: dict[str, int] = {}  # each key's last step
+        self._id = ""
+        if self._files and (id_file := self._files.folder / _ID_FILE).exists():
+            self._id = id_file.read_text().strip()
+        self._last_steps: dict[str, int] = {}  # each key's last step
 
     def is_reachable(self) -> bool:
-        """MLflow's own requests take four minutes to give up, so it asks without them."""
+        """Probes the server directly, because MLflow's own requests take four minutes to give up."""
         import requests
 
         try:
@@ -71,7 +76,7 @@ class _MLflowRun(Connection):
             return False
         return True
 
-    def _alone(self) -> AbstractContextManager[Any]:
+    def _database_lock(self) -> AbstractContextManager[Any]:
         """Keeps a sweep's workers from creating a database's tables at the same time."""
         if self._scheme in ("http", "https", "databricks"):
             return nullcontext()
@@ -82,7 +87,7 @@ class _MLflowRun(Connection):
         from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
 
-        with self._alone():
+        with self._database_lock():
             client = self._client = MlflowClient(self._uri)
             self._id = self._id or self._create_run()
         if self._files:
@@ -90,8 +95,10 @@ class _MLflowRun(Connection):
                 path.write_text(self._id)
         client.update_run(self._id, "RUNNING")
         known = client.get_run(self._id).data
-        self._logged = {key: max(m.step for m in client.get_metric_history(self._id, key)) for key in known.metrics}
-        settings = {_name(key): str(value)[:500] for key, value in _flat(self._config)}
+        self._last_steps = {
+            key: max(metric.step for metric in client.get_metric_history(self._id, key)) for key in known.metrics
+        }
+        settings = {_mlflow_name(key): str(value)[:500] for key, value in _flatten(self._config)}
         new = [Param(key, value) for key, value in settings.items() if key not in known.params]
         # MLflow's parameters cannot change, so a value that a resumed run has changed is a tag.
         changed = [RunTag(key, value) for key, value in settings.items() if known.params.get(key, value) != value]
@@ -117,16 +124,18 @@ class _MLflowRun(Connection):
         from mlflow.entities import Metric
 
         now = int(1000 * time.time())
-        fresh = [
-            Metric(_name(key), float(value), now, row["run.step"])
-            for row in rows
-            for key, value in row.items()
-            if key != "run.step" and isinstance(value, int | float) and math.isfinite(value)
-            if row["run.step"] > self._logged.get(_name(key), -1)
-        ]
-        for start in range(0, len(fresh), 1000):  # one request each, so that none is repeated after an outage
-            self._client.log_batch(self._id, fresh[start : start + 1000])
-            self._logged |= {each.key: each.step for each in fresh[start : start + 1000]}
+        unsent = []
+        for row in rows:
+            step = row["run.step"]
+            for key, value in row.items():
+                is_metric = key != "run.step" and isinstance(value, int | float) and math.isfinite(value)
+                if is_metric and step > self._last_steps.get(name := _mlflow_name(key), -1):
+                    unsent.append(Metric(name, float(value), now, step))
+        # Each request is recorded as it succeeds, so that none is repeated after an outage.
+        for start in range(0, len(unsent), _METRICS_PER_REQUEST):
+            metrics = unsent[start : start + _METRICS_PER_REQUEST]
+            self._client.log_batch(self._id, metrics)
+            self._last_steps |= {metric.key: metric.step for metric in metrics}
 
     def send_file(self, path: Path) -> None:
         self._client.log_artifact(self._id, str(path))
@@ -154,4 +163,4 @@ class MLflow(Tracker):
 
     def _connect(self, registry: Registry, config: dict[str, Any]) -> Connection:
         experiment = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "Default")
-        return _MLflowRun(self._address, experiment, config, registry["run.files"])
+        return _MLflowRun(self._address, experiment, config, registry)

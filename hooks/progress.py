@@ -1,97 +1,125 @@
-"""Shows how the run is going."""
+"""The hook that shows how the run is going."""
 
 from time import monotonic
 
 from pydantic import NonNegativeFloat
 
-from trainer import Hook, Registry, checked, logger
-from trainer.hooks.displays import Notebook, Terminal, open_display
-
-
-def _clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}" if minutes >= 60 else f"{minutes}:{rest:02d}"
+from trainer import Hook, Registry, checked, keys, logger
+from trainer.hooks import priorities
+from trainer.hooks.progress_bars import NotebookBar, TerminalBar, open_progress_bar
 
 
 class Progress(Hook):
-    """A live display on a terminal or in a notebook. Elsewhere, a log line at most once in `seconds`."""
+    """Shows a live bar on a terminal or in a notebook. Elsewhere, it logs a line at most once in `seconds`."""
 
     state_id = "Progress"
     every = ("0.25 s", "1 epoch")
     always = ("start", "resume", "pause", "continue", "finish")
-    priority = 120
+    priority = priorities.PROGRESS
     reads = ("train.loss", "scores.**")
 
     @checked
     def __init__(self, seconds: NonNegativeFloat = 5.0) -> None:
         self.seconds = seconds
-        self._live: Terminal | Notebook | None = None
-        self._fit_began = self._began = self._logged_at = 0.0  # `_began` restarts after a pause
-        self._from = (0, 0, 0)  # step, samples and epoch at `_began`
+        self._bar: TerminalBar | NotebookBar | None = None
+        self._fit_began = 0.0
+        self._logged_at = 0.0
+        # The speed is measured from here, which is the start of the fit or the end of the last pause.
+        self._began = 0.0
+        self._first_step = 0
+        self._first_samples = 0
+        self._first_epoch = 0
 
     def invoke(self, registry: Registry) -> None:
-        due, now = registry["run.due"], monotonic()
+        due = registry[keys.DUE]
+        now = monotonic()
         if {"start", "resume", "continue"} & set(due) or not self._began:
-            self._began = self._logged_at = now
-            self._fit_began = self._fit_began if "continue" in due else now
-            self._from = (registry["run.step"], registry["run.samples"], registry["run.epoch"])
-            self._live = self._live or open_display()
-            return
-        if "finish" in due:
-            self._show(registry, now)
-            self.teardown(registry)
-            exported = f"; the model is {registry['run.exported']}" if registry["run.exported"] else ""
-            took = f"{now - self._fit_began:.1f} s"
-            logger.info(f"{registry['run.stop_reason']}, at step {registry['run.step']:,} after {took}{exported}")
-            logger.info("  ".join(self._scores(registry)))
-            return
-        if "1 epoch" not in due:
-            self._show(registry, now)
-        # Lines are best at an epoch's end, where the scores are fresh.
-        is_first = "1 epoch" in due and registry["run.epoch"] == self._from[2] + 1
-        waited = now - self._logged_at >= self.seconds * (1 if "1 epoch" in due else 4)
-        is_shown = not self._live and not registry["run.paused"] and (is_first or waited)
-        if is_shown or "1 epoch" in due:
-            line = "  ".join([*self._place(registry), *self._scores(registry), *self._pace(registry, now)])
-            logger.log("INFO" if is_shown else "TRACE", line)
-            self._logged_at = now if is_shown else self._logged_at
-
-    def _place(self, registry: Registry) -> list[str]:
-        parts = []
-        for unit in ("epoch", "step"):
-            total = registry[f"run.total_{unit}s"]
-            parts.append(f"{unit} {registry[f'run.{unit}']:,}" + (f"/{total:,}" if total else ""))
-        return parts
-
-    def _scores(self, registry: Registry) -> list[str]:
-        values = {"loss": registry.get("train.epoch_loss")}
-        parts = registry.select("train.*").items()
-        values |= {key[6:]: v for key, v in parts if key[6:] not in ("loss", "epoch_loss")} | registry.select(
-            "scores.**"
-        )
-        numbers = {key.removeprefix("scores."): v for key, v in values.items() if isinstance(v, int | float)}
-        return [
-            f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in numbers.items()
-        ]
-
-    def _pace(self, registry: Registry, now: float) -> list[str]:
-        steps, total = registry["run.step"] - self._from[0], registry["run.total_steps"]
-        if registry["run.paused"] or not steps:
-            return ["paused"] * registry["run.paused"]
-        spent = max(now - self._began, 1e-9)
-        pace = [f"{(registry['run.samples'] - self._from[1]) / spent:,.0f} samples/s"]
-        return pace + (
-            [f"{_clock((total - registry['run.step']) * spent / steps)} left"]
-            if total and total > registry["run.step"]
-            else []
-        )
-
-    def _show(self, registry: Registry, now: float) -> None:
-        if self._live:
-            place = [*self._place(registry), *self._pace(registry, now)]
-            self._live.show(registry["run.step"], registry["run.total_steps"], place, self._scores(registry))
+            if "continue" not in due:
+                self._fit_began = now
+            self._restart(registry, now)
+        elif "finish" in due:
+            self._finish(registry, now)
+        elif "1 epoch" in due:
+            self._log_line(registry, now, at_epoch_end=True)
+        else:
+            self._update_bar(registry, now)
+            self._log_line(registry, now, at_epoch_end=False)
 
     def teardown(self, registry: Registry) -> None:
-        if self._live:
-            self._live.close()
-        self._live = None
+        if self._bar:
+            self._bar.close()
+        self._bar = None
+
+    def _restart(self, registry: Registry, now: float) -> None:
+        self._began = self._logged_at = now
+        self._first_step = registry[keys.STEP]
+        self._first_samples = registry[keys.SAMPLES]
+        self._first_epoch = registry[keys.EPOCH]
+        self._bar = self._bar or open_progress_bar()
+
+    def _finish(self, registry: Registry, now: float) -> None:
+        self._update_bar(registry, now)
+        self.teardown(registry)
+        exported = f"; the model is {registry[keys.EXPORTED]}" if registry[keys.EXPORTED] else ""
+        took = f"{now - self._fit_began:.1f} s"
+        logger.info(f"{registry[keys.STOP_REASON]}, at step {registry[keys.STEP]:,} after {took}{exported}")
+        logger.info("  ".join(_score_texts(registry)))
+
+    def _update_bar(self, registry: Registry, now: float) -> None:
+        if self._bar:
+            position = [*_position_texts(registry), *self._speed_texts(registry, now)]
+            self._bar.show(registry[keys.STEP], registry[keys.TOTAL_STEPS], position, _score_texts(registry))
+
+    def _log_line(self, registry: Registry, now: float, at_epoch_end: bool) -> None:
+        """Logs a line if there is no bar and it is time for one. Each epoch's line goes at least to log.txt."""
+        # Lines are best at an epoch's end, where the scores are fresh.
+        wait = self.seconds if at_epoch_end else 4 * self.seconds
+        is_first_epoch = at_epoch_end and registry[keys.EPOCH] == self._first_epoch + 1
+        is_time = is_first_epoch or now - self._logged_at >= wait
+        is_shown = is_time and not self._bar and not registry[keys.PAUSED]
+        if is_shown or at_epoch_end:
+            texts = [*_position_texts(registry), *_score_texts(registry), *self._speed_texts(registry, now)]
+            logger.log("INFO" if is_shown else "TRACE", "  ".join(texts))
+        if is_shown:
+            self._logged_at = now
+
+    def _speed_texts(self, registry: Registry, now: float) -> list[str]:
+        """Returns the samples per second and the time left, as far as they are known."""
+        if registry[keys.PAUSED]:
+            return ["paused"]
+        step = registry[keys.STEP]
+        steps_made = step - self._first_step
+        if not steps_made:
+            return []
+        seconds = max(now - self._began, 1e-9)
+        texts = [f"{(registry[keys.SAMPLES] - self._first_samples) / seconds:,.0f} samples/s"]
+        total = registry[keys.TOTAL_STEPS]
+        if total and total > step:
+            texts.append(f"{_format_duration((total - step) * seconds / steps_made)} left")
+        return texts
+
+
+def _format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
+
+
+def _position_texts(registry: Registry) -> list[str]:
+    """Returns texts such as "epoch 1/50" and "step 5/250"."""
+    counts = (
+        ("epoch", registry[keys.EPOCH], registry[keys.TOTAL_EPOCHS]),
+        ("step", registry[keys.STEP], registry[keys.TOTAL_STEPS]),
+    )
+    return [f"{unit} {done:,}/{total:,}" if total else f"{unit} {done:,}" for unit, done, total in counts]
+
+
+def _score_texts(registry: Registry) -> list[str]:
+    """Returns a text for the epoch's loss, for each of its parts, and for each score that is a number."""
+    values = {"loss": registry.get("train.epoch_loss")}
+    for path, value in registry.select("train.*").items():
+        if path not in ("train.loss", "train.epoch_loss"):
+            values[path.removeprefix("train.")] = value
+    values |= registry.select("scores.**")
+    numbers = {key.removeprefix("scores."): value for key, value in values.items() if isinstance(value, int | float)}
+    return [f"{key} {value:.5g}" if isinstance(value, float) else f"{key} {value}" for key, value in numbers.items()]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from trainer import Hook, Registry, UsageError, checked, usual_mode
+from trainer import BestValue, Hook, Registry, UsageError, checked, keys, usual_mode
 from trainer.hooks.export import Export, copied
 from trainer.hooks.validation import scored_network
 
@@ -20,7 +20,7 @@ class Stop(Hook):
 
     def __init__(self, reason: str | None = None) -> None:
         self.reason = reason
-        self._verdict: tuple[int, str, str] | None = None  # the step, the condition, the reason
+        self._last_stop: tuple[int, str, str] | None = None  # the step, the condition, the reason
 
     def setup(self, registry: Registry) -> None:
         self._registry = registry
@@ -30,23 +30,26 @@ class Stop(Hook):
         del self._registry
 
     def invoke(self, registry: Registry) -> None:
-        if registry["run.stop_reason"] is None:
-            cause = self.when if isinstance(self.when, str) else ", ".join(registry["run.due"])
-            reason = registry["run.stop_reason"] = self.reason or f"{self.name}: {cause}"
-            self._verdict = (registry["run.step"], cause, reason)
+        if registry[keys.STOP_REASON] is None:
+            cause = self.when if isinstance(self.when, str) else ", ".join(registry[keys.DUE])
+            reason = self.reason or f"{self.name}: {cause}"
+            registry[keys.STOP_REASON] = reason
+            self._last_stop = (registry[keys.STEP], cause, reason)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"verdict": self._verdict}
+        return {"verdict": self._last_stop}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._verdict = state["verdict"]
+        self._last_stop = state["verdict"]
         self._stay_stopped()
 
     def _stay_stopped(self) -> None:
-        """A run that reached its score is done. One stopped by a count or a clock goes on."""
-        step, cause, reason = self._verdict or (None, "", "")
-        if self.enabled and step == self._registry["run.step"] and cause == self.when and "scores." in cause:
-            self._registry["run.stop_reason"] = reason
+        """Stops again a run that has reached its score. One that a count or a clock stopped may go on."""
+        if not (self.enabled and self._last_stop):
+            return
+        step, cause, reason = self._last_stop
+        if step == self._registry[keys.STEP] and cause == self.when and "scores." in cause:
+            self._registry[keys.STOP_REASON] = reason
 
 
 class EarlyStop(Hook):
@@ -70,14 +73,18 @@ class EarlyStop(Hook):
         restore_best: bool = False,
     ) -> None:
         self._key = key
-        self._mode = mode or usual_mode(key)
-        if self._mode is None:
+        mode = mode or usual_mode(key)
+        if mode is None:
             raise UsageError(f'say whether {key} is best low or high: mode = "min" or "max"')
         self._restores = restore_best
         self._score_halves: Callable[[Mapping[str, Any] | None], list[float]] | None = None
-        self.patience, self.min_delta = patience, min_delta
-        self._state: dict[str, Any] = {"of": (key, self._mode), "best": None, "step": 0, "waited": 0, "weights": None}
-        self.requires = [Export(self, self._best_weights)] if restore_best else []
+        self.patience = patience
+        self.min_delta = min_delta
+        self._record = BestValue(mode)
+        self._best_step = 0
+        self._best_weights: dict[str, Any] | None = None
+        self._halves: list[dict[str, Any]] = []  # the "best" value and its "weights", for each half
+        self.requires = [Export(self, self._weights_to_export)] if restore_best else []
 
     @property
     def key(self) -> str:
@@ -97,49 +104,70 @@ class EarlyStop(Hook):
 
     def best_of_halves(self) -> list[Mapping[str, Any]]:
         """Returns the weights that were best on each half, or none if the halves were not followed."""
-        return [half["weights"] for half in self._state.get("halves", ())]
+        return [half["weights"] for half in self._halves]
 
     def setup(self, registry: Registry) -> None:
         self.reads = (self._key, "network.self") if self._restores else (self._key,)
         self.writes = ("run.stop_reason", f"shared.{self.name}.best", f"shared.{self.name}.best_step")
 
     def invoke(self, registry: Registry) -> None:
-        state = self._state
-        if "resume" not in registry["run.due"] and self._key in registry:
+        if "resume" not in registry[keys.DUE] and self._key in registry:
             self._observe(registry)
-        if state["waited"] >= self.patience and registry["run.stop_reason"] is None:
-            registry["run.stop_reason"] = f"{self.name}: {self._key} has not improved since step {state['step']}"
+        if self._record.waited >= self.patience and registry[keys.STOP_REASON] is None:
+            registry[keys.STOP_REASON] = f"{self.name}: {self._key} has not improved since step {self._best_step}"
 
     def _observe(self, registry: Registry) -> None:
-        state, value = self._state, float(registry[self._key])
-        sign = 1 if self._mode == "min" else -1
-        late = registry["run.late"].get(self._key)
-
-        def scored_weights() -> dict[str, Any]:
-            return copied(late.weights if late and late.weights else scored_network(registry, self._key).state_dict())
-
-        if self._score_halves:
-            halves = state.setdefault("halves", [{"best": math.nan}, {"best": math.nan}])
-            for half, own in zip(halves, self._score_halves(late.weights if late else None), strict=True):
-                if math.isnan(half["best"]) or sign * own < sign * half["best"] - self.min_delta:
-                    half.update(best=own, weights=scored_weights())
-        else:
-            state.pop("halves", None)  # They would be out of date.
-        if math.isnan(value) or (state["best"] is not None and sign * value >= sign * state["best"] - self.min_delta):
-            state["waited"] += 1
+        value = float(registry[self._key])
+        self._observe_halves(registry)
+        if not self._record.update(value, self.min_delta):
             return
-        state |= {"best": value, "step": late.step if late else registry["run.step"], "waited": 0}
-        registry[f"shared.{self.name}.best"], registry[f"shared.{self.name}.best_step"] = (value, state["step"])
+        late = registry[keys.LATE].get(self._key)
+        self._best_step = late.step if late else registry[keys.STEP]
+        registry[f"shared.{self.name}.best"] = value
+        registry[f"shared.{self.name}.best_step"] = self._best_step
         if self._restores:
-            state["weights"] = scored_weights()
+            self._best_weights = self._copy_scored_weights(registry)
 
-    def _best_weights(self) -> tuple[str, Mapping[str, Tensor]] | None:
-        weights = self._state["weights"]
-        return weights and (f"the best {self._key}, from step {self._state['step']}", weights)
+    def _observe_halves(self, registry: Registry) -> None:
+        if not self._score_halves:
+            self._halves = []  # Those of a checkpoint would be out of date.
+            return
+        self._halves = self._halves or [{"best": math.nan}, {"best": math.nan}]
+        late = registry[keys.LATE].get(self._key)
+        values = self._score_halves(late.weights if late else None)
+        for half, value in zip(self._halves, values, strict=True):
+            # Until a half has a score, it keeps the latest weights.
+            if math.isnan(half["best"]) or BestValue(self._record.mode, half["best"]).update(value, self.min_delta):
+                half.update(best=value, weights=self._copy_scored_weights(registry))
+
+    def _copy_scored_weights(self, registry: Registry) -> dict[str, Any]:
+        """Copies the weights that gave the latest value of the key, which a background hook took some steps ago."""
+        late = registry[keys.LATE].get(self._key)
+        if late and late.weights:
+            return copied(late.weights)
+        return copied(scored_network(registry, self._key).state_dict())
+
+    def _weights_to_export(self) -> tuple[str, Mapping[str, Tensor]] | None:
+        if not self._best_weights:
+            return None
+        return f"the best {self._key}, from step {self._best_step}", self._best_weights
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state
+        state: dict[str, Any] = {
+            "of": (self._key, self._record.mode),
+            "best": self._record.best,
+            "step": self._best_step,
+            "waited": self._record.waited,
+            "weights": self._best_weights,
+        }
+        if self._halves:
+            state["halves"] = self._halves
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["of"] == self._state["of"]:
-            self._state = state
+        if state["of"] != (self._key, self._record.mode):
+            return  # The hook follows something else than it did, so it starts afresh.
+        self._record = BestValue(self._record.mode, state["best"], state["waited"])
+        self._best_step = state["step"]
+        self._best_weights = state["weights"]
+        self._halves = state.get("halves", [])

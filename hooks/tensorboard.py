@@ -7,12 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer import Hook, Registry, UsageError, as_image, checked
+from trainer import Hook, Registry, UsageError, as_image, checked, keys
+from trainer.hooks import priorities
 from trainer.hooks.files import first_open_step
 
 Patterns = str | Sequence[str]
-_MOST_IMAGES = 16
-_CATCH_UP = "10 s"
+_MAX_IMAGES = 16
+_CATCH_UP = "10 s"  # how often the new lines of metrics.jsonl are copied within an epoch
+
+
+def _as_list(patterns: Patterns) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 class TensorBoard(Hook):
@@ -24,7 +29,7 @@ class TensorBoard(Hook):
 
     state_id = "TensorBoard"
     name = "tensorboard"
-    priority = 100
+    priority = priorities.METRICS
     every = ("1 epoch", _CATCH_UP)
     always = ("start", "resume")
 
@@ -38,9 +43,9 @@ class TensorBoard(Hook):
     ) -> None:
         if not find_spec("tensorboard"):
             raise UsageError("this needs tensorboard; run: pip install tensorboard")
-        self._scalars, self._histograms, self._images = (
-            [each] if isinstance(each, str) else list(each) for each in (scalars, histograms, images)
-        )
+        self._scalars = _as_list(scalars)
+        self._histograms = _as_list(histograms)
+        self._images = _as_list(images)
         self._folder = folder
         self._writer: Any = None
         self.reads = (*self._scalars, *self._histograms, *self._images)
@@ -48,9 +53,12 @@ class TensorBoard(Hook):
     def _open(self, registry: Registry) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
-        if not (folder := self._folder or (registry["run.folder"] and registry["run.folder"] / "tensorboard")):
+        folder = self._folder
+        if folder is None and (run_folder := registry[keys.FOLDER]):
+            folder = run_folder / "tensorboard"
+        if folder is None:
             raise UsageError("it has nowhere to write; give it a folder, or the Trainer out=")
-        self._unread_from = registry["run.step"] + 1 if registry["run.step"] else 0
+        self._unread_from = registry[keys.STEP] + 1 if registry[keys.STEP] else 0
         self._last_steps: dict[str, int] = {}
         # A purge drops what a killed run logged after its checkpoint. Readers ignore the first, so each run has one.
         return SummaryWriter(str(folder), purge_step=self._unread_from)
@@ -61,8 +69,9 @@ class TensorBoard(Hook):
             self._last_steps[path] = step
 
     def _add_history(self, registry: Registry) -> None:
+        """Adds the scalars in the lines of metrics.jsonl that have not been read yet."""
         paths = registry.plain(self._scalars)
-        for row in registry["run.metrics"].rows(self._unread_from):
+        for row in registry[keys.METRICS].rows(self._unread_from):
             for path in paths.keys() & row.keys():
                 self._add_scalar(path, row[path], row["run.step"])
         self._unread_from = max(self._unread_from, first_open_step(registry))
@@ -72,21 +81,25 @@ class TensorBoard(Hook):
             self._writer = self._open(registry)
             return
         self._add_history(registry)
-        if self.every is TensorBoard.every and "1 epoch" not in registry["run.due"]:
-            return
-        writer, step = self._writer, registry["run.step"]
+        if self.every is TensorBoard.every and "1 epoch" not in registry[keys.DUE]:
+            return  # On the default schedule, the timer only catches up with the history.
+        step = registry[keys.STEP]
         for path, value in registry.plain(self._scalars).items():
             if not path.startswith("scores."):  # The history has each score under the step that it belongs to.
                 self._add_scalar(path, value, step)
         for path, value in registry.select(self._histograms).items():
             if isinstance(value, Tensor) and len(finite := value.detach()[value.isfinite()]):
-                writer.add_histogram(path, finite.float().cpu(), step)
+                self._writer.add_histogram(path, finite.float().cpu(), step)
         for path, value in registry.select(self._images).items():
             if isinstance(value, Tensor):
-                batch = value.detach().float().cpu().numpy()
-                for i, sample in enumerate(batch[:_MOST_IMAGES] if batch.ndim > 2 else [batch]):
-                    image = as_image(sample)
-                    writer.add_image(f"{path}/{i}", image, step, dataformats="HW" if image.ndim == 2 else "HWC")
+                self._add_images(path, value, step)
+
+    def _add_images(self, path: str, tensor: Tensor, step: int) -> None:
+        array = tensor.detach().float().cpu().numpy()
+        samples = array[:_MAX_IMAGES] if array.ndim > 2 else [array]
+        for index, sample in enumerate(samples):
+            image = as_image(sample)
+            self._writer.add_image(f"{path}/{index}", image, step, dataformats="HW" if image.ndim == 2 else "HWC")
 
     def teardown(self, registry: Registry) -> None:
         if self._writer:

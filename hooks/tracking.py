@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 
 import tomli_w
 
-from trainer import Hook, Registry, UsageError, fork_rng, redact, save_model
+from trainer import Hook, Registry, UsageError, fork_rng, keys, redact, save_model
+from trainer.hooks import priorities
 from trainer.hooks.files import first_open_step
-from trainer.hooks.sending import Connection, Message, Sender, Status
 from trainer.hooks.signals import BREAKS
+from trainer.hooks.tracker_sender import Connection, Message, Sender, Status
 
 _FORMATS: dict[str, Any] = {
     "config.toml": (tomllib.loads, tomli_w.dumps),
@@ -30,13 +31,14 @@ class Tracker(Hook, ABC):
     title: ClassVar[str]  # the tracker's name, for messages
     every = "10 s"
     always = ("start", "resume", "finish")
-    priority = 115  # after the model is written
+    priority = priorities.TRACKER
 
     _unsent_from: int  # the step of the first line that has not been queued
     _scratch: tempfile.TemporaryDirectory[str]  # for the files that are sent at the end
 
     def __init__(self, address: str | None, sends_model: bool) -> None:
-        self._address, self._sends_model = address, sends_model
+        self._address = address
+        self._sends_model = sends_model
         self._sender: Sender | None = None
 
     @abstractmethod
@@ -46,39 +48,41 @@ class Tracker(Hook, ABC):
     def invoke(self, registry: Registry) -> None:
         sender = self._sender or self._start(registry)
         open_from = first_open_step(registry)
-        rows = [row for row in registry["run.metrics"].rows(self._unsent_from) if row["run.step"] < open_from]
+        rows = [row for row in registry[keys.METRICS].rows(self._unsent_from) if row["run.step"] < open_from]
         if rows and sender.offer(functools.partial(self._connection.send_rows, rows)):
             self._unsent_from = open_from  # Rows for which the queue has no room are read again next time.
-        if "finish" in registry["run.due"] and self._sends_model:
+        if "finish" in registry[keys.DUE] and self._sends_model:
             self._write_files(registry, Path(self._scratch.name))
 
     def _start(self, registry: Registry) -> Sender:
-        self._redact = functools.partial(redact, settings=[registry["run.config"], self._address])
+        self._redact = functools.partial(redact, settings=[registry[keys.CONFIG], self._address])
         with fork_rng():
-            self._connection = self._connect(registry, self._redact(registry["run.config"]))
+            self._connection = self._connect(registry, self._redact(registry[keys.CONFIG]))
             sender = Sender(self._connection, self.title, self._redact)
             if reason := sender.start():
                 raise UsageError(f"cannot use the {self.title} store: {reason}; check this hook's settings")
-        self._sender, self._unsent_from = sender, 0
+        self._sender = sender
+        self._unsent_from = 0
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         return sender
 
     def _write_files(self, registry: Registry, scratch: Path) -> None:
-        """The run's own files need their paths and passwords to resume, so copies without them are sent."""
+        """Writes copies of the run's files without the paths and passwords that the originals need to resume."""
         save_model(registry, scratch / "model.safetensors", for_sharing=True)
         for name, (parse, dump) in _FORMATS.items():
-            if (folder := registry["run.folder"]) and (folder / name).exists():
+            if (folder := registry[keys.FOLDER]) and (folder / name).exists():
                 values = self._redact(parse((folder / name).read_text(encoding="utf-8")))
                 (scratch / name).write_text(dump(values), encoding="utf-8")
 
     def teardown(self, registry: Registry) -> None:
-        sender, self._sender = self._sender, None
+        sender = self._sender
         if sender is None:
             return
+        self._sender = None
         with self._scratch as scratch:
             connection = self._connection
             messages: list[Message] = [
-                functools.partial(connection.send_rows, registry["run.metrics"].rows(self._unsent_from)),
+                functools.partial(connection.send_rows, registry[keys.METRICS].rows(self._unsent_from)),
                 *(functools.partial(connection.send_file, path) for path in sorted(Path(scratch).iterdir())),
                 functools.partial(connection.close, _status(registry)),
             ]
@@ -86,6 +90,6 @@ class Tracker(Hook, ABC):
 
 
 def _status(registry: Registry) -> Status:
-    if registry["run.stop_reason"] in BREAKS or registry["run.failure"] == "interrupted":
+    if registry[keys.STOP_REASON] in BREAKS or registry[keys.FAILURE] == "interrupted":
         return "killed"
-    return "failed" if registry["run.failure"] else "finished"
+    return "failed" if registry[keys.FAILURE] else "finished"

@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from trainer import Hook, Registry, UsageError, checked, intervals
+from trainer import Hook, Registry, UsageError, checked, intervals, keys
 from trainer.hooks.signals import is_signalled
 from trainer.scorers import Scorer, ScorerCollection
 
 _LOSS_SETTINGS = ("{loss,losses}.**<setting>", "run.threshold")
 
 
-def _texts(every: Any) -> tuple[str, ...]:
+def _interval_texts(every: Any) -> tuple[str, ...]:
     return tuple(interval.text for interval in intervals(every))
 
 
 def hook_name(run: str) -> str:
-    """Not the run's own name, which the hook that makes its network may well have."""
+    """Returns the name of a validation run's hook, which must not clash with the hook that makes its network."""
     return f"score_{run}"
 
 
@@ -38,14 +38,18 @@ class Validation(Hook):
     def __init__(
         self, run: str, data: str, network: str = "network.self", batch_size: PositiveInt | None = None
     ) -> None:
-        self._run, self._data, self._network, self.batch_size = run, data, network, batch_size
+        self._run = run
+        self._data = data
+        self._network = network
+        self.batch_size = batch_size
         self._scorers = ScorerCollection()
-        self._every: dict[str, tuple[str, ...]] = {}  # of each scorer; empty: whenever the run's own schedule is due
+        self._every: dict[str, tuple[str, ...]] = {}  # for each scorer; empty if it follows the hook's own schedule
         self._scored: dict[str, int] = {}  # for each scorer, a fingerprint of the weights it saw
-        # The loss's settings then. None while some scores are a checkpoint's, whose loss and scorers may have differed.
+        # The loss's settings at the last scoring. It is None while some scores come from a checkpoint, whose loss and
+        # scorers may have differed.
         self._scored_with: dict[str, Any] | None = {}
-        self._diagnostics: Any = None  # only a run with a folder has a page to show them on
-        self._schedule: tuple[Any, tuple[str, ...]] | None = None  # the user's, and with the scorers'
+        self._diagnostics: keys.ModelDiagnostics | None = None
+        self._schedule: tuple[Any, tuple[str, ...]] | None = None  # `every` as given, and with the scorers' intervals
 
     @property
     def run(self) -> str:
@@ -65,13 +69,14 @@ class Validation(Hook):
 
     @property
     def only_evaluates(self) -> bool:
-        """Whether nothing here looks at the weights themselves, as a scorer of the user's own might."""
+        """True if nothing here looks at the weights themselves, as a scorer of the user's own might."""
         kinds = (type(self._scorers[name]) for name in self._scorers)
         return self._network == "network.self" and all(kind.__module__.startswith("trainer.") for kind in kinds)
 
     def add(self, scorer: Any, name: str | None = None, every: Any = None) -> str:
-        texts = _texts(every)
-        self._every[name := self._scorers.add(scorer, name)] = texts
+        texts = _interval_texts(every)
+        name = self._scorers.add(scorer, name)
+        self._every[name] = texts
         return name
 
     def remove(self, name: str) -> None:
@@ -80,26 +85,41 @@ class Validation(Hook):
         self._scored.pop(name, None)
 
     def take_scorers(self, other: "Validation") -> None:
-        self._scorers, self._every = other._scorers, other._every
+        self._scorers = other._scorers
+        self._every = other._every
 
-    def _own_every(self) -> Any:
-        return self._schedule[0] if self._schedule and self._schedule[1] == self.every else self.every
+    def _user_every(self) -> Any:
+        """Returns `every` as the user gave it, without the intervals that were added for the scorers."""
+        if self._schedule:
+            given, extended = self._schedule
+            if extended == self.every:
+                return given
+        return self.every
+
+    def _extend_schedule(self) -> None:
+        """Adds the scorers' own intervals to `every`."""
+        given = self._user_every()
+        of_scorers = self._every.values()
+        if given is None and not any(of_scorers):
+            return
+        default = () if all(of_scorers) else ("1 epoch",)
+        extended = tuple(dict.fromkeys(itertools.chain(_interval_texts(given) or default, *of_scorers)))
+        self._schedule = (given, extended)
+        self.scheduled(every=extended)
 
     def setup(self, registry: Registry) -> None:
-        own, asked, data = self._own_every(), self._every.values(), registry[f"data.{self._data}.self"]
-        if own is not None or any(asked):
-            usual = _texts(own) or (() if all(asked) else ("1 epoch",))
-            self._schedule = (own, tuple(dict.fromkeys(itertools.chain(usual, *asked))))
-            self.scheduled(every=self._schedule[1])
-        self._diagnostics = registry["run.files"] and registry["run.diagnostics"]
+        data = registry[keys.data(self._data)]
+        self._extend_schedule()
+        # Only a run with a folder has a page to show them on.
+        self._diagnostics = registry[keys.DIAGNOSTICS] if registry[keys.FILES] else None
         self.reads = (self._network, f"data.{self._data}.self", "run.evaluate", "run.fingerprint")
-        if registry["run.workers"].count > 1 and not self.background:
+        if registry[keys.WORKERS].count > 1 and not self.background:
             for name in self._scorers:
                 if type(self._scorers[name]).merge is Scorer.merge:
                     raise UsageError(f"scorer {name} needs a merge(other) method to run on several workers")
         # One batch shows which keys the scorers publish. A network that a hook makes may come later.
-        network = registry.get(self._network, registry["network.self"])
-        batches = registry["run.evaluate"](network, data, None, registry["run.batch_size"])
+        network = registry.get(self._network, registry[keys.NETWORK])
+        batches = registry[keys.EVALUATE](network, data, None, registry[keys.BATCH_SIZE])
         with closing(batches), warnings.catch_warnings(action="ignore"):
             self._scorers.score(itertools.islice(batches, 1))
             self.writes = tuple(f"scores.{self._run}.{key}" for key in self._scorers.compute())
@@ -107,48 +127,60 @@ class Validation(Hook):
             raise UsageError("its data draws random numbers, which would change training; set background = false")
 
     def invoke(self, registry: Registry) -> None:
-        due, own = registry["run.due"], _texts(self._own_every() or "1 epoch")
-        if registry["run.phase"] == "update":
-            is_usual = not self._schedule or any(cause in own for cause in due) or self.every != self._schedule[1]
-            names = [name for name, every in self._every.items() if set(every) & set(due) or (is_usual and not every)]
-            self.score(registry, names)
+        if registry[keys.PHASE] == "update":
+            self.score(registry, self._due_scorers(registry[keys.DUE]))
         elif not is_signalled(registry):
-            now = registry["run.fingerprint"](registry[self._network])
-            stale = [name for name in ("loss", *self._scorers) if self._scored.get(name) != now]
-            if registry["run.phase"] == "finish" and self._scored_with != registry.plain(_LOSS_SETTINGS):
-                stale = ["loss", *self._scorers]
-            if stale := registry["run.workers"].broadcast(stale):
+            stale = registry[keys.WORKERS].broadcast(self._stale_scores(registry))
+            if stale:
                 self.score(registry, [name for name in stale if name != "loss"])
 
+    def _due_scorers(self, due: tuple[str, ...]) -> list[str]:
+        own = _interval_texts(self._user_every() or "1 epoch")
+        is_extended = self._schedule is not None and self.every == self._schedule[1]
+        is_own_due = not is_extended or any(cause in own for cause in due)
+        return [name for name, every in self._every.items() if set(every) & set(due) or (is_own_due and not every)]
+
+    def _stale_scores(self, registry: Registry) -> list[str]:
+        """Returns the names of the scores that do not describe the present weights and loss."""
+        fingerprint = registry[keys.FINGERPRINT](registry[self._network])
+        names = ["loss", *self._scorers]
+        if registry[keys.PHASE] == "finish" and self._scored_with != registry.plain(_LOSS_SETTINGS):
+            return names
+        return [name for name in names if self._scored.get(name) != fingerprint]
+
     def score(self, registry: Registry, names: Iterable[str] | None = None) -> None:
-        """Runs the named scorers, or all."""
+        """Runs the named scorers, or all, and publishes their results."""
         chosen = self._scorers.only(self._scorers if names is None else names)
-        network, workers, cut = registry[self._network], registry["run.workers"], registry["run.threshold"]
-        data, kept = registry[f"data.{self._data}.self"], self._diagnostics and self._diagnostics.new_sample()
-        with closing(batches := registry["run.evaluate"](network, data, workers, self.batch_size)):
-            chosen.score(kept.watching(batches) if kept else batches, cut)
-        parts = workers.gather((chosen, kept))
-        for other, _ in parts[1:]:
-            parts[0][0].merge(other)
-        if kept:
-            samples = [each for _, each in parts]
-            self._diagnostics.note(self._run, samples, self._scorers, data.labels, registry["run.step"], cut)
-        chosen = parts[0][0]
-        for key, value in chosen.compute().items():
+        network = registry[self._network]
+        workers = registry[keys.WORKERS]
+        threshold = registry[keys.THRESHOLD]
+        data = registry[keys.data(self._data)]
+        sample = self._diagnostics.new_sample() if self._diagnostics else None
+        with closing(registry[keys.EVALUATE](network, data, workers, self.batch_size)) as batches:
+            chosen.score(sample.watching(batches) if sample else batches, threshold)
+        by_worker = workers.gather((chosen, sample))
+        merged, *others = [scorers for scorers, _ in by_worker]
+        for other in others:
+            merged.merge(other)
+        if self._diagnostics:
+            samples = [each for _, each in by_worker]
+            self._diagnostics.note(self._run, samples, self._scorers, data.labels, registry[keys.STEP], threshold)
+        for key, value in merged.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
-        self._scored |= dict.fromkeys(("loss", *chosen), registry["run.fingerprint"](network))
-        if self._scored_with is not None or len(list(chosen)) == len(list(self._scorers)):
+        self._scored |= dict.fromkeys(("loss", *merged), registry[keys.FINGERPRINT](network))
+        if self._scored_with is not None or len(list(merged)) == len(list(self._scorers)):
             self._scored_with = registry.plain(_LOSS_SETTINGS)
 
     def state_dict(self) -> dict[str, Any]:
         return {"scored": self._scored}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scored, self._scored_with = state["scored"], None
+        self._scored = state["scored"]
+        self._scored_with = None
 
 
 def scored_network(registry: Registry, key: str) -> Any:
-    """The network that the validation run behind `key` scores."""
+    """Returns the network that the validation run behind `key` scores, or else the run's own."""
     top, run, *_ = [*key.split("."), ""]
     validation = registry.get(f"hooks.{hook_name(run)}") if top == "scores" else None
     return registry[getattr(validation, "network", "network.self")]

@@ -5,11 +5,11 @@ import threading
 import pytest
 from support import assert_same, metrics, refused, small_run
 
-from trainer.hooks import sending
+from trainer.hooks import tracker_sender
 from trainer.hooks.tracking import Tracker
 
 
-class Server(sending.Connection):
+class Server(tracker_sender.Connection):
     def __init__(self, is_up=True):
         self.is_up, self.rows, self.files, self.status = is_up, [], [], None
         self.may_answer, self.threads = threading.Event(), set()
@@ -50,7 +50,7 @@ class Tracked(Tracker):
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr(sending, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(tracker_sender, "_RETRY_SECONDS", 0.01)
 
 
 def fit(server, at_step_50=None):

@@ -12,7 +12,7 @@ from trainer import logger
 Status = Literal["finished", "failed", "killed"]
 Message = Callable[[], None]
 
-_MOST_WAITING = 16  # messages
+_MAX_QUEUED = 16  # messages
 _ATTEMPTS = 3  # of a message that a running server rejects
 _RETRY_SECONDS = 5.0
 _START_SECONDS = 10.0  # for which training waits to hear whether a server accepts the run
@@ -47,22 +47,26 @@ class Sender:
     """Delivers messages in order. During an outage they wait, and are delivered if it ends before the run does."""
 
     def __init__(self, connection: Connection, tracker: str, redact: Callable[[str], str]) -> None:
-        self._connection, self._tracker, self._redact = connection, tracker, redact
-        self._queue: queue.Queue[Message] = queue.Queue(_MOST_WAITING)
+        self._connection = connection
+        self._tracker = tracker
+        self._redact = redact
+        self._queue: queue.Queue[Message] = queue.Queue(_MAX_QUEUED)
         self._last_messages: Sequence[Message] = ()
-        self._has_tried, self._is_closing, self._has_news = threading.Event(), threading.Event(), threading.Event()
+        self._has_tried = threading.Event()
+        self._is_closing = threading.Event()
+        self._wake_up = threading.Event()
         self._is_abandoned = False
-        self._fault: str | None = None  # why the latest attempt failed
-        self._loss: str | None = None  # why a message was given up
+        self._last_error: str | None = None  # why the latest attempt failed
+        self._drop_reason: str | None = None  # why a message was given up
         self._thread = threading.Thread(target=self._work, name=f"{tracker} sender", daemon=True)
 
     def start(self) -> str | None:
         """Opens the connection. Returns the reason if the tracker is running and rejects the run."""
         self._thread.start()
         self._has_tried.wait(_START_SECONDS if self._connection.is_remote else None)
-        if self._fault and self._connection.is_reachable():
+        if self._last_error and self._connection.is_reachable():
             self._abandon()
-            return self._fault
+            return self._last_error
         return None
 
     def offer(self, message: Message) -> bool:
@@ -71,32 +75,33 @@ class Sender:
             self._queue.put_nowait(message)
         except queue.Full:
             return False
-        self._has_news.set()
+        self._wake_up.set()
         return True
 
     def close(self, last_messages: Sequence[Message]) -> None:
         """Waits until everything is delivered, for as long as the server answers."""
         self._last_messages = last_messages
         self._is_closing.set()
-        self._has_news.set()
+        self._wake_up.set()
         self._thread.join(1)
         while self._thread.is_alive() and self._connection.is_reachable():
             self._thread.join(1)
-        if reason := _NO_ANSWER if self._thread.is_alive() else self._loss:
+        reason = _NO_ANSWER if self._thread.is_alive() else self._drop_reason
+        if reason:
             logger.error(f"{self._tracker} lacks some of this run: {reason}; the run's own files have everything")
         self._abandon()
 
     def _abandon(self) -> None:
         self._is_abandoned = True
         self._is_closing.set()
-        self._has_news.set()
+        self._wake_up.set()
 
     def _work(self) -> None:
         if not self._deliver(self._connection.open):
             return
         while not (self._is_closing.is_set() and self._queue.empty()):
-            self._has_news.wait()
-            self._has_news.clear()
+            self._wake_up.wait()
+            self._wake_up.clear()
             while not self._queue.empty():
                 if not self._deliver(self._queue.get()) and self._is_closing.is_set():
                     return
@@ -105,18 +110,19 @@ class Sender:
 
     def _deliver(self, message: Message) -> bool:
         """Returns whether the message arrived. It is tried again until the run ends, unless it is rejected."""
-        rejections, is_reported = 0, False
+        rejections = 0
+        is_reported = False
         while not self._is_abandoned:
             is_last_attempt = self._is_closing.is_set()
             is_reachable = self._connection.is_reachable()
             try:
                 if is_reachable:
                     message()
-                    self._fault = None
+                    self._last_error = None
                     return True
-                self._fault = None
+                self._last_error = None
             except Exception as error:  # Each tracker, and each database driver, has errors of its own.
-                self._fault = self._redact(str(error))
+                self._last_error = self._redact(str(error))
                 rejections += 1
             finally:
                 self._has_tried.set()
@@ -126,5 +132,5 @@ class Sender:
             if is_last_attempt or rejections == _ATTEMPTS:
                 break
             self._is_closing.wait(_RETRY_SECONDS)
-        self._loss = self._fault or _NO_ANSWER
+        self._drop_reason = self._last_error or _NO_ANSWER
         return False

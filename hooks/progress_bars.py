@@ -13,17 +13,19 @@ from rich.table import Table
 from rich.text import Text
 
 
-class Terminal:
+class TerminalBar:
+    """A bar on standard error, which is erased when it is closed."""
+
     def __init__(self) -> None:
         console = Console(stderr=True)
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
         self._live.start()
 
-    def show(self, step: int, total: int | None, place: list[str], scores: list[str]) -> None:
+    def show(self, step: int, total: int | None, position: list[str], scores: list[str]) -> None:
         top = Table.grid(padding=(0, 2))
-        top.add_row(ProgressBar(total, step, width=16), Text("  ".join(place)))
+        top.add_row(ProgressBar(total, step, width=16), Text("  ".join(position)))
         texts = [Text(each if each.isprintable() else ascii(each)[1:-1], style="cyan") for each in scores]
-        with suppress(OSError):  # after SIGHUP, there is no terminal
+        with suppress(OSError):  # After SIGHUP, there is no terminal.
             self._live.update(Group(top, Columns(texts, padding=(0, 2))), refresh=True)
 
     def close(self) -> None:
@@ -31,30 +33,31 @@ class Terminal:
             self._live.stop()
 
 
-class Notebook:
-    """One output that is updated in place, and stays. It needs no widgets."""
+class NotebookBar:
+    """A bar in one output of a notebook, which is updated in place and needs no widgets."""
 
     def __init__(self) -> None:
         self._handle: Any = None
 
-    def show(self, step: int, total: int | None, place: list[str], scores: list[str]) -> None:
+    def show(self, step: int, total: int | None, position: list[str], scores: list[str]) -> None:
         def line(parts: list[str]) -> str:
             return "&emsp;".join(f'<span style="white-space: nowrap">{escape(part)}</span> ' for part in parts)
 
         bar = f'<progress value="{step}" max="{total}">' if total else "<progress>"
-        html = f"<div>{bar}</progress>&emsp;{line(place)}<br>{line(scores)}</div>"
-        content = {"text/html": html, "text/plain": ascii("  ".join([*place, *scores]))[1:-1]}
+        html = f"<div>{bar}</progress>&emsp;{line(position)}<br>{line(scores)}</div>"
+        content = {"text/html": html, "text/plain": ascii("  ".join([*position, *scores]))[1:-1]}
         if self._handle is None:
             self._handle = sys.modules["IPython"].display.display(content, raw=True, display_id=True)
         else:
             self._handle.update(content, raw=True)
 
     def close(self) -> None:
-        """It stays."""
+        """Does nothing, so that the output stays in the notebook."""
 
 
-def open_display() -> Terminal | Notebook | None:
+def open_progress_bar() -> TerminalBar | NotebookBar | None:
+    """Returns the bar that suits where the program runs, or None if its output is piped."""
     shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
     if hasattr(shell, "kernel"):
-        return Notebook()
-    return Terminal() if sys.stderr.isatty() else None
+        return NotebookBar()
+    return TerminalBar() if sys.stderr.isatty() else None

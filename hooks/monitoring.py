@@ -9,7 +9,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from trainer import Hook, Registry, UsageError, checked, intervals, logger
+from trainer import Hook, Registry, UsageError, checked, intervals, keys, logger
 
 _MEASURES: dict[str, Callable[[Tensor], Any]] = {
     "norm": torch.linalg.vector_norm,
@@ -22,9 +22,10 @@ _MEASURES: dict[str, Callable[[Tensor], Any]] = {
 }
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """In float64, which only these devices are sure to have."""
-    return (tensor.detach() if tensor.is_cpu or tensor.is_cuda else tensor.detach().cpu()).double()
+def _to_float64(tensor: Tensor) -> Tensor:
+    """Converts to float64, by way of the CPU on a device that may not have that type."""
+    has_float64 = tensor.is_cpu or tensor.is_cuda
+    return tensor.detach().double() if has_float64 else tensor.detach().cpu().double()
 
 
 def _patterns(keys: str | Sequence[str]) -> tuple[str, ...]:
@@ -39,14 +40,15 @@ class Log(Hook):
 
     @checked
     def __init__(self, keys: str | Sequence[str] = "train.loss", quiet: bool = False) -> None:
-        self.reads, self.quiet = _patterns(keys), quiet
+        self.reads = _patterns(keys)
+        self.quiet = quiet
 
     def invoke(self, registry: Registry) -> None:
-        values = registry["run.logged"] = registry.select(self.reads)
+        values = registry.select(self.reads)
+        registry[keys.LOGGED] = values
         if values and not self.quiet:
-            logger.info(
-                f"step {registry['run.step']}: " + "  ".join(map(" ".join, registry.format(self.reads).items()))
-            )
+            texts = [f"{path} {text}" for path, text in registry.format(self.reads).items()]
+            logger.info(f"step {registry[keys.STEP]}: {'  '.join(texts)}")
 
 
 class RunningMean(Hook):
@@ -59,7 +61,8 @@ class RunningMean(Hook):
 
     @checked
     def __init__(self, key: str = "train.loss", window: PositiveInt = 100) -> None:
-        self._key, self._step = key, 0
+        self._key = key
+        self._step = 0  # the last one whose loss has been taken
         self._values: deque[float] = deque(maxlen=window)
         self.reads = ("train.losses" if key == "train.loss" else key,)
         if key != "train.loss":
@@ -68,16 +71,21 @@ class RunningMean(Hook):
 
     def setup(self, registry: Registry) -> None:
         self.writes = (f"shared.{self.name}.mean",)
-        if self._key == "train.loss" and self.every is not None:  # each epoch's losses are gone after it
-            self.scheduled(every=tuple(dict.fromkeys([*(i.text for i in intervals(self.every)), "1 epoch"])))
+        if self._key == "train.loss" and self.every is not None:
+            # `train.losses` holds only one epoch, so the hook must also run at the end of each.
+            texts = [interval.text for interval in intervals(self.every)]
+            self.scheduled(every=tuple(dict.fromkeys([*texts, "1 epoch"])))
 
     def invoke(self, registry: Registry) -> None:
         if self._key == "train.loss":
-            fresh, self._step = (min(registry["run.step"] - self._step, self._window), registry["run.step"])
-            self._values.extend(registry["train.losses"][-fresh:].tolist() if fresh else ())
+            step = registry[keys.STEP]
+            new_count = min(step - self._step, self._window)
+            self._step = step
+            if new_count:
+                self._values.extend(registry["train.losses"][-new_count:].tolist())
         elif self._key in registry:
             value = registry[self._key]
-            self._values.append(float(_widened(value).mean() if isinstance(value, Tensor) else value))
+            self._values.append(float(_to_float64(value).mean() if isinstance(value, Tensor) else value))
         if self._values:
             registry[self.writes[0]] = sum(self._values) / len(self._values)
 
@@ -86,7 +94,8 @@ class RunningMean(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["key"] == self._key:
-            self._values, self._step = deque(state["values"], self._window), state["step"]
+            self._values = deque(state["values"], self._window)
+            self._step = state["step"]
 
 
 class Metric(Hook):
@@ -112,12 +121,14 @@ class Metric(Hook):
     def invoke(self, registry: Registry) -> None:
         for path, value in registry.select(self.reads).items():
             if isinstance(value, Tensor) and value.numel():
-                registry[f"shared.{self.name}.{path}"] = float(self._measure(_widened(value)))
+                registry[f"shared.{self.name}.{path}"] = float(self._measure(_to_float64(value)))
 
 
 class Timing(Hook):
-    """Publishes, since its last firing, `shared.<name>.samples_per_second`, `.step_seconds` and
-    `.hook_share`: the part of the wall time that was not training."""
+    """Publishes `shared.<name>.samples_per_second`, `.step_seconds` and `.hook_share`, since its last firing.
+
+    The last is the part of the wall time that was not training.
+    """
 
     state_id = "Timing"
     reads = ("run.train_seconds",)
@@ -129,11 +140,11 @@ class Timing(Hook):
         self._last = ()
 
     def invoke(self, registry: Registry) -> None:
-        now = (perf_counter(), registry["run.train_seconds"], registry["run.step"], registry["run.samples"])
-        if self._last and now[2] > self._last[2]:
-            wall, training, steps, samples = (a - b for a, b in zip(now, self._last, strict=True))
-            for key, value in zip(
-                self.writes, (samples / training, training / steps, 1 - training / wall), strict=True
-            ):
-                registry[key] = value
+        now = (perf_counter(), registry[keys.TRAIN_SECONDS], registry[keys.STEP], registry[keys.SAMPLES])
+        if self._last:
+            wall_seconds, train_seconds, steps, samples = (new - old for new, old in zip(now, self._last, strict=True))
+            if steps > 0:
+                registry[f"shared.{self.name}.samples_per_second"] = samples / train_seconds
+                registry[f"shared.{self.name}.step_seconds"] = train_seconds / steps
+                registry[f"shared.{self.name}.hook_share"] = 1 - train_seconds / wall_seconds
         self._last = now
