@@ -9,7 +9,7 @@ from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.mergers.basic import AverageMerger
 from trainer.mergers.mismatches import check_modules
-from trainer.scheduling.conditions import improves
+from trainer.scheduling.best_value import BestValue
 
 
 def greedy_soup(
@@ -26,10 +26,11 @@ def greedy_soup(
     if not scores:
         raise UsageError("every network scores NaN")
     first, *rest = sorted(scores, key=scores.__getitem__, reverse=mode == "max")
-    soup, kept, best = copy_of(networks[first]), [first], scores[first]
+    soup, kept, best = copy_of(networks[first]), [first], BestValue(mode, scores[first])
     for position in rest:
         trial = copy_of(networks[position])  # the mean of an adapter's factors is welcome if it scores better
         AverageMerger().add_entry("layers.**").merge(trial, *(networks[i] for i in kept), allow_mismatch=True)
-        if improves(value := float(score(trial)), best, mode):
-            soup, kept, best = trial, [*kept, position], value
+        if best.update(float(score(trial))):
+            soup = trial
+            kept.append(position)
     return soup, kept

@@ -33,14 +33,15 @@ _HOMES = {
     "networks.objective": ("BatchLoss",),
     "optim.groups": ("parameter_groups",),
     "registry.tree": ("Registry",),
+    "scheduling.best_value": ("BestValue",),
     "scheduling.hook": ("Hook",),
     "scheduling.intervals": ("intervals",),
 }
-__all__ = sorted(["ops", *(name for names in _HOMES.values() for name in names)])
+__all__ = sorted(["keys", "ops", *(name for names in _HOMES.values() for name in names)])
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ops", "hooks", "scorers", "mergers", "preprocessors", "experiments", "estimators"):
+    if name in ("keys", "ops", "hooks", "scorers", "mergers", "preprocessors", "experiments", "estimators"):
         return importlib.import_module(f"trainer.{name}")
     for home, names in _HOMES.items():
         if name in names:

@@ -1,3 +1,4 @@
+from trainer import keys as keys
 from trainer import ops as ops
 from trainer.analysis.gradcheck.checking import check_gradients as check_gradients
 from trainer.analysis.gradcheck.nudging import nudge as nudge
@@ -30,5 +31,6 @@ from trainer.networks.initialisers import initialise as initialise
 from trainer.networks.objective import BatchLoss as BatchLoss
 from trainer.optim.groups import parameter_groups as parameter_groups
 from trainer.registry.tree import Registry as Registry
+from trainer.scheduling.best_value import BestValue as BestValue
 from trainer.scheduling.hook import Hook as Hook
 from trainer.scheduling.intervals import intervals as intervals

@@ -1,7 +1,7 @@
 """A forward pass over a data set without learning: `run.evaluate`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
@@ -94,7 +94,7 @@ class Evaluator:
 
     def __call__(
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
-    ) -> Iterator[Evaluated]:
+    ) -> Generator[Evaluated, None, None]:
         """In evaluation mode. Close the iterator if you leave it early."""
         if not data.is_repeatable:
             raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
