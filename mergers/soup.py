@@ -10,7 +10,7 @@ from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.mergers.compatibility import check_modules
 from trainer.mergers.interpolation import AverageMerger
-from trainer.scheduling.conditions import improves
+from trainer.scheduling.best_value import BestValue
 
 
 def greedy_soup(
@@ -30,14 +30,12 @@ def greedy_soup(
     first, *rest = sorted(candidates, key=lambda position: scores[position], reverse=mode == "max")
     soup = copy_of(networks[first])
     kept = [first]
-    best = scores[first]
+    best = BestValue(mode, scores[first])
     for position in rest:
         trial = copy_of(networks[position])
         # Mismatches are allowed, because even a mean of LoRA factors is welcome if it scores better.
         AverageMerger().add_entry("layers.**").merge(trial, *(networks[i] for i in kept), allow_mismatch=True)
-        value = float(score(trial))
-        if improves(value, best, mode):
+        if best.update(float(score(trial))):
             soup = trial
             kept.append(position)
-            best = value
     return soup, kept

@@ -2,6 +2,7 @@
 from . import estimators as estimators
 from . import experiments as experiments
 from . import hooks as hooks
+from . import keys as keys
 from . import mergers as mergers
 from . import ops as ops
 from . import preprocessors as preprocessors
@@ -37,5 +38,6 @@ from .networks.initialisers import initialise as initialise
 from .networks.objective import BatchLoss as BatchLoss
 from .optim.groups import parameter_groups as parameter_groups
 from .registry.tree import Registry as Registry
+from .scheduling.best_value import BestValue as BestValue
 from .scheduling.hook import Hook as Hook
 from .scheduling.intervals import intervals as intervals
