@@ -1,23 +1,110 @@
-"""A quick way to tell whether tensors have changed."""
+"""Tells whether tensors have changed, without keeping a copy of them or moving them off their device.
 
-from collections.abc import Iterable
+A fingerprint is made from the elements' bits, so it sees a write through `.data`, which `Tensor._version` does not.
+It is built from two sums of those bits, read as integers:
 
+- The *weighted* sum multiplies each element by a pseudo-random number for its position. So changes do not cancel,
+  as two sign flips or two swapped elements do in a plain sum.
+- The *plain* sum is the fingerprint's low 32 bits. Older checkpoints store only those, and can be compared by them.
+
+Both sums are exact, so they are the same on every device, and the sums of a tensor's shards add up to the whole's.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-MODULUS = 2**32
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+_BLOCK = 2**18  # integers that are weighted at once, which bounds the temporary memory
+_ODD = 0x5851F42D4C957F2D  # an arbitrary odd number that fits an int64
+_INTEGER_TYPES = {1: torch.uint8, 2: torch.int16}  # by element size; any wider element is read as int32s
+
+
+class TensorPart(NamedTuple):
+    """One of the tensors that a fingerprint covers, or a shard of it."""
+
+    number: int  # which of the tensors it is
+    values: Tensor
+    offset: int = 0  # the flat index of its first element in the whole tensor
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> int:
-    """Returns the sum of the elements' bits, which sees a write through `.data` where a version counter would not.
+    """Returns a number below 2**63 that changes when any element does. It waits for the tensors' devices."""
+    return fingerprint_of_sums(bit_sums(TensorPart(number, each) for number, each in enumerate(tensors)))
 
-    The sum is exact, so the fingerprints of a tensor's parts add up to that of the whole, modulo `MODULUS`.
+
+def bit_sums(parts: Iterable[TensorPart]) -> list[Tensor]:
+    """Returns the plain and the weighted sum as one tensor for each device, without waiting for any device."""
+    cpu_plain = 0
+    cpu_weighted = 0
+    on_devices: dict[torch.device, list[Tensor]] = defaultdict(list)
+    for part in parts:
+        for block, start, factor in _blocks(part):
+            if isinstance(block, np.ndarray):
+                cpu_plain += int(block.sum(dtype=np.int32))
+                cpu_weighted += int(block.dot(_cpu_weights()[start : start + len(block)])) * factor
+            else:
+                weighted = block.to(torch.int64).mul_(_weights(block.device)[start : start + len(block)])
+                on_devices[block.device] += [block.sum(dtype=torch.int64), weighted.sum().mul_(factor)]
+    cpu_sums = torch.tensor([cpu_plain % 2**32, cpu_weighted % 2**63], device="cpu")
+    return [cpu_sums, *(torch.stack(each).view(-1, 2).sum(0) for each in on_devices.values())]
+
+
+def fingerprint_of_sums(sums: Iterable[Tensor]) -> int:
+    """Returns the fingerprint of all the parts that these `bit_sums` cover, which may be from several workers."""
+    pairs = [each.tolist() for each in sums]
+    plain: int = sum(pair[0] for pair in pairs) % 2**32
+    weighted: int = sum(pair[1] for pair in pairs) % 2**63
+    # The weighted sum gives its top 30 bits, which depend on every bit of the elements.
+    # Bit 62 is always set, so that no fingerprint is mistaken for an older checkpoint's 32 bits.
+    return (1 << 62) | (weighted >> 33 << 32) | plain
+
+
+def _blocks(part: TensorPart) -> Iterator[tuple[Any, int, int]]:
+    """Yields the part's bits as integers, cut where the whole tensor's blocks end.
+
+    With each block come its start in the table of weights, and a factor that sets it apart from all other blocks.
     """
-    sums: dict[torch.device, list[Tensor]] = {}
-    for tensor in map(Tensor.detach, tensors):
-        values = tensor if tensor.layout is torch.strided else tensor.to_sparse_coo().coalesce().values()
-        if values.numel() and not values.is_meta and (kind := _INTEGERS.get(values.element_size())):
-            bits = (values.reshape(-1) if values.element_size() == 8 else values).resolve_conj().view(kind)
-            sums.setdefault(bits.device, []).append(bits.sum(dtype=torch.int32))
-    return sum(int(torch.stack(each).sum()) for each in sums.values()) % MODULUS
+    values = part.values.detach()
+    if values.layout is not torch.strided:
+        values = values.to_sparse_coo().coalesce().values()
+    if not values.numel() or values.is_meta:
+        return
+    integer_type = _INTEGER_TYPES.get(values.element_size(), torch.int32)
+    flat = values.resolve_conj().flatten()
+    if values.element_size() > 4:  # Viewing one element as several needs a stride of 1.
+        flat = flat.contiguous()
+    integers: Any = flat.view(integer_type)
+    if integers.is_cpu and type(integers) is Tensor:
+        integers = integers.numpy()  # NumPy's calls cost much less than torch's, which shows in short epochs.
+    first = part.offset * values.element_size() // integer_type.itemsize
+    done = 0
+    while done < len(integers):
+        block_number, start = divmod(first + done, _BLOCK)
+        block = integers[done : done + _BLOCK - start]
+        yield block, start, _block_factor(part.number, block_number)
+        done += len(block)
+
+
+@functools.lru_cache(maxsize=4096)
+def _block_factor(tensor_number: int, block_number: int) -> int:
+    return pow(_ODD, tensor_number * 2**20 + block_number, 2**63)
+
+
+@functools.cache
+def _cpu_weights() -> np.ndarray[Any, Any]:
+    return _weights(torch.device("cpu")).numpy()
+
+
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    """Returns an odd pseudo-random int64 for each position in a block. It draws from no generator."""
+    weights = torch.arange(1, _BLOCK + 1, dtype=torch.int64, device=device)
+    for _ in range(3):
+        weights *= _ODD
+        weights ^= weights >> 29
+    return weights | 1

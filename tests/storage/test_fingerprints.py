@@ -1,0 +1,71 @@
+import itertools
+
+import pytest
+import torch
+from support import small_run
+
+from trainer import hooks
+from trainer.core import fingerprints
+from trainer.core.fingerprints import TensorPart, bit_sums, fingerprint, fingerprint_of_sums
+from trainer.storage.checkpoints import read_checkpoint
+from trainer.storage.finding import checkpoints_in
+
+DTYPES = [torch.int8, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_pattern_of_signs_has_its_own_fingerprint(dtype):
+    patterns = torch.tensor(list(itertools.product([1, -1], repeat=8))).to(dtype)
+    assert len({fingerprint([each]) for each in patterns}) == len(patterns)
+
+
+def test_it_sees_values_that_change_places_between_tensors_or_blocks():
+    first, second = torch.randn(2, fingerprints._BLOCK)
+    assert fingerprint([first, second]) != fingerprint([second, first])
+    assert fingerprint([torch.cat([first, second])]) != fingerprint([torch.cat([second, first])])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_it_depends_on_neither_layout_nor_sharding(dtype):
+    whole = (torch.randn(7, 100_000) * 20).to(dtype)
+    expected = fingerprint([whole])
+    assert fingerprint([whole.T.contiguous().T]) == expected
+    shards = [TensorPart(0, whole[row : row + 3], row * 100_000) for row in (0, 3, 6, 9)]
+    assert fingerprint_of_sums(sums for shard in shards for sums in bit_sums([shard])) == expected
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_torch_gives_the_fingerprint_that_numpy_does(dtype):
+    class NotForNumpy(torch.Tensor):
+        """It takes the path of a tensor on an accelerator."""
+
+    values = (torch.randn(300_000) * 20).to(dtype)
+    assert fingerprint([values, values.as_subclass(NotForNumpy)]) == fingerprint([values, values])
+
+
+def test_its_low_bits_are_the_sum_that_older_checkpoints_hold():
+    tensors = [torch.randn(50), torch.randn(3, 5).double(), torch.randn(9).half(), torch.tensor([True, True])]
+    integers = [torch.int32, torch.int32, torch.int16, torch.uint8]
+    total = sum(int(tensor.view(kind).sum()) for tensor, kind in zip(tensors, integers, strict=True))
+    assert fingerprint(tensors) % 2**32 == total % 2**32
+
+
+def test_a_resumed_run_does_not_validate_again_for_an_older_fingerprint():
+    def resumed_writes():
+        writes = []
+        run = small_run(out="run")
+        run.add_hook(lambda _: writes.append(1), "follower", every="write", reads="scores.validation.loss")
+        run.fit(epochs=1, resume=True)
+        return len(writes)
+
+    first = small_run(out="run")
+    first.add_hook(hooks.Checkpoint(), every="1 epoch")
+    first.fit(epochs=1)
+    expected = resumed_writes()
+    for path in checkpoints_in(first.registry["run.folder"]):
+        checkpoint = read_checkpoint(path)
+        states = [each["hook"] for each in checkpoint.state["workers"][0]["hooks"].values()]
+        (state,) = [each for each in states if "scored" in each]
+        state["scored"] = {name: value % 2**32 for name, value in state["scored"].items()}
+        checkpoint.write(path)
+    assert resumed_writes() == expected
