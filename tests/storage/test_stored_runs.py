@@ -277,7 +277,7 @@ ROWS = st.lists(st.dictionaries(st.sampled_from(["a", "a.1", "a.2", 'b": ', "é"
 
 @given(ROWS, st.integers(1, 200), st.booleans())
 def test_the_last_values_are_those_of_a_full_read(monkeypatch, rows, piece, is_torn):
-    monkeypatch.setattr(metrics_file, "_PIECE", piece)
+    monkeypatch.setattr(metrics_file, "_CHUNK_BYTES", piece)
     rows = [{"run.step": step} | row for step, row in enumerate(rows)]
     Path("metrics.jsonl").write_text(
         "".join(json.dumps(row) + "\n" for row in rows) + '{"run.step": 9, "a": ' * is_torn

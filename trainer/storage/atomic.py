@@ -1,4 +1,4 @@
-"""Replaces a file whole or not at all."""
+"""Writes files atomically, so that each is replaced whole or not at all."""
 
 import errno
 import os
@@ -15,20 +15,23 @@ PARTIAL = ".partial"
 
 
 def sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():  # Windows syncs only files, and only those that are open for writing
+    """Flushes a file or a folder to the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows syncs only files, and only those that are open for writing.
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):  # which some file systems cannot
+        # Some file systems cannot sync a folder.
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
             raise
     finally:
         os.close(descriptor)
 
 
 @contextmanager
-def _beside(path: Path) -> Iterator[Path]:
+def _partial_path(path: Path) -> Iterator[Path]:
+    """Yields a hidden path beside `path`, which is renamed over it if the block succeeds, and else removed."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,15 +44,18 @@ def _beside(path: Path) -> Iterator[Path]:
         raise SaveError(f"cannot write {path}: {reason}; earlier files are as they were") from error
     finally:
         with suppress(OSError):
-            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            else:
+                partial.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a file beside `path` to write, which is then synced and renamed over it."""
-    with _beside(path) as partial:
+    with _partial_path(path) as partial:
         partial.touch()
-        mode = partial.stat().st_mode  # from the umask, which some writers ignore
+        mode = partial.stat().st_mode  # This follows the umask, which some writers ignore.
         yield partial
         with suppress(OSError):  # Some mounts give all files one mode, and refuse to change it.
             partial.chmod(mode)
@@ -57,10 +63,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """The same for a folder of files, which never takes the place of one that holds any."""
+    """Yields a folder to fill, which is then synced and renamed to `path`. It raises if `path` holds any file."""
     if path.is_file() or any(path.glob("*")):
         raise UsageError(f"{path} already exists; choose a new folder")
-    with _beside(path) as partial:
+    with _partial_path(path) as partial:
         partial.mkdir()
         yield partial
         for file in partial.rglob("*"):

@@ -1,84 +1,42 @@
 """Saves the state that a user's hook, loss or layer keeps in plain attributes.
 
-It notes each attribute when the run starts, and a checkpoint holds those that have changed since. So an attribute
-that the run leaves alone is as the resuming program makes it.
+It records a signature of each attribute when the run starts, and a checkpoint holds those that have changed since.
+So an attribute that the run leaves alone is as the resuming program makes it.
 """
 
 import functools
 import inspect
-import io
 import itertools
 import operator
 import os
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set
-from contextlib import suppress
-from types import CellType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from trainer.core.authorship import is_users
 from trainer.core.containers import inside
 from trainer.core.errors import UsageError, at
+from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import GENERATORS, state_of_generator
+from trainer.storage.attribute_slots import MAX_ITEMS, Slot, SlotFinder, is_scalar_or_generator, item_slots
 from trainer.storage.encoding import is_dense
 from trainer.storage.packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
-from trainer.storage.variables import caches_of, variables_of
 
-Keys = tuple[str | int, ...]  # the way from the owner to an attribute
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
-_MOST_OPENED = 256  # items of a list or dict of objects, which are then followed one by one
-_MOST_BYTES_READ = 2**22  # of a tensor, to tell whether it has changed
-_MOST_DEPTH = 40
-_MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATORS)
+Keys = tuple[str | int, ...]  # the names and indices that lead from the owner to an attribute
+_MAX_BYTES_READ = 2**22  # of a tensor, to tell whether it has changed
+_MAX_DEPTH = 40
 _ABSENT = object()
 
 
-class Slot(NamedTuple):
-    """A place that holds a value. `put` is None in a tuple."""
-
-    value: Any
-    put: Callable[[Any], None] | None
-
-
-def _bytes_mark(value: Tensor | np.ndarray[Any, Any]) -> Any:
-    """A large tensor is known by its count of writes, and by a sample of its values for those that are not counted."""
-    if isinstance(value, np.ndarray):
-        is_read = value.dtype.kind != "O" and not isinstance(value, np.memmap)
-        return value.shape, is_read and zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    if not is_dense(value) or type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.is_inference():
-        return id(value)
-    stride = 1 if value.nbytes <= _MOST_BYTES_READ else value.numel() // 4096
-    sample = value.detach().reshape(-1)[::stride].cpu().resolve_conj().contiguous().reshape(-1)
-    total = zlib.crc32(sample.view(torch.uint8).numpy().data) if sample.numel() else 0
-    return tuple(value.shape), total, stride > 1 and (id(value), value._version)
-
-
-def _iterator_mark(iterator: Iterator[Any]) -> Any:
-    """Few iterators tell how far they have come. Any other that has begun is taken to move on all the time."""
-    if inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) != inspect.GEN_SUSPENDED:
-        return inspect.getgeneratorstate(iterator)
-    if isinstance(iterator, itertools.count | itertools.repeat):
-        return repr(iterator)
-    is_counted = type(iterator).__module__ == "builtins" and hasattr(iterator, "__length_hint__")
-    return operator.length_hint(iterator) if is_counted else object()
-
-
-def _item_slots(table: Any, keys: Any) -> dict[Any, Slot]:
-    put = None if isinstance(table, tuple) else table.__setitem__
-    return {key: Slot(table[key], put and functools.partial(put, key)) for key in keys}
-
-
 class Attributes:
-    """The attributes of one `owner`, and of the user's objects that it holds.
+    """Tracks the attributes of one `owner`, and of the user's objects that it holds.
 
-    Those of a function are the variables that it uses. `is_elsewhere(keys, value)` marks attributes that are saved in
-    another way. With `only_small`, nothing but numbers, text and generators counts.
+    The attributes of a function are the variables that it uses. Those for which `is_saved_elsewhere(keys, value)` is
+    true are skipped. With `only_small`, nothing but numbers, text and random generators is tracked.
     """
 
     def __init__(
@@ -86,68 +44,170 @@ class Attributes:
         owner: Any,
         name: str,
         packer: Packer,
-        is_elsewhere: Callable[[Keys, Any], bool] = lambda keys, value: False,
+        is_saved_elsewhere: Callable[[Keys, Any], bool] = lambda keys, value: False,
         only_small: bool = False,
     ) -> None:
-        self._owner, self._name, self._packer = owner, name, packer
-        self._is_elsewhere, self._only_small = is_elsewhere, only_small
-        self._package = type(owner).__module__.partition(".")[0]
-        self._opened: dict[Keys, tuple[Any, Any]] = {}
-        self._marks: dict[Keys, Any] = {}
-        self._first: dict[Keys, Any] = {}  # packed, for the values that are cheap to keep
-        for keys, slot in self.leaves(is_first=True):
-            self._marks[keys] = self._mark(slot.value)
-            if self._is_small(slot.value):
-                self._first[keys] = packer.pack(slot.value, name)
+        self._owner = owner
+        self._name = name
+        self._packer = packer
+        self._is_saved_elsewhere = is_saved_elsewhere
+        self._only_small = only_small
+        self._finder = SlotFinder(owner, packer)
+        self._structures: dict[Keys, tuple[Any, Any]] = {}  # of the values that are tracked part by part
+        self._initial_signatures: dict[Keys, Any] = {}
+        self._initial_values: dict[Keys, Any] = {}  # packed, for the values that are cheap to keep
+        for keys, slot in self.leaves(record_structure=True):
+            self._initial_signatures[keys] = self._signature(slot.value)
+            if _is_cheap_to_keep(slot.value):
+                self._initial_values[keys] = packer.pack(slot.value, name)
 
     def path_of(self, keys: Keys) -> str:
+        """Returns the dotted path by which messages and `accept_changes` name an attribute."""
         return ".".join([self._name, *(str(key) for key in keys if key != "_function")])
 
+    # Walking from the owner to its attributes.
+
+    def leaves(self, record_structure: bool = False) -> Iterator[tuple[Keys, Slot]]:
+        """Yields each attribute that is saved whole.
+
+        An object is walked into only if one with the same structure was in its place when the run started.
+        """
+        seen: set[int] = set()
+
+        def walk(keys: Keys, slot: Slot) -> Iterator[tuple[Keys, Slot]]:
+            value = slot.value
+            parts = self._finder.slots_in(value, is_owner=not keys) if len(keys) < _MAX_DEPTH else None
+            if parts is not None and record_structure:
+                self._structures[keys] = self._structure(value, parts)
+            if parts is None or self._structures.get(keys) != self._structure(value, parts):
+                if keys and (not self._only_small or is_scalar_or_generator(value)):
+                    yield keys, slot
+            elif id(value) not in seen:
+                seen.add(id(value))
+                for key, part in parts.items():
+                    if not self._is_saved_elsewhere((*keys, key), part.value):
+                        yield from walk((*keys, key), part)
+
+        return walk((), Slot(self._owner, None))
+
+    def _structure(self, value: Any, parts: Mapping[Any, Slot]) -> Any:
+        """Returns what must stay the same for a value's parts to be comparable: its type, keys or function name."""
+        if inspect.isroutine(value):
+            return self._signature(value)
+        return type(value), list(parts) if type(value) in (list, tuple, dict) else None
+
+    def find(self, keys: Keys) -> Slot | None:
+        """Returns the slot at `keys`, which may be an attribute that is not there yet, or None if it has no holder."""
+        if not keys:
+            return None
+        *holder_keys, last = keys
+        holder = self._owner
+        parts = self._finder.slots_in(holder, is_owner=True)
+        for key in holder_keys:
+            if parts is None or key not in parts:
+                return None
+            holder = parts[key].value
+            parts = self._finder.slots_in(holder)
+        if parts is None:
+            return None
+        if isinstance(holder, nn.Module) and last in holder._buffers:
+            return item_slots(holder._buffers, [last])[last]
+        if last in parts:
+            return parts[last]
+        if isinstance(last, str) and hasattr(holder, "__dict__") and not inspect.isroutine(holder):
+            return Slot(None, functools.partial(setattr, holder, last))
+        return None
+
+    def remove(self, keys: Keys) -> None:
+        """Deletes an object's attribute."""
+        holder_slot = self.find(keys[:-1])
+        holder = holder_slot.value if holder_slot else self._owner
+        if not inspect.isroutine(holder):
+            getattr(holder, "__dict__", {}).pop(keys[-1], None)
+
+    # Detecting changes.
+
     def marks(self) -> dict[Keys, Any]:
-        """Returns a small value for each attribute, which differs once the attribute has changed."""
-        return {keys: self._mark(slot.value) for keys, slot in self.leaves()}
+        """Returns a signature for each attribute: a small value that differs once the attribute has changed."""
+        return {keys: self._signature(slot.value) for keys, slot in self.leaves()}
 
     def changed(self) -> set[Keys]:
         """Returns the attributes that are not as they were when the run started."""
         return {keys for keys, slot in self.leaves() if self._has_changed(keys, slot.value)}
 
-    def remove(self, keys: Keys) -> None:
-        """Deletes an object's attribute."""
-        holder = slot.value if keys[:-1] and (slot := self.find(keys[:-1])) else self._owner
-        if not inspect.isroutine(holder):
-            getattr(holder, "__dict__", {}).pop(keys[-1], None)
-
     def unchanged(self) -> Iterator[tuple[Keys, Slot]]:
         """Yields the attributes that are as they were when the run started."""
         return ((keys, slot) for keys, slot in self.leaves() if not self._has_changed(keys, slot.value))
 
+    def _has_changed(self, keys: Keys, value: Any) -> bool:
+        return bool(self._initial_signatures.get(keys, _ABSENT) != self._signature(value))
+
+    def _signature(self, value: Any, depth: int = 6) -> Any:
+        """Returns something small that is equal for equal values."""
+        if type(value) in SCALARS:
+            return repr(value)  # As text, NaN equals itself, and 1 does not equal True.
+        if id(value) in self._packer.names or not depth:
+            return self._packer.names.get(id(value))
+        if isinstance(value, Tensor | np.ndarray):
+            return _array_signature(value)
+        if isinstance(value, GENERATORS):
+            return self._signature(state_of_generator(value), depth)
+        if isinstance(value, dict | list | tuple | deque | Set):
+            items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
+            signatures = (item if type(item) in SCALARS else self._signature(item, depth - 1) for item in items)
+            return type(value), len(value), hash(tuple(signatures))
+        if inspect.isroutine(value) or isinstance(value, type):
+            return "function", getattr(value, "__qualname__", None)
+        if is_resource(value):
+            return None
+        if has_state_dict(value):
+            return type(value), self._signature(value.state_dict(), depth - 1)
+        if isinstance(value, Iterator):
+            return _iterator_signature(value)
+        if self._finder.is_object(value):
+            return type(value), self._signature(fields_of(value), depth - 1)
+        if isinstance(value, np.generic | bytes | complex | os.PathLike):
+            return repr(value)
+        if is_data_frame(value):
+            content = zlib.crc32(value.to_csv().encode()) if value.size < 10**6 else id(value)
+            return type(value), value.shape, content
+        return type(value), tuple(map(_array_signature, inside(value, (Tensor, np.ndarray), 2)))
+
+    # Saving and loading.
+
     def state_dict(self) -> dict[str, Any]:
         """Returns the attributes that have `changed`, and the paths of those that cannot be saved, as `lost`."""
-        changed, lost = [], []
+        changed = []
+        lost = []
         for keys, slot in self.leaves():
             if not self._has_changed(keys, slot.value):
                 continue
             if is_resource(slot.value):
-                lost += [self.path_of(keys)] * self._is_other_function(keys, slot.value)
+                if self._is_replaced_function(keys, slot.value):
+                    lost.append(self.path_of(keys))
                 continue
             try:
                 changed.append([list(keys), self._pack(keys, slot.value)])
             except UsageError:
-                if self._is_state(keys, slot.value):
+                if self._is_needed_to_resume(keys, slot.value):
                     lost.append(self.path_of(keys))
         return {"changed": changed, "lost": lost}
 
-    def load_state_dict(self, state: Mapping[str, Any], is_left: Callable[[str], bool] = lambda path: False) -> None:
-        """An attribute whose path `is_left` keeps the value that it has."""
+    def load_state_dict(self, state: Mapping[str, Any], skip: Callable[[str], bool] = lambda path: False) -> None:
+        """Restores the saved attributes, and resets other small ones, except those for whose path `skip` is true."""
+        initial = {
+            keys: self._initial_values[keys]
+            for keys, slot in self.leaves()
+            if keys in self._initial_values and self._has_changed(keys, slot.value)
+        }
         saved = {tuple(keys): packed for keys, packed in state["changed"]}
-        since = {keys for keys, slot in self.leaves() if keys in self._first and self._has_changed(keys, slot.value)}
-        for keys, packed in ({keys: self._first[keys] for keys in since} | saved).items():
-            if not is_left(self.path_of(keys)) and (slot := self.find(keys)) is not None:
+        for keys, packed in (initial | saved).items():
+            if not skip(self.path_of(keys)) and (slot := self.find(keys)) is not None:
                 with at(f"cannot resume {self.path_of(keys)}"):
                     self._unpack(packed, slot)
 
     def _pack(self, keys: Keys, value: Any) -> Any:
-        if keys in self._marks and has_state_dict(value) and not isinstance(value, nn.Module):
+        if keys in self._initial_signatures and has_state_dict(value) and not isinstance(value, nn.Module):
             return ["state_dict", self._packer.pack(value.state_dict(), self.path_of(keys))]
         return self._packer.pack(value, self.path_of(keys))
 
@@ -156,172 +216,65 @@ class Attributes:
             if not has_state_dict(slot.value):
                 raise UsageError("it had a state_dict, and has none now")
             slot.value.load_state_dict(self._packer.unpack(packed[1]))
-        elif (value := self._packer.unpack(packed, slot.value)) is not slot.value:
-            if slot.put:
-                slot.put(value)
-            elif isinstance(slot.value, Tensor) and slot.value.shape == getattr(value, "shape", None):
-                slot.value.detach().copy_(value)
-            else:
-                raise UsageError("it is in a tuple beside objects; keep it in an attribute of its own")
+            return
+        value = self._packer.unpack(packed, slot.value)
+        if value is slot.value:  # It has been filled in place.
+            return
+        if slot.assign:
+            slot.assign(value)
+        elif isinstance(slot.value, Tensor) and slot.value.shape == getattr(value, "shape", None):
+            slot.value.detach().copy_(value)
+        else:
+            raise UsageError("it is in a tuple beside objects; keep it in an attribute of its own")
 
-    def _is_state(self, keys: Keys, value: Any) -> bool:
-        """What a library's layer makes for itself while it runs is taken to be a cache, unless it holds numbers."""
-        holder = self._opened.get(keys[:-1], (type(self._owner),))[0]
-        if isinstance(holder, type) and not is_users(holder) and issubclass(holder, nn.Module):
+    def _is_needed_to_resume(self, keys: Keys, value: Any) -> bool:
+        """Returns whether a value that cannot be saved is state, and not a cache or a collection of handles."""
+        holder_type = self._structures.get(keys[:-1], (type(self._owner),))[0]
+        if isinstance(holder_type, type) and not is_users(holder_type) and issubclass(holder_type, nn.Module):
+            # What a library's layer makes for itself while it runs is taken for a cache, unless it holds numbers.
             return any(True for _ in inside(value, (Tensor, np.ndarray)))
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if isinstance(value, dict):
+            value = list(value.values())
+        items = value if isinstance(value, list | tuple) else [value]
+        # `hooks_dict_ref` marks the handle that torch returns when a module's hook is registered.
         return not all(item is None or is_resource(item) or hasattr(item, "hooks_dict_ref") for item in items)
 
-    def _is_other_function(self, keys: Keys, value: Any) -> bool:
-        was = self._opened.get(keys, self._marks.get(keys))
+    def _is_replaced_function(self, keys: Keys, value: Any) -> bool:
+        """Returns whether an attribute held one function or class when the run started, and holds another now."""
+        initial = self._structures.get(keys, self._initial_signatures.get(keys))
+        was_function = isinstance(initial, tuple) and initial[0] == "function"
         is_function = inspect.isroutine(value) or isinstance(value, type)
-        return is_function and isinstance(was, tuple) and was[0] == "function" and was != self._mark(value)
+        return was_function and is_function and initial != self._signature(value)
 
-    def _has_changed(self, keys: Keys, value: Any) -> bool:
-        return bool(self._marks.get(keys, _ABSENT) != self._mark(value))
 
-    def _is_small(self, value: Any) -> bool:
-        is_container = type(value) in (list, dict, set, deque) and len(value) <= _MOST_OPENED
-        items = value.values() if type(value) is dict else value if is_container else [value]
-        return SCALARS.issuperset(map(type, itertools.chain(items, value if type(value) is dict else ())))
+def _is_cheap_to_keep(value: Any) -> bool:
+    """Returns whether a value is a scalar, or a short container of scalars."""
+    if type(value) not in (list, dict, set, deque):
+        return type(value) in SCALARS
+    items = itertools.chain(value, value.values()) if type(value) is dict else value
+    return len(value) <= MAX_ITEMS and SCALARS.issuperset(map(type, items))
 
-    # Walking from the owner to its attributes.
 
-    def leaves(self, is_first: bool = False) -> Iterator[tuple[Keys, Slot]]:
-        """Yields each attribute that is saved whole. An object is opened if one of its kind was there at the start."""
-        seen: set[int] = set()
+def _array_signature(value: Tensor | np.ndarray[Any, Any]) -> Any:
+    """Returns the signature of a tensor or a NumPy array."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind == "O" or isinstance(value, np.memmap):
+            return value.shape, None
+        return value.shape, zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    if not is_dense(value) or type(value) not in (Tensor, nn.Parameter) or value.is_meta or value.is_inference():
+        return id(value)
+    if value.nbytes <= _MAX_BYTES_READ:
+        return tuple(value.shape), fingerprint([value])
+    # A large tensor is known by its version counter, and by a sample for the writes that the counter misses.
+    sample = value.detach().reshape(-1)[:: value.numel() // 4096]
+    return tuple(value.shape), fingerprint([sample]), id(value), value._version
 
-        def walk(keys: Keys, slot: Slot) -> Iterator[tuple[Keys, Slot]]:
-            value = slot.value
-            slots = self._slots(value, is_owner=not keys) if len(keys) < _MOST_DEPTH else None
-            shape = (type(value), list(slots or ()) if type(value) in (list, tuple, dict) else None)
-            shape = self._mark(value) if inspect.isroutine(value) else shape
-            if slots is not None and is_first:
-                self._opened[keys] = shape
-            if slots is None or self._opened.get(keys) != shape:
-                if keys and (not self._only_small or type(value) in SCALARS or isinstance(value, GENERATORS)):
-                    yield keys, slot
-            elif id(value) not in seen:
-                seen.add(id(value))
-                for key, inner in slots.items():
-                    if not self._is_elsewhere((*keys, key), inner.value):
-                        yield from walk((*keys, key), inner)
 
-        return walk((), Slot(self._owner, None))
-
-    def find(self, keys: Keys) -> Slot | None:
-        """Returns the slot at `keys`, which may be an attribute that is not there yet, or None if it has no holder."""
-        holder = self._owner
-        for depth, key in enumerate(keys):
-            if (slots := self._slots(holder, is_owner=not depth)) is None:
-                return None
-            if depth == len(keys) - 1:
-                is_object = isinstance(key, str) and hasattr(holder, "__dict__") and not inspect.isroutine(holder)
-                if isinstance(holder, nn.Module) and key in holder._buffers:
-                    return _item_slots(holder._buffers, [key])[key]
-                return slots.get(key) or (
-                    Slot(None, functools.partial(setattr, holder, str(key))) if is_object else None
-                )
-            if key not in slots:
-                return None
-            holder = slots[key].value
-        return None
-
-    def _slots(self, value: Any, is_owner: bool = False) -> dict[Any, Slot] | None:
-        """Returns the parts of an object that is followed attribute by attribute, or None for any other value."""
-        if type(value) in SCALARS or (id(value) in self._packer.names and not is_owner):
-            return None
-        if type(value) in (list, tuple, dict):
-            keys = list(value) if type(value) is dict else range(len(value))
-            is_short = len(keys) <= _MOST_OPENED and all(type(key) in (str, int) for key in keys)
-            return _item_slots(value, keys) if is_short and any(self._is_object(value[key]) for key in keys) else None
-        if isinstance(value, functools.partial):
-            return {"function": Slot(value.func, None), **_item_slots(value.keywords, value.keywords)}
-        if inspect.ismethod(value):
-            return {"self": Slot(value.__self__, None)}
-        if inspect.isfunction(value):
-            return self._variable_slots(value) if is_users(value) else None
-        if isinstance(value, nn.Module):
-            return self._module_slots(value)
-        if not (is_owner or self._is_object(value)) or (has_state_dict(value) and not is_owner):
-            return None
-        fields = fields_of(value)
-        if isinstance(value, Dataset):  # What reading a sample stores is a cache, or a handle that is opened late.
-            kind: type = type(value)
-            assigned, filled = caches_of(kind)
-            is_kept = {name: type(item) in SCALARS or isinstance(item, GENERATORS) for name, item in fields.items()}
-            fields = {
-                k: v
-                for k, v in fields.items()
-                if k not in assigned and (k not in filled or is_kept[k] or self._is_object(v))
-            }
-        return {name: Slot(item, functools.partial(object.__setattr__, value, name)) for name, item in fields.items()}
-
-    def _is_object(self, value: Any) -> bool:
-        """Whether it is a module, a function, or an object of a class that belongs with the owner's."""
-        kind = type(value)
-        if kind in SCALARS or isinstance(value, Tensor | tuple | dict | list | type) or id(value) in self._packer.names:
-            return False
-        if isinstance(value, nn.Module | SimpleNamespace | functools.partial) or inspect.isroutine(value):
-            return True
-        is_of_package = kind.__module__.partition(".")[0] == self._package not in ("torch", "trainer", "builtins")
-        return (is_users(kind) or is_of_package) and bool(fields_of(value))
-
-    def _variable_slots(self, function: Any) -> dict[str, Slot]:
-        """Returns the variables outside a function that it assigns, and those that it reads and that can change."""
-        assigned, read = variables_of(function.__code__)
-
-        def is_state(name: str, value: Any) -> bool:
-            is_mutable = isinstance(value, _MUTABLE) or has_state_dict(value) or self._is_object(value)
-            return name in assigned or (name in read and is_mutable and not isinstance(value, io.IOBase))
-
-        cells: dict[str, CellType] = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        module, slots = function.__globals__, _item_slots(vars(function), list(vars(function)))
-        names = sorted(((assigned | read) & module.keys()).difference(cells, function.__code__.co_cellvars))
-        slots |= _item_slots(module, [name for name in names if is_state(name, module[name])])
-        for name, cell in cells.items():
-            with suppress(ValueError):  # a variable that has no value yet
-                if is_state(name, cell.cell_contents):
-                    slots[name] = Slot(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
-        return slots
-
-    def _module_slots(self, module: nn.Module) -> dict[str, Slot]:
-        own = vars(module)
-        names = [name for name in own if name not in _MODULE_FIELDS and name != "forward"]
-        if type(module).__module__.startswith(("torch.", "trainer.")):  # only what the user has put on it
-            names = [name for name in names if name[0] != "_"]
-        derived = {name for name in names if any(name + end in module._parameters for end in ("_orig", "_g"))}
-        slots = _item_slots(own, [name for name in names if name not in derived])
-        for table in (module._buffers, module._parameters, module._modules):
-            slots |= _item_slots(table, [name for name in table if id(table[name]) not in self._packer.names])
-        return slots
-
-    def _mark(self, value: Any, depth: int = 6) -> Any:
-        """Returns something that is equal for equal values, and small."""
-        if type(value) in SCALARS:
-            return repr(value)  # NaN equals itself, and 1 does not equal True
-        if id(value) in self._packer.names or not depth:
-            return self._packer.names.get(id(value))
-        if isinstance(value, Tensor | np.ndarray):
-            return _bytes_mark(value)
-        if isinstance(value, GENERATORS):
-            return self._mark(state_of_generator(value), depth)
-        if isinstance(value, dict | list | tuple | deque | Set):
-            items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
-            marks = (item if type(item) in SCALARS else self._mark(item, depth - 1) for item in items)
-            return type(value), len(value), hash(tuple(marks))
-        if inspect.isroutine(value) or isinstance(value, type):
-            return "function", getattr(value, "__qualname__", None)
-        if is_resource(value):
-            return None
-        if has_state_dict(value):
-            return type(value), self._mark(value.state_dict(), depth - 1)
-        if isinstance(value, Iterator):
-            return _iterator_mark(value)
-        if self._is_object(value):
-            return type(value), self._mark(fields_of(value), depth - 1)
-        if isinstance(value, np.generic | bytes | complex | os.PathLike):
-            return repr(value)
-        if is_data_frame(value):
-            return type(value), value.shape, zlib.crc32(value.to_csv().encode()) if value.size < 10**6 else id(value)
-        return type(value), tuple(map(_bytes_mark, inside(value, (Tensor, np.ndarray), 2)))
+def _iterator_signature(iterator: Iterator[Any]) -> Any:
+    """Returns how far an iterator has come. One that has begun and cannot tell is taken to change all the time."""
+    if inspect.isgenerator(iterator) and inspect.getgeneratorstate(iterator) != inspect.GEN_SUSPENDED:
+        return inspect.getgeneratorstate(iterator)
+    if isinstance(iterator, itertools.count | itertools.repeat):
+        return repr(iterator)
+    knows_length = type(iterator).__module__ == "builtins" and hasattr(iterator, "__length_hint__")
+    return operator.length_hint(iterator) if knows_length else object()

@@ -1,4 +1,4 @@
-"""A checkpoint: a model file that also holds the rest of a run's state."""
+"""Reads and writes checkpoints. A checkpoint is a model file that also holds the rest of a run's state."""
 
 import functools
 import json
@@ -15,8 +15,8 @@ from trainer.core.paths import local_path
 from trainer.storage.encoding import Deferred, decode, encode
 from trainer.storage.finding import whole_checkpoint
 from trainer.storage.headers import KEY, STATE, header_of, metadata_of, places_of, reading
-from trainer.storage.migrations import migrated
-from trainer.storage.ownership import move_aside
+from trainer.storage.migrations import migrate_state
+from trainer.storage.own_files import move_aside
 from trainer.storage.streaming import contents_of
 from trainer.storage.tensors import read_tensors, write_tensors
 
@@ -28,12 +28,13 @@ class Snapshot:
     header: dict[str, Any]
     weights: dict[str, Any]
     state: dict[str, Any]
-    fault: str | None = None
-    frozen: Collection[str] = ()  # among the weights
-    _written: set[Path] = field(default_factory=set)  # several hooks may ask for the same file
+    fault: str | None = None  # why it must not be written, such as weights that are not finite
+    frozen: Collection[str] = ()  # the names of the frozen weights
+    _written: set[Path] = field(default_factory=set)  # Several hooks may ask for the same file.
 
     @functools.cached_property
     def _content(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The tensors and the metadata of the file, which are encoded only once."""
         tensors: dict[str, Tensor] = {}
         texts = {KEY: json.dumps(self.header), "state": json.dumps(encode(self.state, tensors, "state"))}
         return self.weights | tensors, texts
@@ -47,44 +48,51 @@ class Snapshot:
             self._written.add(path)
 
 
-def _of_optimizers(data: Any, is_inside: bool = False) -> Iterator[str]:
-    """The names of the tensors in each worker's `optimizers`, in an encoded state."""
-    if isinstance(data, dict) and is_inside and "tensor" in data:
-        yield data["tensor"]
-    elif isinstance(data, dict) and not is_inside:
-        for key, value in data.get("dict", ()):
+def _optimizer_tensor_names(encoded: Any, is_in_optimizers: bool = False) -> Iterator[str]:
+    """Yields the names of the tensors under each worker's `optimizers` in an encoded state."""
+    if isinstance(encoded, list):
+        for item in encoded:
+            yield from _optimizer_tensor_names(item, is_in_optimizers)
+    elif not isinstance(encoded, dict):
+        return
+    elif not is_in_optimizers:
+        for key, value in encoded.get("dict", ()):
             if key in ("workers", "optimizers"):
-                yield from _of_optimizers(value, key == "optimizers")
-    elif isinstance(data, dict):
-        yield from _of_optimizers(data.get("dict", data.get("tuple")), is_inside)
-    elif isinstance(data, list):
-        for each in data:
-            yield from _of_optimizers(each, is_inside)
+                yield from _optimizer_tensor_names(value, key == "optimizers")
+    elif "tensor" in encoded:
+        yield encoded["tensor"]
+    else:
+        yield from _optimizer_tensor_names(encoded.get("dict", encoded.get("tuple")), is_in_optimizers)
 
 
-def read_checkpoint(path: Path, defers: bool = False) -> Snapshot:
-    """Of a file that has been verified. If it `defers`, the optimizers' tensors are left in the file."""
+def read_checkpoint(path: Path, defer_optimizers: bool = False) -> Snapshot:
+    """Reads a file that has been verified. With `defer_optimizers`, their tensors stay in the file until needed."""
     header = header_of(path)
     with reading(path):
         if header is None:
             raise ValueError("it is another program's file")
-        encoded, stored = json.loads(metadata_of(path)["state"]), contents_of(path) if defers else {}
-        left = {name: stored[name] for name in _of_optimizers(encoded) if name in stored} if defers else {}
-        tensors = read_tensors(path, places_of(path).keys() - left)
-        deferred = {name: Deferred(each.shape, each.dtype, each.read) for name, each in left.items()}
-        state = migrated(decode(encoded, tensors | deferred), header)
-    return Snapshot(header, {name: value for name, value in tensors.items() if not name.startswith(STATE)}, state)
+        encoded = json.loads(metadata_of(path)["state"])
+        deferred = {}
+        if defer_optimizers:
+            stored = contents_of(path)
+            for name in _optimizer_tensor_names(encoded):
+                if name in stored:
+                    deferred[name] = Deferred(stored[name].shape, stored[name].dtype, stored[name].read)
+        tensors = read_tensors(path, places_of(path).keys() - deferred)
+        state = migrate_state(decode(encoded, tensors | deferred), header)
+    weights = {name: value for name, value in tensors.items() if not name.startswith(STATE)}
+    return Snapshot(header, weights, state)
 
 
-def newest_checkpoint(run: Path, defers: bool = False) -> Snapshot | None:
-    """The newest that is whole. Damaged ones that are newer are set aside."""
+def newest_checkpoint(run: Path, defer_optimizers: bool = False) -> Snapshot | None:
+    """Reads a run's newest intact checkpoint, if it has any. Newer ones, which are damaged, are renamed."""
     damaged: list[Path] = []
     if (path := whole_checkpoint(run, damaged=damaged)) is None:
         if damaged:
             raise UsageError(f"every checkpoint in {run} is damaged; restore one, or remove them to start afresh")
         return None
-    snapshot = read_checkpoint(path, defers)
+    checkpoint = read_checkpoint(path, defer_optimizers)
     for each in damaged:
         move_aside(each, ".damaged")
     logger.info(f"resuming from {path}")
-    return snapshot
+    return checkpoint

@@ -1,4 +1,4 @@
-"""Nested state as JSON and tensors. Decoding makes only the types listed here, and runs no code."""
+"""Encodes nested state as JSON and tensors. Decoding makes only the types listed here, and runs no code."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -16,33 +16,33 @@ from trainer.storage.headers import STATE
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_INLINE_TYPES = {str(t): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
+_DTYPES_BY_NAME = {str(t): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _SPARSE = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
-_STORED_TYPES = {getattr(torch, name) for name in TYPES.values()}
+_STORABLE_DTYPES = {getattr(torch, name) for name in TYPES.values()}
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is a tensor that a safetensors file can hold as it is."""
+    """Returns whether a value is a tensor that a safetensors file can hold as it is."""
     is_plain = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
-    return is_plain and value.dtype in _STORED_TYPES
+    return is_plain and value.dtype in _STORABLE_DTYPES
 
 
-def _sparse(indices: Tensor, values: Tensor, shape: list[int], layout: str) -> Tensor:
+def _sparse_tensor(indices: Tensor, values: Tensor, shape: list[int], layout: str) -> Tensor:
     made = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
     return made.coalesce().to_sparse(layout=_SPARSE[layout])
 
 
 @dataclass
 class SavedModule:
-    """A module's tensors. The module itself is the caller's to supply."""
+    """The decoded weights of a module, which the caller must load into a module of its own."""
 
     weights: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """A tensor that is fetched only when its turn comes, because all of them would not fit."""
+    """A tensor that is read only when it is needed, because not all such tensors fit in memory at once."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -50,7 +50,11 @@ class Deferred:
 
 
 def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str = STATE) -> Any:
-    """Tensors go into `tensors` under new names or, without it, into the JSON."""
+    """Returns `value` as JSON data, in which any type that JSON lacks is a dict with one key that names it.
+
+    Tensors are added to `tensors` under new names that start with `prefix`. If that is None, they go into the JSON.
+    `place` names the value in the error that is raised if it cannot be saved.
+    """
     if type(value) in _PLAIN:
         return value
 
@@ -59,7 +63,8 @@ def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str =
             return item
         return encode(item, tensors, f"{place}.{key}" if key != "" else place, prefix)
 
-    if type(value) in (list, tuple) and _PLAIN.issuperset(map(type, value)):  # such as a generator's 625 numbers
+    # This is a fast path, as for the 625 numbers of a generator's state.
+    if type(value) in (list, tuple) and _PLAIN.issuperset(map(type, value)):
         return list(value) if type(value) is list else {"tuple": list(value)}
     if type(value) is dict:
         return {"dict": [[inner(key), inner(item, key)] for key, item in value.items()]}
@@ -70,16 +75,14 @@ def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str =
     if isinstance(value, torch.dtype | torch.device):
         return {type(value).__name__: str(value)}
     if isinstance(value, Tensor) and value.layout in _SPARSE.values():
-        listed = value.detach().to_sparse_coo().coalesce()
-        return {"sparse": inner([listed.indices(), listed.values(), list(value.shape), str(value.layout)])}
+        coo = value.detach().to_sparse_coo().coalesce()
+        return {"sparse": inner([coo.indices(), coo.values(), list(value.shape), str(value.layout)])}
     if isinstance(value, Deferred) and tensors is not None:
-        tensors[name := f"{prefix}{len(tensors)}"] = value
-        return {"tensor": name}
+        return _add_tensor(value, tensors, prefix)
     if is_dense(value):
         if tensors is None:
             return {"values": value.tolist(), "dtype": str(value.dtype)}
-        tensors[name := f"{prefix}{len(tensors)}"] = value.detach()
-        return {"tensor": name}
+        return _add_tensor(value.detach(), tensors, prefix)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": inner(torch.from_numpy(value.copy()))}
     if isinstance(value, list):
@@ -94,8 +97,10 @@ def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str =
         return {"deque": [list(map(inner, value)), value.maxlen]}
     if isinstance(value, nn.Module | SavedModule):
         return {"module": inner(value.state_dict() if isinstance(value, nn.Module) else value.weights)}
-    if isinstance(value, PurePath | bytes):
-        return {"bytes": value.hex()} if isinstance(value, bytes) else {"path": str(value)}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, PurePath):
+        return {"path": str(value)}
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return {name: list(map(inner, value))}
@@ -106,20 +111,38 @@ def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str =
     )
 
 
+def _add_tensor(tensor: Tensor | Deferred, tensors: dict[str, Any], prefix: str) -> dict[str, str]:
+    name = f"{prefix}{len(tensors)}"
+    tensors[name] = tensor
+    return {"tensor": name}
+
+
+# For each type's name in the JSON, this makes the value from its decoded content.
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "array": Tensor.numpy,
+    "bytes": bytes.fromhex,
+    "counter": Counter,
+    "defaultdict": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
+    "deque": lambda parts: deque(*parts),
+    "device": torch.device,
+    "dict": dict,
+    "dtype": _DTYPES_BY_NAME.__getitem__,
+    "module": SavedModule,
+    "numpy": lambda array: array[()],
+    "path": Path,
+    "sparse": lambda parts: _sparse_tensor(*parts),
+    **_COLLECTIONS,
+}
+
+
 def decode(data: Any, tensors: Mapping[str, Any]) -> Any:
+    """Returns the value that `encode` turned into `data` and `tensors`."""
     if isinstance(data, list):
         return [decode(item, tensors) for item in data]
     if not isinstance(data, dict):
         return data
     if "values" in data:
-        return torch.tensor(data["values"], dtype=_INLINE_TYPES[data["dtype"]])
+        return torch.tensor(data["values"], dtype=_DTYPES_BY_NAME[data["dtype"]])
     ((kind, content),) = data.items()
     content = decode(content, tensors)
-    makers: dict[str, Any] = {
-        "tensor": tensors.__getitem__, "array": Tensor.numpy, "numpy": lambda array: array[()],
-        "dict": dict, "deque": lambda parts: deque(*parts), "module": SavedModule,
-        "dtype": _INLINE_TYPES.__getitem__, "device": torch.device, "sparse": lambda parts: _sparse(*parts),
-        "bytes": bytes.fromhex, "path": Path, "counter": Counter,
-        "defaultdict": lambda parts: defaultdict(_FACTORIES[parts[0]], parts[1]),
-    }  # fmt: skip
-    return (makers | _COLLECTIONS)[kind](content)
+    return tensors[content] if kind == "tensor" else _DECODERS[kind](content)

@@ -1,4 +1,4 @@
-"""Finds the file that a path stands for, and makes sure that it is whole."""
+"""Finds the model file or the checkpoint that a path stands for, and verifies it."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from trainer.storage.checksums import verify
 from trainer.storage.experiments import best_of, folds_of
 from trainer.storage.headers import MODEL, DamagedFileError, header_of, reading
 
-_found: ContextVar[dict[Path, Path] | None] = ContextVar("found", default=None)
+_lookup_cache: ContextVar[dict[Path, Path] | None] = ContextVar("lookup_cache", default=None)
 
 
 def checkpoint_name(hook: str, step: int, resumable: bool = True) -> str:
@@ -21,51 +21,72 @@ def checkpoint_name(hook: str, step: int, resumable: bool = True) -> str:
 
 
 def checkpoints_in(run: Path, hook: str | None = None) -> list[Path]:
-    """Newest first: those that a run can resume from or, for one `hook`, all that it wrote."""
-    form = rf"{re.escape(hook)}-(\d{{9,}})(?:\.model)?\.safetensors" if hook else r"[\w-]+-(\d{9,})\.safetensors"
-    found = [(re.fullmatch(form, path.name), path) for path in (run / "checkpoints").glob("*")]
-    steps = [(int(match[1]), path.stat().st_mtime_ns, path) for match, path in found if match and path.is_file()]
-    return [path for *_, path in sorted(steps, reverse=True)]
+    """Returns the checkpoints that a run can resume from or, for one `hook`, all that it wrote, newest first."""
+    pattern = rf"{re.escape(hook)}-(\d{{9,}})(?:\.model)?\.safetensors" if hook else r"[\w-]+-(\d{9,})\.safetensors"
+    found = []
+    for path in (run / "checkpoints").glob("*"):
+        if (match := re.fullmatch(pattern, path.name)) and path.is_file():
+            step = int(match[1])
+            found.append((step, path.stat().st_mtime_ns, path))
+    return [path for _, _, path in sorted(found, reverse=True)]
 
 
 def whole_checkpoint(run: Path, after: int = -1, damaged: list[Path] | None = None) -> Path | None:
-    """The newest that is whole, among those of steps `after`. The newer ones are added to `damaged`."""
+    """Returns the newest intact checkpoint of a step later than `after`. Newer ones are appended to `damaged`."""
     for path in checkpoints_in(run):
-        if int(path.stem.rpartition("-")[2]) <= after:
+        step = int(path.stem.rpartition("-")[2])
+        if step <= after:
             break
         try:
             verify(path)
-            if header_of(path) is not None:  # else it is another program's file
+            if header_of(path) is not None:  # Otherwise it is another program's file.
                 return path
         except DamagedFileError as error:
             logger.warning(f"{error}; trying the checkpoint before it")
-            (damaged if damaged is not None else []).append(path)
+            if damaged is not None:
+                damaged.append(path)
     return None
 
 
 @contextmanager
 def finding_once() -> Iterator[None]:
-    """Inside, a file that is asked for again is not verified again."""
-    token = _found.set({})
+    """Inside the block, `model_file` verifies each file only the first time that it is asked for."""
+    token = _lookup_cache.set({})
     try:
         yield
     finally:
-        _found.reset(token)
+        _lookup_cache.reset(token)
 
 
 def model_file(path: Path | str) -> Path:
-    """The file itself, or a run folder's model: its newest whole checkpoint, if that is of a later step."""
+    """Returns the file itself, or a run folder's model, or its newest intact checkpoint if that is of a later step."""
     path = local_path(path, "the model")
-    found = {} if (known := _found.get()) is None else known
-    return found.get(path) or found.setdefault(path, _model_file(path))
+    cache = _lookup_cache.get()
+    if cache is None:
+        return _find_model_file(path)
+    if path not in cache:
+        cache[path] = _find_model_file(path)
+    return cache[path]
 
 
 def _is_safetensors(path: Path) -> bool:
     with reading(path), path.open("rb") as file:
-        return file.read(9)[8:] == b"{"
+        return file.read(9)[8:] == b"{"  # The header's JSON follows 8 bytes that give its length.
 
 
-def _model_file(path: Path) -> Path:
+def _refuse_pickle(path: Path) -> None:
+    """Raises if `path` is a pickled model, or a folder whose only model is one."""
+    if path.is_dir() and not (path / MODEL).exists():
+        path = min(path.glob("*model*.bin"), default=path / MODEL)
+    if path.suffix in (".bin", ".pt", ".pth", ".ckpt") and not _is_safetensors(path):
+        raise UsageError(
+            f"{path} is a pickle, which can run code and so is not opened. If you trust it, convert it: for a "
+            "Hugging Face folder, from_pretrained(folder).save_pretrained(new_folder) with the model's class; for a "
+            "state_dict, safetensors.torch.save_file(torch.load(file, weights_only=True), 'model.safetensors')"
+        )
+
+
+def _find_model_file(path: Path) -> Path:
     if not path.exists():
         raise UsageError(
             f"there is no model {path}; give a .safetensors file, or the folder of a run or of a Hugging Face model"
@@ -74,13 +95,7 @@ def _model_file(path: Path) -> Path:
         raise UsageError(f"{path} holds {len(folds)} models, and this takes one; name a fold, such as {folds[0]}")
     path = best_of(path)
     file = path / MODEL if path.is_dir() else path
-    pickled = sorted(path.glob("*model*.bin")) if path.is_dir() and not file.exists() else [path]
-    if pickled and pickled[0].suffix in (".bin", ".pt", ".pth", ".ckpt") and not _is_safetensors(pickled[0]):
-        raise UsageError(
-            f"{pickled[0]} is a pickle, which can run code and so is not opened. If you trust it, convert it: for a "
-            "Hugging Face folder, from_pretrained(folder).save_pretrained(new_folder) with the model's class; for a "
-            "state_dict, safetensors.torch.save_file(torch.load(file, weights_only=True), 'model.safetensors')"
-        )
+    _refuse_pickle(path)
     try:
         with reading(file):
             step = (header_of(file) or {}).get("step", 0) if file.is_file() else -1

@@ -1,4 +1,4 @@
-"""Run folders: numbering them, and letting one process at a time train into each."""
+"""Makes and recognises run folders, and lets one process at a time train into each."""
 
 import itertools
 import json
@@ -15,15 +15,15 @@ from trainer.core.log import logger
 from trainer.storage.headers import FORMAT, MODEL
 from trainer.storage.leases import LEASE
 from trainer.storage.locks import Lock, is_held
-from trainer.storage.ownership import is_leftover, refuse_links, remove_leftovers, separate_hard_links
+from trainer.storage.own_files import is_leftover, refuse_links, remove_leftovers, separate_hard_links
 
 ORIGIN = "origin.json"
 LOCK = ".lock"
-_KINDS = {None: "a single run", "folds": "folds", "sweep": "a sweep"}
-_BEFORE_STEP_1 = (LOCK, ORIGIN, "log.txt", "control", ".journal.lock")
+_KIND_NAMES = {None: "a single run", "folds": "folds", "sweep": "a sweep"}
+_FILES_BEFORE_STEP_1 = (LOCK, ORIGIN, "log.txt", "control", ".journal.lock")
 
 
-def _numbered(root: Path) -> list[Path]:
+def _numbered_runs(root: Path) -> list[Path]:
     folders = [path for path in root.glob("*") if path.name.isdecimal()]
     return sorted(folders, key=lambda path: int(path.name))
 
@@ -31,11 +31,11 @@ def _numbered(root: Path) -> list[Path]:
 def new_run(root: Path) -> Path:
     """Makes the next numbered folder."""
     while True:
-        last = _numbered(root)[-1:]
-        path = root / f"{int(last[0].name) + 1 if last else 1:03d}"
+        last_number = max((int(run.name) for run in _numbered_runs(root)), default=0)
+        path = root / f"{last_number + 1:03d}"
         try:
             path.mkdir(parents=True)
-        except FileExistsError:
+        except FileExistsError:  # Another process has just taken that number.
             continue
         except OSError as error:
             raise UsageError(f"cannot make {path}: {error.strerror}; choose a folder with --out") from None
@@ -43,6 +43,7 @@ def new_run(root: Path) -> Path:
 
 
 def origin_of(run: Path) -> dict[str, Any]:
+    """Returns the content of a run's origin.json, which is empty if that is missing or damaged."""
     try:
         return dict(json.loads((run / ORIGIN).read_text()))
     except (OSError, ValueError, TypeError):
@@ -52,43 +53,45 @@ def origin_of(run: Path) -> dict[str, Any]:
 def runs_newest_first(root: Path) -> list[Path]:
     """Returns the numbered runs in `root`, and then those that have been given a name."""
     named = sorted((path.parent for path in root.glob(f"*/{ORIGIN}")), key=lambda run: (run / ORIGIN).stat().st_mtime)
-    return list(dict.fromkeys(reversed([*named, *_numbered(root)])))
+    return list(dict.fromkeys(reversed([*named, *_numbered_runs(root)])))
 
 
 def is_run(path: Path) -> bool:
-    """Other programs call files .lock and origin.json too, so the names alone say too little."""
-    if isinstance((origin := origin_of(path)).get("format"), int) and "config" in origin:
+    """Returns whether a folder is a run's. Other programs have files called .lock and origin.json too."""
+    origin = origin_of(path)
+    if isinstance(origin.get("format"), int) and "config" in origin:
         return True
     if not os.path.lexists(path / LOCK):
         return False
     has_results = (path / "metrics.jsonl").exists() and any((path / name).exists() for name in (MODEL, "checkpoints"))
     return has_results or all(
-        each.name in _BEFORE_STEP_1 or is_leftover(each) or each.suffix == LEASE for each in path.glob("*")
+        each.name in _FILES_BEFORE_STEP_1 or is_leftover(each) or each.suffix == LEASE for each in path.glob("*")
     )
 
 
 def kind_of(folder: Path) -> str | None:
-    """For a folder of several runs, "folds" or "sweep"."""
+    """Returns "folds" or "sweep" for a folder of several runs, and None for any other."""
     return origin_of(folder).get("kind")
 
 
 def is_alive(run: Path) -> bool:
+    """Returns whether a process is training into the folder."""
     return is_held(run / LOCK, shared=kind_of(run) == "sweep")
 
 
-def set_aside(run: Path) -> None:
-    """An earlier run makes way, under the next free name of run.1, run.2 and so on."""
+def move_run_aside(run: Path) -> None:
+    """Renames the folder of an ended run to the next free name of run.1, run.2 and so on, and leaves an empty one."""
     if is_run(run) and not is_alive(run):
         run = run.resolve()
         names = (run.with_name(f"{run.name}.{number}") for number in itertools.count(1))
         aside = run.rename(next(name for name in names if not os.path.lexists(name)))
-        run.mkdir()  # a link may lead here
+        run.mkdir()  # A link may lead here.
         logger.info(f"the earlier run in {run} is now in {aside}")
 
 
-def _lock(path: Path, shared: bool) -> Lock:
+def _lock_folder(path: Path, shared: bool) -> Lock:
     lock = Lock(path / LOCK)
-    for _ in range(20):  # `is_alive` holds it for an instant
+    for _ in range(20):  # `is_alive` may be holding it for an instant.
         if lock.acquire(wait=False, shared=shared):
             return lock
         time.sleep(0.02)
@@ -96,8 +99,8 @@ def _lock(path: Path, shared: bool) -> Lock:
 
 
 def _mark_as_run(path: Path, kind: str | None) -> None:
-    """From here on the folder is known for a run's, whatever the hooks' setup writes into it."""
-    with suppress(FileExistsError), (path / ORIGIN).open("x") as file:  # another worker of a sweep may be first
+    """Writes a first origin.json, so that `is_run` holds whatever the hooks' setup writes into the folder."""
+    with suppress(FileExistsError), (path / ORIGIN).open("x") as file:  # Another worker of a sweep may be first.
         json.dump({"format": FORMAT, "config": None} | ({"kind": kind} if kind else {}), file)
 
 
@@ -110,13 +113,43 @@ def _refuse_shared_checkpoints(path: Path) -> None:
 
 
 def _empty(path: Path) -> None:
-    for each in (each for each in path.iterdir() if each.name != LOCK and each.suffix != LEASE):
-        shutil.rmtree(each) if each.is_dir() and not each.is_symlink() else each.unlink()
+    """Removes everything in a folder except its lock."""
+    for each in path.iterdir():
+        if each.name == LOCK or each.suffix == LEASE:
+            continue
+        if each.is_dir() and not each.is_symlink():
+            shutil.rmtree(each)
+        else:
+            each.unlink()
+
+
+def _prepare_folder(path: Path, kind: str | None, was_empty: bool) -> None:
+    """Makes a locked folder ready to be written, or raises if it cannot hold a run of this kind."""
+    found = kind_of(path)
+    if origin_of(path) and found != kind:
+        raise UsageError(
+            f"{path} holds {_KIND_NAMES.get(found, found)}, not {_KIND_NAMES[kind]}; choose another folder"
+        )
+    if not os.access(path, os.W_OK):
+        raise UsageError(f"cannot write to {path}; choose another run folder")
+    _refuse_shared_checkpoints(path)
+    try:
+        if was_empty:
+            _mark_as_run(path, kind)
+        separate_hard_links(path)
+        if not kind:
+            remove_leftovers(path)
+    except OSError as error:
+        raise SaveError(f"cannot write to {path}: {error.strerror}") from error
 
 
 @contextmanager
 def claimed(path: Path, continues: bool, has_started: Callable[[], bool], kind: str | None = None) -> Iterator[None]:
-    """Holds the folder, which only a sweep's workers share. A new or empty one is left so if nothing starts in it."""
+    """Locks a run's folder inside the block. Only the workers of a sweep can share one.
+
+    It raises if the folder holds a run already, unless this one `continues` it. If the block fails before the run
+    `has_started`, a folder that was new or empty is left as it was.
+    """
     is_shared = kind == "sweep"
     try:
         is_new = not path.exists()
@@ -125,25 +158,13 @@ def claimed(path: Path, continues: bool, has_started: Callable[[], bool], kind: 
         if not was_empty and not is_run(path):
             raise UsageError(f"{path} holds files that are not a run's; choose a new or empty folder")
         refuse_links(path, LOCK)
-        lock = _lock(path, is_shared)
+        lock = _lock_folder(path, is_shared)
     except OSError as error:
         raise UsageError(f"cannot write to {path}: {error.strerror}; choose another run folder") from None
     try:
         if not was_empty and not continues:
             raise UsageError(f"{path} holds an earlier run; resume it (--resume, resume=True), or choose another")
-        if origin_of(path) and (found := kind_of(path)) != kind:
-            raise UsageError(f"{path} holds {_KINDS.get(found, found)}, not {_KINDS[kind]}; choose another folder")
-        if not os.access(path, os.W_OK):
-            raise UsageError(f"cannot write to {path}; choose another run folder")
-        _refuse_shared_checkpoints(path)
-        try:
-            if was_empty:
-                _mark_as_run(path, kind)
-            separate_hard_links(path)
-            if not kind:
-                remove_leftovers(path)
-        except OSError as error:
-            raise SaveError(f"cannot write to {path}: {error.strerror}") from error
+        _prepare_folder(path, kind, was_empty)
         yield
     except BaseException:
         if was_empty and not has_started():

@@ -1,4 +1,4 @@
-"""Reads what a model file says of itself, without torch."""
+"""Reads the header and the metadata of a model file or a checkpoint, without torch."""
 
 import json
 import struct
@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from trainer.core.errors import TrainerError, UsageError
 
 FORMAT = 3
-KEY = "hooktrainer"  # of our JSON among a safetensors file's metadata
-STATE = "state/"  # in front of a checkpoint's tensors that are not the network's
-EXTRA = "extra/"  # in front of those inside a module's extra state, or a sparse tensor
+KEY = "hooktrainer"  # the key of our JSON in a safetensors file's metadata
+STATE = "state/"  # the prefix of a checkpoint's tensors that are not the network's
+EXTRA = "extra/"  # the prefix of the tensors inside a module's extra state, or inside a sparse tensor
 FROZEN = "frozen"  # the folder of weights that checkpoints share, and the key of their metadata that says which
 MODEL = "model.safetensors"
 # A safetensors header holds 100 MB. So a long text of our metadata is a tensor of bytes, with this before its key.
@@ -27,7 +27,7 @@ class DamagedFileError(UsageError):
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Whatever a malformed file makes a parser raise becomes one clear error."""
+    """Turns whatever a parser raises for an unreadable or malformed file into one clear error."""
     try:
         yield
     except TrainerError:
@@ -45,15 +45,18 @@ def _short_metadata(path: Path) -> dict[str, str]:
 
 
 def metadata_of(path: Path) -> dict[str, str]:
+    """Returns a file's metadata, with the long texts that are stored as tensors."""
     with reading(path), safe_open(path, "numpy") as file:
-        texts, names = dict(file.metadata() or {}), file.keys()
-        for name in (name for name in names if name.startswith(TEXT) and KEY in texts):
-            texts[name.removeprefix(TEXT)] = file.get_tensor(name).tobytes().decode().rstrip(" ")
+        texts = dict(file.metadata() or {})
+        names = file.keys()
+        for name in names:
+            if name.startswith(TEXT) and KEY in texts:
+                texts[name.removeprefix(TEXT)] = file.get_tensor(name).tobytes().decode().rstrip(" ")
         return texts
 
 
 def header_of(path: Path) -> dict[str, Any] | None:
-    """Our description of the model, or None for another program's file."""
+    """Returns our description of the model, or None for another program's file."""
     if (text := metadata_of(path).get(KEY)) is None:
         return None
     with reading(path):
@@ -67,7 +70,7 @@ def header_of(path: Path) -> dict[str, Any] | None:
 
 
 def layout_of(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the tensors' bytes start, and each one's `dtype`, `shape` and `data_offsets`."""
+    """Returns the offset at which the tensors' bytes start, and each one's `dtype`, `shape` and `data_offsets`."""
     is_ours = KEY in _short_metadata(path)  # The library checks the header against the file.
     with reading(path), path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
@@ -77,7 +80,7 @@ def layout_of(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def frozen_of(path: Path) -> tuple[Path, dict[str, str]]:
-    """The file that holds a checkpoint's frozen tensors, and the name that each has there."""
+    """Returns the file that holds a checkpoint's frozen tensors, and the name that each has there."""
     texts = _short_metadata(path)
     if KEY not in texts or FROZEN not in texts:
         return path, {}
@@ -87,7 +90,8 @@ def frozen_of(path: Path) -> tuple[Path, dict[str, str]]:
 
 
 def places_of(path: Path) -> dict[str, tuple[Path, str]]:
-    """For each of a file's tensors, frozen ones too, the file that holds it and its name there."""
-    file, names = frozen_of(path)
-    own = sorted(layout_of(path)[1].items(), key=lambda item: item[1]["data_offsets"])
-    return {name: (path, name) for name, _ in own} | {name: (file, there) for name, there in names.items()}
+    """Returns the file that holds each tensor, frozen ones too, and the tensor's name in that file."""
+    frozen_file, frozen_names = frozen_of(path)
+    _, entries = layout_of(path)
+    own = {name: (path, name) for name in sorted(entries, key=lambda name: entries[name]["data_offsets"])}
+    return own | {name: (frozen_file, stored_name) for name, stored_name in frozen_names.items()}

@@ -17,18 +17,23 @@ from pathlib import Path
 import psutil
 
 LEASE = ".lease"
-_TOUCH_SECONDS, _STALE_SECONDS = 10, 60
+_TOUCH_SECONDS = 10
+_STALE_SECONDS = 60
 
 
 def _host() -> str:
-    """Containers may share a name and yet have process numbers of their own."""
+    """Returns an id for this host and PID namespace, since containers may share a host name but not their PIDs."""
     namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
-    return f"{zlib.crc32(f'{socket.gethostname()} {namespace}'.encode()):08x}"
+    identity = f"{socket.gethostname()} {namespace}"
+    return f"{zlib.crc32(identity.encode()):08x}"
 
 
 class Lease:
+    """This process's lease on a file, from its construction until `close`."""
+
     def __init__(self, path: Path, shared: bool) -> None:
-        self._pid, self._is_closed = os.getpid(), threading.Event()
+        self._pid = os.getpid()
+        self._is_closed = threading.Event()
         holder = f"{_host()}-{self._pid}-{secrets.token_hex(4)}-{'shared' if shared else 'sole'}"
         self.file = path.with_name(f"{path.name}.{holder}{LEASE}")
         self.file.touch()
@@ -39,20 +44,21 @@ class Lease:
                 os.utime(self.file)
 
     def close(self) -> None:
-        if os.getpid() == self._pid:  # and not a forked child
+        if os.getpid() == self._pid:  # A forked child leaves its parent's lease alone.
             self._is_closed.set()
             self.file.unlink(missing_ok=True)
 
 
 def _is_living(file: Path) -> bool:
+    """Returns whether the process that holds a lease still exists."""
     host, pid, *_ = file.stem.rpartition(".")[2].split("-")
     try:
         touched = file.stat().st_mtime
         if host != _host():
             return time.time() - touched < _STALE_SECONDS
         process = psutil.Process(int(pid))
-        is_younger = process.create_time() > touched + _STALE_SECONDS  # Another process has been given its number.
-        return process.status() != psutil.STATUS_ZOMBIE and not is_younger
+        is_pid_reused = process.create_time() > touched + _STALE_SECONDS
+        return process.status() != psutil.STATUS_ZOMBIE and not is_pid_reused
     except (FileNotFoundError, psutil.NoSuchProcess):
         return False
 
@@ -70,8 +76,9 @@ def living_leases(path: Path, shared_too: bool) -> list[Path]:
 
 
 def take_lease(path: Path, wait: bool, shared: bool) -> Lease | None:
-    """It makes its own file before it looks for others, so of two that try at once at least one sees the other."""
+    """Returns a lease on `path`. If another process has one, it waits for that to end, or else returns None."""
     while True:
+        # The file is made before looking for others, so of two processes that try at once, one sees the other.
         lease = Lease(path, shared)
         if not set(living_leases(path, shared_too=not shared)) - {lease.file}:
             threading.Thread(target=lease.keep_alive, daemon=True).start()

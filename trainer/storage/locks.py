@@ -11,11 +11,11 @@ from portalocker import LockFlags
 
 from trainer.storage.leases import Lease, living_leases, take_lease
 
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+_UNSUPPORTED_ERRORS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 _held: dict["Lock", IO[bytes] | Lease] = {}
 
 
-def _take(file: IO[Any], wait: bool, shared: bool) -> bool | None:
+def _try_lock(file: IO[Any], wait: bool, shared: bool) -> bool | None:
     """Returns whether it got the lock, or None if the file system has no locks."""
     flags = LockFlags.SHARED if shared else LockFlags.EXCLUSIVE
     try:
@@ -23,24 +23,29 @@ def _take(file: IO[Any], wait: bool, shared: bool) -> bool | None:
     except portalocker.AlreadyLocked:
         return False
     except portalocker.LockException as error:
-        if getattr(error.__cause__, "errno", None) in _NO_LOCKS:
+        if getattr(error.__cause__, "errno", None) in _UNSUPPORTED_ERRORS:
             return None
         raise OSError(0, f"cannot lock it ({error.__cause__})") from error
     return True
 
 
 class Lock:
+    """A lock on a file. Where the file system has no locks, it takes a lease."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def acquire(self, wait: bool = True, shared: bool = False) -> bool:
+        """Takes the lock, and returns whether it did. Only without `wait` can that fail."""
         with ExitStack() as stack:
-            is_taken = _take(file := stack.enter_context(self.path.open("a+b")), wait, shared)
+            file = stack.enter_context(self.path.open("a+b"))
+            is_taken = _try_lock(file, wait, shared)
             if is_taken:
                 _held[self] = file
                 stack.pop_all()
         if is_taken is None and (lease := take_lease(self.path, wait, shared)):
-            _held[self], is_taken = lease, True
+            _held[self] = lease
+            return True
         return bool(is_taken)
 
     def release(self) -> None:
@@ -49,17 +54,17 @@ class Lock:
 
 
 def is_held(path: Path, shared: bool = False) -> bool:
-    """It takes the lock for an instant to find out. With `shared`, a shared one counts too."""
+    """Returns whether a file is locked, by taking the lock for an instant. With `shared`, a shared lock counts too."""
     try:
         with path.open("r+b" if shared else "rb") as file:
-            is_taken = _take(file, wait=False, shared=not shared)
+            is_taken = _try_lock(file, wait=False, shared=not shared)
     except FileNotFoundError:
         return False
     return bool(living_leases(path, shared)) if is_taken is None else not is_taken
 
 
 def _drop_inherited() -> None:
-    """A loader's forked process must not keep a killed run looking alive."""
+    """Releases a forked child's locks, so that a loader's process does not keep a killed run looking alive."""
     for lock in list(_held):
         lock.release()
 

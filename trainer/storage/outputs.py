@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainer.core.errors import UsageError
 
-PRODUCER = "hooktrainer"  # the mark in those formats that have a place for one
+PRODUCER = "hooktrainer"  # the name by which our files are marked, in the formats that have a place for one
 
 
 def check_output(path: Path, what: str, is_own: Callable[[Path], bool]) -> Path:

@@ -29,17 +29,17 @@ NETWORK = "network.self"
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, deque, Counter)}
-_OF_HANDLES = ("close", "acquire", "__exit__", "write", "writerow", "draw")  # methods
-_MOST_DEPTH = 12
+_HANDLE_METHODS = ("close", "acquire", "__exit__", "write", "writerow", "draw")
+_MAX_DEPTH = 12
 
 
 def is_resource(value: Any) -> bool:
-    """Whether it is no state at all, but code or a handle such as a file, a progress bar, a plot or a part of ours."""
+    """Returns whether a value is code or a handle, such as a file, a progress bar or a part of ours, and not state."""
     if inspect.isroutine(value) or isinstance(value, type | ModuleType | io.IOBase | logging.Logger):
         return True
     if inspect.isgenerator(value) or is_users(type(value)):
         return False
-    is_handle = any(callable(getattr(type(value), name, None)) for name in _OF_HANDLES)
+    is_handle = any(callable(getattr(type(value), name, None)) for name in _HANDLE_METHODS)
     return is_handle or (type(value).__module__.startswith("trainer.") and not isinstance(value, nn.Module))
 
 
@@ -58,7 +58,7 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 
 def _is_record(kind: type) -> bool:
-    """Whether an object of this class is nothing but its attributes, so that it can be made without running code."""
+    """Returns whether a class's objects are nothing but their attributes, and can be made without running code."""
     if issubclass(kind, nn.Module) or hasattr(kind, "__del__") or kind.__new__ is not object.__new__:
         return kind is SimpleNamespace
     return is_users(kind) or issubclass(kind, Distribution | Transform)
@@ -76,20 +76,24 @@ def _subclasses(kind: type) -> Iterator[type]:
 
 
 class Packer:
-    """`known` are the objects that a run makes and restores by itself, such as its network, by name."""
+    """Packs and unpacks attributes' values.
+
+    `known` are the objects that a run makes and restores by itself, such as its network. They are packed by name.
+    """
 
     def __init__(self, known: Mapping[str, Any]) -> None:
         self._known: dict[str, Any] = {}
-        self.names: dict[int, str] = {}
+        self.names: dict[int, str] = {}  # the name of each known object, by its id
         self._classes: dict[tuple[str, ...], type] = {}
-        self.know(known)
+        self.register(known)
 
-    def know(self, objects: Mapping[str, Any]) -> None:
+    def register(self, objects: Mapping[str, Any]) -> None:
+        """Adds to the known objects."""
         self._known |= objects
         self.names = {id(value): name for name, value in self._known.items()}
 
-    def pack(self, value: Any, place: str, depth: int = _MOST_DEPTH) -> Any:
-        """Returns a scalar as it is, and anything else as a list that starts with its sort. It copies no tensor."""
+    def pack(self, value: Any, place: str, depth: int = _MAX_DEPTH) -> Any:
+        """Returns a scalar as it is, and anything else as a list that starts with a tag. It copies no tensor."""
         if type(value) in SCALARS:
             return value
         if id(value) in self.names:
@@ -101,7 +105,7 @@ class Packer:
             return item if type(item) in SCALARS else self.pack(item, place, depth - 1)
 
         if isinstance(value, Tensor):
-            encode(value, {}, place)
+            encode(value, {}, place)  # This raises for a tensor that cannot be saved.
             return ["tensor", value.detach(), value.is_cpu, value.is_leaf and value.requires_grad]
         if isinstance(value, GENERATORS):
             made_by = value.bit_generator if isinstance(value, np.random.Generator) else value
@@ -112,12 +116,8 @@ class Packer:
             return ["sequence", type(value).__name__, list(map(inner, value)), getattr(value, "maxlen", None)]
         if isinstance(value, dict):
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
-            return [
-                "mapping",
-                type(value).__name__,
-                [[inner(key), inner(item)] for key, item in value.items()],
-                factory,
-            ]
+            items = [[inner(key), inner(item)] for key, item in value.items()]
+            return ["mapping", type(value).__name__, items, factory]
         if isinstance(value, nn.Module):
             network = self._known[NETWORK]
             if type(network) is not type(value) or differences(value.state_dict(), network.state_dict()):
@@ -127,98 +127,106 @@ class Packer:
             return ["frame", inner(value.to_dict("tight")), list(map(str, value.dtypes))]
         if _is_record(type(value)):
             return ["object", _name_of(type(value)), {name: inner(item) for name, item in fields_of(value).items()}]
-        encode(value, {}, place)
+        encode(value, {}, place)  # This raises for a type that cannot be saved.
         return ["value", value]
 
-    def unpack(self, packed: Any, present: Any = None) -> Any:
-        """Returns the value. A container, generator or array that is `present` is filled, as others may share it."""
+    def unpack(self, packed: Any, current: Any = None) -> Any:
+        """Returns the value. A `current` container, generator or array is filled in place, as others may share it."""
         if not isinstance(packed, list):
             return packed
-        sort, *content = packed
-        makers: dict[str, Callable[..., Any]] = {
+        tag, *content = packed
+        unpackers: dict[str, Callable[..., Any]] = {
             "known": lambda _, name: self._known[name],
-            "value": self._value,
-            "tensor": self._tensor,
-            "generator": self._generator,
-            "namedtuple": lambda _, name, items: tuple.__new__(self._class(name, tuple), map(self.unpack, items)),
-            "sequence": self._sequence,
-            "mapping": self._mapping,
-            "network": self._network,
-            "object": self._object,
-            "frame": self._frame,
+            "value": self._unpack_value,
+            "tensor": self._unpack_tensor,
+            "generator": self._unpack_generator,
+            "namedtuple": self._unpack_namedtuple,
+            "sequence": self._unpack_sequence,
+            "mapping": self._unpack_mapping,
+            "network": self._unpack_network,
+            "object": self._unpack_object,
+            "frame": self._unpack_frame,
         }
-        return makers[sort](present, *content)
+        return unpackers[tag](current, *content)
 
-    def _value(self, present: Any, value: Any) -> Any:
-        is_array = isinstance(present, np.ndarray) and isinstance(value, np.ndarray) and present.flags.writeable
-        if is_array and (present.shape, present.dtype) == (value.shape, value.dtype):
-            present[...] = value
-            return present
+    def _unpack_namedtuple(self, current: Any, name: list[str], items: list[Any]) -> Any:
+        return tuple.__new__(self._find_class(name, tuple), map(self.unpack, items))
+
+    def _unpack_value(self, current: Any, value: Any) -> Any:
+        is_array = isinstance(current, np.ndarray) and isinstance(value, np.ndarray) and current.flags.writeable
+        if is_array and (current.shape, current.dtype) == (value.shape, value.dtype):
+            current[...] = value
+            return current
         return value
 
-    def _tensor(self, present: Any, tensor: Tensor, is_cpu: bool, requires_grad: bool) -> Tensor:
-        if isinstance(present, nn.Parameter) and present.shape == tensor.shape:  # an optimizer may hold it
-            present.detach().copy_(tensor)
-            return present
+    def _unpack_tensor(self, current: Any, tensor: Tensor, is_cpu: bool, requires_grad: bool) -> Tensor:
+        if isinstance(current, nn.Parameter) and current.shape == tensor.shape:  # An optimizer may hold it.
+            current.detach().copy_(tensor)
+            return current
         if not is_cpu and (first := next(self._known[NETWORK].parameters(), None)) is not None:
-            tensor = tensor.to(present.device if isinstance(present, Tensor) else first.device)
+            tensor = tensor.to(current.device if isinstance(current, Tensor) else first.device)
         return tensor.clone().requires_grad_(requires_grad)
 
-    def _generator(self, present: Any, kind: str, state: Any, device: str) -> Any:
-        if not isinstance(present, GENERATORS):
+    def _unpack_generator(self, current: Any, kind: str, state: Any, device: str) -> Any:
+        if not isinstance(current, GENERATORS):
             simple = {each.__name__: each for each in GENERATORS[2:]}
             if device:
-                present = torch.Generator(device)
+                current = torch.Generator(device)
             elif kind in simple:
-                present = simple[kind]()
+                current = simple[kind]()
             else:
-                present = np.random.Generator(self._class(["", kind], np.random.BitGenerator)())
-        set_generator_state(present, state)
-        return present
+                current = np.random.Generator(self._find_class(["", kind], np.random.BitGenerator)())
+        set_generator_state(current, state)
+        return current
 
-    def _sequence(self, present: Any, kind: str, items: list[Any], most: int | None) -> Any:
-        is_alike = type(present) in (list, tuple) and len(present) == len(items)
-        values = list(map(self.unpack, items, present if is_alike else [None] * len(items)))
-        if type(present).__name__ == kind and isinstance(present, list | deque | set):
-            present.clear()
-            present.update(values) if isinstance(present, set) else present.extend(values)
-            return present
-        return deque(values, most) if kind == "deque" else _SEQUENCES[kind](values)
+    def _unpack_sequence(self, current: Any, kind: str, items: list[Any], maxlen: int | None) -> Any:
+        is_alike = type(current) in (list, tuple) and len(current) == len(items)
+        values = list(map(self.unpack, items, current if is_alike else [None] * len(items)))
+        if type(current).__name__ == kind and isinstance(current, list | deque | set):
+            current.clear()
+            if isinstance(current, set):
+                current.update(values)
+            else:
+                current.extend(values)
+            return current
+        return deque(values, maxlen) if kind == "deque" else _SEQUENCES[kind](values)
 
-    def _mapping(self, present: Any, kind: str, items: list[list[Any]], factory: str | None) -> Any:
-        if type(present).__name__ != kind or type(present) not in _MAPPINGS.values():
+    def _unpack_mapping(self, current: Any, kind: str, items: list[list[Any]], factory: str | None) -> Any:
+        if type(current).__name__ != kind or type(current) not in _MAPPINGS.values():
             if factory not in (None, *_FACTORIES):
                 raise UsageError("its defaultdict has a function of your own; make it before the run starts")
-            present = defaultdict(_FACTORIES[factory]) if factory else _MAPPINGS.get(kind, dict)()
+            current = defaultdict(_FACTORIES[factory]) if factory else _MAPPINGS.get(kind, dict)()
         pairs = [(self.unpack(key), item) for key, item in items]
-        values = {key: self.unpack(item, present.get(key)) for key, item in pairs}
-        present.clear()
+        values = {key: self.unpack(item, current.get(key)) for key, item in pairs}
+        current.clear()
         for key, value in values.items():
-            present[key] = value
-        return present
+            current[key] = value
+        return current
 
-    def _network(self, present: Any, weights: dict[str, Any], training: bool, learning: list[bool]) -> nn.Module:
+    def _unpack_network(
+        self, current: Any, weights: dict[str, Any], training: bool, requires_grad: list[bool]
+    ) -> nn.Module:
         network: nn.Module = copy_of(self._known[NETWORK])
         network.load_state_dict(weights)
-        for parameter, learns in zip(network.parameters(), learning, strict=True):
-            parameter.requires_grad_(learns)
+        for parameter, is_trainable in zip(network.parameters(), requires_grad, strict=True):
+            parameter.requires_grad_(is_trainable)
         return network.train(training)
 
-    def _object(self, present: Any, name: list[str], fields: dict[str, Any]) -> Any:
-        kind = SimpleNamespace if name == _name_of(SimpleNamespace) else self._class(name, object)
+    def _unpack_object(self, current: Any, name: list[str], fields: dict[str, Any]) -> Any:
+        kind = SimpleNamespace if name == _name_of(SimpleNamespace) else self._find_class(name, object)
         if not _is_record(kind):
             raise UsageError(f"{name[1]} is not a class whose objects can be restored")
         made = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
         for field, item in fields.items():
-            with contextlib.suppress(AttributeError):  # a slot that the class has lost
+            with contextlib.suppress(AttributeError):  # The class no longer has this slot.
                 object.__setattr__(made, field, self.unpack(item))
         return made
 
-    def _frame(self, present: Any, table: Any, types: list[str]) -> Any:
+    def _unpack_frame(self, current: Any, table: Any, types: list[str]) -> Any:
         frame = import_extra("pandas").DataFrame.from_dict(self.unpack(table), "tight")
         return frame.astype(dict(zip(frame.columns, types, strict=True)))
 
-    def _class(self, name: list[str], base: type) -> Any:
+    def _find_class(self, name: list[str], base: type) -> Any:
         """Finds a class that the program has defined already. Nothing is imported."""
         if (key := tuple(name)) not in self._classes:
             found = [kind for kind in _subclasses(base) if kind.__qualname__ == name[1]]

@@ -1,4 +1,4 @@
-"""What a run folder says of its run, read without torch."""
+"""Reads the last values that a run saved in its folder, without torch."""
 
 import json
 import math
@@ -18,49 +18,63 @@ from trainer.storage.headers import EXTRA, MODEL, STATE, header_of, layout_of, p
 from trainer.storage.metrics import last_metrics
 
 
-def _outline(file: Path, name: str, bins: int) -> Any:
-    import numpy as np
-
-    with reading(file), safe_open(file, "numpy") as tensors:
-        part = tensors.get_slice(name)
-        if part.get_dtype() == "BF16":  # which numpy lacks; it is the upper half of a float32
-            start, entries = layout_of(file)
-            first, last = entries[name]["data_offsets"]
-            halves = np.fromfile(file, "<u2", (last - first) // 2, offset=start + first).astype(np.uint32)
-            found = described((halves << 16).view(np.float32).reshape(part.get_shape()), bins)
-            return found | {"dtype": "bfloat16"} if isinstance(found, dict) else found
-        if part.get_dtype().startswith(("F8", "C")):
-            return {"shape": part.get_shape(), "dtype": part.get_dtype()}
-        return described(tensors.get_tensor(name), bins)
-
-
 def last_values(
     run: Path, pattern: str, logged: Mapping[str, tuple[int, Any]] | None = None, bins: int = 0, most: float = math.inf
 ) -> dict[str, Any]:
-    """From the metrics, whose last steps and values may be given as `logged`, the newest checkpoint and the summary.
+    """Returns the last saved value of each key that matches `pattern`, and a summary of each tensor that does.
 
-    The tensors after the first `most` are None.
+    `logged` is the result of `last_metrics`, if the caller has it. A summary has a histogram of `bins` bins.
+    Tensors after the first `most` are not read, and are given as None.
     """
-    newest, parsed = whole_checkpoint(run), parse(pattern + ".**")
-    header = (header_of(newest) if newest else None) or {}
-    logged, saved = last_metrics(run) if logged is None else logged, header.get("values", {})
-    values = {key: value for key, (_, value) in logged.items()}
-    values |= {key: value for key, value in saved.items() if key not in logged or logged[key][0] <= saved["run.step"]}
-    with suppress(FileNotFoundError, ValueError):
-        values |= json.loads((run / "summary.json").read_bytes())
+    checkpoint = whole_checkpoint(run)
+    matcher = parse(pattern + ".**")
+    header = (header_of(checkpoint) if checkpoint else None) or {}
+    values = _newest_values(run, last_metrics(run) if logged is None else logged, header.get("values", {}))
     tags = header.get("tags", {})
-    known, found = list(values), dict[str, Any]()
-    for file in [model_file(run)] if newest or (run / MODEL).exists() else ():
-        for name, (holder, there) in places_of(file).items():
+    known = list(values)
+
+    def matches(path: str) -> bool:
+        return matcher.matches(path, lambda prefix: tags.get(prefix, ()))
+
+    found: dict[str, Any] = {}
+    if checkpoint or (run / MODEL).exists():
+        for name, (file, stored_name) in places_of(model_file(run)).items():
             if name.startswith((STATE, EXTRA)):
                 continue
-            known.append(path := f"layers.{name}")
+            path = f"layers.{name}"
+            known.append(path)
             tags[path] = ["buffer" if name in header.get("buffers", ()) else "parameter"]
-            if parsed.matches(path, lambda prefix: tags.get(prefix, ())):
-                found[path] = _outline(holder, there, bins) if len(found) < most else None
-    found |= {
-        path: value for path, value in values.items() if parsed.matches(path, lambda prefix: tags.get(prefix, ()))
-    }
+            if matches(path):
+                found[path] = _tensor_summary(file, stored_name, bins) if len(found) < most else None
+    found |= {path: value for path, value in values.items() if matches(path)}
     if not found:
         raise UsageError(f"no saved value matches {pattern}; {suggestion(pattern, known)}")
     return found
+
+
+def _newest_values(run: Path, logged: Mapping[str, tuple[int, Any]], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges the metrics, the values that a checkpoint has `saved`, and the summary. The latest of each wins."""
+    values = {key: value for key, (_, value) in logged.items()}
+    for key, value in saved.items():
+        if key not in logged or logged[key][0] <= saved["run.step"]:
+            values[key] = value
+    with suppress(FileNotFoundError, ValueError):
+        values |= json.loads((run / "summary.json").read_bytes())
+    return values
+
+
+def _tensor_summary(file: Path, name: str, bins: int) -> Any:
+    import numpy as np
+
+    with reading(file), safe_open(file, "numpy") as tensors:
+        tensor = tensors.get_slice(name)
+        if tensor.get_dtype().startswith(("F8", "C")):
+            return {"shape": tensor.get_shape(), "dtype": tensor.get_dtype()}
+        if tensor.get_dtype() != "BF16":
+            return described(tensors.get_tensor(name), bins)
+        # NumPy has no bfloat16, so its bits are read as the upper half of a float32.
+        start, entries = layout_of(file)
+        begin, end = entries[name]["data_offsets"]
+        halves = np.fromfile(file, "<u2", (end - begin) // 2, offset=start + begin).astype(np.uint32)
+        summary = described((halves << 16).view(np.float32).reshape(tensor.get_shape()), bins)
+        return summary | {"dtype": "bfloat16"} if isinstance(summary, dict) else summary

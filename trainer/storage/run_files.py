@@ -1,11 +1,11 @@
-"""What hooks can do with a run's folder."""
+"""Writes, prunes and lists the files in a run's folder on behalf of hooks."""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.core.errors import RunError, SaveError, UsageError
 from trainer.core.log import copying_log, logger
@@ -14,43 +14,55 @@ from trainer.storage.atomic import replacing, write_text
 from trainer.storage.finding import checkpoint_name, checkpoints_in
 from trainer.storage.folders import ORIGIN, is_run, origin_of
 from trainer.storage.headers import FORMAT, FROZEN, MODEL, frozen_of, header_of
-from trainer.storage.ownership import make_way, signature_of
+from trainer.storage.migrations import first_format_in
+from trainer.storage.own_files import move_foreign_file_aside, signature_of
 
 SETUP = "setup.json"
 DIAGNOSTICS = "diagnostics.json"
+# Calling this yields each waiting live command, with the function that answers it.
 Requests = Callable[[], Iterator[tuple[Any, Callable[[dict[str, Any]], None]]]]
 
 
 def prune_frozen(folder: Path) -> None:
     """Removes the files of frozen weights that no checkpoint in `folder` refers to any longer."""
-    own = (path for path in (folder / FROZEN).glob("*") if re.fullmatch(r"[0-9a-f]{8}\.safetensors", path.name))
-    if is_run(folder.parent) and not (folder / FROZEN).is_symlink() and (shared := set(own)):
-        with suppress(UsageError, OSError):  # what a damaged checkpoint needs is not known
-            for file in shared - {frozen_of(path)[0] for path in folder.glob("*.safetensors")}:
-                if header_of(file) is not None:
-                    file.unlink()
+    if not is_run(folder.parent) or (folder / FROZEN).is_symlink():
+        return
+    shared = {path for path in (folder / FROZEN).glob("*") if re.fullmatch(r"[0-9a-f]{8}\.safetensors", path.name)}
+    if not shared:
+        return
+    with suppress(UsageError, OSError):  # If a checkpoint is damaged, it is not known which file it needs.
+        in_use = {frozen_of(path)[0] for path in folder.glob("*.safetensors")}
+        for file in shared - in_use:
+            if header_of(file) is not None:
+                file.unlink()
+
+
+class _FailedSave(NamedTuple):
+    reason: str
+    retry: Callable[[], object] | None  # None if any later checkpoint makes up for it
 
 
 class RunFiles:
-    """`run.files`. Each file is replaced whole or not at all, and a failure is a `RunError`."""
+    """The value of `run.files`. Each file is replaced whole or not at all, and a failure is a `RunError`."""
 
     def __init__(self, folder: Path, config: str | None = None, origin: Mapping[str, Any] | None = None) -> None:
         """`config` is the text of the run's config, and `origin` says where that came from."""
-        self.folder, self._config, self._origin = folder, config, origin or {}
+        self.folder = folder
         self.model = folder / MODEL
-        # By hook: why its last save failed, and for one that no later checkpoint makes up for, how to try it again.
-        self._unsaved: dict[str, tuple[str, Callable[[], object] | None]] = {}
+        self._config = config
+        self._origin = origin or {}
+        self._failed_saves: dict[str, _FailedSave] = {}  # by the name of the hook
 
     def writing(self, name: str) -> AbstractContextManager[Path]:
         """Gives a path to write to, which becomes the file `name` if all goes well."""
         return replacing(self.folder / name)
 
     def checkpoint(self, hook: str, step: int, resumable: bool = True) -> Path:
-        """Where a checkpoint goes or, if it is not `resumable`, a model."""
+        """Returns the path for a hook's checkpoint or, if that is not `resumable`, for its model."""
         return self.folder / "checkpoints" / checkpoint_name(hook, step, resumable)
 
     def checkpoints(self, hook: str) -> list[Path]:
-        """Those of one hook, newest first."""
+        """Returns the checkpoints of one hook, newest first."""
         return checkpoints_in(self.folder, hook)
 
     def save(
@@ -61,36 +73,40 @@ class RunFiles:
         A later checkpoint makes up for the failure unless `again` is given, which is then called when the run ends.
         """
         try:
-            make_way(path)
+            move_foreign_file_aside(path)
             write(path)
         except RunError as error:
             self.note_unsaved(hook, str(error), again)
             raise
         is_resumable = not path.name.endswith(".model.safetensors")
-        for name, (_, retry) in list(self._unsaved.items()):
-            if (name == hook and retry) or (is_resumable and not retry):
-                del self._unsaved[name]
+        for name, failed in list(self._failed_saves.items()):
+            is_made_up_for = name == hook if failed.retry else is_resumable
+            if is_made_up_for:
+                del self._failed_saves[name]
 
     def note_unsaved(self, hook: str, reason: str, again: Callable[[], object] | None) -> None:
-        self._unsaved[hook] = (reason, again)
+        """Records a failed save for `check_saved`. `again` is as in `save`."""
+        self._failed_saves[hook] = _FailedSave(reason, again)
 
     def check_saved(self) -> None:
         """Raises a `SaveError` if a checkpoint that the run was to leave behind is not on disk."""
-        for _, again in list(self._unsaved.values()):
-            if again:
-                again()
-        if self._unsaved:
-            hook, (reason, _) = next(iter(self._unsaved.items()))
-            raise SaveError(f"hook {hook} did not save: {reason}. Mend that, and resume the run")
+        for failed in list(self._failed_saves.values()):
+            if failed.retry:
+                failed.retry()
+        if self._failed_saves:
+            hook, failed = next(iter(self._failed_saves.items()))
+            raise SaveError(f"hook {hook} did not save: {failed.reason}. Mend that, and resume the run")
 
     def prune(self, hook: str, newest: Path, keep: int) -> None:
         """Deletes all but `keep` of a hook's files that are of the same run and the same sort as `newest`."""
-        own = signature_of(newest)
-        alike = (each for each in self.checkpoints(hook) if each != newest and each.suffixes == newest.suffixes)
-        if len(older := list(alike)) >= keep:
-            for each in [each for each in older if own and signature_of(each) == own][keep - 1 :]:
-                each.unlink(missing_ok=True)
-            prune_frozen(newest.parent)
+        signature = signature_of(newest)
+        older = [each for each in self.checkpoints(hook) if each != newest and each.suffixes == newest.suffixes]
+        if len(older) < keep:
+            return
+        of_this_run = [each for each in older if signature and signature_of(each) == signature]
+        for each in of_this_run[keep - 1 :]:
+            each.unlink(missing_ok=True)
+        prune_frozen(newest.parent)
 
     def remove_checkpoints(self) -> None:
         """Deletes the checkpoints of a run that is no longer needed, and leaves any other file that lies among them."""
@@ -105,43 +121,47 @@ class RunFiles:
 
     def begin(self) -> None:
         """Records what the run was made from, and removes the results of an earlier stop."""
-        self._unsaved = {hook: entry for hook, entry in self._unsaved.items() if entry[1]}
+        self._failed_saves = {hook: failed for hook, failed in self._failed_saves.items() if failed.retry}
         self.record()
         for name in ("summary.json", DIAGNOSTICS):
             (self.folder / name).unlink(missing_ok=True)
-        with suppress(UsageError):  # a damaged model is the run's own
+        with suppress(UsageError):  # A damaged model is taken for the run's own.
             if self.model.is_file() and header_of(self.model) is None:
-                make_way(self.model)
+                move_foreign_file_aside(self.model)
 
     def clear_for_restart(self) -> bool:
-        """For a run with no checkpoint. A failed run's model makes way; with a finished run's, it returns False."""
+        """Prepares a folder with no checkpoint for training from the start, and returns whether that may be done.
+
+        The model of a failed run is moved among the checkpoints. That of a finished run stays, and forbids it.
+        """
         if not self.model.exists():
             return True
         with suppress(OSError, ValueError, LookupError, TypeError):
             summary = self.folder / "summary.json"
-            if not summary.exists() or json.loads(summary.read_bytes())["run.failure"]:  # a full disk leaves none
+            if not summary.exists() or json.loads(summary.read_bytes())["run.failure"]:  # A full disk leaves none.
                 kept = self.checkpoint("failed", (header_of(self.model) or {})["step"], resumable=False)
                 kept.parent.mkdir(exist_ok=True)
-                make_way(kept)
+                move_foreign_file_aside(kept)
                 self.model.replace(kept)
                 logger.info(f"the failed run's model is now {kept}")
         return not self.model.exists()
 
     def record(self) -> None:
+        """Writes config.toml, if the run has a config, and origin.json."""
         if self._config is not None:
             write_text(self.folder / "config.toml", self._config)
         self.record_origin()
 
     def record_origin(self) -> None:
         old = origin_of(self.folder)
-        origin = {"format": FORMAT, "first_format": old.get("first_format", old.get("format", FORMAT))}
-        origin |= {"config": None, **self._origin}
-        if origin.get("relative") == "config.toml":  # resumed from its own copy, it still belongs to the first
+        origin = {"format": FORMAT, "first_format": first_format_in(old), "config": None, **self._origin}
+        # A run that resumes from its own copy of the config still belongs to the config that it was first made from.
+        if origin.get("relative") == "config.toml":
             origin |= {key: value for key, value in old.items() if key not in ("format", "kept")}
         write_text(self.folder / ORIGIN, json.dumps(origin, default=str))
 
     def is_reconfigured(self) -> bool:
-        """Whether the folder's run was made from another config than this one."""
+        """Returns whether the folder's run was made from another config than this one."""
         stored = self.folder / "config.toml"
         return stored.exists() and stored.read_text(encoding="utf-8") != self._config
 
@@ -149,13 +169,12 @@ class RunFiles:
         write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")
 
     def write_setup(self, values: Mapping[str, Any], resumed_at: int | None) -> None:
-        """A run that goes back to an earlier checkpoint forgets its resumes after that."""
+        """Writes setup.json with the steps at which the run resumed. Going back to a checkpoint drops later ones."""
         resumes = []
         if resumed_at is not None:
             with suppress(OSError, ValueError, LookupError, TypeError):
-                resumes = [
-                    step for step in json.loads((self.folder / SETUP).read_bytes())["resumes"] if step < resumed_at
-                ]
+                earlier = json.loads((self.folder / SETUP).read_bytes())["resumes"]
+                resumes = [step for step in earlier if step < resumed_at]
             resumes.append(resumed_at)
         write_text(self.folder / SETUP, json.dumps({**values, "resumes": resumes}, default=str) + "\n")
 
@@ -164,10 +183,10 @@ class RunFiles:
 
     @contextmanager
     def logging(self) -> Iterator[None]:
-        """All that is logged inside also goes to log.txt."""
+        """Copies all that is logged inside the block to log.txt."""
 
         def write(line: str) -> None:
-            with suppress(OSError):  # a full disk must not end the run
+            with suppress(OSError):  # A full disk must not end the run.
                 file.write(line)
 
         file = (self.folder / "log.txt").open("a", encoding="utf-8", buffering=1)
@@ -175,7 +194,7 @@ class RunFiles:
             with copying_log(write):
                 yield
         finally:
-            with suppress(OSError):  # closing it tries the lines that did not fit again
+            with suppress(OSError):  # Closing tries once more to write the lines that did not fit.
                 file.close()
 
     @contextmanager

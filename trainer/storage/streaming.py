@@ -1,4 +1,4 @@
-"""Safetensors files a slice at a time. The library maps whole files, which then count as memory."""
+"""Reads and writes safetensors files a slice at a time. The library maps whole files, which then count as memory."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from trainer.storage.finding import model_file
 from trainer.storage.folders import is_run
 from trainer.storage.headers import EXTRA, FORMAT, KEY, STATE, TEXT, frozen_of, header_of, layout_of, reading
 
-_TYPES: dict[str, torch.dtype] = {short: getattr(torch, name) for short, name in TYPES.items()}
+_DTYPES: dict[str, torch.dtype] = {short: getattr(torch, name) for short, name in TYPES.items()}
 INDEX = ".safetensors.index.json"
 _LONGEST_IN_HEADER = 2**23  # characters of one text, which JSON's escapes may double
 
@@ -34,14 +34,14 @@ class Stored:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _TYPES[self.type_name]
+        return _DTYPES[self.type_name]
 
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, start: int = 0, count: int | None = None) -> Tensor:
-        """All of it in its shape, or `count` elements flat."""
+        """Returns the whole tensor or, as a flat tensor, `count` elements from `start` on."""
         values = torch.empty(self.shape if count is None else (count,), dtype=self.dtype)
         with self.file.open("rb") as file:
             file.seek(self.offset + start * self.dtype.itemsize)
@@ -51,6 +51,7 @@ class Stored:
 
 
 def memory_of(tensor: Tensor) -> Any:
+    """Returns a view of the bytes of a contiguous CPU tensor."""
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
@@ -58,35 +59,51 @@ class StoredModel:
     """A .safetensors file, a checkpoint, a run folder, or a Hugging Face folder with its shards."""
 
     def __init__(self, path: Path) -> None:
-        self.index = next(iter(sorted(path.glob("*" + INDEX))), None) if path.is_dir() else None
-        self.index = path if path.name.endswith(INDEX) else self.index
-        alone = sorted(path.glob("*.safetensors")) if path.is_dir() else []
-        if self.index:
-            with reading(self.index):
-                names = sorted(set(json.loads(self.index.read_bytes())["weight_map"].values()))
-                if any(Path(name).name != name for name in names):
-                    raise ValueError("it names a shard outside its folder")
-            self.files = [self.index.parent / name for name in names]
-        else:
-            self.files = [model_file(alone[0] if len(alone) == 1 and not is_run(path) else path)]
+        self.index = _index_file(path)  # the list of a Hugging Face model's shards
+        self.files = _shard_files(self.index) if self.index else [_single_file(path)]
         self.header = header_of(self.files[0])
-        self.contents = {name: stored for file in self.files for name, stored in _contents(file).items()}
-        if (shared := frozen_of(self.files[0]))[1]:
-            there = _contents(shared[0])
-            self.contents |= {name: there[key] for name, key in shared[1].items() if not name.startswith(STATE)}
-        self.tensors = {name: s for name, s in self.contents.items() if not (self.header and name.startswith(EXTRA))}
+        self.contents = {name: stored for file in self.files for name, stored in _weights_in(file).items()}
+        frozen_file, frozen_names = frozen_of(self.files[0])
+        if frozen_names:
+            frozen = _weights_in(frozen_file)
+            self.contents |= {name: frozen[key] for name, key in frozen_names.items() if not name.startswith(STATE)}
+        # Unlike `contents`, this leaves out the tensors inside modules' extra state.
+        self.tensors = {
+            name: stored for name, stored in self.contents.items() if not (self.header and name.startswith(EXTRA))
+        }
 
 
-def _contents(path: Path) -> dict[str, Stored]:
+def _index_file(path: Path) -> Path | None:
+    if path.name.endswith(INDEX):
+        return path
+    return min(path.glob("*" + INDEX), default=None) if path.is_dir() else None
+
+
+def _shard_files(index: Path) -> list[Path]:
+    with reading(index):
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if any(Path(name).name != name for name in names):
+            raise ValueError("it names a shard outside its folder")
+    return [index.parent / name for name in names]
+
+
+def _single_file(path: Path) -> Path:
+    """Returns the model's file. In a folder that is not a run's, the only .safetensors file may have any name."""
+    files = list(path.glob("*.safetensors")) if path.is_dir() else []
+    return model_file(files[0] if len(files) == 1 and not is_run(path) else path)
+
+
+def _weights_in(path: Path) -> dict[str, Stored]:
+    """Returns the tensors in a file, apart from the state of a checkpoint."""
     return {name: stored for name, stored in contents_of(path).items() if not name.startswith(STATE)}
 
 
 def contents_of(path: Path) -> dict[str, Stored]:
+    """Returns all the tensors in a file, in the order of their bytes."""
     start, entries = layout_of(path)
-    if odd := [name for name, entry in entries.items() if entry["dtype"] not in _TYPES]:
-        raise UsageError(
-            f"{path}: {odd[0]} has the type {entries[odd[0]]['dtype']}, which cannot be read a piece at a time"
-        )
+    for name, entry in entries.items():
+        if entry["dtype"] not in _DTYPES:
+            raise UsageError(f"{path}: {name} has the type {entry['dtype']}, which cannot be read a piece at a time")
     return {
         name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"])
@@ -94,24 +111,30 @@ def contents_of(path: Path) -> dict[str, Stored]:
 
 
 def write_header(file: BinaryIO, tensors: Iterable[tuple[str, Any]], metadata: dict[str, str]) -> None:
-    """Of anything with a `shape` and a `dtype`. The tensors' bytes are to follow in the same order."""
+    """Writes the header for `tensors`, which need only a `shape` and a `dtype`. Their bytes must follow in order."""
     entries: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
-    end, names = 0, {dtype: short for short, dtype in _TYPES.items()}
+    offset = 0
     long_texts = []
-    for key in (KEY, "state", "extra") if KEY in metadata else ():
-        if len(metadata.get(key, "")) > _LONGEST_IN_HEADER:
-            long_texts.append(_aligned(metadata[key]))
-            begin, end = end, end + len(long_texts[-1])
-            entries[TEXT + key] = {"dtype": "U8", "shape": [end - begin], "data_offsets": [begin, end]}
-            entries["__metadata__"][key] = json.dumps({"format": FORMAT})  # by which an earlier release turns it down
+    for key in (KEY, "state", "extra"):
+        if KEY in metadata and len(metadata.get(key, "")) > _LONGEST_IN_HEADER:
+            content = _aligned(metadata[key])
+            long_texts.append(content)
+            size = len(content)
+            entries[TEXT + key] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}
+            offset += size
+            # An older release reads this in place of the text, and refuses the file for its format.
+            entries["__metadata__"][key] = json.dumps({"format": FORMAT})
+    type_names = {dtype: name for name, dtype in _DTYPES.items()}
     for name, each in tensors:
-        begin, end = end, end + math.prod(each.shape) * each.dtype.itemsize
-        entries[name] = {"dtype": names[each.dtype], "shape": each.shape, "data_offsets": [begin, end]}
+        size = math.prod(each.shape) * each.dtype.itemsize
+        entries[name] = {"dtype": type_names[each.dtype], "shape": each.shape, "data_offsets": [offset, offset + size]}
+        offset += size
     text = _aligned(json.dumps(entries, separators=(",", ":")))
     file.writelines([struct.pack("<Q", len(text)), text, *long_texts])
 
 
 def _aligned(text: str) -> bytes:
+    """Encodes a text, padded with spaces to a multiple of 8 bytes."""
     content = text.encode()
     return content + b" " * (-len(content) % 8)
 

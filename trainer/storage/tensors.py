@@ -15,7 +15,7 @@ from trainer.storage.atomic import replacing
 from trainer.storage.checksums import UNSEALED, seal
 from trainer.storage.encoding import Deferred, decode, encode, is_dense
 from trainer.storage.finding import model_file
-from trainer.storage.frozen import share
+from trainer.storage.frozen_weights import share_frozen
 from trainer.storage.headers import EXTRA, FROZEN, KEY, STATE, metadata_of, places_of, reading
 from trainer.storage.run_files import prune_frozen
 from trainer.storage.streaming import memory_of, write_header
@@ -26,26 +26,31 @@ def dense_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A `state_dict` as tensors, and as metadata for what else it holds. It refuses what cannot be saved."""
-    tensors, inner = dense_tensors(state), dict[str, Tensor]()
+    """Splits a `state_dict` into tensors, and metadata for all else. It raises for what cannot be saved."""
+    tensors = dense_tensors(state)
+    inner: dict[str, Tensor] = {}  # those inside the other values
     rest = {name: encode(value, inner, f"layers.{name}", EXTRA) for name, value in state.items() if name not in tensors}
-    return tensors | inner, {"extra": json.dumps(rest)} if rest else {}
+    metadata = {"extra": json.dumps(rest)} if rest else {}
+    return tensors | inner, metadata
 
 
 def _write(path: Path, tensors: Mapping[str, Tensor | Deferred], metadata: dict[str, str]) -> None:
-    """A tensor at a time, so that no more than one is fetched from a device or from other workers."""
-    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))  # each is then aligned
+    """Writes one tensor at a time, so that no more than one is fetched from a device or from other workers."""
+    # With the widest elements first, each tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     with path.open("wb") as file:
         write_header(file, ordered, metadata)
         for _, each in ordered:
             tensor = each.read() if isinstance(each, Deferred) else each
-            file.write(memory_of(tensor.detach().cpu().resolve_conj().contiguous()) if tensor.numel() else b"")
+            if tensor.numel():
+                file.write(memory_of(tensor.detach().cpu().resolve_conj().contiguous()))
 
 
 def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str], frozen: Collection[str] = ()) -> None:
+    """Writes a file atomically, with a checksum. A checkpoint's `frozen` tensors may go into a shared file."""
     deferred = {name: value for name, value in state.items() if isinstance(value, Deferred)}
     tensors, extra = split_state({name: value for name, value in state.items() if name not in deferred})
-    if shared := share(path, tensors, frozen, write_tensors):
+    if shared := share_frozen(path, tensors, frozen, write_tensors):
         tensors = {name: tensor for name, tensor in tensors.items() if name not in shared["names"]}
         extra[FROZEN] = json.dumps(shared)
     with replacing(path) as partial:
@@ -56,16 +61,18 @@ def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str]
 
 
 def _read(places: Mapping[str, tuple[Path, str]]) -> dict[str, Tensor]:
-    """Copies, so that nothing depends on the files afterwards."""
+    """Returns copies of the tensors, so that nothing depends on the mapped files afterwards."""
     with ExitStack() as stack:
-        files = {file: stack.enter_context(safe_open(file, "pt")) for file in {file for file, _ in places.values()}}
-        return {name: files[file].get_tensor(there).clone() for name, (file, there) in places.items()}
+        paths = {path for path, _ in places.values()}
+        files = {path: stack.enter_context(safe_open(path, "pt")) for path in paths}
+        return {name: files[path].get_tensor(stored_name).clone() for name, (path, stored_name) in places.items()}
 
 
 def read_tensors(path: Path, state: Collection[str] = ()) -> dict[str, Any]:
-    """The network's, and those among a checkpoint's others that `state` names."""
+    """Returns the network's `state_dict`, and those of a checkpoint's other tensors that `state` names."""
     with reading(path):
-        places, texts = places_of(path), metadata_of(path)
+        places = places_of(path)
+        texts = metadata_of(path)
         tensors = _read({name: place for name, place in places.items() if name in state or not name.startswith(STATE)})
         if KEY not in texts:
             return tensors
@@ -74,7 +81,7 @@ def read_tensors(path: Path, state: Collection[str] = ()) -> dict[str, Any]:
 
 
 def read_weights(path: Path | str) -> dict[str, Any]:
-    """The network's state in a model, a checkpoint or a run folder."""
+    """Returns the network's `state_dict` from a model, a checkpoint or a run folder."""
     return read_tensors(model_file(path))
 
 
@@ -87,24 +94,32 @@ def read_weight(path: Path, key: str) -> Tensor:
 
 
 def differences(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[str]:
+    """Describes each name or shape in which a saved `state_dict` does not fit a network's `own`."""
     found = [f"layers.{name} is not in the saved model" for name in own if name not in saved]
     found += [f"the saved layers.{name} is not in the network" for name in saved if name not in own]
-    return found + [
-        f"layers.{name} was saved with shape {tuple(saved[name].shape)} but has {tuple(tensor.shape)}"
-        for name, tensor in own.items()
-        if name in saved and not name.endswith("_extra_state") and isinstance(tensor, Tensor)
-        if not nn.parameter.is_lazy(tensor) and saved[name].shape != tensor.shape
-    ]
+    for name, tensor in own.items():
+        has_shape = isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
+        if has_shape and name in saved and not name.endswith("_extra_state") and saved[name].shape != tensor.shape:
+            found.append(f"layers.{name} was saved with shape {tuple(saved[name].shape)} but has {tuple(tensor.shape)}")
+    return found
 
 
 def fill_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """All or nothing. Of tied tensors, as Hugging Face saves them, one name is enough."""
+    """Loads all the weights, or raises and loads none. One name is enough for tied tensors, as Hugging Face saves."""
     own = network.state_dict(keep_vars=True)
     by_identity = {id(own[name]): tensor for name, tensor in weights.items() if isinstance(own.get(name), Tensor)}
-    weights = {**{n: by_identity[id(t)] for n, t in own.items() if id(t) in by_identity}, **weights}
+    with_tied = {name: by_identity[id(tensor)] for name, tensor in own.items() if id(tensor) in by_identity}
+    weights = {**with_tied, **weights}
     if found := differences(weights, own):
-        tops = dict.fromkeys(name.partition(".")[0] for name in weights)
-        part = next((top for top in tops if own and all(f"{top}.{name}" in weights for name in own)), None)
+        part = _matching_part(weights, own)
         hint = f"; it is the saved network's part {part}, so load the whole and take that" if part else ""
         raise UsageError(f"the weights do not fit the network: {listed(found, 4)}{hint}")
     network.load_state_dict(weights)
+
+
+def _matching_part(saved: Collection[str], own: Collection[str]) -> str | None:
+    """Returns the child of the saved network that has all the names in `own`, if there is one."""
+    for child in dict.fromkeys(name.partition(".")[0] for name in saved):
+        if own and all(f"{child}.{name}" in saved for name in own):
+            return child
+    return None

@@ -1,4 +1,4 @@
-"""The trials in a sweep's journal, read without torch."""
+"""Reads the trials in a sweep's journal, without torch."""
 
 import json
 import threading
@@ -19,42 +19,48 @@ STUDY = "sweep"
 
 @dataclass(frozen=True)
 class Trial:
-    """For a population, one round of one member."""
+    """One trial of a sweep. In a population, it is one round of one member."""
 
     number: int  # Optuna's, from 0
-    name: str  # of its folder
+    name: str  # the name of its folder
     settings: dict[str, Any]
     state: str  # running, complete, pruned or failed
     score: float | None
     reason: str  # why it ended
-    lineage: dict[str, Any]  # in a population
+    lineage: dict[str, Any]  # where it comes from, in a population
     halves: list[float] | None = None  # the goal on each half of the validation rows
 
     @classmethod
     def of(cls, frozen: FrozenTrial) -> "Trial":
-        start, going = frozen.user_attrs["start"], {"state": "running", "score": None, "reason": ""}
-        end: Any = frozen.user_attrs["end"] if frozen.state.is_finished() else going
+        start = frozen.user_attrs["start"]
+        running = {"state": "running", "score": None, "reason": ""}
+        end: Any = frozen.user_attrs["end"] if frozen.state.is_finished() else running
         return cls(frozen.number, start["name"], start["settings"], lineage=start["lineage"], **end)
 
 
 def ranked(trials: list[Trial], mode: str | None) -> list[Trial]:
-    """The complete ones, best first."""
+    """Returns the complete trials, best first."""
     sign = 1 if mode == "min" else -1
-    return sorted((each for each in trials if each.state == "complete"), key=lambda each: sign * (each.score or 0))
+    complete = [each for each in trials if each.state == "complete"]
+    return sorted(complete, key=lambda each: sign * (each.score or 0))
 
 
 class TrialReader(BaseJournalBackend):
-    """For an onlooker. It takes no lock and writes nothing, so whatever becomes of it, the sweep goes on."""
+    """Reads a journal without locking or writing it, so that a viewer can never hold up the sweep."""
 
     def __init__(self, journal: Path) -> None:
-        self._journal, self._ends, self._lock = journal, [0], threading.Lock()  # of the lines read so far
+        self._journal = journal
+        self._ends = [0]  # the offset at which each line that has been read ends
+        self._lock = threading.Lock()
         self._storage: JournalStorage | None = None
 
     def read_logs(self, log_number_from: int) -> Iterator[dict[str, Any]]:
         del self._ends[log_number_from + 1 :]
         with self._journal.open("rb") as file:
             file.seek(self._ends[-1])
-            for line in (line for line in file if line.endswith(b"\n")):
+            for line in file:
+                if not line.endswith(b"\n"):  # The sweep is still writing it.
+                    continue
                 self._ends.append(self._ends[-1] + len(line))
                 yield json.loads(line)
 
@@ -67,6 +73,7 @@ class TrialReader(BaseJournalBackend):
                 storage = self._storage = self._storage or JournalStorage(self)
                 if not storage.get_all_studies():
                     return []
-                return list(map(Trial.of, storage.get_all_trials(storage.get_study_id_from_name(STUDY), False)))
+                study = storage.get_study_id_from_name(STUDY)
+                return [Trial.of(each) for each in storage.get_all_trials(study, deepcopy=False)]
         except (ValueError, LookupError, TypeError, AssertionError) as error:
             raise RunError(f"{self._journal} is damaged ({error}); restore it") from None

@@ -17,7 +17,7 @@ _LEFTOVER = re.compile(rf"\..+\.\d+{re.escape(PARTIAL)}")
 
 
 def is_leftover(path: Path) -> bool:
-    """Whether it is what a killed save left behind."""
+    """Returns whether a path is the partial file that a killed save left behind."""
     return _LEFTOVER.fullmatch(path.name) is not None and not path.is_dir()
 
 
@@ -28,14 +28,14 @@ def remove_leftovers(run: Path) -> None:
 
 
 def refuse_links(run: Path, *names: str) -> None:
-    """A file that is written in place would change the file that it is a link to."""
+    """Raises if a file that the run writes in place is a symbolic link, since writing would change its target."""
     for path in (run / name for name in (*_WRITTEN_IN_PLACE, *names)):
         if path.is_symlink():
             raise UsageError(f"{path} is a link, and the run would write to {os.readlink(path)}; put a copy there")
 
 
 def separate_hard_links(run: Path) -> None:
-    """Gives the run its own copy of each such file that a backup, as `cp -al` makes one, shares with it."""
+    """Gives the run its own copy of each file that it writes in place and shares with a backup, as from `cp -al`."""
     for path in (run / name for name in _WRITTEN_IN_PLACE):
         if path.is_file() and path.stat().st_nlink > 1:
             with replacing(path) as partial:
@@ -50,7 +50,11 @@ def signature_of(path: Path) -> dict[str, Any] | None:
         return None
     if header is None:
         return None
-    return {key: header.get(key) for key in ("seed", "input_shape")} | {"layers": list(header.get("tags") or ())}
+    return {
+        "seed": header.get("seed"),
+        "input_shape": header.get("input_shape"),
+        "layers": list(header.get("tags") or ()),
+    }
 
 
 def move_aside(path: Path, suffix: str) -> Path:
@@ -59,7 +63,7 @@ def move_aside(path: Path, suffix: str) -> Path:
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
-def make_way(path: Path) -> None:
-    """Keeps, under another name, a file that has the name of a run's checkpoint and is no model of ours."""
+def move_foreign_file_aside(path: Path) -> None:
+    """Renames the file at `path` if it is not a model of ours, so that a checkpoint does not overwrite it."""
     if path.is_file() and not path.is_symlink() and signature_of(path) is None:
         logger.info(f"{path} is not this run's, and is now {move_aside(path, '.other').name}")

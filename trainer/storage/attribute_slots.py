@@ -1,0 +1,132 @@
+"""Finds the places in which a user's object or function holds values: its attributes, items and outer variables."""
+
+import functools
+import inspect
+import io
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import CellType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from trainer.core.authorship import is_users
+from trainer.core.randomness import GENERATORS
+from trainer.storage.bytecode import caches_of, variables_of
+from trainer.storage.packing import SCALARS, Packer, fields_of, has_state_dict
+
+MAX_ITEMS = 256  # A list or dict of objects is followed item by item only up to this length.
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+_MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATORS)
+
+
+class Slot(NamedTuple):
+    """A place that holds a value. `assign` is None if the place cannot be written, as in a tuple."""
+
+    value: Any
+    assign: Callable[[Any], None] | None
+
+
+def item_slots(container: Any, keys: Any) -> dict[Any, Slot]:
+    """Returns a slot for each of `keys` in a dict, a list or a tuple."""
+    if isinstance(container, tuple):
+        return {key: Slot(container[key], None) for key in keys}
+    return {key: Slot(container[key], functools.partial(container.__setitem__, key)) for key in keys}
+
+
+def is_scalar_or_generator(value: Any) -> bool:
+    return type(value) in SCALARS or isinstance(value, GENERATORS)
+
+
+class SlotFinder:
+    """Decides which of the values that one `owner` holds are tracked part by part, and finds their parts."""
+
+    def __init__(self, owner: Any, packer: Packer) -> None:
+        self._package = type(owner).__module__.partition(".")[0]
+        self._packer = packer
+
+    def slots_in(self, value: Any, is_owner: bool = False) -> dict[Any, Slot] | None:
+        """Returns the parts of a value that is tracked part by part, or None for one that is saved whole."""
+        if type(value) in SCALARS or (self._is_known(value) and not is_owner):
+            return None
+        if type(value) in (list, tuple, dict):
+            return self._container_slots(value)
+        if isinstance(value, functools.partial):
+            return {"function": Slot(value.func, None), **item_slots(value.keywords, value.keywords)}
+        if inspect.ismethod(value):
+            return {"self": Slot(value.__self__, None)}
+        if inspect.isfunction(value):
+            return self._function_slots(value) if is_users(value) else None
+        if isinstance(value, nn.Module):
+            return self._module_slots(value)
+        if not is_owner and (not self.is_object(value) or has_state_dict(value)):
+            return None
+        fields = self._dataset_fields(value) if isinstance(value, Dataset) else fields_of(value)
+        return {name: Slot(item, functools.partial(object.__setattr__, value, name)) for name, item in fields.items()}
+
+    def is_object(self, value: Any) -> bool:
+        """Returns whether a value is a module, a function, or an object of the user's or of the owner's package."""
+        kind = type(value)
+        if kind in SCALARS or isinstance(value, Tensor | tuple | dict | list | type) or self._is_known(value):
+            return False
+        if isinstance(value, nn.Module | SimpleNamespace | functools.partial) or inspect.isroutine(value):
+            return True
+        package = kind.__module__.partition(".")[0]
+        is_of_owners_package = package == self._package and package not in ("torch", "trainer", "builtins")
+        return (is_users(kind) or is_of_owners_package) and bool(fields_of(value))
+
+    def _is_known(self, value: Any) -> bool:
+        """Returns whether the run saves this very object by itself, as it does the network's layers."""
+        return id(value) in self._packer.names
+
+    def _container_slots(self, container: Any) -> dict[Any, Slot] | None:
+        keys = list(container) if type(container) is dict else range(len(container))
+        if len(keys) > MAX_ITEMS or any(type(key) not in (str, int) for key in keys):
+            return None
+        return item_slots(container, keys) if any(self.is_object(container[key]) for key in keys) else None
+
+    def _dataset_fields(self, dataset: Any) -> dict[str, Any]:
+        """Returns a data set's fields, except those that reading a sample fills: caches, and handles opened late."""
+        kind: type = type(dataset)
+        assigned, filled = caches_of(kind)
+        fields = {}
+        for name, value in fields_of(dataset).items():
+            may_be_cache = name in filled and not is_scalar_or_generator(value) and not self.is_object(value)
+            if name not in assigned and not may_be_cache:
+                fields[name] = value
+        return fields
+
+    def _function_slots(self, function: Any) -> dict[str, Slot]:
+        """Returns a function's own attributes, the outer variables that it assigns, and mutable ones that it reads."""
+        code = function.__code__
+        assigned, read = variables_of(code)
+
+        def is_state(name: str, value: Any) -> bool:
+            is_mutable = isinstance(value, _MUTABLE) or has_state_dict(value) or self.is_object(value)
+            return name in assigned or (name in read and is_mutable and not isinstance(value, io.IOBase))
+
+        slots = item_slots(vars(function), list(vars(function)))
+        cells: dict[str, CellType] = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        module = function.__globals__
+        global_names = ((assigned | read) & module.keys()).difference(cells, code.co_cellvars)
+        slots |= item_slots(module, [name for name in sorted(global_names) if is_state(name, module[name])])
+        for name, cell in cells.items():
+            with suppress(ValueError):  # The variable has no value yet.
+                if is_state(name, cell.cell_contents):
+                    slots[name] = Slot(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
+        return slots
+
+    def _module_slots(self, module: nn.Module) -> dict[str, Slot]:
+        fields = vars(module)
+        names = [name for name in fields if name not in _MODULE_FIELDS and name != "forward"]
+        if type(module).__module__.startswith(("torch.", "trainer.")):  # Its private fields are not the user's.
+            names = [name for name in names if name[0] != "_"]
+        # Pruning and weight norm compute such an attribute from the parameter `<name>_orig` or `<name>_g`.
+        derived = {name for name in names if any(name + end in module._parameters for end in ("_orig", "_g"))}
+        slots = item_slots(fields, [name for name in names if name not in derived])
+        for table in (module._buffers, module._parameters, module._modules):
+            slots |= item_slots(table, [name for name in table if not self._is_known(table[name])])
+        return slots
