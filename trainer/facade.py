@@ -1,4 +1,4 @@
-"""`Trainer`: puts a run together, and gives it its default hooks."""
+"""The `Trainer` class, which puts a run together from the user's objects and gives it its default hooks."""
 
 import copy
 import json
@@ -86,51 +86,52 @@ class Trainer:
         has_seed = options.get("seed") is not None
         self._options: RunOptions = construct(RunOptions, options if has_seed else options | {"seed": 0}, None)
         with at("distributed"):
-            sharing: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
-        self._options.compile |= "_orig_mod" in network._modules
-        network, self._files = unwrapped(network), None if out is None else RunFiles(out)
+            distribution: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
+        if "_orig_mod" in network._modules:  # The user has applied `torch.compile` already.
+            self._options.compile = True
+        network = unwrapped(network)
+        self._files = None if out is None else RunFiles(out)
         losses = named_losses(loss)
         plan = plan_updates(optimizer, losses, link, schedule=schedule, clip_norm=clip_norm, clip_value=clip_value)
-        workers = Workers.joined(sharing.timeout)
+        workers = Workers.joined(distribution.timeout)
         if not has_seed:
             self._options.seed = workers.broadcast(seed_for(out))
+
         inputs = InputSpec.of(network, takes_whole_batches(losses), self._options.batch_size)
         if isinstance(data, Prepared):
             prepared: Prepared = data
         else:
             prepared = prepare(data, preprocess, inputs, self._options.seed, first_format(out))
+        train_set = prepared.sets["train"]
         for each in losses.values():
-            balance(each, getattr(prepared.sets["train"], "targets", None), prepared.sets["train"].labels)
-        strategy = strategy_for(sharing, workers, len(plan.updates))
+            balance(each, getattr(train_set, "targets", None), train_set.labels)
+
+        strategy = strategy_for(distribution, workers, len(plan.updates))
         step = assemble_step(network, plan.updates, prepared.sets.values(), self._options, strategy)
         self._session = Session(step, prepared, self._options, workers)
         self.registry: Registry = self._session.registry
         with at("frozen"):
             freeze(self.registry, as_patterns(self._options.frozen))
-        self._sets, self._validations = list(prepared.sets), dict[str, Validation]()
-        self._additions, self._keeps_history = Additions(), self._files is not None
-        self._spec: RunSpec | None = None  # if the run was made from a config
-        self._add_defaults(plan.schedulers, sharing)
-        self._session.outputs.config = settings_of_objects(self.registry, self._options, sharing)
 
-    def _add_defaults(self, schedulers: Mapping[str, Hook], sharing: DistributedOptions) -> None:
+        self._set_names = list(prepared.sets)
+        self._validations: dict[str, Validation] = {}
+        self._additions = Additions()  # what notebook cells have added, so that a cell can be run again
+        self._has_metrics_hook = self._files is not None
+        self._spec: RunSpec | None = None  # the config, if the run was made from one
+        self._add_default_hooks(plan.schedulers, distribution)
+        self._session.outputs.config = settings_of_objects(self.registry, self._options, distribution)
+
+    def _add_default_hooks(self, schedulers: Mapping[str, Hook], distribution: DistributedOptions) -> None:
         defaults: dict[str, Hook] = {"signals": Signals(), **schedulers}
-        if sharing.strategy == "merge":
-
-            def outer(parameters: list[Tensor]) -> Any:
-                with at("outer"):
-                    return instantiate("optimizer", dict(sharing.outer), None, parameters)
-
-            with at("distributed"):
-                rounds = MergeWorkers(sharing.merger, sharing.only, outer if sharing.outer else None)
-            defaults["merge_workers"] = rounds.scheduled(every=sharing.every or "50 steps")
+        if distribution.strategy == "merge":
+            defaults["merge_workers"] = _merge_workers_hook(distribution)
         defaults["progress"] = Progress()
         if self._files:
             autosave = Checkpoint(keep=3).scheduled(every=("3 min", "write", "stop"), reads=("run.edited",))
             defaults |= {"control": Control(), "autosave": autosave, "metrics": Metrics(), "files": Files()}
         for name, hook in defaults.items():
             self._session.hooks.add(hook, name, default=True)
-        for name in self._sets:
+        for name in self._set_names:
             if name != "train":
                 self.add_validation(name)
 
@@ -138,39 +139,43 @@ class Trainer:
     def from_config(
         cls, path: Path | str | Mapping[str, Any] | RunSpec, overrides: Overrides = (), *, out: Path | str | None = None
     ) -> "Trainer":
-        """From a TOML file, or its tables as a dict. `overrides` are values by dotted key, or `--set`'s texts."""
+        """Makes a run from a TOML file, or from its tables as a dict.
+
+        `overrides` are values by dotted key, or texts as `--set` takes them.
+        """
         out = None if out is None else local_path(out, "out")
         spec = read_spec(path, overrides)
-        if out is not None and not current_cell():  # outside a notebook, a run that `out` holds can only be resumed
+        if out is not None and not current_cell():  # Outside a notebook, a run that `out` holds can only be resumed.
             spec = resumed_by_all(spec, out, Workers.joined(distributed_options(spec).timeout))
         run, resolved = build(spec, cls, out)
-        run._record(resolved)
+        run._record_config(resolved)
         return run
 
-    def _record(self, spec: RunSpec) -> None:
-        """Checkpoints and the run's folder say which config the run was made from."""
-        rules = {k: rule for k, rule in spec.tables.get("initialisers", {}).items() if isinstance(rule, dict)}
-        rules = {k: {name: value for name, value in rule.items() if name != "path"} for k, rule in rules.items()}
-        self._session.checkpointer.config_facts["[initialisers]"] = json.dumps(rules, default=str)
-        given = plain_tables(spec.tables)
-        self._session.outputs.config = given | {"run": self._session.outputs.config["run"] | given.get("run", {})}
-        self._spec, checkpointer = spec, self._session.checkpointer
-        checkpointer.overrides, checkpointer.named = spec.overrides, spec.named
+    def _record_config(self, spec: RunSpec) -> None:
+        """Makes the registry, the checkpoints and the run's folder say which config the run was made from."""
+        self._spec = spec
+        configuration = self._session.configuration
+        configuration.config_facts["[initialisers]"] = _initialisers_text(spec)
+        configuration.overrides = spec.overrides
+        configuration.command_keys = spec.named
+        outputs = self._session.outputs
+        tables = plain_tables(spec.tables)
+        outputs.config = tables | {"run": outputs.config["run"] | tables.get("run", {})}
         if self._files:
             # A change is accepted for one resume, and not for the later ones that use the folder's config.
-            lasting = read_spec(spec, {"run.accept_changes": None}) if "run.accept_changes" in spec.overrides else spec
-            self._files = RunFiles(
-                self._files.folder, as_toml(lasting.tables), origin_of_spec(spec, self._files.folder)
-            )
+            stored = read_spec(spec, {"run.accept_changes": None}) if "run.accept_changes" in spec.overrides else spec
+            folder = self._files.folder
+            self._files = RunFiles(folder, as_toml(stored.tables), origin_of_spec(spec, folder))
 
     def add_hook(self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any) -> Hook:
-        """`options` override the hook's own scheduling. A default hook's name replaces that hook."""
-        self._additions.make_way(("hook", name) if name else None, self._take_back)
+        """Attaches a hook. `options` override its own scheduling, and a default hook's name replaces that hook."""
+        self._additions.make_way(("hook", name) if name else None, self._undo_addition)
         added = self._session.hooks.add(hook, name, **options)
         self._additions.note(("hook", added.name))
         return added
 
-    def _take_back(self, kind: str, name: str, run: str = "") -> None:
+    def _undo_addition(self, kind: str, name: str, run: str = "") -> None:
+        """Removes a hook or a scorer that an earlier execution of a notebook cell has added."""
         if kind == "scorer":
             self._validations[run].remove(name)
         elif name in self.registry["hooks"]:
@@ -191,8 +196,9 @@ class Trainer:
             if each not in runs:
                 hint = suggestion(each, runs) if runs else "add a data set of that name"
                 raise UsageError(f"on = {each!r} is no validation run; {hint}")
-            self._additions.make_way(("scorer", name or snake_case(type(scorer).__name__), each), self._take_back)
-            added = runs[each].add(copy.deepcopy(scorer) if position else scorer, name, every)
+            self._additions.make_way(("scorer", name or snake_case(type(scorer).__name__), each), self._undo_addition)
+            own_scorer = copy.deepcopy(scorer) if position else scorer  # Each validation run needs its own state.
+            added = runs[each].add(own_scorer, name, every)
             self._additions.note(("scorer", added, each))
 
     def add_validation(
@@ -207,11 +213,11 @@ class Trainer:
 
         `options` are a hook's, such as `every` and `background`.
         """
-        sets, data = self._sets, data or check_name(name, "a validation run")
+        data = data or check_name(name, "a validation run")
         if not isinstance(data, str):
             raise UsageError("data is the name of a set; put the samples in the Trainer's own data, under that name")
-        if data not in sets:
-            raise UsageError(f"data = {data!r} is no data set; {suggestion(data, sets)}")
+        if data not in self._set_names:
+            raise UsageError(f"data = {data!r} is no data set; {suggestion(data, self._set_names)}")
         validation = Validation(name, data, network, batch_size)
         self._session.hooks.add(validation, hook_name(name), default=True, **options)
         if name in self._validations:
@@ -231,19 +237,17 @@ class Trainer:
             epochs, steps = self._options.epochs, self._options.steps
         if epochs is None and steps is None:
             raise UsageError("the run needs a length; give epochs or steps")
-        limits = [
-            math.inf if value is None else validated(name, value, Natural)
-            for name, value in (("steps", steps), ("epochs", epochs))
-        ]
-        if not self._keeps_history:  # only now, so that it takes no name from a user's hook
+        step_limit = math.inf if steps is None else validated("steps", steps, Natural)
+        epoch_limit = math.inf if epochs is None else validated("epochs", epochs, Natural)
+        if not self._has_metrics_hook:  # It is added this late so that it takes no name from a user's hook.
             self._session.hooks.add(Metrics(), default=True)
-            self._keeps_history = True
-        self._session.fit(limits[0], limits[1], resume, self._files)
+            self._has_metrics_hook = True
+        self._session.fit(step_limit, epoch_limit, resume, self._files)
         raise_if_signalled(self.registry)
         return summary_of(self.registry)
 
     def history(self) -> "polars.DataFrame":
-        """The logged values: a row for each logged step, and a column for each key."""
+        """Returns the logged values: a row for each logged step, and a column for each key."""
         import polars
 
         rows = self._session.outputs.metrics.rows()
@@ -255,14 +259,36 @@ class Trainer:
 
         The result has `layers`, `data`, `engine`, `hooks` and `keys`, and the `values` that `pattern` matches.
         """
-        steps, epochs = (math.inf if each is None else each for each in (self._options.steps, self._options.epochs))
+        steps = math.inf if self._options.steps is None else self._options.steps
+        epochs = math.inf if self._options.epochs is None else self._options.epochs
         return self._session.describe(steps, epochs, pattern)
 
     def validate(self) -> dict[str, Any]:
         """Runs every scorer on the weights as they are, and returns the scores by registry key."""
-        with self._session.threaded():
+        with self._session.torch_settings():
             for name, hook in self._validations.items():
                 if hook.enabled and hook.network in self.registry:
                     with at(f"validation run {name}"):
                         hook.score(self.registry)
         return self.registry.select("scores.**")
+
+
+def _merge_workers_hook(options: DistributedOptions) -> Hook:
+    """Returns the hook that merges the workers' networks under `strategy = "merge"`."""
+
+    def make_outer_optimizer(parameters: list[Tensor]) -> Any:
+        with at("outer"):
+            return instantiate("optimizer", dict(options.outer), None, parameters)
+
+    with at("distributed"):
+        hook = MergeWorkers(options.merger, options.only, make_outer_optimizer if options.outer else None)
+    return hook.scheduled(every=options.every or "50 steps")
+
+
+def _initialisers_text(spec: RunSpec) -> str:
+    """Returns a config's initialisers as JSON, without the paths of their files, which may move."""
+    rules = {}
+    for pattern, rule in spec.tables.get("initialisers", {}).items():
+        if isinstance(rule, dict):
+            rules[pattern] = {name: value for name, value in rule.items() if name != "path"}
+    return json.dumps(rules, default=str)

@@ -8,7 +8,7 @@ from support import blobs, small_run, watch
 from torch.utils.data import Dataset
 
 from trainer.data.samples import Samples
-from trainer.training.backends import backends_set
+from trainer.training.backend_flags import backend_flags
 from trainer.training.options import RunOptions
 
 
@@ -29,7 +29,7 @@ def test_the_switches_hold_during_fit_and_no_longer():
     [("cpu", {}, (False, True)), ("cuda", {}, (True, False)), ("cuda", {"deterministic": False}, (False, False))],
 )
 def test_by_default_only_an_accelerator_gets_repeatable_algorithms_where_there_are_any(device, options, expected):
-    with backends_set(RunOptions(**options), torch.device(device)):
+    with backend_flags(RunOptions(**options), torch.device(device)):
         assert switches()[1:] == expected
 
 

@@ -1,1 +1,1 @@
-"""The loop (start at `loop.py`), what comes before step 1, and checkpoints."""
+"""The loop (start at `loop.py`), the stages before step 1 (`session.py`), and checkpoints."""

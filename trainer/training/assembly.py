@@ -1,4 +1,4 @@
-"""Puts a network, its losses and its data on their device, and describes the step that trains it."""
+"""Builds the parts of a run from its options: the `Step`, the distribution strategy and the batcher."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -30,8 +30,9 @@ from trainer.training.options import DistributedOptions, RunOptions
 def assemble_step(
     network: nn.Module, updates: Sequence[Update], sets: Collection[Data], options: RunOptions, strategy: Strategy
 ) -> Step:
-    own = set(network.parameters())
-    if all(own.isdisjoint(optimizer.parameters()) for update in updates for optimizer in update.optimizers):
+    """Moves the network, the losses and the data to the run's device and precision, and returns the step."""
+    parameters = set(network.parameters())
+    if all(parameters.isdisjoint(optimizer.parameters()) for update in updates for optimizer in update.optimizers):
         raise UsageError("the optimizer has none of this network's parameters; make it from network.parameters()")
     if options.compile and strategy.is_sharded:
         raise UsageError('compile does not go with strategy = "fsdp"; turn it off, or use ddp')
@@ -39,35 +40,43 @@ def assemble_step(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     use_generator_of(device)
-    modules = [network, *(module for update in updates for module in update.objective.modules())]
+    loss_modules = [module for update in updates for module in update.objective.modules()]
     optimizers = [each.optimizer for update in updates for each in update.optimizers]
     strategy.place(network, device)
-    for module in modules[1:]:
+    for module in loss_modules:
         module.to(device)
     for data in sets:
         data.to(device)
     precision: str = options.precision
-    if (half := widen_half_weights(modules, optimizers, sets)) and precision == "float32":
-        precision = half if needs_autocast(network, updates, next(iter(sets)), Precision(half, device)) else precision
+    half_type = widen_half_weights([network, *loss_modules], optimizers, sets)
+    if half_type and precision == "float32":
+        train_set = next(iter(sets))
+        if needs_autocast(network, updates, train_set, Precision(half_type, device)):
+            precision = half_type
     for optimizer in optimizers:
         move_state(optimizer)
-    if isinstance(network, Graph) if options.channels_last is None else options.channels_last:
+    channels_last = isinstance(network, Graph) if options.channels_last is None else options.channels_last
+    if channels_last:
         for module in network.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Step(network, tuple(updates), Precision(precision, device), strategy, options.compile)
 
 
-def strategy_for(options: DistributedOptions, workers: Workers, passes: int) -> Strategy:
+def strategy_for(options: DistributedOptions, workers: Workers, update_count: int) -> Strategy:
+    """Returns how the workers share gradients. With one worker, or with "merge", they share none."""
     if workers.count > 1 and options.strategy == "fsdp":
         return FullySharded(workers, None if options.shard is None else as_patterns(options.shard))
-    shares_gradients = workers.count > 1 and options.strategy == "ddp"
-    has_unused = options.find_unused_parameters or passes > 1  # each of several losses may reach only a part
-    return DataParallel(workers, has_unused) if shares_gradients else Strategy()
+    if workers.count > 1 and options.strategy == "ddp":
+        # Each of several losses may reach only some of the parameters.
+        return DataParallel(workers, options.find_unused_parameters or update_count > 1)
+    return Strategy()
 
 
 def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
-    if (options.shuffle, options.drop_last) != (None, None) and not isinstance(data, Indexed):
+    """Returns the batcher for the training set. The run's `shuffle` and `drop_last` win over a loader's own."""
+    is_order_given = options.shuffle is not None or options.drop_last is not None
+    if is_order_given and not isinstance(data, Indexed):
         if data.unordered is not None:
             data = data.unordered
         elif options.shuffle or (options.drop_last and not data.drop_last):
@@ -76,20 +85,25 @@ def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
                 f"{name} = true cannot apply to a stream, or to a loader with its own sampler, whose batches are used "
                 f"as they come; leave {name} out, and have the stream or its DataLoader do that"
             )
-    common = (data, data.batch_size or options.batch_size, options.accumulate, options.seed, workers)
+    batch_size = data.batch_size or options.batch_size
     if not isinstance(data, Indexed):
-        return StreamBatcher(*common)
+        return StreamBatcher(data, batch_size, options.accumulate, options.seed, workers)
     shuffle = next(choice for choice in (options.shuffle, data.shuffle, True) if choice is not None)
-    return RowBatcher(*common, shuffle, bool(data.drop_last if options.drop_last is None else options.drop_last))
+    drop_last = bool(data.drop_last if options.drop_last is None else options.drop_last)
+    return RowBatcher(data, batch_size, options.accumulate, options.seed, workers, shuffle, drop_last)
 
 
 def freeze(registry: Registry, patterns: Sequence[str]) -> None:
-    parameters = set(parameters_matching(registry, patterns))
-    for parameter in parameters:
+    """Freezes the matching parameters and layers. A layer whose parameters all match keeps its statistics too."""
+    if not patterns:
+        return
+    frozen = set(parameters_matching(registry, patterns))
+    for parameter in frozen:
         set_frozen(parameter, True)
-    for layer in (each for each in registry.select(patterns).values() if isinstance(each, nn.Module)):
-        freeze_layer(layer, True)
-    for layer in registry["network.self"].modules() if patterns else ():
+    for match in registry.select(patterns).values():
+        if isinstance(match, nn.Module):
+            freeze_layer(match, True)
+    for layer in registry["network.self"].modules():
         own = set(layer.parameters(recurse=False))
-        if own and own <= parameters:
+        if own and own <= frozen:
             hold_statistics(layer, True)

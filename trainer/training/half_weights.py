@@ -1,4 +1,4 @@
-"""Weights that learn are kept in float32, because most updates are too small to change a 16-bit number."""
+"""Converts trainable 16-bit weights to float32, because most updates are too small to change a 16-bit number."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -22,10 +22,11 @@ def widen_half_weights(
 
     It returns the name of that weight's type. A frozen half-precision network with float32 adapters stays as it is.
     """
-    learning = [p for module in modules for p in module.parameters() if p.requires_grad and p.dtype in HALVES]
-    if not learning:
+    parameters = [each for module in modules for each in module.parameters()]
+    trainable_halves = [each for each in parameters if each.requires_grad and each.dtype in HALVES]
+    if not trainable_halves:
         return None
-    name = str(learning[0].dtype).removeprefix("torch.")
+    name = str(trainable_halves[0].dtype).removeprefix("torch.")
     logger.info(f'the {name} weights are now float32, so that they can learn; precision = "{name}" computes in {name}')
     for module in modules:
         module._apply(_widened)
@@ -38,9 +39,9 @@ def widen_half_weights(
 
 
 def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, half: Precision) -> bool:
-    """Whether the user's code makes half-precision tensors itself, so that the widened network needs autocast."""
+    """Returns whether the widened network runs only under autocast, as when its code makes 16-bit tensors itself."""
 
-    def runs(context: AbstractContextManager[object]) -> bool:
+    def runs_under(context: AbstractContextManager[object]) -> bool:
         with fork_rng(), evaluating(network), context, suppress(RuntimeError):
             batch = next(data.batches(2))
             for update in updates:
@@ -49,7 +50,7 @@ def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, ha
             return True
         return False
 
-    return data.is_repeatable and not runs(nullcontext()) and runs(half.autocast())
+    return data.is_repeatable and not runs_under(nullcontext()) and runs_under(half.autocast())
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Gives the state that a checkpoint holds of each hook to the hook of the same name, and keeps it over a `setup`."""
+"""Restores each hook's state: from a checkpoint, and after the `setup` of a further `fit`."""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,81 +12,101 @@ from trainer.scheduling.hook import OPTIONS, Hook, blamed
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduled import ScheduledHook
 from trainer.storage.attribute_snapshots import AttributeSnapshot
+from trainer.training.resume_checks import Mismatch
 from trainer.training.settings import apply_settings
 
 
 class SavedHooks:
-    """`drifted` are the paths of the settings that had changed in the run, such as a hook's public counter."""
+    """The hooks' states in a checkpoint, matched by name with the hooks of the run that resumes."""
 
     def __init__(self, saved: Mapping[str, dict[str, Any]], drifted: Collection[str], hooks: HookList) -> None:
-        self._saved, self._drifted = saved, drifted
-        self._attached = {each.name: each for each in hooks}
+        """`drifted` are the paths of the settings that had changed in the run, such as a hook's public counter."""
+        self._saved = saved
+        self._drifted = drifted
+        self._hooks = {each.name: each for each in hooks}
 
-    def _attribute_names(self, name: str) -> list[str]:
-        public = [path.rpartition(".")[2] for path in self._drifted if path.rpartition(".")[0] == f"hooks.{name}"]
-        others = [keys[0] for keys, _ in self._saved[name].get("attributes", {}).get("changed", ())]
-        return [each for each in (*public, *others) if each not in OPTIONS]
-
-    def _has_state(self, name: str) -> bool:
-        return bool(self._saved[name]["hook"] or self._attribute_names(name))
-
-    def _could_take(self, hook: ScheduledHook, name: str) -> bool:
-        state, is_new = self._saved[name], hook.is_set_up and hook.name not in self._saved
-        if not (is_new and hook.can_load(state)):
-            return False
-        is_alike = state["type"] == state_id(hook.hook) or bool(state["hook"])
-        return is_alike or all(hasattr(hook.hook, each) for each in self._attribute_names(name))
-
-    def mismatches(self) -> Iterator[tuple[str, str]]:
-        """Yields the path of each hook whose state would be lost although the run still needs it, and the reason."""
+    def mismatches(self) -> Iterator[Mismatch]:
+        """Yields a mismatch for each hook whose state would be lost although the run still needs it."""
         for name, state in self._saved.items():
-            hook = self._attached.get(name)
             if not self._has_state(name):
                 continue
+            hook = self._hooks.get(name)
             if hook is None:
-                for other in (each for each in self._attached.values() if self._could_take(each, name)):
+                successor = next((each for each in self._hooks.values() if self._may_be_renamed(each, name)), None)
+                if successor is not None:
                     remedy = f"if it has been renamed, add it under the name {name}"
-                    yield f"hooks.{name}", f"hook {name} is gone, and hook {other.name} would start afresh ({remedy})"
-                    break
+                    text = f"hook {name} is gone, and hook {successor.name} would start afresh ({remedy})"
+                    yield Mismatch(f"hooks.{name}", text)
             elif hook.is_set_up and not hook.can_load(state):
-                now = state_id(hook.hook)
-                yield f"hooks.{name}", f"hook {name} was a {state['type']} and is now a {now}, which would start afresh"
+                text = f"hook {name} was a {state['type']} and is now a {state_id(hook.hook)}, which would start afresh"
+                yield Mismatch(f"hooks.{name}", text)
 
     def load(self, is_accepted: Callable[[str], bool]) -> dict[str, dict[str, Any]]:
-        """Returns the state of the hooks that are disabled, which later checkpoints keep for when they are enabled."""
-        dormant = {}
+        """Loads each hook's state, and returns those of the disabled hooks for later checkpoints to keep."""
+        disabled = {}
         for name, state in self._saved.items():
-            hook = self._attached.get(name)
+            hook = self._hooks.get(name)
             if hook is None or is_accepted(f"hooks.{name}"):
                 if self._has_state(name):
                     logger.info(f"resuming without the saved state of hook {name}")
             elif hook.is_set_up and hook.can_load(state):
                 hook.load_state_dict(state, is_accepted)
             elif not hook.is_set_up and not hook.options.enabled:
-                dormant[name] = state
-        return dormant
+                disabled[name] = state
+        return disabled
+
+    def _changed_attributes(self, name: str) -> list[str]:
+        """Returns the names of a saved hook's attributes that had changed, other than its scheduling options."""
+        names = []
+        for path in self._drifted:
+            owner, _, attribute = path.rpartition(".")
+            if owner == f"hooks.{name}":
+                names.append(attribute)
+        names += [keys[0] for keys, _ in self._saved[name].get("attributes", {}).get("changed", ())]
+        return [each for each in names if each not in OPTIONS]
+
+    def _has_state(self, name: str) -> bool:
+        return bool(self._saved[name]["hook"] or self._changed_attributes(name))
+
+    def _may_be_renamed(self, hook: ScheduledHook, saved_name: str) -> bool:
+        """Returns whether `hook` is new to the run, and could take the state that was saved under `saved_name`."""
+        state = self._saved[saved_name]
+        is_new = hook.is_set_up and hook.name not in self._saved
+        if not (is_new and hook.can_load(state)):
+            return False
+        if state["type"] == state_id(hook.hook) or state["hook"]:
+            return True
+        return all(hasattr(hook.hook, each) for each in self._changed_attributes(saved_name))
 
 
 @contextmanager
-def hook_states_kept(hooks: HookList, registry: Registry, drifted: Mapping[str, Any]) -> Iterator[None]:
-    """Around the hooks' `setup` in a further `fit`: what that resets gets its value back, as it would in a resume.
+def preserve_hook_states(hooks: HookList, registry: Registry, drifted: Mapping[str, Any]) -> Iterator[None]:
+    """Restores what the `setup` of the user's hooks resets inside the block, as a resume would.
 
     `drifted` are the settings that have changed in the run.
     """
-    own = [each for each in hooks if each.is_users and each.has_been_set_up and type(each.hook).setup is not Hook.setup]
-    changed = [(AttributeSnapshot(each.attributes), each.attributes.changed()) for each in own if each.attributes]
+    with_setup = [
+        each for each in hooks if each.is_users and each.has_been_set_up and type(each.hook).setup is not Hook.setup
+    ]
+    snapshots = []
+    for each in with_setup:
+        if each.attributes:
+            snapshots.append((AttributeSnapshot(each.attributes), each.attributes.changed()))
     states = {}
-    for each in (each for each in own if not each.attributes):
-        with blamed(each.name, "saving its state"):
-            states[each] = copy.copy(each.hook.state_dict())
+    for each in with_setup:
+        if not each.attributes:
+            with blamed(each.name, "saving its state"):
+                states[each] = copy.copy(each.hook.state_dict())
     yield
-    for snapshot, keys in changed:
-        snapshot.restore(set(filter(snapshot.was_reset, keys)).__contains__)
+    for snapshot, changed in snapshots:
+        snapshot.restore(only={keys for keys in changed if snapshot.was_reset(keys)})
     for each, state in states.items():
         with blamed(each.name, "loading its state"):
             each.hook.load_state_dict(state)
-    prefixes = tuple(f"hooks.{each.name}." for each in own)
-    settings = {path: value for path, value in drifted.items() if path.startswith(prefixes)}
-    apply_settings(
-        registry, {path: value for path, value in settings.items() if path.rpartition(".")[2] not in OPTIONS}
-    )
+    prefixes = tuple(f"hooks.{each.name}." for each in with_setup)
+    settings = {
+        path: value
+        for path, value in drifted.items()
+        if path.startswith(prefixes) and path.rpartition(".")[2] not in OPTIONS
+    }
+    apply_settings(registry, settings)

@@ -1,29 +1,81 @@
-"""`run.hook_table`."""
+"""The table of a run's hooks and their schedules, which `trainer describe` and `run.hook_table` show."""
 
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any
 
+from trainer.core.names import listed
+from trainer.scheduling.options import option
 from trainer.scheduling.scheduled import ScheduledHook
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import Counters
-from trainer.training.description import schedule_of
 
 
 class HookTable:
-    """It keeps a scheduler only while that runs: a cycle through the registry would hold a dropped run's data."""
+    """The value of `run.hook_table`. Calling it returns a row for each hook, in the order in which they run."""
 
     def __init__(self, hooks: Iterable[ScheduledHook], counters: Counters) -> None:
-        self._order: Callable[[], list[ScheduledHook]] = lambda: list(hooks)
+        self._ordered_hooks: Callable[[], list[ScheduledHook]] = lambda: list(hooks)
         self._counters = counters
 
-    def __call__(self) -> Any:
-        return schedule_of(self._order(), self._counters)
+    def __call__(self) -> list[dict[str, Any]]:
+        rows = []
+        for hook in self._ordered_hooks():
+            row: dict[str, Any] = dict(zip(("name", "type", "schedule", "writes"), hook_row(hook), strict=True))
+            row["next"] = _next_due(hook, self._counters)
+            row["seconds"] = hook.seconds
+            rows.append(row)
+        return rows
 
     @contextmanager
     def following(self, scheduler: Scheduler) -> Iterator[None]:
-        self._order = lambda: scheduler.order
+        """Shows the scheduler's order inside the block, and its last order afterwards."""
+        self._ordered_hooks = lambda: scheduler.order
         try:
             yield
         finally:
-            self._order = scheduler.order.copy
+            # Keeping the scheduler would make a cycle through the registry, and hold a dropped run's data in memory.
+            self._ordered_hooks = scheduler.order.copy
+
+
+def hook_row(scheduled: ScheduledHook) -> tuple[str, ...]:
+    """Returns a hook's name, its type, when it runs and what it writes."""
+    options = scheduled.options
+    parts = [", ".join(each.text for each in options.every)]
+    for name in ("when", "after", "until", "times"):
+        if (value := option(scheduled.hook, name)) is not None:
+            parts.append(f"{name} {getattr(value, '__name__', value)}")
+    if options.phase != "update":
+        parts.append(f"phase {options.phase}")
+    if options.background:
+        parts.append("in the background")
+    schedule = "; ".join(filter(None, parts)) if options.enabled else "disabled"
+    return scheduled.name, type(scheduled.hook).__name__, schedule, listed(options.writes, 3)
+
+
+def _next_due(scheduled: ScheduledHook, counters: Counters) -> str:
+    """Says when a hook is next due. Its condition, if it has one, is only tested then."""
+    options = scheduled.options
+    trigger = scheduled.trigger
+    times = []
+    if trigger.may_fire_after(counters):
+        step = trigger.next_step(counters.step)
+        if step <= (counters.total_steps or sys.maxsize):
+            times.append(f"step {step:,}")
+        epoch = trigger.next_epoch(counters.epoch)
+        if epoch <= (counters.total_epochs or sys.maxsize):
+            times.append(f"the end of epoch {epoch:,}")
+        if trigger.deadlines:
+            seconds = math.ceil(min(trigger.deadlines.values()) - monotonic())
+            times.append(f"in {max(0, seconds):,} s")
+        if options.follows_writes and options.watched and not times:
+            times.append(f"when {listed(options.watched, 2)} is written")
+    if options.enabled and not times and {"stop", "finish"} & (options.events | options.always):
+        times.append("the end of the run")
+    if not times:
+        return "not again"
+    text = " or ".join(times)
+    return f"{text}, if its condition holds" if trigger.condition else text

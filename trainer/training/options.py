@@ -22,6 +22,8 @@ Allowance = Literal["augmented_validation"]  # what a run refuses, unless the us
 
 @dataclass
 class RunOptions:
+    """The keys of a config's `[run]` table."""
+
     epochs: Natural | None = None
     steps: Natural | None = None
     batch_size: Count = 32
@@ -42,11 +44,13 @@ class RunOptions:
     deterministic: bool | None = None
 
     def allows(self, what: Allowance) -> bool:
-        return what == self.allow or (not isinstance(self.allow, str) and what in self.allow)
+        return what == self.allow if isinstance(self.allow, str) else what in self.allow
 
 
 @dataclass
 class DistributedOptions:
+    """The keys of a config's `[distributed]` table."""
+
     strategy: Literal["ddp", "merge", "fsdp"] = "ddp"
     timeout: Positive = 600.0
     find_unused_parameters: bool = False
@@ -65,10 +69,12 @@ class DistributedOptions:
 
 
 def seed_for(folder: Path | None) -> int:
-    """The seed of a run that is made in Python without one. A run that `folder` holds keeps its own."""
-    for path in checkpoints_in(folder) if folder and not current_cell() else ():  # a notebook starts runs anew
-        with suppress(UsageError):  # a damaged one is reported when the run resumes
-            if isinstance(seed := (header_of(path) or {}).get("seed"), int):
-                return seed
-    shared = default_seed.get()
-    return manual_seed() if shared is None else shared
+    """Returns the seed for a run that is made in Python without one. A run that `folder` holds keeps its own."""
+    if folder and not current_cell():  # A notebook starts its runs anew.
+        for path in checkpoints_in(folder):
+            with suppress(UsageError):  # A damaged checkpoint is reported when the run resumes.
+                seed = (header_of(path) or {}).get("seed")
+                if isinstance(seed, int):
+                    return seed
+    default = default_seed.get()
+    return manual_seed() if default is None else default

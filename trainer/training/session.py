@@ -1,28 +1,26 @@
-"""A run between construction and the loop: its registry, what precedes step 1, and each call of `fit`."""
+"""A run between construction and the loop: its parts, the stages before step 1, and each call of `fit`."""
 
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from trainer.analysis.diagnostics import Diagnostics
-from trainer.core.errors import RunError, UsageError, at
+from trainer.core.errors import UsageError, at
 from trainer.core.log import logger
 from trainer.core.modules import enter_training_mode
 from trainer.core.names import counted
 from trainer.core.notebook import Cell, current_cell
 from trainer.core.randomness import derived, fork_rng, generators_held, get_state, set_state
-from trainer.core.signals import STOP_SIGNALS
 from trainer.data.prepare import Prepared
 from trainer.distributed.meetings import Meetings
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
 from trainer.engines.curve import SHORT_EPOCH, Curve
 from trainer.engines.diagnosis import FiniteWeights
-from trainer.engines.divergence import describe_origin
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
 from trainer.engines.guard import Guard
@@ -34,70 +32,94 @@ from trainer.optim.state import create_state
 from trainer.optim.thawing import Thawing
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import as_patterns
-from trainer.registry.tree import OPEN, Registry, nodes_of
+from trainer.registry.tree import OPEN, Registry
 from trainer.scheduling.coordination import Alone, Coordinator
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
-from trainer.storage.attribute_snapshots import attributes_kept
+from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.checkpoints import newest_checkpoint
-from trainer.storage.folders import claimed, set_aside
+from trainer.storage.folders import claimed, move_run_aside
 from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import dense_tensors
-from trainer.training import cautions
 from trainer.training.assembly import batcher_for
-from trainer.training.backends import backends_set
+from trainer.training.backend_flags import backend_flags
 from trainer.training.checkpointer import Checkpointer, Stateful
-from trainer.training.checks import check_hook_intervals, check_last_batch, check_unaugmented, dry_run, parts_of_losses
-from trainer.training.closing import ClosingChanges
+from trainer.training.closing_changes import ClosingChanges
+from trainer.training.configuration import Configuration
 from trainer.training.description import Description, describe
-from trainer.training.hook_states import hook_states_kept
+from trainer.training.final_checks import check_weights_changed, check_weights_finite
+from trainer.training.hook_states import preserve_hook_states
 from trainer.training.hook_table import HookTable
-from trainer.training.keys import Outputs, data_entries, step_entries
+from trainer.training.length import RunLength
 from trainer.training.loop import train
 from trainer.training.options import RunOptions
-from trainer.training.user_state import users_attributes
-
-_BREAKS = (*(each.name for each in STOP_SIGNALS), "trainer stop")
+from trainer.training.registry_entries import Outputs, data_entries, step_entries
+from trainer.training.startup_checks import check_hook_intervals, check_step, check_unaugmented, declare_loss_parts
+from trainer.training.startup_warnings import has_trainable_parameters, hook_warnings, network_warnings
+from trainer.training.user_state import external_tensors, user_attributes
 
 
 class Session:
     """Owns the parts of a run, and gives each the ones that it needs. It is not passed on itself."""
 
     def __init__(self, step: Step, prepared: Prepared, options: RunOptions, workers: Workers) -> None:
-        self._step, self._sets, self._options, self._workers = step, prepared.sets, options, workers
-        for name, data in prepared.sets.items() if workers.count > 1 else ():
-            with at(f"data.{name}"):
-                data.compare(workers)
+        self._step = step
+        self._sets = prepared.sets
+        self._options = options
+        self._workers = workers
+        if workers.count > 1:
+            for name, data in prepared.sets.items():
+                with at(f"data.{name}"):
+                    data.compare(workers)
+
         self._batcher = batcher_for(prepared.sets["train"], options, workers)
-        self._counters, self._status, self.outputs = Counters(), Status(), Outputs()
-        self._losses, self._values = EpochLosses(self._counters), StepValues(self._status)
-        self._engine = EngineChoice(options.engine, step.network)
-        self._random: dict[str, Any] | None = None  # where the last fit left the generators
-        self._hook_seconds: dict[str, Entry] = {}
-        self._non_finite, self._thawing = FiniteWeights(step.network), Thawing(step.network, step.optimizers)
-        self._scale = LossScale(step.precision.name == "float16")
-        self._last_cell: Cell | None = None  # of a notebook, which made the last `fit`
-        self._said: set[str] = set()
+        self._counters = Counters()
+        self._status = Status()
+        self._losses = EpochLosses(self._counters)
         self._losses.expect(update.name for update in step.updates if update.name)
+        self._values = StepValues(self._status)
+        self._engine = EngineChoice(options.engine, step.network)
+        self._non_finite = FiniteWeights(step.network)
+        self._thawing = Thawing(step.network, step.optimizers)
+        self._scale = LossScale(step.precision.name == "float16")
+
+        self.outputs = Outputs()
         self.hooks = HookList(options.seed, workers.rank)
         self._hook_table = HookTable(self.hooks, self._counters)
-        self.registry = self._registry(prepared)
-        stateful: dict[str, Stateful] = {"counters": self._counters, "losses": self._losses, "engine": self._engine}
-        stateful |= {"batches": self._batcher, "scale": self._scale}
-        self.checkpointer = Checkpointer(step, self.hooks, self.registry, workers, stateful)
-        self.checkpointer.accepted = as_patterns(options.accept_changes)
-        self._attributes = attributes = functools.partial(
-            users_attributes, step, self.registry, self.checkpointer.outside
-        )
-        self._closing = ClosingChanges(step, self.hooks, self.registry, workers, attributes)
+        self._hook_seconds: dict[str, Entry] = {}
+        self.registry = self._make_registry(prepared)
 
-    def _registry(self, prepared: Prepared) -> Registry:
-        step, options, batch_size = self._step, self._options, self._batcher.batch_size
-        evaluate = Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine)
-        constants = {"seed": options.seed, "batch_size": batch_size, "workers": self._workers, "evaluate": evaluate}
-        constants |= {"find_non_finite": self._non_finite, "diagnostics": Diagnostics(step, prepared.pipeline)}
-        constants |= {"hook_table": self._hook_table, "fingerprint": step.strategy.fingerprint}
+        stateful: dict[str, Stateful] = {
+            "counters": self._counters,
+            "losses": self._losses,
+            "engine": self._engine,
+            "batches": self._batcher,
+            "scale": self._scale,
+        }
+        self.configuration = Configuration(step, self.registry, as_patterns(options.accept_changes))
+        self._checkpointer = Checkpointer(step, self.hooks, self.registry, workers, self.configuration, stateful)
+        self._user_attributes = functools.partial(user_attributes, step, self.registry)
+        self._closing = ClosingChanges(step, self.hooks, self.registry, workers, self._user_attributes)
+
+        self._rng_state: dict[str, Any] | None = None  # where the last `fit` left the global generators
+        self._last_cell: Cell | None = None  # the notebook cell that made the last `fit`
+        self._logged_warnings: set[str] = set()
+
+    def _make_registry(self, prepared: Prepared) -> Registry:
+        step = self._step
+        options = self._options
+        batch_size = self._batcher.batch_size
+        constants = {
+            "seed": options.seed,
+            "batch_size": batch_size,
+            "workers": self._workers,
+            "evaluate": Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine),
+            "find_non_finite": self._non_finite,
+            "diagnostics": Diagnostics(step, prepared.pipeline),
+            "hook_table": self._hook_table,
+            "fingerprint": step.strategy.fingerprint,
+        }
         run = {
             **self._counters.entries(),
             "engine": Entry.attribute(self._engine, "name"),
@@ -109,154 +131,235 @@ class Session:
             "loss_name": Entry.attribute(self._values, "loss_name"),
             "hook_seconds": self._hook_seconds,
         }
-        tree = {"run": run, "train": self._losses.entries(), **step_entries(step), **data_entries(prepared)}
-        tree |= {**self._values.entries(), "hooks": self.hooks, "scores": {}, "shared": {}}
+        tree = {
+            "run": run,
+            "train": self._losses.entries(),
+            **step_entries(step),
+            **data_entries(prepared),
+            **self._values.entries(),
+            "hooks": self.hooks,
+            "scores": {},
+            "shared": {},
+        }
         return Registry(tree, open_under=OPEN)
 
     def fit(self, steps: float, epochs: float, resume: bool, files: RunFiles | None) -> None:
-        status, outputs = self._status, self.outputs
+        """Trains until `steps` or `epochs` are finished in total. A limit that was not given is infinite."""
         if resume and files is None:
             raise UsageError("resume needs the run's folder; give the Trainer out=")
-        with ExitStack() as stack:
-            if files and self._workers.rank == 0:
-                if not (resume or status.has_started) and current_cell():
-                    set_aside(files.folder)
-                stack.enter_context(claimed(files.folder, resume or status.has_started, lambda: status.has_started))
-            outputs.folder, outputs.files = files.folder if files else None, files
-            outputs.metrics.write_into(outputs.folder)
-            scheduler, stepper = stack.enter_context(self._checked(steps, epochs, resume, trains=True))
+        with (
+            self._using_folder(files, resume),
+            self._started(RunLength(steps, epochs), resume, will_train=True) as (scheduler, stepper),
+        ):
             stepper.announce()
             try:
-                began = self._counters.step
+                first_step = self._counters.step
                 train(stepper, scheduler, self._batcher, self._counters, steps, epochs)
-                self._step.strategy.gather()
-                self._check_weights(has_stepped=self._counters.step > began)
-                self._check_learning()
-                scheduler.end(self._closing)
-                self._closing.note_end()
-                self._check_weights(has_stepped=False)  # a hook may have chosen others
+                self._finish(scheduler, has_stepped=self._counters.step > first_step)
             finally:
-                self._random, self._closing.random = self._closing.random or get_state(), None
+                self._rng_state = self._closing.take_rng_state() or get_state()
                 self._last_cell = current_cell()
 
-    def _check_weights(self, has_stepped: bool) -> None:
-        if fault := self._non_finite():
-            step, text = self._counters.step, ""
-            if has_stepped:
-                text = f" The step had {self._batcher.place()}."
-                text += describe_origin(self._losses.recent(), step, self._batcher, 0)
-            raise RunError(f"{fault} after step {step}; try a lower lr.{text}")
-
-    def _check_learning(self) -> None:
-        """A run that has come to its end with its first weights has failed. One that was interrupted may go on."""
-        steps = self._counters.step
-        if not steps or self._status.stop_reason in _BREAKS or any(self._workers.gather(self._counters.has_learnt)):
-            return
-        if self._scale.skipped:
-            cause = 'the gradients overflowed in float16 each time; train for longer, or use precision = "bfloat16"'
-        elif not cautions.learns(self._step.network):
-            cause = "every parameter is frozen; thaw those that should learn"
-        else:
-            cause = "no gradient reached an optimizer; look for a detach() or a no_grad() before the loss"
-        raise RunError(f"none of the run's {counted(steps, 'step')} changed a weight, because {cause}")
-
     def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:
-        with self._checked(steps, epochs, resume=False, trains=False) as (scheduler, stepper):
+        """Goes through all that precedes step 1, and returns what would run."""
+        with self._started(RunLength(steps, epochs), resume=False, will_train=False) as (scheduler, stepper):
             stepper.rehearse()
             return describe(self._step, self._sets, self._engine, scheduler.order, self.registry, pattern)
 
     @contextmanager
-    def threaded(self) -> Iterator[None]:
-        before = torch.get_num_threads()
-        with generators_held(), backends_set(self._options, self._step.precision.device):
-            torch.set_num_threads(self._options.threads or before)
+    def torch_settings(self) -> Iterator[None]:
+        """Applies the run's thread count and backend flags, which hold for the whole process, inside the block."""
+        threads_before = torch.get_num_threads()
+        with generators_held(), backend_flags(self._options, self._step.precision.device):
+            torch.set_num_threads(self._options.threads or threads_before)
             try:
                 yield
             finally:
-                torch.set_num_threads(before)
+                torch.set_num_threads(threads_before)
 
     @contextmanager
-    def _checked(self, steps: float, epochs: float, resume: bool, trains: bool) -> Iterator[tuple[Scheduler, Stepper]]:
-        """Everything up to step 1. On leaving, hooks are torn down and the host has its own back."""
-        network, status, seed, rank = self._step.network, self._status, self._options.seed, self._workers.rank
-        status.stop_reason = status.failure = self.outputs.exported = None
-        status.phase, status.paused = "setup", False
-        scheduler = self._scheduler()
-        self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
+    def _using_folder(self, files: RunFiles | None, resume: bool) -> Iterator[None]:
+        """Directs the run's output into its folder, which the first worker locks."""
+        status = self._status
         with ExitStack() as stack:
-            stack.enter_context(self._hook_table.following(scheduler))
-            stack.enter_context(self.threaded())
-            stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
-            stack.enter_context(torch.enable_grad())
-            stack.callback(self._batcher.close)
-            guard = Guard(self._step, self._batcher, self._counters, self._losses)
-            stack.enter_context(self._losses.heard_by(guard.hear))
-            self._enter_training_mode()
-            with attributes_kept(self._attributes()):
-                self._check_step(steps)
-            self._thawing.note_frozen()
-            if not status.has_started:
-                self._workers.copy_from_first(
-                    [*dense_tensors(network.state_dict()).values(), *self.checkpointer.outside()]
-                )
-            if trains:
-                self._check_length(steps, epochs, resume)
+            if files and self._workers.rank == 0:
+                continues = resume or status.has_started
+                if not continues and current_cell():
+                    move_run_aside(files.folder)
+                stack.enter_context(claimed(files.folder, continues, lambda: status.has_started))
+            self.outputs.files = files
+            self.outputs.folder = files.folder if files else None
+            self.outputs.metrics.write_into(self.outputs.folder)
+            yield
+
+    @contextmanager
+    def _started(self, length: RunLength, resume: bool, will_train: bool) -> Iterator[tuple[Scheduler, Stepper]]:
+        """Runs the stages that precede step 1. On leaving, it tears the hooks down and restores the process's state.
+
+        The order matters. A hook's `setup` must see the first weights and the run's length. Saved state is loaded
+        after `setup`, which would reset it. The hooks are checked last, against the run as it will go on.
+        """
+        self._reset_status()
+        scheduler = self._make_scheduler()
+        with ExitStack() as stack:
+            guard = self._enter_run_context(stack, scheduler)
+            self._prepare_network(length)
+            if will_train:
+                self._check_length(length, resume)
                 self._closing.undo_values()
-            self._set_length(steps, epochs)
-            with (
-                self._setup_undone(),
-                self.registry["run.evaluate"].inside(lambda: attributes_kept(self._attributes())),
-            ):
-                stack.enter_context(scheduler.set_up())
-            try:
-                if trains:
+            self._apply_length(length)
+            self._set_up_hooks(stack, scheduler)
+            with self._recording_failure():
+                if will_train:
                     self._closing.undo_hook_states()
-                if self._random:
-                    set_state(self._random)
-                self.checkpointer.note_configuration()
-                if resume and self.outputs.files:
-                    self._resume(self.outputs.files)
-                    self._set_length(steps, epochs)
-                    self._check_length(steps, epochs, resume)
-                with attributes_kept(self._attributes()):
-                    self._expect_parts()
-                    scheduler.check()
-                    self._check_requests()
-                self._caution(steps, epochs)
+                self._restore_state(length, resume)
+                self._check_hooks(scheduler)
+                self._log_warnings(length)
                 if self.outputs.folder:
-                    self.checkpointer.check_saveable()
+                    self._checkpointer.check_saveable()
                 optimizers = [each.optimizer for each in self._step.optimizers]
-                stack.enter_context(self._step.strategy.training(network, optimizers))
+                stack.enter_context(self._step.strategy.training(self._step.network, optimizers))
                 yield scheduler, self._stepper(guard)
-            except BaseException as error:
-                is_interrupt = isinstance(error, KeyboardInterrupt)
-                status.failure = INTERRUPTED if is_interrupt else f"{type(error).__name__}: {error}"
-                raise
 
-    def _setup_undone(self) -> AbstractContextManager[None]:
-        if not self._status.has_started:
-            return nullcontext()
-        return hook_states_kept(self.hooks, self.registry, self.checkpointer.drifted_settings())
+    # The stages of `_started`, in their order.
 
-    def _enter_training_mode(self) -> None:
-        """A layer that the user has put in evaluation mode stays so. A pretrained part is in it for having loaded."""
-        network = self._step.network
-        if not network.training:
-            enter_training_mode(network)
-        for part in () if self._status.has_started else network.modules():
-            if hasattr(type(part), "from_pretrained") and not part.training and cautions.learns(part):
-                enter_training_mode(part)
+    def _reset_status(self) -> None:
+        self._status.phase = "setup"
+        self._status.paused = False
+        self._status.stop_reason = None
+        self._status.failure = None
+        self.outputs.exported = None
 
-    def _scheduler(self) -> Scheduler:
-        counters, status = self._counters, self._status
+    def _make_scheduler(self) -> Scheduler:
+        counters = self._counters
+        status = self._status
         coordinator: Coordinator = Alone(status)
         if self._workers.count > 1:
             optimizers = [each.optimizer for each in self._step.optimizers]
             coordinator = Meetings(
                 self._workers, self.hooks, self.registry, counters, status, optimizers, self._step.strategy
             )
-        keys = step_keys(self._step.network)
-        return Scheduler(self.hooks, self.registry, counters, status, coordinator, keys, self.checkpointer.capture)
+        in_step = step_keys(self._step.network)
+        return Scheduler(self.hooks, self.registry, counters, status, coordinator, in_step, self._checkpointer.capture)
+
+    def _enter_run_context(self, stack: ExitStack, scheduler: Scheduler) -> Guard:
+        """Gives the run its own threads, random generators and gradient mode until `stack` closes."""
+        self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
+        stack.enter_context(self._hook_table.following(scheduler))
+        stack.enter_context(self.torch_settings())
+        seed = self._options.seed
+        rank = self._workers.rank
+        stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
+        stack.enter_context(torch.enable_grad())
+        stack.callback(self._batcher.close)
+        guard = Guard(self._step, self._batcher, self._counters, self._losses)
+        stack.enter_context(self._losses.heard_by(guard.hear))
+        return guard
+
+    def _prepare_network(self, length: RunLength) -> None:
+        """Puts the network in training mode, tries it on a few rows, and gives all workers the same first weights."""
+        network = self._step.network
+        # Inside a network that is in training mode, a layer that the user has put in evaluation mode stays so.
+        if not network.training:
+            enter_training_mode(network)
+        if not self._status.has_started:
+            # A pretrained part is in evaluation mode only because `from_pretrained` leaves it so.
+            for part in network.modules():
+                if hasattr(type(part), "from_pretrained") and not part.training and has_trainable_parameters(part):
+                    enter_training_mode(part)
+        with preserve_attributes(self._user_attributes()):
+            check_step(self._step, self._sets, self._batcher, self.hooks, length.steps)
+        self._thawing.note_frozen()
+        if not self._status.has_started:
+            weights = dense_tensors(network.state_dict())
+            self._workers.copy_from_first([*weights.values(), *external_tensors(self._step)])
+
+    def _check_length(self, length: RunLength, resume: bool) -> None:
+        """Raises if there is nothing left to train. A notebook cell that is merely run again gets a warning."""
+        problem = length.find_problem(self._counters, resume)
+        if problem is None:
+            return
+        cell = current_cell()
+        is_cell_run_again = cell is not None and cell != self._last_cell
+        if resume or not is_cell_run_again:
+            raise UsageError(problem)
+        logger.warning(f"nothing is trained: {problem}")
+
+    def _apply_length(self, length: RunLength) -> None:
+        length.apply(self._counters, self._batcher, self._step.optimizers)
+
+    def _set_up_hooks(self, stack: ExitStack, scheduler: Scheduler) -> None:
+        """Calls each hook's `setup`. Their `teardown` follows when `stack` closes."""
+        with ExitStack() as during_setup:
+            if self._status.has_started:
+                drifted = self.configuration.drifted_settings()
+                during_setup.enter_context(preserve_hook_states(self.hooks, self.registry, drifted))
+            # A hook may evaluate the network in `setup`, which must not change the user's attributes.
+            evaluate = self.registry["run.evaluate"]
+            during_setup.enter_context(evaluate.inside(lambda: preserve_attributes(self._user_attributes())))
+            stack.enter_context(scheduler.set_up())
+
+    @contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        """Puts an exception into `run.failure`, where the hooks find it when they are torn down."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._status.failure = INTERRUPTED
+            raise
+        except BaseException as error:
+            self._status.failure = f"{type(error).__name__}: {error}"
+            raise
+
+    def _restore_state(self, length: RunLength, resume: bool) -> None:
+        """Takes up the random state of the last `fit` and, to resume, the newest checkpoint."""
+        if self._rng_state:
+            set_state(self._rng_state)
+        self._checkpointer.record_initial_state()
+        if resume and self.outputs.files:
+            self._resume(self.outputs.files)
+            self._apply_length(length)
+            self._check_length(length, resume)
+
+    def _resume(self, files: RunFiles) -> None:
+        workers = self._workers
+        is_first = workers.rank == 0
+        folder = files.folder
+        is_sharded = self._step.strategy.is_sharded
+        checkpoint = workers.broadcast(newest_checkpoint(folder, defer_optimizers=is_sharded) if is_first else None)
+        if not checkpoint:
+            if not workers.broadcast(is_first and files.clear_for_restart()):
+                raise UsageError(f"{folder} has a model but no checkpoint to resume from; train into a new folder")
+            logger.info(f"there is no checkpoint in {folder}, so the run starts afresh")
+            return
+        self._checkpointer.restore(checkpoint)
+        self._status.has_started = True
+        saved_count = len(checkpoint.state["workers"])
+        if saved_count != workers.count:
+            logger.warning(
+                f"the checkpoint is from {counted(saved_count, 'worker')} and this run has {workers.count}: a step now "
+                f"takes {self._batcher.samples_per_step} samples, the epoch goes on from "
+                f"sample {self._counters.epoch_samples}, and results will differ from an unbroken run's"
+            )
+
+    def _check_hooks(self, scheduler: Scheduler) -> None:
+        """Raises if a hook reads a key that nothing writes, could never be due, or would score augmented data."""
+        with preserve_attributes(self._user_attributes()):
+            declare_loss_parts(self._step, self._sets["train"], self._batcher, self.hooks, self.registry, self._losses)
+            scheduler.check()
+            check_hook_intervals(self.hooks, self._sets["train"], self._counters)
+            if not self._options.allows("augmented_validation"):
+                check_unaugmented(self._sets)
+
+    def _log_warnings(self, length: RunLength) -> None:
+        warnings = list(network_warnings(self._step.network, is_saved=self.outputs.folder is not None))
+        if not self._status.has_started and length.steps and length.epochs:
+            steps = self._counters.total_steps or length.steps
+            warnings += hook_warnings(self.hooks, steps, length.epochs, self._batcher.steps_after(0))
+        for text in warnings:
+            if text not in self._logged_warnings and self._workers.rank == 0:
+                self._logged_warnings.add(text)
+                logger.warning(text)
 
     def _stepper(self, guard: Guard) -> Stepper:
         for each in () if self._step.strategy.is_sharded else self._step.optimizers:
@@ -269,86 +372,16 @@ class Session:
             self._thawing, curve if self._workers.rank == 0 and not is_short else None, self._scale, guard,
         )  # fmt: skip
 
-    def _expect_parts(self) -> None:
-        """A loss is tried for its parts only if a hook wants one, since the user's code may count its calls."""
-        wanted = [key for hook in self.hooks for key in hook.options.reads if key.startswith("train.")]
-        if unknown := [key for key in wanted if not nodes_of(self.registry, key)]:
-            data = self._sets["train"]
-            self._losses.expect(parts_of_losses(self._step, data, self._batcher.batch_size))
-            self._losses.expect(key[6:] for key in unknown if key[6:].isidentifier() and not data.is_repeatable)
+    # After the last step.
 
-    def _check_requests(self) -> None:
-        check_hook_intervals(self.hooks, self._sets["train"], self._counters)
-        if not self._options.allows("augmented_validation"):
-            check_unaugmented(self._sets)
+    def _finish(self, scheduler: Scheduler, has_stepped: bool) -> None:
+        """Checks the trained weights, and runs the hooks of the run's end."""
+        self._step.strategy.gather()
+        self._check_finite(has_stepped)
+        check_weights_changed(self._step.network, self._counters, self._status, self._workers, self._scale)
+        scheduler.end(self._closing)
+        self._closing.note_end()
+        self._check_finite(has_stepped=False)  # A hook may have chosen other weights.
 
-    def _caution(self, steps: float, epochs: float) -> None:
-        found = list(cautions.about_network(self._step.network, self.outputs.folder is not None))
-        if not self._status.has_started and steps and epochs:
-            total = self._counters.total_steps or steps
-            found += cautions.about_hooks(self.hooks, total, epochs, self._batcher.steps_after(0))
-        for text in found:
-            if text not in self._said and self._workers.rank == 0:
-                self._said.add(text)
-                logger.warning(text)
-
-    def _check_step(self, steps: float) -> None:
-        step = self._step
-        own = (each for each in self.hooks if not each.hook.keeps_shape)
-        if not any(each.options.phase == "batch" for each in own):  # one may reshape the batch
-            for update in step.updates:
-                dry_run(step.network, update.objective, step.precision, self._sets, self._batcher.batch_size)
-        if steps >= (self._batcher.steps_after(0) or 0):
-            check_last_batch(step.network, step.updates[0].objective, step.precision, self._batcher)
-
-    def _set_length(self, steps: float, epochs: float) -> None:
-        """Works out the run's length, which schedules depend on."""
-        done, batcher = self._counters, self._batcher
-        per_epoch, total = batcher.steps_after(0), steps
-        if per_epoch is not None and epochs < math.inf:
-            rest = batcher.steps_after(done.epoch_samples) if done.mid_epoch else per_epoch
-            rest = per_epoch - done.epoch_steps if rest is None else rest
-            total = min(steps, max(done.step, done.step + rest + (epochs - done.epoch - 1) * per_epoch))
-        done.total_steps = int(total) if total < math.inf else None
-        done.total_epochs = int(epochs) if epochs < math.inf else None
-        done.steps_per_epoch = per_epoch
-        for optimizer in self._step.optimizers:
-            optimizer.set_length(done.total_steps, per_epoch)
-            optimizer.move_to(done.step)
-
-    def _check_length(self, steps: float, epochs: float, resume: bool) -> None:
-        done = self._counters
-        if done.step > steps or done.epochs > epochs:
-            problem = (
-                f"the run is already at step {done.step:,} and epoch {done.epoch:,}, past the length given; "
-                "epochs and steps are totals, so raise them"
-            )
-        elif done.step and not resume and (done.step == steps or done.epochs == epochs):
-            more = f"steps={2 * steps:.0f}" if done.step == steps else f"epochs={2 * epochs:.0f}"
-            problem = f"the run has that length already; epochs and steps are totals, so for as much again, fit({more})"
-        else:
-            return
-        if resume or not self._is_cell_run_again():
-            raise UsageError(problem)
-        logger.warning(f"nothing is trained: {problem}")
-
-    def _is_cell_run_again(self) -> bool:
-        """Whether the last `fit` was made by an earlier execution of a notebook's cell, and not by a loop."""
-        cell = current_cell()
-        return cell is not None and cell != self._last_cell
-
-    def _resume(self, files: RunFiles) -> None:
-        workers, defers, folder = self._workers, self._step.strategy.is_sharded, files.folder
-        if not (snapshot := workers.broadcast(newest_checkpoint(folder, defers) if workers.rank == 0 else None)):
-            if not workers.broadcast(workers.rank == 0 and files.clear_for_restart()):
-                raise UsageError(f"{folder} has a model but no checkpoint to resume from; train into a new folder")
-            logger.info(f"there is no checkpoint in {folder}, so the run starts afresh")
-            return
-        self.checkpointer.restore(snapshot)
-        self._status.has_started = True
-        if (before := len(snapshot.state["workers"])) != workers.count:
-            logger.warning(
-                f"the checkpoint is from {counted(before, 'worker')} and this run has {workers.count}: a step now "
-                f"takes {self._batcher.samples_per_step} samples, the epoch goes on from "
-                f"sample {self._counters.epoch_samples}, and results will differ from an unbroken run's"
-            )
+    def _check_finite(self, has_stepped: bool) -> None:
+        check_weights_finite(self._non_finite, self._counters.step, self._batcher, self._losses, has_stepped)

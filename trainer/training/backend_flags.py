@@ -1,0 +1,35 @@
+"""Sets torch's flags for TF32 and for deterministic algorithms, which hold for the whole process."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from trainer.training.options import RunOptions
+
+
+@contextmanager
+def backend_flags(options: RunOptions, device: torch.device) -> Iterator[None]:
+    """Sets the flags inside the block. On an accelerator, a run is by default as repeatable as torch can make it."""
+
+    def set_flag(owner: Any, name: str, value: bool) -> None:
+        stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    with ExitStack() as stack:
+        if options.tf32 is not None:
+            set_flag(torch.backends.cuda.matmul, "allow_tf32", options.tf32)
+            set_flag(torch.backends.cudnn, "allow_tf32", options.tf32)
+        was_deterministic = torch.are_deterministic_algorithms_enabled()
+        was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        if options.deterministic is not None or (device.type != "cpu" and not was_deterministic):
+            stack.callback(torch.use_deterministic_algorithms, was_deterministic, warn_only=was_warn_only)
+            torch.use_deterministic_algorithms(options.deterministic is not False, warn_only=not options.deterministic)
+            # Filling would cost a kernel for each new tensor.
+            set_flag(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is repeatable only with such a size.
+        if options.deterministic:
+            set_flag(torch.backends.cudnn, "benchmark", False)  # It chooses algorithms by timing them.
+        yield

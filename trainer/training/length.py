@@ -1,0 +1,54 @@
+"""The length of a run, which its learning-rate schedules depend on."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trainer.data.batching import Batcher
+from trainer.optim.optimizer import ScheduledOptimizer
+from trainer.scheduling.state import Counters
+
+
+@dataclass(frozen=True)
+class RunLength:
+    """The totals at which a run ends, whichever comes first. A limit that was not given is infinite."""
+
+    steps: float
+    epochs: float
+
+    def apply(self, counters: Counters, batcher: Batcher, optimizers: Iterable[ScheduledOptimizer]) -> None:
+        """Writes the totals into the counters, and moves each schedule to the current step of a run this long."""
+        steps_per_epoch = batcher.steps_after(0)
+        total_steps = self.steps
+        if steps_per_epoch is not None and self.epochs < math.inf:
+            total_steps = min(total_steps, self._step_at_last_epoch_end(counters, batcher, steps_per_epoch))
+        counters.total_steps = int(total_steps) if total_steps < math.inf else None
+        counters.total_epochs = int(self.epochs) if self.epochs < math.inf else None
+        counters.steps_per_epoch = steps_per_epoch
+        for optimizer in optimizers:
+            optimizer.set_length(counters.total_steps, steps_per_epoch)
+            optimizer.move_to(counters.step)
+
+    def _step_at_last_epoch_end(self, counters: Counters, batcher: Batcher, steps_per_epoch: int) -> float:
+        left_in_epoch = batcher.steps_after(counters.epoch_samples) if counters.mid_epoch else steps_per_epoch
+        if left_in_epoch is None:
+            left_in_epoch = steps_per_epoch - counters.epoch_steps
+        later_epochs = self.epochs - counters.epoch - 1
+        return counters.step + max(0, left_in_epoch + later_epochs * steps_per_epoch)
+
+    def find_problem(self, counters: Counters, resume: bool) -> str | None:
+        """Returns a message if the run is past this length or, unless it resumes, has reached it already."""
+        if counters.step > self.steps or counters.epochs > self.epochs:
+            return (
+                f"the run is already at step {counters.step:,} and epoch {counters.epoch:,}, past the length given; "
+                "epochs and steps are totals, so raise them"
+            )
+        if resume or not counters.step:
+            return None
+        if counters.step == self.steps:
+            doubled = f"steps={2 * self.steps:.0f}"
+        elif counters.epochs == self.epochs:
+            doubled = f"epochs={2 * self.epochs:.0f}"
+        else:
+            return None
+        return f"the run has that length already; epochs and steps are totals, so for as much again, fit({doubled})"

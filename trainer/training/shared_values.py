@@ -1,0 +1,86 @@
+"""Saves and restores the values that hooks have written under `shared` and `scores` in the registry."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.core.containers import inside, map_tensors
+from trainer.core.errors import UsageError
+from trainer.core.modules import copy_of
+from trainer.registry.nodes import Entry, Table
+from trainer.registry.tree import OPEN, Registry, nodes_of
+from trainer.storage.encoding import SavedModule
+from trainer.storage.tensors import differences
+
+# The way to a value is a tuple of keys and not a dotted path, since a dict's own keys may hold dots.
+SharedValue = tuple[tuple[str, ...], Any]
+
+
+def shared_values(registry: Registry) -> list[SharedValue]:
+    """Returns each value under `shared` and `scores`, with the keys that lead to it."""
+    return [leaf for top, table in _roots(registry).items() for leaf in _leaves(table, (top,))]
+
+
+def paths_on_accelerator(values: list[SharedValue]) -> list[str]:
+    """Returns the paths of the values, other than modules, that hold a tensor which is not on the CPU."""
+    return [
+        ".".join(keys)
+        for keys, value in values
+        if not isinstance(value, nn.Module) and any(not tensor.is_cpu for tensor in inside(value, Tensor))
+    ]
+
+
+def restore_shared_values(
+    registry: Registry, saved: list[SharedValue], network: nn.Module, on_accelerator: Collection[str]
+) -> None:
+    """Writes saved values back into the registry. Those at the paths `on_accelerator` go to the network's device."""
+    roots = _roots(registry)
+    roots["scores"].clear()
+    for keys, value in saved:
+        *parents, key = keys
+        path = ".".join(keys)
+        table = roots
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        current = table.get(key)
+        if isinstance(value, SavedModule):
+            value = _loaded_module(path, value, current, network)
+        elif isinstance(value, Tensor) and isinstance(current, Tensor):
+            value = value.to(current.device)
+        elif path in on_accelerator:
+            value = _on_device_of(network, value)
+        if not isinstance(current, Entry):
+            table[key] = value
+        elif current.write:
+            current.write(value)
+
+
+def _loaded_module(path: str, saved: SavedModule, current: Any, network: nn.Module) -> nn.Module:
+    """Loads the weights into the module that a hook's `setup` has made, or else into a copy of the network."""
+    module = current if isinstance(current, nn.Module) else copy_of(network)
+    if differences(saved.weights, module.state_dict()):
+        raise UsageError(f"cannot resume {path}: it is not like the network, so make it in your hook's setup")
+    module.load_state_dict(saved.weights)
+    return module
+
+
+def _on_device_of(network: nn.Module, value: Any) -> Any:
+    parameter = next(network.parameters(), None)
+    if parameter is None:
+        return value
+    return map_tensors(lambda tensor: tensor.to(parameter.device), value)
+
+
+def _roots(registry: Registry) -> dict[str, Any]:
+    """Returns the registry's own dicts for `shared` and `scores`, and not copies."""
+    nodes = {top: nodes_of(registry, top)[top] for top in OPEN}
+    return {top: node.items for top, node in nodes.items() if isinstance(node, Table)}
+
+
+def _leaves(table: dict[str, Any], keys: tuple[str, ...]) -> Iterator[SharedValue]:
+    for key, value in table.items():
+        if type(value) is dict and value and all(isinstance(inner, str) for inner in value):
+            yield from _leaves(value, (*keys, key))
+        else:
+            yield (*keys, key), value.get() if isinstance(value, Entry) else value
