@@ -114,7 +114,8 @@ class Validation(Hook):
             self.score(registry, names)
         elif not is_signalled(registry):
             now = registry["run.fingerprint"](registry[self._network])
-            stale = [name for name in ("loss", *self._scorers) if self._scored.get(name) != now]
+            current = (now, now % 2**32)  # An older checkpoint has only the low 32 bits of a fingerprint.
+            stale = [name for name in ("loss", *self._scorers) if self._scored.get(name) not in current]
             if registry["run.phase"] == "finish" and self._scored_with != registry.plain(_LOSS_SETTINGS):
                 stale = ["loss", *self._scorers]
             if stale := registry["run.workers"].broadcast(stale):

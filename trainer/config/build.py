@@ -34,11 +34,12 @@ from trainer.networks.mismatches import mismatch, name_mismatches, network_misma
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
-from trainer.storage.architecture import config_behind, config_differences, tables_in
+from trainer.storage.architecture import config_behind, tables_in
 from trainer.storage.encoding import decode
 from trainer.storage.experiments import first_format, folds_of
 from trainer.storage.finding import checkpoints_in, model_file
 from trainer.storage.headers import header_of, reading
+from trainer.storage.migrations import config_differences
 from trainer.training.assembly import freeze
 from trainer.training.options import DistributedOptions, RunOptions
 

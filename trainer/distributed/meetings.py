@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
+from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import copy_of
 from trainer.distributed.sharding import FullySharded
 from trainer.distributed.strategies import Strategy
@@ -34,14 +35,6 @@ from trainer.storage.tensors import differences
 
 _MEETING_SECONDS = 0.4
 _NOT_SENT = ("run.logged", "run.edited", "run.stop_reason", "run.paused")
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _sum_of_bits(tensor: Tensor) -> int:
-    kind = _INTEGERS.get(tensor.element_size())
-    if kind is None or type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
-        return 0
-    return int(tensor.detach().view(kind).sum(dtype=torch.promote_types(kind, torch.int32)))
 
 
 class Meetings:
@@ -199,8 +192,9 @@ class Meetings:
     def _marks(self, with_values: bool) -> list[int]:
         """They change with the weights. A write through `.data` shows only in the values."""
         parameters = list(self._network.parameters())
-        values = map(_sum_of_bits, (*parameters, *self._network.buffers())) if with_values else ()
-        return [sum(parameter._version for parameter in parameters), *values]
+        tensors = (*parameters, *self._network.buffers()) if with_values else ()
+        plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter)]  # A shard would be gathered.
+        return [sum(parameter._version for parameter in parameters), fingerprint(plain)]
 
     def _flags(self) -> tuple[list[bool], list[bool]]:
         network = self._network

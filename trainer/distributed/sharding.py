@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from torch.optim import LBFGS, Optimizer
 
 from trainer.core.containers import replaced
 from trainer.core.errors import RunError, UsageError
-from trainer.core.fingerprints import MODULUS, fingerprint
+from trainer.core.fingerprints import TensorPart, bit_sums, fingerprint_of_sums
 from trainer.distributed.offloading import keep_on_host
 from trainer.distributed.parts import is_spread, own_part, spread, whole
 from trainer.distributed.released import Released
@@ -89,10 +90,18 @@ class FullySharded(Strategy):
     def fingerprint(self, network: nn.Module) -> int:
         if not (self.shards and self.is_spread(network)):
             return super().fingerprint(network)
-        tensors = [*network.parameters(), *network.buffers()]
-        parts = [own_part(self.shards.parts[each]) for each in tensors if isinstance(each, Released)]
-        others = fingerprint(each for each in tensors if not isinstance(each, Released))
-        return (others + sum(self.replicas.gather(fingerprint(parts)))) % MODULUS
+        replicated = []
+        sharded = []
+        for number, tensor in enumerate([*network.parameters(), *network.buffers()]):
+            if isinstance(tensor, Released):
+                whole_shape = self.shards.parts[tensor].shape
+                first_row = self.replicas.rank * math.ceil(whole_shape[0] / self.replicas.count)
+                offset = first_row * math.prod(whole_shape[1:])
+                sharded.append(TensorPart(number, own_part(self.shards.parts[tensor]), offset))
+            else:
+                replicated.append(TensorPart(number, tensor))
+        by_worker = self.replicas.gather([sums.cpu() for sums in bit_sums(sharded)])
+        return fingerprint_of_sums([*bit_sums(replicated), *(sums for each in by_worker for sums in each)])
 
     def in_lockstep(
         self,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import fork_rng
-from trainer.data.sets import checksum
 from trainer.facade import Trainer
 from trainer.hooks.export import Export
 from trainer.hooks.stopping import EarlyStop
@@ -54,7 +54,7 @@ def _fingerprints(run: Trainer) -> dict[str, str]:
     buffers = {f"the buffer layers.{name}": each for name, each in run.registry["network.self"].named_buffers()}
     tensors = _parameters(run) | {name: each for name, each in buffers.items() if each.is_floating_point()}
     return {
-        name: f"{tuple(each.shape)} {checksum([each])}"
+        name: f"{tuple(each.shape)} {fingerprint([each])}"
         for name, each in tensors.items()
         if _is_plain(each) and (name not in buffers or each.numel() > 1) and each.any()
     }
@@ -85,8 +85,8 @@ class SharedParts:
 
     def check(self, run: Trainer) -> None:
         """Refuses a newly made run that holds a part of an earlier one."""
-        for name, fingerprint in _fingerprints(run).items() if self._learnt else ():
-            if (name, fingerprint) in self._learnt:
+        for name, value in _fingerprints(run).items() if self._learnt else ():
+            if (name, value) in self._learnt:
                 raise SharedPartError(name)
         for optimizer in _optimizers(run):
             if self._optimizer_states.get(optimizer) is optimizer.state:  # `load_state_dict` gives it a new one.

@@ -27,11 +27,11 @@ from trainer.experiments.searches import Search, grid_of
 from trainer.experiments.space import SweepOptions, read_space
 from trainer.experiments.worker import Worker
 from trainer.registry.plain import flattened
+from trainer.storage.comparison import compare, without_folders
 from trainer.storage.experiments import STOP
 from trainer.storage.folders import claimed, origin_of
 from trainer.storage.run_files import RunFiles
 from trainer.storage.trials import JOURNAL
-from trainer.training.facts import without_folders
 
 Watcher = Callable[[Search], AbstractContextManager[object]]
 
@@ -103,8 +103,7 @@ def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: C
     with Journal(folder, options.mode).alone():
         old = origin_of(folder).get("facts", facts)
         free = ["run.threads", "run.device", "run.accept_changes"] + ["sweep.trials"] * (options.method != "population")
-        if changed := [key for key in old | facts if old.get(key) != facts.get(key) and key not in free]:
-            changes = [f"{key} was {old.get(key, 'not set')} and is now {facts.get(key, 'not set')}" for key in changed]
+        if changes := [change.describe() for change in compare(old, facts, ignore=free)]:
             raise UsageError(f"cannot resume the sweep: {listed(changes, 3)}. Undo that, or start a new one")
         text = as_toml(checked.tables | {"sweep": table}) if checked.tables else None
         RunFiles(folder, text, {"kind": "sweep", "facts": facts, **runs.origin(folder)}).record()

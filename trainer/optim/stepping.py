@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from trainer.core.fingerprints import TensorPart, bit_sums
 from trainer.distributed.parts import own_part, whole
 from trainer.native.finite import stored
 from trainer.registry.optimizers import Clipping
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_torchs(optimizer: Optimizer) -> bool:
@@ -55,16 +54,9 @@ def reads_loss(optimizer: Optimizer) -> bool:
     return kind is LBFGS or (not is_torchs(optimizer) and _closure_argument(kind) is not None)
 
 
-def bits_of(tensor: Tensor) -> Tensor:
-    """This worker's elements as integers, in the same memory."""
-    values = stored(own_part(tensor.detach()))
-    values = torch.view_as_real(values) if values.is_complex() else values
-    return values.view(_INTEGERS[values.element_size()])
-
-
-def _fingerprint(parameters: Sequence[Tensor]) -> list[Any]:
-    """It changes with any element. Versions would not do, since optimizers write to `.data`."""
-    return [each.sum(dtype=each.dtype) for each in map(bits_of, parameters)]  # reading them would wait for a device
+def _fingerprint(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Returns sums that change with any element, and stay on the device. Optimizers' writes to `.data` count too."""
+    return bit_sums(TensorPart(number, own_part(each.detach())) for number, each in enumerate(parameters))
 
 
 def step(

@@ -1,31 +1,24 @@
 """The curves in a metrics.jsonl of any length, which may be growing."""
 
 import functools
-import json
 import os
-import re
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from trainer.storage.metrics import parsed_row
+from trainer.storage.metrics import ColumnParser, rows_with_key
 
 # A series is an array of [field][bucket]. A bucket stands for some points, and keeps the lowest and the highest.
 _COUNT, _STEP, _MEAN, _LOW_STEP, _LOW, _HIGH_STEP, _HIGH = range(7)
 Series = NDArray[np.float64]
 
-_MOST_KEYS = 500
 _SHOWN, _KEPT = 700, 512  # buckets: for a panel's width, and for each piece of the file
 _PIECE, _OPEN = 4 << 20, 1 << 20  # bytes: read at once, and at the end, where the run still rewrites lines
-_MOST_CELLS = 4 << 20
-_KEY = re.compile(rb'"(?:[^"\\]++|\\.)*+":')
 
 
 def _merged(series: Series, groups: NDArray[Any]) -> Series:
@@ -71,10 +64,8 @@ class _Piece:
 
 
 def _edits(text: bytes) -> Iterator[dict[str, Any]]:
-    end = 0
-    while (found := text.find(b'"run.edited"', end)) >= 0:
-        end = text.index(b"\n", found)
-        if (row := parsed_row(text[text.rfind(b"\n", 0, found) + 1 : end])) and isinstance(row.get("run.edited"), list):
+    for row in rows_with_key(text, "run.edited"):
+        if isinstance(row["run.edited"], list):
             yield {"step": row["run.step"], "values": {str(key): row.get(str(key)) for key in row["run.edited"]}}
 
 
@@ -85,8 +76,7 @@ class History:
         self._path, self._lock = path, threading.Lock()
         self._pieces: list[_Piece] = []
         self._is_open = False  # whether the last piece may still change
-        self._keys: dict[str, bytes] = {"run.step": b'"run.step":'}
-        self._irregular: set[str] = set()  # the keys that have had values which are not numbers
+        self._parser = ColumnParser()
         self._fine = functools.lru_cache(2)(self._read_again)
         self.version = ""
 
@@ -120,7 +110,7 @@ class History:
 
     def _piece(self, text: bytes, start: int, end: int, is_coarse: bool) -> _Piece:
         series, lasts = {}, {}
-        for key, (steps, values) in self._points(text).items():
+        for key, (steps, values) in self._parser.parse(text).items():
             lasts[key] = (int(steps[-1]), float(values[-1]))
             series[key] = np.stack([np.ones_like(steps), steps, values, steps, values, steps, values])
             if is_coarse:
@@ -128,47 +118,9 @@ class History:
         steps = series.pop("run.step")[[_LOW, _HIGH]] if series else np.zeros(1)
         return _Piece(start, end, text[-256:], series, lasts, list(_edits(text)), (steps.min(), steps.max()))
 
-    def _points(self, text: bytes) -> dict[str, NDArray[np.float64]]:
-        """Searching for keys is slow, so it is done only if the known ones do not account for all the values."""
-        self._learn(text[: 1 << 14])
-        found, total = self._parsed(text), text.count(b'":')
-        counts = {key: points.shape[1] for key, points in found.items()}
-        counts |= {key: text.count(self._keys[key]) for key in self._irregular}
-        if sum(counts.values()) != total and len(self._keys) < _MOST_KEYS:
-            found = self._parsed(text) if self._learn(text) else found
-            sizes = {key: found[key].shape[1] if key in found else 0 for key in self._keys}
-            self._irregular |= {key for key, spelt in self._keys.items() if text.count(spelt) != sizes[key]}
-        return found
-
-    def _learn(self, text: bytes) -> bool:
-        before = len(self._keys)
-        for spelt in dict.fromkeys(_KEY.findall(text)):
-            with suppress(ValueError):
-                if len(self._keys) < _MOST_KEYS:
-                    self._keys.setdefault(json.loads(spelt[:-1]), spelt)
-        return len(self._keys) > before
-
-    def _parsed(self, text: bytes) -> dict[str, NDArray[np.float64]]:
-        """Each key's steps and finite values."""
-        found, keys = {}, list(self._keys)
-        width = max(1, _MOST_CELLS // (text.count(b"\n") + 1))
-        for first in range(0, len(keys) if text else 0, width):
-            schema = dict.fromkeys(["run.step", *keys[first : first + width]], pl.Float64)
-            try:
-                frame = pl.read_ndjson(text, schema=schema, ignore_errors=True)
-            except pl.exceptions.PolarsError:  # a damaged line
-                whole = "".join(json.dumps(row) + "\n" for row in map(parsed_row, text.split(b"\n")) if row)
-                frame = pl.read_ndjson((whole or "{}").encode(), schema=schema, ignore_errors=True)
-            steps = frame.get_column("run.step").to_numpy()
-            for column in (each for each in frame.iter_columns() if each.null_count() < len(each)):
-                values = column.to_numpy()
-                if (kept := np.isfinite(values) & np.isfinite(steps)).any():
-                    found[column.name] = np.stack([steps[kept], values[kept]])
-        return found
-
     @property
     def is_cut(self) -> bool:
-        return len(self._keys) >= _MOST_KEYS
+        return self._parser.is_full
 
     def lasts(self) -> dict[str, tuple[int, float]]:
         """Each number's last step and value."""
