@@ -24,7 +24,8 @@ from trainer.networks.mismatches import (
 )
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
-from trainer.storage.architecture import config_behind, config_differences, tables_in
+from trainer.storage.architecture import config_behind, tables_in
+from trainer.storage.migrations import config_differences
 from trainer.storage.encoding import decode
 from trainer.storage.finding import model_file
 from trainer.storage.headers import header_of, reading

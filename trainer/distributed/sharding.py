@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from torch.optim import LBFGS, Optimizer
 
 from trainer.core.containers import replaced
 from trainer.core.errors import RunError, UsageError
-from trainer.core.fingerprints import MODULUS, fingerprint
+from trainer.core.fingerprints import TensorPart, bit_sums, fingerprint_of_sums
 from trainer.distributed.dtensors import full_tensor, is_dtensor, local_tensor, to_dtensor
 from trainer.distributed.offloading import keep_on_host
 from trainer.distributed.sharded_parameter import ShardedParameter
@@ -95,10 +96,18 @@ class FullySharded(Strategy):
     def fingerprint(self, network: nn.Module) -> int:
         if not (self.shards and self.has_sharded_weights(network)):
             return super().fingerprint(network)
-        tensors = [*network.parameters(), *network.buffers()]
-        parts = [local_tensor(self.shards.parts[each]) for each in tensors if isinstance(each, ShardedParameter)]
-        others = fingerprint(each for each in tensors if not isinstance(each, ShardedParameter))
-        return (others + sum(self.replicas.gather(fingerprint(parts)))) % MODULUS
+        replicated = []
+        sharded = []
+        for number, tensor in enumerate([*network.parameters(), *network.buffers()]):
+            if isinstance(tensor, ShardedParameter):
+                whole_shape = self.shards.parts[tensor].shape
+                first_row = self.replicas.rank * math.ceil(whole_shape[0] / self.replicas.count)
+                offset = first_row * math.prod(whole_shape[1:])
+                sharded.append(TensorPart(number, local_tensor(self.shards.parts[tensor]), offset))
+            else:
+                replicated.append(TensorPart(number, tensor))
+        by_worker = self.replicas.gather([sums.cpu() for sums in bit_sums(sharded)])
+        return fingerprint_of_sums([*bit_sums(replicated), *(sums for each in by_worker for sums in each)])
 
     def evaluate_in_lockstep(
         self,

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import fork_rng
-from trainer.data.sets import checksum
 from trainer.facade import Trainer
 from trainer.hooks.export import Export
 from trainer.hooks.stopping import EarlyStop
@@ -51,17 +51,17 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (nn.parameter.is_lazy(tensor) or tensor.is_meta)
 
 
-def _checksums(run: Trainer) -> dict[str, str]:
-    """Returns a checksum of each tensor that can learn. Zeros are left out, since any two runs may have them."""
+def _fingerprints(run: Trainer) -> dict[str, str]:
+    """Returns a fingerprint of each tensor that can learn. Zeros are left out, since any two runs may have them."""
     buffers = {f"the buffer layers.{name}": each for name, each in run.registry["network.self"].named_buffers()}
     tensors = _trained_parameters(run) | {name: each for name, each in buffers.items() if each.is_floating_point()}
-    checksums = {}
+    fingerprints = {}
     for name, tensor in tensors.items():
         if not _is_dense(tensor) or (name in buffers and tensor.numel() <= 1):
             continue
         if tensor.any():
-            checksums[name] = f"{tuple(tensor.shape)} {checksum([tensor])}"
-    return checksums
+            fingerprints[name] = f"{tuple(tensor.shape)} {fingerprint([tensor])}"
+    return fingerprints
 
 
 def make_and_detect_reuse(make: Callable[[], Trainer]) -> tuple[Trainer, bool]:
@@ -90,7 +90,7 @@ class SharedStateDetector:
     def check(self, run: Trainer) -> None:
         """Refuses a newly made run that holds a part of an earlier one."""
         if self._learnt:
-            for name, digest in _checksums(run).items():
+            for name, digest in _fingerprints(run).items():
                 if (name, digest) in self._learnt:
                     raise SharedStateError(name)
         for optimizer in _optimizers(run):
@@ -107,11 +107,11 @@ class SharedStateDetector:
     @contextmanager
     def recording_changes(self, run: Trainer) -> Iterator[None]:
         """Remembers the tensors whose values change inside the block."""
-        before = _checksums(run)
+        before = _fingerprints(run)
         try:
             yield
         finally:
-            self._learnt |= _checksums(run).items() - before.items()
+            self._learnt |= _fingerprints(run).items() - before.items()
 
     def check_second_run(self, first: Trainer, make: Callable[[], Trainer]) -> Trainer:
         """Makes another run before any training, and refuses it if a change to the first run's weights reaches it."""
