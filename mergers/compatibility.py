@@ -25,10 +25,10 @@ from trainer.networks.mismatches import (
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrapped
 from trainer.storage.architecture import config_behind, tables_in
-from trainer.storage.migrations import config_differences
 from trainer.storage.encoding import decode
 from trainer.storage.finding import model_file
 from trainer.storage.headers import header_of, reading
+from trainer.storage.migrations import config_differences
 from trainer.storage.streaming import StoredModel
 
 _HOW_TO_ALLOW = "give --allow-mismatch (allow_mismatch in Python and in a hook)"

@@ -2,13 +2,9 @@ import itertools
 
 import pytest
 import torch
-from support import small_run
 
-from trainer import hooks
 from trainer.core import fingerprints
 from trainer.core.fingerprints import TensorPart, bit_sums, fingerprint, fingerprint_of_sums
-from trainer.storage.checkpoints import read_checkpoint
-from trainer.storage.finding import checkpoints_in
 
 DTYPES = [torch.int8, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]
 
