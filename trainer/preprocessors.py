@@ -1,7 +1,11 @@
 """`Preprocessor`, and the built-in ones."""
 
-from trainer.data.encoders import Bins, Codes, Robust
-from trainer.data.preprocessors import Impute, Normalise, OneHot, Permute, Preprocessor, Reshape, Shuffle, Standardise
+from trainer.data.preprocessing.bins import Bins
+from trainer.data.preprocessing.categorical import Codes, OneHot
+from trainer.data.preprocessing.impute import Impute
+from trainer.data.preprocessing.preprocessor import Preprocessor
+from trainer.data.preprocessing.rearrangements import Permute, Reshape, Shuffle
+from trainer.data.preprocessing.scalers import Normalise, Robust, Standardise
 
 __all__ = [
     "Bins",

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from support import refused, small_run
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from trainer.data.copies import find_copies
-from trainer.data.dataset_copies import find_dataset_copies
-from trainer.data.samples import Samples
-from trainer.data.splits import Split, split_rows
+from trainer.data.splitting.copies import find_copies
+from trainer.data.splitting.dataset_copies import find_dataset_copies
+from trainer.data.splitting.splits import Split, split_rows
 
 
 def ordinary_tables():
@@ -77,9 +76,9 @@ def test_samples_that_cannot_be_compared_are_known_by_their_place():
             return object(), row
 
     things = Things()
-    assert find_dataset_copies(Samples(things)) is None
+    assert find_dataset_copies(things) is None
     oversampled = ConcatDataset([things, Subset(things, [2, 2]), Things()])
-    assert find_dataset_copies(Samples(oversampled)).tolist() == [0, 1, 2, 2, 2, 3, 4, 5]
+    assert find_dataset_copies(oversampled).tolist() == [0, 1, 2, 2, 2, 3, 4, 5]
 
 
 @given(st.integers(0, 1000), st.sampled_from([None, "group", "time"]))

@@ -10,7 +10,7 @@ from PIL import Image
 from support import refused
 
 from trainer import Trainer, load_model
-from trainer.data import images
+from trainer.data.images import image_folders, lazy_images
 
 VALUES = np.random.default_rng(0).integers(0, 2**16, (4, 6, 4)).astype(np.uint16)
 SHARES = VALUES.transpose(2, 0, 1) / 65535
@@ -50,7 +50,7 @@ def write_tiff(values, path, order, is_compressed):
 
 
 def read(path, channels=3, size=(4, 6), **options):
-    return images.unlabelled(Path(path), (channels, *size), **options).inputs[:][0]
+    return image_folders.read_unlabelled_images(Path(path), (channels, *size), **options).inputs[:][0]
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
@@ -94,7 +94,7 @@ def test_a_picture_in_a_format_that_is_not_read_is_not_left_out():
 
 @pytest.mark.parametrize("kept", [2**29, 30])
 def test_levels_within_one_step_of_8_bits_are_learnt_and_predicted(kept, monkeypatch):
-    monkeypatch.setattr(images, "_MOST_DEEP_KEPT", kept)
+    monkeypatch.setattr(lazy_images, "_MAX_CACHED_FLOATS", kept)
     scans = (np.repeat([300, 340], 6)[:, None, None] + VALUES[..., 0] % 9).astype(np.uint16)
     for number, scan in enumerate(scans):
         (folder := Path("scans", "dim" if number < 6 else "lit")).mkdir(parents=True, exist_ok=True)

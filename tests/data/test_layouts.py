@@ -9,9 +9,9 @@ import xlsxwriter
 from support import command, refused
 from table_models import IMPUTE, trained
 
-from trainer.data import workbooks
-from trainer.data.tables import Table
-from trainer.data.units import is_row_of_units
+from trainer.data.tables.files import records, workbooks
+from trainer.data.tables.files.units_row import is_row_of_units
+from trainer.data.tables.reader import TableReader
 
 ROWS = [["1.5", "170", "red"], ["2", "165", "blue"], ["3.25", "", "red"]]
 
@@ -68,10 +68,10 @@ def test_a_far_blank_cell_is_passed_over_and_a_filled_one_is_named(place, monkey
 
     monkeypatch.setattr(workbooks, "CalamineWorkbook", Careful)
     workbook(place, " ")
-    assert Table(Path("t.xlsx"), "y").read("numbers").inputs.tolist() == [[1], [3]]
+    assert TableReader(Path("t.xlsx"), "y").read("numbers").inputs.tolist() == [[1], [3]]
     workbook(place, "note")
     with refused("sheet Data", place, "delete"):
-        Table(Path("t.xlsx"), "y").read("numbers")
+        TableReader(Path("t.xlsx"), "y").read("numbers")
 
 
 def test_the_pieces_of_a_wide_table_do_not_grow_in_number_with_its_columns():
@@ -79,7 +79,7 @@ def test_the_pieces_of_a_wide_table_do_not_grow_in_number_with_its_columns():
         Path("t.csv").write_text(
             "\n".join([",".join(f"x{n}" for n in range(columns)), *["1" + ",1" * (columns - 1)] * 300])
         )
-        return len(list(Table(Path("t.csv")).open(()).pieces()))
+        return len(list(TableReader(Path("t.csv")).open(()).chunks()))
 
     assert pieces(3000) == pieces(300)
 
@@ -91,3 +91,9 @@ def test_predict_overwrites_only_predictions():
     for ids in (("--id", "x"), ()):
         command("predict", "run", "t.csv", "--out", "p.csv", *ids)
     assert (Path("mine.csv").read_text(), list(pd.read_csv("p.csv"))) == ("x,z,prediction\n1,2,3\n", ["prediction"])
+
+
+def test_an_empty_unnamed_column_is_left_out_of_every_chunk(monkeypatch):
+    monkeypatch.setattr(records, "rows_per_chunk", lambda columns: 2)
+    Path("t.csv").write_text("a,b,\n1,2,\n3,4,\n5,6,\n")
+    assert TableReader(Path("t.csv")).read(None).inputs.tolist() == [[1, 2], [3, 4], [5, 6]]

@@ -12,7 +12,7 @@ from torch import nn
 
 from trainer import Model, Trainer, load_model
 from trainer.data.long_numbers import long_columns
-from trainer.data.tables import Table
+from trainer.data.tables.reader import TableReader
 from trainer.estimators import Regressor
 from trainer.preprocessors import Standardise
 
@@ -87,7 +87,7 @@ def test_ordinary_numbers_stay_float32():
 
 def test_long_numbers_below_the_first_rows_are_found():
     Path("t.csv").write_text("x,y\n" + ",1\n" * 300 + "".join(f"{200_300_041 + n},1\n" for n in SMALL))
-    assert Table(Path("t.csv"), "y").read("numbers").inputs[300:, 0].tolist() == (200_300_041 + SMALL).tolist()
+    assert TableReader(Path("t.csv"), "y").read("numbers").inputs[300:, 0].tolist() == (200_300_041 + SMALL).tolist()
 
 
 def test_codes_too_long_for_float64_are_categories_and_labels():
@@ -96,4 +96,4 @@ def test_codes_too_long_for_float64_are_categories_and_labels():
         trained(frame, [STANDARDISE])
     command("init", "--from", "t.csv", "--target", "y", "job")
     assert 'categories = ["x"]' in Path("job/config.toml").read_text()
-    assert Table(Path("t.csv"), "x").read("classes").targets.tolist() == SMALL.tolist()
+    assert TableReader(Path("t.csv"), "x").read("classes").targets.tolist() == SMALL.tolist()

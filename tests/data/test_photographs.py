@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from trainer.data.images import Pictures
+from trainer.data.images.lazy_images import LazyImages
 
 PATH = Path("photo.jpg")
 
@@ -28,7 +28,7 @@ def test_each_orientation_is_undone_as_pillow_does_it(orientation, suffix):
     photograph(16, 12).save(path := PATH.with_suffix(suffix), exif=tags)
     with path.open("rb") as file:
         wanted = as_pillow_fits(ImageOps.exif_transpose(Image.open(file)), 12)
-    np.testing.assert_allclose(Pictures([path], (3, 12, 12))[:][0], wanted, atol=1e-6)
+    np.testing.assert_allclose(LazyImages([path], (3, 12, 12))[:][0], wanted, atol=1e-6)
 
 
 @pytest.mark.parametrize("odd", [struct.pack("<HHI4s", 0x11A, 2, 3, b"72\0"), struct.pack("<HHII", 0x10F, 4, 1, 7)])
@@ -38,7 +38,7 @@ def test_a_tag_of_an_odd_type_does_not_matter(odd):
     for tags in ([turned], [turned, odd]):
         block = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags) + b"\0" * 4
         photograph(16, 12).save(PATH, exif=block)
-        found.append(Pictures([PATH], (3, 8, 8))[:])
+        found.append(LazyImages([PATH], (3, 8, 8))[:])
     np.testing.assert_array_equal(*found)
 
 
@@ -46,6 +46,6 @@ def test_a_large_one_is_decoded_small_and_looks_the_same():
     photograph(2000, 1500).save(PATH, quality=95)
     with Image.open(PATH) as whole:
         wanted = as_pillow_fits(whole, 64)
-    quick, earlier = (Pictures([PATH], (3, 64, 64), first_format)[:][0] for first_format in (3, 2))
+    quick, earlier = (LazyImages([PATH], (3, 64, 64), first_format)[:][0] for first_format in (3, 2))
     assert 0 < np.abs(quick - wanted).max() < 0.04
     np.testing.assert_allclose(earlier, wanted, atol=1e-6)

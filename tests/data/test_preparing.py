@@ -16,9 +16,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from trainer import Preprocessor, UsageError, load_model
-from trainer.data import prepare as preparing
-from trainer.data.arrays import read_array
-from trainer.data.batches import InputSpec
+from trainer.data import array_preparation
+from trainer.data.array_files import read_array
+from trainer.data.input_spec import InputSpec
 from trainer.data.prepare import prepare
 from trainer.preprocessors import Impute, Normalise, OneHot, Permute, Shuffle, Standardise
 from trainer.scorers import Accuracy
@@ -146,7 +146,7 @@ def test_a_large_npy_file_stays_on_disk(monkeypatch):
     np.save("x.npy", x.numpy())
     runs = []
     for limit in (10**9, 10):
-        monkeypatch.setattr(preparing, "MOST_IN_MEMORY", limit)
+        monkeypatch.setattr(array_preparation, "MAX_IN_MEMORY", limit)
         runs.append(
             small_run(
                 data={"train": (read_array(Path("x.npy")), y), "validation": (x, y)},

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support import refused
 
-from trainer.data.tables import Table
+from trainer.data.tables.reader import TableReader
 
 TEXT = st.lists(st.sampled_from(["a", "b c", "7", ",", ";", "\t", "|", '"', "\n", "\r\n", " ", "é"]), max_size=9).map(
     "".join
@@ -33,15 +33,15 @@ def test_what_the_csv_module_writes_is_read_back(texts, delimiter, quoting, line
         writer = csv.writer(file, delimiter=delimiter, quoting=quoting, lineterminator=line_end)
         writer.writerows([["x", "y", "z"], *rows])
     wanted = cells_of(zip(*rows, strict=True))
-    assert cells_of(Table(Path("t.csv")).open(["y"]).read(range(3), ())) == wanted
-    (piece,) = Table(Path("t.csv")).open(["y"]).pieces()
+    assert cells_of(TableReader(Path("t.csv")).open(["y"]).read(range(3), ())) == wanted
+    (piece,) = TableReader(Path("t.csv")).open(["y"]).chunks()
     assert cells_of(piece) == wanted
 
 
 @pytest.mark.parametrize("note", ["a,b,c\nd,e,f\ng,h,i", "word, " * 50_000 + "\nend"], ids=["table", "long"])
 def test_a_cell_may_hold_a_table_or_a_long_text(note):
     Path("t.csv").write_text(f'x,note,y\n1,"{note}",2\n3,,4\n')
-    source = Table(Path("t.csv"), "y", ignore="note").read("numbers")
+    source = TableReader(Path("t.csv"), "y", ignore="note").read("numbers")
     assert (source.inputs.tolist(), source.targets.tolist()) == ([[1], [3]], [[2], [4]])
 
 
@@ -49,11 +49,11 @@ def test_a_cell_may_hold_a_table_or_a_long_text(note):
 def test_a_quote_that_is_never_closed_is_refused(rows):
     Path("t.csv").write_text(f"x,note,y\n5,6,7\n{rows}")
     with refused("line 3", "not closed"):
-        Table(Path("t.csv"), "y", ignore="note").read("classes")
+        TableReader(Path("t.csv"), "y", ignore="note").read("classes")
 
 
 def test_two_stray_quotes_that_pair_up_are_a_question():
     Path("t.csv").write_text('x,note,y\n1,same,2\n3,",4\n5,",6\n')
     with refused("line 3", "until line 4", "multiline"):
-        Table(Path("t.csv"), "y", ignore="note").read("numbers")
-    assert Table(Path("t.csv"), "y", ignore="note", multiline=True).read("numbers").targets.tolist() == [[2], [6]]
+        TableReader(Path("t.csv"), "y", ignore="note").read("numbers")
+    assert TableReader(Path("t.csv"), "y", ignore="note", multiline=True).read("numbers").targets.tolist() == [[2], [6]]

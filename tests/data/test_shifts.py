@@ -9,9 +9,9 @@ import torch
 from support import command, refused
 from table_models import IMPUTE, STANDARDISE, trained
 
-from trainer.data import delimited
-from trainer.data.pipeline import Pipeline
-from trainer.data.tables import Frame
+from trainer.data.preprocessing.pipeline import Pipeline
+from trainer.data.tables.files import records
+from trainer.data.tables.reader import FrameReader
 from trainer.estimators import Regressor
 from trainer.models.ensemble import Ensemble
 from trainer.preprocessors import Impute
@@ -29,11 +29,11 @@ RANDOM = np.random.default_rng(0)
 
 
 def judge(training, later):
-    source = Frame({"x": training}).read(None)
+    source = FrameReader({"x": training}).read(None)
     pipeline = Pipeline(source.schema)
     pipeline.fit([Impute(indicator=True)], torch.from_numpy(source.inputs), None, embeds=True)
     check = pipeline.shift_check()
-    check.see(Frame({"x": later}).read(None, source.schema))
+    check.see(FrameReader({"x": later}).read(None, source.schema))
     check.judge("the data", allow_shift=False)
     return True
 
@@ -134,11 +134,11 @@ def prices(rows=60):
 
 
 def test_the_whole_file_is_judged_and_not_a_piece(monkeypatch):
-    monkeypatch.setattr(delimited, "rows_in_a_piece", lambda columns: 15)
+    monkeypatch.setattr(records, "rows_per_chunk", lambda columns: 15)
     model, frame = trained(prices(), [IMPUTE, STANDARDISE]), prices()
     frame.assign(rate=frame["rate"].where(frame.index >= 30)).to_csv("half.csv", index=False)
     command("predict", "run", "half.csv", "--out", "half-predicted.csv")
-    monkeypatch.setattr(delimited, "rows_in_a_piece", lambda columns: 4)
+    monkeypatch.setattr(records, "rows_per_chunk", lambda columns: 4)
     for changed in (frame.assign(rate=np.nan), frame.assign(rate=frame["rate"] / 1000)):
         changed.to_csv("new.csv", index=False)
         for more in ((), ("--with", "run")):

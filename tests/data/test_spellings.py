@@ -10,8 +10,8 @@ from support import command, refused
 from table_models import config_for, trained
 
 from trainer import Model, Trainer, load_model
-from trainer.data import cells, dates
-from trainer.data.tables import Frame
+from trainer.data.tables import cells, dates
+from trainer.data.tables.reader import FrameReader
 from trainer.models.ensemble import Ensemble
 
 DAYS = pd.date_range("2023-11-20", periods=90)
@@ -31,24 +31,24 @@ DAYS = pd.date_range("2023-11-20", periods=90)
 )
 def test_common_spellings_stay_apart_and_stray_ones_join_the_clean_one(rows, wanted):
     values = [value for value, count in rows.items() for _ in range(count)]
-    schema = Frame({"x": values, "y": values}, target="y").read("classes").schema
+    schema = FrameReader({"x": values, "y": values}, target="y").read("classes").schema
     assert list(schema.columns[0].categories) == schema.labels == wanted
 
 
 def test_a_later_spelling_that_could_be_either_of_two_is_neither():
-    known = Frame({"x": ["AA", "Aa", "Bb"] * 9, "y": [0] * 27}, target="y").read("numbers").schema
-    later = Frame({"x": ["Aa", "AA.", "bb", "aA"]}).read(None, known)
+    known = FrameReader({"x": ["AA", "Aa", "Bb"] * 9, "y": [0] * 27}, target="y").read("numbers").schema
+    later = FrameReader({"x": ["Aa", "AA.", "bb", "aA"]}).read(None, known)
     assert [later.schema.columns[0].categories[int(code)] for code in later.inputs[:, 0]] == ["Aa", "AA", "Bb", "aA"]
 
 
 @pytest.mark.parametrize("written", ["%Y%m%d", "%Y%m%d%H%M%S", "%Y%m%dT%H%M%SZ", "%Y%m%d %H:%M"])
 def test_dates_of_only_digits_are_read_as_the_same_dates(written):
     times = DAYS + pd.to_timedelta(np.arange(90) % 5 * ("H" in written), "h")
-    wanted = Frame({"x": times}).read(None)
+    wanted = FrameReader({"x": times}).read(None)
     text = pd.Series(times.strftime(written))
     for form in (text, *([text.astype(int), text.astype(float)] if text[0].isdigit() else [])):
-        np.testing.assert_array_equal(Frame({"x": form}).read(None).inputs, wanted.inputs)
-        np.testing.assert_array_equal(Frame({"x": form[:1]}).read(None, wanted.schema).inputs, wanted.inputs[:1])
+        np.testing.assert_array_equal(FrameReader({"x": form}).read(None).inputs, wanted.inputs)
+        np.testing.assert_array_equal(FrameReader({"x": form[:1]}).read(None, wanted.schema).inputs, wanted.inputs[:1])
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_dates_of_only_digits_are_read_as_the_same_dates(written):
     ],
 )
 def test_other_numbers_of_eight_digits_are_no_dates(name, values):
-    column = cells.named(pl.Series(list(values)), name)
+    column = cells.with_name(pl.Series(list(values)), name)
     assert not dates.are_dates(column) and not dates.are_dates(column.cast(pl.String))
 
 
@@ -83,8 +83,8 @@ def test_a_cell_that_is_no_day_among_such_dates_is_named_and_init_takes_it_for_a
 def test_many_numbers_among_a_few_words_are_a_question():
     table = {"x": ["unknown"] * 40 + [str(n / 2) for n in range(30)]}
     with refused("column x", "'unknown'", "missing", "categories"):
-        Frame(table).read(None)
-    assert Frame(table, missing="unknown").read(None).inputs[-1, 0] == 14.5
+        FrameReader(table).read(None)
+    assert FrameReader(table, missing="unknown").read(None).inputs[-1, 0] == 14.5
 
 
 def doctors():

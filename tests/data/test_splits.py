@@ -9,7 +9,7 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, Stratified
 from support import assert_same, blobs, config, refused, small_run
 
 from trainer import Trainer
-from trainer.data import cells, dates
+from trainer.data.tables import cells, dates
 from trainer.preprocessors import Impute, Standardise
 
 
@@ -123,7 +123,7 @@ def test_a_split_that_cannot_be_made_is_refused(sets, parts):
 
 
 def read_dates(texts, day_first=None):
-    times, _ = dates.read_times(cells.named(pl.Series(texts), "day"), lambda row: f"row {row}", day_first)
+    times, _ = dates.parse_times(cells.with_name(pl.Series(texts), "day"), lambda row: f"row {row}", day_first)
     return times.seconds.to_list()
 
 

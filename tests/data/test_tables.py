@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support import refused
 
 from trainer import UsageError
-from trainer.data.batches import InputSpec
+from trainer.data.input_spec import InputSpec
 from trainer.data.prepare import prepare
-from trainer.data.tables import Table
+from trainer.data.tables.reader import TableReader
 from trainer.preprocessors import Impute
 
 CLEAN = "size,colour,weight,kind\n1.5,red,1200,cat\n-2.25,blue,30,dog\n3,red,4.5,cat\n"
@@ -21,7 +21,7 @@ X, Y = [[1.5, 1, 1200], [-2.25, 0, 30], [3, 1, 4.5]], [0, 1, 0]
 
 def read(content, name="t.csv", known=None, takes="classes", **options):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Table(Path(name), **{"target": "kind"} | options).read(takes, known)
+    return TableReader(Path(name), **{"target": "kind"} | options).read(takes, known)
 
 
 def assert_clean(source):
@@ -68,7 +68,7 @@ def test_other_formats_and_options():
     frame.write_parquet("t.parquet"), frame.write_ndjson("t.jsonl")
     np.savez("t.npz", **{column.name: np.array(column.to_list()) for column in frame})
     for name in ("t.parquet", "t.jsonl", "t.npz"):
-        assert_clean(Table(Path(name), "kind").read("classes"))
+        assert_clean(TableReader(Path(name), "kind").read("classes"))
     assert_clean(read(gzip.compress(FORMS["tabs"].encode()), "t.tsv.gz"))
     assert_clean(read(CLEAN.encode("utf-16"), encoding="utf-16"))
     assert_clean(read(CLEAN.partition("\n")[2], header=False, target="4"))

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import command, refused
 
 from trainer import load_model
-from trainer.data.tables import Frame, Table
-from trainer.data.time_zones import Times, on_training_clock
+from trainer.data.tables.reader import FrameReader, TableReader
+from trainer.data.tables.time_zones import Times, on_training_clock
 
 ZONE = "America/Los_Angeles"
 # Across the change to summer time, without the hour that it leaves out.
@@ -23,7 +23,7 @@ ZONED = LOCAL.dt.tz_localize(ZONE)
 
 
 def read(times, known=None, **options):
-    return Frame(pd.DataFrame({"when": times}), **options).read(None, known and known.schema)
+    return FrameReader(pd.DataFrame({"when": times}), **options).read(None, known and known.schema)
 
 
 def assert_alike(one, two):
@@ -89,18 +89,18 @@ def test_the_commands_take_a_zone():
 def test_a_period_from_pandas_is_its_start(frequency):
     periods = pd.Series([*pd.period_range("2020-02-05", periods=40, freq=frequency), pd.NaT])
     pd.DataFrame({"when": periods}).to_parquet("t.parquet")
-    assert_alike(Table(Path("t.parquet")).read(None, (trained := read(periods.dt.start_time)).schema), trained)
+    assert_alike(TableReader(Path("t.parquet")).read(None, (trained := read(periods.dt.start_time)).schema), trained)
 
 
 @pytest.mark.parametrize("offset", ["+05:30", "-03:30", "+02:00"])
 def test_a_fixed_offset_from_pandas_is_read(offset):
     pd.DataFrame({"when": pd.to_datetime(texts := LOCAL.astype(str) + offset)}).to_parquet("t.parquet")
-    assert_alike(trained := Table(Path("t.parquet")).read(None), read(texts))
+    assert_alike(trained := TableReader(Path("t.parquet")).read(None), read(texts))
     assert_alike(read(LOCAL, trained), trained)
 
 
 def test_another_of_pandas_types_is_named_and_can_be_ignored():
     pd.DataFrame({"span": pd.interval_range(0, 6), "x": range(6)}).to_parquet("t.parquet")
     with refused("column span holds"):
-        Table(Path("t.parquet")).read(None)
-    assert Table(Path("t.parquet"), ignore="span").read(None).inputs.shape == (6, 1)
+        TableReader(Path("t.parquet")).read(None)
+    assert TableReader(Path("t.parquet"), ignore="span").read(None).inputs.shape == (6, 1)

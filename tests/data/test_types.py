@@ -19,9 +19,10 @@ from support import command, refused, small_run
 from torch import nn
 
 from trainer import Trainer, UsageError, load_model
-from trainer.data import cells, delimited
-from trainer.data.calendar import date_features
-from trainer.data.encoders import _edges
+from trainer.data.preprocessing.bins import _bin_edges
+from trainer.data.tables import cells, numbers
+from trainer.data.tables.date_features import date_features
+from trainer.data.tables.files import records
 from trainer.preprocessors import Robust
 
 QUICK = ("--set", "run.epochs=3", "--set", "data.validation.folds=2")
@@ -197,7 +198,7 @@ def test_zeros_for_unseen_values_leave_numbers_alone_and_do_not_depend_on_their_
 
 @pytest.mark.parametrize("piece", [2, 100])
 def test_predict_has_a_row_for_each_of_its_inputs_whatever_the_pieces(piece, monkeypatch):
-    monkeypatch.setattr(delimited, "rows_in_a_piece", lambda columns: piece)
+    monkeypatch.setattr(records, "rows_per_chunk", lambda columns: piece)
     text = "x,c,y\n" + "1,a,1\n2,b,5\n" * 5
     Path("new.csv").write_text("x,c,id\n1,a,07\n,,\n\n2,z,08\n2,w,09\n2,b,10\n,,\n\n")
     is_empty = [False, True, True, False, False, False]
@@ -296,14 +297,14 @@ def test_bins_are_cut_where_scikit_learns_tree_cuts(seed, count):
     x = random.random(300).astype(np.float32)
     y = np.sin(9 * x) + random.normal(0, 0.3, 300)
     tree = DecisionTreeRegressor(max_leaf_nodes=count, min_samples_leaf=10).fit(x[:, None], y).tree_
-    np.testing.assert_allclose(_edges(x, y[:, None], count)[1:-1], np.sort(tree.threshold[tree.feature >= 0]), 1e-5)
+    np.testing.assert_allclose(_bin_edges(x, y[:, None], count)[1:-1], np.sort(tree.threshold[tree.feature >= 0]), 1e-5)
 
 
 @given(st.lists(st.text("0123456789.,$€%() -k", max_size=7), min_size=1, max_size=4))
 def test_any_amounts_keep_their_digits_or_are_refused(texts):
-    column = cells.stripped(cells.named(pl.Series(texts), "a"))
+    column = cells.strip_text(cells.with_name(pl.Series(texts), "a"))
     try:
-        values = cells.numbers(cells.undressed(column, str)[0], ".", str, required=True)
+        values = numbers.parse_numbers(numbers.strip_units(column, str)[0], ".", str, required=True)
     except UsageError:
         return
     for text, value in zip(texts, values, strict=True):

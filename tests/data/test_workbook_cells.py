@@ -9,7 +9,7 @@ import pytest
 import xlsxwriter
 from support import command, refused
 
-from trainer.data.tables import Table
+from trainer.data.tables.reader import TableReader
 
 
 def workbook(rows, merges=()):
@@ -23,7 +23,7 @@ def workbook(rows, merges=()):
 
 
 def values(path, **options):
-    source = Table(path, target="y", **options).read("numbers")
+    source = TableReader(path, target="y", **options).read("numbers")
     columns = [
         [column.categories[int(each)] for each in cells] if column.categories else cells.tolist()
         for column, cells in zip(source.schema.columns, source.inputs.T, strict=True)
@@ -107,5 +107,12 @@ def test_the_same_holds_for_open_document_files():
 def test_a_run_from_an_earlier_release_keeps_its_gaps():
     path = workbook([["a", "y"], [1, 0], [None, 1], ["#REF!", 2]], ["A2:A3"])
     np.testing.assert_array_equal(
-        Table(path, target="y").read("numbers", first_format=2).inputs.T, [[1, np.nan, np.nan]]
+        TableReader(path, target="y").read("numbers", first_format=2).inputs.T, [[1, np.nan, np.nan]]
     )
+
+
+def test_a_cell_of_several_lines_does_not_shift_the_numbers_of_rows():
+    path = workbook([["Sales\nby region"], ["x", "note", "y"], [1, "one\ntwo", 0], [2, "b", 1], ["oops", "c", 2]])
+    with refused("t.xlsx, row 5, column x"):
+        values(path, ignore="note")
+    assert values(path, skip=1, ignore=["note"], categories="x") == {"x": ["1", "2", "oops"]}

@@ -1,1 +1,1 @@
-"""From files and arrays, through preprocessing, to the batches of each step."""
+"""From files and arrays to the batches of each step. `prepare.py` reads, splits and preprocesses, in that order."""

@@ -1,0 +1,1 @@
+"""The data sets of a run, and the batchers that hand out each step's batches."""

@@ -1,0 +1,224 @@
+"""Recognises a map-style `Dataset` again without reading all of it, so that a resume notices other rows.
+
+It looks at a few samples, and at the arrays and lists in the data set's attributes that have an entry for each.
+"""
+
+import copy
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Sized
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from trainer.core.authorship import is_users
+from trainer.core.containers import inside
+from trainer.core.randomness import GENERATORS, fork_rng
+from trainer.data.batching.datasets import Data, checksum
+from trainer.data.batching.loaders import propagate_epoch
+
+_MIN_ROWS = 2
+_MAX_ROWS = 32
+_MAX_SECONDS = 1.0
+_RETRIES = 8
+_MAX_BYTES = 2**30  # of one attribute's array
+_MAX_BYTES_COPIED = 2**20
+_VALUES = (Tensor, np.ndarray, np.number, int, float, str, bytes)
+Fingerprint = str | list[float]  # what stands for one tensor, number or text of a sample
+
+
+def _copy_for_reading(thing: Any, depth: int = 5) -> Any:
+    """Returns a copy that shares large arrays, so that reading it moves none of the user's counters or generators."""
+    if isinstance(thing, GENERATORS):
+        return copy.deepcopy(thing)
+    if type(thing) in (Tensor, np.ndarray) and getattr(thing, "layout", torch.strided) is torch.strided:
+        if thing.nbytes > _MAX_BYTES_COPIED:
+            return thing
+        return thing.clone() if type(thing) is Tensor else thing.copy()
+    if type(thing) is list and len(thing) <= 64:
+        return [_copy_for_reading(item, depth - 1) for item in thing]
+    if isinstance(thing, list | dict | set):
+        return copy.copy(thing)
+    is_part = isinstance(thing, Dataset) or is_users(type(thing)) or callable(thing)
+    kind: Any = type(thing)
+    is_copied = is_part and kind.__new__ is object.__new__ and not hasattr(thing, "__del__")
+    if depth <= 0 or not is_copied or not hasattr(thing, "__dict__") or any(map(_has_slots, type(thing).__mro__)):
+        return thing
+    duplicate = object.__new__(type(thing))
+    vars(duplicate).update({name: _copy_for_reading(value, depth - 1) for name, value in vars(thing).items()})
+    return duplicate
+
+
+def _has_slots(kind: type) -> bool:
+    return bool(vars(kind).get("__slots__"))
+
+
+def _portable_repr(value: Any) -> str:
+    """Returns a value's `repr`, with a path cut to its file's name, since it may have moved with its project."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_path = isinstance(value, os.PathLike) or (isinstance(text, str) and os.sep in text and "\n" not in text)
+    return repr(os.path.basename(text) if is_path else text)
+
+
+def _fingerprint(value: Any) -> Fingerprint:
+    """Returns a checksum or, for floats, a norm and two projections, which other rounding barely moves."""
+    if isinstance(value, str | bytes):
+        return f"{zlib.crc32(_portable_repr(value).encode()):08x}"
+    if not isinstance(value, Tensor):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            return str(array.shape)
+        value = torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int64))
+    values = value.detach().cpu().to_dense().reshape(-1)
+    if not values.is_floating_point():
+        return f"{tuple(value.shape)} {checksum([values]) if len(values) else ''}"
+    values = values.double().nan_to_num(7, 8, 9)
+    places = torch.arange(1, len(values) + 1, dtype=torch.float64)
+    return [float(values.norm()), float(values @ (places * 1.618).sin()), float(values @ (places * 0.577).cos())]
+
+
+def _are_same(one: Fingerprint, two: Fingerprint) -> bool:
+    if isinstance(one, str) or isinstance(two, str):
+        return one == two
+    return all(abs(a - b) <= 1e-4 * max(one[0], two[0]) for a, b in zip(one, two, strict=True))
+
+
+def _probe_rows(size: int) -> list[int]:
+    """Returns the first and the last row, and then others that are spread over the whole however many are taken."""
+    others = (int(number * 0.6180339887 % 1 * size) for number in range(1, 4 * _MAX_ROWS))
+    return list(dict.fromkeys([0, size - 1, *others]))[:_MAX_ROWS] if size else []
+
+
+def _per_row_attributes(thing: Any, path: str, size: int, depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """Yields the arrays and lists in memory that have an entry for each row, also those of an inner data set."""
+    if isinstance(thing, Tensor | np.ndarray):
+        is_dense = type(thing) in (Tensor, np.ndarray) and getattr(thing, "layout", torch.strided) is torch.strided
+        if is_dense and thing.ndim and len(thing) >= size and 0 < thing.nbytes <= _MAX_BYTES:
+            yield path, thing
+    elif type(thing) is list and len(thing) == size and not isinstance(thing[0], Dataset | Tensor | np.ndarray):
+        yield path, thing
+    elif depth and (isinstance(thing, Dataset) or depth == 4) and hasattr(thing, "__dict__"):
+        for name, value in vars(thing).items():
+            yield from _per_row_attributes(value, f"{path}.{name}".lstrip("."), size, depth - 1)
+    elif depth and type(thing) in (list, tuple, dict) and len(thing) <= 64:
+        for key, value in thing.items() if isinstance(thing, dict) else enumerate(thing):
+            yield from _per_row_attributes(value, f"{path}.{key}", size, depth - 1)
+
+
+def _attribute_fingerprint(values: Any) -> Fingerprint:
+    """Returns a checksum of an array of numbers, or of the whole numbers, texts and paths in a list."""
+    if not isinstance(values, list):
+        holds_numbers = getattr(values.dtype, "kind", "f") in "biuf"
+        return checksum([values]) if holds_numbers else str(values.shape)
+    total = 0
+    for row in values:
+        for cell in row if type(row) is tuple else [row]:
+            if isinstance(cell, int | str | os.PathLike):
+                total = zlib.crc32(_portable_repr(cell).encode(), total)
+    return f"{total:08x}"
+
+
+class DatasetFingerprint:
+    """What a `Dataset` held before the run's first step. Checkpoints store it, and a resume compares it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._copy = _copy_for_reading(dataset)
+        self._per_row_attributes = self._attribute_fingerprints()
+        self._has_rechecked = False
+        self._rows: dict[int, list[Fingerprint]] = {}
+        self._unrepeatable: set[int] = set()  # the positions in a sample that differ however the generators are seeded
+        began = monotonic()
+        for row in _probe_rows(len(dataset)):
+            if len(self._rows) >= _MIN_ROWS and monotonic() > began + _MAX_SECONDS:
+                break
+            if (parts := self._read(row)) is None:
+                break
+            self._rows[row] = parts
+            self._read_again(row)
+
+    def _attribute_fingerprints(self) -> dict[str, Fingerprint]:
+        size = len(self._dataset)
+        return (
+            {path: _attribute_fingerprint(column) for path, column in _per_row_attributes(self._dataset, "", size)}
+            if size
+            else {}
+        )
+
+    def _read(self, row: int) -> list[Fingerprint] | None:
+        """Returns a fingerprint of each part of a sample.
+
+        It returns None for a data set that can be read only in a loader's worker, or only a batch at a time.
+        """
+        with fork_rng(row):
+            try:
+                propagate_epoch(self._copy, 0)
+                sample = self._copy[row]
+            except Exception:  # Training reports the error, if it meets it too.
+                return None
+        sample = np.asarray(sample) if hasattr(sample, "__array_interface__") else sample
+        return [_fingerprint(value) for value in inside(sample, _VALUES)]
+
+    def _read_again(self, row: int) -> None:
+        """Reads a row once more, and notes the parts that come out differently."""
+        first = self._rows[row]
+        again = self._read(row) or []
+        for position, part in enumerate(first):
+            if len(again) != len(first) or not _are_same(part, again[position]):
+                self._unrepeatable.add(position)
+
+    def state_dict(self, has_trained: bool) -> dict[str, Any]:
+        """Returns the fingerprint, without attributes that have changed once the run `has_trained`.
+
+        Such an attribute is a cache or a tally.
+        """
+        if has_trained and not self._has_rechecked:
+            self._has_rechecked = True
+            now = self._attribute_fingerprints()
+            self._per_row_attributes = {
+                path: part for path, part in self._per_row_attributes.items() if now.get(path) == part
+            }
+        return {"columns": self._per_row_attributes, "rows": self._rows, "unrepeatable": sorted(self._unrepeatable)}
+
+    def difference(self, saved: Mapping[str, Any]) -> str | None:
+        """Says how the data set differs from the one that `saved` was made of, or returns None."""
+        for path, part in saved["columns"].items():
+            if self._per_row_attributes.get(path, part) != part:
+                return f"has other values in its attribute {path}"
+        for row in (row for row in saved["rows"] if row in self._rows):
+            for _ in range(_RETRIES):  # An augmentation with a generator of its own may only now show itself.
+                if not self._differs(row, saved):
+                    break
+                self._read_again(row)
+            if self._differs(row, saved):
+                return f"gives another sample for row {row} (counted from 0)"
+        return None
+
+    def _differs(self, row: int, saved: Mapping[str, Any]) -> bool:
+        before = saved["rows"][row]
+        now = self._rows[row]
+        unrepeatable = self._unrepeatable.union(saved["unrepeatable"])
+        if len(before) != len(now):
+            return not unrepeatable
+        repeatable = [position for position in range(len(now)) if position not in unrepeatable]
+        return not all(_are_same(before[position], now[position]) for position in repeatable)
+
+
+def dataset_fingerprints(sets: Mapping[str, Data]) -> dict[str, DatasetFingerprint]:
+    """Returns a fingerprint for each set that is a `Dataset`, given the sets by their `data.<name>.self` keys.
+
+    A `Dataset` that several sets were split from gets only one.
+    """
+    checks: dict[str, DatasetFingerprint] = {}
+    seen: set[int] = set()
+    for path, data in sets.items():
+        source = getattr(data, "_source", None)
+        dataset = source.dataset if isinstance(source, DataLoader) else getattr(data, "dataset", None)
+        if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and id(dataset) not in seen:
+            seen.add(id(dataset))
+            checks[path.removesuffix(".self")] = DatasetFingerprint(dataset)
+    return checks

@@ -1,0 +1,93 @@
+"""What has to be done around a `DataLoader`, whether it is the user's or ours."""
+
+import functools
+import multiprocessing
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from trainer.core.containers import parts_of
+from trainer.core.signals import STOP_SIGNALS
+
+_shielded: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+# If the garbage collector took a persistent iterator's queues along with it, its workers would never hear that
+# they should end, and torch would wait ten seconds for each.
+_queues: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def loader_parts(source: Any, depth: int = 6) -> Iterator[Any]:
+    """Yields a loader, its samplers and its data set, and those inside them."""
+    yield source
+    if not depth:
+        return
+    for name in ("sampler", "batch_sampler", "dataset"):
+        if (part := getattr(source, "__dict__", {}).get(name)) is not None:
+            yield from loader_parts(part, depth - 1)
+
+
+def loaders_in(source: Any) -> list[DataLoader[Any]]:
+    """Returns the source if it is a loader, or else those that it keeps, alone or in a short list or dict."""
+    if isinstance(source, DataLoader):
+        return [source]
+    found: list[Any] = []
+    for kept in getattr(source, "__dict__", {}).values():
+        is_short = type(kept) in (list, tuple, dict) and len(kept) <= 1000
+        found += parts_of(kept).values() if is_short else [kept]
+    return [each for each in found if isinstance(each, DataLoader)]
+
+
+def propagate_epoch(source: Any, epoch: int) -> None:
+    """Calls `set_epoch` on each part of a loader that has it, such as a `DistributedSampler`."""
+    for part in {id(part): part for part in loader_parts(source)}.values():
+        if callable(set_epoch := getattr(part, "set_epoch", None)):
+            set_epoch(epoch)
+
+
+def _init_shielded_worker(init_worker: Callable[[int], None] | None, number: int) -> None:
+    for each in STOP_SIGNALS:  # SIG_IGN will not do: the programs that a data set runs would inherit it.
+        signal.signal(each, lambda *_: None)
+    if init_worker:
+        init_worker(number)
+
+
+def _kill_shielded() -> None:
+    """Kills the shielded workers at exit, where multiprocessing would send them SIGTERM and wait for ever."""
+    living = [process for process in _shielded if process.is_alive()]
+    if living and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Otherwise torch would report their deaths.
+    for process in living:
+        process.kill()
+
+
+@functools.cache
+def _clean_up_on_exit(process: BaseProcess) -> None:
+    Finalize(None, _kill_shielded, exitpriority=0)
+
+
+@contextmanager
+def shield_workers(loaders: Sequence[DataLoader[Any]]) -> Iterator[None]:
+    """Makes the workers that `loaders` start inside it outlive a signal to the whole job, so that the run can save.
+
+    They still end with their loader, or when this process does.
+    """
+    initialisers = {loader: loader.worker_init_fn for loader in loaders if loader.num_workers}
+    before = set(multiprocessing.active_children()) if initialisers else set()
+    for loader, init_worker in initialisers.items():
+        loader.worker_init_fn = functools.partial(_init_shielded_worker, init_worker)
+    try:
+        yield
+    finally:
+        for loader, init_worker in initialisers.items():
+            loader.worker_init_fn = init_worker
+            if (iterator := getattr(loader, "_iterator", None)) is not None:
+                _queues[iterator] = getattr(iterator, "_index_queues", None)
+        if initialisers:
+            _shielded.update(set(multiprocessing.active_children()) - before)
+            _clean_up_on_exit(multiprocessing.current_process())

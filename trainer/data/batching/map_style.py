@@ -1,0 +1,175 @@
+"""A map-style `Dataset`, whose order is ours to choose."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate, get_worker_info
+
+from trainer.core.containers import inside
+from trainer.core.randomness import GENERATORS, derived, fork_rng, seed_generator
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.datasets import IndexedData
+from trainer.data.batching.loaders import propagate_epoch, shield_workers
+from trainer.storage.attributes import Attributes
+from trainer.storage.packing import Packer
+
+
+class _SeededBatches(Dataset[Any]):
+    """A `Dataset` of whole batches, each seeded so that its augmentation does not depend on who loads it."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset = dataset
+        self._collate = collate
+
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        found = Attributes(self.dataset, "data", Packer({}), only_small=True).leaves()
+        return [slot.value for _, slot in found if isinstance(slot.value, GENERATORS)]
+
+    def __getitem__(self, order: tuple[int, list[int]]) -> Any:
+        seed, rows = order
+        if get_worker_info():  # Each process has a copy of the data set's generators, which no checkpoint sees.
+            for number, generator in enumerate(self._generators):
+                seed_generator(generator, derived(seed, number))
+        with fork_rng(seed):
+            get_items = getattr(self.dataset, "__getitems__", None)
+            samples = get_items(rows) if get_items else [self.dataset[row] for row in rows]
+            return len(rows), self._collate(samples)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _init_worker(user_init: Callable[[int], None] | None, number: int) -> None:
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # The user's code expects the user's data set.
+    if user_init:
+        user_init(number)
+
+
+def _with_training_off(dataset: Any) -> Any:
+    """Returns a copy whose `training` is false, also inside a `Subset` or a `ConcatDataset`; or else the data set."""
+    changes: dict[str, Any] = {"training": False} if getattr(dataset, "training", None) is True else {}
+    if isinstance(dataset, Subset) and (inner := _with_training_off(dataset.dataset)) is not dataset.dataset:
+        changes["dataset"] = inner
+    if (
+        isinstance(dataset, ConcatDataset)
+        and (parts := list(map(_with_training_off, dataset.datasets))) != dataset.datasets
+    ):
+        changes["datasets"] = parts
+    duplicate = copy.copy(dataset) if changes else dataset
+    for name, value in changes.items():
+        setattr(duplicate, name, value)
+    return duplicate
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """True if both hold equal tensors, where NaN equals NaN."""
+    one = list(inside(first, Tensor))
+    two = list(inside(second, Tensor))
+    return len(one) == len(two) and all(
+        a.shape == b.shape
+        and a.dtype is b.dtype
+        and a.to_dense().allclose(b.to_dense(), rtol=0, atol=0, equal_nan=True)
+        for a, b in zip(one, two, strict=True)
+    )
+
+
+class _RefillableSampler:
+    """A sampler that is given each pass's rows anew, so that one loader can keep its processes."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[tuple[int, list[int]]] | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, list[int]]]:
+        yield from self.pending or ()
+
+
+class MapStyleData(IndexedData):
+    """A user's map-style `Dataset`, read through a `DataLoader` of ours. `loader` are options for that."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] = default_collate, **loader: Any) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self.loader = loader
+        self.size = len(dataset)
+        classes = getattr(dataset, "classes", None)
+        self.labels = list(classes) if isinstance(classes, Sequence) else None
+        self._idle_loaders: list[DataLoader[Any]] = []  # kept for their persistent workers
+        self._dataset_marks: dict[Any, Any] | None = None  # its attributes when those workers were started
+
+    def _first_batch(self, seed: int) -> Batch:
+        return next(self.load([torch.arange(min(self.size, 8))], seed))
+
+    def _unaugmented(self) -> Any:
+        """Returns a copy of the data set with its `training` switch off, if that only ends its randomness."""
+        if (dataset := _with_training_off(self.dataset)) is self.dataset or not self.augments():
+            return self.dataset
+        plain = MapStyleData(dataset, self.collate, **self.loader)
+        plain.spec = replace(self.spec, whole=True)  # With the switch off, it may have no targets.
+        is_same = plain.size == self.size and _are_equal(plain._first_batch(0).targets, self._first_batch(0).targets)
+        return dataset if is_same and not plain.augments() else self.dataset
+
+    def subset(self, rows: Tensor, is_trained_on: bool) -> "MapStyleData":
+        """Returns some of the rows as a data set, which is not augmented unless it is trained on."""
+        dataset = self.dataset if is_trained_on else self._unaugmented()
+        part = MapStyleData(dataset, self.collate, **self.loader)
+        part.rows = rows
+        part.size = len(rows)
+        for name in ("batch_size", "shuffle", "drop_last"):
+            setattr(part, name, getattr(self, name))
+        return part
+
+    def augments(self) -> bool:
+        """True if a sample differs from one seed to another."""
+        return not _are_equal(self._first_batch(0).inputs, self._first_batch(1).inputs)
+
+    def set_epoch(self, epoch: int) -> None:
+        propagate_epoch(self.dataset, epoch)
+
+    def _new_loader(self, seed: int) -> DataLoader[Any]:
+        start: Any = functools.partial(_init_worker, self.loader.get("worker_init_fn"))
+        defaults: dict[str, Any] = {
+            "pin_memory": self.device.type == "cuda",
+            "persistent_workers": self._dataset_marks is not None,
+        }
+        return DataLoader(
+            _SeededBatches(self.dataset, self.collate),
+            batch_size=None,
+            sampler=_RefillableSampler(),
+            collate_fn=_unchanged,
+            generator=torch.Generator().manual_seed(seed),
+            **defaults | self.loader | {"worker_init_fn": start},
+        )
+
+    def _drop_stale_workers(self) -> None:
+        """Drops the workers that were kept from an earlier pass, if the data set has changed since."""
+        if not self.loader.get("num_workers") or "persistent_workers" in self.loader:
+            return
+        marks = Attributes(self.dataset, "data", Packer({})).marks()
+        if marks != self._dataset_marks:
+            self._dataset_marks = marks
+            self._idle_loaders = []
+
+    def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
+        self._drop_stale_workers()
+        loader: Any = self._idle_loaders.pop() if self._idle_loaders else self._new_loader(seed)
+        loader.sampler.pending = (
+            (derived(seed, int(each[0]), int(each[-1])), (each if self.rows is None else self.rows[each]).tolist())
+            for each in rows
+        )
+        try:
+            with shield_workers([loader]):
+                batches = iter(loader)
+            for samples, raw in batches:
+                yield self._batch(raw, samples)
+        finally:
+            loader.sampler.pending = None
+            if loader.persistent_workers and not self._idle_loaders:
+                self._idle_loaders.append(loader)

@@ -1,0 +1,232 @@
+"""Reads a stream one batch at a time, and finds the place in it at which a run was stopped."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves
+
+from trainer.core.errors import UsageError
+from trainer.core.log import logger
+from trainer.core.names import counted
+from trainer.core.randomness import derived
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import batch_order
+from trainer.data.batching.streams import StreamData
+from trainer.storage.encoding import encode
+
+_Position = dict[str, Any] | None
+_MIN_TELLING_BYTES = 32  # A smaller part of a batch may well be the same in another batch by chance.
+
+
+class StreamReader:
+    """Reads a stream's batches for training, and keeps its place in them.
+
+    A resumed run goes on from the source's `state_dict` if that tracks the batches, and else replays the epoch.
+    """
+
+    def __init__(self, data: StreamData, batch_size: int, seed: int) -> None:
+        self._data = data
+        self._batch_size = batch_size
+        self._seed = seed
+        self.taken = 0  # the batches of this epoch that have been handed out
+        self._batches: Iterator[Batch] | None = None
+        self._peeked: list[Batch] = []  # drawn from the source, but not handed out yet
+        self._before_peeked: _Position = None  # the source's state before those, if it was taken
+        self._is_over = False  # whether the source has said that the epoch has no more batches
+        self._generators: list[Any] = []  # the states of the user's generators when this epoch began
+        self._start: _Position = None  # the source's state when this epoch began
+        self._after_first: _Position = None  # its state after the epoch's first batch
+        self._state_moves = False  # whether that state has been seen to change from one batch to the next
+        self._checksums: list[list[tuple[int, int]]] = []  # of the epoch's first two batches
+        self._saved: dict[str, Any] | None = None  # the place to go on from, while no epoch is open
+        self._has_format_1_order = False  # Format 1 shuffled the rows itself, even for a loader with a generator.
+        self._has_refused_state = False
+
+    def begin(self, epoch: int, offset: int) -> None:
+        """Starts an epoch, or goes on with one of which `offset` samples have been used."""
+        if offset and self._batches:
+            return
+        saved = self._saved or {}
+        self._saved = None
+        self._peeked = []
+        self._checksums = []
+        self.taken = 0
+        self._is_over = False
+        if not offset:
+            self._has_format_1_order = False
+        self._data.set_generator_states(saved.get("generators") or [])
+        self._generators = self._data.generator_states()
+        position = saved.get("position") if self._data.has_state else None
+        if position and offset and not position.get("is_start"):
+            self._resume_at(position, epoch, saved)
+            return
+        if position:
+            self._data.restore(position)
+        self._start = self._data.position()
+        self._batches = self._format_1_batches(epoch, offset) if self._has_format_1_order else self._from_start(epoch)
+        if position and not self.peek(1):  # Its state was that of an epoch's end.
+            self._batches = self._from_start(epoch)
+        if offset and not self._has_format_1_order:
+            self._find_place(epoch, offset, saved)
+
+    def _resume_at(self, position: dict[str, Any], epoch: int, saved: dict[str, Any]) -> None:
+        """Goes on from a state of the source's own, which holds its place within the epoch."""
+        self.taken = saved["taken"] or 0
+        self._start = saved.get("start")
+        self._checksums = saved.get("checksums", [])
+        self._state_moves = True
+        if saved.get("is_over"):
+            self._data.restore(position)
+            self._batches = iter(())
+            self._is_over = True
+        else:
+            self._batches = self._data.epoch(epoch, self._seed, self.taken, position)
+
+    def _from_start(self, epoch: int) -> Iterator[Batch]:
+        return self._data.epoch(epoch, self._seed)
+
+    def _format_1_batches(self, epoch: int, offset: int) -> Iterator[Batch]:
+        """Returns the rest of an epoch that format 1 began, in the order that it gave a loader's rows."""
+        data: Any = self._data.unordered
+        rows = batch_order(data.size, self._seed, epoch)[offset:]
+        count = len(rows) // self._batch_size if data.drop_last else None
+        data.set_epoch(epoch)
+        return itertools.islice(data.load(rows.split(self._batch_size), derived(self._seed, "load", epoch)), count)
+
+    def _find_place(self, epoch: int, samples: int, saved: dict[str, Any]) -> None:
+        """Passes over the batches that the stopped run has used, unless the source has moved on by itself."""
+        before = saved.get("checksums")
+        taken = saved.get("taken")
+        if before and _has_restarted(before, self.peek(1)):
+            self._replay(taken, samples, saved.get("is_format_1", False))
+            return
+        if before or not self._data.is_repeatable:
+            logger.warning(
+                "the training data does not begin as it did, and has no state_dict that holds its place, "
+                "so the batches from here on are not those of an unbroken run"
+            )
+        if self._data.is_repeatable:
+            self._replay(taken, samples, saved.get("is_format_1", False))
+            return
+        # A random batch that was drawn for the comparison had the first batch's seed, and is drawn again.
+        self._peeked = [batch for batch in self._peeked if not batch.is_random]
+        self.taken = taken or 0
+        self._checksums = before or []
+        self._batches = self._data.epoch(epoch, self._seed, self.taken + len(self._peeked))
+
+    def _replay(self, batches: int | None, samples: int, is_format_1: bool) -> None:
+        """Reads and drops the used `batches` or, if the batch size has changed and that is None, the `samples`."""
+        amount = counted(samples, "sample") if batches is None else f"{batches:,} batches"
+        logger.info(f"replaying the epoch's first {amount} to find the place, since no state_dict of the data holds it")
+        while (samples > 0) if batches is None else (self.taken < batches):
+            if not (found := self.take(1)):
+                raise UsageError("the training data ends before the point at which the run was stopped")
+            samples -= _format_1_rows(found[0]) if is_format_1 else found[0].rows
+
+    def peek(self, count: int) -> list[Batch]:
+        """Returns the next `count` batches, or all that are left, without handing them out."""
+        while len(self._peeked) < count and self._batches and (batch := next(self._batches, None)):
+            self._peeked.append(batch)
+            if batch.checksums is not None and len(self._checksums) < 2:
+                self._checksums.append(batch.checksums)
+            if (drawn := self.taken + len(self._peeked)) == 1:
+                self._after_first = self._data.position()
+            elif drawn == 2 and self._after_first:
+                self._state_moves = not _are_equal_states(self._after_first, self._data.position())
+        return self._peeked[:count]
+
+    def take(self, count: int) -> list[Batch]:
+        batches = self.peek(count)
+        del self._peeked[: len(batches)]
+        self._before_peeked = None
+        self.taken += len(batches)
+        return batches
+
+    def end_epoch(self) -> None:
+        """Closes the epoch, so that a checkpoint from here on holds what the next one will begin with."""
+        self._batches = None
+        self._generators = self._data.generator_states()
+        self._is_over = False
+
+    def close(self) -> None:
+        """Ends loader processes. Any other source stays open, so that a further `fit` simply reads on."""
+        if self._batches and self._data.is_repeatable and self._data.has_workers:
+            self._saved = self._checkpoint()
+            self._batches = None
+
+    def _position(self) -> _Position:
+        """Returns the source's state if it says which batch comes next, and else the state to replay the epoch from."""
+        now = self._before_peeked if self._peeked else self._data.position()
+        is_a_place = self._state_moves or not self._data.is_repeatable
+        if self._batches is None or (now and is_a_place and (self._is_over or not _are_equal_states(now, self._start))):
+            return now
+        return self._start and self._start | {"is_start": True}
+
+    def _checkpoint(self) -> dict[str, Any]:
+        """Returns all that `begin` needs to go on from here."""
+        return self._saved or {
+            "taken": self.taken,
+            "position": self._position(),
+            "is_over": self._is_over,
+            "start": self._start,
+            "generators": self._generators,
+            "checksums": self._checksums,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._batches and self._state_moves and self._data.length is None and not self._peeked:
+            # A state that is taken after the last batch may look like a new epoch's, so the source must be asked.
+            # The step's hooks have run by now, so the next batch is the one that the next step would have drawn.
+            self._before_peeked = self._data.position()
+            self._is_over = not self.peek(1)
+        place = self._checkpoint()
+        try:
+            encode(place, {}, "the training data's state_dict()")
+        except UsageError as error:
+            if not self._has_refused_state:
+                logger.warning(f"{error}; a resumed run will replay its epoch instead")
+            self._has_refused_state = True
+            place = place | {"position": None, "start": None}
+        return place | {
+            "batch_size": self._batch_size,
+            "our_order": self._has_format_1_order,
+            "state_moves": self._state_moves,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._batches = None
+        self._peeked = []
+        self._state_moves = state.get("state_moves", False)
+        self._has_format_1_order = self._data.unordered is not None and state.get("our_order", not state)
+        taken = state["taken"] if state.get("batch_size") == self._batch_size else None
+        checksums = [] if taken is None else state.get("checksums", [])
+        self._saved = {"is_format_1": not state} | state | {"taken": taken, "checksums": checksums}
+        self._data.set_generator_states(state.get("generators") or [])
+
+
+def _has_restarted(before: list[list[tuple[int, int]]], first: list[Batch]) -> bool:
+    """True if a stream has started again from its first batch. Some of a batch's parts may depend on the network."""
+    if not first or (now := first[0].checksums) is None:
+        return False
+    second = before[1] if len(before) > 1 else []
+    telling = {part for part in before[0] if part[0] >= _MIN_TELLING_BYTES and part not in second}
+    return now == before[0] or not telling.isdisjoint(now)
+
+
+def _are_equal_states(one: Any, two: Any) -> bool:
+    first, structure = tree_flatten(one)
+    second, other = tree_flatten(two)
+    pairs = zip(first, second, strict=False)
+    return structure == other and all(
+        torch.equal(a, b) if isinstance(a, Tensor) else np.array_equal(a, b) for a, b in pairs
+    )
+
+
+def _format_1_rows(batch: Batch) -> int:
+    """Returns the rows of a batch as format 1 counted them."""
+    leaves = tree_leaves([batch.targets, batch.inputs])
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)

@@ -1,0 +1,1 @@
+"""Reads folders of images. `image_folders.py` is the entry point."""

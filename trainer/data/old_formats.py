@@ -1,0 +1,43 @@
+"""What this package does differently for a run or a model that was begun in an older storage format.
+
+A run keeps the rules for reading data that it began with. Otherwise its data would change, and it could not resume.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The rules for reading and splitting data that format 3 added. Each comment says what happens without one."""
+
+    categories_keep_case: bool = True  # Letter case never tells two categories apart.
+    reads_compact_dates: bool = True  # 20240131 is a number.
+    converts_time_zones: bool = True  # Times with and without a zone are mixed as they are.
+    keeps_long_numbers: bool = True  # All numbers are rounded to float32 as they are read.
+    refuses_doubtful_cells: bool = True  # A word that may stand for a gap becomes a category or a label.
+    skips_units_row: bool = True  # A row of units is data.
+    reads_hidden_cells: bool = True  # A workbook's errors, uncomputed formulas and merged cells are gaps.
+    keeps_copies_together: bool = True  # A split takes no notice of copies of a row.
+    keeps_bit_depth: bool = True  # Images are cut to 8 bits.
+    drafts_jpegs: bool = True  # A JPEG is decoded at its full size.
+    refuses_unsupported_images: bool = True  # They are left out with a warning.
+
+
+_CURRENT_RULES = Rules()
+_RULES_BEFORE_FORMAT_3 = Rules(**{rule.name: False for rule in fields(Rules)})
+
+
+def rules_for(first_format: int) -> Rules:
+    """Returns the rules of a run that was begun in the given format."""
+    return _CURRENT_RULES if first_format >= 3 else _RULES_BEFORE_FORMAT_3
+
+
+def upgrade_schema_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored `Schema` with the keys that formats 1 and 2 lacked."""
+    return {"is_typed": False, "first_format": 2, "long": ()} | state
+
+
+def upgrade_pipeline_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns a stored `Pipeline` with the keys that formats 1 and 2 lacked."""
+    return {"first_format": 2, "long": ()} | state

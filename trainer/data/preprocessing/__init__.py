@@ -1,0 +1,1 @@
+"""The preprocessors, and the `Pipeline` that fits and applies them."""

@@ -1,0 +1,1 @@
+"""Decides which rows are trained on and which are held out. `splits.py` is the entry point."""

@@ -1,0 +1,1 @@
+"""Reads a table's columns as typed features and targets. `reader.py` is the entry point."""

@@ -1,0 +1,1 @@
+"""Opens a table of any format as Polars columns. `opening.py` is the entry point."""

@@ -1,0 +1,78 @@
+"""Decides which spellings in a column of text stand for the same category."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+_ANSWERS = frozenset({"yes", "no", "true", "false"})  # which mean the same in any letter case
+
+
+def normalize_spelling(text: str) -> str:
+    """Returns a form that texts share if they differ only in spacing, a final full stop or encoded accents."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()).removesuffix(".")
+
+
+def _caseless(text: str) -> str:
+    """Returns a form that texts share if they also differ in letter case."""
+    return normalize_spelling(text).casefold()
+
+
+def canonical_number(text: str) -> str | None:
+    """Returns a form that `020`, `20` and `20.0` share, or None for a text that is no number.
+
+    A data frame may have made any of them of a code.
+    """
+    found = re.fullmatch(r"(?:[+]|(-))?0*(\d+)(?:[.]0*|([.]\d*?)0*)?", text)
+    return found and "".join(part or "" for part in found.groups())
+
+
+def _group_by_caseless(values: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for value in values:
+        groups.setdefault(_caseless(value), []).append(value)
+    return groups
+
+
+def clean_spellings(rows: Mapping[str, int], keeps_case: bool) -> dict[str, str]:
+    """Maps each spelling in a training column to the one that it is read as. `rows` counts them, commonest first.
+
+    With `keeps_case`, spellings that differ in letter case stay apart if each is common, as the genotypes `AA` and `Aa`
+    are. A common one has more rows than the square root of them all: a share that falls as the evidence grows.
+    """
+    clean: dict[str, str] = {}
+    for key, group in _group_by_caseless(rows).items():
+        forms: dict[str, list[str]] = {}
+        if len(group) > 1 and keeps_case and key not in _ANSWERS:
+            for value in group:
+                forms.setdefault(normalize_spelling(value), []).append(value)
+        counts = [sum(rows[value] for value in form) for form in forms.values()]
+        has_common_variants = sum(count > 2 and count**2 > sum(counts) for count in counts) > 1
+        for same in forms.values() if has_common_variants else [group]:
+            clean |= dict.fromkeys(same, same[0])
+    return clean
+
+
+def known_spellings(values: Iterable[str], known: Sequence[str], keeps_case: bool) -> dict[str, str]:
+    """Maps each spelling in a later table to the `known` one that it stands for, or else to a new one.
+
+    With `keeps_case`, a spelling that could be either of two known ones is neither.
+    """
+    groups = _group_by_caseless(filter(None, known))
+    new: dict[str, str] = {}
+    found: dict[str, str] = {}
+    for value in values:
+        key = _caseless(value)
+        alike = groups.get(key, [])
+        if keeps_case and len(set(map(normalize_spelling, alike))) > 1:
+            alike = [each for each in alike if normalize_spelling(each) == normalize_spelling(value)]
+        found[value] = alike[0] if alike else new.setdefault(key, value)
+    return found
+
+
+def with_lookalikes(values: Sequence[str], used: Collection[int]) -> list[int]:
+    """Returns the positions `used`, and those of values that would be mistaken for one of them if they were unknown."""
+    if len(used) == len(values):
+        return list(range(len(values)))
+    keys = [canonical_number(value) or _caseless(value) for value in values]
+    taken = {keys[position] for position in used}
+    return [position for position, key in enumerate(keys) if values[position] and key in taken]
