@@ -1,6 +1,5 @@
 """Whatever a file or a setting holds, it is read or refused with a `UsageError`."""
 
-import contextlib
 import datetime
 import io
 import json
@@ -20,7 +19,7 @@ from support import command, refused
 from trainer import Trainer, UsageError
 from trainer.config.from_table import config_for
 from trainer.config.spec import one_fold, read_spec, setting
-from trainer.data import dates
+from trainer.data.tables import dates
 
 PIECES = ["2024", "24", "01", "31", "13", "9", "\uff12", "-", "/", ".", ":", " ", "T", "+", "pm", "Jan", "z", "00"]
 CELLS = st.one_of(
@@ -30,31 +29,35 @@ CELLS = st.one_of(
 ROWS = 24
 
 
-def surveyed(path):
-    """The config that `trainer init --from` writes must make a run."""
-    with contextlib.suppress(UsageError):
+def assert_refused_or_trainable(path):
+    """`trainer init --from` may refuse a table, but a config that it does write must make a run."""
+    try:
         text, _ = config_for(Path(path), Path(), ["y"], [], None, None, False, {})
-        Trainer.from_config(one_fold(read_spec(tomllib.loads(text))))
+    except UsageError:
+        return
+    Trainer.from_config(one_fold(read_spec(tomllib.loads(text))))
 
 
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=11).map("".join), min_size=1, max_size=3), st.booleans())
 def test_any_text_is_a_date_or_is_refused(texts, day_first):
     column = pl.Series("a", texts)
-    with contextlib.suppress(UsageError):
-        values = dates.read_times(column, str, day_first)[0].seconds
-        assert values.is_not_null().to_list() == dates.are_spelt_so(column).fill_null(False).to_list()
+    try:
+        values = dates.parse_times(column, str, day_first)[0].seconds
+    except UsageError:
+        return
+    assert values.is_not_null().to_list() == dates.matches_date_format(column).fill_null(False).to_list()
 
 
 @pytest.mark.parametrize("text", ["09:00-11:30", "24:59", "13:00 am", "2024-01-31 10:00+99:99", "\uff12024-01-31"])
 def test_what_only_looks_like_a_time_is_refused(text):
     with refused("is not a date"):
-        dates.read_times(pl.Series("a", [text]), str, None)
+        dates.parse_times(pl.Series("a", [text]), str, None)
 
 
 @given(st.datetimes(datetime.datetime(1900, 1, 1), datetime.datetime(2200, 1, 1)), st.integers(-48, 56))
 def test_a_zone_is_taken_as_python_takes_it(moment, quarters):
     moment = moment.replace(tzinfo=datetime.timezone(datetime.timedelta(minutes=15 * quarters)))
-    assert dates.read_times(pl.Series("a", [moment.isoformat()]), str, None)[0].seconds[0] == pytest.approx(
+    assert dates.parse_times(pl.Series("a", [moment.isoformat()]), str, None)[0].seconds[0] == pytest.approx(
         moment.timestamp(), abs=1e-3
     )
 
@@ -65,7 +68,7 @@ def test_any_json_cells(cells, layout):
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     content = {"records": [records], "lines": records, "columns": [columns], "ragged": [columns | {"a": cells}]}[layout]
     Path("t.json").write_text("\n".join(map(json.dumps, content)))
-    surveyed("t.json")
+    assert_refused_or_trainable("t.json")
 
 
 def _sound(suffix):
@@ -91,7 +94,7 @@ def damaged(suffix, place, patch):
 @given(st.sampled_from(["npz", "xlsx", "parquet"]), st.floats(0, 1), st.binary(max_size=3))
 def test_damaged_tables(suffix, place, patch):
     Path(f"t.{suffix}").write_bytes(damaged(suffix, place, patch))
-    surveyed(f"t.{suffix}")
+    assert_refused_or_trainable(f"t.{suffix}")
 
 
 def test_arrays_that_are_no_table_are_named():
