@@ -20,6 +20,7 @@ from trainer import Trainer, UsageError
 from trainer.config.from_table import config_for
 from trainer.config.spec import one_fold, read_spec, setting
 from trainer.data.tables import dates
+from trainer.data.tables.reader import TableReader
 
 PIECES = ["2024", "24", "01", "31", "13", "9", "\uff12", "-", "/", ".", ":", " ", "T", "+", "pm", "Jan", "z", "00"]
 CELLS = st.one_of(
@@ -71,6 +72,14 @@ def test_any_json_cells(cells, layout):
     assert_refused_or_trainable("t.json")
 
 
+@pytest.mark.parametrize("cell", ["inf", "1e39"])
+def test_an_infinite_target_is_refused_before_a_config_is_written(cell):
+    targets = [cell if n == 2 else n / 7 for n in range(ROWS)]
+    Path("t.csv").write_text("a,y\n" + "".join(f"{n % 5},{y}\n" for n, y in enumerate(targets)))
+    with refused("line 4, column y", "infinite"):
+        config_for(Path("t.csv"), Path(), ["y"], [], None, None, False, {})
+
+
 def _sound(suffix):
     file, frame = io.BytesIO(), pl.DataFrame({"a": np.arange(ROWS) % 5 / 2, "y": np.arange(ROWS) % 2})
     if suffix == "npz":
@@ -95,6 +104,17 @@ def damaged(suffix, place, patch):
 def test_damaged_tables(suffix, place, patch):
     Path(f"t.{suffix}").write_bytes(damaged(suffix, place, patch))
     assert_refused_or_trainable(f"t.{suffix}")
+
+
+def test_any_damaged_byte_of_an_npz_file_is_read_or_refused():
+    sound = _sound("npz")
+    for position in range(len(sound)):
+        for byte in (b"\x01", b"\xff"):
+            Path("t.npz").write_bytes(sound[:position] + byte + sound[position + 1 :])
+            try:
+                TableReader(Path("t.npz")).open(())
+            except UsageError as error:
+                assert "t.npz" in str(error)
 
 
 def test_arrays_that_are_no_table_are_named():

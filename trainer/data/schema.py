@@ -34,7 +34,7 @@ class Column:
 
     @functools.cached_property
     def absent(self) -> int | None:
-        """The position of the category that stands for a missing value, or None if there is none."""
+        """Returns the position of the category that stands for a missing value, or None if there is none."""
         return next((position for position, value in enumerate(self.categories or ()) if value in NA_VALUES), None)
 
     def with_only_categories(self, positions: Collection[int]) -> "Column":
@@ -45,7 +45,7 @@ class Column:
 
     @property
     def source_name(self) -> str:
-        """The name of the table's column that this feature comes from."""
+        """Returns the name of the table's column that this feature comes from."""
         return self.made_of or self.name
 
     def derive(self, suffix: str, **details: Any) -> "Column":
@@ -80,7 +80,7 @@ class Schema:
 
     @property
     def features(self) -> list[Column]:
-        """The columns of a `Source`'s inputs, in which each date has become several features."""
+        """Returns the columns of a `Source`'s inputs, in which each date has become several features."""
         features: list[Column] = []
         for column in self.columns:
             features += [column.derive(f".{part}") for part in column.parts] or [column]

@@ -72,23 +72,23 @@ class Data:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A text that differs for different data, as far as can be told without reading a `Dataset`'s samples."""
+        """Returns a text that differs for different data, as far as is known without reading a `Dataset`."""
         return f"{self.size} samples"
 
     @functools.cached_property
     def split_digest(self) -> str | None:
-        """A text that differs if other rows were split off, or if the source's rows are in another order."""
+        """Returns a text that differs if other rows were split off, or if the source's rows are in another order."""
         targets = [each for each in tree_leaves(getattr(self, "targets", None)) if isinstance(each, Tensor)]
         return None if self.rows is None else checksum([self.rows, *targets[:1]])
 
     @functools.cached_property
     def range(self) -> tuple[Tensor, Tensor] | None:
-        """The lowest and highest input, where they are known."""
+        """Returns the lowest and highest input, where they are known."""
         return None
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...] | None:
-        """The shape of one sample's input, where that is known without running the user's code."""
+        """Returns the shape of one sample's input, where that is known without running the user's code."""
         return None
 
     def is_random(self) -> bool:
@@ -154,7 +154,7 @@ class _StoredData(IndexedData):
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...] | None:
-        """The shape of one sample's input, unless a batch has several parts, which only a `BatchLoss` understands."""
+        """Returns the shape of one sample's input, unless a batch has several parts for a `BatchLoss`."""
         return self.first_shape() if isinstance(next(self.batches(1)).inputs, Tensor) else None
 
 
@@ -171,7 +171,7 @@ class ArrayData(_StoredData):
 
     @property
     def storage_device(self) -> torch.device:
-        """The device that the tensors are on."""
+        """Returns the device that the tensors are on."""
         device: torch.device = tree_leaves(self.inputs)[0].device
         return device
 
@@ -242,13 +242,13 @@ class MemoryMappedData(_StoredData):
 
     @functools.cached_property
     def old_digest(self) -> str:  # type: ignore[override]
-        """The digest of an earlier format, which covers only some of the inputs."""
+        """Returns the digest of an earlier format, which covers only some of the inputs."""
         spread = torch.arange(0, self.size, max(1, self.size // 256))
         batch = next(self.load([spread], 0))
         return f"{self.size} samples with checksum {checksum(tree_leaves(batch.inputs))}"
 
     @functools.cached_property
     def digest(self) -> str:
-        """A digest of some of the inputs, and of all the targets."""
+        """Returns a digest of some of the inputs, and of all the targets."""
         targets = self._preprocess(self._inputs[self._rows[:1].numpy()], self._rows)[1]
         return f"{self.old_digest} and {checksum(each for each in tree_leaves(targets) if each is not None)}"

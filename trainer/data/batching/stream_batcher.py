@@ -34,7 +34,7 @@ class StreamBatcher(Batcher):
 
     @property
     def _readers(self) -> Workers:
-        """The workers that take turns at this stream's batches."""
+        """Returns the workers that take turns at this stream's batches."""
         return self._workers.alone() if self.data.is_sharded else self._workers
 
     @property

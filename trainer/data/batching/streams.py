@@ -97,7 +97,7 @@ class StreamData(Data):
 
     @property
     def unordered(self) -> MapStyleData | None:
-        """The same samples as a map-style data set, for evaluation or a split; or None if they cannot be had so."""
+        """Returns the same samples as a map-style data set, for evaluation or a split, if that is possible."""
         if data := self._unordered:
             data.spec = self.spec
             data.device = self.device

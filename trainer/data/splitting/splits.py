@@ -53,7 +53,7 @@ class Split:
 
     @property
     def by(self) -> tuple[str, Any] | None:
-        """The kind of key that the rows are split by, "group" or "time", and that key; or None for a random split."""
+        """Returns the kind of key that the rows are split by, "group" or "time", and that key; or None."""
         if self.group is not None:
             return "group", self.group
         if self.time is not None:

@@ -33,5 +33,5 @@ class Survey:
 
     @property
     def columns(self) -> list[Column]:
-        """The columns that are features."""
+        """Returns the columns that are features."""
         return [each.column for each in self.findings if each.column]

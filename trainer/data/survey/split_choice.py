@@ -44,12 +44,12 @@ class SplitChoice:
 
     @property
     def count(self) -> int:
-        """The number of different times or groups."""
+        """Returns the number of different times or groups."""
         return int(self.keys.max()) + 1
 
     @property
     def missing(self) -> int:
-        """The number of rows that have no time or group."""
+        """Returns the number of rows that have no time or group."""
         return int((self.keys < 0).sum())
 
     def describe(self) -> str:

@@ -32,7 +32,7 @@ class Surveyor:
     """Surveys one open table. It goes on past each problem, so as to report them all at once."""
 
     def __init__(self, table: TableReader, file: TableFile, keeps_numbers: bool = False) -> None:
-        """With `keeps_numbers`, a column of numbers is taken for an identifier only if it is named like one."""
+        """Reads the table. With `keeps_numbers`, numbers are taken for an identifier only if named like one."""
         self._table = table
         self._file = file
         self._keeps_numbers = keeps_numbers

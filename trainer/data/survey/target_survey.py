@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
@@ -10,7 +11,7 @@ from trainer.core.errors import UsageError
 from trainer.core.names import counted, listed
 from trainer.data.source import RowLocator
 from trainer.data.survey.findings import Survey, Task
-from trainer.data.tables.cells import column_name
+from trainer.data.tables.cells import cell_location, column_name
 from trainer.data.tables.columns import FEW_ROWS, ColumnReader
 from trainer.data.tables.dates import are_dates
 from trainer.data.tables.targets import lacks_any_target, parse_yes_no, read_targets
@@ -44,7 +45,8 @@ def survey_targets(
     reader.begin_chunk(lambda row: place(kept[row]))
     if len(columns) > 1:
         survey.is_multi_label = task != "regression" and all(parse_yes_no(column) is not None for column in columns)
-        read_targets(columns, "numbers", reader)  # It raises if they cannot be read.
+        values, _ = read_targets(columns, "numbers", reader)
+        _check_finite(values, columns, reader.place)
         return None
     if are_dates(columns[0]):
         raise UsageError(f"the target {name} holds dates; make a column of numbers from it, such as days")
@@ -52,6 +54,8 @@ def survey_targets(
     numbers = reader.read_numbers(columns[0], required=task == "regression")
     is_class = task == "classification" if task else numbers is None or _look_like_classes(numbers)
     values, survey.labels = read_targets(columns, "classes" if is_class else "numbers", reader)
+    if not is_class:
+        _check_finite(values, columns, reader.place)
     if survey.labels and len(survey.labels) > min(_MAX_CLASSES, max(FEW_ROWS, len(kept) // 2)):
         raise UsageError(f"the target {name} has {len(survey.labels):,} different labels; choose another column")
     if survey.labels and len(survey.labels) == 2:
@@ -70,6 +74,16 @@ def describe_targets(survey: Survey, all_rows: int) -> str:
     if survey.rows < all_rows:
         note += f"; {counted(all_rows - survey.rows, 'row')} without it left out"
     return note
+
+
+def _check_finite(values: NDArray[Any], columns: list[pl.Series], place: RowLocator) -> None:
+    """Raises for an infinite target, which the run would refuse. `values` are [row, column]."""
+    infinite = np.argwhere(np.isinf(values))
+    if len(infinite):
+        row, position = infinite[0].tolist()
+        raise UsageError(
+            f"{cell_location(place, row, columns[position])}: the value is infinite, or too large for float32; mend it"
+        )
 
 
 def _look_like_classes(numbers: pl.Series) -> bool:

@@ -22,4 +22,5 @@ def ends_with_sum(values: NDArray[Any]) -> bool:
     values = np.nan_to_num(np.asarray(values, np.float64))
     total = values[-1]
     others = values[:-1]
-    return bool(total > 3 * np.abs(others).max() and abs(others.sum() - total) <= 1e-3 * total)
+    with np.errstate(over="ignore"):  # An infinity has become the largest float.
+        return bool(total > 3 * np.abs(others).max() and abs(others.sum() - total) <= 1e-3 * total)

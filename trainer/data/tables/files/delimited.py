@@ -159,12 +159,12 @@ class DelimitedFile(RecordFile):
 
     @functools.cached_property
     def _min_cells(self) -> int:
-        """The number of cells that each record must have: up to the last column that has a name."""
+        """Returns the number of cells that each record must have: up to the last column that has a name."""
         return 1 + max((position for position, name in enumerate(self.names) if name), default=0)
 
     @functools.cached_property
     def _numeric_columns(self) -> list[int]:
-        """The positions of the columns in which the sample has only numbers."""
+        """Returns the positions of the columns in which the sample has only numbers."""
         rows = [record.cells for record in self._sample if len(record.cells) == len(self.names)]
         columns = zip(*rows, strict=True)
         return [i for i, cells in enumerate(columns) if any(cells) and all(map(is_number, cells))]

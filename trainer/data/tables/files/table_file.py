@@ -81,11 +81,12 @@ def translate_read_errors(path: Path) -> Iterator[None]:
         OSError,
         ValueError,
         EOFError,
-        RecursionError,
+        RuntimeError,  # Deeply nested JSON raises one, and so does a zip file with a damaged header.
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
-        raise UsageError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
+        reason = str(error).partition("\n")[0] or "it is damaged"
+        raise UsageError(f"cannot read {path}: {reason}") from None
 
 
 def has_semicolons(file: TableFile) -> bool:
