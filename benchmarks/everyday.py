@@ -99,23 +99,23 @@ def tables(folder):
     import duckdb
     import polars as pl
 
-    from trainer.data.tables import Table
+    from trainer.data.tables.reader import TableReader
 
     random = np.random.default_rng(0)
     path = folder / "large.csv"
     frame = pl.DataFrame(random.normal(size=(1_000_000, 49)).round(4))
     frame.with_columns(kind=pl.Series(random.choice(["cat", "dog"], len(frame)))).write_csv(path)
     readers = {
-        "ours, to a float32 matrix": lambda: Table(path, "kind").read("classes"),
+        "ours, to a float32 matrix": lambda: TableReader(path, "kind").read("classes"),
         "Polars read_csv": lambda: pl.read_csv(path),
         "DuckDB read_csv, to numpy": lambda: duckdb.read_csv(str(path)).fetchnumpy(),
     }
     for name, read in readers.items():
         print(f"a million rows by 50 columns ({path.stat().st_size / 2**20:.0f} MiB): {name} {seconds(read):.2f} s")
-    opening = "from trainer.data.tables import Table"
+    opening = "from trainer.data.tables.reader import TableReader"
     peaks = [
         measure_process(sys.executable, "-c", code)[1]
-        for code in (opening, f"{opening}; Table({str(path)!r}, 'kind').read('classes')")
+        for code in (opening, f"{opening}; TableReader({str(path)!r}, 'kind').read('classes')")
     ]
     print(f"reading it adds {peaks[1] - peaks[0]:.0f} MiB to the peak, the mapped file included")
 

@@ -87,19 +87,19 @@ def overhead(folder):
     """Prints the time between the ends of two trials, less the second's steps and validation."""
     from loguru import logger
 
-    from trainer.data.tables import Table
+    from trainer.data.tables.reader import TableReader
     from trainer.experiments import sweep
 
     ends = []
     memory = []
     reads = []
-    read = Table.read
+    read = TableReader.read
 
     def counted_read(*arguments):
         reads.append(1)
         return read(*arguments)
 
-    Table.read = counted_read
+    TableReader.read = counted_read
 
     def record_trial_end(message):
         ends.append(time.perf_counter())

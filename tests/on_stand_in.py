@@ -113,7 +113,7 @@ def bytes_made_by_a_step():
 
 
 def too_large_for_the_device():
-    with mock.patch("trainer.data.sets.room_on", lambda _: 100):
+    with mock.patch("trainer.data.batching.datasets.room_on", lambda _: 100):
         (run := small_run(device="standin")).fit(epochs=2)
     (resident := small_run(device="standin")).fit(epochs=2)
     return [(each.registry["data.train.self"].inputs.device.type, on_cpu(each)) for each in (run, resident)]

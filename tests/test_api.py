@@ -12,8 +12,8 @@ from support import small_run
 from trainer.cli import main
 from trainer.config.spec import LISTS, TABLES
 from trainer.core import catalogue
-from trainer.data.splits import Split
-from trainer.data.tables import Table
+from trainer.data.splitting.splits import Split
+from trainer.data.tables.reader import TableReader
 from trainer.experiments.space import Dimension, SweepOptions
 from trainer.scheduling.hook import RESERVED
 from trainer.scheduling.intervals import EVENTS
@@ -55,7 +55,7 @@ def surface():
         for name in names:
             is_ours = catalogue.TYPES[kind][name].startswith("trainer")
             yield f"type {kind} {name}{signature(catalogue.built_in(kind, name)) if is_ours else ''}"
-    yield f"table data{signature(Table)}"
+    yield f"table data{signature(TableReader)}"
     for section, options in (
         ("run", RunOptions),
         ("distributed", DistributedOptions),

@@ -20,8 +20,8 @@ from trainer import Trainer
 from trainer.cli import main
 from trainer.config.spec import one_fold, read_spec
 from trainer.core import catalogue
-from trainer.data.splits import Split
-from trainer.data.tables import Table
+from trainer.data.splitting.splits import Split
+from trainer.data.tables.reader import TableReader
 from trainer.experiments import sweep
 from trainer.experiments.space import Dimension, SweepOptions
 from trainer.scheduling.hook import OPTIONS
@@ -125,7 +125,7 @@ def test_the_docstrings_examples_run():
 
 def test_every_type_option_and_key_is_in_the_reference():
     makers = [catalogue.built_in(kind, name) for kind, names in catalogue.TYPES.items() for name in names]
-    makers += [Table, Trainer, trainer.check_gradients, trainer.maximise]
+    makers += [TableReader, Trainer, trainer.check_gradients, trainer.maximise]
     wanted = {name for names in catalogue.TYPES.values() for name in names}
     wanted |= {name for maker in makers for name in inspect.signature(maker).parameters}
     wanted |= {

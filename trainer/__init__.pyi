@@ -24,8 +24,8 @@ from .core.log import logger as logger
 from .core.modules import copy_of as copy_of
 from .core.randomness import fork_rng as fork_rng
 from .core.redaction import redact as redact
-from .data.batching import batch_order as batch_order
-from .data.preprocessors import Preprocessor as Preprocessor
+from .data.batching.batchers import batch_order as batch_order
+from .data.preprocessing.preprocessor import Preprocessor as Preprocessor
 from .facade import Trainer as Trainer
 from .models.ensemble import Ensemble as Ensemble
 from .models.exporting import export_model as export_model

@@ -15,14 +15,15 @@ from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
 from trainer.core.errors import UsageError
 from trainer.core.log import logger, quietly
 from trainer.core.names import listed
-from trainer.data.copies import find_copies
+from trainer.data.conversion import is_frame
 from trainer.data.long_numbers import long_columns
-from trainer.data.prepare import is_frame
-from trainer.data.source import Column, Schema, Source
-from trainer.data.split_choice import SplitChoice
-from trainer.data.split_keys import split_keys
-from trainer.data.survey import Surveyor
-from trainer.data.tables import Frame
+from trainer.data.schema import Column, Schema
+from trainer.data.source import Source
+from trainer.data.splitting.copies import find_copies
+from trainer.data.splitting.keys import split_keys
+from trainer.data.survey.split_choice import SplitChoice
+from trainer.data.survey.surveyor import Surveyor
+from trainer.data.tables.reader import FrameReader
 from trainer.experiments.cross_fitting import CrossFit
 from trainer.experiments.refits import best_length, mean_threshold, refit_settings
 from trainer.experiments.shared_parts import SharedStateDetector
@@ -105,7 +106,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             columns = [Column(str(position)) for position in range(X.shape[1])]
             long = tuple(map(str, long_columns(X))) if X.dtype == np.float64 else ()
             return Source(X if long else X.astype(np.float32, copy=False), None, Schema(columns, long=long)), split
-        frame = Frame(X)
+        frame = FrameReader(X)
         survey = Surveyor(frame, frame.open(()), keeps_numbers=True).survey(
             (),
             split_by=("group", groups) if isinstance(groups, str) else None,
@@ -117,7 +118,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             logger.warning(f"left out the columns {listed(left_out)}")
         categorical = [name for name in X.columns if str(X[name].dtype).lower().startswith(("categor", "enum"))]
         keys = survey.keys | {"categories": [*survey.keys.get("categories", ()), *categorical], "unknown": "zeros"}
-        return Frame(X, **keys).read(None), split or survey.split
+        return FrameReader(X, **keys).read(None), split or survey.split
 
     def _fit(self, X: Any, y: NDArray[Any], sample_weight: Any, groups: Any, kind: str, outputs: int) -> Self:
         if data_keys := [key for key in self.overrides or () if key.partition(".")[0] == "data"]:

@@ -22,9 +22,9 @@ from trainer.core.errors import UsageError, at
 from trainer.core.names import check_name, snake_case, suggestion
 from trainer.core.notebook import Additions, current_cell
 from trainer.core.paths import local_path
-from trainer.data.batches import InputSpec
-from trainer.data.prepare import Prepared, prepare
-from trainer.data.preprocessors import Preprocessor
+from trainer.data.input_spec import InputSpec
+from trainer.data.prepare import PreparedData, prepare
+from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.distributed.workers import Workers
 from trainer.hooks import Checkpoint, Progress
 from trainer.hooks.control import Control
@@ -98,8 +98,8 @@ class Trainer:
             self._options.seed = workers.broadcast(seed_for(out))
 
         inputs = InputSpec.of(network, takes_whole_batches(losses), self._options.batch_size)
-        if isinstance(data, Prepared):
-            prepared: Prepared = data
+        if isinstance(data, PreparedData):
+            prepared: PreparedData = data
         else:
             prepared = prepare(data, preprocess, inputs, self._options.seed, first_format(out))
         train_set = prepared.sets["train"]

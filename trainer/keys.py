@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 from torch import nn
 
 from trainer.analysis.diagnostics import Diagnostics
-from trainer.data.sets import Data
+from trainer.data.batching.datasets import Data
 from trainer.distributed.workers import Workers
 from trainer.engines.evaluation import Evaluated, Evaluator
 from trainer.registry.typed_key import Key, typed_key

@@ -6,7 +6,7 @@ import torch
 from support import assert_same, blobs, mlp, small_run, watch
 from torch import nn
 
-from trainer.data.batches import InputSpec
+from trainer.data.input_spec import InputSpec
 from trainer.data.prepare import prepare
 from trainer.distributed.strategies import Strategy
 from trainer.distributed.workers import Workers

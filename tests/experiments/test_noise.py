@@ -21,7 +21,7 @@ from trainer import Trainer, estimators, scorers
 from trainer.cli.console import table_format
 from trainer.cli.examples import init
 from trainer.config.sources import _KINDS
-from trainer.data.splits import Split
+from trainer.data.splitting.splits import Split
 from trainer.experiments import cross_validate
 
 ROWS, CHANCE_AT_MOST = 150, 0.68  # The smallest scored set has 60 different rows, so chance is 0.5 ± 0.065.

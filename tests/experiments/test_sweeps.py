@@ -15,7 +15,7 @@ from support import assert_same, blobs, command, config, metrics, refused, small
 
 from trainer import RunError, Trainer, UsageError, hooks, load_model
 from trainer.core.randomness import derived
-from trainer.data.tables import Table
+from trainer.data.tables.reader import TableReader
 from trainer.experiments import sweep
 from trainer.experiments.journal import Journal
 from trainer.experiments.space import read_space
@@ -63,8 +63,8 @@ def test_tpe_chooses_what_optunas_own_loop_does():
 
 
 def test_a_grid_has_each_combination_once_and_reads_the_table_once(monkeypatch):
-    reads, read = [], Table.read
-    monkeypatch.setattr(Table, "read", lambda *args: reads.append(1) or read(*args))
+    reads, read = [], TableReader.read
+    monkeypatch.setattr(TableReader, "read", lambda *args: reads.append(1) or read(*args))
     space = {"optimizer": {"betas": {"choices": [[0.9, 0.99], [0.5, 0.9]]}}, "run.seed": {"low": 1, "high": 3}}
     sweep(path := config(example="wdbc"), {"run.epochs": 1}, out="s", method="grid", space=space)
     wanted = [{"optimizer.betas": b, "run.seed": s} for b in ([0.9, 0.99], [0.5, 0.9]) for s in (1, 2, 3)]

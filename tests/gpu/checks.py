@@ -159,7 +159,7 @@ def learns_in_half_precision(device):
 
 def gives_one_result_wherever_the_data_is(device):
     (resident := make_run(device)).fit(epochs=2)
-    with mock.patch("trainer.data.sets.room_on", lambda _: 0):
+    with mock.patch("trainer.data.batching.datasets.room_on", lambda _: 0):
         (too_large := make_run(device)).fit(epochs=2)
     assert too_large.registry["data.train.self"].inputs.is_cpu
     (loaded := make_run(device, data=DataLoader(Rows(*pictures()), 10, True, num_workers=2))).fit(epochs=2)

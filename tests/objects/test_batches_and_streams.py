@@ -13,9 +13,9 @@ from transformers import BatchEncoding
 
 from trainer import BatchLoss
 from trainer.core.containers import inside, on_device
-from trainer.data.batching import batch_order
-from trainer.data.stream_batching import StreamBatcher
-from trainer.data.streams import from_loader
+from trainer.data.batching.batchers import batch_order
+from trainer.data.batching.stream_batcher import StreamBatcher
+from trainer.data.batching.streams import from_loader
 from trainer.distributed.workers import Workers
 
 X, Y = blobs()

@@ -31,7 +31,7 @@ from transformers import (
 )
 
 from trainer import Model, RunError, Trainer, export_model, load_model
-from trainer.data.pipeline import Pipeline
+from trainer.data.preprocessing.pipeline import Pipeline
 
 FORMATS = [pytest.param("onnx", marks=pytest.mark.long), "torch"]
 TOKENS = torch.arange(24).reshape(3, 8) % 11

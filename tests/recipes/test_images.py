@@ -11,8 +11,8 @@ from support import assert_same, blobs, command, config, refused, small_run, wat
 from torch.utils.data import TensorDataset
 
 from trainer import BatchLoss, Trainer, load_model
-from trainer.data import prepare
-from trainer.data.images import labelled
+from trainer.data import array_preparation
+from trainer.data.images.image_folders import read_labelled_images
 from trainer.hooks import Flip
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
@@ -52,7 +52,7 @@ def test_a_picture_is_read_as_it_is_seen(name, save, wanted, log):
     (path := root / "cat" / name).parent.mkdir(exist_ok=True), save(path)
     for junk in (".DS_Store", "._a.png", "Thumbs.db"):
         (root / "cat" / junk).write_text("")
-    source = labelled(root, (4, 6))
+    source = read_labelled_images(root, (4, 6))
     assert (source.labels, source.targets.tolist(), log) == (["cat", "dog"], [0, 0, 1], [])
     np.testing.assert_array_equal(
         source.inputs[:1][0], np.asarray(wanted.convert("RGB")).transpose(2, 0, 1) / np.float32(255)
@@ -87,11 +87,11 @@ def test_a_folder_that_is_not_one_of_classes_is_refused(classes, options, messag
     root = folder(*(name for name in classes if name != "."))
     "." in classes and PICTURE.save(root / "loose.png")
     with refused(message):
-        labelled(root, 4, **options)
+        read_labelled_images(root, 4, **options)
 
 
 def test_a_later_set_keeps_the_training_classes_numbers():
-    assert labelled(folder("Dog"), 4, labels=["cat", "dog"]).targets.tolist() == [1]
+    assert read_labelled_images(folder("Dog"), 4, labels=["cat", "dog"]).targets.tolist() == [1]
 
 
 def test_pictures_are_predicted_by_name_as_they_were_scored():
@@ -113,10 +113,10 @@ def test_pictures_are_predicted_by_name_as_they_were_scored():
 def test_a_folder_too_large_for_memory_trains_alike(monkeypatch):
     path, runs = config(example="images"), []
     for most in (2**29, 1000):
-        monkeypatch.setattr(prepare, "MOST_IN_MEMORY", most)
+        monkeypatch.setattr(array_preparation, "MAX_IN_MEMORY", most)
         runs.append(Trainer.from_config(path, {"preprocess": [], "run.engine": "hybrid"}))
         runs[-1].fit(steps=3)
-    assert type(runs[1].registry["data.train.self"]).__name__ == "Mapped"
+    assert type(runs[1].registry["data.train.self"]).__name__ == "MemoryMappedData"
     assert_same(*runs)
 
 

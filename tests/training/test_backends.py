@@ -7,7 +7,7 @@ import torch
 from support import blobs, small_run, watch
 from torch.utils.data import Dataset
 
-from trainer.data.samples import Samples
+from trainer.data.batching.map_style import MapStyleData
 from trainer.training.backend_flags import backend_flags
 from trainer.training.options import RunOptions
 
@@ -46,7 +46,7 @@ class Telling(Dataset):
 
 
 def test_loader_workers_are_kept_between_epochs_until_the_data_set_changes():
-    run = small_run(data={"train": Samples(rows := Telling(), num_workers=1)}, batch_size=20)
+    run = small_run(data={"train": MapStyleData(rows := Telling(), num_workers=1)}, batch_size=20)
     batches = watch(run, "batch.inputs", every="1 step", phase="batch")
     run.add_hook(lambda _: setattr(rows, "level", 1), "harder", every="3 epochs", times=1)
     run.fit(epochs=5)
@@ -57,5 +57,5 @@ def test_loader_workers_are_kept_between_epochs_until_the_data_set_changes():
 
 @pytest.mark.parametrize(("device", "is_pinned"), [("cpu", False), ("cuda", True)])
 def test_batches_for_cuda_are_pinned(device, is_pinned):
-    (samples := Samples(Telling())).to(torch.device(device))
+    (samples := MapStyleData(Telling())).to(torch.device(device))
     assert samples._loader(0).pin_memory is is_pinned

@@ -14,7 +14,7 @@ from trainer.analysis.figure_data import class_figures, residual_figures
 from trainer.analysis.pictures import picture_address
 from trainer.analysis.validation_sample import ValidationSample, sampled_pictures, sampled_rows
 from trainer.core.log import logger
-from trainer.data.pipeline import Pipeline
+from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.engines.step import Step
 from trainer.networks.losses import is_known
 from trainer.registry.plain import shown

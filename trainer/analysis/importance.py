@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.core.randomness import generator
-from trainer.data.sets import Arrays
+from trainer.data.batching.datasets import ArrayData
 from trainer.registry.tree import Registry
 
 _MAX_ROWS = 10_000
@@ -20,7 +20,7 @@ def permutation_importance(registry: Registry, on: str = "validation", repeats: 
     """
     data = registry[f"data.{on}.self"]
     pipeline = registry["preprocess.self"]
-    if not (isinstance(data, Arrays) and isinstance(data.inputs, Tensor) and data.inputs.ndim == 2):
+    if not (isinstance(data, ArrayData) and isinstance(data.inputs, Tensor) and data.inputs.ndim == 2):
         raise UsageError(
             f"importance needs a table, or an array with a column for each feature, and data.{on} is neither"
         )
@@ -33,7 +33,7 @@ def permutation_importance(registry: Registry, on: str = "validation", repeats: 
     rows = data.take(torch.randperm(data.size, generator=random)[:_MAX_ROWS])
 
     def loss(inputs: Tensor) -> float:
-        dataset = Arrays(inputs, rows.targets)
+        dataset = ArrayData(inputs, rows.targets)
         dataset.spec = data.spec
         dataset.device = data.device
         with closing(registry["run.evaluate"](registry["network.self"], dataset)) as batches:

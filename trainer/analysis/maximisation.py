@@ -14,7 +14,7 @@ from trainer.core.containers import main_output
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.core.names import listed
-from trainer.data.pipeline import Pipeline
+from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.models.model import Model
 from trainer.networks.activations import layer_named, tapping
 from trainer.networks.calling import call

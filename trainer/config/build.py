@@ -19,12 +19,13 @@ from trainer.core.construction import construct, resolve
 from trainer.core.errors import UsageError, at
 from trainer.core.names import listed, squashed
 from trainer.core.randomness import fork_rng
-from trainer.data.batches import InputSpec
-from trainer.data.pipeline import Pipeline
-from trainer.data.prepare import Prepared, prepare
-from trainer.data.sets import Arrays
-from trainer.data.source import Schema, Source
-from trainer.data.splits import Split
+from trainer.data.batching.datasets import ArrayData
+from trainer.data.input_spec import InputSpec
+from trainer.data.prepare import PreparedData, prepare
+from trainer.data.preprocessing.pipeline import Pipeline
+from trainer.data.schema import Schema
+from trainer.data.source import Source
+from trainer.data.splitting.splits import Split
 from trainer.distributed.workers import Workers
 from trainer.models.ensemble import Ensemble
 from trainer.models.files import describe_model, load_model, load_weights
@@ -99,7 +100,7 @@ def _format_1_pipeline(out: Path | str | None) -> Pipeline | None:
     for path in checkpoints_in(Path(out)) if out else ():
         with suppress(UsageError), reading(path):
             state = decode((header_of(path) or {})["preprocess"], {})["schema"]
-            return Pipeline(Schema.of(state)) if state and not state.get("is_typed") else None
+            return Pipeline(Schema.from_state(state)) if state and not state.get("is_typed") else None
     return None
 
 
@@ -110,7 +111,7 @@ def _build_network_and_data(
     fitted: Pipeline | None,
     untyped: Pipeline | None,
     begun_in: int,
-) -> tuple[nn.Module, Prepared]:
+) -> tuple[nn.Module, PreparedData]:
     """Builds the network and prepares the data, in the order that the config needs.
 
     A `[network]` comes first, since it says which dtypes the data needs. `[[layers]]` come last, since the data gives
@@ -128,8 +129,8 @@ def _build_network_and_data(
     sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted or untyped, begun_in)
     steps = fitted or builder.preprocessors()
 
-    def is_cacheable(prepared: Prepared) -> bool:
-        is_in_memory = all(isinstance(data, Arrays) for data in prepared.sets.values())
+    def is_cacheable(prepared: PreparedData) -> bool:
+        is_in_memory = all(isinstance(data, ArrayData) for data in prepared.sets.values())
         return not fitted and is_in_memory and all(isinstance(source, Source | Split) for source in sources.values())
 
     depends_on = (

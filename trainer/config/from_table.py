@@ -12,11 +12,12 @@ from tomlkit.items import Array
 from trainer.config.recipe import TableProblem, add_recipe, commented_table
 from trainer.core.names import counted
 from trainer.core.text import printable
-from trainer.data import cells
-from trainer.data.split_choice import Kind
-from trainer.data.survey import Survey, Surveyor, Task
-from trainer.data.table_files import TableFile
-from trainer.data.tables import Table
+from trainer.data.survey.findings import Survey, Task
+from trainer.data.survey.split_choice import SplitKind
+from trainer.data.survey.surveyor import Surveyor
+from trainer.data.tables import numbers
+from trainer.data.tables.files.table_file import TableFile
+from trainer.data.tables.reader import TableReader
 
 _COMMENTS = {
     "categories": "codes, although they look like numbers",
@@ -35,7 +36,7 @@ def _lacks_header(file: TableFile) -> bool:
     are_positions = is_numbered and max(map(int, file.names)) <= len(file.names)
     if are_positions or not hasattr(file, "delimiter"):
         return False
-    return bool(cells.look_like_numbers(pl.Series(file.names)).any())
+    return bool(numbers.look_like_numbers(pl.Series(file.names)).any())
 
 
 def config_for(
@@ -44,17 +45,17 @@ def config_for(
     targets: Sequence[str],
     ignore: Sequence[str],
     task: Task | None,
-    split_by: tuple[Kind, str] | None,
+    split_by: tuple[SplitKind, str] | None,
     shuffled: bool,
     format: dict[str, Any],
 ) -> tuple[str, Survey]:
     """Returns the text of a config in `folder`, and what was found in the table."""
     format = {key: value for key, value in format.items() if value is not None}
     if "header" not in format and all(map(str.isdecimal, targets)):
-        file = Table(path, **format).open(())
+        file = TableReader(path, **format).open(())
         if _lacks_header(file) and int(targets[0]) <= len(file.names):
             format["header"] = False
-    table = Table(path, **format)
+    table = TableReader(path, **format)
     survey = Surveyor(table, table.open(targets)).survey(targets, ignore, task, split_by, shuffled)
     names = [each.name for each in survey.findings if each.role == "target"]
     relative = os.path.relpath(path.resolve(), folder.resolve())

@@ -9,8 +9,8 @@ import tomlkit
 from tomlkit.items import AoT, InlineTable, Table
 
 from trainer.core.names import counted
-from trainer.data.source import Column
-from trainer.data.split_choice import SplitChoice
+from trainer.data.schema import Column
+from trainer.data.survey.split_choice import SplitChoice
 
 _MIN_ROWS_FOR_FOLDS = 10
 _SCORERS: Mapping[str, Mapping[str, str]] = {

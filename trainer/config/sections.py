@@ -13,7 +13,7 @@ from trainer.config.spec import RunSpec
 from trainer.core.construction import checked_arguments, instantiate, resolve
 from trainer.core.errors import UsageError, at
 from trainer.core.names import snake_case, suggestion
-from trainer.data.preprocessors import Preprocessor
+from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.hooks.augmenting import Transform
 from trainer.networks.graph import Graph, resolved_layers
 from trainer.registry.tree import Registry

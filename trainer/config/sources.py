@@ -13,11 +13,12 @@ from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, instantiate, located
 from trainer.core.errors import UsageError, at
 from trainer.core.names import squashed, suggestion
-from trainer.data.arrays import read_array
-from trainer.data.pipeline import Pipeline
-from trainer.data.samples import Samples
-from trainer.data.source import Schema, Source
-from trainer.data.splits import Split, is_split
+from trainer.data.array_files import read_array
+from trainer.data.batching.map_style import MapStyleData
+from trainer.data.preprocessing.pipeline import Pipeline
+from trainer.data.schema import Schema
+from trainer.data.source import Source
+from trainer.data.splitting.splits import Split, is_split
 from trainer.storage.headers import FORMAT
 
 _KINDS = ("path", "images", "inputs", "type", "split", "folds")
@@ -104,7 +105,7 @@ def _split_columns(tables: dict[str, Any]) -> dict[str, str]:
 def _is_cacheable(data: Any) -> bool:
     """False for a loader or a stream, which might go on from where the last run left it."""
     is_map_style = hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
-    return is_map_style or isinstance(data, Source | Samples | Split | tuple | dict)
+    return is_map_style or isinstance(data, Source | MapStyleData | Split | tuple | dict)
 
 
 def _read_table(
@@ -117,7 +118,7 @@ def _read_table(
     first_format: int,
 ) -> Source:
     """Reads a table. It inherits the keys that it lacks from `train_spec`, which is `[data.train]`."""
-    from trainer.data.tables import Table  # Polars is slow to import.
+    from trainer.data.tables.reader import TableReader  # Polars is slow to import.
 
     if "path" in train_spec:
         _inherit(spec, train_spec, _TABLE_FORMAT_KEYS)
@@ -126,7 +127,7 @@ def _read_table(
     lacks_weights = "weights" in train_spec and "weights" not in spec
     if lacks_weights and _has_column(spec, folder, train_spec["weights"]):
         spec["weights"] = train_spec["weights"]
-    table: Table = construct(Table, spec, folder)
+    table: TableReader = construct(TableReader, spec, folder)
     return table.read(target_kind, known, list(split_columns.values()), split_columns.get("group"), first_format)
 
 
@@ -137,20 +138,21 @@ def _inherit(spec: dict[str, Any], train_spec: dict[str, Any], keys: tuple[str, 
 
 
 def _has_column(spec: dict[str, Any], folder: Path, name: str) -> bool:
-    from trainer.data.tables import Table, as_list
+    from trainer.data.tables.options import as_list
+    from trainer.data.tables.reader import TableReader
 
-    names = construct(Table, dict(spec), folder).open(as_list(spec.get("target"))).names
+    names = construct(TableReader, dict(spec), folder).open(as_list(spec.get("target"))).names
     return squashed(str(name)) in map(squashed, names)
 
 
 def _read_images(
     spec: dict[str, Any], folder: Path, train_spec: dict[str, Any], labels: list[str] | None, first_format: int
 ) -> Source:
-    from trainer.data.images import labelled
+    from trainer.data.images.image_folders import read_labelled_images
 
     if "images" in train_spec:
         _inherit(spec, train_spec, ("size", "channels"))
-    return construct(labelled, spec, folder, labels=labels, first_format=first_format)  # type: ignore[no-any-return]
+    return construct(read_labelled_images, spec, folder, labels=labels, first_format=first_format)  # type: ignore[no-any-return]
 
 
 def _build_custom_data(spec: dict[str, Any], folder: Path) -> Any:
@@ -159,5 +161,5 @@ def _build_custom_data(spec: dict[str, Any], folder: Path) -> Any:
     if workers := validated("loader_workers", spec.get("loader_workers", 0), Processes):
         if not isinstance(data, Dataset) or isinstance(data, IterableDataset):
             raise UsageError("loader_workers is for a map-style Dataset; return a DataLoader of your own")
-        return Samples(data, num_workers=workers)
+        return MapStyleData(data, num_workers=workers)
     return data

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.core.devices import widest
 from trainer.core.errors import UsageError
-from trainer.data.batches import Batch
+from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.hook_phases import HookPhases
 from trainer.engines.replica_sync import ReplicaSync

@@ -8,8 +8,8 @@ from torch import Tensor
 from trainer.core.log import logger
 from trainer.core.modules import buffers_kept
 from trainer.core.randomness import fork_rng
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
 from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step, Update
 from trainer.native.tensors import UnsupportedError

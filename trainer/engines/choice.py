@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainer.core.errors import UsageError
-from trainer.data.batching import Batcher
+from trainer.data.batching.batchers import Batcher
 from trainer.engines.engine import Engine, EngineOptions
 from trainer.engines.hybrid_engine import HybridEngine
 from trainer.engines.native_engine import NativeEngine

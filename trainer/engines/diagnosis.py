@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import inside
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher, RowBatcher
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher, RowBatcher
 from trainer.engines.step import Precision
 from trainer.native.finite import count_non_finite, stored
 from trainer.networks.objective import Objective

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.data.batching import Batcher
+from trainer.data.batching.batchers import Batcher
 
 _JUMP = 10  # A loss has jumped if it is this many times the usual one before it.
 

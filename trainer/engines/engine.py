@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
 from trainer.engines.step import Step, Update
 from trainer.native.recordings import Recordings
 from trainer.networks.results import Result

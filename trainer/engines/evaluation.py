@@ -14,9 +14,9 @@ from trainer.core.devices import for_float64, widest
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
-from trainer.data.batches import Batch
-from trainer.data.pipeline import Pipeline
-from trainer.data.sets import Arrays, Data, Indexed
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.datasets import ArrayData, Data, IndexedData
+from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.distributed.sharding import FullySharded
 from trainer.distributed.workers import Workers
 from trainer.engines.diagnosis import non_finite_rows
@@ -119,7 +119,7 @@ class Evaluator:
 
     def _best_batch_size(self, predictor: Predictor | None, data: Data) -> int:
         """Returns the run's batch size, or a faster one for a traced network, which treats each sample alone."""
-        if not (predictor and isinstance(data, Arrays)) or data.spec.whole:
+        if not (predictor and isinstance(data, ArrayData)) or data.spec.whole:
             return self._batch_size
         if not all(is_known(update.objective.loss) for update in self._updates):
             return self._batch_size
@@ -200,7 +200,7 @@ def _describe_place(
 ) -> str:
     """Names the rows of this worker's batch `index` that are not finite, or else all its rows, or else the batch."""
     workers = workers or Workers()
-    if not isinstance(data, Indexed):
+    if not isinstance(data, IndexedData):
         return f"batch {index * workers.count + workers.rank} (counted from 0)"
     own_rows = torch.arange(data.size).tensor_split(workers.count)[workers.rank]
     rows = own_rows[rows_before : rows_before + batch.rows]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import RunError
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
 from trainer.engines.diagnosis import describe_bad_data, describe_bad_gradient, describe_bad_loss
 from trainer.engines.divergence import describe_origin
 from trainer.engines.engine import Engine

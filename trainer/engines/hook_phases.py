@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trainer.data.batches import Batch
+from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.step import Step, Update
 from trainer.engines.values import StepValues

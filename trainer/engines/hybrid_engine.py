@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
-from trainer.data.sets import Arrays
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
+from trainer.data.batching.datasets import ArrayData
 from trainer.engines.engine import EngineOptions
 from trainer.engines.native_engine import check_device
 from trainer.engines.step import Step, Update
@@ -40,7 +40,7 @@ class HybridEngine(TorchEngine):
         self._samples_done = 0  # the step's samples so far
         data = batcher.data
         # Other data, and a loss that runs the network itself, are the user's code, which may count its calls.
-        self.is_confirmed = isinstance(data, Arrays) and not data.spec.whole
+        self.is_confirmed = isinstance(data, ArrayData) and not data.spec.whole
         if self.is_confirmed:
             self._accelerator.prepared(*arguments_for(step.network, next(data.batches(batcher.batch_size)).inputs))
         else:

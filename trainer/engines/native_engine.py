@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.core.containers import inside
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher, RowBatcher
-from trainer.data.sets import Arrays
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher, RowBatcher
+from trainer.data.batching.datasets import ArrayData
 from trainer.engines.engine import CALL_SECONDS, Engine, EngineOptions
 from trainer.engines.native_data import NativeData
 from trainer.engines.native_losses import check_loss, output_of, targets_of
@@ -54,11 +54,11 @@ class NativeEngine(Engine):
             "the optimizer skips steps": step.optimizers[0].period > 1,
             "its loss has a name": bool(step.updates[0].name) and len(step.updates) == 1,
             "there are several optimizers": len(step.optimizers) > 1,
-            "the training data is not arrays in memory": not isinstance(data, Arrays),
+            "the training data is not arrays in memory": not isinstance(data, ArrayData),
         }
         if reason := next((reason for reason, holds in obstacles.items() if holds), None):
             raise UnsupportedError(reason)
-        assert isinstance(data, Arrays) and isinstance(batcher, RowBatcher)
+        assert isinstance(data, ArrayData) and isinstance(batcher, RowBatcher)
         self._network = step.network
         self._objective = step.updates[0].objective
         self._scheduled = step.optimizers[0]

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from trainer.data.batches import Batch
+from trainer.data.batching.batch import Batch
 from trainer.distributed.workers import Workers
 from trainer.engines.engine import Engine
 from trainer.engines.step import Step, Update

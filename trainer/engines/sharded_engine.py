@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.overrides import TorchFunctionMode
 
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
 from trainer.distributed.dtensors import local_tensor
 from trainer.distributed.sharding import FullySharded
 from trainer.engines.engine import EngineOptions

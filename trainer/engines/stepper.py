@@ -3,8 +3,8 @@
 from time import perf_counter
 from typing import Any
 
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
 from trainer.distributed.workers import Workers
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.engine import CALL_SECONDS

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
 from trainer.engines.engine import Engine, EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.native import MISSING, core

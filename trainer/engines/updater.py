@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.data.batches import Batch
+from trainer.data.batching.batch import Batch
 from trainer.distributed.workers import Workers
 from trainer.engines.accumulation import GradientAccumulator, MicrobatchWeights
 from trainer.engines.active_engine import ActiveEngine

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.data.batches import Batch
-from trainer.data.sets import Arrays, Data, Indexed
-from trainer.data.splits import halve
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.datasets import ArrayData, Data, IndexedData
+from trainer.data.splitting.splits import assign_halves
 from trainer.distributed.workers import Workers
 from trainer.hooks.export import copied
 from trainer.hooks.judging import Threshold
@@ -42,7 +42,7 @@ class _HalfOfData(Data):
         self.spec = whole.spec
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
-        if isinstance(self._whole, Indexed) and self._positions is not None:
+        if isinstance(self._whole, IndexedData) and self._positions is not None:
             return self._whole.load(self._positions.split(self._whole.batch_size or size), 0)
         return (batch for index, batch in enumerate(self._whole.batches(size)) if index % 2 == self._number)
 
@@ -94,9 +94,9 @@ class CrossFit:
 
     def positions(self, half: int) -> Tensor | None:
         """Returns the positions of one half's rows within the set, or None for a stream."""
-        if not isinstance(self._data, Indexed):
+        if not isinstance(self._data, IndexedData):
             return None
-        halves = halve(self._data.size, None, None) if self._data.halves is None else self._data.halves
+        halves = assign_halves(self._data.size, None, None) if self._data.halves is None else self._data.halves
         if halves.min() == halves.max():  # The set is one group, or one moment.
             halves = torch.arange(len(halves)) % 2
         return (halves == half).nonzero().flatten()
@@ -106,10 +106,10 @@ class CrossFit:
             data = self._data
             positions = self.positions(number)
             half: Data = _HalfOfData(data, number, positions)
-            # On the CPU the rows are copied, since the native engine can evaluate only `Arrays`.
-            if isinstance(data, Arrays) and data.device.type == "cpu" and positions is not None and len(positions):
+            # On the CPU the rows are copied, since the native engine can evaluate only `ArrayData`.
+            if isinstance(data, ArrayData) and data.device.type == "cpu" and positions is not None and len(positions):
                 batch = data.take(positions)
-                half = Arrays(batch.inputs, batch.targets)
+                half = ArrayData(batch.inputs, batch.targets)
                 half.spec = data.spec
                 half.device = data.device
             self._halves[number] = half
@@ -118,7 +118,7 @@ class CrossFit:
     def _evaluate(self, validation: Validation | None, half: int, weights: Mapping[str, Any] | None) -> Iterator[Any]:
         """Yields the evaluated batches of one half, with `weights` in the network meanwhile."""
         network = self._registry[validation.network if validation else "network.self"]
-        if isinstance(self._data, Indexed) and self._data.size <= half:
+        if isinstance(self._data, IndexedData) and self._data.size <= half:
             return
         with _temporary_weights(network, weights):
             size = validation.batch_size if validation else None

@@ -16,7 +16,7 @@ from trainer.core.directions import mode_for
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.core.names import suggestion
-from trainer.data.splits import is_split
+from trainer.data.splitting.splits import is_split
 from trainer.experiments.cross_fitting import CrossFit
 from trainer.facade import Trainer
 from trainer.mergers import greedy_soup

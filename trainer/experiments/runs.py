@@ -12,7 +12,7 @@ from trainer.core.arguments import validated
 from trainer.core.construction import instantiate
 from trainer.core.errors import UsageError, at
 from trainer.core.randomness import default_seed, manual_seed
-from trainer.data.splits import Folds, is_split
+from trainer.data.splitting.splits import Folds, is_split
 from trainer.experiments.shared_parts import SharedStateDetector
 from trainer.facade import Trainer
 from trainer.hooks.signals import BREAKS

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.core.names import listed, squashed
-from trainer.data.source import Column, Source
+from trainer.data.schema import Column
+from trainer.data.source import Source
 from trainer.models.model import Model
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from trainer.core.arguments import validated
 from trainer.core.errors import UsageError
 from trainer.core.paths import local_path
-from trainer.data.pipeline import Pipeline
+from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.models.model import Model
 from trainer.models.pretrained import write_pretrained
 from trainer.models.programs import write_program

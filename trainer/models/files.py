@@ -16,8 +16,8 @@ from trainer.core.modules import copy_of
 from trainer.core.names import listed
 from trainer.core.paths import local_path
 from trainer.core.redaction import redact
-from trainer.data.pipeline import Pipeline
-from trainer.data.preprocessors import Preprocessor
+from trainer.data.preprocessing.pipeline import Pipeline
+from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
 from trainer.networks.description import describe_network, restore_trained_settings

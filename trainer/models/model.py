@@ -19,13 +19,16 @@ from trainer.core.errors import RunError, UsageError
 from trainer.core.names import listed
 from trainer.core.paths import local_path
 from trainer.core.randomness import fork_rng
-from trainer.data import images
-from trainer.data.arrays import read_array
-from trainer.data.batches import InputSpec, split_batch
-from trainer.data.pipeline import Pipeline
-from trainer.data.prepare import as_source, check_finite, converted, is_frame, read_frame
-from trainer.data.sets import Data
+from trainer.data.array_files import read_array
+from trainer.data.batching.batch import split_batch
+from trainer.data.batching.datasets import Data
+from trainer.data.conversion import is_frame, to_network_dtype
+from trainer.data.finite_check import check_finite
+from trainer.data.images import image_folders
+from trainer.data.input_spec import InputSpec
+from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.source import Source
+from trainer.data.user_data import as_source, read_frame
 from trainer.native.finite import count_non_finite
 from trainer.native.predicting import Predictor
 from trainer.networks.activations import evaluating
@@ -99,7 +102,7 @@ class Model:
 
     def _chunks_of(self, found: Any, carry: Sequence[str]) -> Iterator[Source]:
         if not isinstance(found, Source):
-            yield from found.pieces(self.preprocess.schema, carry)
+            yield from found.chunks(self.preprocess.schema, carry)
         elif found.files or not len(found.inputs):
             yield found
         else:
@@ -132,22 +135,24 @@ class Model:
 
     def _open(self, path: Path, carry: Sequence[str], format: dict[str, Any]) -> Any:
         """Returns a `Source` for an array or for pictures, or else a table that has not been read yet."""
-        from trainer.data.tables import Table
+        from trainer.data.tables.reader import TableReader
 
         name = path.name.lower().removesuffix(".gz")
         schema = self.preprocess.schema
         if name.endswith((".npy", "ubyte", "idx")) and not carry:
             return Source(read_array(path), None)
-        if schema is None and (path.is_dir() or path.suffix.lower() in images.SUFFIXES):
+        if schema is None and (path.is_dir() or path.suffix.lower() in image_folders.SUFFIXES):
             if not self.preprocess.labels:
                 raise UsageError(f"{path}: the model was not trained on a folder of pictures, so it cannot read them")
-            return images.unlabelled(path, self.preprocess.sample_shape or (), self.preprocess.first_format)
+            return image_folders.read_unlabelled_images(
+                path, self.preprocess.sample_shape or (), self.preprocess.first_format
+            )
         format = {key: value for key, value in format.items() if value is not None}
         if schema and not schema.header and "header" not in format:
             # The training table had no header, so this one has none, unless its first row names the columns.
-            named = Table(path, **format).open(()).names
+            named = TableReader(path, **format).open(()).names
             format["header"] = {column.name for column in schema.columns} <= set(named)
-        return Table(path, **format)
+        return TableReader(path, **format)
 
     def predict(self, inputs: Any, allow_shift: bool = False, **format: Any) -> Predictions:
         """Predicts for a path, a data frame, records, raw samples, or any form of data that training takes.
@@ -328,7 +333,7 @@ class Model:
 
 def _take_rows(inputs: Any, rows: slice, spec: InputSpec) -> Any:
     """Returns some rows of each array in `inputs`, as tensors of the dtype that `spec` asks for."""
-    return tree_map(lambda array: converted(array[rows], spec, True), inputs)
+    return tree_map(lambda array: to_network_dtype(array[rows], spec, True), inputs)
 
 
 def _row_name(start: int, row: int) -> str:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
-from trainer.data.calendar import date_features
-from trainer.data.source import Column
+from trainer.data.schema import Column
+from trainer.data.tables.date_features import date_features
 from trainer.models.model import Model
 from trainer.networks.calling import call
 from trainer.networks.objective import linked

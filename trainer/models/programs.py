@@ -20,7 +20,8 @@ from trainer.core.containers import inside
 from trainer.core.errors import RunError, UsageError, import_extra
 from trainer.core.log import logger
 from trainer.core.modules import copy_of
-from trainer.data.batches import InputSpec, as_batch
+from trainer.data.batching.batch import as_batch
+from trainer.data.input_spec import InputSpec
 from trainer.models.model import Model
 from trainer.models.program_checks import (
     Probe,

@@ -15,7 +15,7 @@ from trainer.core.containers import inside, main_output, map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.modules import buffers_kept
 from trainer.core.randomness import in_background_thread
-from trainer.data.batches import Batch
+from trainer.data.batching.batch import Batch
 from trainer.networks.calling import WholeOrLogits, call
 from trainer.networks.label_counts import has_several_labels, with_label_count
 from trainer.networks.language_models import LanguageModelSupport

@@ -10,9 +10,9 @@ from trainer.core.devices import device_of
 from trainer.core.errors import UsageError
 from trainer.core.modules import hold_statistics
 from trainer.core.randomness import use_generator_of
-from trainer.data.batching import Batcher, RowBatcher
-from trainer.data.sets import Data, Indexed
-from trainer.data.stream_batching import StreamBatcher
+from trainer.data.batching.batchers import Batcher, RowBatcher
+from trainer.data.batching.datasets import Data, IndexedData
+from trainer.data.batching.stream_batcher import StreamBatcher
 from trainer.distributed.sharding import FullySharded
 from trainer.distributed.strategies import DataParallel, Strategy
 from trainer.distributed.workers import Workers
@@ -76,7 +76,7 @@ def strategy_for(options: DistributedOptions, workers: Workers, update_count: in
 def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
     """Returns the batcher for the training set. The run's `shuffle` and `drop_last` win over a loader's own."""
     is_order_given = options.shuffle is not None or options.drop_last is not None
-    if is_order_given and not isinstance(data, Indexed):
+    if is_order_given and not isinstance(data, IndexedData):
         if data.unordered is not None:
             data = data.unordered
         elif options.shuffle or (options.drop_last and not data.drop_last):
@@ -86,7 +86,7 @@ def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
                 f"as they come; leave {name} out, and have the stream or its DataLoader do that"
             )
     batch_size = data.batch_size or options.batch_size
-    if not isinstance(data, Indexed):
+    if not isinstance(data, IndexedData):
         return StreamBatcher(data, batch_size, options.accumulate, options.seed, workers)
     shuffle = next(choice for choice in (options.shuffle, data.shuffle, True) if choice is not None)
     drop_last = bool(data.drop_last if options.drop_last is None else options.drop_last)

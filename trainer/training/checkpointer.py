@@ -8,8 +8,8 @@ from torch import Tensor
 from trainer.core import randomness
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
-from trainer.data.row_checks import RowCheck, row_checks_of
-from trainer.data.samples import Samples
+from trainer.data.batching.dataset_fingerprint import DatasetFingerprint, dataset_fingerprints
+from trainer.data.batching.map_style import MapStyleData
 from trainer.distributed.sharding import FullySharded
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
@@ -59,7 +59,7 @@ class Checkpointer:
         self._configuration = configuration
         self._stateful = stateful
         self._user_state: UserState | None = None
-        self._row_checks: dict[str, RowCheck] | None = None
+        self._row_checks: dict[str, DatasetFingerprint] | None = None
         self._disabled_hook_states: dict[str, dict[str, Any]] = {}  # carried from one checkpoint to the next
         self._reported_unsaved: set[str] = set()
         self._first_step = 0
@@ -71,7 +71,7 @@ class Checkpointer:
         self._user_state = self._user_state or UserState(self._step, self._registry, self._hooks)
         self._user_state.track_hooks()
         if self._row_checks is None and self._registry["run.folder"]:  # A run without a folder is never resumed.
-            self._row_checks = row_checks_of(self._registry.select("data.*.self"))
+            self._row_checks = dataset_fingerprints(self._registry.select("data.*.self"))
 
     def check_saveable(self) -> None:
         """Raises if a checkpoint could not hold some state, so that the run fails before it trains."""
@@ -212,7 +212,7 @@ class Checkpointer:
         has_same_workers = len(checkpoint.state["workers"]) == self._workers.count  # Each may have data of its own.
         for path, saved_rows in own["rows"].items():
             check = (self._row_checks or {}).get(path)
-            is_comparable = has_same_workers or isinstance(self._registry.get(f"{path}.self"), Samples)
+            is_comparable = has_same_workers or isinstance(self._registry.get(f"{path}.self"), MapStyleData)
             if check and is_comparable and (difference := check.difference(saved_rows)):
                 yield Mismatch(path, f"{path} {difference}")
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from trainer.core.containers import main_output
 from trainer.core.names import listed
-from trainer.data.sets import Data
+from trainer.data.batching.datasets import Data
 from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step
 from trainer.engines.values import step_keys

@@ -5,7 +5,7 @@ from torch import nn
 from trainer.core.errors import RunError
 from trainer.core.names import counted
 from trainer.core.signals import STOP_SIGNALS
-from trainer.data.batching import Batcher
+from trainer.data.batching.batchers import Batcher
 from trainer.distributed.workers import Workers
 from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.divergence import describe_origin

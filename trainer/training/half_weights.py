@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from trainer.core.containers import HALVES
 from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
-from trainer.data.sets import Data
+from trainer.data.batching.datasets import Data
 from trainer.engines.step import Precision, Update
 from trainer.networks.activations import evaluating
 

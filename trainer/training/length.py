@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trainer.data.batching import Batcher
+from trainer.data.batching.batchers import Batcher
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.scheduling.state import Counters
 

@@ -2,7 +2,7 @@
 
 from time import perf_counter
 
-from trainer.data.batching import Batcher
+from trainer.data.batching.batchers import Batcher
 from trainer.engines.stepper import Stepper
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import Counters

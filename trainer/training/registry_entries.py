@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core.arguments import Share, annotations
-from trainer.data.prepare import Prepared
-from trainer.data.sets import Data
+from trainer.data.batching.datasets import Data
+from trainer.data.prepare import PreparedData
 from trainer.engines.step import Step
 from trainer.networks.objective import BatchLoss, Objective
 from trainer.registry.nodes import Entry, is_plain, kind_like
@@ -99,7 +99,7 @@ def _keyword_entries(function: functools.partial[Any]) -> dict[str, Entry]:
     return entries
 
 
-def data_entries(prepared: Prepared) -> dict[str, Any]:
+def data_entries(prepared: PreparedData) -> dict[str, Any]:
     """Returns the entries under `data` and `preprocess`."""
     preprocessors = {name: _PreprocessorView(each) for name, each in prepared.pipeline.named().items()}
     return {

@@ -15,7 +15,7 @@ from trainer.core.modules import enter_training_mode
 from trainer.core.names import counted
 from trainer.core.notebook import Cell, current_cell
 from trainer.core.randomness import derived, fork_rng, generators_held, get_state, set_state
-from trainer.data.prepare import Prepared
+from trainer.data.prepare import PreparedData
 from trainer.distributed.meetings import Meetings
 from trainer.distributed.workers import Workers
 from trainer.engines.active_engine import ActiveEngine
@@ -66,7 +66,7 @@ from trainer.training.user_state import external_tensors, user_attributes
 class Session:
     """Owns the parts of a run, and gives each the ones that it needs. It is not passed on itself."""
 
-    def __init__(self, step: Step, prepared: Prepared, options: RunOptions, workers: Workers) -> None:
+    def __init__(self, step: Step, prepared: PreparedData, options: RunOptions, workers: Workers) -> None:
         self._step = step
         self._sets = prepared.sets
         self._options = options
@@ -109,7 +109,7 @@ class Session:
         self._last_cell: Cell | None = None  # the notebook cell that made the last `fit`
         self._logged_warnings: set[str] = set()
 
-    def _make_registry(self, prepared: Prepared) -> Registry:
+    def _make_registry(self, prepared: PreparedData) -> Registry:
         step = self._step
         options = self._options
         batch_size = self._batcher.batch_size

@@ -11,10 +11,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from trainer.core.containers import main_output
 from trainer.core.errors import TrainerError, UsageError, at
 from trainer.core.randomness import fork_rng
-from trainer.data.batches import Batch
-from trainer.data.batching import Batcher
-from trainer.data.samples import Samples
-from trainer.data.sets import Arrays, Data, Mapped
+from trainer.data.batching.batch import Batch
+from trainer.data.batching.batchers import Batcher
+from trainer.data.batching.datasets import ArrayData, Data, MemoryMappedData
+from trainer.data.batching.map_style import MapStyleData
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import Precision, Step
 from trainer.native.ops import check_labels
@@ -45,7 +45,7 @@ def _try_first_rows(
 ) -> None:
     """Tries the network and the loss on a few rows of each set of arrays, and checks all its targets."""
     for name, data in sets.items():
-        if not isinstance(data, Arrays | Mapped) or isinstance(objective.loss, BatchLoss):
+        if not isinstance(data, ArrayData | MemoryMappedData) or isinstance(objective.loss, BatchLoss):
             continue
         with at(f"data.{name}"), fork_rng(), torch.no_grad(), evaluating(network), precision.autocast():
             batch = next(data.batches(min(2, batch_size)))
@@ -66,11 +66,11 @@ def _try_first_rows(
 def _check_targets(objective: Objective, data: Data, batch: Batch, outputs: Any, is_train: bool) -> None:
     """Raises if the targets do not suit the loss. It also notes whether each training row counts once in the loss."""
     loss = objective.loss
-    targets, weights = apart(loss, data.targets if isinstance(data, Arrays) else batch.targets)
+    targets, weights = apart(loss, data.targets if isinstance(data, ArrayData) else batch.targets)
     if weights is not None:
         _check_sample_weights(weights, data)
-    is_unweighted_train = is_train and weights is None and isinstance(data, Arrays)
-    if isinstance(data, Arrays):
+    is_unweighted_train = is_train and weights is None and isinstance(data, ArrayData)
+    if isinstance(data, ArrayData):
         check_target_range(loss, targets)
     if is_unweighted_train and is_known(loss) and not objective.takes_labels:
         objective.counts_rows = True
@@ -100,7 +100,7 @@ def _check_sample_weights(weights: Tensor, data: Data) -> None:
             f"{data.place(first_invalid)} has the weight {weights[first_invalid].item():g}; "
             "a sample's weight is a number from 0 up"
         )
-    if isinstance(data, Arrays) and not weights.any():
+    if isinstance(data, ArrayData) and not weights.any():
         raise UsageError("every sample has the weight 0; give some a weight")
 
 
@@ -137,7 +137,7 @@ def _check_last_batch(network: nn.Module, objective: Objective, precision: Preci
 def check_unaugmented(sets: Mapping[str, Data]) -> None:
     """Raises if a validation set would be augmented, since its scores would not be those of the model in use."""
     for name, data in sets.items():
-        if name != "train" and isinstance(data, Samples) and data.rows is not None and data.augments():
+        if name != "train" and isinstance(data, MapStyleData) and data.rows is not None and data.augments():
             raise UsageError(
                 f"data.{name} is split from a data set that draws random numbers, so it would be augmented too. "
                 "Give it a data set of its own, or augment only while the data set's attribute training is true. "

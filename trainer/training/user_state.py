@@ -10,7 +10,7 @@ from trainer.core.authorship import is_users
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
-from trainer.data.samples import Samples
+from trainer.data.batching.map_style import MapStyleData
 from trainer.engines.step import Step
 from trainer.networks.fingerprints import checksum
 from trainer.networks.objective import BatchLoss
@@ -82,7 +82,7 @@ def _attributes_by_path(
             found[path] = Attributes(owner, path, packer)
     for key, data in registry.select("data.*.self").items():
         path = key.removesuffix(".self")
-        if isinstance(data, Samples):
+        if isinstance(data, MapStyleData):
             found[path] = Attributes(data.dataset, path, packer, only_small=True)
     return found
 
