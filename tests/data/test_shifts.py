@@ -33,8 +33,8 @@ def judge(training, later):
     pipeline = Pipeline(source.schema)
     pipeline.fit([Impute(indicator=True)], torch.from_numpy(source.inputs), None, embeds=True)
     check = pipeline.shift_check()
-    check.see(FrameReader({"x": later}).read(None, source.schema))
-    check.judge("the data", allow_shift=False)
+    check.update(FrameReader({"x": later}).read(None, source.schema))
+    check.verify("the data", allow_shift=False)
     return True
 
 

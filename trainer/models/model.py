@@ -95,10 +95,10 @@ class Model:
         check = self.preprocess.shift_check()
         for chunk in self._chunks_of(self._open(path, carry, format), carry):
             if check and self._has_features(chunk):
-                check.see(chunk)
+                check.update(chunk)
             yield chunk
         if check:
-            check.judge(path.name, allow_shift)
+            check.verify(path.name, allow_shift)
 
     def _chunks_of(self, found: Any, carry: Sequence[str]) -> Iterator[Source]:
         if not isinstance(found, Source):
@@ -122,8 +122,8 @@ class Model:
         """Reads `inputs`, and refuses them if a whole column is not what it was in training."""
         source = self._as_source(inputs, format)
         if isinstance(source, Source) and self._has_features(source) and (check := self.preprocess.shift_check()):
-            check.see(source)
-            check.judge(Path(inputs).name if isinstance(inputs, str | Path) else "the data", allow_shift)
+            check.update(source)
+            check.verify(Path(inputs).name if isinstance(inputs, str | Path) else "the data", allow_shift)
         return source
 
     def _predict_file(

@@ -42,7 +42,7 @@ class ShiftCheck:
             if 2 <= len(column.categories or ()) <= _FEW_CATEGORIES and not trained.step
         }
 
-    def see(self, source: Source) -> None:
+    def update(self, source: Source) -> None:
         """Takes in the next chunk."""
         values = source.inputs
         values = values if isinstance(values, np.ndarray) else values.detach().cpu().double().numpy()
@@ -86,7 +86,7 @@ class ShiftCheck:
                     f"{column.name} is {values[row, i]:g}{place} (training had {low[i]:g} to {high[i]:g})"
                 )
 
-    def judge(self, table: str, allow_shift: bool) -> None:
+    def verify(self, table: str, allow_shift: bool) -> None:
         """Raises if a column is no longer what it was, unless `allow_shift`, and warns of outliers."""
         if not allow_shift and (faults := list(self._faults().values())):
             more = [f"and {len(faults) - 10:,} more columns"] if len(faults) > 10 else []
