@@ -53,9 +53,9 @@ def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
 @click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
 def set_(run: Path, settings: tuple[str, ...]) -> None:
     """Change values in a live RUN, all at one step or none. KEY may be a pattern."""
-    from trainer.config.spec import setting
+    from trainer.config.spec import parse_override
 
-    reply = _ask_live(run, "set", dict(map(setting, settings)))
+    reply = _ask_live(run, "set", dict(map(parse_override, settings)))
     for path, value in reply["values"].items():
         print_line(f"step {reply['step']}: {path} = {value}")
 

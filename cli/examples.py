@@ -22,11 +22,11 @@ def _write_table_config(table: Path, folder: Path, *options: Any) -> None:
     path = folder / "config.toml"
     if os.path.lexists(path):
         raise UsageError(f"{path} already exists; choose another folder")
-    from trainer.config.from_table import config_for
+    from trainer.config.from_table import config_for_table
     from trainer.storage.atomic import write_text
 
     log_to_terminal()
-    text, survey = config_for(table, folder, *options)
+    text, survey = config_for_table(table, folder, *options)
     write_text(path, text)
     rows = []
     for finding in survey.findings:
@@ -42,7 +42,7 @@ def _write_table_config(table: Path, folder: Path, *options: Any) -> None:
 
 
 def _write_messy_table(path: Path) -> None:
-    from trainer.cli.customers import write_customers
+    from trainer.cli.example_table import write_customers
 
     if os.path.lexists(path):
         raise UsageError(f"{path} already exists; choose another folder")
@@ -73,7 +73,7 @@ def _copy_example(example: str, folder: Path) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(original, folder / name)
         if needs_shapes:
-            from trainer.cli.shapes import draw_shapes
+            from trainer.cli.example_images import draw_shapes
 
             draw_shapes(folder / _SHAPES)
     except OSError as error:

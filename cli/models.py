@@ -75,7 +75,7 @@ def _soup_members(config: Path, models: tuple[Path, ...], arguments: dict[str, A
     """Scores the candidates for a soup, prints the result, and returns the models to average."""
     from trainer.config.spec import read_spec
     from trainer.core.construction import construct
-    from trainer.experiments.judging import choose_soup
+    from trainer.experiments.model_scoring import choose_soup
 
     rows, goal, score = construct(choose_soup, arguments, None, read_spec(config), models)
     cells = [(path, f"{own_score:.5g}", "in the soup" if is_in else "") for path, own_score, is_in in rows]
@@ -129,7 +129,7 @@ def merge(
     from rich.console import Console
     from rich.progress import Progress
 
-    from trainer.config.spec import setting
+    from trainer.config.spec import parse_override
     from trainer.mergers import as_merger, merge_files
 
     log_to_terminal("WARNING")
@@ -138,11 +138,11 @@ def merge(
     if config:
         if weights or only or base or align:
             raise click.UsageError("a soup is the plain mean of whole models; leave out the other methods' options")
-        models = _soup_members(config, models, dict(map(setting, settings)))
+        models = _soup_members(config, models, dict(map(parse_override, settings)))
         method = "average"
         settings = ()
         allow_mismatch = True  # Each model has been checked against the config, and their mean has been scored.
-    arguments = dict(map(setting, settings))
+    arguments = dict(map(parse_override, settings))
     if "base" in arguments:
         raise click.UsageError("give the base as --base MODEL")
     method = method or "average"

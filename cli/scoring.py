@@ -16,7 +16,7 @@ from trainer.core.errors import UsageError
 def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -> None:
     """Run CONFIG's scorers on MODEL: a .safetensors file, a checkpoint or a run folder."""
     from trainer.config.spec import read_spec
-    from trainer.experiments.judging import score_saved_model
+    from trainer.experiments.model_scoring import score_saved_model
     from trainer.registry.plain import plain_values
 
     log_to_terminal("WARNING")
@@ -35,7 +35,7 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
 def importance(config: Path, model: Path, settings: tuple[str, ...], on: str, repeats: int, as_json: bool) -> None:
     """Shuffle each column of the table in turn, and show how much MODEL's loss rises."""
     from trainer.config.spec import read_spec
-    from trainer.experiments.judging import column_importance
+    from trainer.experiments.model_scoring import column_importance
 
     log_to_terminal("WARNING")
     print_values(column_importance(read_spec(config, settings), model, on, repeats), as_json)

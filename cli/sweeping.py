@@ -129,12 +129,12 @@ def sweep(config: Path, out: Path | None, settings: tuple[str, ...], workers: in
 
     log_to_terminal()
     spec = read_spec(config, settings)
-    from trainer.experiments.runs import Runs
+    from trainer.experiments.runs import RunFactory
     from trainer.experiments.sweeps import run_sweep
 
     with run_folder(config, out, resume, "sweep") as out:
         watcher = _live_table if sys.stderr.isatty() else None
-        runs = Runs.of(spec, (), None, out if resume else None)
+        runs = RunFactory.of(spec, (), None, out if resume else None)
         summary = run_sweep(runs, {}, out, workers, resume, watcher)
     if "sweep.best.run" in summary:
         _print_best(summary, out)

@@ -42,8 +42,8 @@ def run_folder(
 
 def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
     """Trains the config in this process. `address` is where the workers meet, if `--workers` started several."""
-    from trainer.config.resuming import resumed_by_all
-    from trainer.config.spec import folded_set, read_spec
+    from trainer.config.resuming import resume_spec_on_all_workers
+    from trainer.config.spec import read_spec, set_with_folds
     from trainer.core.log import logger
 
     log_to_terminal("INFO" if rank_and_count()[0] == 0 else "ERROR")
@@ -60,10 +60,10 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
             out = stack.enter_context(run_folder(path, out, resume, None, settings))
         out = workers.broadcast(out)
         assert out is not None
-        spec = resumed_by_all(spec, out, workers) if resume else dataclasses.replace(spec, command="")
+        spec = resume_spec_on_all_workers(spec, out, workers) if resume else dataclasses.replace(spec, command="")
         if "sweep" in spec.tables:
             logger.info("training one run with the config's own values; to search [sweep], use trainer sweep")
-        if folded_set(spec):
+        if set_with_folds(spec):
             from trainer.experiments.folds import cross_validate
 
             cross_validate(spec, out=out, resume=resume)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from trainer.config.recipe import TableProblem, recipe_tables
-from trainer.config.spec import RunSpec, folded_set, one_fold, read_spec
+from trainer.config.spec import RunSpec, one_fold, read_spec, set_with_folds
 from trainer.core.errors import UsageError
 from trainer.core.log import logger, quietly
 from trainer.core.names import listed
@@ -25,8 +25,8 @@ from trainer.data.survey.split_choice import SplitChoice
 from trainer.data.survey.surveyor import Surveyor
 from trainer.data.tables.reader import FrameReader
 from trainer.experiments.cross_fitting import CrossFit
-from trainer.experiments.refits import best_length, mean_threshold, refit_settings
-from trainer.experiments.shared_parts import SharedStateDetector
+from trainer.experiments.refit_settings import best_length, mean_threshold, refit_settings
+from trainer.experiments.shared_state import SharedStateDetector
 from trainer.facade import Trainer
 from trainer.hooks.judging import Threshold
 from trainer.hooks.stopping import EarlyStop
@@ -162,7 +162,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Trains each fold and any refits, and sets `model_` and `scores_`."""
         members, summaries, lengths = [], [], []
         shared = SharedStateDetector()
-        name, count = folded_set(spec) or (None, 1)
+        name, count = set_with_folds(spec) or (None, 1)
         for fold in range(1, count + 1):
             with quietly(seen_warnings):
                 run = self._make_run(one_fold(spec, fold), self.hooks)

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.config.build import build, distributed_options
-from trainer.config.resolved import settings_of_objects
-from trainer.config.resuming import origin_of_spec, refuse_another_projects_run, resumed_by_all
+from trainer.config.from_objects import config_from_objects
+from trainer.config.resuming import check_run_belongs_to_config, origin_of_spec, resume_spec_on_all_workers
 from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables, read_spec
 from trainer.config.updates import named_losses, plan_updates, takes_whole_batches
 from trainer.core.arguments import Natural, validated
@@ -119,7 +119,7 @@ class Trainer:
         self._has_metrics_hook = self._files is not None
         self._spec: RunSpec | None = None  # the config, if the run was made from one
         self._add_default_hooks(plan.schedulers, distribution)
-        self._session.outputs.config = settings_of_objects(self.registry, self._options, distribution)
+        self._session.outputs.config = config_from_objects(self.registry, self._options, distribution)
 
     def _add_default_hooks(self, schedulers: Mapping[str, Hook], distribution: DistributedOptions) -> None:
         defaults: dict[str, Hook] = {"signals": Signals(), **schedulers}
@@ -146,7 +146,7 @@ class Trainer:
         out = None if out is None else local_path(out, "out")
         spec = read_spec(path, overrides)
         if out is not None and not current_cell():  # Outside a notebook, a run that `out` holds can only be resumed.
-            spec = resumed_by_all(spec, out, Workers.joined(distributed_options(spec).timeout))
+            spec = resume_spec_on_all_workers(spec, out, Workers.joined(distributed_options(spec).timeout))
         run, resolved = build(spec, cls, out)
         run._record_config(resolved)
         return run
@@ -232,7 +232,7 @@ class Trainer:
                 "out. To start from another file's weights, use load_weights(network, path)"
             )
         if resume and self._spec and self._files and not self.registry["run.step"]:
-            refuse_another_projects_run(self._spec, self._files.folder)
+            check_run_belongs_to_config(self._spec, self._files.folder)
         if epochs is None and steps is None:
             epochs, steps = self._options.epochs, self._options.steps
         if epochs is None and steps is None:

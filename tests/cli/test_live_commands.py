@@ -15,7 +15,7 @@ from trainer import Trainer, UsageError
 from trainer.storage import atomic, channel
 from trainer.storage.checkpoints import newest_checkpoint
 from trainer.web import live
-from trainer.web.answers import Api
+from trainer.web.api import Api
 from trainer.web.folders import Folders
 
 RUN = Path("run")

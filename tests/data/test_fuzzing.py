@@ -17,8 +17,8 @@ from PIL import Image
 from support import command, refused
 
 from trainer import Trainer, UsageError
-from trainer.config.from_table import config_for
-from trainer.config.spec import one_fold, read_spec, setting
+from trainer.config.from_table import config_for_table
+from trainer.config.spec import one_fold, parse_override, read_spec
 from trainer.data.tables import dates
 from trainer.data.tables.reader import TableReader
 
@@ -33,7 +33,7 @@ ROWS = 24
 def assert_refused_or_trainable(path):
     """`trainer init --from` may refuse a table, but a config that it does write must make a run."""
     try:
-        text, _ = config_for(Path(path), Path(), ["y"], [], None, None, False, {})
+        text, _ = config_for_table(Path(path), Path(), ["y"], [], None, None, False, {})
     except UsageError:
         return
     Trainer.from_config(one_fold(read_spec(tomllib.loads(text))))
@@ -77,7 +77,7 @@ def test_an_infinite_target_is_refused_before_a_config_is_written(cell):
     targets = [cell if n == 2 else n / 7 for n in range(ROWS)]
     Path("t.csv").write_text("a,y\n" + "".join(f"{n % 5},{y}\n" for n, y in enumerate(targets)))
     with refused("line 4, column y", "infinite"):
-        config_for(Path("t.csv"), Path(), ["y"], [], None, None, False, {})
+        config_for_table(Path("t.csv"), Path(), ["y"], [], None, None, False, {})
 
 
 def _sound(suffix):
@@ -138,6 +138,6 @@ def test_a_damaged_picture_is_read_or_named(place, patch):
 
 @given(st.text("a1.e-=\"'[]{},#\n \\", max_size=12))
 def test_a_typed_value_is_one_toml_value_or_its_text(text):
-    key, value = setting(f"k={text}")
+    key, value = parse_override(f"k={text}")
     if value != text.strip():
         assert tomllib.loads(f"k = {'0' * text.strip().startswith('.')}{text.strip()}") == {key: value}

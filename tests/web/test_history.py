@@ -23,7 +23,7 @@ def read():
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(history, "_PIECE", 1 << 16), monkeypatch.setattr(history, "_OPEN", 1 << 14)
+    monkeypatch.setattr(history, "_PIECE_BYTES", 1 << 16), monkeypatch.setattr(history, "_OPEN_BYTES", 1 << 14)
 
 
 def test_a_long_history_keeps_each_spike_and_zooms_to_every_step(small_pieces):

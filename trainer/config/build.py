@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from trainer.config.data_cache import cached
 from trainer.config.optimizers import build_losses, build_optimizers
-from trainer.config.reuse import cached
-from trainer.config.sections import Builder, Run
+from trainer.config.sections import Run, SectionBuilder
 from trainer.config.sources import read_sources
 from trainer.config.spec import RunSpec, one_fold
 from trainer.config.updates import named_losses, takes_whole_batches
@@ -54,7 +54,7 @@ def distributed_options(spec: RunSpec) -> DistributedOptions:
 
 def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -> tuple[_Run, RunSpec]:
     """Returns the run, and a copy of the spec with absolute paths, which builds the same run from any folder."""
-    builder = Builder(spec)
+    builder = SectionBuilder(spec)
     tables = builder.tables
     fitted = _adopt_model(builder, spec, spec.model) if spec.model else None
     Workers.joined(distributed_options(spec).timeout)
@@ -105,7 +105,7 @@ def _format_1_pipeline(out: Path | str | None) -> Pipeline | None:
 
 
 def _build_network_and_data(
-    builder: Builder,
+    builder: SectionBuilder,
     losses: dict[str, Any],
     options: RunOptions,
     fitted: Pipeline | None,
@@ -154,7 +154,7 @@ def _build_network_and_data(
     return network, prepared
 
 
-def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | None:
+def _adopt_model(builder: SectionBuilder, spec: RunSpec, model: Path) -> Pipeline | None:
     """Gives the run a saved model's seed, for the split that it was trained with, and returns its preprocessing."""
     file = model_file(model)
     header = header_of(file)
@@ -168,7 +168,7 @@ def _adopt_model(builder: Builder, spec: RunSpec, model: Path) -> Pipeline | Non
     return fitted if fitted and fitted.sample_shape else None
 
 
-def _check_network(builder: Builder, spec: RunSpec, model: Path, network: nn.Module) -> None:
+def _check_network(builder: SectionBuilder, spec: RunSpec, model: Path, network: nn.Module) -> None:
     """Raises if the saved model was trained in a network that differs from the config's."""
     with at(spec.name), at("network"):
         if validated("allow_mismatch", builder.tables.get("network", {}).get("allow_mismatch", False), bool):
@@ -215,7 +215,7 @@ def load_model_with_config(spec: RunSpec, model: Path, trainer: Callable[..., Ru
     if folds := folds_of(model):
         return Ensemble([load_model_with_config(spec, fold, trainer) for fold in folds])
     spec = one_fold(spec)
-    builder = Builder(spec)
+    builder = SectionBuilder(spec)
     header = header_of(model_file(model))
     with at(spec.name), fork_rng():
         network = builder.custom_network()

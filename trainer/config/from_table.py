@@ -39,7 +39,7 @@ def _lacks_header(file: TableFile) -> bool:
     return bool(numbers.look_like_numbers(pl.Series(file.names)).any())
 
 
-def config_for(
+def config_for_table(
     path: Path,
     folder: Path,
     targets: Sequence[str],

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.config.schedules import schedule_from
-from trainer.config.sections import Builder
+from trainer.config.sections import SectionBuilder
 from trainer.config.updates import SETTINGS
 from trainer.core.construction import checked_arguments, imported, resolve
 from trainer.core.errors import UsageError, at
@@ -21,7 +21,7 @@ from trainer.registry.tree import Registry
 _DEFAULT = "default"  # `[loss]` has this name when it stands beside `[losses.<name>]`.
 
 
-def build_losses(builder: Builder) -> tuple[Any, Any]:
+def build_losses(builder: SectionBuilder) -> tuple[Any, Any]:
     """Returns the `loss` and `link` arguments of the `Trainer`."""
     if not (named := dict(builder.subtables("losses"))):
         section = builder.section("loss")
@@ -36,7 +36,7 @@ def build_losses(builder: Builder) -> tuple[Any, Any]:
     return losses, {name: spec.get("link") for name, spec in named.items()}
 
 
-def _build_loss(builder: Builder, spec: dict[str, Any]) -> Any:
+def _build_loss(builder: SectionBuilder, spec: dict[str, Any]) -> Any:
     """Builds one loss. The other keys of a `batch` loss are arguments of its function, or of its class."""
     if resolve("loss", spec, builder.folder) is not BatchLoss or "function" not in spec:
         return builder.make("loss", spec, less=("link",), caller_args=2)
@@ -51,7 +51,7 @@ def _build_loss(builder: Builder, spec: dict[str, Any]) -> Any:
     return BatchLoss(functools.partial(function, **values) if values else function)
 
 
-def build_optimizers(builder: Builder, network: nn.Module) -> dict[str, dict[str, Any]]:
+def build_optimizers(builder: SectionBuilder, network: nn.Module) -> dict[str, dict[str, Any]]:
     """Returns the `optimizer` argument of the `Trainer`. Call it after the frozen parameters have been frozen."""
     named = dict(builder.subtables("optimizers"))
     if named and "optimizer" in builder.tables:
@@ -96,7 +96,9 @@ def _assign_parameters(specs: dict[str, dict[str, Any]], network: nn.Module) -> 
     return owned | dict.fromkeys(without_match, rest)
 
 
-def _build_optimizer(builder: Builder, spec: dict[str, Any], network: nn.Module, owned: set[Tensor]) -> Optimizer:
+def _build_optimizer(
+    builder: SectionBuilder, spec: dict[str, Any], network: nn.Module, owned: set[Tensor]
+) -> Optimizer:
     groups = spec.get("groups", {})
     if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
         raise UsageError('write each group as groups.<name> = { match = "…", … }')

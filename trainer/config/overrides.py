@@ -40,7 +40,7 @@ def record_overrides(spec: RunSpec) -> OverrideRecord:
     }
 
 
-def still_in_force(record: OverrideRecord, spec: RunSpec) -> dict[str, Any]:
+def unedited_overrides(record: OverrideRecord, spec: RunSpec) -> dict[str, Any]:
     """Returns the recorded overrides, but for those whose value or table has since been edited in the file."""
     return {
         key: tomllib.loads(entry["value"]).get("value")
@@ -49,7 +49,7 @@ def still_in_force(record: OverrideRecord, spec: RunSpec) -> dict[str, Any]:
     }
 
 
-def not_replaced(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def without_replaced_keys(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the `earlier` overrides whose key, or the table that holds it, is not `given` again."""
     given_keys = [*given, *LENGTHS] if given.keys() & LENGTHS else list(given)
     prefixes = [key_parts(key) for key in given_keys]
@@ -60,7 +60,7 @@ def not_replaced(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     return {key: value for key, value in earlier.items() if not is_replaced(key)}
 
 
-def stored_tables(folder: Path) -> dict[str, Any] | None:
+def read_stored_config(folder: Path) -> dict[str, Any] | None:
     """Returns the config that a run's folder holds, or None if it has none that can be read."""
     with suppress(OSError, ValueError, RecursionError):
         return tomllib.loads((folder / "config.toml").read_text(encoding="utf-8"))

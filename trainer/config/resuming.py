@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from trainer.config.overrides import (
     FOR_ONE_RESUME,
     LENGTHS,
-    not_replaced,
     overrides_between,
+    read_stored_config,
     record_overrides,
-    still_in_force,
-    stored_tables,
+    unedited_overrides,
+    without_replaced_keys,
 )
-from trainer.config.spec import RunSpec, as_toml, folded_set, key_parts, read_spec, value_at
+from trainer.config.spec import RunSpec, as_toml, key_parts, read_spec, set_with_folds, value_at
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
@@ -47,7 +47,7 @@ def origin_of_spec(spec: RunSpec, folder: Path) -> dict[str, Any]:
         origin: dict[str, Any] = {"config": None} | origin_of(folder) | {"command": spec.command}
         if (earlier := origin.get("overrides")) is not None:
             newer = {key: earlier.get(key, entry) | {"value": entry["value"]} for key, entry in overrides.items()}
-            origin["overrides"] = not_replaced(earlier, newer) | newer
+            origin["overrides"] = without_replaced_keys(earlier, newer) | newer
         return {key: value for key, value in origin.items() if key not in ("format", "kind", "facts")}
     if spec.path is None:
         return {"config": None}
@@ -74,11 +74,11 @@ def _with_only_overrides(spec: RunSpec, overrides: Mapping[str, Any]) -> RunSpec
 
 def _has_same_content(spec: RunSpec, folder: Path) -> bool:
     """True if the config's file says what the run's did, as it does after a move, a copy or a new name."""
-    origin, stored = origin_of(folder), stored_tables(folder)
+    origin, stored = origin_of(folder), read_stored_config(folder)
     if spec.path and origin.get("checksum") == _checksum(spec.path):
         return True
     try:
-        as_then = _with_only_overrides(spec, still_in_force(origin.get("overrides", {}), spec))
+        as_then = _with_only_overrides(spec, unedited_overrides(origin.get("overrides", {}), spec))
     except UsageError:  # the overrides do not fit this config
         return False
     return stored is not None and overrides_between(as_then, stored).keys() <= set(_INCIDENTAL)
@@ -87,9 +87,9 @@ def _has_same_content(spec: RunSpec, folder: Path) -> bool:
 def _kind_with_overrides(spec: RunSpec, folder: Path) -> str | None:
     """Returns "folds" if the config has folds once it has the overrides that the run in `folder` was made with."""
     with suppress(UsageError):  # The overrides may not fit this config.
-        kept = not_replaced(still_in_force(origin_of(folder).get("overrides", {}), spec), spec.overrides)
+        kept = without_replaced_keys(unedited_overrides(origin_of(folder).get("overrides", {}), spec), spec.overrides)
         spec = _with_only_overrides(spec, kept | spec.overrides)
-    return "folds" if folded_set(spec) else None
+    return "folds" if set_with_folds(spec) else None
 
 
 def newest_run(root: Path, spec: RunSpec, is_sweep: bool = False) -> Path | None:
@@ -119,7 +119,7 @@ def newest_run(root: Path, spec: RunSpec, is_sweep: bool = False) -> Path | None
     return moved
 
 
-def refuse_another_projects_run(spec: RunSpec, folder: Path) -> None:
+def check_run_belongs_to_config(spec: RunSpec, folder: Path) -> None:
     """Raises unless the run in `folder` was made by this config, or by one with the same content."""
     homes = _config_paths(folder)
     if spec.path is None or not homes or spec.path in homes or _is_own_copy(spec, folder):
@@ -138,11 +138,11 @@ def refuse_another_projects_run(spec: RunSpec, folder: Path) -> None:
     )
 
 
-def resumed(spec: RunSpec, folder: Path) -> RunSpec:
+def resume_spec(spec: RunSpec, folder: Path) -> RunSpec:
     """Returns the config that goes on with the run in `folder`. It has the overrides of the earlier commands too."""
     if spec.command is not None or spec.path is None:  # It has its earlier overrides already, or has no file.
         return spec
-    refuse_another_projects_run(spec, folder)
+    check_run_belongs_to_config(spec, folder)
     origin = origin_of(folder)
     given = spec.overrides
     command = as_toml({"set": [{"key": key, "value": value} for key, value in given.items()]})
@@ -150,13 +150,13 @@ def resumed(spec: RunSpec, folder: Path) -> RunSpec:
     if _is_own_copy(spec, folder) or not origin.get("config"):
         earlier = {}
     elif "overrides" in origin:
-        earlier = still_in_force(origin["overrides"], spec)
-        for key in not_replaced(origin["overrides"], given).keys() - earlier.keys():
+        earlier = unedited_overrides(origin["overrides"], spec)
+        for key in without_replaced_keys(origin["overrides"], given).keys() - earlier.keys():
             logger.info(f"{spec.name} has been edited, and its {key} replaces the value of an earlier --set")
     else:
         earlier = _infer_old_overrides(spec, spec.path, folder)
         named = [key for key in given if given[key] == value_at(spec.original, key_parts(key))]
-    kept = not_replaced(earlier, given)
+    kept = without_replaced_keys(earlier, given)
     for key, value in redact(kept).items():
         logger.info(f"keeping {key} = {value!r} from an earlier --set")
     is_same_command = command == origin.get("command")  # A job scheduler repeats the command of a killed job.
@@ -165,11 +165,11 @@ def resumed(spec: RunSpec, folder: Path) -> RunSpec:
     return dataclasses.replace(spec, command=command, named=() if is_same_command else tuple(named))
 
 
-def resumed_by_all(spec: RunSpec, folder: Path, workers: "Workers") -> RunSpec:
+def resume_spec_on_all_workers(spec: RunSpec, folder: Path, workers: "Workers") -> RunSpec:
     """Returns the config to resume with on each worker. Only the first needs to have the run's folder."""
     if spec.command is not None or spec.path is None:
         return spec
-    own = resumed(spec, folder) if workers.rank == 0 else spec
+    own = resume_spec(spec, folder) if workers.rank == 0 else spec
     kept = {key: value for key, value in own.overrides.items() if key not in spec.overrides}
     kept, command, named = workers.broadcast((kept, own.command, own.named))
     if kept and workers.rank != 0:
@@ -180,7 +180,7 @@ def resumed_by_all(spec: RunSpec, folder: Path, workers: "Workers") -> RunSpec:
 def _infer_old_overrides(spec: RunSpec, config: Path, folder: Path) -> dict[str, Any]:
     """Infers the overrides of a run in format 1 or 2, from how the folder's copy of the config differs."""
     origin = origin_of(folder)
-    stored = stored_tables(folder)
+    stored = read_stored_config(folder)
     if stored is None:
         return {}
     found = overrides_between(_with_only_overrides(spec, {}), stored)
@@ -193,7 +193,7 @@ def _infer_old_overrides(spec: RunSpec, config: Path, folder: Path) -> dict[str,
     # These are the optimizer settings that earlier resumes gave, each with what the file had at that time.
     rates = origin.get("kept", {})
     known = {key: value for key, (was, value) in rates.items() if value_at(spec.original, key_parts(key)) == was}
-    unclear = [key for key in not_replaced(found, known | spec.overrides) if key_parts(key)[-1] != "type"]
+    unclear = [key for key in without_replaced_keys(found, known | spec.overrides) if key_parts(key)[-1] != "type"]
     if len(unclear) > 1 and set(unclear) != set(LENGTHS):  # A single difference must be the edit.
         values = listed(f"{key} = {value!r:.40}" for key, value in redact({k: found[k] for k in unclear}).items())
         raise UsageError(

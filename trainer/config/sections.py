@@ -33,7 +33,7 @@ class Run(Protocol):
     def add_validation(self, name: str, **options: Any) -> None: ...
 
 
-class Builder:
+class SectionBuilder:
     """Builds a config's sections. It works on a copy of the spec's tables, and makes each path in them absolute."""
 
     def __init__(self, spec: RunSpec) -> None:

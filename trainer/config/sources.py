@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
-from trainer.config.reuse import cached
+from trainer.config.data_cache import cached
 from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, instantiate, located
 from trainer.core.errors import UsageError, at

@@ -56,7 +56,7 @@ class RunSpec:
     model: Path | None = None  # The run takes its weights and fitted preprocessing from this saved model.
 
 
-def setting(text: str) -> tuple[str, Any]:
+def parse_override(text: str) -> tuple[str, Any]:
     """Splits `KEY=VALUE`. The value is read as TOML, or else taken as text."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key:
@@ -84,7 +84,7 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
         if is_run(path.parent):
             tables = _relocate_paths(tables, path.parent)
         source = RunSpec(tables, name, path.parent, path, original=tables)
-    given = dict(overrides if isinstance(overrides, Mapping) else map(setting, overrides))
+    given = dict(overrides if isinstance(overrides, Mapping) else map(parse_override, overrides))
     tables = copy.deepcopy(source.tables)
     all_overrides = source.overrides | given
     for key, value in given.items():
@@ -97,7 +97,7 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
     return dataclasses.replace(source, tables=tables, overrides=all_overrides)
 
 
-def folded_set(spec: RunSpec) -> tuple[str, Any] | None:
+def set_with_folds(spec: RunSpec) -> tuple[str, Any] | None:
     """Returns the name and the number of folds of the data set that has `folds` but no `fold`, if there is one."""
     for name, table in spec.tables.get("data", {}).items():
         if isinstance(table, dict) and "folds" in table and "fold" not in table and "type" not in table:
@@ -107,7 +107,7 @@ def folded_set(spec: RunSpec) -> tuple[str, Any] | None:
 
 def one_fold(spec: RunSpec, number: int | str = 1) -> RunSpec:
     """Returns the config of one fold, or `spec` itself if it has no folds."""
-    if not (folded := folded_set(spec)):
+    if not (folded := set_with_folds(spec)):
         return spec
     return read_spec(spec, {f"data.{folded[0]}.fold": number})
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.config.reuse import caching_data
+from trainer.config.data_cache import caching_data
 from trainer.config.spec import Overrides, as_toml
 from trainer.core.directions import usual_mode
 from trainer.core.errors import UsageError, at
@@ -19,9 +19,9 @@ from trainer.core.log import logger, quietly
 from trainer.core.paths import local_path
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
 from trainer.experiments.out_of_fold import predict_held_out, write_out_of_fold
-from trainer.experiments.refits import best_length, mean_threshold, refit_settings
-from trainer.experiments.runs import Runs, RunSource, StoppedError, train_to_end
-from trainer.experiments.shared_parts import make_and_detect_reuse
+from trainer.experiments.refit_settings import best_length, mean_threshold, refit_settings
+from trainer.experiments.runs import RunFactory, RunSource, StoppedError, train_to_end
+from trainer.experiments.shared_state import make_and_detect_reuse
 from trainer.facade import Trainer
 from trainer.hooks.setting import Set
 from trainer.hooks.stopping import Stop
@@ -43,7 +43,7 @@ def cross_validate(
     `config` is a config, or a function of `({"fold": n}, out)` that returns a `Trainer`, with folds counted from 1.
     """
     out = local_path(out, "out")
-    runs = Runs.of(config, overrides, folds, out if resume else None).in_folder(out)
+    runs = RunFactory.of(config, overrides, folds, out if resume else None).in_folder(out)
     if not runs.folds:
         raise UsageError("there are no folds; give folds=5, or set folds under [data.validation]")
     try:
@@ -55,7 +55,7 @@ def cross_validate(
 
 
 def train_folds(
-    runs: Runs,
+    runs: RunFactory,
     folder: Path,
     experiment: Path,
     resume: bool,
@@ -136,7 +136,7 @@ def train_folds(
     return summary
 
 
-def _make_first_fold(runs: Runs, folder: Path, seen_warnings: set[str]) -> Trainer:
+def _make_first_fold(runs: RunFactory, folder: Path, seen_warnings: set[str]) -> Trainer:
     """Makes the first fold's run. If the folds may share weights or differ in their split, it checks a second."""
     first, may_reuse_parameters = make_and_detect_reuse(lambda: runs.make(folder / fold_name(1)))
     has_own_seed = callable(runs.source) and first.registry["run.seed"] not in (0, runs.seed)

@@ -76,7 +76,7 @@ class Journal:
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         try:
-            with self.alone():
+            with self.locked():
                 _drop_damaged_end(folder / JOURNAL)
                 storage = JournalStorage(JournalFileBackend(str(folder / JOURNAL), self._lock))  # type: ignore[arg-type]
                 if not storage.get_all_studies():
@@ -91,7 +91,7 @@ class Journal:
             optuna.logging.set_verbosity(verbosity)
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Holds the journal's lock, so that no other process writes inside the block."""
         self._lock.acquire()
         try:

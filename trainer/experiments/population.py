@@ -17,11 +17,11 @@ from trainer.core.errors import UsageError, at
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.randomness import derived
-from trainer.experiments.checks import Checked
 from trainer.experiments.journal import Journal
-from trainer.experiments.runs import END_OF_ROUND, Runs
+from trainer.experiments.runs import END_OF_ROUND, RunFactory
 from trainer.experiments.searches import Search
 from trainer.experiments.space import SweepOptions
+from trainer.experiments.space_checks import CheckedSpace
 from trainer.facade import Trainer
 from trainer.mergers import as_merger, merge_files
 from trainer.registry.tree import Registry
@@ -42,7 +42,7 @@ _RESAMPLE_PROBABILITY = 0.25
 class Population(Search):
     """A search in which the worst members of each round go on from copies of the best, with changed settings."""
 
-    def __init__(self, options: SweepOptions, checked: Checked, folder: Path) -> None:
+    def __init__(self, options: SweepOptions, checked: CheckedSpace, folder: Path) -> None:
         super().__init__(options, checked, folder)
         self._live = checked.live
         self._round = interval(options.every or "1 epoch")
@@ -128,7 +128,7 @@ class Population(Search):
         RunFiles(self.folder / trial.name).remove_checkpoints()
         (self.folder / trial.name / MODEL).unlink(missing_ok=True)
 
-    def make(self, runs: Runs, trial: Trial) -> Trainer:
+    def make(self, runs: RunFactory, trial: Trial) -> Trainer:
         """Makes the run of one round, which goes on from its parents' checkpoints and stops when the round ends."""
         lineage = trial.lineage
         folder = self.folder / trial.name

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config.resuming import origin_of_spec, resumed
-from trainer.config.spec import Overrides, RunSpec, folded_set, read_spec
+from trainer.config.resuming import origin_of_spec, resume_spec
+from trainer.config.spec import Overrides, RunSpec, read_spec, set_with_folds
 from trainer.core.arguments import validated
 from trainer.core.construction import instantiate
 from trainer.core.errors import UsageError, at
 from trainer.core.randomness import default_seed, manual_seed
 from trainer.data.splitting.splits import Folds, is_split
-from trainer.experiments.shared_parts import SharedStateDetector
+from trainer.experiments.shared_state import SharedStateDetector
 from trainer.facade import Trainer
 from trainer.hooks.signals import BREAKS
 from trainer.registry.tree import Registry
@@ -33,7 +33,7 @@ class StoppedError(Exception):
 
 
 @dataclass(frozen=True)
-class Runs:
+class RunFactory:
     """A factory for an experiment's runs, which differ only in their settings and their fold."""
 
     source: RunSpec | MakeRun
@@ -45,7 +45,7 @@ class Runs:
     @classmethod
     def of(
         cls, given: RunSource, overrides: Overrides, folds: int | None, resumed_folder: Path | None = None
-    ) -> "Runs":
+    ) -> "RunFactory":
         """Returns the factory for a config or a function.
 
         With `resumed_folder`, a config keeps the overrides that the experiment in that folder was begun with.
@@ -56,18 +56,18 @@ class Runs:
             return cls(given, None if folds is None else validated("folds", folds, Folds))
         spec = read_spec(given, overrides)
         if folds is not None:
-            folded = folded_set(spec)
+            folded = set_with_folds(spec)
             name = folded[0] if folded else "validation"
             spec = read_spec(spec, {f"data.{name}.split": None, f"data.{name}.folds": folds})
         if resumed_folder:
-            spec = resumed(spec, resumed_folder)
-        if not (folded := folded_set(spec)):
+            spec = resume_spec(spec, resumed_folder)
+        if not (folded := set_with_folds(spec)):
             return cls(spec)
         name, count = folded
         with at(spec.name):
             return cls(spec, validated(f"data.{name}.folds", count, Folds))
 
-    def in_folder(self, folder: Path) -> "Runs":
+    def in_folder(self, folder: Path) -> "RunFactory":
         """Returns the factory for the experiment in `folder`, which keeps the seed that it was begun with."""
         origin = origin_of(folder)
         return dataclasses.replace(self, seed=origin.get("seed", 0) if origin else manual_seed())
@@ -77,15 +77,15 @@ class Runs:
         """True if user code makes the network, and so may give the same one to several runs."""
         return not isinstance(self.source, RunSpec) or "network" in self.source.tables
 
-    def with_settings(self, settings: Mapping[str, Any]) -> "Runs":
+    def with_settings(self, settings: Mapping[str, Any]) -> "RunFactory":
         return dataclasses.replace(self, settings={**self.settings, **settings})
 
-    def refits(self, seed: int) -> list["Runs"]:
+    def refits(self, seed: int) -> list["RunFactory"]:
         """Returns a factory for each run that trains on all the folds. Each has a seed of its own."""
         if not isinstance(self.source, RunSpec):
             return []
         spec = read_spec(self.source, self.settings)
-        if not (folded := folded_set(spec)):
+        if not (folded := set_with_folds(spec)):
             return []
         name = folded[0]
         sets = spec.tables["data"]
@@ -115,7 +115,7 @@ class Runs:
         hooks = hooks or {}
         if isinstance(self.source, RunSpec):
             settings |= {f"hooks.{name}": table for name, table in hooks.items()} | {"sweep": None}
-            if folded := folded_set(self.source):
+            if folded := set_with_folds(self.source):
                 settings[f"data.{folded[0]}.fold"] = fold
             return Trainer.from_config(dataclasses.replace(self.source, path=None), settings, out=out)
         if self.folds:
@@ -135,7 +135,7 @@ class Runs:
         tables: dict[str, Any] = run.registry["run.config"]
         given_keys = read_spec(self.source, dict(self.settings)).tables.get("run", {})
         tables["run"] = {key: value for key, value in tables["run"].items() if key in given_keys}
-        if folded := folded_set(self.source):
+        if folded := set_with_folds(self.source):
             del tables["data"][folded[0]]["fold"]
         return tables
 

@@ -11,10 +11,10 @@ from optuna.samplers import RandomSampler, TPESampler
 
 from trainer.core.errors import UsageError, at
 from trainer.core.randomness import derived
-from trainer.experiments.checks import Checked
 from trainer.experiments.journal import Journal
-from trainer.experiments.runs import Runs
+from trainer.experiments.runs import RunFactory
 from trainer.experiments.space import MAX_TRIALS, Dimension, SweepOptions
+from trainer.experiments.space_checks import CheckedSpace
 from trainer.facade import Trainer
 from trainer.storage.trials import Trial, ranked
 
@@ -40,7 +40,7 @@ class Search:
     Each choice follows from the seed, the trial's number and the journal, so a resumed sweep makes the same ones.
     """
 
-    def __init__(self, options: SweepOptions, checked: Checked, folder: Path) -> None:
+    def __init__(self, options: SweepOptions, checked: CheckedSpace, folder: Path) -> None:
         self.options = options
         self.space = checked.space
         self.folder = folder
@@ -80,7 +80,7 @@ class Search:
                 values[key] = fallback.sample_independent(study, placeholder, key, distribution)
         return {key: each.from_optuna(values[key]) for key, each in self.space.items()}
 
-    def make(self, runs: Runs, trial: Trial) -> Trainer:
+    def make(self, runs: RunFactory, trial: Trial) -> Trainer:
         return runs.with_settings(trial.settings).make(self.folder / trial.name)
 
     def ranking(self, trials: list[Trial]) -> list[Trial]:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from trainer.config.reuse import caching_data
+from trainer.config.data_cache import caching_data
 from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables
 from trainer.core.arguments import Processes, validated
 from trainer.core.construction import construct, resolve
@@ -19,12 +19,12 @@ from trainer.core.log import copying_log, logger, quietly
 from trainer.core.names import listed
 from trainer.core.paths import local_path
 from trainer.distributed.launch import launch
-from trainer.experiments.checks import Checked, check_space
 from trainer.experiments.journal import Journal
 from trainer.experiments.population import Population
-from trainer.experiments.runs import Runs, RunSource, StoppedError
+from trainer.experiments.runs import RunFactory, RunSource, StoppedError
 from trainer.experiments.searches import Search, grid_of
 from trainer.experiments.space import SweepOptions, read_space
+from trainer.experiments.space_checks import CheckedSpace, check_space
 from trainer.experiments.worker import Worker
 from trainer.registry.plain import flattened
 from trainer.storage.comparison import compare, without_folders
@@ -52,11 +52,11 @@ def sweep(
     """
     workers = max(1, validated("workers", workers, Processes))
     out = local_path(out, "out")
-    return run_sweep(Runs.of(config, overrides, folds, out if resume else None), options, out, workers, resume)
+    return run_sweep(RunFactory.of(config, overrides, folds, out if resume else None), options, out, workers, resume)
 
 
 def run_sweep(
-    runs: Runs, given: Mapping[str, Any], folder: Path, workers: int, resume: bool, watcher: Watcher | None = None
+    runs: RunFactory, given: Mapping[str, Any], folder: Path, workers: int, resume: bool, watcher: Watcher | None = None
 ) -> dict[str, Any]:
     """Runs a sweep and returns its summary. `given` has keys of `[sweep]` that replace the config's.
 
@@ -85,7 +85,7 @@ def run_sweep(
             search_class = Population if options.method == "population" else Search
             search = search_class(options, checked, folder)
         with claimed(folder, resume, (folder / JOURNAL).exists, "sweep"):
-            _record(runs, table, options, checked, folder)
+            _write_origin(runs, table, options, checked, folder)
             worker = Worker(runs, search, seen_warnings, logs_trials=not watcher)
             is_stopped = True  # It stays so if a StoppedError ends the block below.
             with watcher(search) if watcher else nullcontext(), suppress(StoppedError):
@@ -104,7 +104,9 @@ def run_sweep(
     return summary
 
 
-def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: Checked, folder: Path) -> None:
+def _write_origin(
+    runs: RunFactory, table: dict[str, Any], options: SweepOptions, checked: CheckedSpace, folder: Path
+) -> None:
     """Writes the sweep's config and origin. Raises if it resumes a different sweep, whose trials would not compare."""
     space = {key: dataclasses.asdict(each) for key, each in checked.space.items()}
     merger = options.merger if isinstance(options.merger, str | dict | None) else type(options.merger).__name__
@@ -112,7 +114,7 @@ def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: C
     facts = {key: without_folders(json.dumps(v, default=str)) for key, v in flattened(plain_tables(described)).items()}
     facts |= {"folds": str(runs.folds)}
     facts |= {path.removesuffix(".self"): digest for path, digest in checked.data.items()}
-    with Journal(folder, options.mode).alone():
+    with Journal(folder, options.mode).locked():
         old = origin_of(folder).get("facts", facts)
         free = ["run.threads", "run.device", "run.accept_changes"] + ["sweep.trials"] * (options.method != "population")
         if changes := [change.describe() for change in compare(old, facts, ignore=free)]:
@@ -122,7 +124,9 @@ def _record(runs: Runs, table: dict[str, Any], options: SweepOptions, checked: C
         (folder / STOP).unlink(missing_ok=True)
 
 
-def _work_in_processes(count: int, runs: Runs, search: Search, seen_warnings: set[str], logs_trials: bool) -> None:
+def _work_in_processes(
+    count: int, runs: RunFactory, search: Search, seen_warnings: set[str], logs_trials: bool
+) -> None:
     try:
         pickle.dumps((runs, search))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -135,7 +139,7 @@ def _work_in_processes(count: int, runs: Runs, search: Search, seen_warnings: se
         raise RunError("a worker failed; mend the cause above, and go on with --resume")
 
 
-def _work(_: str, runs: Runs, search: Search, seen_warnings: set[str], logs_trials: bool) -> int:
+def _work(_: str, runs: RunFactory, search: Search, seen_warnings: set[str], logs_trials: bool) -> int:
     """Trains trials in a child process, and returns its exit code."""
     try:
         with caching_data(), copying_log(), suppress(StoppedError):

@@ -15,9 +15,9 @@ from trainer.core.log import logger, quietly
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
 from trainer.experiments.folds import train_folds
 from trainer.experiments.journal import Journal
-from trainer.experiments.runs import Runs, StoppedError, train_to_end
+from trainer.experiments.runs import RunFactory, StoppedError, train_to_end
 from trainer.experiments.searches import Search
-from trainer.experiments.shared_parts import SharedStateError
+from trainer.experiments.shared_state import SharedStateError
 from trainer.facade import Trainer
 from trainer.registry.plain import shown
 from trainer.storage.atomic import write_text
@@ -46,7 +46,7 @@ class SweepInfo:
 class Worker:
     """Trains a sweep's trials in this process, one after another."""
 
-    def __init__(self, runs: Runs, search: Search, seen_warnings: set[str], logs_trials: bool) -> None:
+    def __init__(self, runs: RunFactory, search: Search, seen_warnings: set[str], logs_trials: bool) -> None:
         self._runs = runs
         self._search = search
         self._folder = search.folder
@@ -69,7 +69,7 @@ class Worker:
 
     def _work(self) -> None:
         while not (self._folder / STOP).exists():
-            with self._journal.alone():
+            with self._journal.locked():
                 claimed = self._claim_trial()
                 trials = self._journal.trials()
             if claimed is None:
@@ -81,7 +81,7 @@ class Worker:
             try:
                 halves: list[list[float]] = []
                 state, score, reason = self._train_trial(trial, trials, halves)
-                with self._journal.alone():
+                with self._journal.locked():
                     is_known = halves and np.isfinite(halves).all()
                     mean_halves = np.mean(halves, 0).tolist() if is_known else None
                     self._journal.end(trial, state, score, reason, mean_halves)
@@ -164,7 +164,7 @@ class Worker:
 
     def summarise(self) -> dict[str, Any]:
         """Writes the summary, and the best trial's config."""
-        with self._journal.alone():
+        with self._journal.locked():
             trials = self._journal.trials()
             states = [each.state for each in self._search.counted_trials(trials)]
             summary: dict[str, Any] = {

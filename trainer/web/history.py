@@ -17,11 +17,13 @@ from trainer.storage.metrics import ColumnParser, rows_with_key
 _COUNT, _STEP, _MEAN, _LOW_STEP, _LOW, _HIGH_STEP, _HIGH = range(7)
 Series = NDArray[np.float64]
 
-_SHOWN, _KEPT = 700, 512  # buckets: for a panel's width, and for each piece of the file
-_PIECE, _OPEN = 4 << 20, 1 << 20  # bytes: read at once, and at the end, where the run still rewrites lines
+_SHOWN_BUCKETS = 700  # A curve is drawn with this many buckets, which is about a panel's width.
+_KEPT_BUCKETS = 512  # This many buckets are kept for each piece of the file.
+_PIECE_BYTES = 4 << 20  # This many bytes are read at once.
+_OPEN_BYTES = 1 << 20  # The run may still rewrite this many bytes at the end of the file.
 
 
-def _merged(series: Series, groups: NDArray[Any]) -> Series:
+def _merge_buckets(series: Series, groups: NDArray[Any]) -> Series:
     """Returns the series with one bucket for each stretch of equal values in `groups`."""
     starts = np.flatnonzero(np.diff(groups, prepend=-1))
     sizes = np.diff(starts, append=len(groups))
@@ -38,16 +40,16 @@ def _rounded(values: NDArray[Any]) -> list[float]:
     return [float(f"{value:.6g}") for value in values.tolist()]
 
 
-def _drawn(series: Series, first: float, last: float) -> dict[str, Any]:
+def _points_to_plot(series: Series, first: float, last: float) -> dict[str, Any]:
     """Returns the points to plot from step `first` to `last`, and one beyond each end.
 
     If points were merged, it gives each bucket's extremes, and also their `means` for smoothing.
     """
     start, stop = np.searchsorted(series[_STEP], [first, last])
     series = series[:, max(0, start - 1) : stop + 2]
-    if series.shape[1] > 2 * _SHOWN:
-        width = np.ptp(series[_STEP]) / _SHOWN or 1
-        series = _merged(series, (series[_STEP] - series[_STEP].min()) // width)
+    if series.shape[1] > 2 * _SHOWN_BUCKETS:
+        width = np.ptp(series[_STEP]) / _SHOWN_BUCKETS or 1
+        series = _merge_buckets(series, (series[_STEP] - series[_STEP].min()) // width)
     if series[_COUNT].max() == 1:
         return {"steps": series[_STEP].astype(int).tolist(), "values": _rounded(series[_MEAN])}
     steps = series[[_LOW_STEP, _HIGH_STEP]].ravel()
@@ -83,9 +85,9 @@ class History:
         self._path = path
         self._lock = threading.Lock()
         self._pieces: list[_Piece] = []
-        self._is_open = False  # whether the last piece may still change
+        self._is_open = False  # This is true while the last piece may still change.
         self._parser = ColumnParser()
-        self._fine = functools.lru_cache(2)(self._read_again)
+        self._read_in_detail = functools.lru_cache(2)(self._read_again)
         self.version = ""
 
     def update(self) -> None:
@@ -99,9 +101,11 @@ class History:
             self._is_open = False
             while not self._is_open:
                 start = file.seek(pieces[-1].end if pieces else 0)
-                self._is_open = status.st_size - start <= 2 * _OPEN
-                size = status.st_size - start if self._is_open else min(_PIECE, status.st_size - start - _OPEN)
-                text = file.read(size) + file.readline(_PIECE)
+                self._is_open = status.st_size - start <= 2 * _OPEN_BYTES
+                size = (
+                    status.st_size - start if self._is_open else min(_PIECE_BYTES, status.st_size - start - _OPEN_BYTES)
+                )
+                text = file.read(size) + file.readline(_PIECE_BYTES)
                 pieces.append(self._piece(text[: text.rfind(b"\n") + 1], start, start + len(text), not self._is_open))
             self._pieces, self.version = pieces, version
 
@@ -122,7 +126,7 @@ class History:
             lasts[key] = (int(steps[-1]), float(values[-1]))
             series[key] = np.stack([np.ones_like(steps), steps, values, steps, values, steps, values])
             if is_coarse:
-                series[key] = _merged(series[key], np.arange(len(steps)) * _KEPT // len(steps))
+                series[key] = _merge_buckets(series[key], np.arange(len(steps)) * _KEPT_BUCKETS // len(steps))
         steps = series.pop("run.step")[[_LOW, _HIGH]] if series else np.zeros(1)
         return _Piece(start, end, text[-256:], series, lasts, list(_edits(text)), (steps.min(), steps.max()))
 
@@ -153,12 +157,12 @@ class History:
             closed = pieces[: len(pieces) - self._is_open]
             visible = [each for each in closed if each.steps[0] <= last and each.steps[1] >= first]
             if len(visible) <= 2:  # The view is zoomed in, so these pieces are read again in full detail.
-                pieces = [self._fine(each) if each in visible else each for each in pieces]
+                pieces = [self._read_in_detail(each) if each in visible else each for each in pieces]
         edited = [key for edit in self.edits() for key in edit["values"]]
         curves = {}
         for key in dict.fromkeys(key for piece in pieces for key in piece.series if key in lasts):
             series = np.hstack([piece.series[key] for piece in pieces if key in piece.series])
             if not key.startswith("run.") and series[_COUNT].sum() > edited.count(key):
                 is_constant = bool(series[_LOW].min() == series[_HIGH].max())
-                curves[key] = _drawn(series, first, last) | {"last": lasts[key][1], "constant": is_constant}
+                curves[key] = _points_to_plot(series, first, last) | {"last": lasts[key][1], "constant": is_constant}
         return curves

@@ -12,9 +12,9 @@ from trainer.core.redaction import redact
 from trainer.storage.atomic import write_text
 from trainer.storage.outputs import check_output, first_bytes
 from trainer.web import views
+from trainer.web.data_removal import model_without_data, registry_without_data
 from trainer.web.folders import Folder, Folders
 from trainer.web.page import START, page
-from trainer.web.sharing import model_without_data, registry_without_data
 
 _MAX_TRIALS = 10
 _MAX_KEYS = 2000

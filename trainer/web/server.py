@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 
 from trainer.core.errors import TrainerError, UsageError
-from trainer.web.answers import Api
+from trainer.web.api import Api
 from trainer.web.folders import Folders
 from trainer.web.page import page
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from trainer.config.spec import setting
+from trainer.config.spec import parse_override
 from trainer.core.errors import RunError, UsageError
 from trainer.storage.channel import is_listening
 from trainer.storage.folders import is_alive
@@ -116,7 +116,7 @@ class Api:
         """Sends a command to a live run, only once however often the page repeats the same `id`."""
         if command not in ("pause", "continue", "save", "stop", "set"):
             raise UsageError(f"{command!r:.60} is not a command")
-        argument = {str(key): setting(f"value={text}")[1]} if command == "set" else None
+        argument = {str(key): parse_override(f"value={text}")[1]} if command == "set" else None
         pending = self._commands.send(str(id)[:100], self._folders[str(run)].path, [command, argument])
         if not pending.is_answered():
             return _WAITING

@@ -10,8 +10,8 @@ from typing import Any
 from trainer.config.spec import RunSpec
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
-from trainer.experiments.runs import Runs
-from trainer.experiments.shared_parts import SharedStateError
+from trainer.experiments.runs import RunFactory
+from trainer.experiments.shared_state import SharedStateError
 from trainer.experiments.space import Dimension, SweepOptions
 from trainer.facade import Trainer
 from trainer.registry.patterns import overlap
@@ -22,7 +22,7 @@ _ATTEMPTS = 8  # A value is tried beside this many combinations of the other key
 
 
 @dataclass
-class Checked:
+class CheckedSpace:
     """A search space that has passed its checks, with what they found out about the runs."""
 
     space: dict[str, Dimension]
@@ -34,7 +34,7 @@ class Checked:
 class _SpaceChecker:
     """Builds runs with values from a space, and records which values work."""
 
-    def __init__(self, runs: Runs, space: dict[str, Dimension], options: SweepOptions, out: Path) -> None:
+    def __init__(self, runs: RunFactory, space: dict[str, Dimension], options: SweepOptions, out: Path) -> None:
         self._runs = runs
         self._space = space
         self._options = options
@@ -125,7 +125,7 @@ class _SpaceChecker:
         raise UsageError(*lines) from errors[-1]
 
 
-def check_space(runs: Runs, space: dict[str, Dimension], options: SweepOptions, folder: Path) -> Checked:
+def check_space(runs: RunFactory, space: dict[str, Dimension], options: SweepOptions, folder: Path) -> CheckedSpace:
     """Raises if a value in the space cannot make a run, and otherwise returns what the sweep needs to know."""
     out = folder / "unused"
     checker = _SpaceChecker(runs, space, options, out)
@@ -137,7 +137,7 @@ def check_space(runs: Runs, space: dict[str, Dimension], options: SweepOptions, 
         space = {key: _widen_to_floats(checker, key, dimension, settings) for key, dimension in space.items()}
     data = {path: each.digest for path, each in run.registry.select("data.*.self").items()}
     live = [key for key, dimension in space.items() if _is_live(run, key, settings[key], dimension)]
-    return Checked(space, live, runs.with_settings(settings).tables(run), data)
+    return CheckedSpace(space, live, runs.with_settings(settings).tables(run), data)
 
 
 def _check_goal(run: Trainer, goal: str) -> None:

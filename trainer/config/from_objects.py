@@ -8,7 +8,7 @@ from trainer.registry.tree import Registry
 from trainer.training.options import DistributedOptions, RunOptions
 
 
-def settings_of_objects(registry: Registry, options: RunOptions, distributed: DistributedOptions) -> dict[str, Any]:
+def config_from_objects(registry: Registry, options: RunOptions, distributed: DistributedOptions) -> dict[str, Any]:
     """Returns the run's settings as a config would have them, as far as they are plain values."""
 
     def table(entries: dict[str, Any]) -> dict[str, Any]:
