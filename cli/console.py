@@ -151,8 +151,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
 def print_values(values: dict[str, Any], as_json: bool) -> None:
     import json
 
-    from trainer.registry.plain import shown
+    from trainer.registry.formatting import format_value
 
     width = max(map(len, map(printable, values)), default=0)
-    lines = (f"{printable(path):{width}}  {printable(shown(value))}" for path, value in values.items())
+    lines = (f"{printable(path):{width}}  {printable(format_value(value))}" for path, value in values.items())
     click.echo(json.dumps(values, indent=2) if as_json else "\n".join(lines))

@@ -17,7 +17,7 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
     """Run CONFIG's scorers on MODEL: a .safetensors file, a checkpoint or a run folder."""
     from trainer.config.spec import read_spec
     from trainer.experiments.model_scoring import score_saved_model
-    from trainer.registry.plain import plain_values
+    from trainer.registry.formatting import plain_values
 
     log_to_terminal("WARNING")
     if not (scores := score_saved_model(read_spec(config, settings), model)):

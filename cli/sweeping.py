@@ -12,7 +12,7 @@ import click
 from trainer.cli.console import PATH, log_to_terminal, print_line, set_option
 from trainer.cli.training import run_folder
 from trainer.core.text import printable, printable_lines
-from trainer.registry.plain import shown
+from trainer.registry.formatting import format_value
 
 if TYPE_CHECKING:
     from trainer.experiments.searches import Search
@@ -53,8 +53,8 @@ def _table(search: "Search", trials: list["Trial"], max_rows: int) -> Any:
         cells = [
             trial.name,
             state,
-            "" if trial.score is None else shown(trial.score),
-            *map(shown, trial.settings.values()),
+            "" if trial.score is None else format_value(trial.score),
+            *map(format_value, trial.settings.values()),
         ]
         style = "bold green" if trial in best[:1] else _STYLES.get(trial.state)
         table.add_row(*(Text(printable(cell)) for cell in cells), style=style)
@@ -103,9 +103,9 @@ def _print_best(summary: dict[str, Any], out: Path) -> None:
     from trainer.config.spec import as_toml
 
     best = out / Path(summary["sweep.best.run"]).name
-    print_line(f"# {summary['sweep.goal']} = {shown(summary['sweep.best.score'])} in {best}")
+    print_line(f"# {summary['sweep.goal']} = {format_value(summary['sweep.best.score'])} in {best}")
     if "sweep.fair_score" in summary:
-        fair = shown(summary["sweep.fair_score"])
+        fair = format_value(summary["sweep.fair_score"])
         print_line(f"# the best of many is partly luck; on rows that did not choose it, the best trial scores {fair}")
     print_line(f"# the whole config is {out / 'best.toml'}")
     if "sweep.best.schedule" in summary:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from trainer import Hook, Registry, RunError, UsageError, checked, intervals, keys, logger, save_model
-from trainer.hooks.export import copied, is_unchanged
+from trainer.hooks.export import cpu_copy, is_unchanged
 from trainer.hooks.validation import scored_network
 
 _MAX_TIME_FRACTION = 0.02  # that timed saves may take
@@ -58,7 +58,7 @@ class Checkpoint(Hook):
         parameters = registry[keys.NETWORK].named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
         weights = scored_network(registry, path).state_dict()
-        trainable = copied({name: value for name, value in weights.items() if name not in frozen})
+        trainable = cpu_copy({name: value for name, value in weights.items() if name not in frozen})
         self._scored = (registry[keys.STEP], weights | trainable)
 
     def invoke(self, registry: Registry) -> None:
@@ -118,7 +118,7 @@ class Checkpoint(Hook):
             files.save(self.name, path, write, self._retry_save if must_retry else None)
         except RunError as error:
             logger.error(f"{error}; the run goes on")
-            self._unsaved = (step, copied(weights)) if must_retry else None
+            self._unsaved = (step, cpu_copy(weights)) if must_retry else None
             return
         self._unsaved = None
         logger.trace(f"saved {path}")

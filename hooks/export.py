@@ -12,7 +12,7 @@ from trainer.hooks import priorities
 from trainer.hooks.signals import has_failed
 
 
-def copied(weights: Mapping[str, Any]) -> dict[str, Any]:
+def cpu_copy(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a deep copy of a state dict, with its tensors on the CPU."""
     return {
         name: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy_of(value)
@@ -59,7 +59,7 @@ class Export(Hook):
         if self._owner.enabled and (found := self._weights()):
             network = registry[keys.NETWORK]
             description, exported = found
-            live = copied(network.state_dict())
+            live = cpu_copy(network.state_dict())
             registry[keys.EXPORTED] = description
             self._swap = (live, exported)
             network.load_state_dict(exported)

@@ -8,7 +8,7 @@ from trainer import Hook, Registry, keys
 from trainer.hooks import priorities
 
 _SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
-BREAKS = (*_SIGNAL_NAMES, "trainer stop")  # the reasons to stop that come from outside the run
+EXTERNAL_STOP_REASONS = (*_SIGNAL_NAMES, "trainer stop")  # the reasons to stop that come from outside the run
 
 
 class Signals(Hook):

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from trainer import BestValue, Hook, Registry, UsageError, checked, keys, usual_mode
-from trainer.hooks.export import Export, copied
+from trainer.hooks.export import Export, cpu_copy
 from trainer.hooks.validation import scored_network
 
 
@@ -144,8 +144,8 @@ class EarlyStop(Hook):
         """Copies the weights that gave the latest value of the key, which a background hook took some steps ago."""
         late = registry[keys.LATE].get(self._key)
         if late and late.weights:
-            return copied(late.weights)
-        return copied(scored_network(registry, self._key).state_dict())
+            return cpu_copy(late.weights)
+        return cpu_copy(scored_network(registry, self._key).state_dict())
 
     def _weights_to_export(self) -> tuple[str, Mapping[str, Tensor]] | None:
         if not self._best_weights:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainer import Hook, Registry, UsageError, usual_mode
+from trainer.hooks import priorities
 from trainer.hooks.schedule_preview import per_step_symptom
 
 
@@ -19,7 +20,7 @@ class TorchSchedule(Hook):
 
     state_id = "TorchSchedule"
     every = "1 step"
-    priority = -200
+    priority = priorities.LR_SCHEDULER
     scope = "worker"
     writes = ("optimizer.groups.*.scheduled",)
 

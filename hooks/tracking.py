@@ -13,7 +13,7 @@ import tomli_w
 from trainer import Hook, Registry, UsageError, fork_rng, keys, redact, save_model
 from trainer.hooks import priorities
 from trainer.hooks.files import first_open_step
-from trainer.hooks.signals import BREAKS
+from trainer.hooks.signals import EXTERNAL_STOP_REASONS
 from trainer.hooks.tracker_sender import Connection, Message, Sender, Status
 
 _FORMATS: dict[str, Any] = {
@@ -90,6 +90,6 @@ class Tracker(Hook, ABC):
 
 
 def _status(registry: Registry) -> Status:
-    if registry[keys.STOP_REASON] in BREAKS or registry[keys.FAILURE] == "interrupted":
+    if registry[keys.STOP_REASON] in EXTERNAL_STOP_REASONS or registry[keys.FAILURE] == "interrupted":
         return "killed"
     return "failed" if registry[keys.FAILURE] else "finished"

@@ -19,7 +19,7 @@ def _interval_texts(every: Any) -> tuple[str, ...]:
     return tuple(interval.text for interval in intervals(every))
 
 
-def hook_name(run: str) -> str:
+def validation_hook_name(run: str) -> str:
     """Returns the name of a validation run's hook, which must not clash with the hook that makes its network."""
     return f"score_{run}"
 
@@ -182,5 +182,5 @@ class Validation(Hook):
 def scored_network(registry: Registry, key: str) -> Any:
     """Returns the network that the validation run behind `key` scores, or else the run's own."""
     top, run, *_ = [*key.split("."), ""]
-    validation = registry.get(f"hooks.{hook_name(run)}") if top == "scores" else None
+    validation = registry.get(f"hooks.{validation_hook_name(run)}") if top == "scores" else None
     return registry[getattr(validation, "network", "network.self")]

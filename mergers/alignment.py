@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from trainer.core.errors import UsageError, import_extra
 from trainer.networks.graph import Graph
 from trainer.networks.layers import Dense
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 
 # Permuting hidden units commutes with these layers, since they treat each unit alike and on its own.
 _ELEMENTWISE_LAYERS = (
@@ -38,7 +38,7 @@ def _flatten_layers(name: str, module: nn.Module) -> list[tuple[str, nn.Module]]
 
 def _dense_chain(network: nn.Module) -> list[nn.Linear]:
     """Returns the network's dense layers, or raises if permuting their units could change its outputs."""
-    layers = _flatten_layers("layers", unwrapped(network))
+    layers = _flatten_layers("layers", unwrap_module(network))
     dense = [module for _, module in layers if isinstance(module, nn.Linear) and type(module) in (nn.Linear, Dense)]
     follows_dense = False
     for name, module in layers:

@@ -23,7 +23,7 @@ from trainer.networks.mismatches import (
     touches_ends,
 )
 from trainer.registry.tree import Registry
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 from trainer.storage.architecture import config_behind, tables_in
 from trainer.storage.encoding import decode
 from trainer.storage.finding import model_file
@@ -177,7 +177,7 @@ def _check_lora_factors(merged: Collection[str], differs: Callable[[str], bool])
 
 
 def _parameter_paths(network: nn.Module) -> list[str]:
-    return [f"layers.{name}" for name, _ in unwrapped(network).named_parameters()]
+    return [f"layers.{name}" for name, _ in unwrap_module(network).named_parameters()]
 
 
 def check_modules(
@@ -187,13 +187,13 @@ def check_modules(
 
     If `merged` is None, all the layers are compared, and LoRA adapters are not checked.
     """
-    description = describe_network(unwrapped(first))
+    description = describe_network(unwrap_module(first))
     parameters = _parameter_paths(first)
     named = [(f"network {number}", other) for number, other in enumerate(others, 2)]
     named += [("the base", base) for base in bases]
     for name, other in named:
         if isinstance(other, nn.Module):
-            differences = _layer_differences(describe_network(unwrapped(other)), description, merged, parameters)
+            differences = _layer_differences(describe_network(unwrap_module(other)), description, merged, parameters)
             _raise_if_different(name, "network 1", differences)
     registries = [Registry.of(network) for network in (first, *others) if isinstance(network, nn.Module)]
 

@@ -28,8 +28,8 @@ from trainer.experiments.cross_fitting import CrossFit
 from trainer.experiments.refit_settings import best_length, mean_threshold, refit_settings
 from trainer.experiments.shared_state import SharedStateDetector
 from trainer.facade import Trainer
-from trainer.hooks.judging import Threshold
 from trainer.hooks.stopping import EarlyStop
+from trainer.hooks.threshold import Threshold
 from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
 

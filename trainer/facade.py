@@ -29,15 +29,15 @@ from trainer.distributed.workers import Workers
 from trainer.hooks import Checkpoint, Progress
 from trainer.hooks.control import Control
 from trainer.hooks.files import Files, Metrics, summary_of
-from trainer.hooks.rounds import MergeWorkers
+from trainer.hooks.merge_workers import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
-from trainer.hooks.validation import Validation, hook_name
+from trainer.hooks.validation import Validation, validation_hook_name
 from trainer.networks.losses import balance
 from trainer.networks.objective import BatchLoss, Link
 from trainer.optim.schedules import Schedule
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 from trainer.scheduling.hook import Hook
 from trainer.storage.experiments import first_format
 from trainer.storage.run_files import RunFiles
@@ -89,7 +89,7 @@ class Trainer:
             distribution: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
         if "_orig_mod" in network._modules:  # The user has applied `torch.compile` already.
             self._options.compile = True
-        network = unwrapped(network)
+        network = unwrap_module(network)
         self._files = None if out is None else RunFiles(out)
         losses = named_losses(loss)
         plan = plan_updates(optimizer, losses, link, schedule=schedule, clip_norm=clip_norm, clip_value=clip_value)
@@ -219,7 +219,7 @@ class Trainer:
         if data not in self._set_names:
             raise UsageError(f"data = {data!r} is no data set; {suggestion(data, self._set_names)}")
         validation = Validation(name, data, network, batch_size)
-        self._session.hooks.add(validation, hook_name(name), default=True, **options)
+        self._session.hooks.add(validation, validation_hook_name(name), default=True, **options)
         if name in self._validations:
             validation.take_scorers(self._validations[name])
         self._validations[name] = validation

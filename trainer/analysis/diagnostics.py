@@ -17,7 +17,7 @@ from trainer.core.log import logger
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.engines.step import Step
 from trainer.networks.losses import is_known
-from trainer.registry.plain import shown
+from trainer.registry.formatting import format_value
 from trainer.scorers import Scorer, ScorerCollection
 from trainer.scorers.class_batch import ClassBatch, as_class_batch
 from trainer.scorers.collection import named_scores
@@ -187,7 +187,7 @@ def _captions(latest: _ValidationPass, rows: dict[str, Tensor], labels: list[str
             actual = [labels[c] for c in batch.labels.tolist()]
             predicted = [labels[c] for c in batch.predicted_classes(latest.threshold_or_half).tolist()]
             return list(zip(actual, predicted, strict=True))
-    texts = [shown(target.item()) if target.numel() == 1 else "" for target in rows["targets"]]
+    texts = [format_value(target.item()) if target.numel() == 1 else "" for target in rows["targets"]]
     return [(text, text) for text in texts]
 
 

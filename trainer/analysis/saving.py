@@ -14,7 +14,7 @@ from trainer.analysis.pictures import sample_grid
 from trainer.core.errors import UsageError
 from trainer.core.paths import local_path
 from trainer.models.model import Model
-from trainer.registry.plain import shown
+from trainer.registry.formatting import format_value
 from trainer.storage.atomic import replacing
 from trainer.storage.outputs import PRODUCER, check_output, first_bytes
 
@@ -70,7 +70,7 @@ def save_found(found: Sequence[Found], path: Path | str, model: Model | None = N
     if suffix == ".npz" and model and model.preprocess.schema:
         columns = _input_columns(found, model)
         arrays["columns"] = [name for name, _ in columns]
-        arrays["cells"] = [list(map(shown, values)) for _, values in columns]
+        arrays["cells"] = [list(map(format_value, values)) for _, values in columns]
     with replacing(path) as partial, partial.open("wb") as file:
         if suffix == ".png":
             sample_grid(arrays["network_input"], titles).savefig(file, format="png", metadata={"Software": PRODUCER})

@@ -34,7 +34,7 @@ from trainer.networks.initialisers import apply_rules, check_copy
 from trainer.networks.mismatches import mismatch, name_mismatches, network_mismatches, output_names
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 from trainer.storage.architecture import config_behind, tables_in
 from trainer.storage.encoding import decode
 from trainer.storage.experiments import first_format, folds_of
@@ -86,7 +86,7 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             builder.attach(run)
         if not (out and checkpoints_in(Path(out))):  # A resumed run takes its weights from a checkpoint.
             for copy in copies:
-                check_copy(copy, unwrapped(network), describe_model(run.registry))
+                check_copy(copy, unwrap_module(network), describe_model(run.registry))
     if spec.model:
         load_weights(network, spec.model, allow_mismatch=True)
         _check_network(builder, spec, spec.model, network)
@@ -176,7 +176,7 @@ def _check_network(builder: SectionBuilder, spec: RunSpec, model: Path, network:
     file = model_file(model)
     header = header_of(file) or {}
     saved_config = config_behind(file)
-    found = network_mismatches(file, unwrapped(network))
+    found = network_mismatches(file, unwrap_module(network))
     if "network" not in header and not header.get("layers"):
         found = config_differences(tables_in(saved_config), builder.tables)
     if found:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer.config.spec import plain_tables
-from trainer.registry.plain import plain_values
+from trainer.registry.formatting import plain_values
 from trainer.registry.tree import Registry
 from trainer.training.options import DistributedOptions, RunOptions
 

@@ -14,7 +14,7 @@ from trainer.core.construction import checked_arguments, instantiate, resolve
 from trainer.core.errors import UsageError, at
 from trainer.core.names import snake_case, suggestion
 from trainer.data.preprocessing.preprocessor import Preprocessor
-from trainer.hooks.augmenting import Transform
+from trainer.hooks.augmentation import Transform
 from trainer.networks.graph import Graph, resolved_layers
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import OPTIONS, Hook

@@ -26,8 +26,8 @@ from trainer.registry.tree import Registry
 from trainer.registry.views import set_frozen
 from trainer.scheduling.coordination import Dispatcher
 from trainer.scheduling.options import HookOptions
-from trainer.scheduling.ordering import names_weights
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.ordering import matches_weights
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.state import Counters, Status
 from trainer.scheduling.triggers import NEVER
 from trainer.storage.encoding import SavedModule
@@ -57,7 +57,7 @@ class Meetings:
         self._status = status
         self._optimizers = optimizers
         self._network: nn.Module = registry["network.self"]
-        self.leads = workers.rank == 0
+        self.is_leader = workers.rank == 0
         # These two are as the workers agreed at the last sync point.
         self.is_stopping = False
         self.is_paused = False
@@ -73,14 +73,14 @@ class Meetings:
 
     def _may_read_weights(self, options: HookOptions) -> bool:
         """True if a hook says that it reads the weights, or does not say what it reads."""
-        return not options.declared_reads or names_weights(self._registry, options.declared_reads)
+        return not options.declared_reads or matches_weights(self._registry, options.declared_reads)
 
     def _needs_weights_alone(self, hook: ScheduledHook) -> bool:
         """True if the hook uses the weights and may be due on one worker alone, which could not gather them."""
         options = hook.options
         if not options.enabled or (options.scope != "worker" and options.phase == "update"):
             return False
-        return self._may_read_weights(options) or names_weights(self._registry, options.writes)
+        return self._may_read_weights(options) or matches_weights(self._registry, options.writes)
 
     @contextmanager
     def _gather_requests(self, local: Dispatcher, is_allowed: bool) -> Iterator[None]:
@@ -104,27 +104,27 @@ class Meetings:
         self._next_sync = self._counters.step
 
     def share(self, paths: Iterable[str]) -> None:
-        if self.leads:
+        if self.is_leader:
             self._outbox += paths
 
     def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float | None:
         if scope == "worker":
             return step
-        if not self.leads:
+        if not self.is_leader:
             return None
         now = self._counters.step
         can_sync = self._in_sync or self._next_sync <= now or self._status.phase == "stop"
         is_now = step <= now and "write" not in causes  # The cause is an epoch's end or an event.
         return step if can_sync or is_now else max(step, self._next_sync)
 
-    def moment(self, local: Dispatcher, is_certain: bool) -> float:
+    def run_due_hooks(self, local: Dispatcher, is_certain: bool) -> float:
         status = self._status
         if is_certain or self._counters.step >= self._next_sync:
             if self._workers.all_reduce(torch.tensor(int(status.stop_reason is not None))):
                 status.stop_reason = next(filter(None, self._workers.gather(status.stop_reason)))
             self._in_sync = True
-            with self._gather_requests(local, self.leads):
-                if self.leads:
+            with self._gather_requests(local, self.is_leader):
+                if self.is_leader:
                     self._lead(local)
                 else:
                     self._follow(local)
@@ -156,7 +156,7 @@ class Meetings:
         self._send_command(local, "end", (next_sync, self._status.stop_reason, self._status.paused))
 
     def take_turn(self, local: Dispatcher, hook: ScheduledHook) -> None:
-        if self._in_sync and self.leads and hook.options.scope == "worker":
+        if self._in_sync and self.is_leader and hook.options.scope == "worker":
             self._send_command(local, "turn", hook.name)
         else:
             local.take_turn(hook)
@@ -169,7 +169,7 @@ class Meetings:
             local.invoke(hook, causes)
             return
         rounds = self._workers.rounds
-        writes_weights = names_weights(registry, options.writes)
+        writes_weights = matches_weights(registry, options.writes)
         if writes_weights and rounds and not rounds.is_merged():
             self._waiting[hook] = causes
             return
@@ -239,7 +239,7 @@ class Meetings:
         return [path for path in paths if path.startswith("layers.") and isinstance(self._registry.get(path), Tensor)]
 
     def save(self, local: Dispatcher) -> None:
-        if not self.leads:
+        if not self.is_leader:
             self._status.saves.clear()
         elif self._in_sync:
             # An edit that cannot be saved is taken back, and the other workers must learn of that.
@@ -325,7 +325,7 @@ class Meetings:
         elif action == "flags":
             local.has_run = True
             self._set_flags(*argument)
-        elif action == "optimizer_state" and not self.leads:
+        elif action == "optimizer_state" and not self.is_leader:
             local.has_run = True
             for optimizer, state in zip(self._optimizers, argument, strict=True):
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

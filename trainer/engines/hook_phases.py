@@ -51,7 +51,7 @@ class HookPhases:
 
     def after_backward(self, update: Update, hooks: StepHooks) -> None:
         """Publishes `grads.*` if a hook wants them, and runs the `gradients` phase."""
-        if not hooks.see_gradients:
+        if not hooks.needs_gradients:
             return
         self._engine.current.expose_gradients()
         self._values.publish_gradients(self._named_gradients(update))

@@ -39,7 +39,7 @@ class ReplicaSync:
 
     def finish_gradients(self, update: Update, engine: Engine, hooks: StepHooks | None) -> None:
         """Averages the gradients that the last backward pass has left unaveraged."""
-        engine.end_backward(hooks is not None and hooks.see_gradients)
+        engine.end_backward(hooks is not None and hooks.needs_gradients)
         if self._outside_network:
             self._strategy.average_gradients([p for p in update.parameters() if p in self._outside_network])
 

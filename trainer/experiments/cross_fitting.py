@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer import keys
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import ArrayData, Data, IndexedData
 from trainer.data.splitting.splits import assign_halves
 from trainer.distributed.workers import Workers
-from trainer.hooks.export import copied
-from trainer.hooks.judging import Threshold
+from trainer.hooks.export import cpu_copy
 from trainer.hooks.stopping import EarlyStop
-from trainer.hooks.validation import Validation, hook_name
+from trainer.hooks.threshold import Threshold
+from trainer.hooks.validation import Validation, validation_hook_name
 from trainer.registry.tree import Registry
 from trainer.scorers import ScorerCollection
 from trainer.scorers.scorer import RunThreshold
@@ -53,7 +54,7 @@ def _temporary_weights(network: nn.Module, weights: Mapping[str, Any] | None) ->
     if not weights:
         yield
         return
-    original = copied(network.state_dict())
+    original = cpu_copy(network.state_dict())
     network.load_state_dict(weights)
     try:
         yield
@@ -64,7 +65,7 @@ def _temporary_weights(network: nn.Module, weights: Mapping[str, Any] | None) ->
 def validation_for_key(registry: Registry, key: str) -> Validation | None:
     """Returns the validation run that publishes `key`, if there is one."""
     top, run, *_ = [*key.split("."), ""]
-    found = registry.get(f"hooks.{hook_name(run)}") if top == "scores" and run else None
+    found = registry.get(f"hooks.{validation_hook_name(run)}") if top == "scores" and run else None
     return found if isinstance(found, Validation) else None
 
 
@@ -122,7 +123,7 @@ class CrossFit:
             return
         with _temporary_weights(network, weights):
             size = validation.batch_size if validation else None
-            with closing(self._registry["run.evaluate"](network, self._half(half), None, size)) as batches:
+            with closing(self._registry[keys.EVALUATE](network, self._half(half), None, size)) as batches:
                 yield from batches
 
     def _track_best_weights(self, hook: EarlyStop, validation: Validation) -> None:
@@ -192,7 +193,7 @@ class CrossFit:
         """Loads the weights that `save` wrote, if they belong to the model of that step."""
         if (folder / HALVES).exists() and metadata_of(folder / HALVES).get("step") == str(step):
             saved = read_tensors(folder / HALVES)
-            current = copied(self._registry["network.self"].state_dict())
+            current = cpu_copy(self._registry["network.self"].state_dict())
             self._loaded_weights = [
                 {name: saved.get(f"{half}.{name}", value) for name, value in current.items()} for half in _BOTH
             ]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer import keys
 from trainer.config.data_cache import caching_data
 from trainer.config.spec import Overrides, as_toml
 from trainer.core.directions import usual_mode
@@ -23,9 +24,9 @@ from trainer.experiments.refit_settings import best_length, mean_threshold, refi
 from trainer.experiments.runs import RunFactory, RunSource, StoppedError, train_to_end
 from trainer.experiments.shared_state import make_and_detect_reuse
 from trainer.facade import Trainer
-from trainer.hooks.setting import Set
+from trainer.hooks.scheduled_settings import Set
 from trainer.hooks.stopping import Stop
-from trainer.registry.plain import plain_values, shown
+from trainer.registry.formatting import format_value, plain_values
 from trainer.registry.tree import Registry
 from trainer.storage.atomic import write_text
 from trainer.storage.experiments import STOP, SUMMARY, first_format, fold_name, refit_name
@@ -72,7 +73,7 @@ def train_folds(
     count = runs.folds or 0
     # Inside a sweep, the check of the space has already looked for state that runs share.
     run = _make_first_fold(runs, folder, seen_warnings) if folder == experiment else runs.make(folder / fold_name(1))
-    workers = run.registry["run.workers"]
+    workers = run.registry[keys.WORKERS]
     tables = runs.tables(run)
     is_rank_zero = workers.rank == 0
     has_old_rules = first_format(folder) < 3
@@ -187,7 +188,7 @@ def _format_scores(summary: Mapping[str, Any]) -> str:
     for key, value in summary.items():
         if key.startswith("scores.") and isinstance(value, int | float):
             std = summary.get(f"folds.std.{key}")
-            parts.append(f"{key.removeprefix('scores.')} {shown(value)}" + (f" ± {std:.2g}" if std else ""))
+            parts.append(f"{key.removeprefix('scores.')} {format_value(value)}" + (f" ± {std:.2g}" if std else ""))
     return "  ".join(parts)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer import keys
 from trainer.core.log import logger
 from trainer.experiments.cross_fitting import CrossFit
 from trainer.models.model import Model
@@ -27,7 +28,7 @@ def predict_held_out(registry: Registry, name: str | None, fold: int, cross_fit:
     model = Model.of(registry)
     rows = data.rows.numpy() if data.kept is None else data.kept[data.rows.numpy()]
     if not cross_fit.has_choices:
-        return _prediction_frame(model, registry["run.evaluate"](registry["network.self"], data), rows, fold)
+        return _prediction_frame(model, registry[keys.EVALUATE](registry["network.self"], data), rows, fold)
     frames = []
     for half in (0, 1):
         positions = cross_fit.positions(half)

@@ -23,6 +23,7 @@ from trainer.experiments.searches import Search
 from trainer.experiments.space import SweepOptions
 from trainer.experiments.space_checks import CheckedSpace
 from trainer.facade import Trainer
+from trainer.hooks import priorities
 from trainer.mergers import as_merger, merge_files
 from trainer.registry.tree import Registry
 from trainer.scheduling.intervals import interval
@@ -144,7 +145,7 @@ class Population(Search):
             if is_due and not is_at_end and not registry["run.stop_reason"]:
                 registry["run.stop_reason"] = f"{END_OF_ROUND} {lineage['round']}"
 
-        run.add_hook(end_of_round, every=(every.text, "resume"), priority=150)
+        run.add_hook(end_of_round, every=(every.text, "resume"), priority=priorities.END_OF_ROUND)
         return run
 
     def _inherit(self, parents: list[Path], folder: Path) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from trainer.core.names import counted
 from trainer.experiments.cross_fitting import validation_for_key
-from trainer.hooks.judging import Threshold
 from trainer.hooks.prune import Prune
 from trainer.hooks.stopping import EarlyStop
+from trainer.hooks.threshold import Threshold
 from trainer.hooks.validation import Validation
 from trainer.registry.tree import Registry
 from trainer.scheduling.options import option

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer import keys
 from trainer.config.resuming import origin_of_spec, resume_spec
 from trainer.config.spec import Overrides, RunSpec, read_spec, set_with_folds
 from trainer.core.arguments import validated
@@ -15,7 +16,8 @@ from trainer.core.randomness import default_seed, manual_seed
 from trainer.data.splitting.splits import Folds, is_split
 from trainer.experiments.shared_state import SharedStateDetector
 from trainer.facade import Trainer
-from trainer.hooks.signals import BREAKS
+from trainer.hooks import priorities
+from trainer.hooks.signals import EXTERNAL_STOP_REASONS
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import OPTIONS
 from trainer.storage.experiments import STOP
@@ -142,7 +144,7 @@ class RunFactory:
 
 def train_to_end(run: Trainer, folder: Path, experiment: Path, shared: SharedStateDetector) -> dict[str, Any]:
     """Trains the run to its end, resuming it if `folder` has a checkpoint, and returns its summary."""
-    workers = run.registry["run.workers"]
+    workers = run.registry[keys.WORKERS]
     reason = None
     if workers.rank == 0:
         if is_run(folder) and not checkpoints_in(folder) and not is_alive(folder):
@@ -154,12 +156,12 @@ def train_to_end(run: Trainer, folder: Path, experiment: Path, shared: SharedSta
         def stop_again(registry: Registry) -> None:
             registry["run.stop_reason"] = reason
 
-        run.add_hook(stop_again, every="resume", priority=-200)
+        run.add_hook(stop_again, every="resume", priority=priorities.RESTORE_STOP)
     if workers.broadcast((experiment / STOP).exists()):
         raise StoppedError
     with shared.recording_changes(run):
         summary = run.fit(resume=True)
-    if summary["run.stop_reason"] in BREAKS and workers.broadcast((experiment / STOP).exists()):
+    if summary["run.stop_reason"] in EXTERNAL_STOP_REASONS and workers.broadcast((experiment / STOP).exists()):
         raise StoppedError
     return summary
 
@@ -168,4 +170,6 @@ def _earlier_stop_reason(folder: Path) -> str | None:
     """Returns the reason if a hook ended the run for good. The hook might not stop it again after a resume."""
     header = header_of(newest) if (newest := whole_checkpoint(folder)) else None
     reason: str | None = (header or {}).get("values", {}).get("run.stop_reason")
-    return None if reason in (None, "finished", *BREAKS) or str(reason).startswith(END_OF_ROUND) else reason
+    return (
+        None if reason in (None, "finished", *EXTERNAL_STOP_REASONS) or str(reason).startswith(END_OF_ROUND) else reason
+    )

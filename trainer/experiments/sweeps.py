@@ -26,7 +26,7 @@ from trainer.experiments.searches import Search, grid_of
 from trainer.experiments.space import SweepOptions, read_space
 from trainer.experiments.space_checks import CheckedSpace, check_space
 from trainer.experiments.worker import Worker
-from trainer.registry.plain import flattened
+from trainer.registry.formatting import flatten_config
 from trainer.storage.comparison import compare, without_folders
 from trainer.storage.experiments import STOP
 from trainer.storage.folders import claimed, origin_of
@@ -111,7 +111,9 @@ def _write_origin(
     space = {key: dataclasses.asdict(each) for key, each in checked.space.items()}
     merger = options.merger if isinstance(options.merger, str | dict | None) else type(options.merger).__name__
     described = {**(checked.tables or {}), "sweep": vars(options) | {"space": space, "merger": merger}}
-    facts = {key: without_folders(json.dumps(v, default=str)) for key, v in flattened(plain_tables(described)).items()}
+    facts = {
+        key: without_folders(json.dumps(v, default=str)) for key, v in flatten_config(plain_tables(described)).items()
+    }
     facts |= {"folds": str(runs.folds)}
     facts |= {path.removesuffix(".self"): digest for path, digest in checked.data.items()}
     with Journal(folder, options.mode).locked():

@@ -19,7 +19,7 @@ from trainer.experiments.runs import RunFactory, StoppedError, train_to_end
 from trainer.experiments.searches import Search
 from trainer.experiments.shared_state import SharedStateError
 from trainer.facade import Trainer
-from trainer.registry.plain import shown
+from trainer.registry.formatting import format_value
 from trainer.storage.atomic import write_text
 from trainer.storage.experiments import STOP, SUMMARY, fold_name
 from trainer.storage.locks import Lock
@@ -90,11 +90,11 @@ class Worker:
                     self.summarise()
             finally:
                 claim.release()
-            settings = "  ".join(f"{key} {shown(value)}" for key, value in trial.settings.items())
+            settings = "  ".join(f"{key} {format_value(value)}" for key, value in trial.settings.items())
             if state == "failed":
                 logger.warning(f"{trial.name} failed: {reason} ({settings})")
             elif self._logs_trials:
-                logger.info(f"{trial.name}  {state}  {shown(score)}  {settings}")
+                logger.info(f"{trial.name}  {state}  {format_value(score)}  {settings}")
         raise StoppedError
 
     def _claim_trial(self) -> tuple[Trial, Lock] | None:

@@ -12,7 +12,7 @@ from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.models.model import Model
 from trainer.models.pretrained import write_pretrained
 from trainer.models.programs import write_program
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 
 
 def export_model(
@@ -29,7 +29,7 @@ def export_model(
     `tokenizer`, for "hf", is a tokenizer or its name. By default it is that of the model which was fine-tuned.
     """
     if isinstance(model, nn.Module):
-        model = Model(unwrapped(model), Pipeline())
+        model = Model(unwrap_module(model), Pipeline())
     if not isinstance(model, Model):
         raise UsageError(
             f"it exports an nn.Module, or a Model as load_model and Model.of give, not a {type(model).__name__}"

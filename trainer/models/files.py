@@ -25,7 +25,7 @@ from trainer.networks.graph import Graph, specs_of
 from trainer.networks.mismatches import MAX_LAYERS, mismatch, network_mismatches, outline_of
 from trainer.networks.objective import Link
 from trainer.registry.tree import Registry
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 from trainer.storage.encoding import decode, encode
 from trainer.storage.experiments import folds_of
 from trainer.storage.finding import model_file
@@ -37,7 +37,7 @@ _MAX_SAMPLE_ELEMENTS = 2**28  # This limits any layer's output for one sample.
 
 def describe_model(registry: Registry) -> dict[str, Any]:
     """Returns the header of a model file: all that `load_model` needs apart from the weights."""
-    network = unwrapped(registry["network.self"])
+    network = unwrap_module(registry["network.self"])
     if isinstance(network, Graph):
         shape, _ = next(iter(network.shapes.values()))
     else:
@@ -93,7 +93,7 @@ def save_model(
 
     `for_sharing` leaves out the passwords, keys and paths among the attributes of your own preprocessors.
     """
-    network = unwrapped(registry["network.self"])
+    network = unwrap_module(registry["network.self"])
     path = local_path(path, "path")
     if weights is None:
         weights = network.state_dict()
@@ -127,7 +127,7 @@ def load_weights(network: nn.Module, path: Path | str, allow_mismatch: bool = Fa
     file = model_file(local_path(path, "path"))
     weights = read_tensors(file)
     with at(str(path)):
-        _load_checked_weights(unwrapped(network), file, weights, allow_mismatch)
+        _load_checked_weights(unwrap_module(network), file, weights, allow_mismatch)
 
 
 def load_model(
@@ -164,7 +164,7 @@ def _load(
         if network is None:
             network = _rebuild_network(header, weights)
         else:
-            _load_checked_weights(unwrapped(network), file, weights, allow_mismatch)
+            _load_checked_weights(unwrap_module(network), file, weights, allow_mismatch)
         network.eval()
         if header is None:
             return Model(network, Pipeline())

@@ -35,7 +35,7 @@ from trainer.networks.activations import evaluating
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
 from trainer.registry.tree import Registry
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 
 _BATCHES_BEFORE_NATIVE = 8
 _ELEMENTS_PER_BATCH = 2**20
@@ -70,7 +70,7 @@ class Model:
     def of(cls, registry: Registry, network: str = "network.self") -> "Model":
         """Returns the model of a live run. `network` is the registry key of the network to use."""
         return cls(
-            network=unwrapped(registry[network]),
+            network=unwrap_module(registry[network]),
             preprocess=registry.get("preprocess.self") or Pipeline(),
             labels=registry.get("data.train.labels"),
             link=registry.get("loss.link", "none"),

@@ -21,7 +21,7 @@ from trainer.networks.mismatches import (
 )
 from trainer.registry.tensors import log_coverage, tensors_matching
 from trainer.registry.tree import Registry
-from trainer.registry.views import copy_into, unwrapped
+from trainer.registry.views import copy_into, unwrap_module
 from trainer.storage.finding import finding_once, model_file
 from trainer.storage.headers import header_of, reading
 from trainer.storage.tensors import read_weight
@@ -113,4 +113,4 @@ def initialise(network: nn.Module, rules: Rules, *, folder: Path | None = None) 
     A rule is a table as in `[initialisers]`, or a function that fills a tensor or returns its values.
     """
     for copy in apply_rules(network, rules, folder):
-        check_copy(copy, unwrapped(network))
+        check_copy(copy, unwrap_module(network))

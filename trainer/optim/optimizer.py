@@ -12,9 +12,9 @@ from trainer.optim.clipping import clip_gradients
 from trainer.optim.fused_skip import can_skip_on_device, fused_with_skip
 from trainer.optim.schedules import Factor, Schedule
 from trainer.optim.stepping import reads_loss, step_with_closure
+from trainer.registry.learning_rates import LearningRates
 from trainer.registry.nodes import Entry
 from trainer.registry.optimizers import Clipping, optimizer_entries
-from trainer.registry.rates import LearningRates
 from trainer.scheduling.intervals import interval
 
 

@@ -87,7 +87,7 @@ class DictEntry(Entry):
         self.key = key
 
 
-class Table(Branch):
+class DictBranch(Branch):
     """A dict of values, dicts and nodes."""
 
     def __init__(self, items: dict[str, Any]) -> None:
@@ -115,7 +115,7 @@ class Table(Branch):
             return item, (self.items, name, item)
         # Only the first key is looked at, since a dict may be large. An empty one is a branch.
         if isinstance(item, dict) and isinstance(next(iter(item), ""), str):
-            return Table(item), (self.items, name, item)
+            return DictBranch(item), (self.items, name, item)
         return DictEntry(self.items, name), None
 
     def table(self) -> dict[str, Any]:

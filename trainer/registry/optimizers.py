@@ -9,8 +9,8 @@ import pydantic
 from torch.optim import Optimizer
 
 from trainer.core.arguments import NonNegative, Positive, Share
-from trainer.registry.nodes import Branch, Entry, Link, RegistryNode, Table, is_plain, kind_like
-from trainer.registry.rates import LearningRates
+from trainer.registry.learning_rates import LearningRates
+from trainer.registry.nodes import Branch, DictBranch, Entry, Link, RegistryNode, is_plain, kind_like
 
 _BelowOne = Annotated[float, pydantic.Field(ge=0, lt=1)]
 _KINDS: dict[str, Any] = {
@@ -98,7 +98,7 @@ class _Groups(Branch):
         if name not in names:
             return None
         link = (vars(self._optimizer), "param_groups", self._optimizer.param_groups)
-        return Table(self._entries(names.index(name))), link
+        return DictBranch(self._entries(names.index(name))), link
 
     def _entries(self, index: int) -> dict[str, Any]:
         optimizer = self._optimizer

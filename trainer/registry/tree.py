@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from trainer.core.errors import UnknownKeyError, UsageError
 from trainer.core.names import listed, respelt
-from trainer.registry.nodes import Branch, DictEntry, Entry, Link, RegistryNode, Table, is_plain, kind_like
+from trainer.registry.formatting import describe_value, format_value, plain_values
+from trainer.registry.nodes import Branch, DictBranch, DictEntry, Entry, Link, RegistryNode, is_plain, kind_like
 from trainer.registry.patterns import parse
-from trainer.registry.plain import described, plain_values, shown
 from trainer.registry.search import MAX_DEPTH, find_nodes, no_match_error
 from trainer.registry.typed_key import Key
 
 if TYPE_CHECKING:
     import torch
 
-OPEN = ("shared", "scores")  # where a run's hooks can make new keys
+OPEN_NAMESPACES = ("shared", "scores")  # where a run's hooks can make new keys
 _BRANCHING = (RegistryNode, dict)
 _ABSENT = object()
 _T = TypeVar("_T")
@@ -36,7 +36,7 @@ class Registry:
     """
 
     def __init__(self, tree: dict[str, Any] | None = None, *, open_under: Collection[str] | None = None) -> None:
-        self._root = Table({} if tree is None else tree)
+        self._root = DictBranch({} if tree is None else tree)
         self._open_under = open_under
         self._routes: dict[str, _Route] = {}  # the cache of look-ups, by path
         self._listeners: list[Callable[[str], None]] = []
@@ -48,19 +48,19 @@ class Registry:
         """Returns a live view of a module under `layers`, an optimizer under `optimizer`, or both."""
         import torch  # It is imported here, since commands that only read a run's folder do without it.
 
+        from trainer.registry.learning_rates import LearningRates
         from trainer.registry.optimizers import Clipping, optimizer_entries
-        from trainer.registry.rates import LearningRates
-        from trainer.registry.views import ModuleView, unwrapped
+        from trainer.registry.views import ModuleView, unwrap_module
 
         tree: dict[str, Any] = {"shared": {}, "scores": {}}
         for item in objects:
             if isinstance(item, torch.nn.Module):
-                tree |= {"layers": ModuleView(unwrapped(item)), "network": {"self": Entry.constant(item)}}
+                tree |= {"layers": ModuleView(unwrap_module(item)), "network": {"self": Entry.constant(item)}}
             elif isinstance(item, torch.optim.Optimizer):
                 tree["optimizer"] = optimizer_entries(item, LearningRates(item), Clipping())
             else:
                 raise UsageError(f"expected a module or an optimizer, not {type(item).__name__}")
-        return cls(tree, open_under=OPEN)
+        return cls(tree, open_under=OPEN_NAMESPACES)
 
     @overload
     def __getitem__(self, path: Key[_T]) -> _T: ...
@@ -138,11 +138,11 @@ class Registry:
 
         With `bins`, a tensor also has a histogram.
         """
-        return {path: described(value, bins) for path, value in self.select(pattern).items()}
+        return {path: describe_value(value, bins) for path, value in self.select(pattern).items()}
 
     def format(self, pattern: str | Sequence[str]) -> dict[str, str]:
         """Returns every match as a short text, for a log line."""
-        return {path: shown(value) for path, value in self.select(pattern).items()}
+        return {path: format_value(value) for path, value in self.select(pattern).items()}
 
     def assign(self, pattern: str, value: Any) -> list[str]:
         """Sets every match and returns the paths. A refusal leaves all of them as they were."""
@@ -160,7 +160,7 @@ class Registry:
                     raise self.no_match(pattern)
                 for path, node in found:
                     old = self.get(path)
-                    if keep_types and path.startswith(OPEN):
+                    if keep_types and path.startswith(OPEN_NAMESPACES):
                         _check_same_kind(path, old, value)
                     if hasattr(old, "detach"):  # A tensor is written in place.
                         old = old.detach().clone()
@@ -256,7 +256,7 @@ class Registry:
     def _write(self, path: str, node: RegistryNode, value: Any) -> None:
         if isinstance(node, Entry) and not isinstance(value, RegistryNode):
             node.set(path, value)
-        elif isinstance(node, Table | Entry):
+        elif isinstance(node, DictBranch | Entry):
             self._parent_table(path)[path.rpartition(".")[2]] = value
         else:
             raise UsageError(f"{path} cannot be replaced; set the entries under it")

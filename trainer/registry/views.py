@@ -18,12 +18,12 @@ from trainer.registry.nodes import Branch, Entry, Link, RegistryNode, is_plain, 
 _ALWAYS_VALID: Link = ({"": None}, "", None)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def unwrap_module(module: nn.Module) -> nn.Module:
     """Returns the network inside `torch.compile` and data-parallel wrappers, which add a prefix to every name."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(module.module)
+        return unwrap_module(module.module)
     inner = module._modules.get("_orig_mod")
-    return module if inner is None else unwrapped(inner)
+    return module if inner is None else unwrap_module(inner)
 
 
 class Settings(Branch):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from trainer.core.modules import copy_of
 from trainer.core.randomness import BackgroundThread
 from trainer.registry.nodes import Entry, is_plain
-from trainer.registry.tree import OPEN, Registry
+from trainer.registry.tree import OPEN_NAMESPACES, Registry
 from trainer.registry.views import ModuleView
-from trainer.scheduling.hook import Hook, blame
+from trainer.scheduling.hook import Hook, name_hook_in_error
 from trainer.scheduling.options import HookOptions
 
 _NOT_COPIED = ("data", "preprocess", "run")  # Their objects do not change while the hook runs.
@@ -61,11 +61,11 @@ def _copy_registry(registry: Registry, reads: tuple[str, ...]) -> tuple[Registry
         if isinstance(value, nn.Module) and path.startswith("layers"):
             module_paths.append(path)
             value = ModuleView(value)
-        elif not path.startswith(OPEN) and not isinstance(value, dict):
+        elif not path.startswith(OPEN_NAMESPACES) and not isinstance(value, dict):
             value = Entry.constant(value)
         builder[path] = value
     networks = (value for path, value in values.items() if isinstance(value, nn.Module) and path != "loss.self")
-    return Registry(tree, open_under=OPEN), next(networks, None)
+    return Registry(tree, open_under=OPEN_NAMESPACES), next(networks, None)
 
 
 class BackgroundJob:
@@ -99,7 +99,7 @@ class BackgroundJob:
         try:
             self._hook.invoke(private)
         except BaseException as error:  # This includes `sys.exit`, which would end only this thread.
-            blame(error, self._hook.name, f"in the background, for step {result.step}")
+            name_hook_in_error(error, self._hook.name, f"in the background, for step {result.step}")
             self._error = error
         result.values = {path: private[path] for path in written if path in private}
         result.removed = [path for path in written if path not in result.values]

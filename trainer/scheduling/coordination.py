@@ -7,7 +7,7 @@ and the coordinator has it done, here or everywhere, through `Dispatcher`.
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.state import Status
 from trainer.scheduling.triggers import NEVER
 
@@ -37,7 +37,7 @@ class Coordinator(Protocol):
     """Keeps the workers in agreement about when hooks run, and on which of them."""
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """True on the worker that orders the hooks and runs the global ones."""
 
     @property
@@ -52,7 +52,7 @@ class Coordinator(Protocol):
     def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float | None:
         """Returns the step at which a hook that is wanted at `step` can run, or None if another worker decides."""
 
-    def moment(self, local: Dispatcher, is_certain: bool) -> float:
+    def run_due_hooks(self, local: Dispatcher, is_certain: bool) -> float:
         """Runs what is due, and returns the step by which it must be called again.
 
         `is_certain` says that every worker comes here at this step, whatever is due.
@@ -68,10 +68,10 @@ class Coordinator(Protocol):
         """Takes note of keys that a background hook has delivered."""
 
 
-class Alone:
+class SingleProcessCoordinator:
     """The coordinator of a run in one process."""
 
-    leads: bool = True
+    is_leader: bool = True
 
     def __init__(self, status: Status) -> None:
         self._status = status
@@ -90,7 +90,7 @@ class Alone:
     def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float:
         return step
 
-    def moment(self, local: Dispatcher, is_certain: bool) -> float:
+    def run_due_hooks(self, local: Dispatcher, is_certain: bool) -> float:
         local.run_due()
         return NEVER
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from trainer.core.errors import UsageError, at
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import overlap, parse
-from trainer.registry.tree import OPEN, Registry, nodes_of
+from trainer.registry.tree import OPEN_NAMESPACES, Registry, nodes_of
 from trainer.scheduling.options import HookOptions
 from trainer.scheduling.ordering import PatternIndex
 
@@ -33,7 +33,7 @@ def check_hooks(hooks: Mapping[str, HookOptions], registry: Registry, step_keys:
 
 def _is_publishable(pattern: str) -> bool:
     """Returns whether `pattern` reaches a part of the registry where hooks can make new keys."""
-    return any(overlap(pattern, top) for top in OPEN)
+    return any(overlap(pattern, top) for top in OPEN_NAMESPACES)
 
 
 def _missing_key_error(pattern: str, declared: list[str], registry: Registry, step_keys: Registry) -> UsageError:
@@ -41,7 +41,7 @@ def _missing_key_error(pattern: str, declared: list[str], registry: Registry, st
     if not _is_publishable(pattern):
         known = step_keys if pattern.split(".")[0] in step_keys else registry
         return UsageError(f"it reads {pattern}, but {known.no_match(pattern)}")
-    expected = Registry({top: {} for top in OPEN})
+    expected = Registry({top: {} for top in OPEN_NAMESPACES})
     for path in sorted([*declared, *registry.select("{shared,scores}.**")], key=len, reverse=True):
         if parse(path).is_literal and path not in expected:
             expected[path] = None

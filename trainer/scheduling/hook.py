@@ -99,7 +99,7 @@ class FunctionHook(Hook):
         self._function(registry)
 
 
-def blame(error: BaseException, hook: str, when: str) -> None:
+def name_hook_in_error(error: BaseException, hook: str, when: str) -> None:
     """Adds the hook's name to an error: in the message of one of ours, and as a note on any other."""
     if isinstance(error, TrainerError):
         error.prefix(f"hook {hook}, {when}")
@@ -108,10 +108,10 @@ def blame(error: BaseException, hook: str, when: str) -> None:
 
 
 @contextmanager
-def blamed(hook: str, when: str) -> Iterator[None]:
+def hook_named_in_errors(hook: str, when: str) -> Iterator[None]:
     """Names the hook in any error that is raised inside."""
     try:
         yield
     except Exception as error:
-        blame(error, hook, when)
+        name_hook_in_error(error, hook, when)
         raise

@@ -12,7 +12,7 @@ from trainer.registry.tree import Registry
 from trainer.scheduling.background import BackgroundResult
 from trainer.scheduling.hook import OPTIONS, FunctionHook, Hook
 from trainer.scheduling.options import option
-from trainer.scheduling.scheduled import HookView, ScheduledHook
+from trainer.scheduling.scheduled_hook import HookView, ScheduledHook
 
 
 def _identity(scheduled: ScheduledHook) -> tuple[Any, ...]:

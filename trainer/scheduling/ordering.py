@@ -42,7 +42,7 @@ def _canonical(pattern: str) -> str:
     return "layers.**" if pattern == "network.self" else pattern
 
 
-def names_weights(registry: Registry, patterns: Iterable[str]) -> bool:
+def matches_weights(registry: Registry, patterns: Iterable[str]) -> bool:
     """Returns whether any of the patterns matches a tensor or a module of the network."""
     return any(
         isinstance(value, Tensor | nn.Module)
@@ -59,7 +59,7 @@ def _has_scores(patterns: Iterable[str]) -> bool:
 def _tier(options: HookOptions, registry: Registry) -> int:
     if _has_scores(options.reads):
         return _OTHER
-    if names_weights(registry, options.writes):
+    if matches_weights(registry, options.writes):
         return _CHANGES_WEIGHTS
     return _VALIDATES if _has_scores(options.writes) else _OTHER
 

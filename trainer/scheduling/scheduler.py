@@ -12,10 +12,10 @@ from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.background import BackgroundJob
 from trainer.scheduling.coordination import Coordinator
 from trainer.scheduling.declaration_checks import check_hooks
-from trainer.scheduling.hook import blame, blamed
+from trainer.scheduling.hook import hook_named_in_errors, name_hook_in_error
 from trainer.scheduling.options import option
 from trainer.scheduling.ordering import ordered
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
 from trainer.scheduling.step_hooks import StepHooks
 from trainer.scheduling.triggers import NEVER
@@ -79,11 +79,11 @@ class Scheduler:
             yield
 
     def _set_up(self, hook: ScheduledHook) -> None:
-        runs_here = self._coordinator.leads or hook.options.scope != "global"
+        runs_here = self._coordinator.is_leader or hook.options.scope != "global"
         if option(hook.hook, "enabled") and runs_here and not hook.is_set_up:
             hook.is_set_up = True
             try:
-                with blamed(hook.name, "in setup"):
+                with hook_named_in_errors(hook.name, "in setup"):
                     hook.hook.setup(self._registry)
             except BaseException:
                 hook.is_set_up = False
@@ -98,13 +98,13 @@ class Scheduler:
         hook.has_been_set_up = True
         if hook.job and self._status.failure != INTERRUPTED:
             hook.job.wait(quietly=True)  # An error that matters has been raised by now.
-        with blamed(hook.name, "in teardown"):
+        with hook_named_in_errors(hook.name, "in teardown"):
             hook.hook.teardown(self._registry)
 
     def check(self) -> None:
         """Checks what the hooks declare, and works out their `order`."""
         options = {name: hook.options for name, hook in self._hooks.items()}
-        if self._coordinator.leads:
+        if self._coordinator.is_leader:
             check_hooks(options, self._registry, self._step_keys)
             names = ordered(options, self._registry)
         else:  # Global hooks are not set up on this worker, so what they write is unknown.
@@ -192,7 +192,7 @@ class Scheduler:
             return True
         return trigger.due_at <= step and trigger.is_open(step, epoch if ends_epoch else epoch - 0.5, seconds)
 
-    def need_only_weights(self) -> bool:
+    def due_hooks_need_only_weights(self) -> bool:
         """Returns whether the due hooks read only tensors, so that an accelerator need not be waited for."""
         due = [hook.options for hook in self.order if hook.trigger.due_at <= self._counters.step]
         if any(key.startswith(("scores", "run", "*")) for options in due for key in options.writes):
@@ -200,7 +200,7 @@ class Scheduler:
         reads = (key for options in due for key in options.reads or ["**"])  # Without `reads`, it may read anything.
         return all(key.startswith(("network.", "layers.", "batch.", "grads.")) for key in reads)
 
-    def moment(self, epoch_ended: bool) -> None:
+    def run_due_hooks(self, epoch_ended: bool) -> None:
         """Runs the hooks that are due after the step just made."""
         if epoch_ended:
             for hook in self.order:
@@ -278,7 +278,7 @@ class Scheduler:
         self._written.clear()
         for hook, keys in touched.items():
             if hook.trigger.condition:
-                with blamed(hook.name, f"testing when at step {step}"):
+                with hook_named_in_errors(hook.name, f"testing when at step {step}"):
                     hook.trigger.condition.observe(keys, self._registry)
             if hook is not writer and hook.options.follows_writes:
                 must_wait = hook.options.looks_inside_step or hook in self._had_turn or phase in INSIDE_STEP
@@ -287,7 +287,7 @@ class Scheduler:
     # How due hooks are run. The public methods are the coordinator's `Dispatcher`.
 
     def _dispatch(self, is_certain: bool) -> None:
-        if (step := self._coordinator.moment(self, is_certain)) < self.next_step:
+        if (step := self._coordinator.run_due_hooks(self, is_certain)) < self.next_step:
             self.next_step = step
 
     def run_due(self) -> None:
@@ -323,7 +323,7 @@ class Scheduler:
         if is_capped_at_stop and self._status.stop_reason != "finished":
             return False  # The run may be resumed, and the hook then fires where it would have without the break.
         if hook.trigger.condition is not None:
-            with blamed(hook.name, f"testing when at step {self._counters.step}"):
+            with hook_named_in_errors(hook.name, f"testing when at step {self._counters.step}"):
                 if not hook.trigger.passes(self._counters, self._registry):
                     return False
         hook.trigger.fired += counts
@@ -348,7 +348,7 @@ class Scheduler:
             try:
                 hook.hook.invoke(self._registry)
             except Exception as error:
-                blame(error, hook.name, f"at step {step}")
+                name_hook_in_error(error, hook.name, f"at step {step}")
                 raise
         else:
             self._deliver(hook)

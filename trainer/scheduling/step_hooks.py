@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from time import perf_counter
 
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.state import Counters, Status
 
 # It takes a hook, its causes and whether the firing counts towards `times`, and returns whether the hook ran.
@@ -23,7 +23,7 @@ class StepHooks:
         self._fired: set[ScheduledHook] = set()
         self.phases = {hook.options.phase for hook in inside}
         self.keeps_gradients = any(hook.options.touches_gradients for hook in due)
-        self.see_gradients = self.keeps_gradients or "gradients" in self.phases
+        self.needs_gradients = self.keeps_gradients or "gradients" in self.phases
         self.activations = [pattern for hook in due for pattern in hook.options.activations]
 
     def after_batch(self) -> "StepHooks":

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from trainer.scheduling.ordering import PatternIndex
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 
 
 def watcher_lookup(hooks: Iterable[ScheduledHook]) -> Callable[[str], list[tuple[ScheduledHook, str]]]:

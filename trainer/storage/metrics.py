@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from trainer.core.errors import SaveError
 from trainer.core.log import logger
-from trainer.registry.plain import plain_values
+from trainer.registry.formatting import plain_values
 from trainer.storage.atomic import sync
 
 if TYPE_CHECKING:

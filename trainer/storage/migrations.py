@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.core.names import squashed
-from trainer.registry.plain import flattened
+from trainer.registry.formatting import flatten_config
 from trainer.storage.comparison import compare
 from trainer.storage.headers import FORMAT
 
@@ -89,7 +89,7 @@ def config_differences(trained: Mapping[str, Any], given: Mapping[str, Any]) -> 
 
 def _network_settings(tables: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings of a config that decide what a trained network computes, in a comparable form."""
-    found = flattened({name: tables[name] for name in ("network", "layers") if name in tables})
+    found = flatten_config({name: tables[name] for name in ("network", "layers") if name in tables})
     settings: dict[str, Any] = {}
     for key, value in found.items():
         layer, _, name = key.rpartition(".")

@@ -11,8 +11,8 @@ from safetensors import safe_open
 
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
+from trainer.registry.formatting import describe_value
 from trainer.registry.patterns import parse
-from trainer.registry.plain import described
 from trainer.storage.finding import model_file, whole_checkpoint
 from trainer.storage.headers import EXTRA, MODEL, STATE, header_of, layout_of, places_of, reading
 from trainer.storage.metrics import last_metrics
@@ -71,10 +71,10 @@ def _tensor_summary(file: Path, name: str, bins: int) -> Any:
         if tensor.get_dtype().startswith(("F8", "C")):
             return {"shape": tensor.get_shape(), "dtype": tensor.get_dtype()}
         if tensor.get_dtype() != "BF16":
-            return described(tensors.get_tensor(name), bins)
+            return describe_value(tensors.get_tensor(name), bins)
         # NumPy has no bfloat16, so its bits are read as the upper half of a float32.
         start, entries = layout_of(file)
         begin, end = entries[name]["data_offsets"]
         halves = np.fromfile(file, "<u2", (end - begin) // 2, offset=start + begin).astype(np.uint32)
-        summary = described((halves << 16).view(np.float32).reshape(tensor.get_shape()), bins)
+        summary = describe_value((halves << 16).view(np.float32).reshape(tensor.get_shape()), bins)
         return summary | {"dtype": "bfloat16"} if isinstance(summary, dict) else summary

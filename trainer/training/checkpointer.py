@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from trainer import keys
 from trainer.core import randomness
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
@@ -17,7 +18,7 @@ from trainer.models.files import describe_model, frozen_names
 from trainer.networks.description import remember_initial_settings
 from trainer.optim.state import load_state
 from trainer.registry.tree import Registry
-from trainer.scheduling.hook import blamed
+from trainer.scheduling.hook import hook_named_in_errors
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.checkpoints import Snapshot
 from trainer.storage.encoding import decode, encode
@@ -77,7 +78,7 @@ class Checkpointer:
         """Raises if a checkpoint could not hold some state, so that the run fails before it trains."""
         for each in self._hooks:
             if each.is_set_up:
-                with blamed(each.name, "saving its state"):
+                with hook_named_in_errors(each.name, "saving its state"):
                     encode(each.hook.state_dict(), {}, "state_dict()")
         encode(self._registry.select("{shared,scores}.**"), {}, "the registry")
         encode([each.optimizer.state_dict() for each in self._step.optimizers], {}, "the optimizer's state")
@@ -111,7 +112,7 @@ class Checkpointer:
         }
         values = registry.plain(_HEADER_VALUES)
         header = describe_model(registry) | {"values": values}
-        return Snapshot(header, network.state_dict(), state, registry["run.find_non_finite"](), frozen_names(network))
+        return Snapshot(header, network.state_dict(), state, registry[keys.FIND_NON_FINITE](), frozen_names(network))
 
     def _worker_state(self, hook_states: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the state that may differ from one worker to the next."""

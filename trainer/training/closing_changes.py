@@ -16,7 +16,7 @@ from trainer.registry.nodes import is_plain
 from trainer.registry.patterns import overlap
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.storage.attribute_snapshots import AttributeSnapshot
 from trainer.storage.attributes import Attributes, Keys
 from trainer.storage.comparison import MISSING, are_same

@@ -20,7 +20,7 @@ from trainer.native import core
 from trainer.networks.activations import evaluating
 from trainer.networks.graph import Graph
 from trainer.registry.tree import Registry, nodes_of
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.training.hook_table import hook_row
 
 

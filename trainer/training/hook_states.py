@@ -8,9 +8,9 @@ from typing import Any
 from trainer.core.log import logger
 from trainer.core.names import state_id
 from trainer.registry.tree import Registry
-from trainer.scheduling.hook import OPTIONS, Hook, blamed
+from trainer.scheduling.hook import OPTIONS, Hook, hook_named_in_errors
 from trainer.scheduling.hook_list import HookList
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.storage.attribute_snapshots import AttributeSnapshot
 from trainer.training.resume_checks import Mismatch
 from trainer.training.settings import apply_settings
@@ -95,13 +95,13 @@ def preserve_hook_states(hooks: HookList, registry: Registry, drifted: Mapping[s
     states = {}
     for each in with_setup:
         if not each.attributes:
-            with blamed(each.name, "saving its state"):
+            with hook_named_in_errors(each.name, "saving its state"):
                 states[each] = copy.copy(each.hook.state_dict())
     yield
     for snapshot, changed in snapshots:
         snapshot.restore(only={keys for keys in changed if snapshot.was_reset(keys)})
     for each, state in states.items():
-        with blamed(each.name, "loading its state"):
+        with hook_named_in_errors(each.name, "loading its state"):
             each.hook.load_state_dict(state)
     prefixes = tuple(f"hooks.{each.name}." for each in with_setup)
     settings = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.core.names import listed
 from trainer.scheduling.options import option
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import Counters
 

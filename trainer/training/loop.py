@@ -31,9 +31,11 @@ def train(stepper: Stepper, hooks: Scheduler, batches: Batcher, done: Counters, 
         epoch_is_open = not batches.has_ended()
         if not epoch_is_open:
             stepper.end_epoch()
-        elif (done.step >= hooks.next_step or inside) and not (stepper.is_ahead and hooks.need_only_weights()):
+        elif (done.step >= hooks.next_step or inside) and not (
+            stepper.is_ahead and hooks.due_hooks_need_only_weights()
+        ):
             stepper.synchronise()
         done.train_seconds += perf_counter() - began
-        hooks.moment(epoch_ended=not epoch_is_open)
+        hooks.run_due_hooks(epoch_ended=not epoch_is_open)
     stepper.forget()
     stepper.synchronise()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from trainer import keys
 from trainer.analysis.diagnostics import Diagnostics
 from trainer.core.errors import UsageError, at
 from trainer.core.log import logger
@@ -35,8 +36,8 @@ from trainer.optim.state import create_state
 from trainer.optim.thawing import Thawing
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import as_patterns
-from trainer.registry.tree import OPEN, Registry
-from trainer.scheduling.coordination import Alone, Coordinator
+from trainer.registry.tree import OPEN_NAMESPACES, Registry
+from trainer.scheduling.coordination import Coordinator, SingleProcessCoordinator
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
@@ -144,7 +145,7 @@ class Session:
             "scores": {},
             "shared": {},
         }
-        return Registry(tree, open_under=OPEN)
+        return Registry(tree, open_under=OPEN_NAMESPACES)
 
     def fit(self, steps: float, epochs: float, resume: bool, files: RunFiles | None) -> None:
         """Trains until `steps` or `epochs` are finished in total. A limit that was not given is infinite."""
@@ -236,7 +237,7 @@ class Session:
     def _make_scheduler(self) -> Scheduler:
         counters = self._counters
         status = self._status
-        coordinator: Coordinator = Alone(status)
+        coordinator: Coordinator = SingleProcessCoordinator(status)
         if self._workers.count > 1:
             optimizers = [each.optimizer for each in self._step.optimizers]
             coordinator = Meetings(
@@ -298,7 +299,7 @@ class Session:
                 drifted = self.configuration.drifted_settings()
                 during_setup.enter_context(preserve_hook_states(self.hooks, self.registry, drifted))
             # A hook may evaluate the network in `setup`, which must not change the user's attributes.
-            evaluate = self.registry["run.evaluate"]
+            evaluate = self.registry[keys.EVALUATE]
             during_setup.enter_context(evaluate.inside(lambda: preserve_attributes(self._user_attributes())))
             stack.enter_context(scheduler.set_up())
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from trainer.core.names import respelt
+from trainer.registry.formatting import flatten_config
 from trainer.registry.nodes import Entry, is_plain
-from trainer.registry.plain import flattened
 from trainer.registry.tree import Registry, nodes_of
 from trainer.registry.views import set_frozen
 from trainer.storage.comparison import are_same
@@ -102,7 +102,7 @@ def _by_path(registry: Registry, overrides: Mapping[str, Any]) -> dict[str, Any]
     """Flattens overrides, whose values may be tables, into one value for each path."""
     found = {}
     for prefix, table in overrides.items():
-        for key, value in flattened(table, f"{prefix}.").items():
+        for key, value in flatten_config(table, f"{prefix}.").items():
             found[_canonical_path(registry, key)] = value
     return found
 

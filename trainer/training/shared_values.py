@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from trainer.core.containers import inside, map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
-from trainer.registry.nodes import Entry, Table
-from trainer.registry.tree import OPEN, Registry, nodes_of
+from trainer.registry.nodes import DictBranch, Entry
+from trainer.registry.tree import OPEN_NAMESPACES, Registry, nodes_of
 from trainer.storage.encoding import SavedModule
 from trainer.storage.tensors import differences
 
@@ -74,8 +74,8 @@ def _on_device_of(network: nn.Module, value: Any) -> Any:
 
 def _roots(registry: Registry) -> dict[str, Any]:
     """Returns the registry's own dicts for `shared` and `scores`, and not copies."""
-    nodes = {top: nodes_of(registry, top)[top] for top in OPEN}
-    return {top: node.items for top, node in nodes.items() if isinstance(node, Table)}
+    nodes = {top: nodes_of(registry, top)[top] for top in OPEN_NAMESPACES}
+    return {top: node.items for top, node in nodes.items() if isinstance(node, DictBranch)}
 
 
 def _leaves(table: dict[str, Any], keys: tuple[str, ...]) -> Iterator[SharedValue]:

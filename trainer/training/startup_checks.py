@@ -24,7 +24,7 @@ from trainer.networks.losses import apart, conformed_targets, is_known
 from trainer.networks.mistakes import check_target_range
 from trainer.networks.objective import BatchLoss, Objective
 from trainer.registry.tree import Registry, nodes_of
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.state import Counters
 
 

@@ -12,7 +12,7 @@ from trainer.networks.mismatches import MAX_LAYERS
 from trainer.registry.patterns import overlap
 from trainer.scheduling.intervals import Interval
 from trainer.scheduling.options import option
-from trainer.scheduling.scheduled import ScheduledHook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 
 _TOLERANCE = 1e-9  # for lengths that have been converted between steps and epochs
 

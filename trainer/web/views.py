@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from trainer.core.errors import UsageError
-from trainer.registry.plain import flattened
+from trainer.registry.formatting import flatten_config
 from trainer.storage.experiments import SUMMARY, refit_name
 from trainer.storage.finding import checkpoints_in
 from trainer.storage.folders import is_alive
@@ -85,7 +85,8 @@ def config(folder: Folder) -> Json:
     """Returns the run's config by dotted key, with values that JSON can hold."""
     tables = folder.toml("config.toml") or folder.json(SETUP).get("config", {})  # A run made in Python has no file.
     return {
-        key: json.loads(json.dumps(value, default=str), parse_constant=str) for key, value in flattened(tables).items()
+        key: json.loads(json.dumps(value, default=str), parse_constant=str)
+        for key, value in flatten_config(tables).items()
     }
 
 

@@ -20,7 +20,7 @@ from trainer.networks.activations import layers_matching, tapping
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tensors import tensors_matching
 from trainer.registry.tree import Registry
-from trainer.registry.views import unwrapped
+from trainer.registry.views import unwrap_module
 
 _MAX_FULL_ELEMENTS = 5000  # A module with no more inputs and parameters than this gets full Jacobians.
 _MAX_FULL_ACTIVATIONS = 128
@@ -115,7 +115,7 @@ def check_gradients(
     """
     tolerance = Tolerance(probe, relative_tolerance, absolute_tolerance)
     with fork_rng(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        module = copy_of(unwrapped(module)).cpu().double()
+        module = copy_of(unwrap_module(module)).cpu().double()
         module.zero_grad()
         hold_spectral_norms(module)
         function = _ModuleFunction(module, inputs, forward, seed)

@@ -9,7 +9,7 @@ from trainer.core.names import state_id
 from trainer.registry.nodes import Entry, Link, RegistryNode, is_plain
 from trainer.registry.views import Settings
 from trainer.scheduling.background import BackgroundJob
-from trainer.scheduling.hook import OPTIONS, RESERVED, FunctionHook, Hook, blamed
+from trainer.scheduling.hook import OPTIONS, RESERVED, FunctionHook, Hook, hook_named_in_errors
 from trainer.scheduling.options import check_constructor, option, parse_options
 from trainer.scheduling.triggers import Trigger
 from trainer.storage.attributes import Attributes, Keys
@@ -73,7 +73,7 @@ class ScheduledHook:
 
     def state_dict(self, with_attributes: bool = True) -> dict[str, Any]:
         job = self.job.state_dict() if self.job else None  # This comes first, as it waits for the hook's thread.
-        with blamed(self.name, "saving its state"):
+        with hook_named_in_errors(self.name, "saving its state"):
             own = self.hook.state_dict()
         state = {
             "type": state_id(self.hook),
@@ -93,7 +93,7 @@ class ScheduledHook:
         """
         if state["type"] == state_id(self.hook):
             return True
-        with blamed(self.name, "saving its state"):
+        with hook_named_in_errors(self.name, "saving its state"):
             return "state_id" not in vars(type(self.hook)) and set(self.hook.state_dict()) == set(state["hook"])
 
     def load_state_dict(self, state: dict[str, Any], is_skipped: Callable[[str], bool] = lambda path: False) -> None:
@@ -103,7 +103,7 @@ class ScheduledHook:
         self.hook.generator.set_state(state["generator"])
         if self.job and state["job"]:
             self.job.load_state_dict(state["job"])
-        with blamed(self.name, "loading its state"):
+        with hook_named_in_errors(self.name, "loading its state"):
             self.hook.load_state_dict(state["hook"])
         if self.attributes and "attributes" in state:  # Formats 1 and 2 have none.
             self.attributes.load_state_dict(state["attributes"], is_skipped)

@@ -28,7 +28,7 @@ def _null_if_not_finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def flattened(tables: Any, prefix: str = "") -> dict[str, Any]:
+def flatten_config(tables: Any, prefix: str = "") -> dict[str, Any]:
     """Returns a config's values by dotted key. A table in a list goes by its name, or else by its position."""
     if isinstance(tables, list) and tables and all(isinstance(item, dict) for item in tables):
         tables = {item.get("name", position): item for position, item in enumerate(tables)}
@@ -36,7 +36,7 @@ def flattened(tables: Any, prefix: str = "") -> dict[str, Any]:
         return {prefix[:-1]: tables}
     values = {}
     for key, item in tables.items():
-        values.update(flattened(item, f"{prefix}{key}."))
+        values.update(flatten_config(item, f"{prefix}{key}."))
     return values
 
 
@@ -53,7 +53,7 @@ def _histogram(numbers: Any, bins: int) -> dict[str, Any]:
     return {"histogram": {"counts": counts, "low": low, "high": high}, "non_finite": numbers.size - finite.size}
 
 
-def described(value: Any, bins: int = 0) -> Any:
+def describe_value(value: Any, bins: int = 0) -> Any:
     """Returns any value in a form for JSON: an array as its shape and statistics, and an object as its type."""
     if plain := plain_values({"": value}):
         return plain[""]
@@ -72,11 +72,13 @@ def described(value: Any, bins: int = 0) -> Any:
     return found
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Returns a value as a short text, for a log line or a table."""
-    value = value if isinstance(value, dict | float) else described(value)
+    value = value if isinstance(value, dict | float) else describe_value(value)
     if isinstance(value, dict) and "shape" in value:
-        numbers = "".join(f"  {name} {shown(item)}" for name, item in value.items() if name not in ("shape", "dtype"))
+        numbers = "".join(
+            f"  {name} {format_value(item)}" for name, item in value.items() if name not in ("shape", "dtype")
+        )
         return f"{value['dtype']} {value['shape']}{numbers}"
     text = f"{value:.5g}" if isinstance(value, float) else str(value)
     return text if len(text) <= 200 else text[:199] + "…"
