@@ -41,7 +41,7 @@ def get(run: Path, patterns: tuple[str, ...], as_json: bool) -> None:
     pattern = patterns[0] if len(patterns) == 1 else "{" + ",".join(patterns) + "}"
     if reply := _ask(run, "get", pattern):
         return print_values(reply["values"], as_json)
-    from trainer.storage.records import last_values
+    from trainer.storage.saved_values import last_values
 
     if not is_alive(run):
         print_line(f"the run in {run} is not alive; these are its last saved values", err=True)

@@ -24,11 +24,11 @@ from trainer.networks.mismatches import (
 )
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
-from trainer.storage.architecture import config_behind, tables_in
 from trainer.storage.encoding import decode
-from trainer.storage.finding import model_file
-from trainer.storage.headers import header_of, reading
+from trainer.storage.headers import header_of, translate_file_errors
 from trainer.storage.migrations import config_differences
+from trainer.storage.model_lookup import model_file
+from trainer.storage.run_config import read_config_tables, run_config_of
 from trainer.storage.streaming import StoredModel
 
 _HOW_TO_ALLOW = "give --allow-mismatch (allow_mismatch in Python and in a hook)"
@@ -210,7 +210,11 @@ def _saved_layer_differences(other: Path, first: Path, merged: Collection[str], 
     if other_description and first_description:
         return _layer_differences(other_description, first_description, merged, parameters)
     is_whole = set(parameters) <= set(merged)
-    return config_differences(tables_in(config_behind(other)), tables_in(config_behind(first))) if is_whole else []
+    return (
+        config_differences(read_config_tables(run_config_of(other)), read_config_tables(run_config_of(first)))
+        if is_whole
+        else []
+    )
 
 
 def _stored_parameter_paths(model: StoredModel) -> list[str]:
@@ -243,7 +247,7 @@ def check_files(
         named.append(("the base", base))
     for name, other in named:
         file = other.files[0]
-        with reading(file):
+        with translate_file_errors(file):
             differences = _saved_layer_differences(file, first.files[0], merged, parameters)
             if first.header and other.header and other is not base:
                 differences += _data_differences(other.header, first.header, merged, parameters)
@@ -274,7 +278,7 @@ def check_against_run(
             continue
         file = model_file(model)
         header = header_of(file)
-        with reading(file):
+        with translate_file_errors(file):
             differences = _layer_differences(saved_description(file), live["network"], merged, parameters)
             if header and model is not base:
                 differences += _data_differences(header, live, merged, parameters)

@@ -22,12 +22,12 @@ from trainer.mergers.merger import Merger, checked_combine, plan_merge
 from trainer.mergers.tensor_names import match_tensor_names
 from trainer.native.finite import count_non_finite
 from trainer.registry.patterns import parse
-from trainer.storage.atomic import replacing, replacing_folder
-from trainer.storage.checksums import UNSEALED, seal
+from trainer.storage.atomic import atomic_write, atomic_write_folder
+from trainer.storage.checksums import CHECKSUM_PLACEHOLDER, write_checksum
 from trainer.storage.folders import is_run
 from trainer.storage.headers import KEY, metadata_of
-from trainer.storage.outputs import PRODUCER, check_output
-from trainer.storage.streaming import Stored, StoredModel, memory_of, start_writing_back, write_header
+from trainer.storage.output_files import PRODUCER, check_output
+from trainer.storage.streaming import StoredModel, StoredTensor, memory_of, start_writing_back, write_header
 
 _CHUNK_SIZE = 1 << 19  # elements: a few such chunks stay in the processor's cache
 _WRITEBACK_BYTES = 1 << 25  # The system is asked to start writing to disk after each this many.
@@ -43,7 +43,7 @@ class _OutputFile(NamedTuple):
 class _LazyTensors(Sequence[Tensor]):
     """A sequence that reads a stored tensor, or one chunk of it, each time that it is indexed."""
 
-    def __init__(self, stored: list[Stored], start: int = 0, count: int | None = None) -> None:
+    def __init__(self, stored: list[StoredTensor], start: int = 0, count: int | None = None) -> None:
         self._stored = stored
         self._start = start
         self._count = count
@@ -162,7 +162,7 @@ def _write_outputs(
                         start_writing_back(file)
                     progress(written, total)
         if first.header:
-            seal(target)
+            write_checksum(target)
 
 
 def _output_chunks(
@@ -184,7 +184,7 @@ def _output_chunks(
 
 
 def _merge_chunk(
-    merger: Merger, name: str, stored: list[Stored], first: Stored, start: int = 0, count: int | None = None
+    merger: Merger, name: str, stored: list[StoredTensor], first: StoredTensor, start: int = 0, count: int | None = None
 ) -> Tensor:
     """Returns the merge of `count` elements from `start` on, or of the whole tensors, in the type of `first`."""
     tensors = _LazyTensors(stored, start, count)
@@ -204,7 +204,7 @@ def _output_metadata(source: Path, first: StoredModel) -> dict[str, str]:
     # A checkpoint's "values" are its training state, and only the model is written.
     header = {key: value for key, value in first.header.items() if key != "values"}
     extra = {key: text for key, text in metadata_of(source).items() if key == "extra"}
-    return {"format": "pt", KEY: json.dumps(header), **extra, **_MERGED_MARK, **UNSEALED}
+    return {"format": "pt", KEY: json.dumps(header), **extra, **_MERGED_MARK, **CHECKSUM_PLACEHOLDER}
 
 
 def _is_merge_output(path: Path) -> bool:
@@ -218,11 +218,11 @@ def _prepare_outputs(stack: ExitStack, first_path: Path, first: StoredModel, out
     if out.suffix == ".safetensors":
         # The widest type comes first, which keeps every tensor aligned.
         names = sorted(first.contents, key=lambda name: -first.contents[name].dtype.itemsize)
-        target = stack.enter_context(replacing(check_output(out, "a merged model", _is_merge_output)))
+        target = stack.enter_context(atomic_write(check_output(out, "a merged model", _is_merge_output)))
         return [_OutputFile(first.files[0], target, names)]
     if not (first.index or first_path.is_dir()) or is_run(first_path):
         raise UsageError(f"{out} should end in .safetensors")
-    folder = stack.enter_context(replacing_folder(out))
+    folder = stack.enter_context(atomic_write_folder(out))
     outputs = []
     for file in first.files:
         names = [name for name, stored in first.contents.items() if stored.file == file]

@@ -2,14 +2,14 @@
 
 import math
 
-from trainer.storage.streaming import Stored, StoredModel, memory_of
+from trainer.storage.streaming import StoredModel, StoredTensor, memory_of
 
 # Older versions of transformers saved these constants, and it ignores them on loading.
 _CONSTANTS = (".attn.bias", ".attn.masked_bias", ".attention.masked_bias", ".position_ids", ".rotary_emb.inv_freq")
 _CHUNK_SIZE = 1 << 20  # elements that are compared at a time
 
 
-def _are_tied(a: Stored, b: Stored) -> bool:
+def _are_tied(a: StoredTensor, b: StoredTensor) -> bool:
     """Returns whether two stored weights of two or more axes hold the same bytes."""
     if (a.shape, a.dtype) != (b.shape, b.dtype) or len(a.shape) < 2:
         return False
@@ -18,7 +18,7 @@ def _are_tied(a: Stored, b: Stored) -> bool:
     return all(memory_of(a.read(*chunk)) == memory_of(b.read(*chunk)) for chunk in chunks)
 
 
-def _tied_name(name: str, tensors: dict[str, Stored], candidates: dict[str, Stored]) -> str | None:
+def _tied_name(name: str, tensors: dict[str, StoredTensor], candidates: dict[str, StoredTensor]) -> str | None:
     """Returns the first name in `candidates` under which `tensors` holds the same weight as under `name`."""
     for other in candidates:
         if other in tensors and _are_tied(tensors[name], tensors[other]):
@@ -26,7 +26,7 @@ def _tied_name(name: str, tensors: dict[str, Stored], candidates: dict[str, Stor
     return None
 
 
-def _match_prefix(tensors: dict[str, Stored], reference: dict[str, Stored]) -> dict[str, Stored]:
+def _match_prefix(tensors: dict[str, StoredTensor], reference: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Returns `tensors` with a prefix added to or removed from each name, if most then match those of `reference`.
 
     A model's body has a prefix such as `transformer.` when it is saved with a head, and none when it is saved alone.
@@ -34,7 +34,7 @@ def _match_prefix(tensors: dict[str, Stored], reference: dict[str, Stored]) -> d
     if tensors.keys() & reference.keys():
         return tensors
 
-    def matches(renamed: dict[str, Stored]) -> int:
+    def matches(renamed: dict[str, StoredTensor]) -> int:
         return len(renamed.keys() & reference.keys())
 
     prefixes = sorted({name.partition(".")[0] + "." for name in (*tensors, *reference)})

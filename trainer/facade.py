@@ -41,7 +41,7 @@ from trainer.registry.views import unwrap_module
 from trainer.scheduling.hook import Hook
 from trainer.storage.experiments import first_format
 from trainer.storage.run_files import RunFiles
-from trainer.training.assembly import assemble_step, freeze, strategy_for
+from trainer.training.builders import assemble_step, freeze, strategy_for
 from trainer.training.description import Description
 from trainer.training.options import DistributedOptions, RunOptions, seed_for
 from trainer.training.session import Session

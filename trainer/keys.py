@@ -17,13 +17,13 @@ from trainer.engines.evaluation import Evaluated, Evaluator
 from trainer.registry.typed_key import Key, typed_key
 from trainer.scheduling.background import BackgroundResult
 from trainer.scheduling.hook import Hook
-from trainer.storage.checkpoints import Snapshot
+from trainer.storage.checkpoints import CheckpointData
 from trainer.storage.metrics import MetricsLog
 from trainer.storage.run_files import RunFiles
 
 # Hooks cannot import these classes from their own packages, and annotate with these names.
 ModelDiagnostics: TypeAlias = Diagnostics
-StateToSave: TypeAlias = Snapshot  # what a request in `run.saves` is called with
+StateToSave: TypeAlias = CheckpointData  # what a request in `run.saves` is called with
 BatchToScore: TypeAlias = Evaluated  # what `run.evaluate` yields
 
 

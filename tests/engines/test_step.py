@@ -16,7 +16,7 @@ from trainer.engines.step import Update
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.objective import Objective
 from trainer.optim.optimizer import ScheduledOptimizer
-from trainer.training.assembly import assemble_step
+from trainer.training.builders import assemble_step
 from trainer.training.options import RunOptions
 from trainer.training.session import Session
 

@@ -15,8 +15,8 @@ from trainer.core.errors import UsageError
 from trainer.core.paths import local_path
 from trainer.models.model import Model
 from trainer.registry.formatting import format_value
-from trainer.storage.atomic import replacing
-from trainer.storage.outputs import PRODUCER, check_output, first_bytes
+from trainer.storage.atomic import atomic_write
+from trainer.storage.output_files import PRODUCER, check_output, first_bytes
 
 # A .npy file cannot name its producer, but its header may be padded at will. So ours have a length that numpy's do not.
 _NPY_HEADER_LENGTH = 694
@@ -71,7 +71,7 @@ def save_found(found: Sequence[Found], path: Path | str, model: Model | None = N
         columns = _input_columns(found, model)
         arrays["columns"] = [name for name, _ in columns]
         arrays["cells"] = [list(map(format_value, values)) for _, values in columns]
-    with replacing(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         if suffix == ".png":
             sample_grid(arrays["network_input"], titles).savefig(file, format="png", metadata={"Software": PRODUCER})
         elif suffix == ".npz":

@@ -35,13 +35,13 @@ from trainer.networks.mismatches import mismatch, name_mismatches, network_misma
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
-from trainer.storage.architecture import config_behind, tables_in
 from trainer.storage.encoding import decode
 from trainer.storage.experiments import first_format, folds_of
-from trainer.storage.finding import checkpoints_in, model_file
-from trainer.storage.headers import header_of, reading
+from trainer.storage.headers import header_of, translate_file_errors
 from trainer.storage.migrations import config_differences
-from trainer.training.assembly import freeze
+from trainer.storage.model_lookup import checkpoints_in, model_file
+from trainer.storage.run_config import read_config_tables, run_config_of
+from trainer.training.builders import freeze
 from trainer.training.options import DistributedOptions, RunOptions
 
 _Run = TypeVar("_Run", bound=Run)
@@ -98,7 +98,7 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
 def _format_1_pipeline(out: Path | str | None) -> Pipeline | None:
     """Returns the untyped columns of a run that began in format 1, which must be read as they were then to resume."""
     for path in checkpoints_in(Path(out)) if out else ():
-        with suppress(UsageError), reading(path):
+        with suppress(UsageError), translate_file_errors(path):
             state = decode((header_of(path) or {})["preprocess"], {})["schema"]
             return Pipeline(Schema.from_state(state)) if state and not state.get("is_typed") else None
     return None
@@ -160,7 +160,7 @@ def _adopt_model(builder: SectionBuilder, spec: RunSpec, model: Path) -> Pipelin
     header = header_of(file)
     with at(spec.name):
         custom = builder.preprocessors()
-    with reading(file), at(str(file)):
+    with translate_file_errors(file), at(str(file)):
         fitted = header and Pipeline.from_state(decode(header["preprocess"], {}), custom)
     builder.tables.pop("initialisers", None)
     if header and isinstance(header.get("seed"), int) and "run.seed" not in spec.overrides:
@@ -175,10 +175,10 @@ def _check_network(builder: SectionBuilder, spec: RunSpec, model: Path, network:
             return
     file = model_file(model)
     header = header_of(file) or {}
-    saved_config = config_behind(file)
+    saved_config = run_config_of(file)
     found = network_mismatches(file, unwrap_module(network))
     if "network" not in header and not header.get("layers"):
-        found = config_differences(tables_in(saved_config), builder.tables)
+        found = config_differences(read_config_tables(saved_config), builder.tables)
     if found:
         subject = f"{model} was trained in another network than that of {spec.name}"
         has_other_config = saved_config and saved_config.resolve() != spec.path
@@ -193,7 +193,7 @@ def _check_outputs(registry: Registry, spec: RunSpec, model: Path) -> None:
     file = model_file(model)
     if not (header := header_of(file)):
         return
-    with reading(file):
+    with translate_file_errors(file):
         found = name_mismatches(output_names(header), output_names(describe_model(registry)))
         trained = (decode(header["preprocess"], {})["schema"] or {}).get("targets", [])
     # The config's target is read as the model's whatever its name, so the check above cannot see a changed one.

@@ -31,7 +31,7 @@ from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.state import Counters, Status
 from trainer.scheduling.triggers import NEVER
 from trainer.storage.encoding import SavedModule
-from trainer.storage.tensors import differences
+from trainer.storage.tensors import weight_differences
 
 _SYNC_SECONDS = 0.4
 _NOT_SENT = ("run.logged", "run.edited", "run.stop_reason", "run.paused")
@@ -258,7 +258,9 @@ class Meetings:
     def _is_like_network(self, value: Any) -> bool:
         if type(value) is not type(self._network) or value is self._network:
             return False
-        return repr(value) == repr(self._network) and not differences(value.state_dict(), self._network.state_dict())
+        return repr(value) == repr(self._network) and not weight_differences(
+            value.state_dict(), self._network.state_dict()
+        )
 
     def _picklable(self, value: Any) -> Any:
         """Returns `value`, or only the weights of a copy of the network, since a parametrised one does not pickle."""

@@ -22,7 +22,7 @@ from trainer.distributed.sharded_parameter import ShardedParameter
 from trainer.distributed.strategies import Strategy
 from trainer.distributed.units import sharded_parameters, units_of
 from trainer.distributed.workers import Workers
-from trainer.storage.encoding import Deferred
+from trainer.storage.encoding import DeferredTensor
 
 if TYPE_CHECKING:
     from trainer.distributed.shards import Shards
@@ -158,13 +158,15 @@ class FullySharded(Strategy):
         return tensor
 
     def saved_state(self, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
-        """Returns the optimizers' states, with a `Deferred` that gathers it in place of each sharded tensor."""
+        """Returns the optimizers' states, with a `DeferredTensor` that gathers it in place of each sharded tensor."""
 
         def defer(value: Any) -> Any:
             if not is_dtensor(value):
                 return value
             self._deferred.append(value)
-            return Deferred(value.shape, value.dtype, functools.partial(self._read_deferred, len(self._deferred) - 1))
+            return DeferredTensor(
+                value.shape, value.dtype, functools.partial(self._read_deferred, len(self._deferred) - 1)
+            )
 
         self._deferred = []
         return [replaced(state, defer) for state in super().saved_state(optimizers)]
@@ -176,7 +178,7 @@ class FullySharded(Strategy):
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
 
         def shard(parameter: Tensor, value: Any) -> Any:
-            value = self._read_and_broadcast(value) if isinstance(value, Deferred) else value
+            value = self._read_and_broadcast(value) if isinstance(value, DeferredTensor) else value
             if not isinstance(value, Tensor) or is_dtensor(value) or not value.ndim or parameter not in sharded:
                 return value
             return to_dtensor(value, mesh, is_sharded=value.shape == parameter.shape)
@@ -189,7 +191,7 @@ class FullySharded(Strategy):
                 if is_dtensor(value) and value.device != moved[key].device:
                     moved[key] = value
 
-    def _read_and_broadcast(self, value: Deferred) -> Tensor:
+    def _read_and_broadcast(self, value: DeferredTensor) -> Tensor:
         """Reads a tensor from the first worker's file, and returns it on every worker."""
         tensor = value.read() if self.replicas.rank == 0 else torch.empty(value.shape, dtype=value.dtype)
         self.replicas.copy_from_first([tensor])

@@ -30,7 +30,7 @@ from trainer.registry.formatting import format_value, plain_values
 from trainer.registry.tree import Registry
 from trainer.storage.atomic import write_text
 from trainer.storage.experiments import STOP, SUMMARY, first_format, fold_name, refit_name
-from trainer.storage.folders import claimed
+from trainer.storage.folders import claim_folder
 from trainer.storage.run_files import RunFiles
 
 _MODE_OF_SIGN = {">": "max", "<": "min"}
@@ -82,7 +82,7 @@ def train_folds(
     files = RunFiles(folder, as_toml(tables) if tables else None, {"kind": "folds", **runs.origin(folder)})
     with ExitStack() as stack:
         if is_rank_zero:
-            stack.enter_context(claimed(folder, resume, lambda: (folder / fold_name(1)).exists(), "folds"))
+            stack.enter_context(claim_folder(folder, resume, lambda: (folder / fold_name(1)).exists(), "folds"))
             files.record_origin()
             (folder / STOP).unlink(missing_ok=True)
         workers.broadcast(None)  # The other workers wait here until the folder exists.

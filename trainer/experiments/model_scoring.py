@@ -25,10 +25,10 @@ from trainer.models.files import load_weights
 from trainer.models.model import Model
 from trainer.networks.calling import call
 from trainer.networks.objective import linked
-from trainer.storage.architecture import config_behind, tables_in
-from trainer.storage.experiments import best_of, folds_of
-from trainer.storage.finding import model_file
+from trainer.storage.experiments import best_trial_of, folds_of
 from trainer.storage.headers import MODEL, header_of
+from trainer.storage.model_lookup import model_file
+from trainer.storage.run_config import read_config_tables, run_config_of
 
 
 def _load_run(spec: RunSpec, model: Path) -> Trainer:
@@ -57,7 +57,7 @@ def _check_split(run: Trainer, model: Path, is_folded: bool) -> None:
     file = model_file(model)
     saved_digest = (header_of(file) or {}).get("split")
     if saved_digest is None:  # Without a digest, the model is refused only if it was trained on this whole table.
-        saved_sets = tables_in(config_behind(file)).get("data", {})
+        saved_sets = read_config_tables(run_config_of(file)).get("data", {})
         table = saved_sets.get("train", {}).get("path")
         has_split = any(map(is_split, saved_sets.values()))
         if has_split or not table or table != run.registry["run.config"]["data"]["train"].get("path"):
@@ -94,7 +94,7 @@ def score_saved_model(spec: RunSpec, model: Path) -> dict[str, Any]:
     Folds are scored as one ensemble on new data. On the rows that they were cut from, each scores only its own.
     """
     if not (folds := folds_of(model)):
-        return _fair_scores(_load_run(spec, best_of(model)), best_of(model))
+        return _fair_scores(_load_run(spec, best_trial_of(model)), best_trial_of(model))
     sets = spec.tables.get("data", {})
     split = next((name for name in sets if is_split(sets[name])), None)
     if split and not set_with_folds(spec):
@@ -122,7 +122,7 @@ def score_saved_model(spec: RunSpec, model: Path) -> dict[str, Any]:
 
 def column_importance(spec: RunSpec, model: Path, on: str, repeats: int) -> dict[str, float]:
     """Returns each column's permutation importance, highest first. For folds, it is the mean over the folds."""
-    paths = folds_of(model, held_out=True) or [best_of(model)]
+    paths = folds_of(model, held_out=True) or [best_trial_of(model)]
     per_fold = [permutation_importance(_load_run(spec, path).registry, on, repeats) for path in paths]
     means = {name: float(np.mean([each[name] for each in per_fold])) for name in per_fold[0]}
     return dict(sorted(means.items(), key=lambda item: -item[1]))

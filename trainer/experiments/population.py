@@ -27,11 +27,11 @@ from trainer.hooks import priorities
 from trainer.mergers import as_merger, merge_files
 from trainer.registry.tree import Registry
 from trainer.scheduling.intervals import interval
-from trainer.storage.atomic import PARTIAL, replacing
+from trainer.storage.atomic import PARTIAL, atomic_write
 from trainer.storage.checkpoints import read_checkpoint
-from trainer.storage.finding import checkpoints_in, whole_checkpoint
 from trainer.storage.folders import LOCK, is_run
 from trainer.storage.headers import FROZEN, MODEL
+from trainer.storage.model_lookup import checkpoints_in, newest_intact_checkpoint
 from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import read_tensors
 from trainer.storage.trials import Trial, ranked
@@ -150,7 +150,7 @@ class Population(Search):
 
     def _inherit(self, parents: list[Path], folder: Path) -> None:
         """Gives `folder` a copy of the first parent's checkpoint, with merged weights if there are two parents."""
-        files = [file for parent in parents if (file := whole_checkpoint(parent))]
+        files = [file for parent in parents if (file := newest_intact_checkpoint(parent))]
         if len(files) < len(parents):
             raise OSError(f"{listed(parents)} has no checkpoint to go on from; a population needs the autosave hook")
         if any(folder.glob("*")) and not is_run(folder):
@@ -168,7 +168,7 @@ class Population(Search):
                 merge_files(self._merger, files, merged, allow_mismatch=True)
                 dataclasses.replace(read_checkpoint(files[0]), weights=read_tensors(merged)).write(target)
         else:
-            with replacing(target) as partial:
+            with atomic_write(target) as partial:
                 shutil.copyfile(files[0], partial)
 
     def ranking(self, trials: list[Trial]) -> list[Trial]:

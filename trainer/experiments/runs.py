@@ -21,9 +21,9 @@ from trainer.hooks.signals import EXTERNAL_STOP_REASONS
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import OPTIONS
 from trainer.storage.experiments import STOP
-from trainer.storage.finding import checkpoints_in, whole_checkpoint
 from trainer.storage.folders import is_alive, is_run, origin_of
 from trainer.storage.headers import MODEL, header_of
+from trainer.storage.model_lookup import checkpoints_in, newest_intact_checkpoint
 
 MakeRun = Callable[[dict[str, Any], Path], Trainer]
 RunSource = Path | str | Mapping[str, Any] | RunSpec | MakeRun
@@ -168,7 +168,7 @@ def train_to_end(run: Trainer, folder: Path, experiment: Path, shared: SharedSta
 
 def _earlier_stop_reason(folder: Path) -> str | None:
     """Returns the reason if a hook ended the run for good. The hook might not stop it again after a resume."""
-    header = header_of(newest) if (newest := whole_checkpoint(folder)) else None
+    header = header_of(newest) if (newest := newest_intact_checkpoint(folder)) else None
     reason: str | None = (header or {}).get("values", {}).get("run.stop_reason")
     return (
         None if reason in (None, "finished", *EXTERNAL_STOP_REASONS) or str(reason).startswith(END_OF_ROUND) else reason

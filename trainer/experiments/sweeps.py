@@ -29,7 +29,7 @@ from trainer.experiments.worker import Worker
 from trainer.registry.formatting import flatten_config
 from trainer.storage.comparison import compare, without_folders
 from trainer.storage.experiments import STOP
-from trainer.storage.folders import claimed, origin_of
+from trainer.storage.folders import claim_folder, origin_of
 from trainer.storage.run_files import RunFiles
 from trainer.storage.trials import JOURNAL
 
@@ -84,7 +84,7 @@ def run_sweep(
                 checked = check_space(runs, space, options, folder)
             search_class = Population if options.method == "population" else Search
             search = search_class(options, checked, folder)
-        with claimed(folder, resume, (folder / JOURNAL).exists, "sweep"):
+        with claim_folder(folder, resume, (folder / JOURNAL).exists, "sweep"):
             _write_origin(runs, table, options, checked, folder)
             worker = Worker(runs, search, seen_warnings, logs_trials=not watcher)
             is_stopped = True  # It stays so if a StoppedError ends the block below.

@@ -28,9 +28,9 @@ from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 from trainer.storage.encoding import decode, encode
 from trainer.storage.experiments import folds_of
-from trainer.storage.finding import model_file
-from trainer.storage.headers import FORMAT, KEY, header_of, reading
-from trainer.storage.tensors import differences, fill_weights, read_tensors, write_tensors
+from trainer.storage.headers import FORMAT, KEY, header_of, translate_file_errors
+from trainer.storage.model_lookup import model_file
+from trainer.storage.tensors import fill_weights, read_tensors, weight_differences, write_tensors
 
 _MAX_SAMPLE_ELEMENTS = 2**28  # This limits any layer's output for one sample.
 
@@ -109,11 +109,11 @@ def save_model(
 def _load_checked_weights(network: nn.Module, file: Path, weights: Mapping[str, Tensor], allow_mismatch: bool) -> None:
     """Copies `weights` into the network, after checking that it is the one that `file` describes."""
     own = network.state_dict()
-    fits = not differences({**own, **weights}, own)  # If they do not fit, `fill_weights` gives the better error.
+    fits = not weight_differences({**own, **weights}, own)  # If they do not fit, `fill_weights` gives the better error.
     if fits and not allow_mismatch and (found := network_mismatches(file, network)):
         raise mismatch("it was trained in another network", found, "Build that one", "set allow_mismatch=True")
     fill_weights(network, weights)
-    with reading(file):
+    with translate_file_errors(file):
         restore_trained_settings(network, (header_of(file) or {}).get("network", {}))
 
 
@@ -160,7 +160,7 @@ def _load(
     file = model_file(path)
     header = header_of(file)
     weights = read_tensors(file)
-    with reading(file), at(str(file)):
+    with translate_file_errors(file), at(str(file)):
         if network is None:
             network = _rebuild_network(header, weights)
         else:
@@ -195,7 +195,7 @@ def _rebuild_network(header: dict[str, Any] | None, weights: dict[str, Tensor]) 
         raise UsageError("its network is your own code; give its config (--config), or in Python network=...")
     # Nothing is allocated until the sizes that the header claims have been compared with the tensors'.
     graph = outline_of(header, len(weights))
-    if found := differences(weights, graph.state_dict()):
+    if found := weight_differences(weights, graph.state_dict()):
         raise ValueError(listed(found, 2))
     if max(math.prod(each) for pair in graph.shapes.values() for each in pair) > _MAX_SAMPLE_ELEMENTS:
         raise ValueError(f"it claims samples of over {_MAX_SAMPLE_ELEMENTS:,} elements")

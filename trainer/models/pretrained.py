@@ -20,7 +20,7 @@ from trainer.models.model import Model
 from trainer.models.program_checks import TOLERANCE, excess_error
 from trainer.networks.activations import evaluating
 from trainer.networks.calling import call
-from trainer.storage.atomic import replacing_folder
+from trainer.storage.atomic import atomic_write_folder
 
 _CHECKED_LENGTHS = (3, 8, 21)
 _SETTINGS_FILES = ("config.json", "generation_config.json", "tokenizer_config.json")
@@ -201,7 +201,7 @@ def write_pretrained(model: Model, folder: Path, example: Any, tokenizer: Any) -
         raise UsageError(
             "this adapter cannot be folded into the weights; use get_peft_model with LoRA, or the format torch"
         )
-    with replacing_folder(folder) as partial, fork_rng():
+    with atomic_write_folder(folder) as partial, fork_rng():
         try:
             if has_adapter:
                 network = copy_of(network).cpu().float()  # In half precision, a small change would be rounded away.

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError, import_extra
 from trainer.models.program_checks import input_placeholders
-from trainer.storage.outputs import PRODUCER, first_bytes
+from trainer.storage.output_files import PRODUCER, first_bytes
 
 Runner = Callable[[Mapping[str, Tensor]], Tensor]  # It runs an exported file on inputs that are given by name.
 _MAX_ONNX_BYTES = 1.5 * 2**30

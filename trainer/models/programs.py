@@ -33,8 +33,8 @@ from trainer.models.program_checks import (
 )
 from trainer.models.program_files import is_exported, write_onnx, write_torch
 from trainer.models.program_module import ProgramModule, columns_by_input, input_dtype
-from trainer.storage.atomic import replacing
-from trainer.storage.outputs import check_output
+from trainer.storage.atomic import atomic_write
+from trainer.storage.output_files import check_output
 
 _EXAMPLE_ROWS = 5
 
@@ -202,7 +202,7 @@ def write_program(model: Model, path: Path, format: str, example: Any) -> None:
         import_extra("onnxruntime")
     model = _in_float32(model)
     raw = _example_batch(model, example)
-    with replacing(path) as partial, _silence_exporters():
+    with atomic_write(path) as partial, _silence_exporters():
         try:
             failure = _write_and_check(model, raw, format, partial, has_any_length=True)
             has_fixed_length = failure is not None and failure[0].is_other_length

@@ -14,8 +14,8 @@ from trainer.core.log import logger
 from trainer.core.names import counted
 from trainer.data.source import Source
 from trainer.models.model import Model, Predictions
-from trainer.storage.atomic import replacing
-from trainer.storage.outputs import check_output
+from trainer.storage.atomic import atomic_write
+from trainer.storage.output_files import check_output
 
 _FORMULA = r"^\s*[=+@-]|^[\t\r]"
 _NUMBER = r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
@@ -44,7 +44,7 @@ def write_table(chunks: Iterable[Sequence[pl.Series]], path: Path) -> int:
     """Writes each chunk of columns as it comes, and returns the number of rows."""
     rows = 0
     is_parquet = path.suffix.lower() == ".parquet"
-    with replacing(path) as partial, partial.open("wb") as file, TemporaryDirectory(dir=path.parent) as parts:
+    with atomic_write(path) as partial, partial.open("wb") as file, TemporaryDirectory(dir=path.parent) as parts:
         try:
             for number, columns in enumerate(chunks):
                 names = [column.name for column in columns]

@@ -22,8 +22,8 @@ from trainer.networks.mismatches import (
 from trainer.registry.tensors import log_coverage, tensors_matching
 from trainer.registry.tree import Registry
 from trainer.registry.views import copy_into, unwrap_module
-from trainer.storage.finding import finding_once, model_file
-from trainer.storage.headers import header_of, reading
+from trainer.storage.headers import header_of, translate_file_errors
+from trainer.storage.model_lookup import caching_lookups, model_file
 from trainer.storage.tensors import read_weight
 
 Distribution = Literal["uniform", "normal"]
@@ -72,7 +72,7 @@ def apply_rules(network: nn.Module, rules: Rules, folder: Path | None) -> list[C
     registry = Registry.of(network)
     copies: list[CopiedWeights] = []
     for pattern, rule in rules.items():
-        with at(f'initialiser "{pattern}"'), torch.no_grad(), finding_once():
+        with at(f'initialiser "{pattern}"'), torch.no_grad(), caching_lookups():
             spec: dict[str, Any] = rule if isinstance(rule, dict) else {"type": rule}
             tensors = tensors_matching(registry, pattern)
             for path, tensor in tensors.items():
@@ -97,7 +97,7 @@ def check_copy(copy: CopiedWeights, network: nn.Module, run: Header | None = Non
     if run and (header := header_of(copy.file)):
         parameters = [f"layers.{name}" for name, _ in network.named_parameters()]
         copies_first_layer, copies_last_layer = touches_ends(copy.tensors, parameters)
-        with reading(copy.file):
+        with translate_file_errors(copy.file):
             if copies_first_layer:
                 found += name_mismatches(input_names(header), input_names(run), only_moved=True)
             if copies_last_layer:

@@ -20,7 +20,7 @@ from trainer.networks.description import (
 )
 from trainer.networks.graph import Graph
 from trainer.storage.encoding import decode
-from trainer.storage.headers import header_of, places_of, reading
+from trainer.storage.headers import header_of, tensor_locations, translate_file_errors
 
 Header = Mapping[str, Any]  # This is the metadata of a model file.
 MAX_LAYERS = 10_000
@@ -49,9 +49,9 @@ def saved_description(file: Path) -> Description:
     is empty for a network of the user's own.
     """
     header = header_of(file) or {}
-    with reading(file):
+    with translate_file_errors(file):
         if "network" not in header and header.get("layers"):
-            return describe_network(outline_of(header, len(places_of(file))))
+            return describe_network(outline_of(header, len(tensor_locations(file))))
         return dict(header.get("network", {}))
 
 
@@ -63,7 +63,7 @@ def network_mismatches(file: Path, network: nn.Module, tensors: Collection[str] 
     if tensors is not None:
         parameters = {f"layers.{name}" for name, _ in network.named_parameters()}
         only = layers_around(current, tensors, parameters)
-    with reading(file):
+    with translate_file_errors(file):
         # Loading restores the settings that training changed, so they may differ. It cannot restore a function.
         for entry in saved.values():
             changed = entry.get("initial", ())

@@ -12,13 +12,13 @@ from trainer.scheduling.background import BackgroundJob
 from trainer.scheduling.hook import OPTIONS, RESERVED, FunctionHook, Hook, hook_named_in_errors
 from trainer.scheduling.options import check_constructor, option, parse_options
 from trainer.scheduling.triggers import Trigger
-from trainer.storage.attributes import Attributes, Keys
-from trainer.storage.packing import Packer
+from trainer.storage.attribute_packing import Packer
+from trainer.storage.attributes import AttributeKeys, AttributeTracker
 
 _LIVE_OPTIONS = ("every", "after", "until", "times", "when", "enabled")
 
 
-def _is_option_or_setting(keys: Keys, value: Any) -> bool:
+def _is_option_or_setting(keys: AttributeKeys, value: Any) -> bool:
     """Returns whether an attribute is checkpointed as an option or a setting, and so is not part of the state."""
     name = str(keys[0])
     is_option = name in (*RESERVED, "_overrides") or (name == "_function" and keys[-1] in OPTIONS)
@@ -40,7 +40,7 @@ class ScheduledHook:
         self.has_been_set_up = False  # in an earlier `fit`
         self.seconds = 0.0
         self.on_change: Callable[[], None] = lambda: None  # tells the scheduler of an edited option
-        self.attributes: Attributes | None = None
+        self.attributes: AttributeTracker | None = None
 
     @property
     def is_users(self) -> bool:
@@ -49,7 +49,7 @@ class ScheduledHook:
     def follow_attributes(self, packer: Packer) -> None:
         """Starts to treat the attributes that change as the state of a user's hook that has no `state_dict`."""
         if self.attributes is None and self.is_users and type(self.hook).state_dict is Hook.state_dict:
-            self.attributes = Attributes(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
+            self.attributes = AttributeTracker(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
 
     def reread_options(self) -> None:
         """Parses the options again, after the hook's `setup` or a write to the registry may have changed them."""

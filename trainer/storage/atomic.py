@@ -51,7 +51,7 @@ def _partial_path(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a file beside `path` to write, which is then synced and renamed over it."""
     with _partial_path(path) as partial:
         partial.touch()
@@ -62,7 +62,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
+def atomic_write_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which is then synced and renamed to `path`. It raises if `path` holds any file."""
     if path.is_file() or any(path.glob("*")):
         raise UsageError(f"{path} already exists; choose a new folder")
@@ -74,5 +74,5 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")

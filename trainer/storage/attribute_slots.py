@@ -15,8 +15,8 @@ from torch.utils.data import Dataset
 
 from trainer.core.authorship import is_users
 from trainer.core.randomness import GENERATORS
+from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict
 from trainer.storage.bytecode import caches_of, variables_of
-from trainer.storage.packing import SCALARS, Packer, fields_of, has_state_dict
 
 MAX_ITEMS = 256  # A list or dict of objects is followed item by item only up to this length.
 _MODULE_FIELDS = frozenset(vars(nn.Module()))

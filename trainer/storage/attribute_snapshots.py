@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from trainer.core.randomness import GENERATORS, set_generator_state, state_of_generator
-from trainer.storage.attributes import Attributes, Keys
+from trainer.storage.attribute_packing import is_resource
+from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.encoding import is_dense
-from trainer.storage.packing import is_resource
 
 _MAX_COPIED_BYTES = 2**26
 
@@ -20,11 +20,11 @@ _MAX_COPIED_BYTES = 2**26
 class AttributeSnapshot:
     """The attributes at one moment. It holds their own objects, so it also restores what no checkpoint could."""
 
-    def __init__(self, attributes: Attributes) -> None:
+    def __init__(self, attributes: AttributeTracker) -> None:
         self._attributes = attributes
         self._saved = {keys: (slot.value, _copy_content(slot.value)) for keys, slot in attributes.leaves()}
 
-    def restore(self, only: Container[Keys] | None = None) -> None:
+    def restore(self, only: Container[AttributeKeys] | None = None) -> None:
         """Restores all attributes or `only` some, and removes new ones. A file or another handle stays as it is."""
         for keys, slot in list(self._attributes.leaves()):
             is_handle = is_resource(slot.value) and not callable(slot.value)
@@ -39,7 +39,7 @@ class AttributeSnapshot:
             if content is not None:
                 _restore_content(value, content)
 
-    def was_reset(self, keys: Keys) -> bool:
+    def was_reset(self, keys: AttributeKeys) -> bool:
         """Returns whether the attribute has been given a new value, or has lost items, since the snapshot."""
         slot = self._attributes.find(keys)
         if keys not in self._saved or slot is None:
@@ -50,7 +50,7 @@ class AttributeSnapshot:
 
 
 @contextmanager
-def preserve_attributes(owners: Iterable[Attributes]) -> Iterator[None]:
+def preserve_attributes(owners: Iterable[AttributeTracker]) -> Iterator[None]:
     """Undoes whatever the block does to those attributes."""
     snapshots = [AttributeSnapshot(each) for each in owners]
     try:

@@ -22,17 +22,17 @@ from trainer.core.containers import inside
 from trainer.core.errors import UsageError, at
 from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import GENERATORS, state_of_generator
+from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
 from trainer.storage.attribute_slots import MAX_ITEMS, Slot, SlotFinder, is_scalar_or_generator, item_slots
 from trainer.storage.encoding import is_dense
-from trainer.storage.packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
 
-Keys = tuple[str | int, ...]  # the names and indices that lead from the owner to an attribute
+AttributeKeys = tuple[str | int, ...]  # the names and indices that lead from the owner to an attribute
 _MAX_BYTES_READ = 2**22  # of a tensor, to tell whether it has changed
 _MAX_DEPTH = 40
 _ABSENT = object()
 
 
-class Attributes:
+class AttributeTracker:
     """Tracks the attributes of one `owner`, and of the user's objects that it holds.
 
     The attributes of a function are the variables that it uses. Those for which `is_saved_elsewhere(keys, value)` is
@@ -44,7 +44,7 @@ class Attributes:
         owner: Any,
         name: str,
         packer: Packer,
-        is_saved_elsewhere: Callable[[Keys, Any], bool] = lambda keys, value: False,
+        is_saved_elsewhere: Callable[[AttributeKeys, Any], bool] = lambda keys, value: False,
         only_small: bool = False,
     ) -> None:
         self._owner = owner
@@ -53,28 +53,28 @@ class Attributes:
         self._is_saved_elsewhere = is_saved_elsewhere
         self._only_small = only_small
         self._finder = SlotFinder(owner, packer)
-        self._structures: dict[Keys, tuple[Any, Any]] = {}  # of the values that are tracked part by part
-        self._initial_signatures: dict[Keys, Any] = {}
-        self._initial_values: dict[Keys, Any] = {}  # packed, for the values that are cheap to keep
+        self._structures: dict[AttributeKeys, tuple[Any, Any]] = {}  # of the values that are tracked part by part
+        self._initial_signatures: dict[AttributeKeys, Any] = {}
+        self._initial_values: dict[AttributeKeys, Any] = {}  # packed, for the values that are cheap to keep
         for keys, slot in self.leaves(record_structure=True):
             self._initial_signatures[keys] = self._signature(slot.value)
             if _is_cheap_to_keep(slot.value):
                 self._initial_values[keys] = packer.pack(slot.value, name)
 
-    def path_of(self, keys: Keys) -> str:
+    def path_of(self, keys: AttributeKeys) -> str:
         """Returns the dotted path by which messages and `accept_changes` name an attribute."""
         return ".".join([self._name, *(str(key) for key in keys if key != "_function")])
 
     # Walking from the owner to its attributes.
 
-    def leaves(self, record_structure: bool = False) -> Iterator[tuple[Keys, Slot]]:
+    def leaves(self, record_structure: bool = False) -> Iterator[tuple[AttributeKeys, Slot]]:
         """Yields each attribute that is saved whole.
 
         An object is walked into only if one with the same structure was in its place when the run started.
         """
         seen: set[int] = set()
 
-        def walk(keys: Keys, slot: Slot) -> Iterator[tuple[Keys, Slot]]:
+        def walk(keys: AttributeKeys, slot: Slot) -> Iterator[tuple[AttributeKeys, Slot]]:
             value = slot.value
             parts = self._finder.slots_in(value, is_owner=not keys) if len(keys) < _MAX_DEPTH else None
             if parts is not None and record_structure:
@@ -96,7 +96,7 @@ class Attributes:
             return self._signature(value)
         return type(value), list(parts) if type(value) in (list, tuple, dict) else None
 
-    def find(self, keys: Keys) -> Slot | None:
+    def find(self, keys: AttributeKeys) -> Slot | None:
         """Returns the slot at `keys`, which may be an attribute that is not there yet, or None if it has no holder."""
         if not keys:
             return None
@@ -118,7 +118,7 @@ class Attributes:
             return Slot(None, functools.partial(setattr, holder, last))
         return None
 
-    def remove(self, keys: Keys) -> None:
+    def remove(self, keys: AttributeKeys) -> None:
         """Deletes an object's attribute."""
         holder_slot = self.find(keys[:-1])
         holder = holder_slot.value if holder_slot else self._owner
@@ -127,19 +127,19 @@ class Attributes:
 
     # Detecting changes.
 
-    def marks(self) -> dict[Keys, Any]:
+    def signatures(self) -> dict[AttributeKeys, Any]:
         """Returns a signature for each attribute: a small value that differs once the attribute has changed."""
         return {keys: self._signature(slot.value) for keys, slot in self.leaves()}
 
-    def changed(self) -> set[Keys]:
+    def changed(self) -> set[AttributeKeys]:
         """Returns the attributes that are not as they were when the run started."""
         return {keys for keys, slot in self.leaves() if self._has_changed(keys, slot.value)}
 
-    def unchanged(self) -> Iterator[tuple[Keys, Slot]]:
+    def unchanged(self) -> Iterator[tuple[AttributeKeys, Slot]]:
         """Yields the attributes that are as they were when the run started."""
         return ((keys, slot) for keys, slot in self.leaves() if not self._has_changed(keys, slot.value))
 
-    def _has_changed(self, keys: Keys, value: Any) -> bool:
+    def _has_changed(self, keys: AttributeKeys, value: Any) -> bool:
         return bool(self._initial_signatures.get(keys, _ABSENT) != self._signature(value))
 
     def _signature(self, value: Any, depth: int = 6) -> Any:
@@ -206,7 +206,7 @@ class Attributes:
                 with at(f"cannot resume {self.path_of(keys)}"):
                     self._unpack(packed, slot)
 
-    def _pack(self, keys: Keys, value: Any) -> Any:
+    def _pack(self, keys: AttributeKeys, value: Any) -> Any:
         if keys in self._initial_signatures and has_state_dict(value) and not isinstance(value, nn.Module):
             return ["state_dict", self._packer.pack(value.state_dict(), self.path_of(keys))]
         return self._packer.pack(value, self.path_of(keys))
@@ -227,7 +227,7 @@ class Attributes:
         else:
             raise UsageError("it is in a tuple beside objects; keep it in an attribute of its own")
 
-    def _is_needed_to_resume(self, keys: Keys, value: Any) -> bool:
+    def _is_needed_to_resume(self, keys: AttributeKeys, value: Any) -> bool:
         """Returns whether a value that cannot be saved is state, and not a cache or a collection of handles."""
         holder_type = self._structures.get(keys[:-1], (type(self._owner),))[0]
         if isinstance(holder_type, type) and not is_users(holder_type) and issubclass(holder_type, nn.Module):
@@ -239,7 +239,7 @@ class Attributes:
         # `hooks_dict_ref` marks the handle that torch returns when a module's hook is registered.
         return not all(item is None or is_resource(item) or hasattr(item, "hooks_dict_ref") for item in items)
 
-    def _is_replaced_function(self, keys: Keys, value: Any) -> bool:
+    def _is_replaced_function(self, keys: AttributeKeys, value: Any) -> bool:
         """Returns whether an attribute held one function or class when the run started, and holds another now."""
         initial = self._structures.get(keys, self._initial_signatures.get(keys))
         was_function = isinstance(initial, tuple) and initial[0] == "function"

@@ -12,17 +12,17 @@ from torch import Tensor
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
 from trainer.core.paths import local_path
-from trainer.storage.encoding import Deferred, decode, encode
-from trainer.storage.finding import whole_checkpoint
-from trainer.storage.headers import KEY, STATE, header_of, metadata_of, places_of, reading
+from trainer.storage.encoding import DeferredTensor, decode, encode
+from trainer.storage.headers import KEY, STATE, header_of, metadata_of, tensor_locations, translate_file_errors
 from trainer.storage.migrations import migrate_state
+from trainer.storage.model_lookup import newest_intact_checkpoint
 from trainer.storage.own_files import move_aside
 from trainer.storage.streaming import contents_of
 from trainer.storage.tensors import read_tensors, write_tensors
 
 
 @dataclass
-class Snapshot:
+class CheckpointData:
     """The state of a run at one moment, as the functions in `run.saves` receive it."""
 
     header: dict[str, Any]
@@ -65,10 +65,10 @@ def _optimizer_tensor_names(encoded: Any, is_in_optimizers: bool = False) -> Ite
         yield from _optimizer_tensor_names(encoded.get("dict", encoded.get("tuple")), is_in_optimizers)
 
 
-def read_checkpoint(path: Path, defer_optimizers: bool = False) -> Snapshot:
+def read_checkpoint(path: Path, defer_optimizers: bool = False) -> CheckpointData:
     """Reads a file that has been verified. With `defer_optimizers`, their tensors stay in the file until needed."""
     header = header_of(path)
-    with reading(path):
+    with translate_file_errors(path):
         if header is None:
             raise ValueError("it is another program's file")
         encoded = json.loads(metadata_of(path)["state"])
@@ -77,17 +77,17 @@ def read_checkpoint(path: Path, defer_optimizers: bool = False) -> Snapshot:
             stored = contents_of(path)
             for name in _optimizer_tensor_names(encoded):
                 if name in stored:
-                    deferred[name] = Deferred(stored[name].shape, stored[name].dtype, stored[name].read)
-        tensors = read_tensors(path, places_of(path).keys() - deferred)
+                    deferred[name] = DeferredTensor(stored[name].shape, stored[name].dtype, stored[name].read)
+        tensors = read_tensors(path, tensor_locations(path).keys() - deferred)
         state = migrate_state(decode(encoded, tensors | deferred), header)
     weights = {name: value for name, value in tensors.items() if not name.startswith(STATE)}
-    return Snapshot(header, weights, state)
+    return CheckpointData(header, weights, state)
 
 
-def newest_checkpoint(run: Path, defer_optimizers: bool = False) -> Snapshot | None:
+def newest_checkpoint(run: Path, defer_optimizers: bool = False) -> CheckpointData | None:
     """Reads a run's newest intact checkpoint, if it has any. Newer ones, which are damaged, are renamed."""
     damaged: list[Path] = []
-    if (path := whole_checkpoint(run, damaged=damaged)) is None:
+    if (path := newest_intact_checkpoint(run, damaged=damaged)) is None:
         if damaged:
             raise UsageError(f"every checkpoint in {run} is damaged; restore one, or remove them to start afresh")
         return None

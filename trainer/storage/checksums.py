@@ -5,9 +5,9 @@ import zlib
 from pathlib import Path
 
 from trainer.core.errors import UsageError
-from trainer.storage.headers import FROZEN, KEY, frozen_of, header_of, layout_of, metadata_of, reading
+from trainer.storage.headers import FROZEN, KEY, frozen_of, header_of, layout_of, metadata_of, translate_file_errors
 
-UNSEALED = {"checksum": "--------"}  # the placeholder in a new file's metadata
+CHECKSUM_PLACEHOLDER = {"checksum": "--------"}  # the placeholder in a new file's metadata
 # This table gives torch's name for each dtype of safetensors.
 TYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
@@ -33,18 +33,18 @@ def _checksum(path: Path) -> str:
     return f"{total:08x}"
 
 
-def seal(path: Path) -> None:
+def write_checksum(path: Path) -> None:
     """Overwrites the placeholder in a newly written file with the file's checksum."""
     checksum = _checksum(path)
     header_size, _ = layout_of(path)
     with path.open("r+b") as file:
         prefix = b'"checksum":"'
-        position = file.read(header_size).index(prefix + UNSEALED["checksum"].encode())
+        position = file.read(header_size).index(prefix + CHECKSUM_PLACEHOLDER["checksum"].encode())
         file.seek(position + len(prefix))
         file.write(checksum.encode())
 
 
-def verify(path: Path) -> None:
+def verify_file(path: Path) -> None:
     """Raises if a file, or the file of its frozen weights, is damaged.
 
     Another program's file, or a model of format 1, has no checksum and passes.
@@ -54,7 +54,7 @@ def verify(path: Path) -> None:
     # A file is known for ours by the form of its header too, since the damage may be in the header's key.
     is_ours = any(re.match(r'\{"format": \d', text) for text in texts.values()) or KEY in texts
     is_checkpoint = any(name.startswith("state/") for name in layout_of(path)[1])
-    with reading(path):
+    with translate_file_errors(path):
         if is_ours and ("checksum" in texts or is_checkpoint) and _checksum(path) != texts.get("checksum"):
             raise ValueError("its checksum does not match")
     shared, _ = frozen_of(path)
@@ -63,4 +63,4 @@ def verify(path: Path) -> None:
             raise UsageError(f"{path} has its frozen weights in {shared}, which is not there; copy that folder too")
         if frozen_of(shared)[0] != shared:
             raise UsageError(f"{shared} is not a file of frozen weights; copy it again")
-        verify(shared)
+        verify_file(shared)

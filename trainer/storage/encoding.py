@@ -41,7 +41,7 @@ class SavedModule:
 
 
 @dataclass(frozen=True)
-class Deferred:
+class DeferredTensor:
     """A tensor that is read only when it is needed, because not all such tensors fit in memory at once."""
 
     shape: torch.Size
@@ -77,7 +77,7 @@ def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str =
     if isinstance(value, Tensor) and value.layout in _SPARSE.values():
         coo = value.detach().to_sparse_coo().coalesce()
         return {"sparse": inner([coo.indices(), coo.values(), list(value.shape), str(value.layout)])}
-    if isinstance(value, Deferred) and tensors is not None:
+    if isinstance(value, DeferredTensor) and tensors is not None:
         return _add_tensor(value, tensors, prefix)
     if is_dense(value):
         if tensors is None:
@@ -111,7 +111,7 @@ def encode(value: Any, tensors: dict[str, Any] | None, place: str, prefix: str =
     )
 
 
-def _add_tensor(tensor: Tensor | Deferred, tensors: dict[str, Any], prefix: str) -> dict[str, str]:
+def _add_tensor(tensor: Tensor | DeferredTensor, tensors: dict[str, Any], prefix: str) -> dict[str, str]:
     name = f"{prefix}{len(tensors)}"
     tensors[name] = tensor
     return {"tensor": name}

@@ -29,7 +29,7 @@ def _summary_value(folder: Path, key: str, problem: str, kind: type = int) -> An
         raise UsageError(f"{folder} has {problem}; go on with --resume, or name one of its runs") from None
 
 
-def best_of(path: Path) -> Path:
+def best_trial_of(path: Path) -> Path:
     """Returns the best trial if `path` is a sweep's folder, and else `path` itself."""
     if not (path.is_dir() and kind_of(path) == "sweep"):
         return path
@@ -42,7 +42,7 @@ def folds_of(path: Path, held_out: bool = False) -> list[Path]:
 
     Those are its refits on all the data if it has any, unless the folds with `held_out` rows are asked for.
     """
-    path = best_of(path)
+    path = best_trial_of(path)
     if not (path.is_dir() and kind_of(path) == "folds"):
         return []
     folds = _summary_value(path, "folds.count", "folds that are not finished")

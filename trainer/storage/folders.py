@@ -144,7 +144,9 @@ def _prepare_folder(path: Path, kind: str | None, was_empty: bool) -> None:
 
 
 @contextmanager
-def claimed(path: Path, continues: bool, has_started: Callable[[], bool], kind: str | None = None) -> Iterator[None]:
+def claim_folder(
+    path: Path, continues: bool, has_started: Callable[[], bool], kind: str | None = None
+) -> Iterator[None]:
     """Locks a run's folder inside the block. Only the workers of a sweep can share one.
 
     It raises if the folder holds a run already, unless this one `continues` it. If the block fails before the run

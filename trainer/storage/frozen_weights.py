@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.storage.checksums import verify
+from trainer.storage.checksums import verify_file
 from trainer.storage.folders import is_run
 from trainer.storage.headers import FORMAT, FROZEN, KEY
 from trainer.storage.streaming import memory_of
@@ -34,7 +34,7 @@ def share_frozen(
     shared, names = _distinct_frozen(tensors, frozen)
     file = path.parent / FROZEN / f"{_content_checksum(shared):08x}.safetensors"
     try:
-        verify(file)
+        verify_file(file)
     except UsageError:  # It is missing or damaged.
         write(file, shared, {KEY: json.dumps({"format": FORMAT})})
     return {"file": file.name, "names": names}

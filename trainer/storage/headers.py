@@ -26,7 +26,7 @@ class DamagedFileError(UsageError):
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def translate_file_errors(path: Path) -> Iterator[None]:
     """Turns whatever a parser raises for an unreadable or malformed file into one clear error."""
     try:
         yield
@@ -40,13 +40,13 @@ def reading(path: Path) -> Iterator[None]:
 
 def _short_metadata(path: Path) -> dict[str, str]:
     """Returns the metadata that is in the header itself."""
-    with reading(path), safe_open(path, "numpy") as file:
+    with translate_file_errors(path), safe_open(path, "numpy") as file:
         return dict(file.metadata() or {})
 
 
 def metadata_of(path: Path) -> dict[str, str]:
     """Returns a file's metadata, with the long texts that are stored as tensors."""
-    with reading(path), safe_open(path, "numpy") as file:
+    with translate_file_errors(path), safe_open(path, "numpy") as file:
         texts = dict(file.metadata() or {})
         names = file.keys()
         for name in names:
@@ -59,7 +59,7 @@ def header_of(path: Path) -> dict[str, Any] | None:
     """Returns our description of the model, or None for another program's file."""
     if (text := metadata_of(path).get(KEY)) is None:
         return None
-    with reading(path):
+    with translate_file_errors(path):
         header: dict[str, Any] = json.loads(text)
         if header["format"] > FORMAT:
             raise UsageError(
@@ -72,7 +72,7 @@ def header_of(path: Path) -> dict[str, Any] | None:
 def layout_of(path: Path) -> tuple[int, dict[str, Any]]:
     """Returns the offset at which the tensors' bytes start, and each one's `dtype`, `shape` and `data_offsets`."""
     is_ours = KEY in _short_metadata(path)  # The library checks the header against the file.
-    with reading(path), path.open("rb") as file:
+    with translate_file_errors(path), path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         entries = json.loads(file.read(length))
         entries.pop("__metadata__", None)
@@ -84,12 +84,12 @@ def frozen_of(path: Path) -> tuple[Path, dict[str, str]]:
     texts = _short_metadata(path)
     if KEY not in texts or FROZEN not in texts:
         return path, {}
-    with reading(path):
+    with translate_file_errors(path):
         shared = json.loads(texts[FROZEN])
         return path.parent / FROZEN / Path(shared["file"]).name, dict(shared["names"])
 
 
-def places_of(path: Path) -> dict[str, tuple[Path, str]]:
+def tensor_locations(path: Path) -> dict[str, tuple[Path, str]]:
     """Returns the file that holds each tensor, frozen ones too, and the tensor's name in that file."""
     frozen_file, frozen_names = frozen_of(path)
     _, entries = layout_of(path)

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
-from trainer.storage.atomic import PARTIAL, replacing
+from trainer.storage.atomic import PARTIAL, atomic_write
 from trainer.storage.headers import FROZEN, header_of
 
 _WRITTEN_IN_PLACE = ("log.txt", "metrics.jsonl", "journal.log")
@@ -38,7 +38,7 @@ def separate_hard_links(run: Path) -> None:
     """Gives the run its own copy of each file that it writes in place and shares with a backup, as from `cp -al`."""
     for path in (run / name for name in _WRITTEN_IN_PLACE):
         if path.is_file() and path.stat().st_nlink > 1:
-            with replacing(path) as partial:
+            with atomic_write(path) as partial:
                 shutil.copyfile(path, partial)
 
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from trainer.core.errors import RunError, SaveError, UsageError
 from trainer.core.log import copying_log, logger
 from trainer.storage import channel
-from trainer.storage.atomic import replacing, write_text
-from trainer.storage.finding import checkpoint_name, checkpoints_in
+from trainer.storage.atomic import atomic_write, write_text
 from trainer.storage.folders import ORIGIN, is_run, origin_of
 from trainer.storage.headers import FORMAT, FROZEN, MODEL, frozen_of, header_of
 from trainer.storage.migrations import first_format_in
+from trainer.storage.model_lookup import checkpoint_name, checkpoints_in
 from trainer.storage.own_files import move_foreign_file_aside, signature_of
 
 SETUP = "setup.json"
@@ -55,7 +55,7 @@ class RunFiles:
 
     def writing(self, name: str) -> AbstractContextManager[Path]:
         """Gives a path to write to, which becomes the file `name` if all goes well."""
-        return replacing(self.folder / name)
+        return atomic_write(self.folder / name)
 
     def checkpoint(self, hook: str, step: int, resumable: bool = True) -> Path:
         """Returns the path for a hook's checkpoint or, if that is not `resumable`, for its model."""

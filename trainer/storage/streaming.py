@@ -14,9 +14,19 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.storage.checksums import TYPES
-from trainer.storage.finding import model_file
 from trainer.storage.folders import is_run
-from trainer.storage.headers import EXTRA, FORMAT, KEY, STATE, TEXT, frozen_of, header_of, layout_of, reading
+from trainer.storage.headers import (
+    EXTRA,
+    FORMAT,
+    KEY,
+    STATE,
+    TEXT,
+    frozen_of,
+    header_of,
+    layout_of,
+    translate_file_errors,
+)
+from trainer.storage.model_lookup import model_file
 
 _DTYPES: dict[str, torch.dtype] = {short: getattr(torch, name) for short, name in TYPES.items()}
 INDEX = ".safetensors.index.json"
@@ -24,7 +34,7 @@ _LONGEST_IN_HEADER = 2**23  # characters of one text, which JSON's escapes may d
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor that is still in its file."""
 
     file: Path
@@ -80,7 +90,7 @@ def _index_file(path: Path) -> Path | None:
 
 
 def _shard_files(index: Path) -> list[Path]:
-    with reading(index):
+    with translate_file_errors(index):
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if any(Path(name).name != name for name in names):
             raise ValueError("it names a shard outside its folder")
@@ -93,19 +103,19 @@ def _single_file(path: Path) -> Path:
     return model_file(files[0] if len(files) == 1 and not is_run(path) else path)
 
 
-def _weights_in(path: Path) -> dict[str, Stored]:
+def _weights_in(path: Path) -> dict[str, StoredTensor]:
     """Returns the tensors in a file, apart from the state of a checkpoint."""
     return {name: stored for name, stored in contents_of(path).items() if not name.startswith(STATE)}
 
 
-def contents_of(path: Path) -> dict[str, Stored]:
+def contents_of(path: Path) -> dict[str, StoredTensor]:
     """Returns all the tensors in a file, in the order of their bytes."""
     start, entries = layout_of(path)
     for name, entry in entries.items():
         if entry["dtype"] not in _DTYPES:
             raise UsageError(f"{path}: {name} has the type {entry['dtype']}, which cannot be read a piece at a time")
     return {
-        name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
+        name: StoredTensor(path, start + entry["data_offsets"][0], entry["dtype"], torch.Size(entry["shape"]))
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"])
     }
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.core.names import listed, suggestion
-from trainer.storage.atomic import replacing
-from trainer.storage.checksums import UNSEALED, seal
-from trainer.storage.encoding import Deferred, decode, encode, is_dense
-from trainer.storage.finding import model_file
+from trainer.storage.atomic import atomic_write
+from trainer.storage.checksums import CHECKSUM_PLACEHOLDER, write_checksum
+from trainer.storage.encoding import DeferredTensor, decode, encode, is_dense
 from trainer.storage.frozen_weights import share_frozen
-from trainer.storage.headers import EXTRA, FROZEN, KEY, STATE, metadata_of, places_of, reading
+from trainer.storage.headers import EXTRA, FROZEN, KEY, STATE, metadata_of, tensor_locations, translate_file_errors
+from trainer.storage.model_lookup import model_file
 from trainer.storage.run_files import prune_frozen
 from trainer.storage.streaming import memory_of, write_header
 
@@ -34,28 +34,28 @@ def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, 
     return tensors | inner, metadata
 
 
-def _write(path: Path, tensors: Mapping[str, Tensor | Deferred], metadata: dict[str, str]) -> None:
+def _write(path: Path, tensors: Mapping[str, Tensor | DeferredTensor], metadata: dict[str, str]) -> None:
     """Writes one tensor at a time, so that no more than one is fetched from a device or from other workers."""
     # With the widest elements first, each tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     with path.open("wb") as file:
         write_header(file, ordered, metadata)
         for _, each in ordered:
-            tensor = each.read() if isinstance(each, Deferred) else each
+            tensor = each.read() if isinstance(each, DeferredTensor) else each
             if tensor.numel():
                 file.write(memory_of(tensor.detach().cpu().resolve_conj().contiguous()))
 
 
 def write_tensors(path: Path, state: Mapping[str, Any], metadata: dict[str, str], frozen: Collection[str] = ()) -> None:
     """Writes a file atomically, with a checksum. A checkpoint's `frozen` tensors may go into a shared file."""
-    deferred = {name: value for name, value in state.items() if isinstance(value, Deferred)}
+    deferred = {name: value for name, value in state.items() if isinstance(value, DeferredTensor)}
     tensors, extra = split_state({name: value for name, value in state.items() if name not in deferred})
     if shared := share_frozen(path, tensors, frozen, write_tensors):
         tensors = {name: tensor for name, tensor in tensors.items() if name not in shared["names"]}
         extra[FROZEN] = json.dumps(shared)
-    with replacing(path) as partial:
-        _write(partial, {**tensors, **deferred}, {"format": "pt"} | metadata | extra | UNSEALED)
-        seal(partial)
+    with atomic_write(path) as partial:
+        _write(partial, {**tensors, **deferred}, {"format": "pt"} | metadata | extra | CHECKSUM_PLACEHOLDER)
+        write_checksum(partial)
     if path.parent.name == "checkpoints":
         prune_frozen(path.parent)
 
@@ -70,8 +70,8 @@ def _read(places: Mapping[str, tuple[Path, str]]) -> dict[str, Tensor]:
 
 def read_tensors(path: Path, state: Collection[str] = ()) -> dict[str, Any]:
     """Returns the network's `state_dict`, and those of a checkpoint's other tensors that `state` names."""
-    with reading(path):
-        places = places_of(path)
+    with translate_file_errors(path):
+        places = tensor_locations(path)
         texts = metadata_of(path)
         tensors = _read({name: place for name, place in places.items() if name in state or not name.startswith(STATE)})
         if KEY not in texts:
@@ -87,13 +87,13 @@ def read_weights(path: Path | str) -> dict[str, Any]:
 
 def read_weight(path: Path, key: str) -> Tensor:
     file = model_file(path)
-    if key not in (places := places_of(file)):
+    if key not in (places := tensor_locations(file)):
         raise UsageError(f"{path} has no {key}; {suggestion(key, places)}")
-    with reading(file):
+    with translate_file_errors(file):
         return _read({key: places[key]})[key]
 
 
-def differences(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[str]:
+def weight_differences(saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> list[str]:
     """Describes each name or shape in which a saved `state_dict` does not fit a network's `own`."""
     found = [f"layers.{name} is not in the saved model" for name in own if name not in saved]
     found += [f"the saved layers.{name} is not in the network" for name in saved if name not in own]
@@ -110,7 +110,7 @@ def fill_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
     by_identity = {id(own[name]): tensor for name, tensor in weights.items() if isinstance(own.get(name), Tensor)}
     with_tied = {name: by_identity[id(tensor)] for name, tensor in own.items() if id(tensor) in by_identity}
     weights = {**with_tied, **weights}
-    if found := differences(weights, own):
+    if found := weight_differences(weights, own):
         part = _matching_part(weights, own)
         hint = f"; it is the saved network's part {part}, so load the whole and take that" if part else ""
         raise UsageError(f"the weights do not fit the network: {listed(found, 4)}{hint}")

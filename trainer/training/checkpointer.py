@@ -20,7 +20,7 @@ from trainer.optim.state import load_state
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import hook_named_in_errors
 from trainer.scheduling.hook_list import HookList
-from trainer.storage.checkpoints import Snapshot
+from trainer.storage.checkpoints import CheckpointData
 from trainer.storage.encoding import decode, encode
 from trainer.storage.tensors import split_state
 from trainer.training.configuration import Configuration
@@ -88,7 +88,7 @@ class Checkpointer:
 
     # Capturing.
 
-    def capture(self) -> Snapshot:
+    def capture(self) -> CheckpointData:
         """Returns the state of the run. All workers must call it together."""
         network = self._step.network
         registry = self._registry
@@ -112,7 +112,9 @@ class Checkpointer:
         }
         values = registry.plain(_HEADER_VALUES)
         header = describe_model(registry) | {"values": values}
-        return Snapshot(header, network.state_dict(), state, registry[keys.FIND_NON_FINITE](), frozen_names(network))
+        return CheckpointData(
+            header, network.state_dict(), state, registry[keys.FIND_NON_FINITE](), frozen_names(network)
+        )
 
     def _worker_state(self, hook_states: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the state that may differ from one worker to the next."""
@@ -163,7 +165,7 @@ class Checkpointer:
 
     # Restoring.
 
-    def restore(self, checkpoint: Snapshot) -> None:
+    def restore(self, checkpoint: CheckpointData) -> None:
         """Loads a checkpoint into the run, or raises first if it is of another run. All workers must call it."""
         state = checkpoint.state
         configuration = self._configuration
@@ -199,7 +201,9 @@ class Checkpointer:
             drifted = saved_settings[path]
             logger.info(f"resuming with {path} = {value!r}, which had been changed to {drifted!r} in the run")
 
-    def _mismatches(self, checkpoint: Snapshot, own: dict[str, Any], saved_hooks: SavedHooks) -> Iterator[Mismatch]:
+    def _mismatches(
+        self, checkpoint: CheckpointData, own: dict[str, Any], saved_hooks: SavedHooks
+    ) -> Iterator[Mismatch]:
         """Yields each difference from an unbroken run that the user may have meant."""
         yield from code_mismatches(checkpoint, self._step.network)
         yield from saved_hooks.mismatches()

@@ -18,7 +18,7 @@ from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
 from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.storage.attribute_snapshots import AttributeSnapshot
-from trainer.storage.attributes import Attributes, Keys
+from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.comparison import MISSING, are_same
 from trainer.storage.encoding import decode, encode, is_dense
 from trainer.training.settings import apply_settings, settings_of
@@ -50,7 +50,7 @@ class ClosingChanges:
         hooks: HookList,
         registry: Registry,
         workers: Workers,
-        user_attributes: Callable[[], Iterable[Attributes]],
+        user_attributes: Callable[[], Iterable[AttributeTracker]],
     ) -> None:
         """`user_attributes` returns the attributes of the user's layers, losses and data sets."""
         self._step = step
@@ -63,12 +63,12 @@ class ClosingChanges:
         self._tensors_before: list[Tensor] = []
         self._hook_states: dict[ScheduledHook, tuple[Any, dict[str, Tensor]]] = {}
         self._trigger_states: dict[ScheduledHook, dict[str, Any]] = {}
-        self._attribute_snapshots: dict[Attributes, AttributeSnapshot] = {}
+        self._attribute_snapshots: dict[AttributeTracker, AttributeSnapshot] = {}
         self._rng_state: dict[str, Any] | None = None
         # These hold the state at the end of the run, by which the user's later changes are recognised.
         self._values_after: _Values | None = None
         self._fingerprint_after = 0
-        self._signatures_after: dict[Attributes, dict[Keys, Any]] = {}
+        self._signatures_after: dict[AttributeTracker, dict[AttributeKeys, Any]] = {}
         self._hooks_that_ran: set[ScheduledHook] = set()
 
     def note_checkpoint(self) -> None:
@@ -105,7 +105,7 @@ class ClosingChanges:
         """Records the state after the last hook, and drops the copies of whatever has not changed."""
         self._values_after = self._values()
         self._hook_states = {hook: self._hook_states[hook] for hook in self._hooks_that_ran}
-        self._signatures_after = {each: each.marks() for each in self._attribute_snapshots}
+        self._signatures_after = {each: each.signatures() for each in self._attribute_snapshots}
         if self._tensors_before:
             self._fingerprint_after = fingerprint(self._tensors())
             if self._fingerprint_after == fingerprint(self._tensors_before):
@@ -157,7 +157,7 @@ class ClosingChanges:
     def _undo_attributes(self) -> None:
         for attributes, snapshot in self._attribute_snapshots.items():
             at_end = self._signatures_after[attributes]
-            untouched = {keys for keys, signature in attributes.marks().items() if at_end.get(keys) == signature}
+            untouched = {keys for keys, signature in attributes.signatures().items() if at_end.get(keys) == signature}
             snapshot.restore(only=untouched)
         self._attribute_snapshots = {}
         self._signatures_after = {}

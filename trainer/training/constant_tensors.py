@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import parts_of
-from trainer.storage.attributes import Attributes
+from trainer.storage.attributes import AttributeTracker
 from trainer.storage.encoding import is_dense
 
 _MAX_WHOLE_BYTES = 2**20
@@ -20,7 +20,7 @@ _MAX_ITEMS = 256  # A longer list or dict is not searched for tensors.
 _SAMPLE_SIZE = 256
 
 
-def constants_of(owners: Iterable[Attributes], is_known: Callable[[Any], bool]) -> dict[str, Tensor]:
+def constants_of(owners: Iterable[AttributeTracker], is_known: Callable[[Any], bool]) -> dict[str, Tensor]:
     """Returns the constant tensors by path, except those that `is_known` says are a part of the network."""
     constants: dict[str, Tensor] = {}
     for owner in owners:

@@ -13,8 +13,8 @@ from trainer.core.arguments import Count, Natural, Positive
 from trainer.core.errors import UsageError
 from trainer.core.notebook import current_cell
 from trainer.core.randomness import default_seed, manual_seed
-from trainer.storage.finding import checkpoints_in
 from trainer.storage.headers import header_of
+from trainer.storage.model_lookup import checkpoints_in
 
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 Allowance = Literal["augmented_validation"]  # what a run refuses, unless the user says that it is meant

@@ -15,10 +15,10 @@ from trainer.core.names import listed, squashed, state_id
 from trainer.models.files import describe_model
 from trainer.networks.description import Difference, describe_network, layers_of, network_differences
 from trainer.registry.tree import Registry
-from trainer.storage.checkpoints import Snapshot
+from trainer.storage.checkpoints import CheckpointData
 from trainer.storage.comparison import compare, without_folders
 from trainer.storage.encoding import decode
-from trainer.storage.tensors import differences
+from trainer.storage.tensors import weight_differences
 from trainer.training.configuration import Configuration
 from trainer.training.legacy_layers import legacy_layer_differences
 from trainer.training.settings import is_fixed
@@ -31,9 +31,11 @@ class Mismatch(NamedTuple):
     text: str
 
 
-def check_same_run(checkpoint: Snapshot, network: nn.Module, registry: Registry, configuration: Configuration) -> None:
+def check_same_run(
+    checkpoint: CheckpointData, network: nn.Module, registry: Registry, configuration: Configuration
+) -> None:
     """Raises if the run differs from the checkpoint's in its weights' shapes, layers, facts or fixed settings."""
-    found = differences(checkpoint.weights, network.state_dict())
+    found = weight_differences(checkpoint.weights, network.state_dict())
     found += [each.text for each in _layer_differences(checkpoint, network) if each.what != "code"]
     saved_facts = _saved_facts(checkpoint, registry)
     fact_changes = compare(saved_facts, configuration.facts(), shared_only=True, normalize=without_folders)
@@ -61,7 +63,7 @@ def check_accepted(mismatches: Iterable[Mismatch], configuration: Configuration)
     )
 
 
-def code_mismatches(checkpoint: Snapshot, network: nn.Module) -> Iterator[Mismatch]:
+def code_mismatches(checkpoint: CheckpointData, network: nn.Module) -> Iterator[Mismatch]:
     """Yields a mismatch for each layer whose forward code has been edited."""
     for difference in _layer_differences(checkpoint, network):
         if difference.what == "code":
@@ -74,7 +76,7 @@ def user_class_names(network: nn.Module) -> list[str]:
     return sorted({each.__name__ for each in classes if is_users(each)})
 
 
-def _saved_facts(checkpoint: Snapshot, registry: Registry) -> dict[str, Any]:
+def _saved_facts(checkpoint: CheckpointData, registry: Registry) -> dict[str, Any]:
     """Returns the checkpoint's facts. A data set's digest of an older format becomes the current one, if it matches."""
     facts = dict(checkpoint.state["facts"])
     for path, data in registry.select("data.*.self").items():
@@ -84,7 +86,7 @@ def _saved_facts(checkpoint: Snapshot, registry: Registry) -> dict[str, Any]:
     return facts
 
 
-def _layer_differences(checkpoint: Snapshot, network: nn.Module) -> list[Difference]:
+def _layer_differences(checkpoint: CheckpointData, network: nn.Module) -> list[Difference]:
     """Returns how the layers differ from the saved ones, apart from settings, which are compared in the registry."""
     if "network" in checkpoint.header:
         found = network_differences(checkpoint.header["network"], describe_network(network))

@@ -43,11 +43,11 @@ from trainer.scheduling.scheduler import Scheduler
 from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
 from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.checkpoints import newest_checkpoint
-from trainer.storage.folders import claimed, move_run_aside
+from trainer.storage.folders import claim_folder, move_run_aside
 from trainer.storage.run_files import RunFiles
 from trainer.storage.tensors import dense_tensors
-from trainer.training.assembly import batcher_for
 from trainer.training.backend_flags import backend_flags
+from trainer.training.builders import batcher_for
 from trainer.training.checkpointer import Checkpointer, Stateful
 from trainer.training.closing_changes import ClosingChanges
 from trainer.training.configuration import Configuration
@@ -190,7 +190,7 @@ class Session:
                 continues = resume or status.has_started
                 if not continues and current_cell():
                     move_run_aside(files.folder)
-                stack.enter_context(claimed(files.folder, continues, lambda: status.has_started))
+                stack.enter_context(claim_folder(files.folder, continues, lambda: status.has_started))
             self.outputs.files = files
             self.outputs.folder = files.folder if files else None
             self.outputs.metrics.write_into(self.outputs.folder)

@@ -11,7 +11,7 @@ from trainer.core.modules import copy_of
 from trainer.registry.nodes import DictBranch, Entry
 from trainer.registry.tree import OPEN_NAMESPACES, Registry, nodes_of
 from trainer.storage.encoding import SavedModule
-from trainer.storage.tensors import differences
+from trainer.storage.tensors import weight_differences
 
 # The way to a value is a tuple of keys and not a dotted path, since a dict's own keys may hold dots.
 SharedValue = tuple[tuple[str, ...], Any]
@@ -59,7 +59,7 @@ def restore_shared_values(
 def _loaded_module(path: str, saved: SavedModule, current: Any, network: nn.Module) -> nn.Module:
     """Loads the weights into the module that a hook's `setup` has made, or else into a copy of the network."""
     module = current if isinstance(current, nn.Module) else copy_of(network)
-    if differences(saved.weights, module.state_dict()):
+    if weight_differences(saved.weights, module.state_dict()):
         raise UsageError(f"cannot resume {path}: it is not like the network, so make it in your hook's setup")
     module.load_state_dict(saved.weights)
     return module

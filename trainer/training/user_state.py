@@ -16,9 +16,9 @@ from trainer.networks.fingerprints import checksum
 from trainer.networks.objective import BatchLoss
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
-from trainer.storage.attributes import Attributes
+from trainer.storage.attribute_packing import NETWORK, Packer
+from trainer.storage.attributes import AttributeTracker
 from trainer.storage.comparison import without_folders
-from trainer.storage.packing import NETWORK, Packer
 from trainer.training.constant_tensors import constants_of, restore_constants, saved_constants, unrestorable_constants
 from trainer.training.resume_checks import Mismatch
 
@@ -45,7 +45,7 @@ def load_external_tensors(step: Step, saved: list[Tensor]) -> None:
         tensor.detach().copy_(value)
 
 
-def user_attributes(step: Step, registry: Registry) -> list[Attributes]:
+def user_attributes(step: Step, registry: Registry) -> list[AttributeTracker]:
     """Returns the attributes of the user's own layers, losses and data sets."""
     return list(_attributes_by_path(step, registry, _packer_for(step), skip_library_layers=True).values())
 
@@ -67,23 +67,23 @@ def _packer_for(step: Step) -> Packer:
 
 def _attributes_by_path(
     step: Step, registry: Registry, packer: Packer, skip_library_layers: bool = False
-) -> dict[str, Attributes]:
+) -> dict[str, AttributeTracker]:
     """Returns the attributes of each layer, loss and `Dataset`, by its path in the registry."""
     found = {}
     for name, module in step.network.named_modules():
         path = f"layers.{name}".rstrip(".")
         if not skip_library_layers or is_users(type(module)):
-            found[path] = Attributes(module, path, packer)
+            found[path] = AttributeTracker(module, path, packer)
     for update in step.updates:
         path = f"losses.{update.name}" if update.name else "loss"
         loss = update.objective.loss
         owner = loss.function if isinstance(loss, BatchLoss) else loss
         if not _is_library_object(owner):
-            found[path] = Attributes(owner, path, packer)
+            found[path] = AttributeTracker(owner, path, packer)
     for key, data in registry.select("data.*.self").items():
         path = key.removesuffix(".self")
         if isinstance(data, MapStyleData):
-            found[path] = Attributes(data.dataset, path, packer, only_small=True)
+            found[path] = AttributeTracker(data.dataset, path, packer, only_small=True)
     return found
 
 

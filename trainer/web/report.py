@@ -10,7 +10,7 @@ from typing import Any
 from trainer.core.errors import TrainerError
 from trainer.core.redaction import redact
 from trainer.storage.atomic import write_text
-from trainer.storage.outputs import check_output, first_bytes
+from trainer.storage.output_files import check_output, first_bytes
 from trainer.web import views
 from trainer.web.data_removal import model_without_data, registry_without_data
 from trainer.web.folders import Folder, Folders

@@ -7,11 +7,11 @@ from typing import Any
 from trainer.core.errors import UsageError
 from trainer.registry.formatting import flatten_config
 from trainer.storage.experiments import SUMMARY, refit_name
-from trainer.storage.finding import checkpoints_in
 from trainer.storage.folders import is_alive
 from trainer.storage.headers import MODEL, header_of
-from trainer.storage.records import last_values
+from trainer.storage.model_lookup import checkpoints_in
 from trainer.storage.run_files import DIAGNOSTICS, SETUP
+from trainer.storage.saved_values import last_values
 from trainer.web.folders import Folder, Folders
 from trainer.web.pictures import maximised, saved_pictures
 

@@ -15,8 +15,8 @@ from trainer.core.randomness import GENERATORS, derived, fork_rng, seed_generato
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import IndexedData
 from trainer.data.batching.loaders import propagate_epoch, shield_workers
-from trainer.storage.attributes import Attributes
-from trainer.storage.packing import Packer
+from trainer.storage.attribute_packing import Packer
+from trainer.storage.attributes import AttributeTracker
 
 
 class _SeededBatches(Dataset[Any]):
@@ -28,7 +28,7 @@ class _SeededBatches(Dataset[Any]):
 
     @functools.cached_property
     def _generators(self) -> list[Any]:
-        found = Attributes(self.dataset, "data", Packer({}), only_small=True).leaves()
+        found = AttributeTracker(self.dataset, "data", Packer({}), only_small=True).leaves()
         return [slot.value for _, slot in found if isinstance(slot.value, GENERATORS)]
 
     def __getitem__(self, order: tuple[int, list[int]]) -> Any:
@@ -152,7 +152,7 @@ class MapStyleData(IndexedData):
         """Drops the workers that were kept from an earlier pass, if the data set has changed since."""
         if not self.loader.get("num_workers") or "persistent_workers" in self.loader:
             return
-        marks = Attributes(self.dataset, "data", Packer({})).marks()
+        marks = AttributeTracker(self.dataset, "data", Packer({})).signatures()
         if marks != self._dataset_marks:
             self._dataset_marks = marks
             self._idle_loaders = []

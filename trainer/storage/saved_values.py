@@ -13,9 +13,9 @@ from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 from trainer.registry.formatting import describe_value
 from trainer.registry.patterns import parse
-from trainer.storage.finding import model_file, whole_checkpoint
-from trainer.storage.headers import EXTRA, MODEL, STATE, header_of, layout_of, places_of, reading
+from trainer.storage.headers import EXTRA, MODEL, STATE, header_of, layout_of, tensor_locations, translate_file_errors
 from trainer.storage.metrics import last_metrics
+from trainer.storage.model_lookup import model_file, newest_intact_checkpoint
 
 
 def last_values(
@@ -26,7 +26,7 @@ def last_values(
     `logged` is the result of `last_metrics`, if the caller has it. A summary has a histogram of `bins` bins.
     Tensors after the first `most` are not read, and are given as None.
     """
-    checkpoint = whole_checkpoint(run)
+    checkpoint = newest_intact_checkpoint(run)
     matcher = parse(pattern + ".**")
     header = (header_of(checkpoint) if checkpoint else None) or {}
     values = _newest_values(run, last_metrics(run) if logged is None else logged, header.get("values", {}))
@@ -38,7 +38,7 @@ def last_values(
 
     found: dict[str, Any] = {}
     if checkpoint or (run / MODEL).exists():
-        for name, (file, stored_name) in places_of(model_file(run)).items():
+        for name, (file, stored_name) in tensor_locations(model_file(run)).items():
             if name.startswith((STATE, EXTRA)):
                 continue
             path = f"layers.{name}"
@@ -66,7 +66,7 @@ def _newest_values(run: Path, logged: Mapping[str, tuple[int, Any]], saved: Mapp
 def _tensor_summary(file: Path, name: str, bins: int) -> Any:
     import numpy as np
 
-    with reading(file), safe_open(file, "numpy") as tensors:
+    with translate_file_errors(file), safe_open(file, "numpy") as tensors:
         tensor = tensors.get_slice(name)
         if tensor.get_dtype().startswith(("F8", "C")):
             return {"shape": tensor.get_shape(), "dtype": tensor.get_dtype()}

@@ -22,7 +22,7 @@ from trainer.core.errors import UsageError, import_extra
 from trainer.core.modules import copy_of
 from trainer.core.randomness import GENERATORS, set_generator_state, state_of_generator
 from trainer.storage.encoding import encode
-from trainer.storage.tensors import differences
+from trainer.storage.tensors import weight_differences
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 NETWORK = "network.self"
@@ -120,7 +120,7 @@ class Packer:
             return ["mapping", type(value).__name__, items, factory]
         if isinstance(value, nn.Module):
             network = self._known[NETWORK]
-            if type(network) is not type(value) or differences(value.state_dict(), network.state_dict()):
+            if type(network) is not type(value) or weight_differences(value.state_dict(), network.state_dict()):
                 raise UsageError(f"{place} is a {type(value).__name__} that was made during the run")
             return ["network", value.state_dict(), value.training, [p.requires_grad for p in value.parameters()]]
         if is_data_frame(value):

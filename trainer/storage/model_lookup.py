@@ -9,9 +9,9 @@ from pathlib import Path
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.paths import local_path
-from trainer.storage.checksums import verify
-from trainer.storage.experiments import best_of, folds_of
-from trainer.storage.headers import MODEL, DamagedFileError, header_of, reading
+from trainer.storage.checksums import verify_file
+from trainer.storage.experiments import best_trial_of, folds_of
+from trainer.storage.headers import MODEL, DamagedFileError, header_of, translate_file_errors
 
 _lookup_cache: ContextVar[dict[Path, Path] | None] = ContextVar("lookup_cache", default=None)
 
@@ -31,14 +31,14 @@ def checkpoints_in(run: Path, hook: str | None = None) -> list[Path]:
     return [path for _, _, path in sorted(found, reverse=True)]
 
 
-def whole_checkpoint(run: Path, after: int = -1, damaged: list[Path] | None = None) -> Path | None:
+def newest_intact_checkpoint(run: Path, after: int = -1, damaged: list[Path] | None = None) -> Path | None:
     """Returns the newest intact checkpoint of a step later than `after`. Newer ones are appended to `damaged`."""
     for path in checkpoints_in(run):
         step = int(path.stem.rpartition("-")[2])
         if step <= after:
             break
         try:
-            verify(path)
+            verify_file(path)
             if header_of(path) is not None:  # Otherwise it is another program's file.
                 return path
         except DamagedFileError as error:
@@ -49,7 +49,7 @@ def whole_checkpoint(run: Path, after: int = -1, damaged: list[Path] | None = No
 
 
 @contextmanager
-def finding_once() -> Iterator[None]:
+def caching_lookups() -> Iterator[None]:
     """Inside the block, `model_file` verifies each file only the first time that it is asked for."""
     token = _lookup_cache.set({})
     try:
@@ -70,7 +70,7 @@ def model_file(path: Path | str) -> Path:
 
 
 def _is_safetensors(path: Path) -> bool:
-    with reading(path), path.open("rb") as file:
+    with translate_file_errors(path), path.open("rb") as file:
         return file.read(9)[8:] == b"{"  # The header's JSON follows 8 bytes that give its length.
 
 
@@ -93,17 +93,17 @@ def _find_model_file(path: Path) -> Path:
         )
     if folds := folds_of(path):
         raise UsageError(f"{path} holds {len(folds)} models, and this takes one; name a fold, such as {folds[0]}")
-    path = best_of(path)
+    path = best_trial_of(path)
     file = path / MODEL if path.is_dir() else path
     _refuse_pickle(path)
     try:
-        with reading(file):
+        with translate_file_errors(file):
             step = (header_of(file) or {}).get("step", 0) if file.is_file() else -1
-            if path.is_dir() and (newer := whole_checkpoint(path, step)):
+            if path.is_dir() and (newer := newest_intact_checkpoint(path, step)):
                 return newer
         if not file.is_file():
             raise UsageError(f"{path} holds no {MODEL} and no whole checkpoint")
-        verify(file)
+        verify_file(file)
     except DamagedFileError as error:
         # A checkpoint is no stand-in: the model may be an average, or the best of an earlier step.
         remedy = "resume the run to write it again, or name one of its checkpoints"

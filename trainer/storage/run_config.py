@@ -8,7 +8,7 @@ from trainer.storage.folders import is_run
 from trainer.storage.headers import MODEL
 
 
-def config_behind(file: Path) -> Path | None:
+def run_config_of(file: Path) -> Path | None:
     """Returns the config of the run that wrote this model or checkpoint, if the file is still in its run's folder."""
     if file.name == MODEL:
         run = file.parent
@@ -20,7 +20,7 @@ def config_behind(file: Path) -> Path | None:
     return config if is_run(run) and config.is_file() else None
 
 
-def tables_in(config: Path | None) -> dict[str, Any]:
+def read_config_tables(config: Path | None) -> dict[str, Any]:
     """Returns a config's tables without building anything, or no tables if the file is missing or damaged."""
     if config is None:
         return {}
