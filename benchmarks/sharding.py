@@ -18,7 +18,7 @@ from trainer.distributed.workers import Workers
 
 def work(address, strategy, out, steps):
     logger.remove()
-    workers = Workers.joined(600, address)
+    workers = Workers.connect(600, address)
     torch.manual_seed(0)
     network = nn.Sequential(*(nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(24)), nn.Linear(2048, 10))
     data = {

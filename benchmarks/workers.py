@@ -58,7 +58,7 @@ def plain(network, workers, length, _):
 def work(address, length, turns=0):
     logger.remove()
     torch.set_num_threads(1)
-    workers = Workers.joined(120, address)
+    workers = Workers.connect(120, address)
     x, y = fashion("t10k")
     jobs = (
         {"merge": ours, "ddp": ours, "ddp on torch": ours, "plain torch": plain}

@@ -53,7 +53,7 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
     from trainer.distributed.workers import Workers
     from trainer.facade import Trainer
 
-    workers = Workers.joined(distributed_options(spec).timeout, address)
+    workers = Workers.connect(distributed_options(spec).timeout, address)
     with ExitStack() as stack:
         stack.callback(workers.leave)
         if workers.rank == 0:  # Only its host has the run's folder.
@@ -74,18 +74,18 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
 def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> int:
     """Trains in one of several processes, and returns its exit code. An error that all share is printed once."""
     from trainer.core.errors import TrainerError, UsageError
-    from trainer.distributed.launch import is_first_to_say
+    from trainer.distributed.launch import should_report_error
     from trainer.distributed.workers import LostWorkerError
 
     def work() -> None:
         try:
             _train(address, path, out, settings, resume)
         except TrainerError as error:
-            if not is_first_to_say(address, None if isinstance(error, LostWorkerError) else str(error)):
+            if not should_report_error(address, None if isinstance(error, LostWorkerError) else str(error)):
                 sys.exit(2 if isinstance(error, UsageError) else 1)
             raise
         except Exception as error:
-            is_first_to_say(address, str(error))
+            should_report_error(address, str(error))
             error.add_note(f"on worker {rank_and_count()[0]}")
             raise
 

@@ -82,7 +82,7 @@ class MergeWorkers(Hook):
                 merged |= {path: self._start[path] for path in parameter_paths}
             for path, tensor in merged.items():
                 registry[path].copy_(tensor)
-        self.go_on(keep=True)
+        self.end_preview(keep=True)
 
     def _merge_tensors(self) -> dict[str, Tensor]:
         """Returns the merged tensors by path, and leaves the network as it is. All workers must call it."""
@@ -121,7 +121,7 @@ class MergeWorkers(Hook):
         """Averages over the workers in one flat all-reduce, whose last element sums their weights."""
         pieces = [tensor.reshape(-1) for tensor in tensors.values()]
         flat = torch.cat([*pieces, pieces[0].new_ones(1)])
-        self._workers.add_up(flat.mul_(weight) if weight else flat.zero_())
+        self._workers.all_reduce(flat.mul_(weight) if weight else flat.zero_())
         parts = flat[:-1].div_(flat[-1]).split([tensor.numel() for tensor in tensors.values()])
         return {path: part.view(tensor.shape) for (path, tensor), part in zip(tensors.items(), parts, strict=True)}
 
@@ -145,9 +145,9 @@ class MergeWorkers(Hook):
             self._before_preview = [(tensor, tensor.clone()) for tensor in (*map(registry.get, merged), *rest)]
             for path, tensor in merged.items():
                 registry[path].copy_(tensor)
-        self._workers.copy_from_first(rest)
+        self._workers.broadcast_tensors(rest)
 
-    def go_on(self, keep: bool) -> None:
+    def end_preview(self, keep: bool) -> None:
         registry = self._registry
         with torch.no_grad():
             if keep:

@@ -135,7 +135,7 @@ def one_round(**options):
 def work(address, folder):
     os.chdir(folder)
     logger.remove()
-    workers = Workers.joined(60, address)
+    workers = Workers.connect(60, address)
     results = {name: scored(workers.count, **options) for name, options in LIKE_ONE.items()}
     if workers.count == 2:
         results["hooked"] = hooked()

@@ -39,7 +39,7 @@ def fit(out, steps, job, rank, address):
         "optimizer.schedule": {"type": "cosine"},
     }
     try:
-        workers = Workers.joined(60, address)
+        workers = Workers.connect(60, address)
         Trainer.from_config(CONFIG, settings | ({"distributed.strategy": strategy} if strategy else {}), out=out).fit(
             resume=True
         )

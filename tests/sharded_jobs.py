@@ -270,7 +270,7 @@ def refusals():
 def work(address, folder):
     os.chdir(folder)
     logger.remove()
-    count = (workers := Workers.joined(60, address)).count
+    count = (workers := Workers.connect(60, address)).count
     results = {name: trained(name, count) for name in (LIKE_ONE if count == 2 else ON_THREE)}
     if count == 2:
         results["two losses"] = two_losses(count)

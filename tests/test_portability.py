@@ -13,7 +13,7 @@ import torch
 from support import assert_same, config, refused, small_run
 
 from trainer import load_model
-from trainer.distributed import joining, launch
+from trainer.distributed import launch, process_groups
 from trainer.experiments import sweep
 from trainer.storage.locks import Lock, is_held
 
@@ -106,5 +106,5 @@ def test_workers_need_neither_process_groups_nor_nccl(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, **_: backends.append(backend))
-    joining.join(f"file://{os.getcwd()}/meeting", 0, 1, 10)
+    process_groups.join(f"file://{os.getcwd()}/meeting", 0, 1, 10)
     assert backends == ["gloo"]

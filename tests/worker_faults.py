@@ -181,7 +181,7 @@ def work(address, folder):
     os.chdir(folder)
     logger.remove()
     distributed.init_process_group("gloo", address, rank=int(os.environ["RANK"]), world_size=2)  # the user's own
-    rank = (workers := Workers.joined(60)).rank
+    rank = (workers := Workers.connect(60)).rank
 
     def timed_out(outputs, targets):
         raise RuntimeError("the NCCL-free database timed out")

@@ -93,7 +93,7 @@ class Trainer:
         self._files = None if out is None else RunFiles(out)
         losses = named_losses(loss)
         plan = plan_updates(optimizer, losses, link, schedule=schedule, clip_norm=clip_norm, clip_value=clip_value)
-        workers = Workers.joined(distribution.timeout)
+        workers = Workers.connect(distribution.timeout)
         if not has_seed:
             self._options.seed = workers.broadcast(seed_for(out))
 
@@ -146,7 +146,7 @@ class Trainer:
         out = None if out is None else local_path(out, "out")
         spec = read_spec(path, overrides)
         if out is not None and not current_cell():  # Outside a notebook, a run that `out` holds can only be resumed.
-            spec = resume_spec_on_all_workers(spec, out, Workers.joined(distributed_options(spec).timeout))
+            spec = resume_spec_on_all_workers(spec, out, Workers.connect(distributed_options(spec).timeout))
         run, resolved = build(spec, cls, out)
         run._record_config(resolved)
         return run

@@ -13,7 +13,7 @@ from torch import nn
 from trainer.analysis.diagnostics import Diagnostics
 from trainer.data.batching.datasets import Data
 from trainer.distributed.workers import Workers
-from trainer.engines.evaluation import Evaluated, Evaluator
+from trainer.engines.evaluation import EvaluatedBatch, Evaluator
 from trainer.registry.typed_key import Key, typed_key
 from trainer.scheduling.background import BackgroundResult
 from trainer.scheduling.hook import Hook
@@ -24,7 +24,7 @@ from trainer.storage.run_files import RunFiles
 # Hooks cannot import these classes from their own packages, and annotate with these names.
 ModelDiagnostics: TypeAlias = Diagnostics
 StateToSave: TypeAlias = CheckpointData  # what a request in `run.saves` is called with
-BatchToScore: TypeAlias = Evaluated  # what `run.evaluate` yields
+BatchToScore: TypeAlias = EvaluatedBatch  # what `run.evaluate` yields
 
 
 class SweepInfo(Protocol):

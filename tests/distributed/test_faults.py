@@ -7,7 +7,7 @@ from forks import on_workers
 from support import assert_near, assert_same, config, mlp, needs_fsdp, start
 from torch.nn.functional import cross_entropy
 
-from trainer.distributed.joining import this_attempt
+from trainer.distributed.process_groups import agree_on_attempt
 
 pytestmark = pytest.mark.xdist_group("faults")
 
@@ -85,7 +85,9 @@ def test_workers_meet_in_a_store_that_dead_ones_have_used():
     store.set("trainer/token/1", "of a worker that died before it was answered")
     for count in (3, 3, 2):
         with ThreadPoolExecutor(count) as pool:
-            names.append(set(pool.map(lambda rank, count=count: this_attempt(store, rank, count, 20), range(count))))
+            names.append(
+                set(pool.map(lambda rank, count=count: agree_on_attempt(store, rank, count, 20), range(count)))
+            )
     assert list(map(len, names)) == [1, 1, 1] and len(set.union(*names)) == 3
 
 

@@ -4,7 +4,7 @@ from support import assert_resumes, assert_same, blobs, mlp, small_run, watch
 from torch import nn
 
 from trainer import RunError, batch_order, hooks
-from trainer.engines import scaling
+from trainer.engines import loss_scaling
 
 
 def steep(outputs, targets):
@@ -14,7 +14,7 @@ def steep(outputs, targets):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_it_gives_the_bits_of_a_loop_with_torchs_grad_scaler(accumulate, monkeypatch):
-    monkeypatch.setattr(scaling, "_GROWTH_INTERVAL", 3)
+    monkeypatch.setattr(loss_scaling, "_GROWTH_INTERVAL", 3)
     (x, y), network, norms = blobs(40), mlp(), []
     optimizer, scaler = torch.optim.Adam(network.parameters(), 0.01), torch.amp.GradScaler("cpu", growth_interval=3)
     for step in (rows for epoch in range(6) for rows in batch_order(40, 0, epoch).split(10)):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.engines.evaluation import Evaluated
+from trainer.engines.evaluation import EvaluatedBatch
 
 _MAX_VALUES = 2**21
 _MAX_PICTURES = 256
@@ -90,7 +90,7 @@ class ValidationSample:
         self.ignore_index = -100
         self.is_usable = True
 
-    def watching(self, batches: Iterable[Evaluated]) -> Iterator[Evaluated]:
+    def watching(self, batches: Iterable[EvaluatedBatch]) -> Iterator[EvaluatedBatch]:
         """Yields `batches` unchanged, and keeps some of their rows."""
         for batch in batches:
             if self.is_usable:
@@ -100,7 +100,7 @@ class ValidationSample:
                     self.is_usable = False
             yield batch
 
-    def _add(self, batch: Evaluated) -> bool:
+    def _add(self, batch: EvaluatedBatch) -> bool:
         """Samples the rows of one batch. Returns False if figures cannot be made from outputs of this form."""
         outputs = batch.outputs
         targets = batch.targets

@@ -57,7 +57,7 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
     builder = SectionBuilder(spec)
     tables = builder.tables
     fitted = _adopt_model(builder, spec, spec.model) if spec.model else None
-    Workers.joined(distributed_options(spec).timeout)
+    Workers.connect(distributed_options(spec).timeout)
     with at(spec.name):
         with at("run"):
             options: RunOptions = construct(RunOptions, tables.get("run", {}), None)

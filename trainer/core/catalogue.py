@@ -55,7 +55,7 @@ TYPES: dict[str, dict[str, str]] = {
     "schedule": {
         "constant": "trainer.optim.schedules:Schedule",
         "warmup": "trainer.optim.schedules:Warmup",
-        "step": "trainer.optim.schedules:Step",
+        "step": "trainer.optim.schedules:StepDecay",
         "cosine": "trainer.optim.schedules:Cosine",
         "one_cycle": "trainer.optim.schedules:OneCycle",
     },

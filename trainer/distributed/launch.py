@@ -34,7 +34,7 @@ def _run_worker(rank: int, count: int, threads: int, address: str, main: Callabl
         sys.exit(main(address, *arguments))
 
 
-def is_first_to_say(address: str, error: str | None) -> bool:
+def should_report_error(address: str, error: str | None) -> bool:
     """Returns whether this worker should print `error`, so that the local workers show each error once.
 
     None stands for a lost connection, which is shown only if no worker has reported a cause.

@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 
 from trainer.core.errors import RunError
 from trainer.core.launchers import rank_and_count
-from trainer.distributed import joining
+from trainer.distributed import process_groups
 
 _NO_CONTEXT = nullcontext()
 _BUCKET_BYTES = 2**25  # Small tensors travel together, in a copy of about this size.
@@ -38,7 +38,7 @@ class Rounds(Protocol):
     def preview(self) -> None:
         """Puts one temporary network in every worker's place."""
 
-    def go_on(self, keep: bool) -> None:
+    def end_preview(self, keep: bool) -> None:
         """Ends a preview. With `keep`, the network as it is now is everyone's new starting point."""
 
 
@@ -53,18 +53,18 @@ class Workers:
         self._control: Any = None
 
     @classmethod
-    def joined(cls, timeout: float, address: str | None = None) -> "Workers":
+    def connect(cls, timeout: float, address: str | None = None) -> "Workers":
         """Returns the workers of the process group, and starts that if torchrun or srun has launched several."""
         if distributed.is_available() and not distributed.is_initialized():
             rank, count = rank_and_count()
             if count > 1:
                 with cls(rank, count, timeout).translate_errors():
-                    joining.join(address, rank, count, timeout)
+                    process_groups.join(address, rank, count, timeout)
         if not (distributed.is_available() and distributed.is_initialized()):
             return cls()
         workers = cls(distributed.get_rank(), distributed.get_world_size(), timeout)
         with workers.translate_errors():
-            workers._control = joining.control_group(timeout) if workers.count > 1 else None
+            workers._control = process_groups.control_group(timeout) if workers.count > 1 else None
         return workers
 
     def alone(self) -> "Workers":
@@ -74,7 +74,7 @@ class Workers:
     def leave(self) -> None:
         """Ends the process group, for a program that has no more use for it."""
         if self.count > 1 and distributed.is_initialized():
-            joining.leave()
+            process_groups.leave()
             self._control = None
 
     def translate_errors(self) -> AbstractContextManager[None]:
@@ -131,7 +131,7 @@ class Workers:
 
     add_up = all_reduce  # This is the name that docs/distributed.md gives to users' hooks.
 
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrites `tensors` on every worker with the first worker's values."""
         if self.count == 1:
             return

@@ -11,8 +11,8 @@ from trainer.core.errors import UsageError
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.hook_phases import HookPhases
+from trainer.engines.loss_scaling import LossScale
 from trainer.engines.replica_sync import ReplicaSync
-from trainer.engines.scaling import LossScale
 from trainer.engines.step import Step, Update
 from trainer.networks.objective import Objective
 from trainer.scheduling.step_hooks import StepHooks

@@ -14,7 +14,7 @@ from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step, Update
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.results import Result
-from trainer.optim.thawing import Thawing
+from trainer.optim.unfreezing import UnfrozenParameters
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
 
@@ -32,7 +32,7 @@ class ActiveEngine:
         choice: EngineChoice,
         hook_phases: Mapping[str, str],
         counters: Counters,
-        unfrozen: Thawing,
+        unfrozen: UnfrozenParameters,
     ) -> None:
         self._step = step
         self._batcher = batcher

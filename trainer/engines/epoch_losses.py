@@ -36,7 +36,7 @@ class EpochLosses:
         }
 
     @contextmanager
-    def heard_by(self, listener: Callable[[int | None], None]) -> Iterator[None]:
+    def on_read_back(self, listener: Callable[[int | None], None]) -> Iterator[None]:
         """Calls `listener`, while this context lasts, each time that losses are read back from an accelerator.
 
         Its argument is how many steps before the last the first non-finite loss lies, or None if all are finite.

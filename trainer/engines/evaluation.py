@@ -17,7 +17,7 @@ from trainer.core.randomness import fork_rng
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import ArrayData, Data, IndexedData
 from trainer.data.preprocessing.pipeline import Pipeline
-from trainer.distributed.sharding import FullySharded
+from trainer.distributed.fsdp import FullySharded
 from trainer.distributed.workers import Workers
 from trainer.engines.diagnosis import non_finite_rows
 from trainer.engines.step import Step, Update
@@ -30,7 +30,7 @@ from trainer.networks.results import Result
 
 
 @dataclass
-class Evaluated:
+class EvaluatedBatch:
     """The results of evaluating one batch. The set's loss is the sum of `loss` over the sum of `weight`."""
 
     outputs: Any
@@ -75,7 +75,7 @@ class Evaluator:
 
     def __call__(
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
-    ) -> Generator[Evaluated, None, None]:
+    ) -> Generator[EvaluatedBatch, None, None]:
         """Yields the results of each batch, in evaluation mode. Close the iterator if you leave it early."""
         if not data.is_repeatable:
             raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
@@ -84,7 +84,7 @@ class Evaluator:
             sharding = self._strategy
         predictor = None if sharding else self._native_predictor(network)
 
-        def evaluate(batch: Batch) -> list[Evaluated]:
+        def evaluate(batch: Batch) -> list[EvaluatedBatch]:
             with predictor.active() if predictor else nullcontext():
                 return [self._evaluate_loss(update, network, batch) for update in self._updates]
 
@@ -127,7 +127,7 @@ class Evaluator:
             lambda size: arguments_for(predictor.network, next(data.batches(size)).inputs), self._batch_size
         )
 
-    def _evaluate_loss(self, update: Update, network: Any, batch: Batch) -> Evaluated:
+    def _evaluate_loss(self, update: Update, network: Any, batch: Batch) -> EvaluatedBatch:
         objective = update.objective
         with self._precision.autocast():
             result = objective.observe(network, batch.inputs, batch.targets)
@@ -155,7 +155,7 @@ class Evaluator:
         def predictions(axis: int) -> Any:
             return self._pipeline.restore_targets(linked(outputs, objective.link, axis))
 
-        return Evaluated(
+        return EvaluatedBatch(
             outputs=outputs,
             targets=targets,
             loss=total,
@@ -170,7 +170,7 @@ class Evaluator:
             inputs=batch.inputs,
         )
 
-    def _combined(self, by_loss: list[Evaluated]) -> Evaluated:
+    def _combined(self, by_loss: list[EvaluatedBatch]) -> EvaluatedBatch:
         """Returns the results of the first loss that has outputs, with the parts of all the losses."""
         combined = next((each for each in by_loss if each.outputs is not None), by_loss[0])
         combined.parts = {name: part for each in by_loss for name, part in each.parts.items()}

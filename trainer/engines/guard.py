@@ -37,7 +37,7 @@ class PendingCheck:
         return bool(self.bad_gradients.any() or not self.loss.isfinite())
 
 
-class Guard:
+class FiniteGuard:
     """Checks that each loss and gradient is finite.
 
     On a CPU, a failed check ends the run at once. An accelerator skips that update and all the later ones by itself,
@@ -101,7 +101,7 @@ class Guard:
         self._pending.append(PendingCheck(self._counters.step + 1, loss, list(gradients), flags[:-1]))
         return skip, device_can_skip
 
-    def hear(self, steps_back: int | None) -> None:
+    def resolve_pending(self, steps_back: int | None) -> None:
         """Resolves the pending checks once the host has read the losses, and raises if one has failed.
 
         The first loss that is not finite lies `steps_back` steps before the last. None means that there is none.

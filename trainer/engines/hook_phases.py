@@ -5,7 +5,7 @@ from torch import Tensor
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.step import Step, Update
-from trainer.engines.values import StepValues
+from trainer.engines.step_values import StepValues
 from trainer.networks.results import Result
 from trainer.scheduling.step_hooks import StepHooks
 

@@ -6,7 +6,7 @@ from trainer.data.batching.batch import Batch
 from trainer.distributed.workers import Workers
 from trainer.engines.engine import Engine
 from trainer.engines.step import Step, Update
-from trainer.optim.stepping import reads_loss
+from trainer.optim.closures import reads_loss
 from trainer.scheduling.step_hooks import StepHooks
 
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
 from trainer.distributed.dtensors import local_tensor
-from trainer.distributed.sharding import FullySharded
+from trainer.distributed.fsdp import FullySharded
 from trainer.engines.engine import EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.engines.torch_engine import TorchEngine
@@ -35,7 +35,7 @@ class ShardedEngine(TorchEngine):
         self._shards.release()
         if self._stays_unsharded:
             self._shards.gather(self._shards.parts)
-        self._strategy.replicas.copy_from_first(self._step.network.buffers())  # DDP does the same.
+        self._strategy.replicas.broadcast_tensors(self._step.network.buffers())  # DDP does the same.
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]

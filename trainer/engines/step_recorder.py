@@ -6,11 +6,11 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.distributed.workers import Workers
-from trainer.engines.curve import Curve
 from trainer.engines.engine import Engine
 from trainer.engines.epoch_losses import EpochLosses
+from trainer.engines.loss_curve import LossCurveLogger
 from trainer.engines.step import Step, Update
-from trainer.engines.values import StepValues
+from trainer.engines.step_values import StepValues
 from trainer.scheduling.state import Counters
 
 
@@ -18,7 +18,7 @@ class StepRecorder:
     """Keeps up to date what hooks can read of the steps: the counters, losses, batch values and learning rates."""
 
     def __init__(
-        self, step: Step, counters: Counters, losses: EpochLosses, values: StepValues, curve: Curve | None
+        self, step: Step, counters: Counters, losses: EpochLosses, values: StepValues, curve: LossCurveLogger | None
     ) -> None:
         self.counters = counters
         self.losses = losses
@@ -44,7 +44,7 @@ class StepRecorder:
         self.counters.count(steps, samples, own_samples)
         for optimizer in self._optimizers:
             if optimizer.factor:
-                optimizer.move_to(self.counters.step)
+                optimizer.set_step(self.counters.step)
         if self._curve and self.counters.step >= self._curve.next_step:
             self._curve.record()
 

@@ -85,7 +85,7 @@ class Stepper:
         self._recorder.end_epoch(self._workers)
 
     @property
-    def is_ahead(self) -> bool:
+    def has_pending_losses(self) -> bool:
         """True while the GPU still holds losses that have not been read back."""
         return self._recorder.losses.has_pending
 
@@ -93,14 +93,14 @@ class Stepper:
         """Waits for the device, so that hooks see the losses of all the steps made."""
         self._recorder.synchronise()
 
-    def forget(self) -> None:
+    def clear_step_values(self) -> None:
         """Drops the gradients and activations that were kept for hooks."""
         self._recorder.values.clear()
 
-    def announce(self) -> None:
+    def log_engine(self) -> None:
         """Logs which engine was chosen, now or after the first step."""
         self._engine.log_choice()
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Confirms the choice of engine without making a step."""
         self._engine.dry_run()

@@ -5,7 +5,7 @@ Whatever a plain step does not need has a file of its own:
     hook_phases.py      hooks that run inside the step
     accumulation.py     several micro-batches
     replica_sync.py     several workers
-    scaling.py          loss scaling for float16
+    loss_scaling.py     loss scaling for float16
     guard.py            NaN and infinity, which a GPU reports late
 """
 
@@ -21,10 +21,10 @@ from trainer.distributed.workers import Workers
 from trainer.engines.accumulation import GradientAccumulator, MicrobatchWeights
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.gradient_flow import GradientFlowCheck
-from trainer.engines.guard import Guard
+from trainer.engines.guard import FiniteGuard
 from trainer.engines.hook_phases import HookPhases
+from trainer.engines.loss_scaling import LossScale
 from trainer.engines.replica_sync import ReplicaSync
-from trainer.engines.scaling import LossScale
 from trainer.engines.step import Step, Update
 from trainer.engines.step_recorder import StepRecorder
 from trainer.scheduling.step_hooks import StepHooks
@@ -34,7 +34,13 @@ class Updater:
     """Puts the phases of an update in order, whichever engine does their arithmetic."""
 
     def __init__(
-        self, step: Step, engine: ActiveEngine, recorder: StepRecorder, scale: LossScale, guard: Guard, workers: Workers
+        self,
+        step: Step,
+        engine: ActiveEngine,
+        recorder: StepRecorder,
+        scale: LossScale,
+        guard: FiniteGuard,
+        workers: Workers,
     ) -> None:
         self._step = step
         self._engine = engine

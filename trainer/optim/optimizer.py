@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 from trainer.core.errors import UsageError
 from trainer.core.names import counted
 from trainer.optim.clipping import clip_gradients
+from trainer.optim.closures import reads_loss, step_with_closure
 from trainer.optim.fused_skip import can_skip_on_device, fused_with_skip
 from trainer.optim.schedules import Factor, Schedule
-from trainer.optim.stepping import reads_loss, step_with_closure
 from trainer.registry.learning_rates import LearningRates
 from trainer.registry.nodes import Entry
 from trainer.registry.optimizers import Clipping, optimizer_entries
@@ -46,7 +46,7 @@ class ScheduledOptimizer:
     def set_length(self, total_steps: int | None, steps_per_epoch: int | None) -> None:
         self.factor = self._schedule.for_length(total_steps, steps_per_epoch) if self._schedule else None
 
-    def move_to(self, step: int) -> None:
+    def set_step(self, step: int) -> None:
         """Sets the learning rates for the update that follows `step` finished steps."""
         self.rates.set_factor(self.factor(step) if self.factor else 1.0)
 

@@ -59,7 +59,7 @@ class Warmup(Schedule):
         super().__init__(warmup)
 
 
-class Step(Schedule):
+class StepDecay(Schedule):
     """Multiplies the rate by `gamma` after `every` so many steps or epochs."""
 
     @checked

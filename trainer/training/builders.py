@@ -13,7 +13,7 @@ from trainer.core.randomness import use_generator_of
 from trainer.data.batching.batchers import Batcher, RowBatcher
 from trainer.data.batching.datasets import Data, IndexedData
 from trainer.data.batching.stream_batcher import StreamBatcher
-from trainer.distributed.sharding import FullySharded
+from trainer.distributed.fsdp import FullySharded
 from trainer.distributed.strategies import DataParallel, Strategy
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Precision, Step, Update

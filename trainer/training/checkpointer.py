@@ -11,7 +11,7 @@ from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.data.batching.dataset_fingerprint import DatasetFingerprint, dataset_fingerprints
 from trainer.data.batching.map_style import MapStyleData
-from trainer.distributed.sharding import FullySharded
+from trainer.distributed.fsdp import FullySharded
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
 from trainer.models.files import describe_model, frozen_names

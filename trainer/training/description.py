@@ -15,7 +15,7 @@ from trainer.core.names import listed
 from trainer.data.batching.datasets import Data
 from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step
-from trainer.engines.values import step_keys
+from trainer.engines.step_values import step_keys
 from trainer.native import core
 from trainer.networks.activations import evaluating
 from trainer.networks.graph import Graph

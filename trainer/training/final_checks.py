@@ -10,7 +10,7 @@ from trainer.distributed.workers import Workers
 from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.divergence import describe_origin
 from trainer.engines.epoch_losses import EpochLosses
-from trainer.engines.scaling import LossScale
+from trainer.engines.loss_scaling import LossScale
 from trainer.scheduling.state import Counters, Status
 from trainer.training.startup_warnings import has_trainable_parameters
 

@@ -27,7 +27,7 @@ class RunLength:
         counters.steps_per_epoch = steps_per_epoch
         for optimizer in optimizers:
             optimizer.set_length(counters.total_steps, steps_per_epoch)
-            optimizer.move_to(counters.step)
+            optimizer.set_step(counters.step)
 
     def _step_at_last_epoch_end(self, counters: Counters, batcher: Batcher, steps_per_epoch: int) -> float:
         left_in_epoch = batcher.steps_after(counters.epoch_samples) if counters.mid_epoch else steps_per_epoch

@@ -23,7 +23,7 @@ def train(stepper: Stepper, hooks: Scheduler, batches: Batcher, done: Counters, 
             stepper.begin_epoch()
         if batches.fetch():  # A stream may turn out to have no more batches.
             if inside:
-                stepper.forget()
+                stepper.clear_step_values()
             # As many steps as pass before a hook is due; one, if a hook looks inside it.
             count, inside = hooks.plan(int(min(batches.ready, steps - done.step)), batches.left, batches.may_end_early)
             hooks_have_run, hooks.has_run = hooks.has_run, False
@@ -32,10 +32,10 @@ def train(stepper: Stepper, hooks: Scheduler, batches: Batcher, done: Counters, 
         if not epoch_is_open:
             stepper.end_epoch()
         elif (done.step >= hooks.next_step or inside) and not (
-            stepper.is_ahead and hooks.due_hooks_need_only_weights()
+            stepper.has_pending_losses and hooks.due_hooks_need_only_weights()
         ):
             stepper.synchronise()
         done.train_seconds += perf_counter() - began
         hooks.run_due_hooks(epoch_ended=not epoch_is_open)
-    stepper.forget()
+    stepper.clear_step_values()
     stepper.synchronise()

@@ -17,23 +17,23 @@ from trainer.core.names import counted
 from trainer.core.notebook import Cell, current_cell
 from trainer.core.randomness import derived, fork_rng, generators_held, get_state, set_state
 from trainer.data.prepare import PreparedData
-from trainer.distributed.meetings import Meetings
+from trainer.distributed.coordinator import RankCoordinator
 from trainer.distributed.workers import Workers
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.choice import EngineChoice
-from trainer.engines.curve import SHORT_EPOCH, Curve
 from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
-from trainer.engines.guard import Guard
-from trainer.engines.scaling import LossScale
+from trainer.engines.guard import FiniteGuard
+from trainer.engines.loss_curve import SHORT_EPOCH, LossCurveLogger
+from trainer.engines.loss_scaling import LossScale
 from trainer.engines.step import Step
 from trainer.engines.step_recorder import StepRecorder
+from trainer.engines.step_values import StepValues, step_keys
 from trainer.engines.stepper import Stepper
 from trainer.engines.updater import Updater
-from trainer.engines.values import StepValues, step_keys
 from trainer.optim.state import create_state
-from trainer.optim.thawing import Thawing
+from trainer.optim.unfreezing import UnfrozenParameters
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import OPEN_NAMESPACES, Registry
@@ -85,7 +85,7 @@ class Session:
         self._values = StepValues(self._status)
         self._engine = EngineChoice(options.engine, step.network)
         self._non_finite = FiniteWeights(step.network)
-        self._thawing = Thawing(step.network, step.optimizers)
+        self._thawing = UnfrozenParameters(step.network, step.optimizers)
         self._scale = LossScale(step.precision.name == "float16")
 
         self.outputs = Outputs()
@@ -155,7 +155,7 @@ class Session:
             self._using_folder(files, resume),
             self._started(RunLength(steps, epochs), resume, will_train=True) as (scheduler, stepper),
         ):
-            stepper.announce()
+            stepper.log_engine()
             try:
                 first_step = self._counters.step
                 train(stepper, scheduler, self._batcher, self._counters, steps, epochs)
@@ -167,7 +167,7 @@ class Session:
     def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:
         """Goes through all that precedes step 1, and returns what would run."""
         with self._started(RunLength(steps, epochs), resume=False, will_train=False) as (scheduler, stepper):
-            stepper.rehearse()
+            stepper.dry_run()
             return describe(self._step, self._sets, self._engine, scheduler.order, self.registry, pattern)
 
     @contextmanager
@@ -240,13 +240,13 @@ class Session:
         coordinator: Coordinator = SingleProcessCoordinator(status)
         if self._workers.count > 1:
             optimizers = [each.optimizer for each in self._step.optimizers]
-            coordinator = Meetings(
+            coordinator = RankCoordinator(
                 self._workers, self.hooks, self.registry, counters, status, optimizers, self._step.strategy
             )
         in_step = step_keys(self._step.network)
         return Scheduler(self.hooks, self.registry, counters, status, coordinator, in_step, self._checkpointer.capture)
 
-    def _enter_run_context(self, stack: ExitStack, scheduler: Scheduler) -> Guard:
+    def _enter_run_context(self, stack: ExitStack, scheduler: Scheduler) -> FiniteGuard:
         """Gives the run its own threads, random generators and gradient mode until `stack` closes."""
         self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
         stack.enter_context(self._hook_table.following(scheduler))
@@ -256,8 +256,8 @@ class Session:
         stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
         stack.enter_context(torch.enable_grad())
         stack.callback(self._batcher.close)
-        guard = Guard(self._step, self._batcher, self._counters, self._losses)
-        stack.enter_context(self._losses.heard_by(guard.hear))
+        guard = FiniteGuard(self._step, self._batcher, self._counters, self._losses)
+        stack.enter_context(self._losses.on_read_back(guard.resolve_pending))
         return guard
 
     def _prepare_network(self, length: RunLength) -> None:
@@ -273,10 +273,10 @@ class Session:
                     enter_training_mode(part)
         with preserve_attributes(self._user_attributes()):
             check_step(self._step, self._sets, self._batcher, self.hooks, length.steps)
-        self._thawing.note_frozen()
+        self._thawing.track_frozen()
         if not self._status.has_started:
             weights = dense_tensors(network.state_dict())
-            self._workers.copy_from_first([*weights.values(), *external_tensors(self._step)])
+            self._workers.broadcast_tensors([*weights.values(), *external_tensors(self._step)])
 
     def _check_length(self, length: RunLength, resume: bool) -> None:
         """Raises if there is nothing left to train. A notebook cell that is merely run again gets a warning."""
@@ -365,12 +365,12 @@ class Session:
                 self._logged_warnings.add(text)
                 logger.warning(text)
 
-    def _stepper(self, guard: Guard) -> Stepper:
+    def _stepper(self, guard: FiniteGuard) -> Stepper:
         for each in () if self._step.strategy.is_sharded else self._step.optimizers:
             create_state(each.optimizer)
         phases = {h.name: h.options.phase for h in self.hooks if h.options.enabled and h.options.phase in INSIDE_STEP}
         is_short = (self._batcher.steps_after(0) or math.inf) <= SHORT_EPOCH
-        curve = Curve(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
+        curve = LossCurveLogger(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
         logs_curve = self._workers.rank == 0 and not is_short
         recorder = StepRecorder(self._step, self._counters, self._losses, self._values, curve if logs_curve else None)
         engine = ActiveEngine(self._step, self._batcher, self._engine, phases, self._counters, self._thawing)

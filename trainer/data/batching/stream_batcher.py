@@ -64,7 +64,7 @@ class StreamBatcher(Batcher):
         batches = self._reader.peek(self._batches_per_step)
         totals = [len(batches), len(batches) == self._batches_per_step, sum(batch.rows for batch in batches)]
         if self.data.is_sharded:  # The epoch lasts as long as the longest shard.
-            totals = self._workers.add_up(torch.tensor(totals)).tolist()
+            totals = self._workers.all_reduce(torch.tensor(totals)).tolist()
         batch_count, full_steps, self._samples = totals
         if not batch_count and self._is_new_epoch:
             raise no_batch_error()

@@ -121,7 +121,7 @@ class FullySharded(Strategy):
         The workers fetch each layer together. So one that has no batches left works on a `filler` meanwhile.
         """
         assert self.shards
-        self.replicas.copy_from_first(network.buffers())
+        self.replicas.broadcast_tensors(network.buffers())
         while self.on_any_rank((batch := next(batches, None)) is not None):
             with self.replicas.translate_errors():
                 result = self.shards.evaluate(functools.partial(work, filler() if batch is None else batch))
@@ -194,5 +194,5 @@ class FullySharded(Strategy):
     def _read_and_broadcast(self, value: DeferredTensor) -> Tensor:
         """Reads a tensor from the first worker's file, and returns it on every worker."""
         tensor = value.read() if self.replicas.rank == 0 else torch.empty(value.shape, dtype=value.dtype)
-        self.replicas.copy_from_first([tensor])
+        self.replicas.broadcast_tensors([tensor])
         return tensor

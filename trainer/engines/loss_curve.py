@@ -26,7 +26,7 @@ class _Point(NamedTuple):
     values: dict[str, Any]  # all but the loss, which may still be on an accelerator
 
 
-class Curve:
+class LossCurveLogger:
     def __init__(
         self, log: MetricsLog, counters: Counters, losses: EpochLosses, optimizers: Sequence[ScheduledOptimizer]
     ) -> None:

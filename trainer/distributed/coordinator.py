@@ -18,7 +18,7 @@ from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import copy_of
-from trainer.distributed.sharding import FullySharded
+from trainer.distributed.fsdp import FullySharded
 from trainer.distributed.strategies import Strategy
 from trainer.distributed.workers import Workers
 from trainer.registry.patterns import overlap
@@ -37,7 +37,7 @@ _SYNC_SECONDS = 0.4
 _NOT_SENT = ("run.logged", "run.edited", "run.stop_reason", "run.paused")
 
 
-class Meetings:
+class RankCoordinator:
     """The scheduler's `Coordinator` when there are several workers."""
 
     def __init__(
@@ -308,7 +308,7 @@ class Meetings:
         if action in ("turn", "save", "end") and self._is_previewing:
             self._is_previewing = False
             if rounds:
-                rounds.go_on(keep=False)
+                rounds.end_preview(keep=False)
         if self._sharding and self._needs_whole_weights(action, argument):
             self._sharding.gather()
 
@@ -319,11 +319,11 @@ class Meetings:
             if rounds:
                 rounds.preview()
             else:
-                self._workers.copy_from_first(self._network.buffers())
+                self._workers.broadcast_tensors(self._network.buffers())
         elif action == "weights":
-            self._workers.copy_from_first([*self._network.parameters(), *self._network.buffers()])
+            self._workers.broadcast_tensors([*self._network.parameters(), *self._network.buffers()])
             if rounds:
-                rounds.go_on(keep=True)
+                rounds.end_preview(keep=True)
         elif action == "flags":
             local.has_run = True
             self._set_flags(*argument)

@@ -22,12 +22,12 @@ def join(address: str | None, rank: int, count: int, timeout: float) -> None:
     if rank == 0 and (advice := launcher_advice()):
         logger.warning(advice)
     store, *_ = next(rendezvous(address or meeting_address(), rank, count, timeout=limit))
-    store = PrefixStore(f"trainer/{this_attempt(store, rank, count, timeout)}", store)
+    store = PrefixStore(f"trainer/{agree_on_attempt(store, rank, count, timeout)}", store)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
     distributed.init_process_group(backend, timeout=limit, world_size=count, rank=rank, store=store)
 
 
-def this_attempt(store: Any, rank: int, count: int, timeout: float) -> str:
+def agree_on_attempt(store: Any, rank: int, count: int, timeout: float) -> str:
     """Returns a name for this attempt at the job, which the living workers agree on.
 
     torchrun keeps one store over its restarts, with the dead workers' addresses in it, and each host counts only

@@ -9,12 +9,12 @@ from trainer.core.containers import HALVES
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
+from trainer.optim.closures import is_builtin
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.optim.state import create_state
-from trainer.optim.stepping import is_builtin
 
 
-class Thawing:
+class UnfrozenParameters:
     """Remembers the frozen parameters that are in no optimizer, so that they can learn once they are unfrozen."""
 
     def __init__(self, network: nn.Module, optimizers: Sequence[ScheduledOptimizer]) -> None:
@@ -23,12 +23,12 @@ class Thawing:
         self._left_out: dict[str, Tensor] = {}  # frozen, and in no optimizer
         # These are all frozen, since a network with a half-precision weight that learns is made float32.
         self._half_precision = {name: p for name, p in network.named_parameters() if p.dtype in HALVES}
-        self.note_frozen()
+        self.track_frozen()
 
     def _optimized(self) -> set[Tensor]:
         return {parameter for each in self._optimizers for parameter in each.parameters()}
 
-    def note_frozen(self) -> None:
+    def track_frozen(self) -> None:
         """Starts to track each parameter that is frozen at this point and in no optimizer."""
         optimized = self._optimized()
         for name, parameter in self._network.named_parameters():
