@@ -59,7 +59,7 @@ def check(
     """Compare the derivatives of CONFIG's network and loss with finite differences."""
     if out and out.suffix not in (".md", ".json"):
         raise click.BadParameter(f"{out} should end in .md or .json", param_hint="--out")
-    from trainer.analysis.gradcheck.runs import check_run_gradients
+    from trainer.analysis.gradcheck.run_check import check_run_gradients
     from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
     from trainer.storage.atomic import write_text

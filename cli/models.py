@@ -210,9 +210,9 @@ def maximise(
     """Find an input that makes MODEL give each target. Exit 1 if any is not reached."""
     check_suffix(out, ".npy", ".csv", ".png")
     from trainer.analysis import maximisation
-    from trainer.analysis.saving import check_found_output, save_found
+    from trainer.analysis.maximisation_output import check_maximise_output, save_found
 
-    check_found_output(out)
+    check_maximise_output(out)
     loaded = load(model, config)
     wanted = [_parse_target(text, loaded) for text in targets]
     limits: Any = bounds if bounds in ("data", "none") else _parse_numbers(bounds, "--bounds")

@@ -157,14 +157,16 @@ class Validation(Hook):
         data = registry[keys.data(self._data)]
         sample = self._diagnostics.new_sample() if self._diagnostics else None
         with closing(registry[keys.EVALUATE](network, data, workers, self.batch_size)) as batches:
-            chosen.score(sample.watching(batches) if sample else batches, threshold)
+            chosen.score(sample.record(batches) if sample else batches, threshold)
         by_worker = workers.gather((chosen, sample))
         merged, *others = [scorers for scorers, _ in by_worker]
         for other in others:
             merged.merge(other)
         if self._diagnostics:
             samples = [each for _, each in by_worker]
-            self._diagnostics.note(self._run, samples, self._scorers, data.labels, registry[keys.STEP], threshold)
+            self._diagnostics.record_pass(
+                self._run, samples, self._scorers, data.labels, registry[keys.STEP], threshold
+            )
         for key, value in merged.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
         self._scored |= dict.fromkeys(("loss", *merged), registry[keys.FINGERPRINT](network))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.native.ops import check_labels
+from trainer.core.labels import check_labels
 from trainer.scorers.scorer import Scorer, row_weights
 
 

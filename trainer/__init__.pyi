@@ -1,11 +1,11 @@
 # Type checkers read this file, and so does `lazy_loader` at run time, which needs the imports to be relative.
-from trainer.analysis.gradcheck.checking import check_gradients as check_gradients
-from trainer.analysis.gradcheck.nudging import nudge as nudge
-from trainer.analysis.gradcheck.runs import check_run_gradients as check_run_gradients
+from trainer.analysis.gradcheck.module_check import check_gradients as check_gradients
+from trainer.analysis.gradcheck.perturbation import nudge as nudge
+from trainer.analysis.gradcheck.run_check import check_run_gradients as check_run_gradients
 from trainer.analysis.importance import permutation_importance as permutation_importance
 from trainer.analysis.maximisation import maximise as maximise
+from trainer.analysis.maximisation_output import save_found as save_found
 from trainer.analysis.pictures import as_image as as_image
-from trainer.analysis.saving import save_found as save_found
 from trainer.core.arguments import checked as checked
 from trainer.core.devices import upload as upload
 from trainer.core.directions import usual_mode as usual_mode

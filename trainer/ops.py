@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainer.core.errors import UsageError
+from trainer.core.labels import check_labels
 from trainer.core.names import suggestion
 from trainer.native.accelerated import accelerate
-from trainer.native.ops import check_labels
 from trainer.native.tensors import is_eager, is_plain
 
 __all__ = ["accelerate", "dense", "softmax_cross_entropy"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainer.analysis.figure_data import class_figures, residual_figures
-from trainer.analysis.pictures import picture_address
+from trainer.analysis.pictures import sample_data_url
 from trainer.analysis.validation_sample import ValidationSample, sampled_pictures, sampled_rows
 from trainer.core.log import logger
 from trainer.data.preprocessing.pipeline import Pipeline
@@ -74,7 +74,7 @@ class Diagnostics:
         """Returns an empty sample, through which the caller passes the batches of `run.evaluate`."""
         return ValidationSample()
 
-    def note(
+    def record_pass(
         self,
         run: str,
         samples: list[ValidationSample],
@@ -205,6 +205,6 @@ def _example_pictures(latest: _ValidationPass, labels: list[str] | None) -> list
     pictures = []
     for row in (wrong[:max_wrong] + right)[:_MAX_PICTURES]:
         actual, predicted = captions[row]
-        url = picture_address(rows["inputs"][row].float().numpy())
+        url = sample_data_url(rows["inputs"][row].float().numpy())
         pictures.append({"picture": url, "actual": actual, "predicted": predicted})
     return pictures

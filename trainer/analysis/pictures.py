@@ -25,19 +25,19 @@ def as_image(sample: NDArray[Any]) -> NDArray[Any]:
     return scaled
 
 
-def as_address(image: Image.Image) -> str:
+def image_data_url(image: Image.Image) -> str:
     """Returns `image` as a `data:` URL that holds a PNG."""
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def picture_address(sample: NDArray[Any]) -> str:
+def sample_data_url(sample: NDArray[Any]) -> str:
     """Returns a thumbnail of `sample` as a `data:` URL."""
     pixels = 255 * as_image(np.nan_to_num(sample))
     image = Image.fromarray(pixels.round().astype(np.uint8))
     image.thumbnail((128, 128))
-    return as_address(image)
+    return image_data_url(image)
 
 
 def new_figure(width: float, height: float) -> Any:

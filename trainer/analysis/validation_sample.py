@@ -90,7 +90,7 @@ class ValidationSample:
         self.ignore_index = -100
         self.is_usable = True
 
-    def watching(self, batches: Iterable[EvaluatedBatch]) -> Iterator[EvaluatedBatch]:
+    def record(self, batches: Iterable[EvaluatedBatch]) -> Iterator[EvaluatedBatch]:
         """Yields `batches` unchanged, and keeps some of their rows."""
         for batch in batches:
             if self.is_usable:

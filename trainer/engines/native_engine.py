@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from trainer.core.containers import inside
+from trainer.core.labels import check_labels
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher, RowBatcher
 from trainer.data.batching.datasets import ArrayData
@@ -22,7 +23,6 @@ from trainer.native import core
 from trainer.native.capture.reach import hook_tables
 from trainer.native.capture.recording import FAULT, Recording
 from trainer.native.costs import check_gain
-from trainer.native.ops import check_labels
 from trainer.native.optimizers import groups_of
 from trainer.native.tensors import UnsupportedError, check_installed, samples
 from trainer.networks.activations import layers_matching

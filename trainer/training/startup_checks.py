@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainer.core.containers import main_output
 from trainer.core.errors import TrainerError, UsageError, at
+from trainer.core.labels import check_labels
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
@@ -17,7 +18,6 @@ from trainer.data.batching.datasets import ArrayData, Data, MemoryMappedData
 from trainer.data.batching.map_style import MapStyleData
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import Precision, Step
-from trainer.native.ops import check_labels
 from trainer.networks.activations import evaluating
 from trainer.networks.calling import call
 from trainer.networks.losses import apart, conformed_targets, is_known

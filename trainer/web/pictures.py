@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trainer.analysis.pictures import as_address, picture_address
+from trainer.analysis.pictures import image_data_url, sample_data_url
 from trainer.web.folders import Folder
 
 _MAX_SAMPLES = 50
@@ -31,7 +31,7 @@ def maximised(folder: Folder) -> list[dict[str, Any]]:
             titles = saved["title"][:_MAX_SAMPLES].tolist()
             shown: dict[str, Any] = {"name": name, "step": int(path.stem.rpartition("-")[2]), "titles": titles}
             if samples.ndim > 2:
-                shown["pictures"] = list(map(picture_address, samples))
+                shown["pictures"] = list(map(sample_data_url, samples))
             elif "columns" in saved:
                 shown |= {"columns": saved["columns"].tolist(), "cells": saved["cells"][:, :_MAX_SAMPLES].tolist()}
             else:
@@ -48,7 +48,7 @@ def _thumbnail(path: Path, version: int) -> str | None:
         Image.open(path, formats=["PNG", "JPEG"]) as image,
     ):
         image.thumbnail((900, 900))
-        return as_address(image.convert("RGBA"))
+        return image_data_url(image.convert("RGBA"))
     return None
 
 

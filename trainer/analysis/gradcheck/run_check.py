@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.analysis.gradcheck.checking import check_gradients
+from trainer.analysis.gradcheck.module_check import check_gradients
 from trainer.analysis.gradcheck.report import Report
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from trainer.analysis.gradcheck.jacobians import JacobianChecker, Variable
-from trainer.analysis.gradcheck.nudging import add_to_output
+from trainer.analysis.gradcheck.perturbation import add_to_output
 from trainer.analysis.gradcheck.report import Comparison, Report, Tolerance
 from trainer.core.arguments import NonNegative, Positive, checked
 from trainer.core.containers import inside, map_tensors

@@ -36,7 +36,7 @@ def _is_maximise_output(path: Path) -> bool:
     return first_bytes(path).startswith(_FILE_STARTS[path.suffix.lower()])
 
 
-def check_found_output(path: Path) -> Path:
+def check_maximise_output(path: Path) -> Path:
     """Returns where to write, or refuses a name that `save_found` cannot or must not write to."""
     if path.suffix.lower() not in (".npy", ".npz", ".png", ".csv"):
         raise UsageError(f"{path} should end in .npy, .npz, .png or .csv")
@@ -60,7 +60,7 @@ def save_found(found: Sequence[Found], path: Path | str, model: Model | None = N
     """
     path = local_path(path, "path")
     suffix = path.suffix.lower()
-    path = check_found_output(path)
+    path = check_maximise_output(path)
     if suffix == ".csv":
         _write_table(found, path, model)
         return
