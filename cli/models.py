@@ -9,7 +9,7 @@ import click
 
 from trainer.cli.console import PATH, log_to_terminal, print_line, print_table
 from trainer.cli.loading import check_suffix, config_option, load
-from trainer.core.errors import at
+from trainer.core.errors import error_context
 
 if TYPE_CHECKING:
     from trainer.models.model import Model
@@ -151,7 +151,7 @@ def merge(
     spec = {"type": method, **arguments}
     if weights:
         spec["weights"] = _parse_numbers(weights, "--weights")
-    with at(f"--method {method}"):
+    with error_context(f"--method {method}"):
         merger = as_merger(spec, only or None)
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task("merging")

@@ -42,13 +42,13 @@ def predict(
         raise click.BadParameter(f"{out} is the input; choose another file", param_hint="--out")
     if model.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".gz"):
         raise click.UsageError(f"{model} is no model; give the model first, and then the data")
-    from trainer.core.devices import device_of
+    from trainer.core.devices import resolve_device
     from trainer.models.ensemble import Ensemble
-    from trainer.models.tables import write_predictions
+    from trainer.models.prediction_tables import write_predictions
 
     paths = [model, *others, *(local_path(each, "--with") for each in extra_args)]
     models = [load(path, config) for path in paths]
     for each in models:
-        each.network.to(device_of(device, each.network))
+        each.network.to(resolve_device(device, each.network))
     rows = write_predictions(Ensemble(models) if others else models[0], input, out, ids, format, allow_shift)
     print_line(f"wrote {rows:,} predictions to {out}")

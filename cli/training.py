@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from trainer.cli.console import PATH, log_to_terminal, run_and_report_errors, set_option
-from trainer.core.launchers import rank_and_count
+from trainer.core.launchers import rank_and_world_size
 
 _RUNS = Path("runs")
 
@@ -46,7 +46,7 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
     from trainer.config.spec import read_spec, set_with_folds
     from trainer.core.log import logger
 
-    log_to_terminal("INFO" if rank_and_count()[0] == 0 else "ERROR")
+    log_to_terminal("INFO" if rank_and_world_size()[0] == 0 else "ERROR")
     spec = read_spec(path, settings)  # It is read first, so that a mistake shows before torch has loaded.
 
     from trainer.config.build import distributed_options
@@ -86,7 +86,7 @@ def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str],
             raise
         except Exception as error:
             should_report_error(address, str(error))
-            error.add_note(f"on worker {rank_and_count()[0]}")
+            error.add_note(f"on worker {rank_and_world_size()[0]}")
             raise
 
     return run_and_report_errors(work)
@@ -105,7 +105,7 @@ def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool,
     """
     if workers == 1:
         return _train(None, config, out, settings, resume)
-    if rank_and_count()[1] > 1:
+    if rank_and_world_size()[1] > 1:
         raise click.UsageError("torchrun or srun has started the workers already; leave --workers out")
     from trainer.config.spec import read_spec
     from trainer.distributed.launch import launch

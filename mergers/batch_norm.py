@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.core.randomness import fork_rng
-from trainer.networks.activations import evaluating
-from trainer.networks.calling import call
+from trainer.networks.activations import eval_mode
+from trainer.networks.forward_calls import call_network
 
 
 def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
@@ -25,19 +25,19 @@ def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
     momenta = [norm.momentum for norm in norms]
     seen = 0
     synced = [norm for norm in norms if isinstance(norm, nn.SyncBatchNorm)]
-    with torch.no_grad(), fork_rng(0), evaluating(network):
+    with torch.no_grad(), fork_rng(0), eval_mode(network):
         try:
             for layer in synced:  # The other workers may not be making this call, so nothing can be synchronised.
                 vars(layer)["forward"] = functools.partial(_BatchNorm.forward, layer)
             for batch in inputs:
-                rows = next((len(each) for each in inside(batch, Tensor) if each.ndim), 1)
+                rows = next((len(each) for each in find_nested(batch, Tensor) if each.ndim), 1)
                 if rows == 1 and isinstance(batch, Tensor) and seen:  # A single row has no variance.
                     continue
                 seen += rows
                 for norm in norms:
                     norm.training = True
                     norm.momentum = rows / seen
-                call(network, batch)
+                call_network(network, batch)
         finally:
             for layer in synced:
                 vars(layer).pop("forward", None)

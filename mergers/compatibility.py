@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.models.files import describe_model
-from trainer.networks.description import Description, describe_network, layers_around, network_differences
-from trainer.networks.mismatches import (
+from trainer.networks.description import Description, describe_network, layers_owning, network_differences
+from trainer.networks.weight_compatibility import (
     Header,
+    includes_end_layers,
     input_names,
-    mismatch,
+    mismatch_error,
     name_mismatches,
     output_names,
     saved_description,
-    touches_ends,
 )
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
@@ -48,7 +48,7 @@ _MAX_SCALE_RATIO = 8  # Scales that were fitted to two samples of the same data 
 def _raise_if_different(name: str, first_name: str, differences: Sequence[str]) -> None:
     if differences:
         subject = f"cannot merge {name}, which was trained otherwise than {first_name}"
-        raise mismatch(subject, differences, "Merge only the layers that agree", _HOW_TO_ALLOW)
+        raise mismatch_error(subject, differences, "Merge only the layers that agree", _HOW_TO_ALLOW)
 
 
 def _layer_differences(
@@ -63,7 +63,7 @@ def _layer_differences(
         changed = {*entry.get("initial", ()), *first.get(path, {}).get("initial", ())}
         settings = entry.get("settings", {})
         relaxed[path] = {**entry, "initial": [name for name in changed if not isinstance(settings.get(name), str)]}
-    only = None if merged is None else layers_around(first, merged, parameters)
+    only = None if merged is None else layers_owning(first, merged, parameters)
     return [difference.text for difference in network_differences(relaxed, first, only)]
 
 
@@ -117,7 +117,7 @@ def _preprocessing_differences(other: Header, first: Header, side: str) -> Itera
 
 def _data_differences(other: Header, first: Header, merged: Collection[str], parameters: Sequence[str]) -> list[str]:
     """Returns how two models' inputs differ if the first layer is merged, and their targets if the last is."""
-    merges_first_layer, merges_last_layer = touches_ends(merged, parameters)
+    merges_first_layer, merges_last_layer = includes_end_layers(merged, parameters)
     differences = []
     if merges_last_layer:
         differences += name_mismatches(output_names(other), output_names(first))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from trainer.core.arguments import Share, checked, validated
-from trainer.core.devices import for_float64
+from trainer.core.arguments import Proportion, checked, validated
+from trainer.core.devices import to_float64_device
 from trainer.mergers.averaging import weighted_mean
 from trainer.mergers.merger import Merger
 
@@ -54,14 +54,14 @@ class WeightedMerger(AverageMerger):
 def _dot(a: Tensor, b: Tensor) -> float:
     """Returns the dot product of the flattened tensors in float64, without a float64 copy of either whole tensor."""
     chunks = zip(a.flatten().split(_CHUNK_SIZE), b.flatten().split(_CHUNK_SIZE), strict=True)
-    return sum(float(for_float64(x).double() @ for_float64(y).double()) for x, y in chunks)
+    return sum(float(to_float64_device(x).double() @ to_float64_device(y).double()) for x, y in chunks)
 
 
 class SlerpMerger(Merger):
     """Interpolates along the arc between two networks' tensors, by the fraction `t` (Shoemake, 1985)."""
 
     @checked
-    def __init__(self, t: Share = 0.5) -> None:
+    def __init__(self, t: Proportion = 0.5) -> None:
         self.t = t
 
     def problems(self, count: int) -> list[str]:

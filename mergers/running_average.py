@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.core.modules import copy_of, renew_spectral_norm, spectral_norms
+from trainer.core.modules import copy_of, refresh_spectral_norm, spectral_norms
 from trainer.mergers.averaging import at_least_float32, can_average, update_mean_
 
 _POWER_ITERATIONS = 50  # Spectral norm gets this many when a weight is replaced completely.
@@ -45,7 +45,7 @@ class RunningAverage:
         if self.count:
             # Spectral norm keeps unit vectors, and a mean of unit vectors is not one.
             for owner, norm in self._spectral_norms:
-                renew_spectral_norm(owner, norm, math.ceil(_POWER_ITERATIONS * share))
+                refresh_spectral_norm(owner, norm, math.ceil(_POWER_ITERATIONS * share))
         for name in self._layers_with_extra_state:
             extra_state = copy_of(network.get_submodule(name).get_extra_state())
             self.network.get_submodule(name).set_extra_state(extra_state)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.arguments import checked
-from trainer.core.randomness import generator
+from trainer.core.randomness import make_generator
 from trainer.mergers.interpolation import weight_problems
 from trainer.mergers.merger import Merger, Network
 
@@ -121,6 +121,6 @@ class DareMerger(TaskArithmeticMerger):
         self.seed = seed
 
     def _sparsify(self, vector: Tensor, position: int) -> Tensor:
-        random = generator(self.seed, self.path, position)
+        random = make_generator(self.seed, self.path, position)
         kept = torch.empty(vector.shape, dtype=torch.bool).bernoulli_(self.density, generator=random)
         return vector.mul_(kept.to(vector.device)).div_(self.density)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainer.core.arguments import Count, Share, checked
+from trainer.core.arguments import Count, Proportion, checked
 from trainer.core.errors import UsageError
 from trainer.scorers.class_batch import as_class_batch, is_multi_label
 from trainer.scorers.scorer import SummingScorer, row_weights
@@ -64,7 +64,7 @@ class BinaryAccuracy(SummingScorer):
     """Counts a prediction as right if it is below `lower` for a target of 0, or above `upper` for a target of 1."""
 
     @checked
-    def __init__(self, lower: Share = 0.5, upper: Share = 0.5) -> None:
+    def __init__(self, lower: Proportion = 0.5, upper: Proportion = 0.5) -> None:
         if lower > upper:
             raise UsageError(f"lower = {lower} is above upper = {upper}")
         self.lower = lower

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, snake_case
-from trainer.networks.calling import WholeOrLogits
+from trainer.networks.forward_calls import LogitsFallback
 from trainer.scorers.scorer import RunThreshold, Scorer
 from trainer.scorers.torchmetrics_adapter import as_scorer
 
@@ -24,7 +24,7 @@ class ScorerCollection:
 
     def __init__(self) -> None:
         self._scorers: dict[str, Scorer] = {}
-        self._output_adapters: dict[str, WholeOrLogits] = {}
+        self._output_adapters: dict[str, LogitsFallback] = {}
         self._sums: dict[str, tuple[Any, Any]] = {}  # (total, weight) for the loss and for each of its parts
         self._summands: tuple[str, ...] = ()
 
@@ -75,14 +75,14 @@ class ScorerCollection:
                 if getattr(scorer, setting) == getattr(Scorer, setting):  # The scorer has not set its own.
                     vars(scorer)[setting] = getattr(batch, setting)
             scorer.sample_weights = getattr(batch, "sample_weights", None)
-            with at(f"scorer {name}"):
+            with error_context(f"scorer {name}"):
                 if scorer.raw:
                     self._update_with_raw_outputs(name, batch)
                 else:
                     scorer.update(predictions[axis], batch.targets)
 
     def _update_with_raw_outputs(self, name: str, batch: Any) -> None:
-        adapter = self._output_adapters.setdefault(name, WholeOrLogits())
+        adapter = self._output_adapters.setdefault(name, LogitsFallback())
         adapter(lambda outputs: self._scorers[name].update(outputs, batch.targets), batch.whole)
 
     def _add(self, sums: Mapping[str, tuple[Any, Any]]) -> None:
@@ -104,7 +104,7 @@ class ScorerCollection:
         if self._summands:
             results["loss"] = sum(results[name] for name in self._summands)
         for name, scorer in self._scorers.items():
-            with at(f"scorer {name}"):
+            with error_context(f"scorer {name}"):
                 result = scorer.compute()
             for key, value in named_scores(name, result):
                 if key in results:

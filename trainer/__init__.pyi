@@ -8,7 +8,6 @@ from trainer.analysis.maximisation_output import save_found as save_found
 from trainer.analysis.pictures import as_image as as_image
 from trainer.core.arguments import checked as checked
 from trainer.core.devices import upload as upload
-from trainer.core.directions import usual_mode as usual_mode
 from trainer.core.errors import RunError as RunError
 from trainer.core.errors import TrainerError as TrainerError
 from trainer.core.errors import UsageError as UsageError
@@ -16,6 +15,7 @@ from trainer.core.log import logger as logger
 from trainer.core.modules import copy_of as copy_of
 from trainer.core.randomness import fork_rng as fork_rng
 from trainer.core.redaction import redact as redact
+from trainer.core.score_modes import usual_mode as usual_mode
 from trainer.data.batching.batchers import batch_order as batch_order
 from trainer.data.preprocessing.preprocessor import Preprocessor as Preprocessor
 from trainer.facade import Trainer as Trainer

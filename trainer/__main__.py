@@ -1,11 +1,11 @@
 """The `trainer` program, also as `python -m trainer`."""
 
 from trainer.cli import main
-from trainer.core.garbage import seldom_collecting
+from trainer.core.garbage_collection import reduced_garbage_collection
 
 
 def run() -> None:
-    with seldom_collecting():
+    with reduced_garbage_collection():
         main(prog_name="trainer")
 
 

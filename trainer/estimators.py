@@ -13,7 +13,7 @@ from torch import nn
 from trainer.config.recipe import TableProblem, recipe_tables
 from trainer.config.spec import RunSpec, one_fold, read_spec, set_with_folds
 from trainer.core.errors import UsageError
-from trainer.core.log import logger, quietly
+from trainer.core.log import logger, only_new_warnings
 from trainer.core.names import listed
 from trainer.data.conversion import is_frame
 from trainer.data.long_numbers import long_columns
@@ -129,7 +129,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if not weights.any():
             raise ValueError("every sample_weight is zero; give some samples a weight")
         seen_warnings: set[str] = set()  # Each warning is shown only once.
-        with quietly(seen_warnings):
+        with only_new_warnings(seen_warnings):
             source, split = self._read_features(X, groups)
         source, split, has_folds = self._training_rows(source, y, weights, split)
         assert source.schema
@@ -164,7 +164,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         shared = SharedStateDetector()
         name, count = set_with_folds(spec) or (None, 1)
         for fold in range(1, count + 1):
-            with quietly(seen_warnings):
+            with only_new_warnings(seen_warnings):
                 run = self._make_run(one_fold(spec, fold), self.hooks)
                 cross_fit = CrossFit(run.registry, name) if name else None
                 shared.check(run)
@@ -181,7 +181,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             settings = refit_settings(run.registry, name, lengths)
             hooks = [hook for hook in self.hooks if not isinstance(hook, EarlyStop | Threshold)]
             for seed in range(run.registry["run.seed"], run.registry["run.seed"] + refits):
-                with quietly(seen_warnings):
+                with only_new_warnings(seen_warnings):
                     run = self._make_run(read_spec(one_fold(spec, "all"), settings | {"run.seed": seed}), hooks)
                     run.fit()
                 members.append(Model.of(run.registry))

@@ -18,9 +18,9 @@ from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables, read_
 from trainer.config.updates import named_losses, plan_updates, takes_whole_batches
 from trainer.core.arguments import Natural, validated
 from trainer.core.construction import construct, instantiate
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, snake_case, suggestion
-from trainer.core.notebook import Additions, current_cell
+from trainer.core.notebook import CellAdditions, current_cell
 from trainer.core.paths import local_path
 from trainer.data.input_spec import InputSpec
 from trainer.data.prepare import PreparedData, prepare
@@ -32,7 +32,7 @@ from trainer.hooks.files import Files, Metrics, summary_of
 from trainer.hooks.merge_workers import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
 from trainer.hooks.validation import Validation, validation_hook_name
-from trainer.networks.losses import balance
+from trainer.networks.losses import set_balanced_weights
 from trainer.networks.objective import BatchLoss, Link
 from trainer.optim.schedules import Schedule
 from trainer.registry.patterns import as_patterns
@@ -85,7 +85,7 @@ class Trainer:
         out = None if out is None else local_path(out, "out")
         has_seed = options.get("seed") is not None
         self._options: RunOptions = construct(RunOptions, options if has_seed else options | {"seed": 0}, None)
-        with at("distributed"):
+        with error_context("distributed"):
             distribution: DistributedOptions = construct(DistributedOptions, dict(distributed or {}), None)
         if "_orig_mod" in network._modules:  # The user has applied `torch.compile` already.
             self._options.compile = True
@@ -104,18 +104,18 @@ class Trainer:
             prepared = prepare(data, preprocess, inputs, self._options.seed, first_format(out))
         train_set = prepared.sets["train"]
         for each in losses.values():
-            balance(each, getattr(train_set, "targets", None), train_set.labels)
+            set_balanced_weights(each, getattr(train_set, "targets", None), train_set.labels)
 
         strategy = strategy_for(distribution, workers, len(plan.updates))
         step = assemble_step(network, plan.updates, prepared.sets.values(), self._options, strategy)
         self._session = Session(step, prepared, self._options, workers)
         self.registry: Registry = self._session.registry
-        with at("frozen"):
+        with error_context("frozen"):
             freeze(self.registry, as_patterns(self._options.frozen))
 
         self._set_names = list(prepared.sets)
         self._validations: dict[str, Validation] = {}
-        self._additions = Additions()  # what notebook cells have added, so that a cell can be run again
+        self._additions = CellAdditions()  # what notebook cells have added, so that a cell can be run again
         self._has_metrics_hook = self._files is not None
         self._spec: RunSpec | None = None  # the config, if the run was made from one
         self._add_default_hooks(plan.schedulers, distribution)
@@ -169,9 +169,9 @@ class Trainer:
 
     def add_hook(self, hook: Hook | Callable[[Registry], object], name: str | None = None, **options: Any) -> Hook:
         """Attaches a hook. `options` override its own scheduling, and a default hook's name replaces that hook."""
-        self._additions.make_way(("hook", name) if name else None, self._undo_addition)
+        self._additions.remove_stale(("hook", name) if name else None, self._undo_addition)
         added = self._session.hooks.add(hook, name, **options)
-        self._additions.note(("hook", added.name))
+        self._additions.record(("hook", added.name))
         return added
 
     def _undo_addition(self, kind: str, name: str, run: str = "") -> None:
@@ -196,10 +196,12 @@ class Trainer:
             if each not in runs:
                 hint = suggestion(each, runs) if runs else "add a data set of that name"
                 raise UsageError(f"on = {each!r} is no validation run; {hint}")
-            self._additions.make_way(("scorer", name or snake_case(type(scorer).__name__), each), self._undo_addition)
+            self._additions.remove_stale(
+                ("scorer", name or snake_case(type(scorer).__name__), each), self._undo_addition
+            )
             own_scorer = copy.deepcopy(scorer) if position else scorer  # Each validation run needs its own state.
             added = runs[each].add(own_scorer, name, every)
-            self._additions.note(("scorer", added, each))
+            self._additions.record(("scorer", added, each))
 
     def add_validation(
         self,
@@ -268,7 +270,7 @@ class Trainer:
         with self._session.torch_settings():
             for name, hook in self._validations.items():
                 if hook.enabled and hook.network in self.registry:
-                    with at(f"validation run {name}"):
+                    with error_context(f"validation run {name}"):
                         hook.score(self.registry)
         return self.registry.select("scores.**")
 
@@ -277,10 +279,10 @@ def _merge_workers_hook(options: DistributedOptions) -> Hook:
     """Returns the hook that merges the workers' networks under `strategy = "merge"`."""
 
     def make_outer_optimizer(parameters: list[Tensor]) -> Any:
-        with at("outer"):
+        with error_context("outer"):
             return instantiate("optimizer", dict(options.outer), None, parameters)
 
-    with at("distributed"):
+    with error_context("distributed"):
         hook = MergeWorkers(options.merger, options.only, make_outer_optimizer if options.outer else None)
     return hook.scheduled(every=options.every or "50 steps")
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from support import assert_same, config, mlp, start, until
 
 from trainer.core import launchers
-from trainer.core.devices import device_of
+from trainer.core.devices import resolve_device
 
 TASK = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "8"}
 
@@ -34,20 +34,20 @@ def test_a_process_knows_its_place_and_its_gpu_among_four(monkeypatch, variables
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert launchers.rank_and_count() == place and device_of("auto", mlp()) == torch.device("cuda", gpu)
+    assert launchers.rank_and_world_size() == place and resolve_device("auto", mlp()) == torch.device("cuda", gpu)
 
 
 def test_sruns_tasks_meet_on_the_first_host_and_two_steps_at_different_ports(monkeypatch):
     monkeypatch.setattr(os, "environ", TASK | {"SLURM_STEP_NODELIST": "gpu[08-11,14],login"})
-    first = launchers.meeting_address()
+    first = launchers.rendezvous_url()
     os.environ["SLURM_STEP_ID"] = "1"
-    assert first == "tcp://gpu08:15007" != launchers.meeting_address()
+    assert first == "tcp://gpu08:15007" != launchers.rendezvous_url()
 
 
 @pytest.mark.parametrize(("handled", "is_advised"), [("SIGTERM,SIGINT", True), ("SIGTERM,SIGUSR1", False)])
 def test_torchrun_under_slurm_is_told_how_to_survive_sigusr1(monkeypatch, handled, is_advised):
     monkeypatch.setattr(os, "environ", TASK | {"TORCHELASTIC_SIGNALS_TO_HANDLE": handled})
-    assert (f"--signals-to-handle {handled},SIGUSR1" in str(launchers.launcher_advice())) == is_advised
+    assert (f"--signals-to-handle {handled},SIGUSR1" in str(launchers.torchrun_signal_warning())) == is_advised
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ from optuna.storages.journal import JournalFileBackend
 from support import assert_same, blobs, command, config, metrics, refused, small_run, start, until
 
 from trainer import RunError, Trainer, UsageError, hooks, load_model
-from trainer.core.randomness import derived
+from trainer.core.randomness import derive_seed
 from trainer.data.tables.reader import TableReader
 from trainer.experiments import sweep
 from trainer.experiments.journal import Journal
@@ -56,7 +56,7 @@ def test_tpe_chooses_what_optunas_own_loop_does():
     sweep(make, out="s", trials=16, goal="shared.error", space={"x": {"low": 0.0, "high": 1.0}})
     study, theirs = optuna.create_study(), []
     for number in range(16):
-        study.sampler = optuna.samplers.TPESampler(seed=derived(0, "trial", number), multivariate=True)
+        study.sampler = optuna.samplers.TPESampler(seed=derive_seed(0, "trial", number), multivariate=True)
         theirs.append((trial := study.ask()).suggest_float("x", 0, 1))
         study.tell(trial, abs(theirs[-1] - 0.3))
     assert [each.settings["x"] for each in trials("s")] == pytest.approx(theirs)
@@ -153,7 +153,7 @@ def test_a_trial_that_is_behind_is_pruned_and_is_no_failure(folds):
     assert [each.state for each in trials("s")] == ["complete", "complete", "pruned", "complete"]
     assert (found["sweep.pruned"], found["sweep.failed"]) == (1, 0)
     assert metrics("s/trial-003" + "/fold-1" * bool(folds))[-1]["run.epoch"] == 5
-    assert len(load_model("s")._parts()) == (folds or 1) and not Path("s/trial-003/fold-2").exists()
+    assert len(load_model("s")._weighted_members()) == (folds or 1) and not Path("s/trial-003/fold-2").exists()
 
 
 def test_a_resumed_sweep_may_grow_and_otherwise_must_be_the_same():

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 from transformers import BatchEncoding
 
 from trainer import BatchLoss
-from trainer.core.containers import inside, on_device
+from trainer.core.containers import find_nested, move_to_device
 from trainer.data.batching.batchers import batch_order
 from trainer.data.batching.stream_batcher import StreamBatcher
 from trainer.data.batching.streams import from_loader
@@ -51,16 +51,18 @@ class Moves:
     ],
 )
 def test_any_container_moves_and_stays_its_kind(make):
-    moved = on_device(batch := make(), torch.device("meta"))
-    assert type(moved) is type(batch) and all(tensor.is_cpu for tensor in inside(batch, torch.Tensor))
-    assert [tensor.is_meta for tensor in inside(moved, torch.Tensor)] == [True] * len(list(inside(batch, torch.Tensor)))
+    moved = move_to_device(batch := make(), torch.device("meta"))
+    assert type(moved) is type(batch) and all(tensor.is_cpu for tensor in find_nested(batch, torch.Tensor))
+    assert [tensor.is_meta for tensor in find_nested(moved, torch.Tensor)] == [True] * len(
+        list(find_nested(batch, torch.Tensor))
+    )
 
 
 def test_containers_with_rules_of_their_own():
     meta = torch.device("meta")
-    packed = on_device(pack_sequence([X]), meta)
+    packed = move_to_device(pack_sequence([X]), meta)
     assert packed.data.is_meta and packed.batch_sizes.is_cpu
-    assert on_device(Slotted(X), meta).x.is_meta and on_device(BatchEncoding({"x": X}), meta)["x"].is_meta
+    assert move_to_device(Slotted(X), meta).x.is_meta and move_to_device(BatchEncoding({"x": X}), meta)["x"].is_meta
 
 
 def test_validation_weighs_each_kind_of_batch_by_its_rows():

@@ -51,6 +51,6 @@ def test_a_resumed_run_keeps_its_seed():
 
 @pytest.mark.long
 def test_a_program_that_seeds_nothing_holds_out_the_same_rows_in_each_process():
-    program = "import torch; from trainer.core.randomness import manual_seed as seed; print(seed())"
+    program = "import torch; from trainer.core.randomness import last_manual_seed as seed; print(seed())"
     program += "; torch.manual_seed(2**40); print(seed())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["0", str(2**40)]

@@ -16,7 +16,7 @@ from trainer.analysis.validation_sample import ValidationSample, sampled_picture
 from trainer.core.log import logger
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.engines.step import Step
-from trainer.networks.losses import is_known
+from trainer.networks.losses import is_standard_loss
 from trainer.registry.formatting import format_value
 from trainer.scorers import Scorer, ScorerCollection
 from trainer.scorers.class_batch import ClassBatch, as_class_batch
@@ -164,12 +164,12 @@ class Diagnostics:
                     scorer.update(outputs if scorer.raw else predictions, targets)
                     scores.update(named_scores(name, scorer.compute()))
         objective = self._updates[0].objective
-        if len(self._updates) == 1 and is_known(objective.loss) and _is_built_in(objective.loss):
+        if len(self._updates) == 1 and is_standard_loss(objective.loss) and _is_built_in(objective.loss):
             with suppress(*_UNKNOWN_OUTPUT_ERRORS), torch.no_grad():
                 if latest.link == "none":
                     outputs = self._pipeline.targets(predictions)
                     targets = self._pipeline.targets(targets)
-                loss = objective.of_outputs(outputs, targets if weights is None else (targets, weights)).loss
+                loss = objective.from_outputs(outputs, targets if weights is None else (targets, weights)).loss
                 scores["loss"] = None if objective.is_summed else float(loss)
         return {name: value for name, value in scores.items() if isinstance(value, float) and math.isfinite(value)}
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.core.randomness import generator
+from trainer.core.randomness import make_generator
 from trainer.data.batching.datasets import ArrayData
 from trainer.registry.tree import Registry
 
@@ -29,7 +29,7 @@ def permutation_importance(registry: Registry, on: str = "validation", repeats: 
     features: dict[str, list[int]] = {}  # the positions of the features that each column became
     for position, name in enumerate(pipeline.made_of or map(str, range(data.inputs.shape[1]))):
         features.setdefault(name, []).append(position)
-    random = generator(registry["run.seed"], "importance")
+    random = make_generator(registry["run.seed"], "importance")
     rows = data.take(torch.randperm(data.size, generator=random)[:_MAX_ROWS])
 
     def loss(inputs: Tensor) -> float:

@@ -16,9 +16,9 @@ from trainer.core.modules import copy_of
 from trainer.core.names import listed
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.models.model import Model
-from trainer.networks.activations import layer_named, tapping
-from trainer.networks.calling import call
-from trainer.networks.objective import linked
+from trainer.networks.activations import layer_named, output_hooks
+from trainer.networks.forward_calls import call_network
+from trainer.networks.objective import apply_link
 
 # A ReLU unit has no gradient where it is off, so up to this many starting points are tried for a unit.
 _UNIT_STARTS = 32
@@ -52,7 +52,7 @@ class _Targets:
             self._target_outputs = torch.stack([self._output_for(each) for each in targets])
 
     def _predictions(self, inputs: Tensor) -> Tensor:
-        return linked(call(self._model.network, inputs), self._model.link, self._model.class_axis)  # type: ignore[no-any-return]
+        return apply_link(call_network(self._model.network, inputs), self._model.link, self._model.class_axis)  # type: ignore[no-any-return]
 
     def _classes(self) -> list[Any]:
         return self._model.labels or list(range(max(2, self._sample_output.numel())))
@@ -103,8 +103,8 @@ class _Targets:
     def _activations(self, layer: nn.Module, inputs: Tensor) -> Tensor:
         """Returns [row, unit]. Units are a convolution's channels or else the last axis; other axes are averaged."""
         seen: list[Any] = []
-        with tapping({"": layer}, lambda _, output: seen.append(torch.clone(main_output(output)))):  # type: ignore[arg-type]
-            call(self._model.network, inputs)
+        with output_hooks({"": layer}, lambda _, output: seen.append(torch.clone(main_output(output)))):  # type: ignore[arg-type]
+            call_network(self._model.network, inputs)
         if not seen:
             raise UsageError("that layer takes no part in the forward pass")
         values = seen[0].movedim(1, -1) if seen[0].ndim > 3 or isinstance(layer, nn.Conv1d) else seen[0]
@@ -219,7 +219,7 @@ def maximise(
     "activations.hidden:3". Give one, a list, or "all". `bounds` are in the network's units.
     """
     model = model if isinstance(model, Model) else Model(model, Pipeline())
-    if len(model._parts()) > 1:
+    if len(model._weighted_members()) > 1:
         raise UsageError("it takes one network, and this is an ensemble; name one fold")
     network = copy_of(model.network).eval().requires_grad_(False)
     shape = input_shape or model.input_shape

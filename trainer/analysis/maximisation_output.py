@@ -95,7 +95,7 @@ def _input_columns(found: Sequence[Found], model: Model | None) -> list[tuple[st
 def _write_table(found: Sequence[Found], path: Path, model: Model | None) -> None:
     import polars as pl  # It is imported here because that takes a while.
 
-    from trainer.models.tables import write_table
+    from trainer.models.prediction_tables import write_table
 
     columns = [pl.Series(name, [getattr(each, name) for each in found]) for name in _RESULT_COLUMNS]
     for name, cells in _input_columns(found, model):

@@ -15,9 +15,9 @@ from trainer.config.sources import read_sources
 from trainer.config.spec import RunSpec, one_fold
 from trainer.config.updates import named_losses, takes_whole_batches
 from trainer.core.arguments import validated
-from trainer.core.construction import construct, resolve
-from trainer.core.errors import UsageError, at
-from trainer.core.names import listed, squashed
+from trainer.core.construction import construct, resolve_type
+from trainer.core.errors import UsageError, error_context
+from trainer.core.names import listed, normalize_name
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.datasets import ArrayData
 from trainer.data.input_spec import InputSpec
@@ -30,8 +30,8 @@ from trainer.distributed.workers import Workers
 from trainer.models.ensemble import Ensemble
 from trainer.models.files import describe_model, load_model, load_weights
 from trainer.models.model import Model
-from trainer.networks.initialisers import apply_rules, check_copy
-from trainer.networks.mismatches import mismatch, name_mismatches, network_mismatches, output_names
+from trainer.networks.initialisers import apply_rules, check_copied_weights
+from trainer.networks.weight_compatibility import mismatch_error, name_mismatches, network_mismatches, output_names
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
@@ -48,7 +48,7 @@ _Run = TypeVar("_Run", bound=Run)
 
 
 def distributed_options(spec: RunSpec) -> DistributedOptions:
-    with at(spec.name), at("distributed"):
+    with error_context(spec.name), error_context("distributed"):
         return construct(DistributedOptions, dict(spec.tables.get("distributed", {})), spec.folder)  # type: ignore[no-any-return]
 
 
@@ -58,8 +58,8 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
     tables = builder.tables
     fitted = _adopt_model(builder, spec, spec.model) if spec.model else None
     Workers.connect(distributed_options(spec).timeout)
-    with at(spec.name):
-        with at("run"):
+    with error_context(spec.name):
+        with error_context("run"):
             options: RunOptions = construct(RunOptions, tables.get("run", {}), None)
         with fork_rng(options.seed):
             loss, link = build_losses(builder)
@@ -67,14 +67,14 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
                 builder, named_losses(loss), options, fitted, _format_1_pipeline(out), first_format(spec.model or out)
             )
             copies = apply_rules(network, tables.get("initialisers", {}), spec.folder)
-            with at("frozen"):
+            with error_context("frozen"):
                 freeze(Registry.of(network), as_patterns(options.frozen))
             optimizers = build_optimizers(builder, network)
             distributed = tables.get("distributed", {})
             for key, kind in (("merger", "mergers"), ("outer", "optimizer")):
-                with at(f"distributed.{key}"):
+                with error_context(f"distributed.{key}"):
                     if isinstance(distributed.get(key), dict):
-                        resolve(kind, distributed[key], spec.folder)
+                        resolve_type(kind, distributed[key], spec.folder)
             arguments = {
                 "out": out,
                 "seed": options.seed,
@@ -86,7 +86,7 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             builder.attach(run)
         if not (out and checkpoints_in(Path(out))):  # A resumed run takes its weights from a checkpoint.
             for copy in copies:
-                check_copy(copy, unwrap_module(network), describe_model(run.registry))
+                check_copied_weights(copy, unwrap_module(network), describe_model(run.registry))
     if spec.model:
         load_weights(network, spec.model, allow_mismatch=True)
         _check_network(builder, spec, spec.model, network)
@@ -121,7 +121,7 @@ def _build_network_and_data(
     is_whole = takes_whole_batches(losses)
     loss = next(iter(losses.values()))
     if network is None:
-        embeds = any(squashed(str(layer.get("type"))) == "embedding" for layer in builder.tables["layers"])
+        embeds = any(normalize_name(str(layer.get("type"))) == "embedding" for layer in builder.tables["layers"])
         takes_codes = any(layer.get("type") == "columns" for layer in builder.tables["layers"])
         inputs = InputSpec(integers=embeds, whole=is_whole, batch_size=options.batch_size, embeds=takes_codes)
     else:
@@ -158,9 +158,9 @@ def _adopt_model(builder: SectionBuilder, spec: RunSpec, model: Path) -> Pipelin
     """Gives the run a saved model's seed, for the split that it was trained with, and returns its preprocessing."""
     file = model_file(model)
     header = header_of(file)
-    with at(spec.name):
+    with error_context(spec.name):
         custom = builder.preprocessors()
-    with translate_file_errors(file), at(str(file)):
+    with translate_file_errors(file), error_context(str(file)):
         fitted = header and Pipeline.from_state(decode(header["preprocess"], {}), custom)
     builder.tables.pop("initialisers", None)
     if header and isinstance(header.get("seed"), int) and "run.seed" not in spec.overrides:
@@ -170,7 +170,7 @@ def _adopt_model(builder: SectionBuilder, spec: RunSpec, model: Path) -> Pipelin
 
 def _check_network(builder: SectionBuilder, spec: RunSpec, model: Path, network: nn.Module) -> None:
     """Raises if the saved model was trained in a network that differs from the config's."""
-    with at(spec.name), at("network"):
+    with error_context(spec.name), error_context("network"):
         if validated("allow_mismatch", builder.tables.get("network", {}).get("allow_mismatch", False), bool):
             return
     file = model_file(model)
@@ -184,7 +184,7 @@ def _check_network(builder: SectionBuilder, spec: RunSpec, model: Path, network:
         has_other_config = saved_config and saved_config.resolve() != spec.path
         remedy = f"Use {saved_config}" if has_other_config else "Give the network as it was"
         if "network" in builder.tables:
-            raise mismatch(subject, found, remedy, "add allow_mismatch = true under [network]")
+            raise mismatch_error(subject, found, remedy, "add allow_mismatch = true under [network]")
         raise UsageError(f"{subject}: {listed(found, 4)}. {remedy}")
 
 
@@ -201,7 +201,7 @@ def _check_outputs(registry: Registry, spec: RunSpec, model: Path) -> None:
     for name in [asked] if isinstance(asked, str | int) else asked:
         if not isinstance(name, str) or "*" in name or "{" in name:  # A position or a pattern cannot be compared.
             continue
-        if trained and squashed(name) not in map(squashed, trained):
+        if trained and normalize_name(name) not in map(normalize_name, trained):
             found.append(f"the target was {listed(trained)} and is now {name}")
     if found:
         raise UsageError(f"{model} was trained to predict something else than {spec.name} asks: {found[0]}")
@@ -217,7 +217,7 @@ def load_model_with_config(spec: RunSpec, model: Path, trainer: Callable[..., Ru
     spec = one_fold(spec)
     builder = SectionBuilder(spec)
     header = header_of(model_file(model))
-    with at(spec.name), fork_rng():
+    with error_context(spec.name), fork_rng():
         network = builder.custom_network()
         custom = builder.preprocessors()
         if header and header["input_shape"] and not header["layers"] and network is None:

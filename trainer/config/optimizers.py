@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from trainer.config.schedules import schedule_from
 from trainer.config.sections import SectionBuilder
 from trainer.config.updates import SETTINGS
-from trainer.core.construction import checked_arguments, imported, resolve
-from trainer.core.errors import UsageError, at
+from trainer.core.construction import checked_arguments, import_reference, resolve_type
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import listed, suggestion
 from trainer.networks.objective import BatchLoss
 from trainer.optim.groups import parameter_groups, parameters_matching
@@ -25,23 +25,23 @@ def build_losses(builder: SectionBuilder) -> tuple[Any, Any]:
     """Returns the `loss` and `link` arguments of the `Trainer`."""
     if not (named := dict(builder.subtables("losses"))):
         section = builder.section("loss")
-        with at("loss"):
+        with error_context("loss"):
             return _build_loss(builder, section), section.get("link")
     if "loss" in builder.tables:
         named = {_DEFAULT: builder.tables["loss"]} | named
     losses = {}
     for name, spec in named.items():
-        with at("loss" if spec is builder.tables.get("loss") else f"losses.{name}"):
+        with error_context("loss" if spec is builder.tables.get("loss") else f"losses.{name}"):
             losses[name] = _build_loss(builder, spec)
     return losses, {name: spec.get("link") for name, spec in named.items()}
 
 
 def _build_loss(builder: SectionBuilder, spec: dict[str, Any]) -> Any:
     """Builds one loss. The other keys of a `batch` loss are arguments of its function, or of its class."""
-    if resolve("loss", spec, builder.folder) is not BatchLoss or "function" not in spec:
-        return builder.make("loss", spec, less=("link",), caller_args=2)
+    if resolve_type("loss", spec, builder.folder) is not BatchLoss or "function" not in spec:
+        return builder.make("loss", spec, exclude=("link",), caller_args=2)
     if isinstance(function := spec["function"], str):
-        function, spec["function"] = imported(function, builder.folder)
+        function, spec["function"] = import_reference(function, builder.folder)
     arguments = {key: value for key, value in spec.items() if key not in ("type", "function", "link")}
     is_class = bool(inspect.isclass(function))
     values = checked_arguments(function, arguments, builder.folder, 0 if is_class else 2)
@@ -60,13 +60,13 @@ def build_optimizers(builder: SectionBuilder, network: nn.Module) -> dict[str, d
     owned = _assign_parameters(specs, network)
     tables = {}
     for name, spec in specs.items():
-        with at(f"optimizers.{name}" if named else "optimizer"):
+        with error_context(f"optimizers.{name}" if named else "optimizer"):
             table = tables[name] = {key: spec[key] for key in SETTINGS if key in spec}
             table["optimizer"] = _build_optimizer(builder, spec, network, owned[name])
             if "losses" in builder.tables and name not in builder.tables["losses"] and "loss" in builder.tables:
                 table.setdefault("loss", _DEFAULT)
         if spec.get("schedule"):
-            with at(f"optimizers.{name}.schedule" if named else "optimizer.schedule"):
+            with error_context(f"optimizers.{name}.schedule" if named else "optimizer.schedule"):
                 table["schedule"] = schedule_from(spec["schedule"], table["optimizer"], builder.folder)
         else:
             table.pop("schedule", None)
@@ -79,7 +79,7 @@ def _assign_parameters(specs: dict[str, dict[str, Any]], network: nn.Module) -> 
     paths = {parameter: f"layers.{name}" for name, parameter in network.named_parameters()}
     owned: dict[str, set[Tensor]] = {}
     for name, spec in specs.items():
-        with at(f"optimizers.{name}.match"):
+        with error_context(f"optimizers.{name}.match"):
             if patterns := as_patterns(spec.get("match", ())):
                 owned[name] = set(parameters_matching(registry, patterns))
     for parameter, path in paths.items():
@@ -108,7 +108,7 @@ def _build_optimizer(
             param_groups.append(group | {"params": parameters})
     if not param_groups:
         raise UsageError("it has no parameters to train")
-    optimizer: Optimizer = builder.make("optimizer", spec, param_groups, less=("groups", "match", *SETTINGS))
+    optimizer: Optimizer = builder.make("optimizer", spec, param_groups, exclude=("groups", "match", *SETTINGS))
     for name, group in groups.items():
         for key in set(group) - {"match", "lr_scale", *optimizer.defaults}:
             raise UsageError(f"group {name}: unknown key {key!r}; {suggestion(key, ['lr_scale', *optimizer.defaults])}")

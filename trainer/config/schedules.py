@@ -7,9 +7,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from trainer.core.construction import construct, resolve
-from trainer.core.directions import mode_for
+from trainer.core.construction import construct, resolve_type
 from trainer.core.errors import UsageError
+from trainer.core.score_modes import resolve_mode
 from trainer.hooks import TorchSchedule
 from trainer.optim.schedules import FunctionSchedule, Schedule
 from trainer.scheduling.hook import Hook
@@ -35,7 +35,7 @@ def as_schedule(given: Any, optimizer: Optimizer) -> tuple[Schedule | None, Hook
 
 def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | None) -> Any:
     """Returns what the table describes, in one of the forms that `as_schedule` takes."""
-    maker = resolve("schedule", spec, folder)
+    maker = resolve_type("schedule", spec, folder)
     arguments = {key: value for key, value in spec.items() if key != "type"}
     if not isinstance(maker, type):
         return lambda step, total: maker(step, total, **arguments)
@@ -44,6 +44,6 @@ def schedule_from(spec: dict[str, Any], optimizer: Optimizer, folder: Path | Non
     every = arguments.pop("every", None)
     key = arguments.pop("key", None)
     if issubclass(maker, ReduceLROnPlateau) and key and "mode" not in arguments:
-        arguments["mode"] = mode_for(key, None)
+        arguments["mode"] = resolve_mode(key, None)
     hook = TorchSchedule(construct(maker, arguments, folder, optimizer), key)
     return hook.scheduled(every=every) if every else hook

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from torch import nn
 
 from trainer.config.spec import RunSpec
-from trainer.core.construction import checked_arguments, instantiate, resolve
-from trainer.core.errors import UsageError, at
+from trainer.core.construction import checked_arguments, instantiate, resolve_type
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import snake_case, suggestion
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.hooks.augmentation import Transform
@@ -53,18 +53,18 @@ class SectionBuilder:
             yield name, spec
 
     def make(
-        self, kind: str, spec: dict[str, Any], *first: Any, less: Collection[str] = (), caller_args: int = 0
+        self, kind: str, spec: dict[str, Any], *first: Any, exclude: Collection[str] = (), caller_args: int = 0
     ) -> Any:
-        """Calls the table's `type` with `first`, and with its keys other than `less`.
+        """Calls the table's `type` with `first`, and with its keys other than `exclude`.
 
         If the `type` is a plain function that still lacks `caller_args` arguments, as a loss or a hook does, it is not
         called. It is returned with the keys bound to it.
         """
-        maker = resolve(kind, spec, self.folder)
-        arguments = {key: value for key, value in spec.items() if key != "type" and key not in less}
+        maker = resolve_type(kind, spec, self.folder)
+        arguments = {key: value for key, value in spec.items() if key != "type" and key not in exclude}
         is_called_later = inspect.isfunction(maker) and 0 < caller_args <= _count_missing_arguments(maker, arguments)
         if not is_called_later:
-            return instantiate(kind, spec, self.folder, *first, less=less)
+            return instantiate(kind, spec, self.folder, *first, exclude=exclude)
         values = checked_arguments(maker, arguments, self.folder, caller_args)
         spec |= arguments
         return functools.update_wrapper(functools.partial(maker, **values), maker) if values else maker
@@ -75,8 +75,8 @@ class SectionBuilder:
             raise UsageError("it needs either [[layers]] or a [network], and not both")
         if "network" not in self.tables:
             return None
-        with at("network"):
-            network = self.make("network", self.tables["network"], less=("allow_mismatch",))
+        with error_context("network"):
+            network = self.make("network", self.tables["network"], exclude=("allow_mismatch",))
             if not isinstance(network, nn.Module):
                 raise UsageError(f"its type gave a {type(network).__name__}, not an nn.Module")
         return network
@@ -96,13 +96,13 @@ class SectionBuilder:
     def preprocessors(self) -> list[Preprocessor]:
         preprocessors = []
         for position, spec in enumerate(self.tables.get("preprocess", [])):
-            with at(f"preprocess.{position}"):
-                parameters = inspect.signature(resolve("preprocess", spec, self.folder)).parameters
+            with error_context(f"preprocess.{position}"):
+                parameters = inspect.signature(resolve_type("preprocess", spec, self.folder)).parameters
                 # A user's class need not take these keys in its constructor, and gets them as attributes instead.
                 is_built_in = isinstance(spec["type"], str) and ":" not in spec["type"]
                 shared_keys = () if is_built_in else ("features", "on", "axis")
                 attributes = [key for key in shared_keys if key in spec and key not in parameters]
-                preprocessor = self.make("preprocess", spec, less=attributes)
+                preprocessor = self.make("preprocess", spec, exclude=attributes)
                 vars(preprocessor).update({key: spec[key] for key in attributes})
                 preprocessors.append(preprocessor)
         return preprocessors
@@ -110,26 +110,26 @@ class SectionBuilder:
     def attach(self, run: Run) -> None:
         """Adds the config's validation runs, scorers, augmentations and hooks to `run`."""
         for name, spec in self.subtables("validations"):
-            with at(f"validations.{name}"):
+            with error_context(f"validations.{name}"):
                 if unknown := [key for key in spec if key not in _VALIDATION_KEYS]:
                     raise UsageError(f"unknown key {unknown[0]!r}; {suggestion(unknown[0], _VALIDATION_KEYS)}")
                 run.add_validation(name, **spec)
         for name, spec in self.subtables("scorers"):
-            with at(f"scorers.{name}"):
+            with error_context(f"scorers.{name}"):
                 attributes = [key for key in ("raw", "class_axis", "weighted") if key in spec]
-                scorer = self.make("scorers", spec, less=("on", "every", "enabled", *attributes))
+                scorer = self.make("scorers", spec, exclude=("on", "every", "enabled", *attributes))
                 vars(scorer).update({key: spec[key] for key in attributes})
                 if spec.get("enabled", True):
                     run.add_scorer(scorer, spec.get("on", "validation"), name, spec.get("every"))
         for position, spec in enumerate(self.tables.get("augment", [])):
-            with at(f"augment.{position}"):
+            with error_context(f"augment.{position}"):
                 self._add_augmentation(run, spec)
         for name, spec in self.subtables("hooks"):
-            with at(f"hooks.{name}"):
+            with error_context(f"hooks.{name}"):
                 self._add_hook(run, name, spec)
 
     def _add_augmentation(self, run: Run, spec: dict[str, Any]) -> None:
-        made = self.make("augment", spec, less=("name", *OPTIONS), caller_args=1)
+        made = self.make("augment", spec, exclude=("name", *OPTIONS), caller_args=1)
         if not callable(made) and not isinstance(made, Hook):
             raise UsageError(f"its type gave a {type(made).__name__}, which is neither a hook nor callable")
         name = spec.get("name") or snake_case(getattr(made, "__name__", type(made).__name__))
@@ -155,17 +155,17 @@ class SectionBuilder:
 
     def _build_hook(self, spec: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Returns the hook that a table describes, and its scheduling options."""
-        maker, options = resolve("hooks", spec, self.folder), _hook_options(spec)
+        maker, options = resolve_type("hooks", spec, self.folder), _hook_options(spec)
         if isinstance(maker, type):
             if not issubclass(maker, Hook):
                 raise UsageError(f"{maker.__name__} is not a subclass of trainer.Hook")
             check_constructor(maker)
         if isinstance(spec.get("merger"), dict):
-            resolve("mergers", spec["merger"], self.folder)  # This makes the path of a user's file absolute.
+            resolve_type("mergers", spec["merger"], self.folder)  # This makes the path of a user's file absolute.
         if "requires" in options:
             required = options["requires"] if isinstance(options["requires"], list) else [options["requires"]]
             options["requires"] = [hook.scheduled(**timing) for hook, timing in map(self._build_hook, required)]
-        return self.make("hooks", spec, less=OPTIONS, caller_args=1), options
+        return self.make("hooks", spec, exclude=OPTIONS, caller_args=1), options
 
 
 def _hook_options(spec: dict[str, Any]) -> dict[str, Any]:

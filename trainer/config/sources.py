@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 from trainer.config.data_cache import cached
-from trainer.core.arguments import Processes, validated
-from trainer.core.construction import construct, instantiate, located
-from trainer.core.errors import UsageError, at
-from trainer.core.names import squashed, suggestion
+from trainer.core.arguments import ProcessCount, validated
+from trainer.core.construction import absolute_path, construct, instantiate
+from trainer.core.errors import UsageError, error_context
+from trainer.core.names import normalize_name, suggestion
 from trainer.data.array_files import read_array
 from trainer.data.batching.map_style import MapStyleData
 from trainer.data.preprocessing.pipeline import Pipeline
@@ -58,7 +58,7 @@ def read_sources(
     folder = config_folder
     first_format = min(first_format, fitted.first_format if fitted else FORMAT)
     if isinstance(tables.get("folder"), str):
-        folder = located(tables.pop("folder"), config_folder)
+        folder = absolute_path(tables.pop("folder"), config_folder)
         if not folder.is_dir():
             raise UsageError(f"data.folder: there is no folder {folder}; name it with --set data.folder=PATH")
     if not isinstance(tables.get("train"), dict):
@@ -67,7 +67,7 @@ def read_sources(
     split_columns = _split_columns(tables)
     for name in sorted(tables, key=lambda name: name != "train"):
         spec = tables[name]
-        with at(f"data.{name}"):
+        with error_context(f"data.{name}"):
             if not isinstance(spec, dict):
                 raise UsageError(f"it should be a table, [data.{name}]")
             train = sources.get("train")
@@ -142,7 +142,7 @@ def _has_column(spec: dict[str, Any], folder: Path, name: str) -> bool:
     from trainer.data.tables.reader import TableReader
 
     names = construct(TableReader, dict(spec), folder).open(as_list(spec.get("target"))).names
-    return squashed(str(name)) in map(squashed, names)
+    return normalize_name(str(name)) in map(normalize_name, names)
 
 
 def _read_images(
@@ -157,8 +157,8 @@ def _read_images(
 
 def _build_custom_data(spec: dict[str, Any], folder: Path) -> Any:
     """Calls the user's class or function that the table's `type` names."""
-    data = instantiate("data", spec, folder, less=("loader_workers",))
-    if workers := validated("loader_workers", spec.get("loader_workers", 0), Processes):
+    data = instantiate("data", spec, folder, exclude=("loader_workers",))
+    if workers := validated("loader_workers", spec.get("loader_workers", 0), ProcessCount):
         if not isinstance(data, Dataset) or isinstance(data, IterableDataset):
             raise UsageError("loader_workers is for a map-style Dataset; return a DataLoader of your own")
         return MapStyleData(data, num_workers=workers)

@@ -13,8 +13,8 @@ from typing import Any
 
 import tomli_w
 
-from trainer.core.errors import UsageError, at
-from trainer.core.names import as_spelt_in, suggestion
+from trainer.core.errors import UsageError, error_context
+from trainer.core.names import match_spelling, suggestion
 from trainer.core.paths import local_path
 from trainer.storage.folders import is_run
 
@@ -88,10 +88,10 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
     tables = copy.deepcopy(source.tables)
     all_overrides = source.overrides | given
     for key, value in given.items():
-        with at(f"--set {key:.80}"):
+        with error_context(f"--set {key:.80}"):
             _apply_override(tables, key, _check_depth(value, "its value"), all_overrides)
             _check_depth(tables, "it")
-    with at(source.name):
+    with error_context(source.name):
         for name, content in tables.items():
             _check_section(name, content)
     return dataclasses.replace(source, tables=tables, overrides=all_overrides)
@@ -115,7 +115,7 @@ def one_fold(spec: RunSpec, number: int | str = 1) -> RunSpec:
 def key_parts(key: str) -> list[str]:
     """Splits a dotted key, in which a name with dots of its own is quoted."""
     top, *rest = [part.strip('"') for part in re.findall(r'"[^"]*"|[^.]+', key)] or [""]
-    return [as_spelt_in(top, TABLES), *rest]
+    return [match_spelling(top, TABLES), *rest]
 
 
 def _expand_singular(tables: Mapping[str, Any], parts: list[str]) -> list[str]:
@@ -207,7 +207,7 @@ def _relocate_paths(value: Any, run: Path) -> Any:
 
 def _normalize_section_names(tables: dict[str, Any], name: str) -> dict[str, Any]:
     """Returns the tables with each section under its standard spelling."""
-    normalized = {as_spelt_in(section, TABLES): content for section, content in tables.items()}
+    normalized = {match_spelling(section, TABLES): content for section, content in tables.items()}
     if len(normalized) < len(tables):
         raise UsageError(f"{name} has one section under two spellings; keep one")
     return normalized

@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from trainer.config.schedules import as_schedule
 from trainer.core.arguments import Positive, validated
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, suggestion
 from trainer.engines.step import Update
+from trainer.networks.loss_result import RESERVED_PART_NAMES
 from trainer.networks.objective import BatchLoss, Objective
-from trainer.networks.results import TAKEN
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.scheduling.hook import Hook
 
@@ -41,7 +41,7 @@ def named_losses(loss: Any) -> dict[str, Any]:
     if not isinstance(loss, Mapping):
         return {"": loss}
     for name in loss:
-        if check_name(name, "a loss") in TAKEN:
+        if check_name(name, "a loss") in RESERVED_PART_NAMES:
             raise UsageError(f"train.{name} means something else; give the loss {name} another name")
     return dict(loss)
 
@@ -83,11 +83,11 @@ def plan_updates(optimizer: Any, losses: Mapping[str, Any], link: Any, **common:
     groups: dict[str, list[ScheduledOptimizer]] = {}  # The keys are the names of the losses.
     plan = UpdatePlan([], {})
     for name, table in tables.items():
-        with at(f"optimizer {name}") if len(tables) > 1 else nullcontext():
+        with error_context(f"optimizer {name}") if len(tables) > 1 else nullcontext():
             table = {
                 key: _argument_for(value, name, table["optimizer"], tables) for key, value in common.items()
             } | table
-            with at("schedule"):
+            with error_context("schedule"):
                 factors, scheduler = as_schedule(table["schedule"], table["optimizer"])
             scheduled = ScheduledOptimizer(table["optimizer"], factors, name)
             scheduled.set_every(table.get("every", "1 step"))

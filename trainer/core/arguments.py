@@ -11,20 +11,20 @@ import pydantic
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 
-MOST = 10**10  # The upper limit on any size that is allocated or batched.
-Count = Annotated[int, pydantic.Field(ge=1, le=MOST)]
-Processes = Annotated[int, pydantic.Field(ge=0, le=1024)]
+MAX_SIZE = 10**10  # The upper limit on any size that is allocated or batched.
+Count = Annotated[int, pydantic.Field(ge=1, le=MAX_SIZE)]
+ProcessCount = Annotated[int, pydantic.Field(ge=0, le=1024)]
 Natural = Annotated[int, pydantic.Field(ge=0)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
-Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Proportion = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 @functools.lru_cache(maxsize=512)
-def annotations(factory: Callable[..., Any]) -> dict[str, Any]:
+def type_hints_of(factory: Callable[..., Any]) -> dict[str, Any]:
     """Returns the type hints of a function or of a class's constructor, or nothing if they cannot be evaluated."""
     function = factory.__init__ if isinstance(factory, type) else factory  # type: ignore[misc]
     try:
@@ -72,7 +72,7 @@ def checked(function: Any = None, *, passes_to: Any = None) -> Any:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
-        hints = annotations(function)
+        hints = type_hints_of(function)
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]
             if parameter.kind is parameter.VAR_KEYWORD:
@@ -92,5 +92,5 @@ def _validated_keywords(function: Callable[..., Any], keywords: dict[str, Any]) 
     for key in keywords:
         if key not in known:
             raise UsageError(f"unknown key {key!r}; {suggestion(key, known)}")
-    hints = annotations(function)
+    hints = type_hints_of(function)
     return {key: validated(key, value, hints.get(key, Any)) for key, value in keywords.items()}

@@ -5,7 +5,7 @@ import pkgutil
 from typing import Any
 
 from trainer.core.errors import UsageError
-from trainer.core.names import respelt, squashed, suggestion
+from trainer.core.names import canonical_spelling, normalize_name, suggestion
 
 # For each kind of part, this maps the name in a config to "module:attribute".
 TYPES: dict[str, dict[str, str]] = {
@@ -137,13 +137,13 @@ def _references(kind: str) -> dict[str, str]:
 
 @functools.cache
 def _references_by_normalized_name(kind: str) -> dict[str, str]:
-    return {squashed(name): reference for name, reference in _references(kind).items()}
+    return {normalize_name(name): reference for name, reference in _references(kind).items()}
 
 
 def _find_reference(kind: str, name: object) -> str | None:
     if not isinstance(name, str):
         return None
-    return _references_by_normalized_name(kind).get(squashed(respelt(name.lower())))
+    return _references_by_normalized_name(kind).get(normalize_name(canonical_spelling(name.lower())))
 
 
 def is_built_in(kind: str, name: object) -> bool:

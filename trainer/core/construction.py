@@ -10,27 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from trainer.core import catalogue
-from trainer.core.arguments import annotations, validated
+from trainer.core.arguments import type_hints_of, validated
 from trainer.core.errors import TrainerError, UsageError
-from trainer.core.names import as_spelt_in, suggestion
+from trainer.core.names import match_spelling, suggestion
 from trainer.core.paths import is_url, local_path
 from trainer.core.user_modules import import_file
 
 _PATH_LIKE_NAME = re.compile(r"(?:^|_)(?:path|file|folder|dir|root)s?$")
 
 
-def located(path: str | Path, folder: Path | None) -> Path:
+def absolute_path(path: str | Path, folder: Path | None) -> Path:
     """Returns `path` as an absolute path. A relative one starts from `folder`, or else from the working directory."""
     return ((folder or Path()) / local_path(path)).resolve()
 
 
-def imported(reference: str, folder: Path | None) -> tuple[Any, str]:
+def import_reference(reference: str, folder: Path | None) -> tuple[Any, str]:
     """Imports "file.py:Name" or "package.module:Name". Returns the object, and the reference with an absolute path."""
     source, _, name = reference.rpartition(":")
     if not source or (source.startswith(".") and not source.endswith(".py")):
         raise UsageError(f'{reference!r} should be written "file.py:Name" or "package.module:Name"')
     if source.endswith(".py"):
-        source = str(located(source, folder))
+        source = str(absolute_path(source, folder))
         found: Any = import_file(Path(source))
     else:
         try:
@@ -47,7 +47,7 @@ def imported(reference: str, folder: Path | None) -> tuple[Any, str]:
     return found, f"{source}:{name}"
 
 
-def resolve(kind: str, spec: Any, folder: Path | None) -> Any:
+def resolve_type(kind: str, spec: Any, folder: Path | None) -> Any:
     """Returns the class or function that a table's `type` names. A path in `type` is made absolute in place."""
     if not isinstance(spec, MutableMapping) or "type" not in spec:
         raise UsageError(f'it should be a table with a type, such as {{ type = "…" }}, not {spec!r:.80}')
@@ -56,7 +56,7 @@ def resolve(kind: str, spec: Any, folder: Path | None) -> Any:
         return name
     if not isinstance(name, str) or ":" not in name:
         return catalogue.built_in(kind, name)
-    factory, spec["type"] = imported(name, folder)
+    factory, spec["type"] = import_reference(name, folder)
     return factory
 
 
@@ -75,9 +75,9 @@ def _with_absolute_paths(name: str, value: Any, annotation: Any, folder: Path | 
     if not isinstance(value, str) or folder is None or "\0" in value:
         return value
     if _mentions(annotation, Path) and not (_mentions(annotation, str) and is_url(value)):
-        return str(located(local_path(value, name), folder))
+        return str(absolute_path(local_path(value, name), folder))
     if _PATH_LIKE_NAME.search(name) and value.strip() and not is_url(value):
-        path = located(value, folder)
+        path = absolute_path(value, folder)
         if path.exists():
             return str(path)
     return value
@@ -104,19 +104,19 @@ def checked_arguments(
         return dict(arguments)
     named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
     takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    hints = annotations(factory)
+    hints = type_hints_of(factory)
 
     values = {name: value for name, value in offered.items() if name in named}
     config_keys = [name for name in named if name not in values]
     for key, value in arguments.items():
-        name = as_spelt_in(key, named)
+        name = match_spelling(key, named)
         if name not in config_keys and not takes_any_keyword:
             raise UsageError(f"unknown key {key!r}; {suggestion(key, config_keys)}")
         annotation = hints.get(name)
         value = _with_absolute_paths(name, value, annotation, folder)
         arguments[key] = value
         if _is_function_reference(value, annotation):
-            value, arguments[key] = imported(value, folder)
+            value, arguments[key] = import_reference(value, folder)
         values[name] = value if annotation is None else validated(key, value, annotation)
 
     for name in config_keys:
@@ -141,11 +141,11 @@ def construct(
 
 
 def instantiate(
-    kind: str, spec: Any, folder: Path | None, *positional: Any, less: Collection[str] = (), **offered: Any
+    kind: str, spec: Any, folder: Path | None, *positional: Any, exclude: Collection[str] = (), **offered: Any
 ) -> Any:
-    """Calls a table's `type` with its keys other than `less`. The table's paths are made absolute in place."""
-    factory = resolve(kind, spec, folder)
-    arguments = {key: value for key, value in spec.items() if key != "type" and key not in less}
+    """Calls a table's `type` with its keys other than `exclude`. The table's paths are made absolute in place."""
+    factory = resolve_type(kind, spec, folder)
+    arguments = {key: value for key, value in spec.items() if key != "type" and key not in exclude}
     result = construct(factory, arguments, folder, *positional, **offered)
     spec |= arguments
     return result

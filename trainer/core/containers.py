@@ -16,11 +16,11 @@ from torch.utils import _pytree as pytree
 from trainer.core.devices import upload
 
 _LEAF_TYPES = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic, type, nn.Module)
-HALVES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MAX_DEPTH = 12  # An object may point at its owner, or at a whole data set.
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def instance_attributes(value: Any) -> dict[str, Any]:
     """Returns an object's slots and instance variables by name. Plain values and callables have none."""
     if isinstance(value, _LEAF_TYPES) or callable(value):
         return {}
@@ -32,14 +32,14 @@ def attributes(value: Any) -> dict[str, Any]:
     return slots | getattr(value, "__dict__", {})
 
 
-def parts_of(value: Any) -> dict[Any, Any]:
+def children_of(value: Any) -> dict[Any, Any]:
     """Returns what `value` directly holds, by key, by position or by attribute name."""
     if isinstance(value, Mapping):
         return dict(value.items())
-    return dict(enumerate(value)) if isinstance(value, list | tuple) else attributes(value)
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else instance_attributes(value)
 
 
-def inside(value: Any, types: Any, depth: int = _MAX_DEPTH, seen: set[int] | None = None) -> Iterator[Any]:
+def find_nested(value: Any, types: Any, depth: int = _MAX_DEPTH, seen: set[int] | None = None) -> Iterator[Any]:
     """Yields, in order, each instance of `types` that is nested at most `depth` levels deep in `value`."""
     if isinstance(value, types):
         yield value
@@ -50,14 +50,14 @@ def inside(value: Any, types: Any, depth: int = _MAX_DEPTH, seen: set[int] | Non
         seen = set()
     if id(value) not in seen:
         seen.add(id(value))
-        for child in parts_of(value).values():
-            yield from inside(child, types, depth - 1, seen)
+        for child in children_of(value).values():
+            yield from find_nested(child, types, depth - 1, seen)
 
 
 def main_output(output: Any) -> Tensor | None:
     """Returns the tensor that stands for a layer's output: its `logits` if it has them, or else the first tensor."""
     logits = _logits_of(output)
-    return next(inside(output if logits is None else logits, Tensor), None)
+    return next(find_nested(output if logits is None else logits, Tensor), None)
 
 
 def _logits_of(output: Any) -> Any:
@@ -69,7 +69,7 @@ def is_collection(value: Any) -> bool:
     return isinstance(value, Mapping | list | tuple) or not pytree.tree_is_leaf(value)
 
 
-def replaced(value: Any, function: Callable[[Any], Any], parents: tuple[int, ...] = ()) -> Any:
+def map_nested(value: Any, function: Callable[[Any], Any], parents: tuple[int, ...] = ()) -> Any:
     """Applies `function` to `value` and, if that returns it unchanged, recursively to everything that it holds.
 
     `function` returns `NotImplemented` to keep an object without looking into it. A container in which nothing changes
@@ -82,11 +82,11 @@ def replaced(value: Any, function: Callable[[Any], Any], parents: tuple[int, ...
         return new
     if isinstance(value, _LEAF_TYPES) or id(value) in parents or len(parents) > _MAX_DEPTH:
         return value
-    children = parts_of(value)
+    children = children_of(value)
     parents = (*parents, id(value))
     changes = {}
     for key, child in children.items():
-        new = replaced(child, function, parents)
+        new = map_nested(child, function, parents)
         if new is not child:
             changes[key] = new
     return _copy_with_changes(value, children, changes) if changes else value
@@ -103,7 +103,7 @@ def _copy_with_changes(container: Any, children: dict[Any, Any], changes: dict[A
     result = copy.copy(container)
     if isinstance(container, Mapping):
         # A user's own mapping keeps its items in a dict, which a shallow copy still shares with the original.
-        for name, attribute in attributes(container).items():
+        for name, attribute in instance_attributes(container).items():
             if type(attribute) is dict:
                 object.__setattr__(result, name, dict(attribute))
     for key, new in changes.items():
@@ -118,10 +118,10 @@ def _copy_with_changes(container: Any, children: dict[Any, Any], changes: dict[A
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Returns `value` with `function` applied to each tensor that is nested in it."""
-    return replaced(value, lambda each: function(each) if isinstance(each, Tensor) else each)
+    return map_nested(value, lambda each: function(each) if isinstance(each, Tensor) else each)
 
 
-def on_device(value: Any, device: Any) -> Any:
+def move_to_device(value: Any, device: Any) -> Any:
     """Returns `value` with its tensors on `device`. An object that has its own `to` method is moved by that."""
 
     def move(each: Any) -> Any:
@@ -133,4 +133,4 @@ def on_device(value: Any, device: Any) -> Any:
             return each
         return NotImplemented if moved is None or moved is each else moved
 
-    return replaced(value, move)
+    return map_nested(value, move)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.errors import UsageError
-from trainer.core.launchers import local_rank, rank_and_count
+from trainer.core.launchers import local_rank, rank_and_world_size
 from trainer.core.names import counted
 
 _MAX_ASYNC_BYTES = 2**16
@@ -17,7 +17,7 @@ _DEFAULT_DATA_BUDGET_BYTES = 2**30
 _in_flight: list[Tensor] = []
 
 
-def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> torch.device:
+def resolve_device(wanted: str | torch.device | None, network: torch.nn.Module) -> torch.device:
     """Returns the device that `wanted` names. By default, that is where the network already is."""
     if wanted is None:
         return next((parameter.device for parameter in network.parameters()), torch.device("cpu"))
@@ -30,7 +30,7 @@ def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> to
         raise UsageError(f'device = {wanted!r} is not available here; use "auto" or "cpu"')
     if device.type != "cuda":
         return device
-    device = torch.device("cuda", own_gpu() if device.index is None else device.index)
+    device = torch.device("cuda", local_gpu_index() if device.index is None else device.index)
     count = torch.cuda.device_count()
     if device.index >= count:
         raise UsageError(
@@ -39,20 +39,20 @@ def device_of(wanted: str | torch.device | None, network: torch.nn.Module) -> to
     return device
 
 
-def own_gpu() -> int:
+def local_gpu_index() -> int:
     """Returns the index of this worker's GPU. The workers of a sweep take them in turn, and may share one."""
     rank = local_rank()
     if rank is None:
         return torch.cuda.current_device()
     # srun can bind GPUs to tasks, and a task may then see only its own.
     is_bound_by_srun = "SLURM_STEP_GPUS" in os.environ and "LOCAL_RANK" not in os.environ
-    _, world_size = rank_and_count()
+    _, world_size = rank_and_world_size()
     if is_bound_by_srun or world_size == 1:
         return rank % torch.cuda.device_count()
     return rank
 
 
-def room_on(device: torch.device) -> int:
+def data_budget_bytes(device: torch.device) -> int:
     """Returns how many bytes of data may stay on the device. Most of its memory is left for the step."""
     return torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else _DEFAULT_DATA_BUDGET_BYTES
 
@@ -81,7 +81,7 @@ def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 @functools.cache
-def widest(device: torch.device) -> torch.dtype:
+def widest_float_dtype(device: torch.device) -> torch.dtype:
     """Returns the dtype for sums on this device: float64, or float32 where there is none, as on Apple's MPS."""
     try:
         return torch.zeros((), dtype=torch.float64, device=device).dtype
@@ -89,6 +89,6 @@ def widest(device: torch.device) -> torch.dtype:
         return torch.float32
 
 
-def for_float64(tensor: Tensor) -> Tensor:
+def to_float64_device(tensor: Tensor) -> Tensor:
     """Returns `tensor` unchanged if its device supports float64, or else a copy of it on the CPU."""
-    return tensor if widest(tensor.device) is torch.float64 else tensor.cpu()
+    return tensor if widest_float_dtype(tensor.device) is torch.float64 else tensor.cpu()

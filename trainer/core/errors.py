@@ -37,7 +37,7 @@ class UnknownKeyError(UsageError, KeyError):
 
 
 @contextmanager
-def at(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     """Puts `place` in front of the message of a `UsageError` raised inside."""
     try:
         yield

@@ -13,7 +13,7 @@ def _is_srun_task() -> bool:
     return is_task and "SLURM_PTY_PORT" not in os.environ
 
 
-def rank_and_count() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """Returns this worker's rank and the world size. `WORLD_SIZE` overrules what srun says."""
     if "WORLD_SIZE" in os.environ:
         world_size = int(os.environ["WORLD_SIZE"])
@@ -40,7 +40,7 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def meeting_address() -> str:
+def rendezvous_url() -> str:
     """Returns the `init_method` of the process group.
 
     Under srun, a missing `MASTER_ADDR` or `MASTER_PORT` is derived from the job, so that all its tasks agree.
@@ -54,7 +54,7 @@ def meeting_address() -> str:
     return f"tcp://{host}:{port}"
 
 
-def launcher_advice() -> str | None:
+def torchrun_signal_warning() -> str | None:
     """Returns a warning if SIGUSR1, which SLURM is often asked to send before a time limit, would kill torchrun."""
     handled = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGUSR1")
     if "SIGUSR1" in handled or "SLURM_JOB_ID" not in os.environ:

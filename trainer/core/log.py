@@ -24,7 +24,7 @@ _SINK_IN_REPR = re.compile(r"\(id=(\d+), level=(\d+), sink=")
 def _default_sink_level() -> int | None:
     """Returns the level of loguru's default sink, or None if the user has removed it or added another.
 
-    Sinks of level 0 do not count, because that is the level of the one that `copying_log` adds.
+    Sinks of level 0 do not count, because that is the level of the one that `tee_log` adds.
     """
     # loguru has no function that lists its sinks, but the logger's repr does.
     levels = {int(sink): int(level) for sink, level in _SINK_IN_REPR.findall(repr(loguru.logger))}
@@ -33,7 +33,7 @@ def _default_sink_level() -> int | None:
 
 
 def _demote_unless_new_warning(record: Any) -> None:
-    """Inside `quietly`, lowers information and repeated warnings to the TRACE level."""
+    """Inside `only_new_warnings`, lowers information and repeated warnings to the TRACE level."""
     level = record["level"]
     shown = record["extra"].get("shown_warnings")
     if shown is None or not _INFO <= level.no < _ERROR:
@@ -68,7 +68,7 @@ def _patch_record(record: Any) -> None:
 logger = loguru.logger.patch(_patch_record)
 
 
-def quietly(shown: set[str], is_silent: bool = False) -> AbstractContextManager[None]:
+def only_new_warnings(shown: set[str], is_silent: bool = False) -> AbstractContextManager[None]:
     """Shows only errors, and warnings that are not yet in `shown`, to which it adds them. `is_silent` hides those too.
 
     It is for one of many similar runs, such as a fold. The run's own log.txt still gets every message.
@@ -80,7 +80,7 @@ _has_copy_sink = ContextVar("has_copy_sink", default=False)
 
 
 @contextmanager
-def copying_log(write: Callable[[str], None] | None = None) -> Iterator[None]:
+def tee_log(write: Callable[[str], None] | None = None) -> Iterator[None]:
     """Calls `write` with each line that is logged in this context, at any level.
 
     Nested contexts share one sink. Adding a sink takes as long as training a small trial, so an experiment opens an

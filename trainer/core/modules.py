@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 
 _T = TypeVar("_T")
 # These norms are in evaluation mode because they are frozen.
@@ -27,14 +27,14 @@ def copy_of(thing: _T) -> _T:
     memo: dict[int, Any] = {}
     if isinstance(thing, nn.Module):
         for module in thing.modules():
-            for tensor in inside(list(vars(module).values()), Tensor, depth=3):
+            for tensor in find_nested(list(vars(module).values()), Tensor, depth=3):
                 if not tensor.is_leaf:
                     memo[id(tensor)] = tensor.detach().clone()
     return copy.deepcopy(thing, memo)
 
 
 @contextmanager
-def buffers_kept(*modules: nn.Module) -> Iterator[None]:
+def preserve_buffers(*modules: nn.Module) -> Iterator[None]:
     """Swaps the modules' buffers for copies, so that whatever runs in this context leaves the originals unchanged."""
     submodules = [module for each in modules for module in each.modules()]
     buffers = [(module, name, buffer) for module in submodules for name, buffer in module.named_buffers(recurse=False)]
@@ -47,7 +47,7 @@ def buffers_kept(*modules: nn.Module) -> Iterator[None]:
             module._buffers[name] = buffer
 
 
-def hold_statistics(layer: nn.Module, is_frozen: bool) -> None:
+def set_statistics_frozen(layer: nn.Module, is_frozen: bool) -> None:
     """Puts a batch norm in evaluation mode, where its running statistics stay as they are, or takes it out again."""
     if isinstance(layer, _NormBase) and layer.track_running_stats:
         layer.training = not is_frozen
@@ -74,7 +74,7 @@ def spectral_norms(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
                 yield module, candidate
 
 
-def renew_spectral_norm(owner: nn.Module, norm: Any, iterations: int) -> None:
+def refresh_spectral_norm(owner: nn.Module, norm: Any, iterations: int) -> None:
     """Runs power iterations, so that the norm's estimate of the largest singular value fits the current weight."""
     with torch.no_grad():
         for _ in range(iterations):
@@ -86,7 +86,7 @@ def renew_spectral_norm(owner: nn.Module, norm: Any, iterations: int) -> None:
                 norm.eval()
 
 
-def hold_spectral_norms(network: nn.Module) -> None:
+def freeze_spectral_norms(network: nn.Module) -> None:
     """Turns off the power iteration that spectral norms make in a forward pass, which autograd does not follow."""
     for _, norm in spectral_norms(network):
         norm.n_power_iterations = 0

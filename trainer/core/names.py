@@ -20,19 +20,19 @@ _SPELLINGS = {
 }
 
 
-def respelt(name: str) -> str:
+def canonical_spelling(name: str) -> str:
     """Returns the spelling that this package uses, such as "optimizer" for "optimiser". Most names are unchanged."""
     return _SPELLINGS.get(name, name)
 
 
-def as_spelt_in(name: str, known: Container[str]) -> str:
+def match_spelling(name: str, known: Container[str]) -> str:
     """Returns the other spelling of `name` if only that one is in `known`, or else `name` itself."""
-    if name not in known and respelt(name) in known:
-        return respelt(name)
+    if name not in known and canonical_spelling(name) in known:
+        return canonical_spelling(name)
     return name
 
 
-def squashed(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Returns `name` without case or separators, so `BatchNorm2d`, `batch_norm2d` and `Batch Norm 2D` are equal."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 

@@ -22,13 +22,13 @@ def current_cell() -> Cell | None:
     return Cell(cell_id or shell.history_manager.input_hist_raw[-1], shell.execution_count)
 
 
-class Additions:
+class CellAdditions:
     """A record of which cell added each hook and scorer to a run, keyed by kind and name."""
 
     def __init__(self) -> None:
         self._cells: dict[tuple[str, ...], Cell] = {}
 
-    def make_way(self, key: tuple[str, ...] | None, remove: Callable[..., None]) -> None:
+    def remove_stale(self, key: tuple[str, ...] | None, remove: Callable[..., None]) -> None:
         """Removes what an earlier execution added under `key`, and all that this cell added when it last ran."""
         current = current_cell()
         if current is None:
@@ -39,7 +39,7 @@ class Additions:
                 del self._cells[old_key]
                 remove(*old_key)
 
-    def note(self, key: tuple[str, ...]) -> None:
+    def record(self, key: tuple[str, ...]) -> None:
         """Records that the current cell, if there is one, has added `key`."""
         if cell := current_cell():
             self._cells[key] = cell

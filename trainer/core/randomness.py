@@ -15,14 +15,14 @@ import torch
 from trainer.core.errors import UsageError
 
 
-def derived(seed: int, *labels: object) -> int:
+def derive_seed(seed: int, *labels: object) -> int:
     """Returns an independent 32-bit seed for each combination of `seed` and `labels`."""
     return int.from_bytes(hashlib.blake2s(repr((seed, *labels)).encode(), digest_size=4).digest())
 
 
-def generator(seed: int, *labels: object) -> torch.Generator:
+def make_generator(seed: int, *labels: object) -> torch.Generator:
     """Returns a new torch RNG whose seed depends on `seed` and `labels`."""
-    return torch.Generator().manual_seed(derived(seed, *labels))
+    return torch.Generator().manual_seed(derive_seed(seed, *labels))
 
 
 # An experiment sets this to give its runs a seed.
@@ -30,7 +30,7 @@ default_seed: ContextVar[int | None] = ContextVar("default_seed", default=None)
 _SEED_AT_IMPORT = torch.initial_seed()
 
 
-def manual_seed() -> int:
+def last_manual_seed() -> int:
     """Returns the seed that `torch.manual_seed` was last given, or 0 if the program never called it.
 
     Torch starts each process with a large random seed. Following that one would hold out other validation rows
@@ -44,7 +44,7 @@ def manual_seed() -> int:
 _device_modules: dict[str, Any] = {}
 
 
-def use_generator_of(device: torch.device) -> None:
+def track_device_generator(device: torch.device) -> None:
     """Includes the device's RNG in all later seeding, saving and restoring of the global generators."""
     if device.type in ("cpu", "cuda"):
         return
@@ -128,11 +128,11 @@ def draws_in_background(work: Callable[[], object]) -> bool:
 
 
 # Users may keep generators of these types in their own objects.
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def state_of_generator(rng: Any) -> Any:
-    """Returns the state of an RNG of any of the `GENERATORS`."""
+def get_generator_state(rng: Any) -> Any:
+    """Returns the state of an RNG of any of the `GENERATOR_TYPES`."""
     if isinstance(rng, np.random.Generator):
         return rng.bit_generator.state
     if isinstance(rng, random.Random):
@@ -141,7 +141,7 @@ def state_of_generator(rng: Any) -> Any:
 
 
 def seed_generator(rng: Any, seed: int) -> None:
-    """Seeds an RNG of any of the `GENERATORS` in place."""
+    """Seeds an RNG of any of the `GENERATOR_TYPES` in place."""
     if isinstance(rng, np.random.Generator):
         rng.bit_generator.state = type(rng.bit_generator)(seed).state
     elif isinstance(rng, torch.Generator):
@@ -151,7 +151,7 @@ def seed_generator(rng: Any, seed: int) -> None:
 
 
 def set_generator_state(rng: Any, state: Any) -> None:
-    """Restores a state that `state_of_generator` returned."""
+    """Restores a state that `get_generator_state` returned."""
     if isinstance(rng, np.random.Generator):
         rng.bit_generator.state = state
     elif isinstance(rng, random.Random):
@@ -164,7 +164,7 @@ _training_lock = threading.RLock()
 
 
 @contextmanager
-def generators_held() -> Iterator[None]:
+def lock_global_generators() -> Iterator[None]:
     """Reserves the global generators for this thread, and raises if another thread is training with them."""
     if in_background_thread():
         yield

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from trainer.core.errors import UsageError
-from trainer.core.randomness import generator
+from trainer.core.randomness import make_generator
 from trainer.data.batching.datasets import ArrayData, Data, MemoryMappedData
 from trainer.data.conversion import to_network_dtype
 from trainer.data.finite_check import check_finite
@@ -81,7 +81,7 @@ def _is_pair(source: Source, spec: InputSpec) -> bool:
 
 def _rows_to_fit_on(rows: Tensor, row_size: int) -> Tensor:
     count = max(2, _MAX_FITTED // row_size)
-    return rows[torch.randperm(len(rows), generator=generator(0))[:count]].sort().values
+    return rows[torch.randperm(len(rows), generator=make_generator(0))[:count]].sort().values
 
 
 def _select_rows(arrays: Any, rows: Tensor | None) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.core.errors import UsageError
-from trainer.core.names import listed, squashed, suggestion
+from trainer.core.names import listed, normalize_name, suggestion
 from trainer.registry.patterns import parse
 
 
@@ -12,7 +12,7 @@ def select_columns(wanted: str | int | Sequence[str | int], names: Sequence[str]
     exact = {name: position for position, name in enumerate(names)}
     loose: dict[str, list[int]] = {}
     for position, name in enumerate(names):
-        loose.setdefault(squashed(name), []).append(position)
+        loose.setdefault(normalize_name(name), []).append(position)
 
     def matches(item: str | int) -> list[int]:
         if isinstance(item, int):
@@ -21,7 +21,7 @@ def select_columns(wanted: str | int | Sequence[str | int], names: Sequence[str]
             return [item % len(names)]
         if item in exact:
             return [exact[item]]
-        if similar := loose.get(squashed(item)):
+        if similar := loose.get(normalize_name(item)):
             found = [i for i in similar if names[i].casefold() == item.casefold()] or similar
             if len(found) > 1:
                 candidates = listed(names[i] for i in found)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from trainer.core.construction import construct
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, suggestion
-from trainer.core.randomness import generator
+from trainer.core.randomness import make_generator
 from trainer.data.array_preparation import prepare_arrays
 from trainer.data.batching.datasets import Data
 from trainer.data.batching.map_style import MapStyleData
@@ -66,7 +66,7 @@ def prepare(
 
     sets: dict[str, Data] = {}
     for name, source in sources.items():
-        with at(f"data.{name}"):
+        with error_context(f"data.{name}"):
             data = _prepare_set(name, source, rows.get(name), pipeline, to_fit, spec)
         if name in splits:
             data.fold = splits[name].fold
@@ -87,7 +87,7 @@ def _read_sources(
     for name, item in sorted(given.items(), key=lambda pair: pair[0] != "train"):
         check_name(name, "a data set")
         if is_split(item):
-            with at(f"data.{name}"):
+            with error_context(f"data.{name}"):
                 item = construct(Split, dict(item), None)
         if isinstance(item, float | int | Split) and name != "train":
             splits[name] = item if isinstance(item, Split) else Split(item)
@@ -96,14 +96,14 @@ def _read_sources(
             sources[name] = sources["train"]
         else:
             schema = getattr(sources.get("train"), "schema", None)
-            with at(f"data.{name}"):
+            with error_context(f"data.{name}"):
                 sources[name] = as_source(item, batch_size, schema, first_format)
     return sources, splits
 
 
 def _shuffled_rows(rows: Tensor, step: Shuffle, run_seed: int) -> Tensor:
     seed = run_seed if step.seed is None else step.seed
-    return rows[torch.randperm(len(rows), generator=generator(seed, "shuffle"))]
+    return rows[torch.randperm(len(rows), generator=make_generator(seed, "shuffle"))]
 
 
 def _prepare_set(

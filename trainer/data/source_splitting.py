@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trainer.core.errors import at
+from trainer.core.errors import error_context
 from trainer.data.array_preparation import MAX_IN_MEMORY, load_images
 from trainer.data.batching.datasets import Data
 from trainer.data.batching.map_style import MapStyleData
@@ -38,7 +38,7 @@ def split_source(
     copies = None
     wants_copies_together = all(split.copies == "together" for split in splits.values())
     if size and wants_copies_together and rules_for(first_format).keeps_copies_together:
-        with at("data.train"):
+        with error_context("data.train"):
             copies = _copies(train)
     rows = split_rows(size, splits, seed, classes, keys, copies)
 

@@ -13,7 +13,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import LBFGS, Optimizer
 
-from trainer.core.containers import replaced
+from trainer.core.containers import map_nested
 from trainer.core.errors import RunError, UsageError
 from trainer.core.fingerprints import TensorPart, bit_sums, fingerprint_of_sums
 from trainer.distributed.dtensors import full_tensor, is_dtensor, local_tensor, to_dtensor
@@ -169,7 +169,7 @@ class FullySharded(Strategy):
             )
 
         self._deferred = []
-        return [replaced(state, defer) for state in super().saved_state(optimizers)]
+        return [map_nested(state, defer) for state in super().saved_state(optimizers)]
 
     def load_state(self, network: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """Loads an optimizer's whole state, and keeps only this worker's shard of each tensor."""
@@ -183,7 +183,7 @@ class FullySharded(Strategy):
                 return value
             return to_dtensor(value, mesh, is_sharded=value.shape == parameter.shape)
 
-        state = {n: replaced(each, functools.partial(shard, parameters[n])) for n, each in saved["state"].items()}
+        state = {n: map_nested(each, functools.partial(shard, parameters[n])) for n, each in saved["state"].items()}
         optimizer.load_state_dict(saved | {"state": state})
         for number, values in state.items():  # Torch has moved them to their parameters, which may be on the host.
             moved = optimizer.state[parameters[number]]

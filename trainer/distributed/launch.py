@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 
-from trainer.core.devices import own_gpu
+from trainer.core.devices import local_gpu_index
 from trainer.core.errors import RunError
-from trainer.core.garbage import seldom_collecting
+from trainer.core.garbage_collection import reduced_garbage_collection
 from trainer.core.signals import STOP_SIGNALS
 
 
@@ -28,9 +28,9 @@ def _run_worker(rank: int, count: int, threads: int, address: str, main: Callabl
     if address and (loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform)):
         os.environ["GLOO_SOCKET_IFNAME"] = loopback
     if not address and torch.cuda.is_available():
-        torch.cuda.set_device(own_gpu())  # The user's code may call `cuda()` itself.
+        torch.cuda.set_device(local_gpu_index())  # The user's code may call `cuda()` itself.
     torch.set_num_threads(threads)
-    with seldom_collecting():
+    with reduced_garbage_collection():
         sys.exit(main(address, *arguments))
 
 

@@ -10,7 +10,7 @@ from torch import distributed
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from trainer.core.launchers import launcher_advice, meeting_address
+from trainer.core.launchers import rendezvous_url, torchrun_signal_warning
 from trainer.core.log import logger
 
 _control_groups: dict[Any, Any] = {}  # for the present default group, the control group that was made beside it
@@ -19,9 +19,9 @@ _control_groups: dict[Any, Any] = {}  # for the present default group, the contr
 def join(address: str | None, rank: int, count: int, timeout: float) -> None:
     """Initialises torch's default process group, at `address` or else where the launcher says."""
     limit = datetime.timedelta(seconds=timeout)
-    if rank == 0 and (advice := launcher_advice()):
+    if rank == 0 and (advice := torchrun_signal_warning()):
         logger.warning(advice)
-    store, *_ = next(rendezvous(address or meeting_address(), rank, count, timeout=limit))
+    store, *_ = next(rendezvous(address or rendezvous_url(), rank, count, timeout=limit))
     store = PrefixStore(f"trainer/{agree_on_attempt(store, rank, count, timeout)}", store)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
     distributed.init_process_group(backend, timeout=limit, world_size=count, rank=rank, store=store)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from trainer.core.containers import inside, map_tensors
+from trainer.core.containers import find_nested, map_tensors
 from trainer.core.errors import UsageError
 from trainer.distributed.dtensors import full_tensor, local_rows, local_tensor, to_dtensor
 from trainer.distributed.sharded_parameter import ShardedParameter, release, restore
@@ -75,7 +75,7 @@ def _kept_results(unit: nn.Module) -> list[Tensor]:
     """Returns what the unit's layers have computed and keep as attributes, as a router keeps its auxiliary loss."""
     values = (value for each in unit.modules() for key, value in vars(each).items() if key not in _MODULE_ATTRIBUTES)
     kept = (value for value in values if isinstance(value, Tensor | list | tuple | dict))
-    return list(dict.fromkeys(each for each in inside(list(kept), Tensor) if each.grad_fn is not None))
+    return list(dict.fromkeys(each for each in find_nested(list(kept), Tensor) if each.grad_fn is not None))
 
 
 def _clone_if_aliased(tensor: Tensor) -> Tensor:
@@ -191,7 +191,7 @@ class Shards:
             before = set(_kept_results(unit))
             output = type(unit)._call_impl(unit, *args, **kwargs)
             outputs.append(map_tensors(_clone_if_aliased, output))
-            tensors = [each for each in inside(outputs[0], Tensor) if each.requires_grad]
+            tensors = [each for each in find_nested(outputs[0], Tensor) if each.requires_grad]
             tensors += [each for each in _kept_results(unit) if each not in before and each not in set(tensors)]
             for tensor in tensors:
                 tensor.register_hook(on_backward)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.registry.tree import Registry
 
 _MAX_SHARE = 1 / 8  # A module with more than this share of the network's elements is split into its children.
@@ -45,7 +45,7 @@ def _by_size(module: nn.Module, total: int) -> Iterator[nn.Module]:
 def _by_pattern(network: nn.Module, patterns: Sequence[str]) -> Iterator[nn.Module]:
     registry = Registry.of(network)
     for pattern in patterns:
-        with at("distributed.shard"):
+        with error_context("distributed.shard"):
             if not (matches := registry.select(pattern)):
                 raise registry.no_match(pattern)
             found = [each for each in matches.values() if isinstance(each, nn.Module) and _has_forward(each)]

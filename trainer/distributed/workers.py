@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from trainer.core.errors import RunError
-from trainer.core.launchers import rank_and_count
+from trainer.core.launchers import rank_and_world_size
 from trainer.distributed import process_groups
 
 _NO_CONTEXT = nullcontext()
@@ -56,7 +56,7 @@ class Workers:
     def connect(cls, timeout: float, address: str | None = None) -> "Workers":
         """Returns the workers of the process group, and starts that if torchrun or srun has launched several."""
         if distributed.is_available() and not distributed.is_initialized():
-            rank, count = rank_and_count()
+            rank, count = rank_and_world_size()
             if count > 1:
                 with cls(rank, count, timeout).translate_errors():
                     process_groups.join(address, rank, count, timeout)

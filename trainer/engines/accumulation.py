@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.core.devices import widest
+from trainer.core.devices import widest_float_dtype
 from trainer.core.errors import UsageError
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
@@ -45,7 +45,9 @@ class MicrobatchWeights:
         if self._replicas.count == 1:
             return amount
         # Even a filler's plain 0 goes to the device, because all the workers must use the same backend.
-        return self._replicas.all_reduce(torch.as_tensor(amount).to(self._device, widest(self._device), copy=True))
+        return self._replicas.all_reduce(
+            torch.as_tensor(amount).to(self._device, widest_float_dtype(self._device), copy=True)
+        )
 
     @property
     def first_is_one(self) -> bool:
@@ -71,7 +73,7 @@ class MicrobatchWeights:
             return None
         if len(returned) < len(self._batches):
             raise UsageError("the loss returned a weight for only some batches; return one for all")
-        total = torch.as_tensor(self._sum_over_replicas(sum(returned.values())), dtype=widest(self._device))
+        total = torch.as_tensor(self._sum_over_replicas(sum(returned.values())), dtype=widest_float_dtype(self._device))
         return torch.where(total == 0, 0, self._samples / total)
 
 

@@ -6,14 +6,14 @@ from contextlib import suppress
 from torch import Tensor
 
 from trainer.core.log import logger
-from trainer.core.modules import buffers_kept
+from trainer.core.modules import preserve_buffers
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
 from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step, Update
 from trainer.native.tensors import UnsupportedError
-from trainer.networks.results import Result
+from trainer.networks.loss_result import LossResult
 from trainer.optim.unfreezing import UnfrozenParameters
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
@@ -53,10 +53,10 @@ class ActiveEngine:
         if self.current.is_confirmed or not data.is_repeatable:
             return
         # The pass may fail for lack of a hook that makes the batch fit the network.
-        with fork_rng(), buffers_kept(self._step.network), suppress(RuntimeError):
+        with fork_rng(), preserve_buffers(self._step.network), suppress(RuntimeError):
             batch = next(data.batches(self._batcher.batch_size))
             for update in self._step.updates:
-                with update.objective.observing():
+                with update.objective.preserving_buffers():
                     self.current.forward(update, batch, 0, ())
             try:
                 self.current.after_step()
@@ -79,7 +79,7 @@ class ActiveEngine:
             self._fall_back(why)
             return 0
 
-    def forward(self, update: Update, batch: Batch, activations: Sequence[str]) -> tuple[Result, dict[str, Tensor]]:
+    def forward(self, update: Update, batch: Batch, activations: Sequence[str]) -> tuple[LossResult, dict[str, Tensor]]:
         try:
             return self.current.forward(update, batch, self._counters.step, activations)
         except UnsupportedError as why:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher, RowBatcher
 from trainer.engines.step import Precision
@@ -15,13 +15,13 @@ from trainer.networks.objective import Objective
 
 
 def _has_non_finite(value: Any) -> bool:
-    return any(map(count_non_finite, inside(value, Tensor)))
+    return any(map(count_non_finite, find_nested(value, Tensor)))
 
 
 def non_finite_rows(values: Any, rows: int) -> Tensor:
     """Returns the positions of the rows that hold NaN or infinity in any tensor of `values`."""
     is_bad = torch.zeros(rows, dtype=torch.bool)
-    for tensor in inside(values, Tensor):
+    for tensor in find_nested(values, Tensor):
         if tensor.shape[:1] == (rows,) and tensor.layout is torch.strided and tensor.numel():
             is_bad |= ~tensor.isfinite().reshape(rows, -1).all(1).cpu()
     return is_bad.nonzero().flatten()

@@ -13,7 +13,7 @@ from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
 from trainer.engines.step import Step, Update
 from trainer.native.recordings import Recordings
-from trainer.networks.results import Result
+from trainer.networks.loss_result import LossResult
 
 CALL_SECONDS = 0.05  # The loop wants control back after this long, for timed hooks and signals.
 
@@ -53,7 +53,7 @@ class Engine(Protocol):
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Result, dict[str, Tensor]]:
+    ) -> tuple[LossResult, dict[str, Tensor]]:
         """Returns the loss and outputs, and the outputs of the layers that the patterns in `activations` match."""
 
     def backward(self, loss: Tensor) -> None: ...

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import main_output, map_tensors
-from trainer.core.devices import for_float64, widest
+from trainer.core.devices import to_float64_device, widest_float_dtype
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
@@ -22,11 +22,11 @@ from trainer.distributed.workers import Workers
 from trainer.engines.diagnosis import non_finite_rows
 from trainer.engines.step import Step, Update
 from trainer.native.predicting import Predictor
-from trainer.networks.activations import evaluating
-from trainer.networks.calling import arguments_for
-from trainer.networks.losses import apart, is_known
-from trainer.networks.objective import linked
-from trainer.networks.results import Result
+from trainer.networks.activations import eval_mode
+from trainer.networks.forward_calls import forward_arguments
+from trainer.networks.loss_result import LossResult
+from trainer.networks.losses import is_standard_loss, split_weights
+from trainer.networks.objective import apply_link
 
 
 @dataclass
@@ -88,9 +88,9 @@ class Evaluator:
             with predictor.active() if predictor else nullcontext():
                 return [self._evaluate_loss(update, network, batch) for update in self._updates]
 
-        with fork_rng(self._seed), torch.no_grad(), evaluating(network), self._context(), ExitStack() as stack:
+        with fork_rng(self._seed), torch.no_grad(), eval_mode(network), self._context(), ExitStack() as stack:
             for update in self._updates:
-                stack.enter_context(update.objective.observing())
+                stack.enter_context(update.objective.preserving_buffers())
             batches = data.batches(batch_size or self._best_batch_size(predictor, data), workers)
             if sharding:
                 results = sharding.evaluate_in_lockstep(network, batches, lambda: next(data.batches(1)), evaluate)
@@ -121,24 +121,28 @@ class Evaluator:
         """Returns the run's batch size, or a faster one for a traced network, which treats each sample alone."""
         if not (predictor and isinstance(data, ArrayData)) or data.spec.whole:
             return self._batch_size
-        if not all(is_known(update.objective.loss) for update in self._updates):
+        if not all(is_standard_loss(update.objective.loss) for update in self._updates):
             return self._batch_size
         return predictor.batch_size(
-            lambda size: arguments_for(predictor.network, next(data.batches(size)).inputs), self._batch_size
+            lambda size: forward_arguments(predictor.network, next(data.batches(size)).inputs), self._batch_size
         )
 
     def _evaluate_loss(self, update: Update, network: Any, batch: Batch) -> EvaluatedBatch:
         objective = update.objective
         with self._precision.autocast():
-            result = objective.observe(network, batch.inputs, batch.targets)
+            result = objective.evaluate(network, batch.inputs, batch.targets)
         if result.weight is None:
-            result.weight = result.labels
+            result.weight = result.label_count
         weight: Any = None
         if result.weight is None:
-            weight = map_tensors(for_float64, objective.weight(batch))
-        if widest(self._precision.device) is not torch.float64:  # Scores are summed in float64, which it lacks.
-            result = Result(**{f.name: map_tensors(for_float64, getattr(result, f.name)) for f in fields(Result)})
-            batch = Batch(batch.inputs, map_tensors(for_float64, batch.targets), batch.rows)
+            weight = map_tensors(to_float64_device, objective.weight(batch))
+        if (
+            widest_float_dtype(self._precision.device) is not torch.float64
+        ):  # Scores are summed in float64, which it lacks.
+            result = LossResult(
+                **{f.name: map_tensors(to_float64_device, getattr(result, f.name)) for f in fields(LossResult)}
+            )
+            batch = Batch(batch.inputs, map_tensors(to_float64_device, batch.targets), batch.rows)
         if result.weight is not None:
             weight = result.weight
 
@@ -153,7 +157,7 @@ class Evaluator:
             targets = targets.unsqueeze(-1)
 
         def predictions(axis: int) -> Any:
-            return self._pipeline.restore_targets(linked(outputs, objective.link, axis))
+            return self._pipeline.restore_targets(apply_link(outputs, objective.link, axis))
 
         return EvaluatedBatch(
             outputs=outputs,
@@ -163,10 +167,10 @@ class Evaluator:
             class_axis=objective.class_axis,
             link=objective.link,
             ignore_index=objective.ignore_index,
-            whole=outputs if result.whole is None else result.whole,
+            whole=outputs if result.full_output is None else result.full_output,
             predictions=predictions,
             parts=parts,
-            sample_weights=apart(objective.loss, batch.targets)[1],
+            sample_weights=split_weights(objective.loss, batch.targets)[1],
             inputs=batch.inputs,
         )
 

@@ -6,7 +6,7 @@ from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.step import Step, Update
 from trainer.engines.step_values import StepValues
-from trainer.networks.results import Result
+from trainer.networks.loss_result import LossResult
 from trainer.scheduling.step_hooks import StepHooks
 
 
@@ -16,7 +16,7 @@ class HookPhases:
         self._engine = engine
         self._values = values
 
-    def forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> tuple[Result, Tensor]:
+    def forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> tuple[LossResult, Tensor]:
         """Runs the `batch` phase, the forward pass and the `loss` phase. Returns the result and its detached loss."""
         values = self._values.batch = {"inputs": batch.inputs, "targets": batch.targets}
         if hooks:
@@ -46,7 +46,7 @@ class HookPhases:
             loss = values["loss"]
         elif values["outputs"] is not outputs or values["targets"] is not targets:
             with self._step.precision.autocast():
-                loss = update.objective.of_outputs(values["outputs"], values["targets"]).loss
+                loss = update.objective.from_outputs(values["outputs"], values["targets"]).loss
         return loss
 
     def after_backward(self, update: Update, hooks: StepHooks) -> None:

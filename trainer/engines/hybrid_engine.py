@@ -18,9 +18,9 @@ from trainer.native.capture.reach import Reach
 from trainer.native.capture.snapshot import Snapshot
 from trainer.native.node import run_as_node
 from trainer.native.tensors import UnsupportedError
-from trainer.networks.activations import capturing, layers_matching
-from trainer.networks.calling import arguments_for
-from trainer.networks.results import Result
+from trainer.networks.activations import capture_activations, layers_matching
+from trainer.networks.forward_calls import forward_arguments
+from trainer.networks.loss_result import LossResult
 
 _NETWORK_NOT_CALLED = (UnsupportedError, "the loss calls parts of the network, and not the whole")
 
@@ -42,13 +42,13 @@ class HybridEngine(TorchEngine):
         # Other data, and a loss that runs the network itself, are the user's code, which may count its calls.
         self.is_confirmed = isinstance(data, ArrayData) and not data.spec.whole
         if self.is_confirmed:
-            self._accelerator.prepared(*arguments_for(step.network, next(data.batches(batcher.batch_size)).inputs))
+            self._accelerator.prepared(*forward_arguments(step.network, next(data.batches(batcher.batch_size)).inputs))
         else:
             Reach(Snapshot()).explore(step.network)
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Result, dict[str, Tensor]]:
+    ) -> tuple[LossResult, dict[str, Tensor]]:
         network = self._step.network
         captured: list[dict[str, Tensor]] = []
         layers = layers_matching(network, activations)
@@ -56,7 +56,9 @@ class HybridEngine(TorchEngine):
 
         def capture_activations() -> None:
             """Captures the layers that torch runs, as when a loss calls them. A trace must not meet these hooks."""
-            captured.append(forward_hooks.enter_context(capturing(network, activations)) if activations else {})
+            captured.append(
+                forward_hooks.enter_context(capture_activations(network, activations)) if activations else {}
+            )
 
         def run(torch_forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             forward_hooks.close()

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.core.labels import check_labels
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher, RowBatcher
@@ -26,9 +26,9 @@ from trainer.native.costs import check_gain
 from trainer.native.optimizers import groups_of
 from trainer.native.tensors import UnsupportedError, check_installed, samples
 from trainer.networks.activations import layers_matching
-from trainer.networks.calling import arguments_for
+from trainer.networks.forward_calls import forward_arguments
+from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import class_axis
-from trainer.networks.results import Result
 
 _MAX_FACTORS = 8192
 
@@ -82,7 +82,7 @@ class NativeEngine(Engine):
     # Binding is done once, and again when a hook has replaced something.
 
     def _recorded(self, inputs: Any, layers: Sequence[nn.Module] = ()) -> tuple[Recording, Sequence[Tensor]]:
-        return self._recordings.get(*arguments_for(self._network, inputs), layers)
+        return self._recordings.get(*forward_arguments(self._network, inputs), layers)
 
     def _bind(self) -> None:
         loss = self._objective.loss
@@ -92,7 +92,7 @@ class NativeEngine(Engine):
         tables += [each for each in (self._data.inputs, self._data.targets) if isinstance(each, dict)]
         self._recording, self._inputs = self._recorded(self._data.inputs)
         targets = targets_of(loss, output_of(self._recording)[1], self._data.targets, self._data.size)
-        self._sources = NativeData([*self._inputs, *inside(self._data.targets, Tensor)], [*self._inputs, *targets])
+        self._sources = NativeData([*self._inputs, *find_nested(self._data.targets, Tensor)], [*self._inputs, *targets])
         self._fused = self._program(self._recording, targets)
         if not self._samples_done:  # Otherwise the step's gradients so far would be lost.
             self._current = self._fused
@@ -181,7 +181,7 @@ class NativeEngine(Engine):
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Result, dict[str, Tensor]]:
+    ) -> tuple[LossResult, dict[str, Tensor]]:
         self._recordings.calls = step
         loss = self._objective.loss
         self.refresh()
@@ -207,7 +207,7 @@ class NativeEngine(Engine):
         self._samples_done += rows
         recording.count(1)
         kept = {name: found for name, module in layers.items() if (found := program.layer(module, rows)) is not None}
-        return Result(torch.tensor(value, dtype=torch.float32), program.outputs(rows)), kept
+        return LossResult(torch.tensor(value, dtype=torch.float32), program.outputs(rows)), kept
 
     def backward(self, loss: Tensor) -> None:
         """Does nothing, since `forward` has computed the gradients too."""

@@ -53,10 +53,8 @@ def output_of(recording: Recording) -> tuple[Value, tuple[int, ...]]:
 def targets_of(loss: Any, shape: tuple[int, ...], given: Any, rows: int) -> list[Tensor]:
     """Returns the targets for outputs of `shape`, and then any weights of the samples."""
     try:
-        targets, weights = losses.apart(loss, given)
-        targets = losses.conformed_targets(
-            loss, torch.empty((rows, *shape), device="meta", dtype=torch.float32), targets
-        )
+        targets, weights = losses.split_weights(loss, given)
+        targets = losses.conform_targets(loss, torch.empty((rows, *shape), device="meta", dtype=torch.float32), targets)
     except UsageError as error:
         raise UnsupportedError(str(error)) from None
     found = [targets] if weights is None else [targets, weights.float()]

@@ -17,7 +17,7 @@ from trainer.distributed.fsdp import FullySharded
 from trainer.engines.engine import EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.engines.torch_engine import TorchEngine
-from trainer.networks.results import Result
+from trainer.networks.loss_result import LossResult
 
 
 class ShardedEngine(TorchEngine):
@@ -39,7 +39,7 @@ class ShardedEngine(TorchEngine):
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Result, dict[str, Tensor]]:
+    ) -> tuple[LossResult, dict[str, Tensor]]:
         return self._shards.forward(partial(super().forward, update, batch, step, activations))
 
     def backward(self, loss: Tensor) -> None:

@@ -13,9 +13,9 @@ from trainer.data.batching.batchers import Batcher
 from trainer.engines.engine import Engine, EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.native import MISSING, core
-from trainer.networks.activations import capturing
+from trainer.networks.activations import capture_activations
+from trainer.networks.loss_result import LossResult
 from trainer.networks.objective import Objective
-from trainer.networks.results import Result
 from trainer.scheduling.state import INSIDE_STEP
 
 
@@ -26,7 +26,7 @@ class _WithLoss(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, objective: Objective, inputs: Any, targets: Any, counts_labels: bool) -> Result:
+    def forward(self, objective: Objective, inputs: Any, targets: Any, counts_labels: bool) -> LossResult:
         return objective(self.network, inputs, targets, counts_labels)
 
 
@@ -45,7 +45,7 @@ class TorchEngine(Engine):
         self._with_own_zero_grad = [each for each in optimizers if type(each).zero_grad is not Optimizer.zero_grad]
         self._requires_grad: list[bool] | None = None  # the parameters' flags when the network was last wrapped
         self._wrapped: nn.Module | None = None
-        self._forward: Callable[..., Result] = _WithLoss(step.network).forward
+        self._forward: Callable[..., LossResult] = _WithLoss(step.network).forward
 
     def refresh(self) -> None:
         groups = [group for each in self._step.optimizers for group in each.optimizer.param_groups]
@@ -89,18 +89,18 @@ class TorchEngine(Engine):
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
-    ) -> tuple[Result, dict[str, Tensor]]:
+    ) -> tuple[LossResult, dict[str, Tensor]]:
         precision = self._step.precision
         if not activations and precision.name == "float32":
             return self._result(update.objective, batch), {}
-        with precision.autocast(), capturing(self._step.network, activations) as kept:
+        with precision.autocast(), capture_activations(self._step.network, activations) as kept:
             return self._result(update.objective, batch), kept
 
-    def _result(self, objective: Objective, batch: Batch) -> Result:
+    def _result(self, objective: Objective, batch: Batch) -> LossResult:
         counts_labels = self._combines_batches and objective.may_count_labels(batch.inputs, batch.targets)
         result = self._forward(objective, batch.inputs, batch.targets, counts_labels)
         if counts_labels and result.weight is None:  # Every batch and every worker must then have a weight.
-            result.weight = batch.rows if result.labels is None else result.labels
+            result.weight = batch.rows if result.label_count is None else result.label_count
         return result
 
     def backward(self, loss: Tensor) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor
 from trainer import keys
 from trainer.config.data_cache import caching_data
 from trainer.config.spec import Overrides, as_toml
-from trainer.core.directions import usual_mode
-from trainer.core.errors import UsageError, at
-from trainer.core.log import logger, quietly
+from trainer.core.errors import UsageError, error_context
+from trainer.core.log import logger, only_new_warnings
 from trainer.core.paths import local_path
+from trainer.core.score_modes import usual_mode
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
 from trainer.experiments.out_of_fold import predict_held_out, write_out_of_fold
 from trainer.experiments.refit_settings import best_length, mean_threshold, refit_settings
@@ -89,7 +89,7 @@ def train_folds(
         run.add_hook(lambda _: files.begin(), "folds", every=("start", "resume"))
         for fold in range(1, count + 1):
             run_folder = folder / fold_name(fold)
-            with quietly(seen_warnings), at(f"fold {fold}"):
+            with only_new_warnings(seen_warnings), error_context(f"fold {fold}"):
                 if fold > 1:
                     run = runs.make(run_folder, fold)
                 name = _held_out_set(run.registry, fold)
@@ -119,7 +119,7 @@ def train_folds(
         threshold = mean_threshold(summaries) if settings else None
         for number, refit in enumerate(refits, 1):
             run_folder = folder / refit_name(number)
-            with quietly(seen_warnings), at(f"refit {number}"):
+            with only_new_warnings(seen_warnings), error_context(f"refit {number}"):
                 run = refit.with_settings(settings).make(run_folder, "all")
                 prepare(run, -1)
                 if threshold is not None:
@@ -143,7 +143,7 @@ def _make_first_fold(runs: RunFactory, folder: Path, seen_warnings: set[str]) ->
     has_own_seed = callable(runs.source) and first.registry["run.seed"] not in (0, runs.seed)
     if not (has_own_seed or (may_reuse_parameters and runs.may_share_state)):
         return first
-    with quietly(seen_warnings), at("fold 2"):
+    with only_new_warnings(seen_warnings), error_context("fold 2"):
         second = runs.shared.check_second_run(first, lambda: runs.make(folder / fold_name(2), 2))
         name = _held_out_set(second.registry, 2)
         if first_format(folder) >= 3:

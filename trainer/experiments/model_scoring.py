@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from trainer.analysis.importance import permutation_importance
 from trainer.config.data_cache import caching_data
 from trainer.config.spec import RunSpec, one_fold, read_spec, set_with_folds
-from trainer.core.directions import mode_for
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.core.names import suggestion
+from trainer.core.score_modes import resolve_mode
 from trainer.data.splitting.splits import is_split
 from trainer.experiments.cross_fitting import CrossFit
 from trainer.facade import Trainer
@@ -23,8 +23,8 @@ from trainer.mergers import greedy_soup
 from trainer.models.ensemble import Ensemble
 from trainer.models.files import load_weights
 from trainer.models.model import Model
-from trainer.networks.calling import call
-from trainer.networks.objective import linked
+from trainer.networks.forward_calls import call_network
+from trainer.networks.objective import apply_link
 from trainer.storage.experiments import best_trial_of, folds_of
 from trainer.storage.headers import MODEL, header_of
 from trainer.storage.model_lookup import model_file
@@ -147,8 +147,8 @@ class _EnsembleMean(nn.Module):
         ensemble = self.ensemble
         values = []
         for member, batches in zip(ensemble.members, self._batches, strict=True):
-            outputs = call(member.network, next(batches).inputs) if batches else member.network(*args, **kwargs)
-            values.append(member._restored(linked(outputs, member.link, member.class_axis)))
+            outputs = call_network(member.network, next(batches).inputs) if batches else member.network(*args, **kwargs)
+            values.append(member._restore_targets(apply_link(outputs, member.link, member.class_axis)))
         mean = ensemble._mean(values)
         # Scorers apply the link themselves, so the mean is turned back into raw outputs.
         if ensemble.link == "none":
@@ -196,6 +196,6 @@ def choose_soup(
         history.append(scores[goal])
         return scores[goal]  # type: ignore[no-any-return]
 
-    soup, kept = greedy_soup(networks, score, mode_for(goal, mode))
+    soup, kept = greedy_soup(networks, score, resolve_mode(goal, mode))
     rows = [(model, history[index], index in kept) for index, model in enumerate(models)]
     return rows, goal, score(soup)

@@ -42,7 +42,7 @@ def _prediction_frame(model: Model, batches: Any, rows: Any, fold: int) -> Any:
     """Returns a data frame of the batches' predictions, or None unless each row has one vector of them."""
     import polars as pl
 
-    from trainer.models.tables import prediction_columns
+    from trainer.models.prediction_tables import prediction_columns
 
     parts = []
     with closing(batches):
@@ -53,7 +53,7 @@ def _prediction_frame(model: Model, batches: Any, rows: Any, fold: int) -> Any:
             parts.append(values.cpu())
     if len({part.shape[1:] for part in parts}) > 1 or sum(map(len, parts)) != len(rows):
         return None
-    columns = prediction_columns(model, model._labelled(torch.cat(parts)))
+    columns = prediction_columns(model, model._to_predictions(torch.cat(parts)))
     return pl.DataFrame([pl.Series("row", rows + 1), pl.Series("fold", [fold] * len(rows)), *columns])
 
 
@@ -61,7 +61,7 @@ def write_out_of_fold(frames: Sequence[Any], folder: Path) -> None:
     """Writes the folds' predictions in the order of the table's rows."""
     import polars as pl
 
-    from trainer.models.tables import write_table
+    from trainer.models.prediction_tables import write_table
 
     if any(frame is None for frame in frames):
         logger.info("there are no out-of-fold predictions, as they are not one row of numbers for each sample")

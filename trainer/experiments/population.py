@@ -13,10 +13,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.log import logger
 from trainer.core.names import listed
-from trainer.core.randomness import derived
+from trainer.core.randomness import derive_seed
 from trainer.experiments.journal import Journal
 from trainer.experiments.runs import END_OF_ROUND, RunFactory
 from trainer.experiments.searches import Search
@@ -48,7 +48,7 @@ class Population(Search):
         self._live = checked.live
         self._round = interval(options.every or "1 epoch")
         self._replaced_count = max(1, int(self.size * (options.replace or 0.25)))
-        with at("merger"):
+        with error_context("merger"):
             self._merger = as_merger(options.merger) if options.merger else None
             self._check_merger()
         if fixed := [key for key in self.space if key not in self._live]:
@@ -79,7 +79,7 @@ class Population(Search):
         has_next_round = any(trial.reason.startswith(END_OF_ROUND) for trial in ranking)
         if is_running or not has_next_round:
             return False
-        rng = random.Random(derived(self.options.seed, "round", len(trials)))
+        rng = random.Random(derive_seed(self.options.seed, "round", len(trials)))
         survives = previous[member] in ranking[: self.size - self._replaced_count]
         parents = [previous[member]] if survives else self._choose_parents(ranking, rng)
         settings = parents[0].settings

@@ -11,8 +11,8 @@ from trainer.config.resuming import origin_of_spec, resume_spec
 from trainer.config.spec import Overrides, RunSpec, read_spec, set_with_folds
 from trainer.core.arguments import validated
 from trainer.core.construction import instantiate
-from trainer.core.errors import UsageError, at
-from trainer.core.randomness import default_seed, manual_seed
+from trainer.core.errors import UsageError, error_context
+from trainer.core.randomness import default_seed, last_manual_seed
 from trainer.data.splitting.splits import Folds, is_split
 from trainer.experiments.shared_state import SharedStateDetector
 from trainer.facade import Trainer
@@ -66,13 +66,13 @@ class RunFactory:
         if not (folded := set_with_folds(spec)):
             return cls(spec)
         name, count = folded
-        with at(spec.name):
+        with error_context(spec.name):
             return cls(spec, validated(f"data.{name}.folds", count, Folds))
 
     def in_folder(self, folder: Path) -> "RunFactory":
         """Returns the factory for the experiment in `folder`, which keeps the seed that it was begun with."""
         origin = origin_of(folder)
-        return dataclasses.replace(self, seed=origin.get("seed", 0) if origin else manual_seed())
+        return dataclasses.replace(self, seed=origin.get("seed", 0) if origin else last_manual_seed())
 
     @property
     def may_share_state(self) -> bool:
@@ -127,7 +127,7 @@ class RunFactory:
             raise UsageError("the function gets (settings, out), and must return Trainer(..., out=out)")
         for name, table in hooks.items():
             options = {key: value for key, value in table.items() if key in OPTIONS}
-            run.add_hook(instantiate("hooks", dict(table), None, less=OPTIONS), name, **options)
+            run.add_hook(instantiate("hooks", dict(table), None, exclude=OPTIONS), name, **options)
         return run
 
     def tables(self, run: Trainer) -> dict[str, Any] | None:

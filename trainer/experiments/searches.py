@@ -9,8 +9,8 @@ from typing import Any
 import optuna
 from optuna.samplers import RandomSampler, TPESampler
 
-from trainer.core.errors import UsageError, at
-from trainer.core.randomness import derived
+from trainer.core.errors import UsageError, error_context
+from trainer.core.randomness import derive_seed
 from trainer.experiments.journal import Journal
 from trainer.experiments.runs import RunFactory
 from trainer.experiments.space import MAX_TRIALS, Dimension, SweepOptions
@@ -25,7 +25,7 @@ def grid_of(options: SweepOptions, space: Mapping[str, Dimension]) -> dict[str, 
         return {}
     grid = {}
     for key, each in space.items():
-        with at(f"space.{key}"):
+        with error_context(f"space.{key}"):
             grid[key] = each.grid()
     size = math.prod(map(len, grid.values()))
     if size > (options.trials or MAX_TRIALS):
@@ -65,7 +65,7 @@ class Search:
 
     def sample(self, journal: Journal, number: int) -> dict[str, Any]:
         """Draws the settings of trial `number`, with a sampler that is seeded for that trial alone."""
-        seed = derived(self.options.seed, "trial", number)
+        seed = derive_seed(self.options.seed, "trial", number)
         placeholder = optuna.create_trial(value=0.0)  # A sampler wants a trial, and ours is not in the journal yet.
         study = journal.study()
         distributions = {key: each.distribution for key, each in self.space.items()}

@@ -12,9 +12,9 @@ from optuna import distributions
 
 from trainer.core.arguments import Natural, Positive
 from trainer.core.construction import construct
-from trainer.core.directions import mode_for
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import counted
+from trainer.core.score_modes import resolve_mode
 from trainer.scheduling.intervals import interval
 
 MAX_TRIALS = 100_000
@@ -36,7 +36,7 @@ class SweepOptions:
     merger: Any = None
 
     def __post_init__(self) -> None:
-        self.mode = mode_for(self.goal, self.mode)
+        self.mode = resolve_mode(self.goal, self.mode)
         given = [name for name in ("every", "replace", "merger") if getattr(self, name) is not None]
         if given and self.method != "population":
             raise UsageError(f'{given[0]} is only for method = "population"')
@@ -152,7 +152,7 @@ def _dimensions(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Di
         if _is_nested(spec):
             yield from _dimensions(spec, f"{prefix}{name}.")
             continue
-        with at(f"space.{prefix}{name}"):
+        with error_context(f"space.{prefix}{name}"):
             if not isinstance(spec, Mapping):
                 hint = f"{{ choices = {spec} }}" if isinstance(spec, list | tuple) else "{ choices = [...] }"
                 raise UsageError(f"{spec!r:.60} should be {hint} or {{ low = ..., high = ... }}")

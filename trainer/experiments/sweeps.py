@@ -11,11 +11,11 @@ from typing import Any
 
 from trainer.config.data_cache import caching_data
 from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables
-from trainer.core.arguments import Processes, validated
-from trainer.core.construction import construct, resolve
-from trainer.core.errors import RunError, TrainerError, UsageError, at
-from trainer.core.launchers import rank_and_count
-from trainer.core.log import copying_log, logger, quietly
+from trainer.core.arguments import ProcessCount, validated
+from trainer.core.construction import construct, resolve_type
+from trainer.core.errors import RunError, TrainerError, UsageError, error_context
+from trainer.core.launchers import rank_and_world_size
+from trainer.core.log import logger, only_new_warnings, tee_log
 from trainer.core.names import listed
 from trainer.core.paths import local_path
 from trainer.distributed.launch import launch
@@ -50,7 +50,7 @@ def sweep(
 
     `config` is a config, or a function of `(settings, out)` that returns a `Trainer`.
     """
-    workers = max(1, validated("workers", workers, Processes))
+    workers = max(1, validated("workers", workers, ProcessCount))
     out = local_path(out, "out")
     return run_sweep(RunFactory.of(config, overrides, folds, out if resume else None), options, out, workers, resume)
 
@@ -62,7 +62,7 @@ def run_sweep(
 
     A `watcher` displays the trials, which are otherwise logged.
     """
-    if rank_and_count()[1] > 1:
+    if rank_and_world_size()[1] > 1:
         raise UsageError(
             "a sweep starts its own workers; run it without torchrun, and give --workers. For each of srun's tasks "
             "to train trials of one sweep, set WORLD_SIZE=1, and give --out and --resume"
@@ -71,16 +71,16 @@ def run_sweep(
     spec = runs.source if isinstance(runs.source, RunSpec) else None
     seen_warnings: set[str] = set()  # Each warning is shown only once.
     table = (spec.tables.get("sweep", {}) if spec else {}) | dict(given)
-    with caching_data(), copying_log():
-        with at("sweep"):
+    with caching_data(), tee_log():
+        with error_context("sweep"):
             options: SweepOptions = construct(SweepOptions, table, None)
             if options.method == "population" and runs.folds:
                 raise UsageError("a population is judged on one validation set; use split in place of folds")
             if isinstance(options.merger, dict) and spec:
-                resolve("mergers", options.merger, spec.folder)
+                resolve_type("mergers", options.merger, spec.folder)
             space = read_space(options.space)
             grid_of(options, space)  # One that is too large is refused before a run is made for each of its values.
-            with quietly(seen_warnings):
+            with only_new_warnings(seen_warnings):
                 checked = check_space(runs, space, options, folder)
             search_class = Population if options.method == "population" else Search
             search = search_class(options, checked, folder)
@@ -144,7 +144,7 @@ def _work_in_processes(
 def _work(_: str, runs: RunFactory, search: Search, seen_warnings: set[str], logs_trials: bool) -> int:
     """Trains trials in a child process, and returns its exit code."""
     try:
-        with caching_data(), copying_log(), suppress(StoppedError):
+        with caching_data(), tee_log(), suppress(StoppedError):
             Worker(runs, search, seen_warnings, logs_trials).work()
     except KeyboardInterrupt:
         return 130

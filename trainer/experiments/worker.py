@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainer.core.errors import SaveError, TrainerError
-from trainer.core.log import logger, quietly
+from trainer.core.log import logger, only_new_warnings
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
 from trainer.experiments.folds import train_folds
 from trainer.experiments.journal import Journal
@@ -135,7 +135,7 @@ class Worker:
             halves.append([value if isinstance(value, int | float) else math.nan for value in values])
 
         try:
-            with quietly(self._seen_warnings):
+            with only_new_warnings(self._seen_warnings):
                 if self._runs.folds:
                     runs = self._runs.with_settings(trial.settings)
                     summary = train_folds(runs, folder, self._folder, True, self._seen_warnings, prepare, score_halves)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
-from trainer.core.names import listed, squashed
+from trainer.core.names import listed, normalize_name
 from trainer.data.schema import Column
 from trainer.data.source import Source
 from trainer.models.model import Model
@@ -32,7 +32,7 @@ class Ensemble(Model):
                     f"model {position} predicts {_describe_targets(other)} and model 1 {_describe_targets(first)}, "
                     "so they cannot be averaged"
                 )
-        _share_categories([part for part, _ in self._parts()])
+        _share_categories([part for part, _ in self._weighted_members()])
         super().__init__(
             network=nn.ModuleList(member.network for member in members),
             preprocess=first.preprocess,
@@ -44,8 +44,10 @@ class Ensemble(Model):
             threshold=_mean_threshold(members),
         )
 
-    def _parts(self) -> list[tuple[Model, float]]:
-        return [(part, share / len(self.members)) for member in self.members for part, share in member._parts()]
+    def _weighted_members(self) -> list[tuple[Model, float]]:
+        return [
+            (part, share / len(self.members)) for member in self.members for part, share in member._weighted_members()
+        ]
 
     def _predict_values(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Tensor:
         if isinstance(inputs, Iterator):
@@ -59,7 +61,7 @@ class Ensemble(Model):
     def _readers(self) -> list[Model]:
         """Returns one member for each distinct way of reading data, so that folds read a file only once."""
         found: list[Model] = []
-        for member, _ in self._parts():
+        for member, _ in self._weighted_members():
             if not any(_read_alike(member, other) for other in found):
                 found.append(member)
         return found
@@ -70,7 +72,7 @@ class Ensemble(Model):
         def source_for(member: Model) -> Any:
             return next(each for each, reader in zip(sources, readers, strict=True) if _read_alike(member, reader))
 
-        return self._mean([member._predict_source(source_for(member)) for member, _ in self._parts()])
+        return self._mean([member._predict_source(source_for(member)) for member, _ in self._weighted_members()])
 
     def _predict_file(
         self, path: Path, carry: Sequence[str], format: dict[str, Any], allow_shift: bool
@@ -83,7 +85,7 @@ class Ensemble(Model):
     def _mean(self, values: Sequence[Tensor]) -> Tensor:
         """Returns the weighted mean of the members' values, with the classes in the first member's order."""
         total: Any = 0
-        for (member, share), each in zip(self._parts(), values, strict=True):
+        for (member, share), each in zip(self._weighted_members(), values, strict=True):
             each = self._align_with_first(member, each, values[0])
             if not torch.compiler.is_exporting() and each.shape != values[0].shape:
                 shapes = f"{tuple(values[0].shape[1:])} and {tuple(each.shape[1:])}"
@@ -167,5 +169,5 @@ def _describe_targets(model: Model) -> str:
         return f"the labels {listed(sorted(map(str, model.labels)), 1000)}"
     kind = "numbers" if model.link in ("none", "rate") else "probabilities"
     if schema and schema.targets:
-        return f"{kind} for {listed(map(squashed, schema.targets), 1000)}"
+        return f"{kind} for {listed(map(normalize_name, schema.targets), 1000)}"
     return kind

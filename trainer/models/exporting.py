@@ -9,9 +9,9 @@ from trainer.core.arguments import validated
 from trainer.core.errors import UsageError
 from trainer.core.paths import local_path
 from trainer.data.preprocessing.pipeline import Pipeline
+from trainer.models.hugging_face_export import write_pretrained
 from trainer.models.model import Model
-from trainer.models.pretrained import write_pretrained
-from trainer.models.programs import write_program
+from trainer.models.program_export import write_program
 from trainer.registry.views import unwrap_module
 
 
@@ -35,7 +35,7 @@ def export_model(
             f"it exports an nn.Module, or a Model as load_model and Model.of give, not a {type(model).__name__}"
         )
     if validated("format", format, Literal["onnx", "torch", "hf"]) == "hf":
-        if len(model._parts()) > 1:
+        if len(model._weighted_members()) > 1:
             raise UsageError("a Hugging Face folder holds one network; name one fold, or merge them first")
         write_pretrained(model, local_path(path, "path"), example, tokenizer)
     else:

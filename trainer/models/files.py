@@ -10,8 +10,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from trainer.core.devices import device_of
-from trainer.core.errors import RunError, UsageError, at
+from trainer.core.devices import resolve_device
+from trainer.core.errors import RunError, UsageError, error_context
 from trainer.core.modules import copy_of
 from trainer.core.names import listed
 from trainer.core.paths import local_path
@@ -22,8 +22,8 @@ from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
 from trainer.networks.description import describe_network, restore_trained_settings
 from trainer.networks.graph import Graph, specs_of
-from trainer.networks.mismatches import MAX_LAYERS, mismatch, network_mismatches, outline_of
 from trainer.networks.objective import Link
+from trainer.networks.weight_compatibility import MAX_LAYERS, build_meta_graph, mismatch_error, network_mismatches
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 from trainer.storage.encoding import decode, encode
@@ -111,7 +111,7 @@ def _load_checked_weights(network: nn.Module, file: Path, weights: Mapping[str, 
     own = network.state_dict()
     fits = not weight_differences({**own, **weights}, own)  # If they do not fit, `fill_weights` gives the better error.
     if fits and not allow_mismatch and (found := network_mismatches(file, network)):
-        raise mismatch("it was trained in another network", found, "Build that one", "set allow_mismatch=True")
+        raise mismatch_error("it was trained in another network", found, "Build that one", "set allow_mismatch=True")
     fill_weights(network, weights)
     with translate_file_errors(file):
         restore_trained_settings(network, (header_of(file) or {}).get("network", {}))
@@ -126,7 +126,7 @@ def load_weights(network: nn.Module, path: Path | str, allow_mismatch: bool = Fa
         raise UsageError(f"network = {network!r:.80} should be an instance of an nn.Module, and comes before the path")
     file = model_file(local_path(path, "path"))
     weights = read_tensors(file)
-    with at(str(path)):
+    with error_context(str(path)):
         _load_checked_weights(unwrap_module(network), file, weights, allow_mismatch)
 
 
@@ -144,7 +144,7 @@ def load_model(
     """
     model = _load(path, network, preprocess, allow_mismatch)
     if device is not None:
-        model.network.to(device_of(device, model.network))
+        model.network.to(resolve_device(device, model.network))
     return model
 
 
@@ -160,7 +160,7 @@ def _load(
     file = model_file(path)
     header = header_of(file)
     weights = read_tensors(file)
-    with translate_file_errors(file), at(str(file)):
+    with translate_file_errors(file), error_context(str(file)):
         if network is None:
             network = _rebuild_network(header, weights)
         else:
@@ -194,7 +194,7 @@ def _rebuild_network(header: dict[str, Any] | None, weights: dict[str, Tensor]) 
     if header["layers"] is None:
         raise UsageError("its network is your own code; give its config (--config), or in Python network=...")
     # Nothing is allocated until the sizes that the header claims have been compared with the tensors'.
-    graph = outline_of(header, len(weights))
+    graph = build_meta_graph(header, len(weights))
     if found := weight_differences(weights, graph.state_dict()):
         raise ValueError(listed(found, 2))
     if max(math.prod(each) for pair in graph.shapes.values() for each in pair) > _MAX_SAMPLE_ELEMENTS:

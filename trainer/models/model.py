@@ -14,7 +14,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from trainer.core.containers import inside, is_collection, map_tensors, on_device
+from trainer.core.containers import find_nested, is_collection, map_tensors, move_to_device
 from trainer.core.errors import RunError, UsageError
 from trainer.core.names import listed
 from trainer.core.paths import local_path
@@ -31,9 +31,9 @@ from trainer.data.source import Source
 from trainer.data.user_data import as_source, read_frame
 from trainer.native.finite import count_non_finite
 from trainer.native.predicting import Predictor
-from trainer.networks.activations import evaluating
-from trainer.networks.calling import call
-from trainer.networks.objective import linked
+from trainer.networks.activations import eval_mode
+from trainer.networks.forward_calls import call_network
+from trainer.networks.objective import apply_link
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 
@@ -159,22 +159,22 @@ class Model:
 
         A table in which a whole column has gone empty or changed its unit is refused, unless `allow_shift` is true.
         """
-        return self._labelled(self._predict_values(inputs, format, allow_shift))
+        return self._to_predictions(self._predict_values(inputs, format, allow_shift))
 
     def _used_categories(self) -> dict[str, list[int]]:
         """Returns, for each column of text, the positions of the values that the model tells from an unseen one."""
         found: dict[str, set[int]] = {}
-        for part, _ in self._parts():
+        for part, _ in self._weighted_members():
             for name, positions in part.preprocess.used_categories().items():
                 found.setdefault(name, set()).update(positions)
         return {name: sorted(positions) for name, positions in found.items()}
 
-    def _parts(self) -> list[tuple["Model", float]]:
+    def _weighted_members(self) -> list[tuple["Model", float]]:
         """Returns the single models behind this one, each with its weight in the mean. An `Ensemble` has several."""
         return [(self, 1.0)]
 
     def _mean(self, values: Sequence[Tensor]) -> Tensor:
-        """Returns the weighted mean of `values`, which has one tensor for each of `_parts()`."""
+        """Returns the weighted mean of `values`, which has one tensor for each of `_weighted_members()`."""
         return values[0]
 
     def _predict_values(self, inputs: Any, format: dict[str, Any], allow_shift: bool) -> Tensor:
@@ -184,7 +184,7 @@ class Model:
         """Returns the predicted values for data that has been read, in the targets' own units."""
         results: list[Tensor] = []
         predictor = Predictor(self.network)
-        with torch.no_grad(), evaluating(self.network), fork_rng():
+        with torch.no_grad(), eval_mode(self.network), fork_rng():
             for inputs, source, start in self._batches(data):
                 # Native capture takes as long as torch needs for a few batches, so only longer inputs gain from it.
                 with predictor.active() if len(results) >= _BATCHES_BEFORE_NATIVE else nullcontext():
@@ -196,7 +196,7 @@ class Model:
             raise UsageError(
                 f"batches give outputs of the shapes {listed(shapes, 3)}; pad them alike, or predict each on its own"
             )
-        return self._restored(torch.cat(results))
+        return self._restore_targets(torch.cat(results))
 
     def _are_class_probabilities(self, values: Tensor) -> bool:
         """Returns whether `values` are for choosing one class, and not for regression or for several labels at once."""
@@ -208,11 +208,11 @@ class Model:
         is_multi_label = self.link == "sigmoid" and width > 1
         return self.link not in ("none", "rate") and not is_multi_label
 
-    def _restored(self, values: Tensor) -> Tensor:
+    def _restore_targets(self, values: Tensor) -> Tensor:
         """Undoes the preprocessing of the targets, unless `values` are the probabilities of classes."""
         return values if self._are_class_probabilities(values) else self.preprocess.restore_targets(values)
 
-    def _labelled(self, values: Tensor) -> Predictions:
+    def _to_predictions(self, values: Tensor) -> Predictions:
         """Returns `values` as `Predictions`, with the predicted labels if the model is a classifier."""
         if not self._are_class_probabilities(values):
             return Predictions(values, None)
@@ -246,7 +246,7 @@ class Model:
             return Source(given, None)
         if isinstance(given, Image) or isinstance(first, Image | Path | str):
             raise UsageError("give the path of one file or of a folder of pictures, or the samples as an array")
-        is_nested = is_collection(first) and any(each.ndim for each in inside(first, (Tensor, np.ndarray)))
+        is_nested = is_collection(first) and any(each.ndim for each in find_nested(first, (Tensor, np.ndarray)))
         shape = getattr(first, "shape", None)
         is_batch = isinstance(given, tuple) and shape not in (None, self.preprocess.sample_shape)
         is_plain = isinstance(given, list | tuple | float | int) or hasattr(given, "__array__")
@@ -313,15 +313,15 @@ class Model:
         first = next(self.network.parameters(), None)
         if first is not None:
             inputs = map_tensors(lambda t: t.to(first.dtype) if t.is_floating_point() else t, inputs)
-            inputs = on_device(inputs, first.device)
+            inputs = move_to_device(inputs, first.device)
         try:
-            outputs = call(self.network, inputs)
+            outputs = call_network(self.network, inputs)
         except RuntimeError as error:
-            shapes = listed(tuple(tensor.shape[1:]) for tensor in inside(inputs, Tensor))
+            shapes = listed(tuple(tensor.shape[1:]) for tensor in find_nested(inputs, Tensor))
             raise UsageError(
                 f"samples of shape {shapes} do not fit the network, which was trained on {self.input_shape}: {error}"
             ) from error
-        values: Tensor = linked(outputs, self.link, self.class_axis).cpu()
+        values: Tensor = apply_link(outputs, self.link, self.class_axis).cpu()
         if count_non_finite(values):
             is_bad_row = (~values.isfinite()).reshape(len(values), -1).any(1)
             row = start + int(is_bad_row.nonzero()[0])

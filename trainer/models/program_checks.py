@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from trainer.core.containers import inside, map_tensors
+from trainer.core.containers import find_nested, map_tensors
 
 TOLERANCE = 1e-4
 _MAX_PROBED_SIZE = 1025  # This limits the rows in a batch, and the tokens in a row.
@@ -72,7 +72,7 @@ def probes_for(example: Any, program: ExportedProgram, has_any_length: bool) -> 
     yield Probe(with_rows(example, 1), "one row", required=True)
     for count in sorted(_sizes_in_guards(program, 0)):
         yield Probe(with_rows(example, count), f"{count} rows")
-    length = next((tensor.shape[1] for tensor in inside(example, Tensor) if is_tokens(tensor)), 0)
+    length = next((tensor.shape[1] for tensor in find_nested(example, Tensor) if is_tokens(tensor)), 0)
     if length and has_any_length:
         much_longer = min(2 * length + 1, length + 64)
         candidates = {1, 2, length - 1, length + 1, much_longer, *_sizes_in_guards(program, 1)}

@@ -12,15 +12,15 @@ from trainer.core.modules import copy_of
 from trainer.data.schema import Column
 from trainer.data.tables.date_features import date_features
 from trainer.models.model import Model
-from trainer.networks.calling import call
-from trainer.networks.objective import linked
+from trainer.networks.forward_calls import call_network
+from trainer.networks.objective import apply_link
 
 _SECONDS_BETWEEN_MADE_UP_DATES = 3_456_789
 
 
 def input_dtype(model: Model) -> torch.dtype:
     """Returns float64 if the inputs have long numbers, such as timestamps, that would lose digits in float32."""
-    has_long_inputs = any("inputs" in part.preprocess.long for part, _ in model._parts())
+    has_long_inputs = any("inputs" in part.preprocess.long for part, _ in model._weighted_members())
     return torch.float64 if has_long_inputs else torch.float32
 
 
@@ -48,7 +48,7 @@ class ProgramModule(nn.Module):
     def __init__(self, model: Model, example: Any) -> None:
         super().__init__()
         self._model = model
-        self._members = [part for part, _ in model._parts()]
+        self._members = [part for part, _ in model._weighted_members()]
         self.networks = nn.ModuleList(copy_of(member.network) for member in self._members)
         self.networks.cpu().float().eval().requires_grad_(False)
         if any(member.preprocess.schema != model.preprocess.schema for member in self._members):
@@ -157,6 +157,6 @@ class ProgramModule(nn.Module):
         for member, network in zip(self._members, self.networks, strict=True):
             inputs = self._network_inputs(values, features, member)
             inputs = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, inputs)
-            outputs = call(network, inputs)
-            predictions.append(member._restored(linked(outputs, member.link, member.class_axis)))
+            outputs = call_network(network, inputs)
+            predictions.append(member._restore_targets(apply_link(outputs, member.link, member.class_axis)))
         return self._model._mean(predictions)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
+from trainer.core.function_modes import call_without_observers
 from trainer.core.log import logger
-from trainer.core.observers import unobserved
 from trainer.native.capture.recording import Recording
 from trainer.native.costs import check_gain
 from trainer.native.node import run_as_node
@@ -54,7 +54,7 @@ class Diversion:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.__exit__()
         try:
-            return unobserved(self._to, self.__wrapped__, args, kwargs)
+            return call_without_observers(self._to, self.__wrapped__, args, kwargs)
         finally:
             self.__enter__()
 
@@ -75,7 +75,7 @@ class Accelerated(nn.Module):
             return self._wrapped(*args, **kwargs)
         self._accelerator.recordings.calls += 1
         try:
-            return unobserved(self._accelerator, args, kwargs)
+            return call_without_observers(self._accelerator, args, kwargs)
         except UnsupportedError as why:
             if not self._has_warned:
                 logger.warning(f"accelerate leaves {type(self._wrapped).__name__} to torch: {why}")

@@ -35,7 +35,7 @@ def layer_named(network: nn.Module, name: str) -> nn.Module:
 
 
 @contextmanager
-def tapping(layers: dict[str, nn.Module], hook: Callable[[str, Any], Any]) -> Iterator[None]:
+def output_hooks(layers: dict[str, nn.Module], hook: Callable[[str, Any], Any]) -> Iterator[None]:
     """Calls `hook(name, output)` after each layer's forward pass. A result other than None replaces the output."""
     with ExitStack() as stack:
         for name, module in layers.items():
@@ -45,7 +45,7 @@ def tapping(layers: dict[str, nn.Module], hook: Callable[[str, Any], Any]) -> It
 
 
 @contextmanager
-def capturing(network: nn.Module, patterns: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+def capture_activations(network: nn.Module, patterns: Iterable[str]) -> Iterator[dict[str, Tensor]]:
     """Yields a dict that each forward pass fills with copies of the outputs of the layers that match `patterns`."""
     captured: dict[str, Tensor] = {}
 
@@ -53,12 +53,12 @@ def capturing(network: nn.Module, patterns: Iterable[str]) -> Iterator[dict[str,
         if (tensor := main_output(output)) is not None:
             captured[name] = tensor.clone()  # The next layer may work in place.
 
-    with tapping(layers_matching(network, patterns), capture):
+    with output_hooks(layers_matching(network, patterns), capture):
         yield captured
 
 
 @contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
+def eval_mode(network: nn.Module) -> Iterator[None]:
     """Puts the network in evaluation mode, and restores each submodule's own mode on exit."""
     modes = [(module, module.training) for module in network.modules()]
     try:

@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from trainer.core.authorship import is_users
 from trainer.core.redaction import redact
-from trainer.networks.fingerprints import PYTHON, checksum, summarize_forward
+from trainer.core.user_code import is_user_code
+from trainer.networks.bytecode import PYTHON_TAG, checksum, summarize_forward
 from trainer.networks.graph import INPUT, Graph, wiring_of
 from trainer.networks.layers import Dense
 
@@ -102,11 +102,11 @@ def _describe_layer(module: nn.Module) -> dict[str, Any]:
     kind = getattr(module, "cls_to_become", None) or type_before_parametrizations(module)
     entry: dict[str, Any] = {"kind": vars(kind).get("state_id") or kind.__name__, "settings": _settings(module)}
     package = kind.__module__.partition(".")[0]
-    if is_users(kind):
+    if is_user_code(kind):
         fingerprint = summarize_forward(kind).fingerprint
-        entry["code"] = [PYTHON, fingerprint]
+        entry["code"] = [PYTHON_TAG, fingerprint]
         if not fingerprint:  # It inherits `forward`, as a Sequential with only a constructor of its own does.
-            entry["inherits"] = next(base.__name__ for base in kind.__mro__ if not is_users(base))
+            entry["inherits"] = next(base.__name__ for base in kind.__mro__ if not is_user_code(base))
     elif package not in ("torch", "trainer"):
         entry["library"] = [package, str(getattr(sys.modules.get(package), "__version__", ""))]
     # A model file rebuilds a Sequential of Linear layers as a Graph of Dense ones, which computes the same.
@@ -120,7 +120,7 @@ def _describe_layer(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if value}
 
 
-def layers_of(network: nn.Module) -> dict[str, nn.Module]:
+def layers_by_path(network: nn.Module) -> dict[str, nn.Module]:
     """Returns each layer by its path in the registry, without the wrappers of `torch.compile`."""
     modules = network.named_modules(remove_duplicate=False)
     return {f"layers.{name}".replace("._orig_mod", "").rstrip("."): module for name, module in modules}
@@ -139,7 +139,7 @@ def describe_network(network: nn.Module) -> Description:
     `initial` has the first value of each setting that has changed in training.
     """
     description = {}
-    for path, module in layers_of(network).items():
+    for path, module in layers_by_path(network).items():
         entry = _describe_layer(module)
         settings = entry.get("settings", {})
         initial = settings | _initial_settings.get(module, {})
@@ -195,7 +195,7 @@ def network_differences(was: Description, now: Description, only: Collection[str
     return list(by_text.values())
 
 
-def layers_around(description: Description, tensors: Collection[str], among: Collection[str]) -> set[str] | None:
+def layers_owning(description: Description, tensors: Collection[str], among: Collection[str]) -> set[str] | None:
     """Returns the layers that `tensors` belong to, or None if they are all of those `among` which they were chosen.
 
     A layer without tensors, such as an activation, goes with the layer that is listed before it.
@@ -224,7 +224,7 @@ def _ancestors(paths: Collection[str]) -> set[str]:
 
 def restore_trained_settings(network: nn.Module, description: Description) -> None:
     """Gives the settings that changed in training the values that the weights were saved with."""
-    for path, module in layers_of(network).items():
+    for path, module in layers_by_path(network).items():
         for name in description.get(path, {}).get("initial", ()):
             saved = description[path]["settings"][name]
             if name not in _settings(module) or names_function(saved):

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from trainer.core import catalogue
 from trainer.core.arguments import validated
 from trainer.core.construction import instantiate
-from trainer.core.errors import TrainerError, UsageError, at
+from trainer.core.errors import TrainerError, UsageError, error_context
 from trainer.core.names import check_name, listed, suggestion
-from trainer.networks.activations import evaluating
+from trainer.networks.activations import eval_mode
 from trainer.networks.layers import Shape, spec_of
 from trainer.registry.views import ModuleView, copy_into, freeze_layer
 
@@ -64,7 +64,7 @@ class Graph(nn.Module):
         values = {INPUT: torch.zeros(2, *input_shape)}
         for wire in self._wires:
             inputs = [values[name] for name in wire.inputs]
-            with at(f"layer {wire.name}"):
+            with error_context(f"layer {wire.name}"):
                 values[wire.name] = self._add_node(wire, specs[wire.name], inputs, folder)
             for name in wire.last_uses:
                 del values[name]
@@ -79,7 +79,7 @@ class Graph(nn.Module):
         shape = tuple(value.shape[1:])
         if hasattr(self, wire.name) or wire.name == "frozen":
             raise UsageError("every module has an attribute of that name; choose another")
-        with at(f"given samples of shape {shape}"):
+        with error_context(f"given samples of shape {shape}"):
             module = _build_module(spec, shape, folder)
             output = _dry_run(module, value)
         if validated("frozen", spec.get("frozen", False), bool):
@@ -151,7 +151,7 @@ def _build_module(spec: dict[str, Any], shape: Shape, folder: Path | None) -> nn
             raise UsageError(f"its module is already made, so it takes no {listed(arguments)}")
         return module
     _check_fits_in_memory(spec, shape)
-    module = instantiate("layers", spec, folder, less=_GRAPH_KEYS, input_shape=shape)
+    module = instantiate("layers", spec, folder, exclude=_GRAPH_KEYS, input_shape=shape)
     if not isinstance(module, nn.Module):
         raise UsageError(f"its type gave a {type(module).__name__}, not an nn.Module")
     return module
@@ -160,7 +160,7 @@ def _build_module(spec: dict[str, Any], shape: Shape, folder: Path | None) -> nn
 def _dry_run(module: nn.Module, value: Tensor) -> Tensor:
     """Returns the module's output for `value` without changing its state, and raises unless that is one tensor."""
     try:
-        with torch.no_grad(), evaluating(module):
+        with torch.no_grad(), eval_mode(module):
             output = module(value)
     except (RuntimeError, ValueError, IndexError) as error:
         raise UsageError(f"it fails: {error}") from error
@@ -190,7 +190,7 @@ def _check_fits_in_memory(spec: dict[str, Any], shape: Shape) -> None:
         return
     try:
         with torch.device("meta"):
-            module = instantiate("layers", dict(spec), None, less=_GRAPH_KEYS, input_shape=shape)
+            module = instantiate("layers", dict(spec), None, exclude=_GRAPH_KEYS, input_shape=shape)
         needed = sum(parameter.nbytes for parameter in module.parameters())
     except RuntimeError:  # The size overflows.
         needed = 2**63
@@ -275,7 +275,7 @@ def _specs_by_name(layers: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, A
             raise UsageError(f"layer {name}: that name is taken; give each layer its own")
         if "type" not in layer:
             raise UsageError(f'layer {name}: it needs a type, such as type = "dense"')
-        with at(f"layer {name}"):
+        with error_context(f"layer {name}"):
             inputs = validated("inputs", layer.get("inputs", above), str | list[str])
         specs[name] = {**layer, "name": name, "inputs": [inputs] if isinstance(inputs, str) else inputs}
         above = name
@@ -308,7 +308,7 @@ def _execution_order(specs: dict[str, dict[str, Any]]) -> list[str]:
 def _sorted_wires(specs: dict[str, dict[str, Any]]) -> list[_Wire]:
     """Validates how the layers are connected, and returns their wires in the order of the forward pass."""
     for name, spec in specs.items():
-        with at(f"layer {name}"):
+        with error_context(f"layer {name}"):
             _check_inputs(spec, specs)
     order = _execution_order(specs)
     last_user = {source: name for name in order for source in specs[name]["inputs"]}

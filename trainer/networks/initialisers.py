@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.arguments import NonNegative, Positive
-from trainer.core.construction import instantiate, resolve
-from trainer.core.errors import at
-from trainer.networks.mismatches import (
+from trainer.core.construction import instantiate, resolve_type
+from trainer.core.errors import error_context
+from trainer.networks.weight_compatibility import (
     Header,
+    includes_end_layers,
     input_names,
-    mismatch,
+    mismatch_error,
     name_mismatches,
     network_mismatches,
     output_names,
-    touches_ends,
 )
 from trainer.registry.tensors import log_coverage, tensors_matching
 from trainer.registry.tree import Registry
@@ -68,27 +68,27 @@ def saved(tensor: Tensor, key: str, path: Path, allow_mismatch: bool = False) ->
 
 
 def apply_rules(network: nn.Module, rules: Rules, folder: Path | None) -> list[CopiedWeights]:
-    """Applies the rules in order, and returns what they copied from saved models, for `check_copy`."""
+    """Applies the rules in order, and returns what they copied from saved models, for `check_copied_weights`."""
     registry = Registry.of(network)
     copies: list[CopiedWeights] = []
     for pattern, rule in rules.items():
-        with at(f'initialiser "{pattern}"'), torch.no_grad(), caching_lookups():
+        with error_context(f'initialiser "{pattern}"'), torch.no_grad(), caching_lookups():
             spec: dict[str, Any] = rule if isinstance(rule, dict) else {"type": rule}
             tensors = tensors_matching(registry, pattern)
             for path, tensor in tensors.items():
-                with at(path):
+                with error_context(path):
                     values = instantiate("initialisers", spec, folder, tensor, key=path.removeprefix("layers."))
                     if values is not None and values is not tensor:
                         copy_into(tensor, values, "it")
             for earlier in copies:  # What this rule has overwritten is not a copy any more.
                 earlier.tensors[:] = [path for path in earlier.tensors if path not in tensors]
-            if resolve("initialisers", spec, folder) is saved and not spec.get("allow_mismatch"):
+            if resolve_type("initialisers", spec, folder) is saved and not spec.get("allow_mismatch"):
                 copies.append(CopiedWeights(pattern, model_file(Path(spec["path"])), list(tensors)))
         log_coverage(f'initialiser "{pattern}"', len(tensors), registry, "INFO")
     return copies
 
 
-def check_copy(copy: CopiedWeights, network: nn.Module, run: Header | None = None) -> None:
+def check_copied_weights(copy: CopiedWeights, network: nn.Module, run: Header | None = None) -> None:
     """Raises if copied layers compute something other than the saved ones did, or if labels or columns have moved.
 
     `run` describes the model that is about to be trained. New labels and columns are fine-tuning, and pass.
@@ -96,7 +96,7 @@ def check_copy(copy: CopiedWeights, network: nn.Module, run: Header | None = Non
     found = network_mismatches(copy.file, network, copy.tensors)
     if run and (header := header_of(copy.file)):
         parameters = [f"layers.{name}" for name, _ in network.named_parameters()]
-        copies_first_layer, copies_last_layer = touches_ends(copy.tensors, parameters)
+        copies_first_layer, copies_last_layer = includes_end_layers(copy.tensors, parameters)
         with translate_file_errors(copy.file):
             if copies_first_layer:
                 found += name_mismatches(input_names(header), input_names(run), only_moved=True)
@@ -104,7 +104,9 @@ def check_copy(copy: CopiedWeights, network: nn.Module, run: Header | None = Non
                 found += name_mismatches(output_names(header), output_names(run), only_moved=True)
     if found:
         subject = f'initialiser "{copy.pattern}": {copy.file} was trained otherwise'
-        raise mismatch(subject, found, "Leave those layers out of the pattern", "add allow_mismatch = true to the rule")
+        raise mismatch_error(
+            subject, found, "Leave those layers out of the pattern", "add allow_mismatch = true to the rule"
+        )
 
 
 def initialise(network: nn.Module, rules: Rules, *, folder: Path | None = None) -> None:
@@ -113,4 +115,4 @@ def initialise(network: nn.Module, rules: Rules, *, folder: Path | None = None) 
     A rule is a table as in `[initialisers]`, or a function that fills a tensor or returns its values.
     """
     for copy in apply_rules(network, rules, folder):
-        check_copy(copy, unwrap_module(network))
+        check_copied_weights(copy, unwrap_module(network))

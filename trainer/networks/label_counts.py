@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from trainer.core.containers import inside
-from trainer.core.observers import Observer
+from trainer.core.containers import find_nested
+from trainer.core.function_modes import ObserverMode
+from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import label_weights
-from trainer.networks.results import Result
 
 
 def has_several_labels(batch: Any) -> bool:
     """Returns whether a batch may have several labels for each row, as tokens and pixels do."""
-    return any(each.ndim > 1 and not each.is_floating_point() for each in inside(batch, Tensor, depth=3))
+    return any(each.ndim > 1 and not each.is_floating_point() for each in find_nested(batch, Tensor, depth=3))
 
 
 def _divisor_of_mean(
@@ -36,7 +36,7 @@ def _divisor_of_mean(
     return label_weights(target, ignore_index, weight).detach().sum()
 
 
-class _LabelCounter(Observer):
+class _LabelCounter(ObserverMode):
     """A function mode that records what each mean cross-entropy is divided by."""
 
     def __init__(self) -> None:
@@ -52,9 +52,9 @@ class _LabelCounter(Observer):
         return result
 
 
-def with_label_count(loss: Callable[[], Result]) -> Result:
-    """Returns the result of `loss()`. If that took one mean cross-entropy, its `labels` are those that counted."""
+def with_label_count(loss: Callable[[], LossResult]) -> LossResult:
+    """Returns the result of `loss()`. If that took one mean cross-entropy, its `label_count` is that mean's divisor."""
     with _LabelCounter() as counter:
         result = loss()
-    result.labels = counter.counts[0] if len(counter.counts) == 1 else None
+    result.label_count = counter.counts[0] if len(counter.counts) == 1 else None
     return result

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core.log import logger
-from trainer.networks.results import Result
+from trainer.networks.loss_result import LossResult
 
 _IGNORE_INDEX = -100
 
@@ -46,7 +46,7 @@ class LanguageModelSupport:
         path = self._paths[network]
         return None if path is None else network.get_submodule(path)
 
-    def loss_with_tokens(self, model: nn.Module, compute: Callable[[], Result]) -> Result:
+    def loss_with_tokens(self, model: nn.Module, compute: Callable[[], LossResult]) -> LossResult:
         """Returns `compute()`. If its loss is the model's own, the logits, labels and token count are added."""
         calls: list[tuple[Any, Any]] = []
 
@@ -63,7 +63,7 @@ class LanguageModelSupport:
                 self._add_tokens(result, model, getattr(output, "logits", None), kwargs.get("labels"))
         return result
 
-    def _add_tokens(self, result: Result, model: nn.Module, logits: Any, labels: Any) -> None:
+    def _add_tokens(self, result: LossResult, model: nn.Module, logits: Any, labels: Any) -> None:
         """Fills in the outputs, targets and weight of `result`, where the user's function has not given them."""
         if not (isinstance(logits, Tensor) and isinstance(labels, Tensor)):
             return

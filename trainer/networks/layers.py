@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.core.arguments import Count, Natural, Positive, Share
+from trainer.core.arguments import Count, Natural, Positive, Proportion
 from trainer.core.errors import UsageError
 
 Shape = tuple[int, ...]
@@ -193,7 +193,7 @@ def dense(input_shape: Shape, size: Count, activation: Activation = "none", bias
     return Dense(input_shape[-1], size, activation, bias)
 
 
-def dropout(p: Share = 0.5) -> nn.Module:
+def dropout(p: Proportion = 0.5) -> nn.Module:
     return nn.Dropout(p)
 
 
@@ -264,7 +264,7 @@ def global_avg_pool(input_shape: Shape, over: Literal["space", "time"] = "space"
 
 
 def batch_norm(
-    input_shape: Shape, momentum: Share = 0.1, eps: Positive = 1e-5, activation: Activation = "none"
+    input_shape: Shape, momentum: Proportion = 0.1, eps: Positive = 1e-5, activation: Activation = "none"
 ) -> nn.Module:
     _require_shape(input_shape, "features", "channels, length", "channels, height, width")
     layer_type = BatchNorm2d if len(input_shape) == 3 else BatchNorm1d
@@ -293,7 +293,7 @@ def elementwise(input_shape: Shape) -> nn.Module:
     return Elementwise(input_shape)
 
 
-def attention(input_shape: Shape, heads: Count = 1, dropout: Share = 0.0, causal: bool = False) -> nn.Module:
+def attention(input_shape: Shape, heads: Count = 1, dropout: Proportion = 0.0, causal: bool = False) -> nn.Module:
     _require_shape(input_shape, "time, features")
     if input_shape[1] % heads:
         raise UsageError(f"heads = {heads} does not divide the {input_shape[1]} features")

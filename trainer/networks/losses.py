@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from trainer.core.arguments import NonNegative, Positive, Share, checked
+from trainer.core.arguments import NonNegative, Positive, Proportion, checked
 from trainer.core.errors import UsageError
 
 _POINTWISE = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
@@ -22,7 +22,7 @@ class CrossEntropy(nn.CrossEntropyLoss):
     def __init__(
         self,
         weight: Sequence[NonNegative] | Literal["balanced"] | None = None,
-        label_smoothing: Share = 0.0,
+        label_smoothing: Proportion = 0.0,
         ignore_index: int = -100,
     ) -> None:
         weights = None if weight is None or weight == "balanced" else torch.tensor(weight)
@@ -43,7 +43,7 @@ class BinaryCrossEntropy(nn.BCEWithLogitsLoss):
     def __init__(
         self,
         pos_weight: NonNegative | Sequence[NonNegative] | None = None,
-        label_smoothing: Share = 0.0,
+        label_smoothing: Proportion = 0.0,
         weight: Literal["balanced"] | None = None,
     ) -> None:
         if weight and pos_weight is not None:
@@ -93,7 +93,7 @@ _TAKES_SAMPLE_WEIGHTS = (
 )
 
 
-def apart(loss: Any, targets: Any) -> tuple[Any, Tensor | None]:
+def split_weights(loss: Any, targets: Any) -> tuple[Any, Tensor | None]:
     """Returns `(targets, sample_weights)`. The weights are None unless `targets` is such a pair for a standard loss."""
     if isinstance(targets, Tensor) or type(loss) not in _TAKES_SAMPLE_WEIGHTS or not isinstance(targets, tuple | list):
         return targets, None
@@ -107,11 +107,11 @@ def apart(loss: Any, targets: Any) -> tuple[Any, Tensor | None]:
     return targets[0], targets[1].flatten()
 
 
-def balance(loss: Any, targets: Any, labels: Sequence[Any] | None) -> None:
+def set_balanced_weights(loss: Any, targets: Any, labels: Sequence[Any] | None) -> None:
     """Gives a loss with `weight = "balanced"` the weights under which each class of `targets` counts the same."""
     if not getattr(loss, "_is_balanced", False):
         return
-    targets, weights = apart(loss, targets)
+    targets, weights = split_weights(loss, targets)
     if not isinstance(targets, Tensor):
         raise UsageError('weight = "balanced" needs the training data as a table or as arrays; give the weights')
     targets = targets.cpu()
@@ -167,7 +167,7 @@ def sample_weighted_loss(loss: Any, outputs: Tensor, targets: Tensor, weights: T
     return total / torch.where(weights.sum() == 0, 1, divisor)
 
 
-def is_known(loss: Any) -> bool:
+def is_standard_loss(loss: Any) -> bool:
     """Returns whether the loss is a standard one, which takes a tensor of outputs and targets of a matching shape."""
     return isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss, *_POINTWISE))
 
@@ -178,7 +178,7 @@ def class_axis(loss: Any) -> int:
     return getattr(loss, "class_axis", default)
 
 
-def conformed_targets(loss: Any, outputs: Any, targets: Any) -> Any:
+def conform_targets(loss: Any, outputs: Any, targets: Any) -> Any:
     """Returns the targets in the dtype and shape that a standard loss takes. It raises rather than broadcast them."""
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         return targets

@@ -11,17 +11,29 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core.construction import instantiate
-from trainer.core.containers import inside, main_output, map_tensors
+from trainer.core.containers import find_nested, main_output, map_tensors
 from trainer.core.errors import UsageError
-from trainer.core.modules import buffers_kept
+from trainer.core.modules import preserve_buffers
 from trainer.core.randomness import in_background_thread
 from trainer.data.batching.batch import Batch
-from trainer.networks.calling import WholeOrLogits, call
+from trainer.networks.forward_calls import LogitsFallback, call_network
 from trainer.networks.label_counts import has_several_labels, with_label_count
 from trainer.networks.language_models import LanguageModelSupport
-from trainer.networks.losses import apart, class_axis, conformed_targets, is_known, mean_divisor, sample_weighted_loss
-from trainer.networks.mistakes import check_target_range, has_bounded_targets, has_value_per_row, without_broadcasting
-from trainer.networks.results import Result, parse_loss_result
+from trainer.networks.loss_result import LossResult, parse_loss_result
+from trainer.networks.losses import (
+    class_axis,
+    conform_targets,
+    is_standard_loss,
+    mean_divisor,
+    sample_weighted_loss,
+    split_weights,
+)
+from trainer.networks.target_checks import (
+    check_target_range,
+    has_bounded_targets,
+    has_value_per_row,
+    without_broadcasting,
+)
 
 Link = Literal["softmax", "sigmoid", "exp", "rate", "none"]
 _MODULE_FOR_FUNCTION: dict[Any, type[nn.Module]] = {
@@ -45,7 +57,7 @@ class BatchLoss:
         self.function = function
 
 
-def linked(outputs: Any, link: str, axis: int = -1) -> Any:
+def apply_link(outputs: Any, link: str, axis: int = -1) -> Any:
     """Applies a link, such as softmax, to turn `outputs` or their main tensor into predictions."""
     if not isinstance(outputs, Tensor):
         outputs = main_output(outputs)
@@ -74,15 +86,17 @@ class Objective:
         self.is_summed = _loss_option(self.loss, "reduction", "mean") == "sum"
         self.ignore_index: int = _loss_option(self.loss, "ignore_index", -100)
         self.takes_labels = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
-        self.counts_rows = not is_known(self.loss)  # If so, `weight` always gives the number of rows in a batch.
+        self.counts_rows = not is_standard_loss(
+            self.loss
+        )  # If so, `weight` always gives the number of rows in a batch.
         self.checks_targets = has_bounded_targets(self.loss)
-        self._is_standard = is_known(self.loss)
-        self._call_with_outputs = WholeOrLogits()
+        self._is_standard = is_standard_loss(self.loss)
+        self._call_with_outputs = LogitsFallback()
         self._checks_broadcasting = True  # This ends when the user's loss has been seen not to broadcast its targets.
         self._language_models = LanguageModelSupport()
         self._takes_gradients = False  # This turns True when the loss is seen to call autograd itself.
 
-    def __call__(self, network: nn.Module, inputs: Any, targets: Any, counts_labels: bool = False) -> Result:
+    def __call__(self, network: nn.Module, inputs: Any, targets: Any, counts_labels: bool = False) -> LossResult:
         """Runs the forward pass and the loss.
 
         With `counts_labels`, the result says how many labels a loss of the user's own has averaged over.
@@ -93,16 +107,16 @@ class Objective:
             if model is None:
                 return self._run_batch_loss(network, inputs, counts_labels)
             return language_models.loss_with_tokens(model, lambda: self._run_batch_loss(network, inputs, counts_labels))
-        outputs = call(network, inputs)
+        outputs = call_network(network, inputs)
         if counts_labels:
-            return with_label_count(lambda: self.of_outputs(outputs, targets))
+            return with_label_count(lambda: self.from_outputs(outputs, targets))
         if self.takes_labels and not isinstance(outputs, Tensor):
             result = self._next_token_loss(network, inputs, outputs, targets)
             if result is not None:
                 return result
-        return self.of_outputs(outputs, targets)
+        return self.from_outputs(outputs, targets)
 
-    def _next_token_loss(self, network: nn.Module, inputs: Any, outputs: Any, targets: Any) -> Result | None:
+    def _next_token_loss(self, network: nn.Module, inputs: Any, outputs: Any, targets: Any) -> LossResult | None:
         """Returns the loss on shifted labels if the network is a causal language model that needs that, else None."""
         model = self._language_models.find_model(network)
         if model is None:
@@ -111,7 +125,7 @@ class Objective:
         if shifted is None:
             return None
         logits, labels = shifted
-        result = self.of_outputs(logits, labels)
+        result = self.from_outputs(logits, labels)
         result.targets = labels
         result.weight = self.weight(Batch(inputs, labels, len(labels)))
         return result
@@ -120,7 +134,7 @@ class Objective:
         """Returns whether the loss is the user's own, and its mean may be over more than the batch's rows."""
         return not (self._is_standard or self.takes_labels or self.is_summed) and has_several_labels([inputs, targets])
 
-    def _run_batch_loss(self, network: nn.Module, batch: Any, counts_labels: bool = False) -> Result:
+    def _run_batch_loss(self, network: nn.Module, batch: Any, counts_labels: bool = False) -> LossResult:
         if counts_labels:
             return with_label_count(lambda: self._run_batch_loss(network, batch))
         if self._checks_broadcasting and torch.is_grad_enabled():  # Only gradients tell the outputs from the data.
@@ -132,7 +146,7 @@ class Objective:
             return parse_loss_result(loss, outputs)
         return parse_loss_result(given)
 
-    def observe(self, network: nn.Module, inputs: Any, targets: Any) -> Result:
+    def evaluate(self, network: nn.Module, inputs: Any, targets: Any) -> LossResult:
         """Computes the loss without gradients, unless the loss itself takes some, as a gradient penalty does."""
         try:
             with torch.set_grad_enabled(self._takes_gradients):
@@ -141,24 +155,24 @@ class Objective:
             if self._takes_gradients or "require grad" not in str(error):
                 raise
             self._takes_gradients = True
-            return self.observe(network, inputs, targets)
+            return self.evaluate(network, inputs, targets)
         if self._takes_gradients:
             result.loss = result.loss.detach()
             result.outputs = map_tensors(Tensor.detach, result.outputs)
         return result
 
-    def of_outputs(self, outputs: Any, targets: Any) -> Result:
+    def from_outputs(self, outputs: Any, targets: Any) -> LossResult:
         """Computes the loss from outputs that the network has already produced."""
         weights = None
         if self._is_standard:
-            targets, weights = apart(self.loss, targets)
+            targets, weights = split_weights(self.loss, targets)
             self._check_range(targets)
             value = self._run_standard_loss(outputs, targets, weights)
         else:
             self._check_range(targets)
             value = self._call_with_outputs(lambda given: self._run_custom_loss(given, targets), outputs)
         if hasattr(outputs, "logits") and (self._is_standard or self._call_with_outputs.takes_logits):
-            result = parse_loss_result(value, outputs.logits, whole=outputs)
+            result = parse_loss_result(value, outputs.logits, full_output=outputs)
         else:
             result = parse_loss_result(value, outputs)
         if weights is not None:
@@ -168,7 +182,7 @@ class Objective:
     def _run_standard_loss(self, outputs: Any, targets: Any, weights: Tensor | None) -> Any:
         if not isinstance(outputs, Tensor):
             outputs = main_output(outputs)
-        targets = conformed_targets(self.loss, outputs, targets)
+        targets = conform_targets(self.loss, outputs, targets)
         if weights is None:
             return self.loss(outputs, targets)
         return sample_weighted_loss(self.loss, outputs, targets, weights)
@@ -184,7 +198,7 @@ class Objective:
             return loss()
         result = without_broadcasting(loss, outputs, data) if has_value_per_row(data) else loss()
         # A batch of one row cannot show a broadcast, so the next batch is then checked too.
-        first = next(inside(data, Tensor, depth=3), None)
+        first = next(find_nested(data, Tensor, depth=3), None)
         self._checks_broadcasting = first is not None and first.shape[:1] == (1,)
         return result
 
@@ -194,7 +208,7 @@ class Objective:
 
     def weight(self, batch: Batch) -> Any:
         """Returns what the batch's mean loss was divided by, up to a factor that all batches share."""
-        targets, weights = apart(self.loss, batch.targets)
+        targets, weights = split_weights(self.loss, batch.targets)
         if not (self._is_standard and batch.rows and isinstance(targets, Tensor)) or self.is_summed:
             return batch.rows
         return mean_divisor(self.loss, targets, weights)
@@ -203,12 +217,12 @@ class Objective:
         """Returns whichever of the loss itself and a `BatchLoss`'s function are modules."""
         return [each for each in (self.loss, getattr(self.loss, "function", None)) if isinstance(each, nn.Module)]
 
-    def observing(self) -> AbstractContextManager[None]:
+    def preserving_buffers(self) -> AbstractContextManager[None]:
         """Returns a context in which calls leave the buffers of the loss, such as running statistics, unchanged."""
         # A background thread must not swap the buffers, because training is using them.
         if self._is_standard or in_background_thread():
             return nullcontext()
-        return buffers_kept(*self.modules())
+        return preserve_buffers(*self.modules())
 
 
 def _link_of(loss: Any, given: str | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainer.core.arguments import NonNegative, validated
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tensors import log_coverage, tensors_matching
 from trainer.registry.tree import Registry
@@ -22,7 +22,7 @@ def parameter_groups(network: nn.Module, groups: Mapping[str, Mapping[str, Any]]
     owners = dict.fromkeys(network.parameters(), "default")
     settings: dict[str, dict[str, Any]] = {"default": {}}
     for name, group in groups.items():
-        with at(f"group {name}"):
+        with error_context(f"group {name}"):
             if "match" not in group:
                 raise UsageError('it needs a pattern, such as match = "layers.**.bias"')
             if "lr" in group:

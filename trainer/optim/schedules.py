@@ -8,7 +8,7 @@ schedulers have state and must be stepped, so they run as a hook, `TorchSchedule
 import math
 from collections.abc import Callable
 
-from trainer.core.arguments import NonNegative, Share, checked
+from trainer.core.arguments import NonNegative, Proportion, checked
 from trainer.core.errors import UsageError
 from trainer.scheduling.intervals import Interval, interval
 
@@ -84,7 +84,7 @@ class Cosine(Schedule):
     needs_total = True
 
     @checked
-    def __init__(self, warmup: str = "0 steps", floor: Share = 0.0) -> None:
+    def __init__(self, warmup: str = "0 steps", floor: Proportion = 0.0) -> None:
         super().__init__(warmup)
         self._floor = floor
 
@@ -98,7 +98,7 @@ class OneCycle(Schedule):
     needs_total = True
 
     @checked
-    def __init__(self, rise: Share = 0.3, start: Share = 0.04, end: Share = 4e-6) -> None:
+    def __init__(self, rise: Proportion = 0.3, start: Proportion = 0.04, end: Proportion = 4e-6) -> None:
         super().__init__()
         self._rise = rise
         self._start = start

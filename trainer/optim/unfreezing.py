@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.optim import LBFGS
 
-from trainer.core.containers import HALVES
+from trainer.core.containers import HALF_DTYPES
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
@@ -22,7 +22,7 @@ class UnfrozenParameters:
         self._optimizers = optimizers
         self._left_out: dict[str, Tensor] = {}  # frozen, and in no optimizer
         # These are all frozen, since a network with a half-precision weight that learns is made float32.
-        self._half_precision = {name: p for name, p in network.named_parameters() if p.dtype in HALVES}
+        self._half_precision = {name: p for name, p in network.named_parameters() if p.dtype in HALF_DTYPES}
         self.track_frozen()
 
     def _optimized(self) -> set[Tensor]:
@@ -38,7 +38,7 @@ class UnfrozenParameters:
     def add_to_optimizer(self) -> None:
         """Puts the parameters that have been unfrozen in the optimizer's first group, or raises if that may fail."""
         for name, parameter in self._half_precision.items():
-            if parameter.requires_grad and parameter.dtype in HALVES:
+            if parameter.requires_grad and parameter.dtype in HALF_DTYPES:
                 raise UsageError(
                     f"layers.{name} was thawed in half precision, in which most updates would be lost; "
                     "call network.float() before making the Trainer"

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import pydantic
 from torch.optim import Optimizer
 
-from trainer.core.arguments import NonNegative, Positive, Share
+from trainer.core.arguments import NonNegative, Positive, Proportion
 from trainer.registry.learning_rates import LearningRates
 from trainer.registry.nodes import Branch, DictBranch, Entry, Link, RegistryNode, is_plain, kind_like
 
 _BelowOne = Annotated[float, pydantic.Field(ge=0, lt=1)]
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(("weight_decay", "eps", "momentum", "lr_decay", "alpha"), NonNegative),
-    "rho": Share,
+    "rho": Proportion,
     "betas": tuple[_BelowOne, _BelowOne],
 }
 _NOT_SETTINGS = ("params", "param_names", "name", "lr", "lr_scale", "initial_lr")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainer.core.errors import UsageError
-from trainer.core.names import respelt, squashed
+from trainer.core.names import canonical_spelling, normalize_name
 
 MAX_LENGTH = 1000
 MAX_ALTERNATIVES = 256
@@ -42,7 +42,7 @@ class _Segment:
         """Returns whether some name could match both segments."""
         for literal, segment in ((self, other), (other, self)):
             if len(literal.pieces) == 1:
-                return segment.fits(literal.pieces[0]) or segment.fits(respelt(literal.pieces[0]))
+                return segment.fits(literal.pieces[0]) or segment.fits(canonical_spelling(literal.pieces[0]))
         # Both have stars, which can absorb any difference but one at the start or the end.
         start, other_start = self.pieces[0], other.pieces[0]
         end, other_end = self.pieces[-1], other.pieces[-1]
@@ -85,7 +85,7 @@ def _parse_segments(text: str) -> tuple[_Segment, ...]:
         if not found:
             raise UsageError(f"{part!r} is not a name, or a name with <tags> at its end")
         name, tags_text = found.groups()
-        tags = frozenset(map(squashed, tags_text.split(",") if tags_text else ()))
+        tags = frozenset(map(normalize_name, tags_text.split(",") if tags_text else ()))
         # `**<tags>` becomes `**` and then `*<tags>`.
         if name == "**" and segments[-1:] != [_ANY_DEPTH]:
             segments.append(_ANY_DEPTH)
@@ -122,7 +122,7 @@ class Pattern:
     def stem(self) -> tuple[str, ...]:
         """The plain segments that every match starts with."""
         head = re.split(r"[*{<]", self.text.strip())[0].split(".")
-        return tuple(map(respelt, head if self.is_literal else head[:-1]))
+        return tuple(map(canonical_spelling, head if self.is_literal else head[:-1]))
 
     def _with_skips(self, states: set[tuple[int, int]]) -> States:
         """Adds the state after each `**` that comes next, since it may match no segment at all."""
@@ -149,7 +149,7 @@ class Pattern:
                     conditional.append(_ConditionalMove(self._with_skips({following}), segment.tags, None))
                 else:
                     sure.add(following)
-            elif len(segment.pieces) == 1 and respelt(segment.pieces[0]) == name:
+            elif len(segment.pieces) == 1 and canonical_spelling(segment.pieces[0]) == name:
                 conditional.append(_ConditionalMove(self._with_skips({following}), segment.tags, segment.pieces[0]))
         return self._with_skips(sure), tuple(conditional)
 

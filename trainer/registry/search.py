@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from trainer.core.errors import UnknownKeyError, UsageError
-from trainer.core.names import respelt, suggestion
+from trainer.core.names import canonical_spelling, suggestion
 from trainer.registry.nodes import Branch, RegistryNode
 from trainer.registry.patterns import Pattern, States, parse
 
@@ -24,7 +24,7 @@ def _walk(pattern: Pattern, states: States, branch: Branch, prefix: str, found: 
         raise UsageError(f"{prefix[:60]}… is nested over {MAX_DEPTH} deep; does it contain itself?")
     wanted = pattern.wanted(states)
     if wanted is not None and len(wanted) <= 1:  # One name is looked up without listing the branch.
-        names: Iterable[str] = dict.fromkeys([*wanted, *map(respelt, wanted)])
+        names: Iterable[str] = dict.fromkeys([*wanted, *map(canonical_spelling, wanted)])
     else:
         names = branch.names()
     for name in names:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from trainer.core.errors import UnknownKeyError, UsageError
-from trainer.core.names import listed, respelt
+from trainer.core.names import canonical_spelling, listed
 from trainer.registry.formatting import describe_value, format_value, plain_values
 from trainer.registry.nodes import Branch, DictBranch, DictEntry, Entry, Link, RegistryNode, is_plain, kind_like
 from trainer.registry.patterns import parse
@@ -234,7 +234,7 @@ class Registry:
             if isinstance(node, Branch):
                 found = node.child(name)
                 if found is None:
-                    name = respelt(name)
+                    name = canonical_spelling(name)
                     found = node.child(name)
             if found is None:
                 raise UnknownKeyError(_LazyMessage(self, path))

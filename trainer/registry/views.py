@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.core.arguments import Share, annotations
+from trainer.core.arguments import Proportion, type_hints_of
 from trainer.core.errors import UsageError
-from trainer.core.modules import hold_statistics
-from trainer.core.names import squashed
+from trainer.core.modules import set_statistics_frozen
+from trainer.core.names import normalize_name
 from trainer.registry.nodes import Branch, Entry, Link, RegistryNode, is_plain, kind_like
 
 _ALWAYS_VALID: Link = ({"": None}, "", None)
@@ -55,13 +55,13 @@ class Settings(Branch):
 
     def _kind(self, name: str) -> Any:
         owner: Any = type(self.owner)
-        return annotations(owner).get(name) or kind_like(vars(self.owner)[name])
+        return type_hints_of(owner).get(name) or kind_like(vars(self.owner)[name])
 
 
 @functools.cache
 def _type_tags(kind: type) -> frozenset[str]:
     """Returns the tags of a layer's class and its bases. `Conv2d` is also tagged `conv`, and `Linear` `dense`."""
-    names = {squashed(base.__name__) for base in kind.__mro__[:-2]}  # The last two are Module and object.
+    names = {normalize_name(base.__name__) for base in kind.__mro__[:-2]}  # The last two are Module and object.
     names |= {re.sub(r"[123]d$", "", name) for name in names}
     return frozenset(names | {"dense"} if "linear" in names else names)
 
@@ -108,7 +108,7 @@ class ModuleView(Settings):
 
     def _kind(self, name: str) -> Any:
         if name == "p" and isinstance(self.owner, nn.modules.dropout._DropoutNd):
-            return Share
+            return Proportion
         return super()._kind(name)
 
 
@@ -119,7 +119,7 @@ def freeze_layer(layer: nn.Module, frozen: bool) -> None:
         first = next(module.parameters(recurse=False), None)
         was_frozen = layer_was_frozen if first is None else not first.requires_grad
         if frozen or was_frozen:
-            hold_statistics(module, frozen)
+            set_statistics_frozen(module, frozen)
     for parameter in layer.parameters():
         set_frozen(parameter, frozen)
 

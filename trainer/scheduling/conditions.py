@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from trainer.core.directions import usual_mode
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
+from trainer.core.score_modes import usual_mode
 from trainer.registry.tree import Registry
 from trainer.scheduling.best_value import BestValue
 

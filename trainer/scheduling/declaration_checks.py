@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.registry.nodes import Entry
 from trainer.registry.patterns import overlap, parse
 from trainer.registry.tree import OPEN_NAMESPACES, Registry, nodes_of
@@ -19,7 +19,7 @@ def check_hooks(hooks: Mapping[str, HookOptions], registry: Registry, step_keys:
     declared = [pattern for options in enabled.values() for pattern in options.writes if _is_publishable(pattern)]
     provided = PatternIndex(declared)
     for name, options in enabled.items():
-        with at(f"hook {name}"):
+        with error_context(f"hook {name}"):
             _check_options(options)
             for pattern in options.writes:
                 _check_write(options, pattern, registry, step_keys)

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.core.errors import UsageError
 from trainer.core.names import check_name, snake_case, suggestion
-from trainer.core.randomness import generator
+from trainer.core.randomness import make_generator
 from trainer.registry.nodes import Branch, Entry, Link, RegistryNode, is_plain
 from trainer.registry.tree import Registry
 from trainer.scheduling.background import BackgroundResult
@@ -78,7 +78,7 @@ class HookList(Branch):
         hook.name = name
         # Only a hook that runs on each worker by itself draws other numbers on each.
         rank = self._rank if scheduled.options.scope == "worker" else 0
-        hook.generator = generator(self._seed, name, rank)
+        hook.generator = make_generator(self._seed, name, rank)
         self._hooks[name] = scheduled
         self._identities[name] = identity
         if default:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from trainer.core.arguments import Natural, validated
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.registry.patterns import as_patterns, overlap
 from trainer.scheduling.conditions import Condition
 from trainer.scheduling.hook import RESERVED, Hook
@@ -94,11 +94,11 @@ def parse_options(hook: Hook, name: str) -> tuple[HookOptions, Condition | None]
     """Returns a hook's checked options and its parsed `when`. `name` is for error messages."""
 
     def read(key: str, parse: Callable[[Any], Any]) -> Any:
-        with at(f"hook {name}, {key}"):
+        with error_context(f"hook {name}, {key}"):
             return None if option(hook, key) is None else parse(option(hook, key))
 
     def typed(key: str, kind: Any) -> Any:
-        with at(f"hook {name}"):
+        with error_context(f"hook {name}"):
             return validated(key, option(hook, key), kind)
 
     # A function given as a class attribute would otherwise arrive bound to the hook.

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import state_id
 from trainer.registry.nodes import Entry, Link, RegistryNode, is_plain
 from trainer.registry.views import Settings
@@ -29,7 +29,7 @@ class ScheduledHook:
     """A hook with all that a run keeps for it: its name, parsed options, trigger and background job."""
 
     def __init__(self, hook: Hook, name: str) -> None:
-        with at(f"hook {name}"):
+        with error_context(f"hook {name}"):
             check_constructor(type(hook))
         self.hook = hook
         self.name = name
@@ -43,12 +43,12 @@ class ScheduledHook:
         self.attributes: AttributeTracker | None = None
 
     @property
-    def is_users(self) -> bool:
+    def is_user_code(self) -> bool:
         return isinstance(self.hook, FunctionHook) or not type(self.hook).__module__.startswith("trainer.")
 
     def follow_attributes(self, packer: Packer) -> None:
         """Starts to treat the attributes that change as the state of a user's hook that has no `state_dict`."""
-        if self.attributes is None and self.is_users and type(self.hook).state_dict is Hook.state_dict:
+        if self.attributes is None and self.is_user_code and type(self.hook).state_dict is Hook.state_dict:
             self.attributes = AttributeTracker(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
 
     def reread_options(self) -> None:

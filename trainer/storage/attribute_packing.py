@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
 
-from trainer.core.authorship import is_users
 from trainer.core.errors import UsageError, import_extra
 from trainer.core.modules import copy_of
-from trainer.core.randomness import GENERATORS, set_generator_state, state_of_generator
+from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
+from trainer.core.user_code import is_user_code
 from trainer.storage.encoding import encode
 from trainer.storage.tensors import weight_differences
 
@@ -37,7 +37,7 @@ def is_resource(value: Any) -> bool:
     """Returns whether a value is code or a handle, such as a file, a progress bar or a part of ours, and not state."""
     if inspect.isroutine(value) or isinstance(value, type | ModuleType | io.IOBase | logging.Logger):
         return True
-    if inspect.isgenerator(value) or is_users(type(value)):
+    if inspect.isgenerator(value) or is_user_code(type(value)):
         return False
     is_handle = any(callable(getattr(type(value), name, None)) for name in _HANDLE_METHODS)
     return is_handle or (type(value).__module__.startswith("trainer.") and not isinstance(value, nn.Module))
@@ -61,7 +61,7 @@ def _is_record(kind: type) -> bool:
     """Returns whether a class's objects are nothing but their attributes, and can be made without running code."""
     if issubclass(kind, nn.Module) or hasattr(kind, "__del__") or kind.__new__ is not object.__new__:
         return kind is SimpleNamespace
-    return is_users(kind) or issubclass(kind, Distribution | Transform)
+    return is_user_code(kind) or issubclass(kind, Distribution | Transform)
 
 
 def _name_of(kind: type) -> list[str]:
@@ -107,9 +107,9 @@ class Packer:
         if isinstance(value, Tensor):
             encode(value, {}, place)  # This raises for a tensor that cannot be saved.
             return ["tensor", value.detach(), value.is_cpu, value.is_leaf and value.requires_grad]
-        if isinstance(value, GENERATORS):
+        if isinstance(value, GENERATOR_TYPES):
             made_by = value.bit_generator if isinstance(value, np.random.Generator) else value
-            return ["generator", type(made_by).__name__, state_of_generator(value), str(getattr(value, "device", ""))]
+            return ["generator", type(made_by).__name__, get_generator_state(value), str(getattr(value, "device", ""))]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return ["namedtuple", _name_of(type(value)), list(map(inner, value))]
         if type(value) in _SEQUENCES.values():
@@ -168,8 +168,8 @@ class Packer:
         return tensor.clone().requires_grad_(requires_grad)
 
     def _unpack_generator(self, current: Any, kind: str, state: Any, device: str) -> Any:
-        if not isinstance(current, GENERATORS):
-            simple = {each.__name__: each for each in GENERATORS[2:]}
+        if not isinstance(current, GENERATOR_TYPES):
+            simple = {each.__name__: each for each in GENERATOR_TYPES[2:]}
             if device:
                 current = torch.Generator(device)
             elif kind in simple:

@@ -13,14 +13,14 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from trainer.core.authorship import is_users
-from trainer.core.randomness import GENERATORS
+from trainer.core.randomness import GENERATOR_TYPES
+from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict
 from trainer.storage.bytecode import caches_of, variables_of
 
 MAX_ITEMS = 256  # A list or dict of objects is followed item by item only up to this length.
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
-_MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATORS)
+_MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATOR_TYPES)
 
 
 class Slot(NamedTuple):
@@ -38,7 +38,7 @@ def item_slots(container: Any, keys: Any) -> dict[Any, Slot]:
 
 
 def is_scalar_or_generator(value: Any) -> bool:
-    return type(value) in SCALARS or isinstance(value, GENERATORS)
+    return type(value) in SCALARS or isinstance(value, GENERATOR_TYPES)
 
 
 class SlotFinder:
@@ -59,7 +59,7 @@ class SlotFinder:
         if inspect.ismethod(value):
             return {"self": Slot(value.__self__, None)}
         if inspect.isfunction(value):
-            return self._function_slots(value) if is_users(value) else None
+            return self._function_slots(value) if is_user_code(value) else None
         if isinstance(value, nn.Module):
             return self._module_slots(value)
         if not is_owner and (not self.is_object(value) or has_state_dict(value)):
@@ -76,7 +76,7 @@ class SlotFinder:
             return True
         package = kind.__module__.partition(".")[0]
         is_of_owners_package = package == self._package and package not in ("torch", "trainer", "builtins")
-        return (is_users(kind) or is_of_owners_package) and bool(fields_of(value))
+        return (is_user_code(kind) or is_of_owners_package) and bool(fields_of(value))
 
     def _is_known(self, value: Any) -> bool:
         """Returns whether the run saves this very object by itself, as it does the network's layers."""

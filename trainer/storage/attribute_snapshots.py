@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainer.core.randomness import GENERATORS, set_generator_state, state_of_generator
+from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
 from trainer.storage.attribute_packing import is_resource
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.encoding import is_dense
@@ -68,11 +68,11 @@ def _copy_content(value: Any) -> Any:
         return value.copy()
     if type(value) is Tensor and is_dense(value) and not value.is_meta and value.nbytes <= _MAX_COPIED_BYTES:
         return None if value.is_inference() else (value.detach().clone(), value._version)
-    return state_of_generator(value) if isinstance(value, GENERATORS) else None
+    return get_generator_state(value) if isinstance(value, GENERATOR_TYPES) else None
 
 
 def _restore_content(value: Any, content: Any) -> None:
-    if isinstance(value, GENERATORS):
+    if isinstance(value, GENERATOR_TYPES):
         set_generator_state(value, content)
     elif isinstance(value, Tensor):
         saved, version = content

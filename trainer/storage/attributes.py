@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from trainer.core.authorship import is_users
-from trainer.core.containers import inside
-from trainer.core.errors import UsageError, at
+from trainer.core.containers import find_nested
+from trainer.core.errors import UsageError, error_context
 from trainer.core.fingerprints import fingerprint
-from trainer.core.randomness import GENERATORS, state_of_generator
+from trainer.core.randomness import GENERATOR_TYPES, get_generator_state
+from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
 from trainer.storage.attribute_slots import MAX_ITEMS, Slot, SlotFinder, is_scalar_or_generator, item_slots
 from trainer.storage.encoding import is_dense
@@ -150,8 +150,8 @@ class AttributeTracker:
             return self._packer.names.get(id(value))
         if isinstance(value, Tensor | np.ndarray):
             return _array_signature(value)
-        if isinstance(value, GENERATORS):
-            return self._signature(state_of_generator(value), depth)
+        if isinstance(value, GENERATOR_TYPES):
+            return self._signature(get_generator_state(value), depth)
         if isinstance(value, dict | list | tuple | deque | Set):
             items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
             signatures = (item if type(item) in SCALARS else self._signature(item, depth - 1) for item in items)
@@ -171,7 +171,7 @@ class AttributeTracker:
         if is_data_frame(value):
             content = zlib.crc32(value.to_csv().encode()) if value.size < 10**6 else id(value)
             return type(value), value.shape, content
-        return type(value), tuple(map(_array_signature, inside(value, (Tensor, np.ndarray), 2)))
+        return type(value), tuple(map(_array_signature, find_nested(value, (Tensor, np.ndarray), 2)))
 
     # Saving and loading.
 
@@ -203,7 +203,7 @@ class AttributeTracker:
         saved = {tuple(keys): packed for keys, packed in state["changed"]}
         for keys, packed in (initial | saved).items():
             if not skip(self.path_of(keys)) and (slot := self.find(keys)) is not None:
-                with at(f"cannot resume {self.path_of(keys)}"):
+                with error_context(f"cannot resume {self.path_of(keys)}"):
                     self._unpack(packed, slot)
 
     def _pack(self, keys: AttributeKeys, value: Any) -> Any:
@@ -230,9 +230,9 @@ class AttributeTracker:
     def _is_needed_to_resume(self, keys: AttributeKeys, value: Any) -> bool:
         """Returns whether a value that cannot be saved is state, and not a cache or a collection of handles."""
         holder_type = self._structures.get(keys[:-1], (type(self._owner),))[0]
-        if isinstance(holder_type, type) and not is_users(holder_type) and issubclass(holder_type, nn.Module):
+        if isinstance(holder_type, type) and not is_user_code(holder_type) and issubclass(holder_type, nn.Module):
             # What a library's layer makes for itself while it runs is taken for a cache, unless it holds numbers.
-            return any(True for _ in inside(value, (Tensor, np.ndarray)))
+            return any(True for _ in find_nested(value, (Tensor, np.ndarray)))
         if isinstance(value, dict):
             value = list(value.values())
         items = value if isinstance(value, list | tuple) else [value]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.core.names import squashed
+from trainer.core.names import normalize_name
 from trainer.registry.formatting import flatten_config
 from trainer.storage.comparison import compare
 from trainer.storage.headers import FORMAT
@@ -98,7 +98,7 @@ def _network_settings(tables: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if isinstance(value, str):
             if not os.path.isabs(value) and ".py:" not in value:  # Files and classes may be moved or renamed.
-                settings[key] = squashed(value)
+                settings[key] = normalize_name(value)
         elif isinstance(value, list | tuple):
             settings[key] = list(value)
         elif isinstance(value, int | float):

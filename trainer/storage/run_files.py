@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.core.errors import RunError, SaveError, UsageError
-from trainer.core.log import copying_log, logger
+from trainer.core.log import logger, tee_log
 from trainer.storage import channel
 from trainer.storage.atomic import atomic_write, write_text
 from trainer.storage.folders import ORIGIN, is_run, origin_of
@@ -191,7 +191,7 @@ class RunFiles:
 
         file = (self.folder / "log.txt").open("a", encoding="utf-8", buffering=1)
         try:
-            with copying_log(write):
+            with tee_log(write):
                 yield
         finally:
             with suppress(OSError):  # Closing tries once more to write the lines that did not fit.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.core.devices import device_of
+from trainer.core.devices import resolve_device
 from trainer.core.errors import UsageError
-from trainer.core.modules import hold_statistics
-from trainer.core.randomness import use_generator_of
+from trainer.core.modules import set_statistics_frozen
+from trainer.core.randomness import track_device_generator
 from trainer.data.batching.batchers import Batcher, RowBatcher
 from trainer.data.batching.datasets import Data, IndexedData
 from trainer.data.batching.stream_batcher import StreamBatcher
@@ -36,10 +36,10 @@ def assemble_step(
         raise UsageError("the optimizer has none of this network's parameters; make it from network.parameters()")
     if options.compile and strategy.is_sharded:
         raise UsageError('compile does not go with strategy = "fsdp"; turn it off, or use ddp')
-    device = device_of(options.device, network)
+    device = resolve_device(options.device, network)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    use_generator_of(device)
+    track_device_generator(device)
     loss_modules = [module for update in updates for module in update.objective.modules()]
     optimizers = [each.optimizer for update in updates for each in update.optimizers]
     strategy.place(network, device)
@@ -106,4 +106,4 @@ def freeze(registry: Registry, patterns: Sequence[str]) -> None:
     for layer in registry["network.self"].modules():
         own = set(layer.parameters(recurse=False))
         if own and own <= frozen:
-            hold_statistics(layer, True)
+            set_statistics_frozen(layer, True)

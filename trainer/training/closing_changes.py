@@ -191,7 +191,7 @@ class ClosingChanges:
         hooks = list(_closing_hooks(self._hooks))
         if any(overlap(key, _WEIGHT_KEYS) for hook in hooks for key in hook.options.writes):
             return True
-        has_undeclared_writes = any(hook.is_users and not hook.options.writes for hook in hooks)
+        has_undeclared_writes = any(hook.is_user_code and not hook.options.writes for hook in hooks)
         return has_undeclared_writes and sum(tensor.nbytes for tensor in self._tensors()) <= _MAX_COPIED_BYTES
 
 

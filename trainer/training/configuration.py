@@ -7,7 +7,7 @@ from typing import Any
 from trainer.core.names import counted, state_id
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
-from trainer.networks.fingerprints import checksum
+from trainer.networks.bytecode import checksum
 from trainer.registry.patterns import parse
 from trainer.registry.tree import Registry
 from trainer.storage.comparison import Change, are_same, compare

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.core.containers import parts_of
+from trainer.core.containers import children_of
 from trainer.storage.attributes import AttributeTracker
 from trainer.storage.encoding import is_dense
 
@@ -56,7 +56,7 @@ def _tensors_in(path: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Te
     if type(value) in (Tensor, nn.Parameter) and is_dense(value) and not value.is_meta and not value.is_inference():
         yield path, value.detach()
     elif depth and type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
-        for key, item in parts_of(value).items():
+        for key, item in children_of(value).items():
             yield from _tensors_in(f"{path}.{key}", item, depth - 1)
 
 

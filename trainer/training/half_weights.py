@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainer.core.containers import HALVES
+from trainer.core.containers import HALF_DTYPES
 from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.datasets import Data
 from trainer.engines.step import Precision, Update
-from trainer.networks.activations import evaluating
+from trainer.networks.activations import eval_mode
 
 
 def widen_half_weights(
@@ -23,7 +23,7 @@ def widen_half_weights(
     It returns the name of that weight's type. A frozen half-precision network with float32 adapters stays as it is.
     """
     parameters = [each for module in modules for each in module.parameters()]
-    trainable_halves = [each for each in parameters if each.requires_grad and each.dtype in HALVES]
+    trainable_halves = [each for each in parameters if each.requires_grad and each.dtype in HALF_DTYPES]
     if not trainable_halves:
         return None
     name = str(trainable_halves[0].dtype).removeprefix("torch.")
@@ -42,11 +42,11 @@ def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, ha
     """Returns whether the widened network runs only under autocast, as when its code makes 16-bit tensors itself."""
 
     def runs_under(context: AbstractContextManager[object]) -> bool:
-        with fork_rng(), evaluating(network), context, suppress(RuntimeError):
+        with fork_rng(), eval_mode(network), context, suppress(RuntimeError):
             batch = next(data.batches(2))
             for update in updates:
-                with update.objective.observing():
-                    update.objective.observe(network, batch.inputs, batch.targets)
+                with update.objective.preserving_buffers():
+                    update.objective.evaluate(network, batch.inputs, batch.targets)
             return True
         return False
 
@@ -54,4 +54,4 @@ def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, ha
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float32) if tensor.dtype in HALVES else tensor
+    return tensor.to(torch.float32) if tensor.dtype in HALF_DTYPES else tensor

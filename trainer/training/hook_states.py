@@ -86,7 +86,7 @@ def preserve_hook_states(hooks: HookList, registry: Registry, drifted: Mapping[s
     `drifted` are the settings that have changed in the run.
     """
     with_setup = [
-        each for each in hooks if each.is_users and each.has_been_set_up and type(each.hook).setup is not Hook.setup
+        each for each in hooks if each.is_user_code and each.has_been_set_up and type(each.hook).setup is not Hook.setup
     ]
     snapshots = []
     for each in with_setup:

@@ -13,8 +13,8 @@ from torch import nn
 
 from trainer.core.names import state_id
 from trainer.networks import layers
+from trainer.networks.bytecode import PYTHON_TAG, checksum
 from trainer.networks.description import Difference
-from trainer.networks.fingerprints import PYTHON, checksum
 from trainer.networks.graph import Graph, wiring_of
 
 
@@ -42,7 +42,7 @@ def _class_differences(path: str, saved: Mapping[str, Any], module: nn.Module) -
     module_type: Any = type(module)
     kind = state_id(module) + wiring
     code = None if _is_library(module_type) else _methods_checksum(module_type) + wiring
-    is_comparable = code and saved["code"] and saved["code"][0] == PYTHON  # Bytecode differs between Pythons.
+    is_comparable = code and saved["code"] and saved["code"][0] == PYTHON_TAG  # Bytecode differs between Pythons.
     if is_comparable and saved["code"][1] == code:
         return
     # Format 1 has no checksums of code, so there only the name tells whose class it was.

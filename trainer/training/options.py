@@ -12,7 +12,7 @@ import torch
 from trainer.core.arguments import Count, Natural, Positive
 from trainer.core.errors import UsageError
 from trainer.core.notebook import current_cell
-from trainer.core.randomness import default_seed, manual_seed
+from trainer.core.randomness import default_seed, last_manual_seed
 from trainer.storage.headers import header_of
 from trainer.storage.model_lookup import checkpoints_in
 
@@ -77,4 +77,4 @@ def seed_for(folder: Path | None) -> int:
                 if isinstance(seed, int):
                     return seed
     default = default_seed.get()
-    return manual_seed() if default is None else default
+    return last_manual_seed() if default is None else default

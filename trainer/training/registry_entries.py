@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.core.arguments import Share, annotations
+from trainer.core.arguments import Proportion, type_hints_of
 from trainer.data.batching.datasets import Data
 from trainer.data.prepare import PreparedData
 from trainer.engines.step import Step
@@ -45,7 +45,7 @@ class Outputs:
             "edited": Entry.attribute(self, "edited", list[str]),
             "logged": Entry.attribute(self, "logged", dict[str, Any]),
             "sweep": Entry.attribute(self, "sweep", Any),
-            "threshold": Entry.attribute(self, "threshold", Share | None),
+            "threshold": Entry.attribute(self, "threshold", Proportion | None),
             "config": Entry(lambda: copy.deepcopy(self.config)),
         }
 
@@ -89,7 +89,7 @@ def _loss_entries(objective: Objective) -> dict[str, Any]:
 def _keyword_entries(function: functools.partial[Any]) -> dict[str, Entry]:
     """Returns a writable setting for each plain keyword argument that a `partial` binds."""
     keywords = function.keywords
-    types = annotations(function.func)
+    types = type_hints_of(function.func)
     entries = {}
     for name, value in keywords.items():
         if is_plain(value):

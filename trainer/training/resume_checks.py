@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from trainer.core.authorship import is_users
 from trainer.core.errors import UsageError
-from trainer.core.names import listed, squashed, state_id
+from trainer.core.names import listed, normalize_name, state_id
+from trainer.core.user_code import is_user_code
 from trainer.models.files import describe_model
-from trainer.networks.description import Difference, describe_network, layers_of, network_differences
+from trainer.networks.description import Difference, describe_network, layers_by_path, network_differences
 from trainer.registry.tree import Registry
 from trainer.storage.checkpoints import CheckpointData
 from trainer.storage.comparison import compare, without_folders
@@ -73,7 +73,7 @@ def code_mismatches(checkpoint: CheckpointData, network: nn.Module) -> Iterator[
 def user_class_names(network: nn.Module) -> list[str]:
     """Returns the names of the user's own classes among the layers."""
     classes = {type(module) for module in network.modules()}
-    return sorted({each.__name__ for each in classes if is_users(each)})
+    return sorted({each.__name__ for each in classes if is_user_code(each)})
 
 
 def _saved_facts(checkpoint: CheckpointData, registry: Registry) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _layer_differences(checkpoint: CheckpointData, network: nn.Module) -> list[D
         found = network_differences(checkpoint.header["network"], describe_network(network))
     else:
         found = list(legacy_layer_differences(checkpoint.state["layers"], network))
-    layers = layers_of(network)
+    layers = layers_by_path(network)
 
     def replaces_saved_class(path: str) -> bool:
         # A new class that takes an old one's `state_id` declares that it stands for it, whatever its code.
@@ -114,7 +114,7 @@ def _data_names(header: Mapping[str, Any]) -> dict[str, list[str]]:
         "column": [column["name"] for column in schema["columns"]],
     }
     for column in schema["columns"]:
-        names[f"category of {squashed(column['name'])}"] = column["categories"] or []
+        names[f"category of {normalize_name(column['name'])}"] = column["categories"] or []
     # A saved header has been through JSON, so a fresh one must go through it too.
     return {kind: [str(name) for name in json.loads(json.dumps(items))] for kind, items in names.items()}
 
@@ -124,7 +124,7 @@ def _renamed_data(saved_header: Mapping[str, Any], header: Mapping[str, Any]) ->
     saved_names = _data_names(saved_header)
     found = []
     for kind, names in _data_names(header).items():
-        normalize = squashed if kind in ("column", "target") else str.casefold
+        normalize = normalize_name if kind in ("column", "target") else str.casefold
         for before, after in zip(saved_names.get(kind, ()), names, strict=False):
             # A category that the model does not use is stored as "".
             if before and after and normalize(before) != normalize(after):

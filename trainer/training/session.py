@@ -10,12 +10,12 @@ import torch
 
 from trainer import keys
 from trainer.analysis.diagnostics import Diagnostics
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.core.log import logger
 from trainer.core.modules import enter_training_mode
 from trainer.core.names import counted
 from trainer.core.notebook import Cell, current_cell
-from trainer.core.randomness import derived, fork_rng, generators_held, get_state, set_state
+from trainer.core.randomness import derive_seed, fork_rng, get_state, lock_global_generators, set_state
 from trainer.data.prepare import PreparedData
 from trainer.distributed.coordinator import RankCoordinator
 from trainer.distributed.workers import Workers
@@ -74,7 +74,7 @@ class Session:
         self._workers = workers
         if workers.count > 1:
             for name, data in prepared.sets.items():
-                with at(f"data.{name}"):
+                with error_context(f"data.{name}"):
                     data.compare(workers)
 
         self._batcher = batcher_for(prepared.sets["train"], options, workers)
@@ -174,7 +174,7 @@ class Session:
     def torch_settings(self) -> Iterator[None]:
         """Applies the run's thread count and backend flags, which hold for the whole process, inside the block."""
         threads_before = torch.get_num_threads()
-        with generators_held(), backend_flags(self._options, self._step.precision.device):
+        with lock_global_generators(), backend_flags(self._options, self._step.precision.device):
             torch.set_num_threads(self._options.threads or threads_before)
             try:
                 yield
@@ -253,7 +253,7 @@ class Session:
         stack.enter_context(self.torch_settings())
         seed = self._options.seed
         rank = self._workers.rank
-        stack.enter_context(fork_rng(derived(seed, rank) if rank else seed))
+        stack.enter_context(fork_rng(derive_seed(seed, rank) if rank else seed))
         stack.enter_context(torch.enable_grad())
         stack.callback(self._batcher.close)
         guard = FiniteGuard(self._step, self._batcher, self._counters, self._losses)

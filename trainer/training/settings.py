@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from trainer.core.names import respelt
+from trainer.core.names import canonical_spelling
 from trainer.registry.formatting import flatten_config
 from trainer.registry.nodes import Entry, is_plain
 from trainer.registry.tree import Registry, nodes_of
@@ -90,7 +90,7 @@ def overridden_settings(
 
 def _canonical_path(registry: Registry, key: str) -> str:
     """Returns the path that `settings_of` uses for `key`, where the first optimizer is `optimizer`, as is the loss."""
-    key = ".".join(map(respelt, key.replace('"', "").split(".")))
+    key = ".".join(map(canonical_spelling, key.replace('"', "").split(".")))
     for singular, plural in (("optimizer", "optimizers"), ("loss", "losses")):
         first = next(iter(registry.select(f"{plural}.*")), None)
         if first and key.startswith(f"{first}."):

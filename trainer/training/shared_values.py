@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.core.containers import inside, map_tensors
+from trainer.core.containers import find_nested, map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.registry.nodes import DictBranch, Entry
@@ -27,7 +27,7 @@ def paths_on_accelerator(values: list[SharedValue]) -> list[str]:
     return [
         ".".join(keys)
         for keys, value in values
-        if not isinstance(value, nn.Module) and any(not tensor.is_cpu for tensor in inside(value, Tensor))
+        if not isinstance(value, nn.Module) and any(not tensor.is_cpu for tensor in find_nested(value, Tensor))
     ]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainer.core.containers import main_output
-from trainer.core.errors import TrainerError, UsageError, at
+from trainer.core.errors import TrainerError, UsageError, error_context
 from trainer.core.labels import check_labels
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.batch import Batch
@@ -18,11 +18,11 @@ from trainer.data.batching.datasets import ArrayData, Data, MemoryMappedData
 from trainer.data.batching.map_style import MapStyleData
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import Precision, Step
-from trainer.networks.activations import evaluating
-from trainer.networks.calling import call
-from trainer.networks.losses import apart, conformed_targets, is_known
-from trainer.networks.mistakes import check_target_range
+from trainer.networks.activations import eval_mode
+from trainer.networks.forward_calls import call_network
+from trainer.networks.losses import conform_targets, is_standard_loss, split_weights
 from trainer.networks.objective import BatchLoss, Objective
+from trainer.networks.target_checks import check_target_range
 from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.state import Counters
@@ -47,13 +47,13 @@ def _try_first_rows(
     for name, data in sets.items():
         if not isinstance(data, ArrayData | MemoryMappedData) or isinstance(objective.loss, BatchLoss):
             continue
-        with at(f"data.{name}"), fork_rng(), torch.no_grad(), evaluating(network), precision.autocast():
+        with error_context(f"data.{name}"), fork_rng(), torch.no_grad(), eval_mode(network), precision.autocast():
             batch = next(data.batches(min(2, batch_size)))
             try:
-                outputs = call(network, batch.inputs)
+                outputs = call_network(network, batch.inputs)
                 _check_targets(objective, data, batch, main_output(outputs), is_train=name == "train")
-                with objective.observing():
-                    objective.of_outputs(outputs, batch.targets)
+                with objective.preserving_buffers():
+                    objective.from_outputs(outputs, batch.targets)
             except (RuntimeError, IndexError, ValueError) as error:
                 if isinstance(error, TrainerError):
                     raise
@@ -66,17 +66,17 @@ def _try_first_rows(
 def _check_targets(objective: Objective, data: Data, batch: Batch, outputs: Any, is_train: bool) -> None:
     """Raises if the targets do not suit the loss. It also notes whether each training row counts once in the loss."""
     loss = objective.loss
-    targets, weights = apart(loss, data.targets if isinstance(data, ArrayData) else batch.targets)
+    targets, weights = split_weights(loss, data.targets if isinstance(data, ArrayData) else batch.targets)
     if weights is not None:
         _check_sample_weights(weights, data)
     is_unweighted_train = is_train and weights is None and isinstance(data, ArrayData)
     if isinstance(data, ArrayData):
         check_target_range(loss, targets)
-    if is_unweighted_train and is_known(loss) and not objective.takes_labels:
+    if is_unweighted_train and is_standard_loss(loss) and not objective.takes_labels:
         objective.counts_rows = True
     if not (objective.takes_labels and isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
         return
-    labels = conformed_targets(loss, torch.empty(len(targets), *outputs.shape[1:], device="meta"), targets)
+    labels = conform_targets(loss, torch.empty(len(targets), *outputs.shape[1:], device="meta"), targets)
     classes = outputs.shape[objective.class_axis]
     if data.labels and classes != len(data.labels):
         may_lack_last_classes = classes > len(data.labels) and data.labels[0] == 0
@@ -119,12 +119,12 @@ def _check_last_batch(network: nn.Module, objective: Objective, precision: Preci
         stack.enter_context(fork_rng())
         if not norms or (batch := batcher.batch_of_one()) is None:
             return
-        for context in (torch.no_grad(), evaluating(network), objective.observing(), precision.autocast()):
+        for context in (torch.no_grad(), eval_mode(network), objective.preserving_buffers(), precision.autocast()):
             stack.enter_context(context)
         for module in norms:
             stack.enter_context(module.register_forward_pre_hook(check_input))
         with suppress(RuntimeError, ValueError, TypeError):  # It may take a batch hook to make the batch fit.
-            objective.observe(network, batch.inputs, batch.targets)
+            objective.evaluate(network, batch.inputs, batch.targets)
     if failing:
         data = batcher.data
         sizes = f"{data.size} samples in batches of {batcher.batch_size} leave" if data.size else "the data ends with"
@@ -200,9 +200,9 @@ def declare_loss_parts(
 def _loss_parts(step: Step, data: Data, batch_size: int) -> list[str]:
     """Returns the names of the further numbers that the losses return for the first batch."""
     names: list[str] = []
-    with fork_rng(), evaluating(step.network), step.precision.autocast():
+    with fork_rng(), eval_mode(step.network), step.precision.autocast():
         batch = next(data.batches(batch_size))
         for update in step.updates:
-            with update.objective.observing():
-                names += update.objective.observe(step.network, batch.inputs, batch.targets).parts
+            with update.objective.preserving_buffers():
+                names += update.objective.evaluate(step.network, batch.inputs, batch.targets).parts
     return names

@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from trainer.core.names import listed
 from trainer.networks.graph import specs_of
-from trainer.networks.mismatches import MAX_LAYERS
+from trainer.networks.weight_compatibility import MAX_LAYERS
 from trainer.registry.patterns import overlap
 from trainer.scheduling.intervals import Interval
 from trainer.scheduling.options import option

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer.core.authorship import is_users
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
+from trainer.core.user_code import is_user_code
 from trainer.data.batching.map_style import MapStyleData
 from trainer.engines.step import Step
-from trainer.networks.fingerprints import checksum
+from trainer.networks.bytecode import checksum
 from trainer.networks.objective import BatchLoss
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
@@ -72,7 +72,7 @@ def _attributes_by_path(
     found = {}
     for name, module in step.network.named_modules():
         path = f"layers.{name}".rstrip(".")
-        if not skip_library_layers or is_users(type(module)):
+        if not skip_library_layers or is_user_code(type(module)):
             found[path] = AttributeTracker(module, path, packer)
     for update in step.updates:
         path = f"losses.{update.name}" if update.name else "loss"

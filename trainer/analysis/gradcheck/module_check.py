@@ -12,11 +12,11 @@ from trainer.analysis.gradcheck.jacobians import JacobianChecker, Variable
 from trainer.analysis.gradcheck.perturbation import add_to_output
 from trainer.analysis.gradcheck.report import Comparison, Report, Tolerance
 from trainer.core.arguments import NonNegative, Positive, checked
-from trainer.core.containers import inside, map_tensors
+from trainer.core.containers import find_nested, map_tensors
 from trainer.core.errors import UsageError
-from trainer.core.modules import copy_of, hold_spectral_norms
+from trainer.core.modules import copy_of, freeze_spectral_norms
 from trainer.core.randomness import fork_rng
-from trainer.networks.activations import layers_matching, tapping
+from trainer.networks.activations import layers_matching, output_hooks
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tensors import tensors_matching
 from trainer.registry.tree import Registry
@@ -67,7 +67,7 @@ class _ModuleFunction:
             outputs = self._forward(self.module, *map_tensors(torch.clone, self.inputs))
         finally:
             torch.set_default_dtype(default_dtype)
-        flat = [t.reshape(-1).double() for t in inside(outputs, Tensor) if t.is_floating_point()]
+        flat = [t.reshape(-1).double() for t in find_nested(outputs, Tensor) if t.is_floating_point()]
         return torch.cat(flat) if flat else torch.zeros(0)
 
     def gradient_presence(self, requires_grad: bool) -> _GradientPresence:
@@ -117,7 +117,7 @@ def check_gradients(
     with fork_rng(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         module = copy_of(unwrap_module(module)).cpu().double()
         module.zero_grad()
-        hold_spectral_norms(module)
+        freeze_spectral_norms(module)
         function = _ModuleFunction(module, inputs, forward, seed)
         report = Report(tolerance, verbose)
         report.skipped = [f"{name} holds whole numbers" for name in function.integer_inputs]
@@ -195,7 +195,7 @@ def _compare_activations(
 
         return add_to_output(output, offset)
 
-    with tapping(layers, add_offset):
+    with output_hooks(layers, add_offset):
         checker = JacobianChecker(function, tolerance, seed, is_small)  # Its first forward pass fills `offsets`.
         variables = []
         for (name, _), zeros in offsets.items():

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from trainer.core.containers import main_output
 from trainer.core.errors import UsageError
-from trainer.networks.activations import layer_named, tapping
+from trainer.networks.activations import layer_named, output_hooks
 
 
 def add_to_output(output: Any, shift: Callable[[Tensor], Tensor]) -> Any:
@@ -48,5 +48,5 @@ def nudge(network: nn.Module, layer: str, epsilon: float, index: int | Sequence[
         amount[position] = epsilon
         return amount
 
-    with tapping({layer: module}, lambda _, output: add_to_output(output, shift)):
+    with output_hooks({layer: module}, lambda _, output: add_to_output(output, shift)):
         yield

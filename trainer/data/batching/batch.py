@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from trainer.core.containers import HALVES, attributes, inside, is_collection, on_device, parts_of, replaced
+from trainer.core.containers import (
+    HALF_DTYPES,
+    children_of,
+    find_nested,
+    instance_attributes,
+    is_collection,
+    map_nested,
+    move_to_device,
+)
 from trainer.core.errors import UsageError
 from trainer.data.conversion import as_tensor
 from trainer.data.input_spec import InputSpec
@@ -44,7 +52,7 @@ def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[
         inputs = _one_or_tuple(rest)
     elif _is_graph(raw):
         inputs, targets = _split_graph(raw, spec, needs_targets)
-    elif not is_sequence and (items := parts_of(raw)):
+    elif not is_sequence and (items := children_of(raw)):
         target_key = next((key for key in TARGET_KEYS if key in items), None)
         targets = items.pop(target_key, None)
         is_single = len(items) == 1 and spec.keywords.isdisjoint(items)
@@ -93,20 +101,20 @@ def as_batch(
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             value = as_tensor(value)
         if isinstance(value, Tensor):
-            is_converted = value.dtype is torch.float64 or (spec.widens_halves and value.dtype in HALVES)
+            is_converted = value.dtype is torch.float64 or (spec.widens_halves and value.dtype in HALF_DTYPES)
             return value.to(spec.dtype) if is_converted else value
         return value if is_collection(value) else NotImplemented  # An object of the user's own stays as it is.
 
-    raw = replaced(raw, convert)
+    raw = map_nested(raw, convert)
     if device.type != "cpu":
-        raw = on_device(raw, device)
+        raw = move_to_device(raw, device)
     inputs, targets = split_batch(raw, spec, needs_targets)
     counts = _possible_row_counts(raw, targets, samples, spec.whole)
     if len(counts) != 1:
         sizes = " or ".join(map(str, sorted(counts)))
         return Batch(inputs, targets, 1, f"they could be {sizes}" if counts else "it holds no tensor")
     rows = counts.pop()
-    is_one_item = any(inputs is part for part in parts_of(raw).values())
+    is_one_item = any(inputs is part for part in children_of(raw).values())
     if type(inputs) in (list, tuple) and is_one_item and spec.required == 1 and _are_samples(inputs, rows):
         inputs = (inputs,)  # The list is one argument, as a detection model's pictures are.
     return Batch(inputs, targets, rows)
@@ -132,8 +140,8 @@ def _iter_sizes(value: Any, axis: int) -> Iterator[int]:
     elif isinstance(count := getattr(value, "num_graphs", None), int):  # PyTorch Geometric
         yield count
     else:
-        parts = list(parts_of(value).values())
-        for part in parts if is_collection(value) else inside(parts, (Tensor, np.ndarray, PackedSequence), 4):
+        parts = list(children_of(value).values())
+        for part in parts if is_collection(value) else find_nested(parts, (Tensor, np.ndarray, PackedSequence), 4):
             yield from _iter_sizes(part, axis)
 
 
@@ -148,13 +156,15 @@ def _possible_row_counts(raw: Any, targets: Any, samples: int | None, whole: boo
     """
     sizes = _sizes_of(raw)
     if samples is not None:
-        is_listed = any(type(part) in (list, tuple) and len(part) == samples for part in (raw, *parts_of(raw).values()))
+        is_listed = any(
+            type(part) in (list, tuple) and len(part) == samples for part in (raw, *children_of(raw).values())
+        )
         shows_samples = is_listed or samples in sizes | _sizes_of(raw, axis=1)
         has_dropped_some = len(sizes) == 1 and not shows_samples and min(sizes) < samples
         return sizes if has_dropped_some else {samples}
-    if isinstance(declared := attributes(raw).get("batch_size"), int):
+    if isinstance(declared := instance_attributes(raw).get("batch_size"), int):
         return {declared}
-    list_lengths = {len(part) for part in parts_of(raw).values() if type(part) is list and part}
+    list_lengths = {len(part) for part in children_of(raw).values() if type(part) is list and part}
     if len(list_lengths) == 1 and type(targets) is list and len(sizes) != 1:
         return list_lengths
     target_sizes = _sizes_of(targets)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.core.arguments import MOST
+from trainer.core.arguments import MAX_SIZE
 from trainer.core.devices import upload
 from trainer.core.errors import UsageError
-from trainer.core.randomness import derived, generator
+from trainer.core.randomness import derive_seed, make_generator
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import ArrayData, Data, IndexedData
 from trainer.distributed.workers import Workers
@@ -19,7 +19,7 @@ from trainer.distributed.workers import Workers
 
 def batch_order(size: int, seed: int, epoch: int) -> Tensor:
     """Returns the order of the training rows in an epoch, which is counted from 0."""
-    return torch.randperm(size, generator=generator(seed, "order", epoch))
+    return torch.randperm(size, generator=make_generator(seed, "order", epoch))
 
 
 class Batcher:
@@ -39,8 +39,8 @@ class Batcher:
         self._workers = workers
         self.own_seed = hash((seed, workers.rank)) % 2**64  # for an engine's own random numbers
         self.samples_per_step = batch_size * accumulate * workers.count
-        if self.samples_per_step > MOST:
-            raise UsageError(f"batch_size times accumulate is {self.samples_per_step:,}; keep it below {MOST:,}")
+        if self.samples_per_step > MAX_SIZE:
+            raise UsageError(f"batch_size times accumulate is {self.samples_per_step:,}; keep it below {MAX_SIZE:,}")
         self.ready = 0
         self.left = 0.0
 
@@ -198,7 +198,7 @@ class RowBatcher(Batcher):
 
     def take(self) -> tuple[list[Batch], int]:
         if self._loaded is None:
-            seed = derived(self._seed, "load", self._epoch)
+            seed = derive_seed(self._seed, "load", self._epoch)
             self._loaded = self.data.load(self._micro_batches(self._taken), seed)
         samples, own_samples = self._advance(1)
         batches = [next(self._loaded)]

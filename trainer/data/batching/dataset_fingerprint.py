@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from trainer.core.authorship import is_users
-from trainer.core.containers import inside
-from trainer.core.randomness import GENERATORS, fork_rng
+from trainer.core.containers import find_nested
+from trainer.core.randomness import GENERATOR_TYPES, fork_rng
+from trainer.core.user_code import is_user_code
 from trainer.data.batching.datasets import Data, checksum
 from trainer.data.batching.loaders import propagate_epoch
 
@@ -33,7 +33,7 @@ Fingerprint = str | list[float]  # what stands for one tensor, number or text of
 
 def _copy_for_reading(thing: Any, depth: int = 5) -> Any:
     """Returns a copy that shares large arrays, so that reading it moves none of the user's counters or generators."""
-    if isinstance(thing, GENERATORS):
+    if isinstance(thing, GENERATOR_TYPES):
         return copy.deepcopy(thing)
     if type(thing) in (Tensor, np.ndarray) and getattr(thing, "layout", torch.strided) is torch.strided:
         if thing.nbytes > _MAX_BYTES_COPIED:
@@ -43,7 +43,7 @@ def _copy_for_reading(thing: Any, depth: int = 5) -> Any:
         return [_copy_for_reading(item, depth - 1) for item in thing]
     if isinstance(thing, list | dict | set):
         return copy.copy(thing)
-    is_part = isinstance(thing, Dataset) or is_users(type(thing)) or callable(thing)
+    is_part = isinstance(thing, Dataset) or is_user_code(type(thing)) or callable(thing)
     kind: Any = type(thing)
     is_copied = is_part and kind.__new__ is object.__new__ and not hasattr(thing, "__del__")
     if depth <= 0 or not is_copied or not hasattr(thing, "__dict__") or any(map(_has_slots, type(thing).__mro__)):
@@ -161,7 +161,7 @@ class DatasetFingerprint:
             except Exception:  # Training reports the error, if it meets it too.
                 return None
         sample = np.asarray(sample) if hasattr(sample, "__array_interface__") else sample
-        return [_fingerprint(value) for value in inside(sample, _VALUES)]
+        return [_fingerprint(value) for value in find_nested(sample, _VALUES)]
 
     def _read_again(self, row: int) -> None:
         """Reads a row once more, and notes the parts that come out differently."""

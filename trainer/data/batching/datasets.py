@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trainer.core.containers import HALVES, inside, map_tensors
-from trainer.core.devices import room_on, upload
+from trainer.core.containers import HALF_DTYPES, find_nested, map_tensors
+from trainer.core.devices import data_budget_bytes, upload
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
@@ -204,14 +204,14 @@ class ArrayData(_StoredData):
     def to(self, device: torch.device) -> None:
         super().to(device)
         both = (self.inputs, self.targets)
-        is_large = sum(tensor.nbytes for tensor in set(inside(both, Tensor))) > room_on(device)
+        is_large = sum(tensor.nbytes for tensor in set(find_nested(both, Tensor))) > data_budget_bytes(device)
         if not (is_large and self.storage_device.type == "cpu"):
             self.inputs, self.targets = map_tensors(functools.cache(lambda tensor: tensor.to(device)), both)
 
     def widen_halves(self) -> None:
         _ = self.digest  # This caches the digest of the data as the user gave it.
         both = (self.inputs, self.targets)
-        self.inputs, self.targets = map_tensors(lambda t: t.to(self.spec.dtype) if t.dtype in HALVES else t, both)
+        self.inputs, self.targets = map_tensors(lambda t: t.to(self.spec.dtype) if t.dtype in HALF_DTYPES else t, both)
 
     @functools.cached_property
     def digest(self) -> str:

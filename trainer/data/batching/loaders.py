@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainer.core.containers import parts_of
+from trainer.core.containers import children_of
 from trainer.core.signals import STOP_SIGNALS
 
 _shielded: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
@@ -39,7 +39,7 @@ def loaders_in(source: Any) -> list[DataLoader[Any]]:
     found: list[Any] = []
     for kept in getattr(source, "__dict__", {}).values():
         is_short = type(kept) in (list, tuple, dict) and len(kept) <= 1000
-        found += parts_of(kept).values() if is_short else [kept]
+        found += children_of(kept).values() if is_short else [kept]
     return [each for each in found if isinstance(each, DataLoader)]
 
 

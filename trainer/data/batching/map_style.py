@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate, get_worker_info
 
-from trainer.core.containers import inside
-from trainer.core.randomness import GENERATORS, derived, fork_rng, seed_generator
+from trainer.core.containers import find_nested
+from trainer.core.randomness import GENERATOR_TYPES, derive_seed, fork_rng, seed_generator
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import IndexedData
 from trainer.data.batching.loaders import propagate_epoch, shield_workers
@@ -29,13 +29,13 @@ class _SeededBatches(Dataset[Any]):
     @functools.cached_property
     def _generators(self) -> list[Any]:
         found = AttributeTracker(self.dataset, "data", Packer({}), only_small=True).leaves()
-        return [slot.value for _, slot in found if isinstance(slot.value, GENERATORS)]
+        return [slot.value for _, slot in found if isinstance(slot.value, GENERATOR_TYPES)]
 
     def __getitem__(self, order: tuple[int, list[int]]) -> Any:
         seed, rows = order
         if get_worker_info():  # Each process has a copy of the data set's generators, which no checkpoint sees.
             for number, generator in enumerate(self._generators):
-                seed_generator(generator, derived(seed, number))
+                seed_generator(generator, derive_seed(seed, number))
         with fork_rng(seed):
             get_items = getattr(self.dataset, "__getitems__", None)
             samples = get_items(rows) if get_items else [self.dataset[row] for row in rows]
@@ -71,8 +71,8 @@ def _with_training_off(dataset: Any) -> Any:
 
 def _are_equal(first: Any, second: Any) -> bool:
     """True if both hold equal tensors, where NaN equals NaN."""
-    one = list(inside(first, Tensor))
-    two = list(inside(second, Tensor))
+    one = list(find_nested(first, Tensor))
+    two = list(find_nested(second, Tensor))
     return len(one) == len(two) and all(
         a.shape == b.shape
         and a.dtype is b.dtype
@@ -161,7 +161,7 @@ class MapStyleData(IndexedData):
         self._drop_stale_workers()
         loader: Any = self._idle_loaders.pop() if self._idle_loaders else self._new_loader(seed)
         loader.sampler.pending = (
-            (derived(seed, int(each[0]), int(each[-1])), (each if self.rows is None else self.rows[each]).tolist())
+            (derive_seed(seed, int(each[0]), int(each[-1])), (each if self.rows is None else self.rows[each]).tolist())
             for each in rows
         )
         try:

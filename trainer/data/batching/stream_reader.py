@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted
-from trainer.core.randomness import derived
+from trainer.core.randomness import derive_seed
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import batch_order
 from trainer.data.batching.streams import StreamData
@@ -95,7 +95,7 @@ class StreamReader:
         rows = batch_order(data.size, self._seed, epoch)[offset:]
         count = len(rows) // self._batch_size if data.drop_last else None
         data.set_epoch(epoch)
-        return itertools.islice(data.load(rows.split(self._batch_size), derived(self._seed, "load", epoch)), count)
+        return itertools.islice(data.load(rows.split(self._batch_size), derive_seed(self._seed, "load", epoch)), count)
 
     def _find_place(self, epoch: int, samples: int, saved: dict[str, Any]) -> None:
         """Passes over the batches that the stopped run has used, unless the source has moved on by itself."""

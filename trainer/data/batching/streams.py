@@ -14,9 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.core.errors import UsageError
-from trainer.core.randomness import GENERATORS, derived, fork_rng, has_drawn, set_generator_state, state_of_generator
+from trainer.core.randomness import (
+    GENERATOR_TYPES,
+    derive_seed,
+    fork_rng,
+    get_generator_state,
+    has_drawn,
+    set_generator_state,
+)
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import Data, checksum
 from trainer.data.batching.loaders import loader_parts, loaders_in, propagate_epoch, shield_workers
@@ -131,7 +138,7 @@ class StreamData(Data):
 
     def generator_states(self) -> list[Any]:
         """Returns the states of the user's own random generators in the source, its samplers and its data set."""
-        return list(map(state_of_generator, self._generators))
+        return list(map(get_generator_state, self._generators))
 
     def set_generator_states(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=False):
@@ -171,9 +178,9 @@ class StreamData(Data):
     def _read(self, epoch: int, seed: int, first: int) -> Iterator[Batch]:
         counts = itertools.islice(self._sample_counts(), first, None)
         with shield_workers(self._loaders):  # A generator starts its loader only when it is asked for a batch.
-            with fork_rng(derived(seed, epoch)):
+            with fork_rng(derive_seed(seed, epoch)):
                 batches = iter(self._source)
-            raw, is_random = _next_batch(batches, derived(seed, epoch, first), checks_randomness=not first)
+            raw, is_random = _next_batch(batches, derive_seed(seed, epoch, first), checks_randomness=not first)
         for index in itertools.count(first):
             if raw is _END:
                 return
@@ -184,7 +191,7 @@ class StreamData(Data):
                 batch.checksums = _checksums(raw)
                 batch.is_random = is_random
             yield batch
-            raw, is_random = _next_batch(batches, derived(seed, epoch, index + 1), checks_randomness=False)
+            raw, is_random = _next_batch(batches, derive_seed(seed, epoch, index + 1), checks_randomness=False)
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
         """Yields the batches outside training, and leaves the epoch and the user's generators as they were."""
@@ -212,7 +219,9 @@ def _generators_in(owners: list[Any]) -> list[Any]:
     """Returns the owners' generators. Those named `generator` come first: older checkpoints have only their states."""
     first = [each for owner in owners if isinstance(each := getattr(owner, "generator", None), torch.Generator)]
     attributes = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-    others = (each for each in attributes if isinstance(each, GENERATORS) and not isinstance(each, random.SystemRandom))
+    others = (
+        each for each in attributes if isinstance(each, GENERATOR_TYPES) and not isinstance(each, random.SystemRandom)
+    )
     return list(dict.fromkeys([*first, *others]))
 
 
@@ -226,7 +235,7 @@ def _next_batch(batches: Iterator[Any], seed: int, checks_randomness: bool) -> t
 def _checksums(raw: Any) -> list[tuple[int, int]]:
     """Returns the size in bytes and the checksum of each tensor, array and text in a batch."""
     found = []
-    for part in inside(raw, (Tensor, np.ndarray, str)):
+    for part in find_nested(raw, (Tensor, np.ndarray, str)):
         if isinstance(part, Tensor) and part.layout is torch.strided and not part.is_nested:
             found.append((part.nbytes, int(checksum([part]), 16)))
         elif isinstance(part, str) or (isinstance(part, np.ndarray) and part.dtype.kind in "biufcSU"):
@@ -237,7 +246,7 @@ def _checksums(raw: Any) -> list[tuple[int, int]]:
 
 def differ_across_workers(batches: Iterable[Batch], workers: Workers) -> bool:
     """True if the workers have other batches. They were read with the same seeds, so chance plays no part."""
-    tensors = (each for batch in batches for each in inside([batch.inputs, batch.targets], Tensor))
+    tensors = (each for batch in batches for each in find_nested([batch.inputs, batch.targets], Tensor))
     return len(set(workers.gather(checksum(each for each in tensors if each.layout is torch.strided)))) > 1
 
 

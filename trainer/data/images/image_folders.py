@@ -8,7 +8,7 @@ from pydantic import Field
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
-from trainer.core.names import counted, listed, squashed, suggestion
+from trainer.core.names import counted, listed, normalize_name, suggestion
 from trainer.data.images.lazy_images import LazyImages
 from trainer.data.old_formats import rules_for
 from trainer.data.source import Source
@@ -121,8 +121,8 @@ def _class_number(folder: Path, labels: list[str]) -> int:
     """Returns the position of the label that the folder is named after: exactly, or else in a near spelling."""
     if folder.name in labels:
         return labels.index(folder.name)
-    numbers = {squashed(label): number for number, label in enumerate(labels)}
+    numbers = {normalize_name(label): number for number, label in enumerate(labels)}
     numbers |= {label: number for number, label in enumerate(labels)}
-    if squashed(folder.name) not in numbers:
+    if normalize_name(folder.name) not in numbers:
         raise UsageError(f"{folder} is not one of the training classes; {suggestion(folder.name, labels)}")
-    return numbers[squashed(folder.name)]
+    return numbers[normalize_name(folder.name)]

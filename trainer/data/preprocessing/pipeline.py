@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.core.containers import map_tensors
-from trainer.core.devices import for_float64
-from trainer.core.errors import UsageError, at
+from trainer.core.devices import to_float64_device
+from trainer.core.errors import UsageError, error_context
 from trainer.core.names import snake_case
 from trainer.data.input_spec import InputSpec
 from trainer.data.long_numbers import column_lost_in_float32, long_columns
@@ -83,7 +83,7 @@ class Pipeline:
 
     def _upcast(self, side: str, values: Any) -> Any:
         """Returns the values as float64 if that side has long numbers."""
-        return for_float64(values).double() if side in self.long and isinstance(values, Tensor) else values
+        return to_float64_device(values).double() if side in self.long and isinstance(values, Tensor) else values
 
     def downcast(self, side: str, values: Any, dtype: torch.dtype, checks: bool) -> Any:
         """Gives preprocessed long numbers the network's type. With `checks`, it refuses to lose their digits."""
@@ -131,7 +131,7 @@ class Pipeline:
 
         def fit_next(preprocessor: Preprocessor) -> None:
             side = preprocessor.on
-            with at(f"preprocess {snake_case(type(preprocessor).__name__)}"):
+            with error_context(f"preprocess {snake_case(type(preprocessor).__name__)}"):
                 if isinstance(preprocessor, Bins):
                     preprocessor._targets = values["targets"]
                 step, values[side], columns[side] = fit_step(preprocessor, values[side], columns[side], is_typed)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trainer.core.arguments import Positive, checked
-from trainer.core.devices import for_float64
+from trainer.core.devices import to_float64_device
 from trainer.core.errors import UsageError
 from trainer.data.preprocessing.preprocessor import Features, On, Preprocessor, as_floating, subsample
 
@@ -139,7 +139,7 @@ class Robust(Preprocessor):
     def transform(self, values: Tensor) -> Tensor:
         scaled: Tensor = ((values - self._centre(values)) / self.scale.float()).clamp(-1e15, 1e15)
         # In float32 the root's last bit depends on the processor, and a run's data must not, or it could not be moved.
-        return scaled / for_float64(1 + (scaled / self.clip).square()).double().sqrt().to(scaled)
+        return scaled / to_float64_device(1 + (scaled / self.clip).square()).double().sqrt().to(scaled)
 
     def inverse(self, values: Tensor) -> Tensor:
         scaled: Tensor = values / (1 - (values / self.clip).square()).clamp(min=1e-6).sqrt()

@@ -7,7 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from trainer.core.errors import UsageError
-from trainer.core.names import squashed
+from trainer.core.names import normalize_name
 from trainer.data.source import Source
 from trainer.data.tables.cells import cell_location, first_true, missing_to_null, null_where, strip_text, with_name
 from trainer.data.tables.dates import are_dates, parse_times
@@ -43,7 +43,7 @@ def split_keys(kind: str, given: Any, source: Any, size: int, allows_missing: bo
 def _key_column(kind: str, given: Any, source: Source, size: int) -> pl.Series:
     if isinstance(given, str):
         for column in source.carried or ():
-            if squashed(column.name) == squashed(given):
+            if normalize_name(column.name) == normalize_name(given):
                 return with_name(column, given)
         raise UsageError(f"{kind} = {given!r} needs a table with that column; in Python, give a value for each row")
     values = np.asarray(given)

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainer.core.arguments import Count, Natural
 from trainer.core.errors import UsageError
 from trainer.core.names import counted
-from trainer.core.randomness import generator
+from trainer.core.randomness import make_generator
 from trainer.data.splitting.methods import Folded, split_by_copies, split_by_group, split_by_time, stratified_split
 
 Folds = Annotated[int, pydantic.Field(ge=2, le=1000)]
@@ -99,7 +99,7 @@ def split_rows(
     counts = _held_out_counts(splits, size)
     folded = _folded_sets(splits)
     own_seeds = [split.seed for split in splits.values() if split.seed is not None]
-    random = generator(own_seeds[0] if own_seeds else seed, "split")
+    random = make_generator(own_seeds[0] if own_seeds else seed, "split")
     kind, _ = shared_split_key(splits) or ("", None)
 
     if keys is None and copies is not None:
@@ -204,5 +204,5 @@ def assign_halves(size: int, classes: Tensor | None, keys: Tensor | None, is_by_
         times = int(keys.max()) + 1
         stretches = keys * min(4, times) // times
         return stretches % 2
-    rows = split_by_copies(keys, {}, {"half": (2, 1)}, classes, generator(0, "halves"))["half"]
+    rows = split_by_copies(keys, {}, {"half": (2, 1)}, classes, make_generator(0, "halves"))["half"]
     return torch.zeros(size, dtype=torch.int64).index_fill_(0, rows, 1)

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from trainer.core.errors import UsageError, at
-from trainer.core.log import quietly
+from trainer.core.errors import UsageError, error_context
+from trainer.core.log import only_new_warnings
 from trainer.core.names import counted, listed
 from trainer.data.column_patterns import select_columns
 from trainer.data.schema import Schema
@@ -62,7 +62,7 @@ class Surveyor:
         ignored = self._select(ignore)
         split_positions = self._select([split_by[1]]) if split_by else []
         survey = Survey(self._row_count)
-        with quietly(set(), is_silent=True):
+        with only_new_warnings(set(), is_silent=True):
             columns = self._readable_columns(ignored)
             self._check_total_labels(columns.values())
             reader = self._column_reader([column for i, column in columns.items() if i not in ignored])
@@ -191,7 +191,7 @@ class Surveyor:
 
     def _given_split(self, kind: SplitKind, name: str, rows: NDArray[Any]) -> SplitChoice | None:
         try:
-            with at(f"--{kind}"):
+            with error_context(f"--{kind}"):
                 if not holds_scalars(self._raw[self._names.index(name)]):
                     raise UsageError(f"column {name} holds lists or objects; choose a column of single values")
                 choice = SplitChoice(kind, name, self._split_keys(kind, name, rows, self._missing))

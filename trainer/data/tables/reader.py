@@ -9,7 +9,7 @@ from typing import Any, Literal
 import polars as pl
 
 from trainer.core.arguments import Natural, checked
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.data.array_files import existing_file
 from trainer.data.schema import Schema
 from trainer.data.source import Source
@@ -151,7 +151,7 @@ class TableReader:
             expected = [column.name for column in known.columns]
         file = self.open(expected)
         names = self.names_in(file)
-        with at(str(self.path)):
+        with error_context(str(self.path)):
             selection = select_table_columns(names, self.options, target_names, known, carry, group)
         return SourceBuilder(
             self.path,
@@ -172,7 +172,7 @@ class FrameReader(TableReader):
         self._frame = frame
 
     def open(self, expected: Sequence[str]) -> TableFile:
-        with at(str(self.path)):
+        with error_context(str(self.path)):
             return InMemoryTable(self.path, *columns_of(self._frame))
 
 

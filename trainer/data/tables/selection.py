@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from trainer.core.errors import UsageError
-from trainer.core.names import listed, squashed
+from trainer.core.names import listed, normalize_name
 from trainer.data.column_patterns import select_columns
 from trainer.data.schema import Schema
 from trainer.data.tables.options import ColumnOptions, Names, as_list
@@ -43,8 +43,8 @@ def select_table_columns(
 
 
 def _check_has_columns(names: list[str], known: Schema) -> None:
-    present = set(map(squashed, names))
-    if lacking := [column.name for column in known.columns if squashed(column.name) not in present]:
+    present = set(map(normalize_name, names))
+    if lacking := [column.name for column in known.columns if normalize_name(column.name) not in present]:
         raise UsageError(f"it lacks the training data's column {listed(map(repr, lacking))}; add or rename it")
 
 
@@ -52,8 +52,8 @@ def _known_features(names: list[str], known: Schema) -> list[int]:
     wanted = [column.name for column in known.columns]
     features = select_columns(wanted, names)
     if len(features) < len(wanted):
-        counts = Counter(map(squashed, wanted))
-        alike = [name for name in wanted if counts[squashed(name)] > 1]
+        counts = Counter(map(normalize_name, wanted))
+        alike = [name for name in wanted if counts[normalize_name(name)] > 1]
         raise UsageError(f"it has only one column for {listed(alike)}; add the other")
     return features
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.native.capture import layers, sliding
 from trainer.native.capture.rules import EXACT, REWRITES, RULES
 from trainer.native.capture.storages import Storages
@@ -131,7 +131,7 @@ class _Escapes(TorchFunctionMode):
         result = func(*args, **kwargs)
         if recorder.tensors_from_lists > made:  # as in `torch.tensor([self.limit])` or `x[:, [self.column]]`
             lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
-            recorder.read_as_numbers([each for each in inside(lists, Tensor) if each.numel() == 1])
+            recorder.read_as_numbers([each for each in find_nested(lists, Tensor) if each.numel() == 1])
         return result
 
 

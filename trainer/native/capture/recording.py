@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trainer.core.containers import inside, main_output
+from trainer.core.containers import find_nested, main_output
 from trainer.native.capture.elements import PROBE, Arrangement, arrangement_of, lead_of
 from trainer.native.capture.reach import Reach
 from trainer.native.capture.recorder import Recorder, Refusal
@@ -90,7 +90,7 @@ class Recording:
         self.operations, self.masks, self._counters = s.elements.operations, s.elements.masks, s.counters
         self._statistics = [tensor for tensor, slot in s.slots.items() if slot.is_statistic]
         self._check_state(s)
-        for leaf, (value, _) in zip(inside(leaves, Tensor), self.outputs, strict=True):
+        for leaf, (value, _) in zip(find_nested(leaves, Tensor), self.outputs, strict=True):
             if unused := s.parameters_of(leaf) - self.reached([value]):
                 raise UnsupportedError(
                     f"no element of an output depends on {min(map(s.name, unused))}, which torch still trains"
@@ -262,7 +262,7 @@ class Recording:
             return f"the network fails: {error}"
         if mode.has_differed() or [leaf if isinstance(leaf, PLAIN) else Tensor for leaf in leaves] != self._constants:
             return other
-        for values, (_, arrangement), theirs in zip(flat, self.outputs, inside(leaves, Tensor), strict=True):
+        for values, (_, arrangement), theirs in zip(flat, self.outputs, find_nested(leaves, Tensor), strict=True):
             ours, theirs = arrangement.of(torch.from_numpy(values)).float(), theirs.float()
             largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
             is_same = ours.shape == theirs.shape and (

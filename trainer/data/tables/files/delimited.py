@@ -20,7 +20,7 @@ from typing import Any
 import polars as pl
 
 from trainer.core.errors import UsageError
-from trainer.core.names import counted, squashed
+from trainer.core.names import counted, normalize_name
 from trainer.data.long_numbers import FLOAT32_WHOLE
 from trainer.data.tables.files.quoting import are_whole_rows, is_number, is_unclosed
 from trainer.data.tables.files.records import SAMPLED_RECORDS, Record, RecordFile
@@ -37,7 +37,7 @@ class DelimitedFile(RecordFile):
     def __init__(self, path: Path, options: FileOptions, expected: Collection[str]) -> None:
         self._path = path
         self._options = options
-        self._is_utf8 = squashed(options.encoding) == "utf8"
+        self._is_utf8 = normalize_name(options.encoding) == "utf8"
         csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_LENGTH))
         self.delimiter = options.delimiter or self._find_delimiter(expected)
         super().__init__(path, options, expected)
@@ -79,12 +79,12 @@ class DelimitedFile(RecordFile):
             raise UsageError(f"cannot read {self._path}: {error}") from None
 
     def _find_delimiter(self, expected: Collection[str]) -> str:
-        wanted = set(map(squashed, expected))
+        wanted = set(map(normalize_name, expected))
 
         def score(delimiter: str) -> tuple[bool, int]:
             """Returns whether the delimiter reveals an expected name, and how many records it gives one width."""
             rows = [record.cells for record in itertools.islice(self._parse(delimiter), SAMPLED_RECORDS)]
-            has_header = any(len(row) > 1 and wanted.intersection(map(squashed, row)) for row in rows)
+            has_header = any(len(row) > 1 and wanted.intersection(map(normalize_name, row)) for row in rows)
             widths = [len(row) for row in rows] or [1]
             usual = max(set(widths), key=widths.count)
             return has_header, widths.count(usual) if usual > 1 else 0

@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from trainer.core.errors import UsageError, at
+from trainer.core.errors import UsageError, error_context
 from trainer.data.tables.files.frames import as_series, columns_of
 from trainer.data.tables.files.table_file import InMemoryTable, TableFile, rows_per_chunk, translate_read_errors
 
@@ -70,7 +70,7 @@ def open_json(path: Path) -> TableFile:
             raise
     if isinstance(content, dict):
         content = _table_in(content)
-    with at(str(path)):
+    with error_context(str(path)):
         return InMemoryTable(path, *columns_of(content))
 
 

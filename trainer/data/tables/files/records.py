@@ -9,7 +9,7 @@ import polars as pl
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
-from trainer.core.names import squashed, suggestion
+from trainer.core.names import normalize_name, suggestion
 from trainer.data.tables.files.table_file import FileOptions, rows_per_chunk
 from trainer.data.tables.files.units_row import is_row_of_units
 
@@ -100,9 +100,9 @@ class RecordFile:
         if self._options.skip is None:  # A title fills at most half as many cells as the widest record.
             filled = [sum(bool(cell.strip()) for cell in record.cells) for record in self._sample]
             candidates = [position for position, count in enumerate(filled) if 2 * count > max(filled)]
-        wanted = set(map(squashed, expected))
+        wanted = set(map(normalize_name, expected))
         for position in candidates:
-            if not wanted or wanted.intersection(map(squashed, self._sample[position].cells)):
+            if not wanted or wanted.intersection(map(normalize_name, self._sample[position].cells)):
                 return position
         likeliest = self._sample[candidates[0]]
         name = next(iter(expected))

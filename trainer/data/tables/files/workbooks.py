@@ -11,7 +11,7 @@ from xml.etree.ElementTree import ParseError
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from trainer.core.errors import UsageError
-from trainer.core.names import listed, squashed, suggestion
+from trainer.core.names import listed, normalize_name, suggestion
 from trainer.data.tables.files.hidden_cells import CellPosition, CellRange, hidden_cells
 from trainer.data.tables.files.records import SAMPLED_RECORDS, Record, RecordFile
 from trainer.data.tables.files.sparse_sheets import without_stray_cells
@@ -85,7 +85,7 @@ def _read_sheet(path: Path, options: FileOptions, expected: Collection[str]) -> 
 
 def _choose_sheet(path: Path, sheets: dict[str, CalamineSheet], expected: Collection[str]) -> str:
     """Returns the name of the only sheet, or of the only one that has any of the `expected` column names."""
-    wanted = set(map(squashed, expected))
+    wanted = set(map(normalize_name, expected))
     matching = [name for name, sheet in sheets.items() if _has_header(sheet, wanted)]
     if wanted and not matching and len(sheets) > 1:
         cells = (cell for sheet in sheets.values() for row in sheet.to_python(nrows=10) for cell in row)
@@ -104,7 +104,7 @@ def _choose_sheet(path: Path, sheets: dict[str, CalamineSheet], expected: Collec
 def _has_header(sheet: CalamineSheet, wanted: set[str]) -> bool:
     for row in sheet.to_python(nrows=SAMPLED_RECORDS):
         is_wide_enough = sum(cell != "" for cell in row) >= min(2, len(wanted))
-        if is_wide_enough and wanted.intersection(squashed(str(cell)) for cell in row):
+        if is_wide_enough and wanted.intersection(normalize_name(str(cell)) for cell in row):
             return True
     return False
 

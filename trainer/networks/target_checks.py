@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.core.errors import UsageError
-from trainer.core.observers import Observer
+from trainer.core.function_modes import ObserverMode
 
 _DIFFERENCES = {"sub", "subtract", "rsub", "kl_div"}
 _ARITHMETIC = {"add", "radd", "mul", "rmul", "multiply", "div", "truediv", "rtruediv", "rdiv", "xlogy"}
@@ -17,7 +17,7 @@ _ADDING_AN_AXIS = {"unsqueeze", "view", "reshape", "T", "t", "get", "getitem", "
 
 def has_value_per_row(targets: Any) -> bool:
     """Returns whether a batch or its targets hold a tensor that could be broadcast against the outputs by mistake."""
-    return any(_is_flat(tensor) or _is_column(tensor) for tensor in inside(targets, Tensor, depth=3))
+    return any(_is_flat(tensor) or _is_column(tensor) for tensor in find_nested(targets, Tensor, depth=3))
 
 
 def _is_flat(tensor: Tensor) -> bool:
@@ -28,7 +28,7 @@ def _is_column(tensor: Tensor) -> bool:
     return tensor.ndim == 2 and not tensor.is_nested and tensor.shape[0] > 1 and tensor.shape[1] == 1
 
 
-class _BroadcastCheck(Observer):
+class _BroadcastCheck(ObserverMode):
     """Refuses an operation that pairs each row's prediction with every row's target.
 
     A loss that compares all pairs on purpose makes its column itself, as in `values[:, None]`, and is let through.
@@ -44,7 +44,7 @@ class _BroadcastCheck(Observer):
         return id(tensor) in self._predicted or tensor.grad_fn is not None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = list(inside([args, kwargs], Tensor, depth=3))
+        operands = list(find_nested([args, kwargs], Tensor, depth=3))
         name = getattr(func, "__name__", "").strip("_")
         is_loss = name.endswith("_loss") and not name.startswith(("nll", "ctc", "multi"))
         if is_loss or name in _DIFFERENCES | _ARITHMETIC:
@@ -90,7 +90,7 @@ class _BroadcastCheck(Observer):
 
 def without_broadcasting(loss: Callable[[], Any], outputs: Any, data: Any) -> Any:
     """Returns the result of `loss()`, unless that broadcasts the network's `outputs` against a tensor of `data`."""
-    with _BroadcastCheck(inside(outputs, Tensor, depth=3), inside(data, Tensor, depth=3)):
+    with _BroadcastCheck(find_nested(outputs, Tensor, depth=3), find_nested(data, Tensor, depth=3)):
         return loss()
 
 

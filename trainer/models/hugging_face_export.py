@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.core.errors import RunError, TrainerError, UsageError, import_extra
 from trainer.core.log import logger
 from trainer.core.modules import copy_of
@@ -18,8 +18,8 @@ from trainer.core.randomness import fork_rng
 from trainer.core.redaction import redact
 from trainer.models.model import Model
 from trainer.models.program_checks import TOLERANCE, excess_error
-from trainer.networks.activations import evaluating
-from trainer.networks.calling import call
+from trainer.networks.activations import eval_mode
+from trainer.networks.forward_calls import call_network
 from trainer.storage.atomic import atomic_write_folder
 
 _CHECKED_LENGTHS = (3, 8, 21)
@@ -75,11 +75,11 @@ def _sample_shape(network: Any, model: Model) -> tuple[int, ...]:
 def _outputs(network: nn.Module, batches: list[Any]) -> list[Tensor]:
     """Returns the floating-point outputs of the network for all the batches, in one list."""
     found = []
-    with torch.no_grad(), evaluating(network):
+    with torch.no_grad(), eval_mode(network):
         for batch in batches:
             with fork_rng(0):
-                outputs = call(network, batch)
-            found += [tensor for tensor in inside(outputs, Tensor, depth=1) if tensor.is_floating_point()]
+                outputs = call_network(network, batch)
+            found += [tensor for tensor in find_nested(outputs, Tensor, depth=1) if tensor.is_floating_point()]
     return found
 
 

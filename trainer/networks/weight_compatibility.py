@@ -10,11 +10,11 @@ from torch import nn
 
 from trainer.core import catalogue
 from trainer.core.errors import UsageError
-from trainer.core.names import listed, squashed
+from trainer.core.names import listed, normalize_name
 from trainer.networks.description import (
     Description,
     describe_network,
-    layers_around,
+    layers_owning,
     names_function,
     network_differences,
 )
@@ -26,12 +26,12 @@ Header = Mapping[str, Any]  # This is the metadata of a model file.
 MAX_LAYERS = 10_000
 
 
-def mismatch(subject: str, found: Sequence[str], remedy: str, setting: str) -> UsageError:
+def mismatch_error(subject: str, found: Sequence[str], remedy: str, setting: str) -> UsageError:
     """Returns the error that lists the differences `found`, with a remedy and the `setting` that accepts them."""
     return UsageError(f"{subject}: {listed(found, 4)}. {remedy} or, if this is meant, {setting}")
 
 
-def outline_of(header: Header, tensor_count: int) -> Graph:
+def build_meta_graph(header: Header, tensor_count: int) -> Graph:
     """Builds the layers that a file lists on the meta device, where their weights take no memory."""
     specs = header["layers"]
     if len(specs) > MAX_LAYERS or not all(catalogue.is_built_in("layers", spec["type"]) for spec in specs):
@@ -51,7 +51,7 @@ def saved_description(file: Path) -> Description:
     header = header_of(file) or {}
     with translate_file_errors(file):
         if "network" not in header and header.get("layers"):
-            return describe_network(outline_of(header, len(tensor_locations(file))))
+            return describe_network(build_meta_graph(header, len(tensor_locations(file))))
         return dict(header.get("network", {}))
 
 
@@ -62,7 +62,7 @@ def network_mismatches(file: Path, network: nn.Module, tensors: Collection[str] 
     only = None
     if tensors is not None:
         parameters = {f"layers.{name}" for name, _ in network.named_parameters()}
-        only = layers_around(current, tensors, parameters)
+        only = layers_owning(current, tensors, parameters)
     with translate_file_errors(file):
         # Loading restores the settings that training changed, so they may differ. It cannot restore a function.
         for entry in saved.values():
@@ -84,16 +84,16 @@ def output_names(header: Header) -> dict[str, list[str]]:
     """Returns what each of the network's outputs stands for. The name of a column of labels says nothing more."""
     if header["labels"]:
         return {"the labels": _as_stored_strings(header["labels"])}
-    return {"the targets": [squashed(name) for name in _schema(header)["targets"]]}
+    return {"the targets": [normalize_name(name) for name in _schema(header)["targets"]]}
 
 
 def input_names(header: Header) -> dict[str, list[str]]:
     """Returns what each of the network's inputs, and each code among them, stands for."""
     columns = _schema(header)["columns"]
     categories = {
-        f"the categories of {squashed(each['name'])}": _as_stored_strings(each["categories"]) for each in columns
+        f"the categories of {normalize_name(each['name'])}": _as_stored_strings(each["categories"]) for each in columns
     }
-    return {"the columns": [squashed(each["name"]) for each in columns]} | categories
+    return {"the columns": [normalize_name(each["name"]) for each in columns]} | categories
 
 
 def name_mismatches(was: Mapping[str, list[str]], now: Mapping[str, list[str]], only_moved: bool = False) -> list[str]:
@@ -120,7 +120,7 @@ def _excerpt(names: list[str], position: int) -> str:
     return f"[…, {listed(names[position:], 4)}]"
 
 
-def touches_ends(tensors: Collection[str], among: Sequence[str]) -> tuple[bool, bool]:
+def includes_end_layers(tensors: Collection[str], among: Sequence[str]) -> tuple[bool, bool]:
     """Returns whether `tensors` include one from the first layer, and one from the last layer, of those `among`."""
     if not among:
         return False, False

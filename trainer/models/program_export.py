@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from trainer.core.containers import inside
+from trainer.core.containers import find_nested
 from trainer.core.errors import RunError, UsageError, import_extra
 from trainer.core.log import logger
 from trainer.core.modules import copy_of
@@ -41,7 +41,7 @@ _EXAMPLE_ROWS = 5
 
 def _example_batch(model: Model, given: Any) -> Any:
     """Returns a few rows of raw inputs: the user's, or else some that are made up within the training data's range."""
-    first_member, _ = model._parts()[0]
+    first_member, _ = model._weighted_members()[0]
     spec = InputSpec.of(first_member.network, False, _EXAMPLE_ROWS)
     if given is not None:
         return _rows_of_given(given, replace(spec, dtype=input_dtype(model)))
@@ -133,7 +133,7 @@ def _in_float32(model: Model) -> Model:
     weights = [parameter for parameter in model.network.parameters() if parameter.is_floating_point()]
     if all(each.dtype is torch.float32 and each.is_cpu for each in weights):
         return model
-    parts = [part for part, _ in model._parts()]
+    parts = [part for part, _ in model._weighted_members()]
     model = copy.deepcopy(model, {id(part.network): copy_of(part.network) for part in parts})
     model.network.cpu().float()
     return model
@@ -153,11 +153,11 @@ def _error_unit(model: Model, raw: Any) -> float | None:
 
     Such targets vary by a tiny share of their size, so an error relative to that size would hide any mistake.
     """
-    first, _ = model._parts()[0]
+    first, _ = model._weighted_members()[0]
     if "targets" not in first.preprocess.long:
         return None
     zeros = torch.zeros_like(model.predict(raw if isinstance(raw, Tensor) else [raw]).values)
-    return float((first._restored(zeros + 1) - first._restored(zeros)).abs().max())
+    return float((first._restore_targets(zeros + 1) - first._restore_targets(zeros)).abs().max())
 
 
 def _trace(program: ProgramModule, inputs: dict[str, Tensor], has_any_length: bool) -> ExportedProgram:
@@ -178,7 +178,7 @@ def _write_and_check(
     program = ProgramModule(model, raw)
     given = program.named_inputs(with_rows(raw, 3))
     traced = _trace(program, given, has_any_length)
-    if has_any_length and not has_free_length(traced) and any(map(is_tokens, inside(raw, Tensor))):
+    if has_any_length and not has_free_length(traced) and any(map(is_tokens, find_nested(raw, Tensor))):
         return Probe(raw, "rows of another length", is_other_length=True), math.inf
     write = write_onnx if format == "onnx" else write_torch
     run = write(traced, list(given), _metadata(model), path)
@@ -225,5 +225,5 @@ def write_program(model: Model, path: Path, format: str, example: Any) -> None:
                 f"on {probe.description}, the program differs from predict by {size:.2g}, so it was not written"
             )
     if has_fixed_length:
-        length = next(tensor.shape[1] for tensor in inside(raw, Tensor) if is_tokens(tensor))
+        length = next(tensor.shape[1] for tensor in find_nested(raw, Tensor) if is_tokens(tensor))
         logger.warning(f"the network's code depends on the length of a row, so the file takes only rows of {length}")

@@ -94,7 +94,7 @@ def write_predictions(
         nonlocal empty
         for source, values in model._predict_file(input, carry, format, allow_shift):
             empty += int(values.reshape(len(values), -1)[:, 0].isnan().sum())
-            yield [*_carried_columns(source), *prediction_columns(model, model._labelled(values))]
+            yield [*_carried_columns(source), *prediction_columns(model, model._to_predictions(values))]
 
     rows = write_table(chunks(), out)
     if empty:
@@ -109,7 +109,7 @@ def _carried_columns(source: Source) -> list[pl.Series]:
 
 def prediction_columns(model: Model, predictions: Predictions) -> list[pl.Series]:
     """Returns a classifier's columns `prediction` and `probability_<label>`, or else `prediction_<target>`."""
-    needs_float64 = any("targets" in part.preprocess.long for part, _ in model._parts())
+    needs_float64 = any("targets" in part.preprocess.long for part, _ in model._weighted_members())
     tensor = predictions.values if needs_float64 else predictions.values.float()
     values = tensor.reshape(len(tensor), -1).numpy()
     width = values.shape[1]

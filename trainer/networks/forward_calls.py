@@ -31,7 +31,7 @@ def _takes_container(network_type: Any, count: int, names: tuple[Any, ...]) -> b
     return not accepts_items and accepts(None)
 
 
-def arguments_for(network: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def forward_arguments(network: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the `args` and `kwargs` for `forward`. A tuple or a dict of inputs is unpacked if its items fit."""
     network_type: Any = type(network._wrapped if isinstance(network, Accelerated) else network)
     if isinstance(inputs, Mapping) and not _takes_container(network_type, 0, tuple(inputs)):
@@ -42,15 +42,15 @@ def arguments_for(network: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str,
     return (inputs,), {}
 
 
-def call(network: Any, inputs: Any) -> Any:
+def call_network(network: Any, inputs: Any) -> Any:
     """Runs the network on a batch's inputs, which may be a tensor, a tuple, a dict or any other object."""
     if isinstance(inputs, Tensor):
         return network(inputs)
-    args, kwargs = arguments_for(network, inputs)
+    args, kwargs = forward_arguments(network, inputs)
     return network(*args, **kwargs)
 
 
-class WholeOrLogits:
+class LogitsFallback:
     """Calls a function with a network's whole output object or, if that fails, with its `logits` from then on."""
 
     def __init__(self) -> None:

@@ -13,20 +13,20 @@ from trainer.core.names import suggestion
 
 _KEYS = ("loss", "outputs", "targets", "weight")
 # The registry has these keys under `train`, where the parts of a loss are published too.
-TAKEN = ("loss", "losses", "epoch_loss")
+RESERVED_PART_NAMES = ("loss", "losses", "epoch_loss")
 
 
 @dataclass(slots=True)
-class Result:
+class LossResult:
     """A batch's loss, with whatever else the loss function has returned or was seen to use."""
 
     loss: Tensor
     outputs: Any  # Scorers and hooks get these.
-    whole: Any = None  # This is the network's whole output, if `outputs` are only a part of it.
+    full_output: Any = None  # This is the network's whole output, if `outputs` are only a part of it.
     targets: Any = None  # Scorers get these in place of the batch's, unless they are None.
     weight: Any = None  # This is how many things `loss` is the mean of, if the loss function says.
     parts: dict[str, Any] = field(default_factory=dict)  # These are further numbers to log, by name.
-    labels: Any = None  # This is how many labels a user's own loss was seen to average over.
+    label_count: Any = None  # This is how many labels a user's own loss was seen to average over.
 
 
 def _is_number(value: Any) -> bool:
@@ -47,13 +47,13 @@ def _checked_scalar(loss: Any) -> Tensor:
     return loss
 
 
-def parse_loss_result(given: Any, outputs: Any = None, whole: Any = None) -> Result:
-    """Validates what a loss function returned, and returns it as a `Result`.
+def parse_loss_result(given: Any, outputs: Any = None, full_output: Any = None) -> LossResult:
+    """Validates what a loss function returned, and returns it as a `LossResult`.
 
-    `outputs` and `whole` are the network's, which scorers get unless the loss returned its own.
+    `outputs` and `full_output` are the network's, which scorers get unless the loss returned its own.
     """
     if type(given) is not dict and (isinstance(given, Tensor) or not isinstance(given, Mapping)):
-        return Result(_checked_scalar(given), outputs, whole)
+        return LossResult(_checked_scalar(given), outputs, full_output)
     if "loss" not in given:
         raise UsageError(
             f"the loss returned {', '.join(map(str, given))}, but no key loss; add what is to be minimised"
@@ -61,8 +61,8 @@ def parse_loss_result(given: Any, outputs: Any = None, whole: Any = None) -> Res
     own_outputs = given.get("outputs", given.get("logits"))
     if own_outputs is not None:
         outputs = own_outputs
-        whole = None
-    result = Result(_checked_scalar(given["loss"]), outputs, whole, given.get("targets"))
+        full_output = None
+    result = LossResult(_checked_scalar(given["loss"]), outputs, full_output, given.get("targets"))
     if (weight := given.get("weight")) is not None:
         if not _is_number(weight) or (getattr(weight, "is_cpu", True) and not weight >= 0):
             raise UsageError(f"the loss's weight should be one number from 0 up, such as a count, not {weight!r:.60}")
@@ -71,7 +71,7 @@ def parse_loss_result(given: Any, outputs: Any = None, whole: Any = None) -> Res
         if name in _KEYS or name == "logits":
             continue
         if _is_number(value):
-            if name in TAKEN or not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
+            if name in RESERVED_PART_NAMES or not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
                 raise UsageError(f"{name!r} cannot name a part of the loss; use another name of letters, digits and _")
             result.parts[name] = _number(value)
         elif type(given) is dict and value is not None:  # A model's own output class may hold anything.

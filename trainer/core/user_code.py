@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 
-def is_users(definition: Any) -> bool:
+def is_user_code(definition: Any) -> bool:
     """Returns whether a class or a function is defined outside Python, this package and any installed library."""
     module = getattr(definition, "__module__", None) or "builtins"
     file = getattr(sys.modules.get(module), "__file__", None) or ""

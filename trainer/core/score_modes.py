@@ -69,7 +69,7 @@ def usual_mode(key: str) -> Mode | None:
     return found[0] if len(found) == 1 else None
 
 
-def mode_for(key: str, given: Mode | None) -> Mode:
+def resolve_mode(key: str, given: Mode | None) -> Mode:
     """Returns the mode that was given, or else the usual one. Raises if the key's name does not imply one."""
     if mode := given or usual_mode(key):
         return mode

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def seldom_collecting() -> Iterator[None]:
+def reduced_garbage_collection() -> Iterator[None]:
     """Makes garbage collection rare, and skips the last one at exit. It should enclose all that the process does.
 
     Importing torch creates a million objects that live to the end. Scanning them again and again, and once more at

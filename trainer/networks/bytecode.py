@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from trainer.core.authorship import is_users
+from trainer.core.user_code import is_user_code
 
-PYTHON = sys.implementation.cache_tag  # Bytecode can be compared only within one version of Python.
+PYTHON_TAG = sys.implementation.cache_tag  # Bytecode can be compared only within one version of Python.
 _VARIABLE_OPCODES = {*dis.haslocal, *dis.hasfree}
 _JUMP_OPCODES = {*dis.hasjrel, *dis.hasjabs}
 
@@ -75,13 +75,13 @@ def _methods(kind: type, name: str) -> list[FunctionType]:
 @functools.lru_cache(maxsize=512)
 def summarize_forward(module_type: type) -> ForwardSummary:
     """Analyses a class's `forward`. The result depends neither on the class's name nor on its unrelated methods."""
-    user_class_names = {base.__name__ for base in module_type.__mro__ if is_users(base)}
+    user_class_names = {base.__name__ for base in module_type.__mro__ if is_user_code(base)}
     functions = _methods(module_type, "forward")
     user_instructions: list[object] = []
     reads: set[str] = set()
     writes: set[str] = set()
     for function in functions:  # The list grows as further functions are found.
-        is_user_function = is_users(function)
+        is_user_function = is_user_code(function)
         for instruction in _instructions(function.__code__):
             operand = _stable_operand(instruction)
             callees = []
@@ -93,7 +93,7 @@ def summarize_forward(module_type: type) -> ForwardSummary:
             elif instruction.opname == "LOAD_GLOBAL" and is_user_function:
                 reads.add(instruction.argval)
                 global_value = function.__globals__.get(instruction.argval)
-                callees = list(filter(is_users, _unwrapped_functions(global_value)))
+                callees = list(filter(is_user_code, _unwrapped_functions(global_value)))
                 if callees or operand in user_class_names:
                     operand = None  # The user may rename their own functions and classes.
             functions += [callee for callee in callees if callee not in functions]
