@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import click
 from trainer.core.errors import TrainerError, UsageError
 from trainer.core.paths import local_path
 from trainer.core.text import printable, printable_lines
+from trainer.core.user_code import is_user_module
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -76,12 +76,11 @@ def log_to_terminal(level: str = "INFO") -> None:
 
 def _user_frames(error: BaseException) -> list[str]:
     """Returns the formatted frames of the traceback that are in the user's code, and not in a library."""
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     frames = [
         (frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("trainer", "torch")
-        and not frame.f_code.co_filename.startswith((*libraries, "<"))
+        if is_user_module(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+        and not frame.f_code.co_filename.startswith("<")
     ]
     return traceback.StackSummary.extract(iter(frames)).format()
 

@@ -9,8 +9,11 @@ from typing import Any
 def is_user_code(definition: Any) -> bool:
     """Returns whether a class or a function is defined outside Python, this package and any installed library."""
     module = getattr(definition, "__module__", None) or "builtins"
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return is_user_module(module, getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def is_user_module(name: str, file: str) -> bool:
     is_standard_library = file.startswith(os.path.dirname(os.__file__))
-    if is_standard_library or module.partition(".")[0] in ("torch", "trainer", "builtins"):
+    if is_standard_library or name.partition(".")[0] in ("torch", "trainer", "builtins"):
         return False
     return {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)

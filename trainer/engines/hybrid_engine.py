@@ -18,7 +18,7 @@ from trainer.native.capture.reach import Reach
 from trainer.native.capture.snapshot import Snapshot
 from trainer.native.node import run_as_node
 from trainer.native.tensors import UnsupportedError
-from trainer.networks.activations import capture_activations, layers_matching
+from trainer.networks.activations import layers_matching
 from trainer.networks.forward_calls import forward_arguments
 from trainer.networks.loss_result import LossResult
 
@@ -54,7 +54,7 @@ class HybridEngine(TorchEngine):
         layers = layers_matching(network, activations)
         self._accelerator.recordings.calls = step
 
-        def capture_activations() -> None:
+        def hook_activations() -> None:
             """Captures the layers that torch runs, as when a loss calls them. A trace must not meet these hooks."""
             captured.append(
                 forward_hooks.enter_context(capture_activations(network, activations)) if activations else {}
@@ -73,11 +73,11 @@ class HybridEngine(TorchEngine):
                 captured.append({name: found[module] for name, module in layers.items() if module in found})
                 return output
             finally:
-                capture_activations()
+                hook_activations()
             return torch_forward(*args, **kwargs)
 
         with ExitStack() as forward_hooks, Diversion(network, run):
-            capture_activations()
+            hook_activations()
             result, _ = super().forward(update, batch, step, ())
         # A short batch that was refused says nothing about the full ones.
         self._has_run_natively |= batch.rows < self._batch_size and self.is_confirmed
