@@ -58,7 +58,8 @@ class _MLflowRun(Connection):
         self._id = ""
         if self._files and (id_file := self._files.folder / _ID_FILE).exists():
             self._id = id_file.read_text().strip()
-        self._last_steps: dict[str, int] = {}  # each key's last step
+        self._stored: dict[tuple[str, int], float] = {}  # what MLflow had when it was opened, by key and step
+        self._last_steps: dict[str, int] = {}  # the last step of each key that was sent since
 
     def is_reachable(self) -> bool:
         """Probes the server directly, because MLflow's own requests take four minutes to give up."""
@@ -95,9 +96,9 @@ class _MLflowRun(Connection):
                 path.write_text(self._id)
         client.update_run(self._id, "RUNNING")
         known = client.get_run(self._id).data
-        self._last_steps = {
-            key: max(metric.step for metric in client.get_metric_history(self._id, key)) for key in known.metrics
-        }
+        history = [metric for key in known.metrics for metric in client.get_metric_history(self._id, key)]
+        history.sort(key=lambda metric: metric.timestamp)
+        self._stored = {(metric.key, metric.step): metric.value for metric in history}
         settings = {_mlflow_name(key): str(value)[:500] for key, value in _flatten(self._config)}
         new = [Param(key, value) for key, value in settings.items() if key not in known.params]
         # MLflow's parameters cannot change, so a value that a resumed run has changed is a tag.
@@ -129,7 +130,10 @@ class _MLflowRun(Connection):
             step = row["run.step"]
             for key, value in row.items():
                 is_metric = key != "run.step" and isinstance(value, int | float) and math.isfinite(value)
-                if is_metric and step > self._last_steps.get(name := _mlflow_name(key), -1):
+                if not is_metric or step <= self._last_steps.get(name := _mlflow_name(key), -1):
+                    continue
+                # A killed run may have sent another value. MLflow cannot delete it, and takes the newest.
+                if self._stored.get((name, step)) != value:
                     unsent.append(Metric(name, float(value), now, step))
         # Each request is recorded as it succeeds, so that none is repeated after an outage.
         for start in range(0, len(unsent), _METRICS_PER_REQUEST):

@@ -20,6 +20,14 @@ def _as_list(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
+def _last_steps_in(folder: Path) -> dict[str, int]:
+    """Returns the last step of each scalar in the folder's event files."""
+    from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
+
+    events = EventAccumulator(str(folder), size_guidance={SCALARS: 0}).Reload()  # A size of 0 keeps them all.
+    return {tag: scalars[-1].step for tag in events.Tags()[SCALARS] if (scalars := events.Scalars(tag))}
+
+
 class TensorBoard(Hook):
     """Logs what its patterns match to `folder`, by default the run's `tensorboard/`.
 
@@ -58,10 +66,13 @@ class TensorBoard(Hook):
             folder = run_folder / "tensorboard"
         if folder is None:
             raise UsageError("it has nowhere to write; give it a folder, or the Trainer out=")
-        self._unread_from = registry[keys.STEP] + 1 if registry[keys.STEP] else 0
-        self._last_steps: dict[str, int] = {}
-        # A purge drops what a killed run logged after its checkpoint. Readers ignore the first, so each run has one.
-        return SummaryWriter(str(folder), purge_step=self._unread_from)
+        step = registry[keys.STEP]
+        # A killed run may have written more than its checkpoint covers, or less.
+        written = _last_steps_in(folder) if step and folder.is_dir() else {}
+        self._last_steps = {path: min(last, step) for path, last in written.items()}
+        self._unread_from = 0
+        # A purge drops what it wrote beyond the checkpoint. Readers ignore the first purge, so each run has one.
+        return SummaryWriter(str(folder), purge_step=step + 1 if step else 0)
 
     def _add_scalar(self, path: str, value: Any, step: int) -> None:
         if isinstance(value, int | float) and step > self._last_steps.get(path, -1):

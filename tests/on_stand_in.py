@@ -113,7 +113,7 @@ def bytes_made_by_a_step():
 
 
 def too_large_for_the_device():
-    with mock.patch("trainer.data.batching.datasets.room_on", lambda _: 100):
+    with mock.patch("trainer.data.batching.datasets.data_budget_bytes", lambda _: 100):
         (run := small_run(device="standin")).fit(epochs=2)
     (resident := small_run(device="standin")).fit(epochs=2)
     return [(each.registry["data.train.self"].inputs.device.type, on_cpu(each)) for each in (run, resident)]
@@ -125,6 +125,33 @@ def kept_on_host():
     keep_on_host(network, {None: [*network[1].parameters()], network[0]: [*network[0].parameters()]}, stand_in.DEVICE)
     outputs = network(blobs()[0].to("standin")).detach().cpu()
     return [each.weight.device.type for each in network], outputs, expected
+
+
+class TiedRecurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.cell = nn.Embedding(9, 4), nn.RNN(4, 4)
+
+    def forward(self, tokens):
+        return self.cell(self.embedding(tokens))[0] @ self.embedding.weight.T
+
+
+def tied_and_kept_on_host():
+    network = TiedRecurrent()
+    expected = network(torch.arange(5)).detach()
+    keep_on_host(network, {unit: [*unit.parameters()] for unit in network.children()}, stand_in.DEVICE)
+    outputs = network(torch.arange(5).to("standin")).detach().cpu()
+    return {each.device.type for each in network.parameters()}, outputs, expected
+
+
+def thawed(device):
+    """Returns the weights after SGD with momentum has had one layer's first gradient late."""
+    network = mlp()
+    network[0].requires_grad_(False)
+    run = small_run(network, OPTIMIZERS["momentum"], device=device, engine="torch")
+    run.add_hook(lambda _: network[0].requires_grad_(True), "thaw")
+    run.fit(epochs=2)
+    return on_cpu(run)
 
 
 def predicted():
@@ -196,6 +223,8 @@ if __name__ == "__main__":
         results["waits"]["augmented"] = [augmented_waits(steps) for steps in (10, 30)]
         for job in (bytes_made_by_a_step, too_large_for_the_device, kept_on_host, predicted, gpu_checks):
             results[job.__name__] = job()
+        results["tied"] = tied_and_kept_on_host()
+        results["thawed"] = [thawed(device) for device in ("standin", "cpu")]
         results["spoilt"] = {
             (optimizer, where): [spoilt(device, optimizer, where) for device in ("standin", "cpu")]
             for optimizer in OPTIMIZERS

@@ -31,6 +31,16 @@ def test_each_orientation_is_undone_as_pillow_does_it(orientation, suffix):
     np.testing.assert_allclose(LazyImages([path], (3, 12, 12))[:][0], wanted, atol=1e-6)
 
 
+@pytest.mark.parametrize("mode", ["L", "RGBA", "I;16"])
+@pytest.mark.parametrize(("orientation", "quarter_turns"), [(6, -1), (8, 1)])
+def test_an_uncompressed_tiff_is_turned_and_not_scrambled(mode, orientation, quarter_turns):
+    grey = np.random.default_rng(0).integers(256, size=(6, 10), dtype=np.uint8)
+    picture = Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey).convert(mode)
+    (tags := Image.Exif())[0x112] = orientation
+    picture.save(path := PATH.with_suffix(".tiff"), exif=tags)
+    np.testing.assert_allclose(LazyImages([path], (1, 10, 6))[:][0, 0], np.rot90(grey, quarter_turns) / 255, atol=1e-6)
+
+
 @pytest.mark.parametrize("odd", [struct.pack("<HHI4s", 0x11A, 2, 3, b"72\0"), struct.pack("<HHII", 0x10F, 4, 1, 7)])
 def test_a_tag_of_an_odd_type_does_not_matter(odd):
     turned = struct.pack("<HHII", 0x112, 3, 1, 6)

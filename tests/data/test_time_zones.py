@@ -49,10 +49,11 @@ def test_one_offset_in_training_is_a_zone_and_several_are_a_question():
 
 def test_a_zone_that_training_did_not_have_is_a_question():
     trained = read(LOCAL)
-    with refused("the training times had none", "time_zone"):
-        read(ZONED, trained)
+    for later in (ZONED, ZONED.dt.tz_convert("UTC"), LOCAL.astype(str) + "Z"):
+        with refused("the training times had none", "time_zone"):
+            read(later, trained)
     assert_alike(read(ZONED.dt.tz_convert("UTC"), trained, time_zone=ZONE), trained)
-    assert_alike(read(LOCAL.astype(str) + "Z", trained), trained)
+    assert_alike(read(LOCAL.astype(str) + "Z", trained, time_zone="UTC"), trained)
 
 
 def test_a_zone_given_for_training_is_kept_with_the_model():
@@ -90,6 +91,7 @@ def test_a_period_from_pandas_is_its_start(frequency):
     periods = pd.Series([*pd.period_range("2020-02-05", periods=40, freq=frequency), pd.NaT])
     pd.DataFrame({"when": periods}).to_parquet("t.parquet")
     assert_alike(TableReader(Path("t.parquet")).read(None, (trained := read(periods.dt.start_time)).schema), trained)
+    assert_alike(read(periods, trained), trained)
 
 
 @pytest.mark.parametrize("offset", ["+05:30", "-03:30", "+02:00"])

@@ -44,6 +44,12 @@ def test_an_error_cell_is_read_as_in_the_sheets_csv():
     np.testing.assert_array_equal(values(workbook(rows), missing="#DIV/0!")["a"], [1, np.nan, 3, np.nan])
 
 
+def test_an_error_cell_does_not_become_a_label():
+    rows = [["a", "y"], [1, "cat"], [2, "#REF!"], [3, "dog"]]
+    with refused("row 3, column y: '#REF!' is a spreadsheet's error"):
+        TableReader(workbook(rows), target="y").read("classes")
+
+
 def with_formulas(results=(0, 0, 0)):
     with xlsxwriter.Workbook("t.xlsx") as book:
         sheet = book.add_worksheet()

@@ -70,6 +70,16 @@ def test_weights_that_will_be_sharded_stay_on_the_host_and_visit_the_device_to_r
     torch.testing.assert_close(outputs, expected)
 
 
+def test_a_recurrent_network_with_a_tied_head_runs_while_its_weights_are_on_the_host(results):
+    places, *outputs = results["tied"]
+    assert places == {"cpu"}
+    torch.testing.assert_close(*outputs)
+
+
+def test_a_layer_that_is_unfrozen_late_trains_as_on_the_cpu(results):
+    torch.testing.assert_close(*results["thawed"])
+
+
 def test_a_model_predicts_on_the_device_that_it_is_given(results):
     where, *values = results["predicted"]
     assert where == "standin"

@@ -88,6 +88,33 @@ def resumes_bit_for_bit(device):
     assert apart == 0, f"the weights are {apart:.2g} apart"
 
 
+def attention_resumes_bit_for_bit(device):
+    needs_cuda(device)
+    for out, lengths in (("whole", [20]), ("broken", [7, 20])):
+        for steps in lengths:
+            torch.manual_seed(0)
+            block = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+            tokens = [nn.Flatten(), nn.Unflatten(1, (64, 1)), nn.Linear(1, 32)]
+            network = nn.Sequential(*tokens, block, nn.Flatten(), nn.Linear(64 * 32, 3))
+            make_run(device, network, out=out, deterministic=True).fit(steps=steps, resume=True)
+    apart = distance(*(load_file(f"{out}/model.safetensors") for out in ("whole", "broken")))
+    assert apart == 0, f"the weights are {apart:.2g} apart"
+
+
+def reads_a_stream_that_refills_one_pinned_buffer(device):
+    needs_cuda(device)
+    inputs, labels = pictures()
+
+    def batches(buffer):
+        for rows, targets in zip(inputs.split(10), labels.split(10), strict=True):
+            yield (rows if buffer is None else buffer.copy_(rows)), targets
+
+    runs = [make_run(device, dense(2**15), data=batches(each)) for each in (None, inputs[:10].pin_memory())]
+    for run in runs:
+        run.fit(steps=20)
+    assert distance(*map(weights, runs)) == 0, "a batch was overwritten before the GPU had read it"
+
+
 def does_not_apply_a_step_that_is_not_finite(device):
     def spoil(registry):
         registry["batch.loss"] = registry["batch.loss"] * (math.nan if registry["run.step"] == 3 else 1)
@@ -159,7 +186,7 @@ def learns_in_half_precision(device):
 
 def gives_one_result_wherever_the_data_is(device):
     (resident := make_run(device)).fit(epochs=2)
-    with mock.patch("trainer.data.batching.datasets.room_on", lambda _: 0):
+    with mock.patch("trainer.data.batching.datasets.data_budget_bytes", lambda _: 0):
         (too_large := make_run(device)).fit(epochs=2)
     assert too_large.registry["data.train.self"].inputs.is_cpu
     (loaded := make_run(device, data=DataLoader(Rows(*pictures()), 10, True, num_workers=2))).fit(epochs=2)
@@ -233,6 +260,8 @@ def example_learns(name, device, steps):
 CHECKS = (
     follows_a_float64_loop_on_the_cpu,
     resumes_bit_for_bit,
+    attention_resumes_bit_for_bit,
+    reads_a_stream_that_refills_one_pinned_buffer,
     does_not_apply_a_step_that_is_not_finite,
     never_waits_for_the_device_between_hooks,
     needs_no_more_memory_than_a_loop,

@@ -210,7 +210,8 @@ def test_tensorboards_own_reader_gets_everything_back():
     assert [(event.height, event.width) for event in events.Images("layers.0.weight/0")] == [(9, 6)] * 2
 
 
-def test_tensorboard_gets_the_curves_of_a_single_epoch_and_no_step_twice_after_a_kill():
+@pytest.mark.parametrize("written", [1, 0.2], ids=["past the checkpoint", "not up to the checkpoint"])
+def test_tensorboard_gets_the_curves_of_a_single_epoch_and_each_step_once_after_a_kill(written):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
     def fit(steps):
@@ -224,6 +225,7 @@ def test_tensorboard_gets_the_curves_of_a_single_epoch_and_no_step_twice_after_a
     for each in [*Path("run").glob("checkpoints/autosave*"), Path("run/model.safetensors")]:
         each.unlink()
     (first,) = Path("run/tensorboard").iterdir()
+    os.truncate(first, int(written * first.stat().st_size))
     first.rename(first.with_name("events.out.tfevents.0"))  # The files are read in the order of their names.
     fit(16)
     events = EventAccumulator("run/tensorboard").Reload()

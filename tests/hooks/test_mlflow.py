@@ -1,6 +1,8 @@
 import os
 import random
+import shutil
 import socket
+from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
@@ -31,6 +33,19 @@ def test_one_mlflow_run_has_the_settings_curves_and_model_across_a_resume():
         failing.fit(epochs=3)
     (logged,) = client.search_runs([client.get_experiment_by_name("failures").experiment_id])
     assert logged.info.status == "FAILED" and "train.epoch_loss" in logged.data.metrics
+
+
+def test_the_values_that_a_killed_run_sent_after_its_checkpoint_are_overruled():
+    uri = f"sqlite:///{os.getcwd()}/mlflow.db"
+    path = config(f'[hooks.mlflow]\ntype = "mlflow"\nuri = "{uri}"\nmodel = false')
+    Trainer.from_config(path, out="run").fit(epochs=2)
+    shutil.copytree("run", "at_checkpoint")
+    Trainer.from_config(path, out="run").fit(epochs=4, resume=True)
+    Trainer.from_config(path, {"optimizer.lr": 0.125}, out="at_checkpoint").fit(epochs=4, resume=True)
+    history = MlflowClient(uri).get_metric_history(Path("run/mlflow-run.txt").read_text(), key := "train.epoch_loss")
+    newest = {each.step: each.value for each in sorted(history, key=lambda each: each.timestamp)}
+    assert newest == {row["run.step"]: row[key] for row in metrics("at_checkpoint") if key in row}
+    assert len(history) == 6
 
 
 def test_a_store_that_cannot_be_used_is_refused_before_step_1():

@@ -5,8 +5,10 @@ import os
 import pytest
 import torch
 from support import blobs, small_run, watch
-from torch.utils.data import Dataset
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
 
+from trainer import Trainer
 from trainer.data.batching.map_style import MapStyleData
 from trainer.training.backend_flags import backend_flags
 from trainer.training.options import RunOptions
@@ -22,6 +24,38 @@ def test_the_switches_hold_during_fit_and_no_longer():
     (run := small_run(tf32=True, deterministic=True)).add_hook(lambda _: seen.append(switches()))
     run.fit(epochs=1)
     assert seen == [(True, True, True)] and switches() == before == (False, False, True)
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_tf32_goes_with_either_of_torchs_own_ways_to_set_it(tf32):
+    def fit():
+        seen = []
+        run = small_run(tf32=tf32)
+        run.add_hook(lambda _: seen.append((torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32)))
+        run.fit(epochs=1)
+        assert seen == [("high" if tf32 else "highest", tf32)]
+
+    with backend_flags(RunOptions(tf32=False), torch.device("cpu")):  # This restores the switches for other tests.
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        fit()
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+        torch.set_float32_matmul_precision("medium")
+        fit()
+        assert torch.get_float32_matmul_precision() == "medium"
+
+
+def test_channels_last_lays_out_the_state_that_an_optimizer_already_has():
+    def trained(**options):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(4, 2))
+        optimizer = torch.optim.Adam(network.parameters(), 0.01, fused=True)
+        data = torch.randn(16, 3, 3, 3), torch.arange(16) % 2
+        network(data[0]).square().sum().backward()
+        optimizer.step()
+        Trainer(network, optimizer, "cross_entropy", {"train": data}, engine="torch", **options).fit(steps=4)
+        return network.state_dict()
+
+    torch.testing.assert_close(trained(channels_last=True), trained())
 
 
 @pytest.mark.parametrize(
@@ -55,7 +89,10 @@ def test_loader_workers_are_kept_between_epochs_until_the_data_set_changes():
     assert processes[1] == processes[2] != processes[3] == processes[4]
 
 
-@pytest.mark.parametrize(("device", "is_pinned"), [("cpu", False), ("cuda", True)])
-def test_batches_for_cuda_are_pinned(device, is_pinned):
-    (samples := MapStyleData(Telling())).to(torch.device(device))
-    assert samples._loader(0).pin_memory is is_pinned
+@pytest.mark.parametrize(
+    ("source", "device", "is_pinned"), [("cpu", "cpu", False), ("cpu", "cuda", True), ("meta", "cuda", False)]
+)
+def test_batches_for_cuda_are_pinned_if_they_come_from_the_cpu(source, device, is_pinned):
+    samples = MapStyleData(TensorDataset(*(each.to(source) for each in blobs())))
+    samples.to(torch.device(device))
+    assert samples._new_loader(0).pin_memory is is_pinned

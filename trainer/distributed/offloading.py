@@ -1,13 +1,29 @@
-"""Keeps whole weights on the host, so that a device never needs room for more than its shards and one unit."""
+"""Keeps whole weights on the host, so that a device never needs room for more than its shards and a few weights."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-_HOST_WEIGHTS = "_weights_on_host"  # the attribute in which a unit keeps its own parameters while it runs on copies
+_MODES = "_upload_modes"  # the attribute in which a module keeps a mode, or None, for each call that is under way
+
+
+class _UploadWeights(TorchFunctionMode):
+    """Gives each operation a copy on the device of any parameter that is on the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(nn.Parameter, self._upload, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _upload(self, parameter: nn.Parameter) -> Tensor:
+        return parameter.to(self._device) if parameter.is_cpu else parameter
 
 
 def keep_on_host(
@@ -15,38 +31,31 @@ def keep_on_host(
 ) -> None:
     """Moves all but the units' parameters to the device.
 
-    A network that is called while it is whole, by a check, a hook or the user, still runs on the device: each unit's
-    weights are copied there for as long as it runs.
+    A network that is called while it is whole, by a check, a hook or the user, still runs on the device: a weight is
+    copied there for each operation that uses it, even outside its own unit, as a tied head does.
     """
     if device.type == "cpu":
         return
-    staying = {id(parameter) for unit, own in units.items() if unit is not None for parameter in own}
-    for module in network.modules():
-        kept = {name: each for name, each in module._parameters.items() if each is not None and id(each) in staying}
-        module._parameters.update(dict.fromkeys(kept))  # This hides them from `_apply`.
-        module._apply(lambda tensor: tensor.to(device), recurse=False)
-        module._parameters.update(kept)
-        for parameter in kept.values():
-            parameter.data = parameter.data.cpu()
-    for unit in units:
-        if unit is not None and _restore_host_weights not in unit._forward_hooks.values():
-            unit.register_forward_pre_hook(functools.partial(_upload_weights, device), prepend=True)
-            unit.register_forward_hook(_restore_host_weights, always_call=True)
+    parameters = [parameter for unit, own in units.items() if unit is not None for parameter in own]
+    staying = {id(tensor) for parameter in parameters for tensor in (parameter, parameter.grad)}
+    network._apply(lambda tensor: tensor.cpu() if id(tensor) in staying else tensor.to(device))
+    for module in (network, *units):
+        if module is not None and _stop_uploading not in module._forward_hooks.values():
+            module.register_forward_pre_hook(functools.partial(_start_uploading, device), prepend=True)
+            module.register_forward_hook(_stop_uploading, always_call=True)
 
 
-def _upload_weights(device: torch.device, unit: nn.Module, _: Any) -> None:
-    on_host = []
-    for module in unit.modules():
-        table = module._parameters
-        on_host += [(table, name, each) for name, each in table.items() if each is not None and each.is_cpu]
-    vars(unit).setdefault(_HOST_WEIGHTS, []).append(on_host)  # It is a stack, since a unit may call itself.
-    for table, name, parameter in on_host:
-        table[name] = parameter.to(device)  # type: ignore[assignment]
+def _start_uploading(device: torch.device, module: nn.Module, _: Any) -> None:
+    modes = vars(module).setdefault(_MODES, [])
+    modes.append(None)
+    # No weight is on the host in a sharded pass. Nor does one seem to be inside an outer module's mode.
+    if any(parameter.is_cpu for parameter in module.parameters()):
+        modes[-1] = _UploadWeights(device).__enter__()  # type: ignore[no-untyped-call]
 
 
-def _restore_host_weights(unit: nn.Module, *_: Any) -> None:
-    calls = vars(unit)[_HOST_WEIGHTS]
-    for table, name, parameter in calls.pop():
-        table[name] = parameter
-    if not calls:
-        del vars(unit)[_HOST_WEIGHTS]
+def _stop_uploading(module: nn.Module, *_: Any) -> None:
+    modes = vars(module)[_MODES]
+    if mode := modes.pop():
+        mode.__exit__(None, None, None)
+    if not modes:
+        del vars(module)[_MODES]

@@ -18,7 +18,7 @@ from trainer.native.capture.reach import Reach
 from trainer.native.capture.snapshot import Snapshot
 from trainer.native.node import run_as_node
 from trainer.native.tensors import UnsupportedError
-from trainer.networks.activations import layers_matching
+from trainer.networks.activations import capture_activations, layers_matching
 from trainer.networks.forward_calls import forward_arguments
 from trainer.networks.loss_result import LossResult
 

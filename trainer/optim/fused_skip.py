@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from trainer.distributed.dtensors import is_dtensor
+
 
 def can_skip_on_device(optimizer: Optimizer) -> bool:
     """True if the optimizer's step is fused, or may be because its user has not chosen another implementation."""
@@ -25,10 +27,14 @@ def can_skip_on_device(optimizer: Optimizer) -> bool:
     )
     if user_has_chosen or type(optimizer) not in (Adam, AdamW, SGD):
         return False
-    return all(map(_fits_fused_kernels, with_gradients))
+    # The fused SGD needs a momentum buffer for all of a group's parameters or for none.
+    has_momentum = {optimizer.state.get(each, {}).get("momentum_buffer") is not None for each in with_gradients}
+    return len(has_momentum) < 2 and all(map(_fits_fused_kernels, with_gradients))
 
 
 def _fits_fused_kernels(parameter: Tensor) -> bool:
+    if is_dtensor(parameter):  # Torch cannot shard the fused SGD, and sharded runs wait in each step anyway.
+        return False
     gradient = parameter.grad
     is_plain = isinstance(parameter, nn.Parameter) and parameter.is_floating_point() and not parameter.is_cpu
     return is_plain and gradient is not None and not gradient.is_sparse and gradient.stride() == parameter.stride()

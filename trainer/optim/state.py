@@ -33,18 +33,25 @@ def _is_plain(parameter: Tensor) -> bool:
 
 
 def move_state(optimizer: Optimizer) -> None:
-    """Moves the optimizer's state to its parameters' devices, if they have moved since it was made."""
+    """Gives the optimizer's state its parameters' devices and memory layouts, which may have changed."""
     for parameter, state in optimizer.state.items():
         tensors = [value for value in state.values() if isinstance(value, Tensor)]
         if any(tensor.ndim and tensor.device != parameter.device for tensor in tensors):
             optimizer.load_state_dict(optimizer.state_dict())  # Torch's loader knows what must stay on the CPU.
-            return
+            break
+    _match_layouts(optimizer)
 
 
 def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Loads a copy of `saved`, with each tensor laid out in memory as its parameter is."""
+    """Loads a copy of `saved`, whose tensors are row-major if they come from a file."""
     optimizer.load_state_dict(copy.deepcopy(saved))
+    _match_layouts(optimizer)
+
+
+def _match_layouts(optimizer: Optimizer) -> None:
+    """Lays each state tensor out in memory as its parameter is, which fused kernels assume."""
     for parameter, state in optimizer.state.items():
-        for key, value in state.items():  # Files are row-major, and fused kernels assume that the layouts match.
-            if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim > 1:
+        for key, value in state.items():
+            is_like_parameter = isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape
+            if is_like_parameter and not value.is_sparse and value.stride() != parameter.stride():
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

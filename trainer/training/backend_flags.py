@@ -2,12 +2,36 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from trainer.training.options import RunOptions
+
+
+@contextmanager
+def _tf32(is_allowed: bool) -> Iterator[None]:
+    """Torch has an older and a newer set of switches, and raises if they disagree. The older ones set both."""
+    backends: Any = torch.backends
+    owners = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    newer = [owner.fp32_precision for owner in owners]
+    # Reading an older switch raises if the user has set only the newer ones. It is then still at its default.
+    matmul_precision = "highest"
+    cudnn_allows = True
+    with suppress(RuntimeError):
+        matmul_precision = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn_allows = backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_allowed
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul_precision)
+        backends.cudnn.allow_tf32 = cudnn_allows
+        for owner, precision in zip(owners, newer, strict=True):
+            owner.fp32_precision = precision
 
 
 @contextmanager
@@ -18,10 +42,11 @@ def backend_flags(options: RunOptions, device: torch.device) -> Iterator[None]:
         stack.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        torch.cuda.set_device(device)  # A Trainer that was made later may have chosen another GPU.
     with ExitStack() as stack:
         if options.tf32 is not None:
-            set_flag(torch.backends.cuda.matmul, "allow_tf32", options.tf32)
-            set_flag(torch.backends.cudnn, "allow_tf32", options.tf32)
+            stack.enter_context(_tf32(options.tf32))
         was_deterministic = torch.are_deterministic_algorithms_enabled()
         was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         if options.deterministic is not None or (device.type != "cpu" and not was_deterministic):

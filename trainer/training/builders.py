@@ -53,13 +53,13 @@ def assemble_step(
         train_set = next(iter(sets))
         if needs_autocast(network, updates, train_set, Precision(half_type, device)):
             precision = half_type
-    for optimizer in optimizers:
-        move_state(optimizer)
     channels_last = isinstance(network, Graph) if options.channels_last is None else options.channels_last
     if channels_last:
         for module in network.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for optimizer in optimizers:
+        move_state(optimizer)
     return Step(network, tuple(updates), Precision(precision, device), strategy, options.compile)
 
 

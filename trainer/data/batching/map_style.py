@@ -101,8 +101,18 @@ class MapStyleData(IndexedData):
         self.size = len(dataset)
         classes = getattr(dataset, "classes", None)
         self.labels = list(classes) if isinstance(classes, Sequence) else None
+        self._pins_memory = False
         self._idle_loaders: list[DataLoader[Any]] = []  # kept for their persistent workers
         self._dataset_marks: dict[Any, Any] | None = None  # its attributes when those workers were started
+
+    def to(self, device: torch.device) -> None:
+        if device.type == "cuda" and self.device.type == "cpu" and self.size:
+            # Only CPU tensors can be pinned, and a data set may keep its own on the GPU.
+            with fork_rng():
+                first = self._first_batch(0)
+            self._pins_memory = all(each.is_cpu for each in find_nested((first.inputs, first.targets), Tensor))
+            self._idle_loaders = []
+        super().to(device)
 
     def _first_batch(self, seed: int) -> Batch:
         return next(self.load([torch.arange(min(self.size, 8))], seed))
@@ -136,7 +146,7 @@ class MapStyleData(IndexedData):
     def _new_loader(self, seed: int) -> DataLoader[Any]:
         start: Any = functools.partial(_init_worker, self.loader.get("worker_init_fn"))
         defaults: dict[str, Any] = {
-            "pin_memory": self.device.type == "cuda",
+            "pin_memory": self._pins_memory,
             "persistent_workers": self._dataset_marks is not None,
         }
         return DataLoader(

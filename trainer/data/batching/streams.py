@@ -190,8 +190,16 @@ class StreamData(Data):
             if index < 2:
                 batch.checksums = _checksums(raw)
                 batch.is_random = is_random
+            if self._may_refill(raw):
+                torch.cuda.current_stream(self.device).synchronize()
             yield batch
             raw, is_random = _next_batch(batches, derive_seed(seed, epoch, index + 1), checks_randomness=False)
+
+    def _may_refill(self, raw: Any) -> bool:
+        """True if the source might overwrite a pinned buffer that the GPU has yet to read, unlike a `DataLoader`."""
+        if self.device.type != "cuda" or isinstance(self._source, DataLoader | list):
+            return False
+        return any(each.is_cpu and each.is_pinned() for each in find_nested(raw, Tensor))
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
         """Yields the batches outside training, and leaves the epoch and the user's generators as they were."""

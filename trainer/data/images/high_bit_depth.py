@@ -53,7 +53,7 @@ def read_high_bit_depth(opened: Any, path: Path) -> NDArray[np.float32] | None:
 def _decode_with_layout(layout: str, format: str, path: Path) -> NDArray[np.float32]:
     """Decodes the file again, telling Pillow that its pixels have the given raw mode."""
     opened: Any
-    with Image.open(path, formats=[format]) as opened:
+    with path.open("rb") as file, Image.open(file, formats=[format]) as opened:
         tiles = []
         for tile in opened.tile:
             codec, box, offset, arguments = tile

@@ -31,7 +31,11 @@ def _decode(path: Path, shape: tuple[int, int, int], rules: Rules) -> tuple[NDAr
     _, height, width = shape
     Image.init()
     try:
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as opened:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if its EXIF tag turns it.
+        with (
+            path.open("rb") as file,
+            Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as opened,
+        ):
             if rules.drafts_jpegs and opened.format in ("JPEG", "MPO"):
                 # Decoding at a half to an eighth of the size is several times faster. Twice what is needed stays.
                 opened.draft(None, (2 * max(height, width),) * 2)
@@ -65,9 +69,8 @@ class LazyImages:
         self.shape = (len(paths), *shape)
         self._rules = rules_for(first_format)
         self._cached_bytes: NDArray[np.uint8] | None = None  # the pictures of 8 bits, if they are kept
-        self._cached_floats: dict[
-            int, NDArray[np.float32] | None
-        ] = {}  # the others by row, and None where they are not kept
+        # The other pictures are here by row, with None for those that are not kept.
+        self._cached_floats: dict[int, NDArray[np.float32] | None] = {}
         self._is_checked = False
         self._scales: dict[str, Path] = {}  # a picture on its "own" scale, and one read as a "share" of white
 

@@ -21,6 +21,8 @@ _YES = ("yes", "y", "true", "t", "1", "1.0")
 _NO = ("no", "n", "false", "f", "0", "0.0")
 _ANSWERS = dict.fromkeys(_YES, 1.0) | dict.fromkeys(_NO, 0.0)
 
+_SPREADSHEET_ERRORS = ["#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!", "#CALC!"]
+
 
 def is_missing_target(column: pl.Series) -> pl.Series:
     """Returns, for each cell, whether the target is missing. Among labels, `None` and `-` may be classes."""
@@ -107,6 +109,11 @@ def _encode_text_labels(
     labels = known.labels if known else None
     codes, found = encode_categories(column, labels, is_categorical, keeps_case=reader.rules.categories_keep_case)
     is_guessing = known is None and not is_categorical and reader.rules.refuses_doubtful_cells
+    if is_guessing and (row := first_true(to_text(column).is_in(_SPREADSHEET_ERRORS))) is not None:
+        raise UsageError(
+            f"{cell_location(reader.place, row, column)}: {column[row]!r} is a spreadsheet's error; "
+            "correct the cell, or list the column in categories if it is a label"
+        )
     if is_guessing and (row := first_true(is_missing_target(column))) is not None:
         raise UsageError(
             f"{cell_location(reader.place, row, column)}: {column[row]!r} may be a label or a gap; "

@@ -74,7 +74,7 @@ def on_training_clock(times: Times, trained: str, given: str | None, cell: Calla
 
     `trained` is the zone of the training times, and `given` the user's zone for any time that has none.
     """
-    seconds, has_zone, own = times
+    seconds, has_zone, _ = times
     if trained and (row := first_true(~has_zone & seconds.is_not_null())) is not None:
         if (zone := given or trained) == _SEVERAL:
             raise UsageError(
@@ -84,8 +84,7 @@ def on_training_clock(times: Times, trained: str, given: str | None, cell: Calla
         rough_utc = seconds - _utc_offsets(seconds, zone)
         return seconds.zip_with(has_zone, seconds - _utc_offsets(rough_utc, zone))
     if not trained and (row := first_true(has_zone)) is not None:
-        if given:
-            return (seconds + _utc_offsets(seconds, given)).zip_with(has_zone, seconds)
-        if own != "UTC":
+        if not given:
             raise UsageError(f"{cell(row)} has a time zone, and the training times had none; name theirs, {_REMEDY}")
+        return (seconds + _utc_offsets(seconds, given)).zip_with(has_zone, seconds)
     return seconds
