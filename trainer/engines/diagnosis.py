@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trainer.core.containers import find_nested
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher, RowBatcher
-from trainer.engines.step import Precision
+from trainer.engines.step import PrecisionPolicy
 from trainer.native.finite import count_non_finite, stored
 from trainer.networks.objective import Objective
 
@@ -49,7 +49,9 @@ def _in_rows(positions: Tensor, batches: list[Batch], batcher: Batcher) -> str:
     return f" in {batcher.data.place(rows.cpu()[positions])}"
 
 
-def _describe_bad_layer(network: nn.Module, objective: Objective, precision: Precision, batch: Batch) -> str | None:
+def _describe_bad_layer(
+    network: nn.Module, objective: Objective, precision: PrecisionPolicy, batch: Batch
+) -> str | None:
     """Runs the batch again, and names the first layer whose output is not finite."""
     faults: list[str] = []
 
@@ -70,7 +72,9 @@ def _describe_bad_layer(network: nn.Module, objective: Objective, precision: Pre
     return faults[0] if faults else None
 
 
-def describe_bad_loss(network: nn.Module, objective: Objective, precision: Precision, batches: list[Batch]) -> str:
+def describe_bad_loss(
+    network: nn.Module, objective: Objective, precision: PrecisionPolicy, batches: list[Batch]
+) -> str:
     """Says whether a loss that is not finite arose in a layer, and in which, or in the loss function."""
     for batch in batches:
         if fault := _describe_bad_layer(network, objective, precision, batch):

@@ -13,7 +13,7 @@ _AUTOCAST_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Precision:
+class PrecisionPolicy:
     name: str
     device: torch.device
 
@@ -47,7 +47,7 @@ class Step:
 
     network: nn.Module
     updates: tuple[Update, ...]
-    precision: Precision
+    precision: PrecisionPolicy
     strategy: Strategy
     compile: bool
 

@@ -28,7 +28,7 @@ from trainer.storage.trials import Trial
 
 
 @dataclass
-class SweepInfo:
+class SweepView:
     """What a trial's hooks know of the sweep, as `run.sweep`."""
 
     goal: str
@@ -126,7 +126,7 @@ class Worker:
                 others = [each / fold_name(fold) for each in complete]
             else:  # A refit is compared with no other run.
                 others = []
-            run.registry["run.sweep"] = SweepInfo(goal, self._options.mode, others, self._curves)
+            run.registry["run.sweep"] = SweepView(goal, self._options.mode, others, self._curves)
             if "hooks.progress" in run.registry:
                 run.remove_hook("progress")
 

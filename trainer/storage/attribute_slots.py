@@ -23,18 +23,18 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATOR_TYPES)
 
 
-class Slot(NamedTuple):
+class AttributeSlot(NamedTuple):
     """A place that holds a value. `assign` is None if the place cannot be written, as in a tuple."""
 
     value: Any
     assign: Callable[[Any], None] | None
 
 
-def item_slots(container: Any, keys: Any) -> dict[Any, Slot]:
+def item_slots(container: Any, keys: Any) -> dict[Any, AttributeSlot]:
     """Returns a slot for each of `keys` in a dict, a list or a tuple."""
     if isinstance(container, tuple):
-        return {key: Slot(container[key], None) for key in keys}
-    return {key: Slot(container[key], functools.partial(container.__setitem__, key)) for key in keys}
+        return {key: AttributeSlot(container[key], None) for key in keys}
+    return {key: AttributeSlot(container[key], functools.partial(container.__setitem__, key)) for key in keys}
 
 
 def is_scalar_or_generator(value: Any) -> bool:
@@ -48,16 +48,16 @@ class SlotFinder:
         self._package = type(owner).__module__.partition(".")[0]
         self._packer = packer
 
-    def slots_in(self, value: Any, is_owner: bool = False) -> dict[Any, Slot] | None:
+    def slots_in(self, value: Any, is_owner: bool = False) -> dict[Any, AttributeSlot] | None:
         """Returns the parts of a value that is tracked part by part, or None for one that is saved whole."""
         if type(value) in SCALARS or (self._is_known(value) and not is_owner):
             return None
         if type(value) in (list, tuple, dict):
             return self._container_slots(value)
         if isinstance(value, functools.partial):
-            return {"function": Slot(value.func, None), **item_slots(value.keywords, value.keywords)}
+            return {"function": AttributeSlot(value.func, None), **item_slots(value.keywords, value.keywords)}
         if inspect.ismethod(value):
-            return {"self": Slot(value.__self__, None)}
+            return {"self": AttributeSlot(value.__self__, None)}
         if inspect.isfunction(value):
             return self._function_slots(value) if is_user_code(value) else None
         if isinstance(value, nn.Module):
@@ -65,7 +65,10 @@ class SlotFinder:
         if not is_owner and (not self.is_object(value) or has_state_dict(value)):
             return None
         fields = self._dataset_fields(value) if isinstance(value, Dataset) else fields_of(value)
-        return {name: Slot(item, functools.partial(object.__setattr__, value, name)) for name, item in fields.items()}
+        return {
+            name: AttributeSlot(item, functools.partial(object.__setattr__, value, name))
+            for name, item in fields.items()
+        }
 
     def is_object(self, value: Any) -> bool:
         """Returns whether a value is a module, a function, or an object of the user's or of the owner's package."""
@@ -82,7 +85,7 @@ class SlotFinder:
         """Returns whether the run saves this very object by itself, as it does the network's layers."""
         return id(value) in self._packer.names
 
-    def _container_slots(self, container: Any) -> dict[Any, Slot] | None:
+    def _container_slots(self, container: Any) -> dict[Any, AttributeSlot] | None:
         keys = list(container) if type(container) is dict else range(len(container))
         if len(keys) > MAX_ITEMS or any(type(key) not in (str, int) for key in keys):
             return None
@@ -99,7 +102,7 @@ class SlotFinder:
                 fields[name] = value
         return fields
 
-    def _function_slots(self, function: Any) -> dict[str, Slot]:
+    def _function_slots(self, function: Any) -> dict[str, AttributeSlot]:
         """Returns a function's own attributes, the outer variables that it assigns, and mutable ones that it reads."""
         code = function.__code__
         assigned, read = variables_of(code)
@@ -116,10 +119,10 @@ class SlotFinder:
         for name, cell in cells.items():
             with suppress(ValueError):  # The variable has no value yet.
                 if is_state(name, cell.cell_contents):
-                    slots[name] = Slot(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
+                    slots[name] = AttributeSlot(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
         return slots
 
-    def _module_slots(self, module: nn.Module) -> dict[str, Slot]:
+    def _module_slots(self, module: nn.Module) -> dict[str, AttributeSlot]:
         fields = vars(module)
         names = [name for name in fields if name not in _MODULE_FIELDS and name != "forward"]
         if type(module).__module__.startswith(("torch.", "trainer.")):  # Its private fields are not the user's.

@@ -23,7 +23,7 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
-from trainer.storage.attribute_slots import MAX_ITEMS, Slot, SlotFinder, is_scalar_or_generator, item_slots
+from trainer.storage.attribute_slots import MAX_ITEMS, AttributeSlot, SlotFinder, is_scalar_or_generator, item_slots
 from trainer.storage.encoding import is_dense
 
 AttributeKeys = tuple[str | int, ...]  # the names and indices that lead from the owner to an attribute
@@ -67,14 +67,14 @@ class AttributeTracker:
 
     # Walking from the owner to its attributes.
 
-    def leaves(self, record_structure: bool = False) -> Iterator[tuple[AttributeKeys, Slot]]:
+    def leaves(self, record_structure: bool = False) -> Iterator[tuple[AttributeKeys, AttributeSlot]]:
         """Yields each attribute that is saved whole.
 
         An object is walked into only if one with the same structure was in its place when the run started.
         """
         seen: set[int] = set()
 
-        def walk(keys: AttributeKeys, slot: Slot) -> Iterator[tuple[AttributeKeys, Slot]]:
+        def walk(keys: AttributeKeys, slot: AttributeSlot) -> Iterator[tuple[AttributeKeys, AttributeSlot]]:
             value = slot.value
             parts = self._finder.slots_in(value, is_owner=not keys) if len(keys) < _MAX_DEPTH else None
             if parts is not None and record_structure:
@@ -88,15 +88,15 @@ class AttributeTracker:
                     if not self._is_saved_elsewhere((*keys, key), part.value):
                         yield from walk((*keys, key), part)
 
-        return walk((), Slot(self._owner, None))
+        return walk((), AttributeSlot(self._owner, None))
 
-    def _structure(self, value: Any, parts: Mapping[Any, Slot]) -> Any:
+    def _structure(self, value: Any, parts: Mapping[Any, AttributeSlot]) -> Any:
         """Returns what must stay the same for a value's parts to be comparable: its type, keys or function name."""
         if inspect.isroutine(value):
             return self._signature(value)
         return type(value), list(parts) if type(value) in (list, tuple, dict) else None
 
-    def find(self, keys: AttributeKeys) -> Slot | None:
+    def find(self, keys: AttributeKeys) -> AttributeSlot | None:
         """Returns the slot at `keys`, which may be an attribute that is not there yet, or None if it has no holder."""
         if not keys:
             return None
@@ -115,7 +115,7 @@ class AttributeTracker:
         if last in parts:
             return parts[last]
         if isinstance(last, str) and hasattr(holder, "__dict__") and not inspect.isroutine(holder):
-            return Slot(None, functools.partial(setattr, holder, last))
+            return AttributeSlot(None, functools.partial(setattr, holder, last))
         return None
 
     def remove(self, keys: AttributeKeys) -> None:
@@ -135,7 +135,7 @@ class AttributeTracker:
         """Returns the attributes that are not as they were when the run started."""
         return {keys for keys, slot in self.leaves() if self._has_changed(keys, slot.value)}
 
-    def unchanged(self) -> Iterator[tuple[AttributeKeys, Slot]]:
+    def unchanged(self) -> Iterator[tuple[AttributeKeys, AttributeSlot]]:
         """Yields the attributes that are as they were when the run started."""
         return ((keys, slot) for keys, slot in self.leaves() if not self._has_changed(keys, slot.value))
 
@@ -211,7 +211,7 @@ class AttributeTracker:
             return ["state_dict", self._packer.pack(value.state_dict(), self.path_of(keys))]
         return self._packer.pack(value, self.path_of(keys))
 
-    def _unpack(self, packed: Any, slot: Slot) -> None:
+    def _unpack(self, packed: Any, slot: AttributeSlot) -> None:
         if isinstance(packed, list) and packed[0] == "state_dict":
             if not has_state_dict(slot.value):
                 raise UsageError("it had a state_dict, and has none now")

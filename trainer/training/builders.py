@@ -16,7 +16,7 @@ from trainer.data.batching.stream_batcher import StreamBatcher
 from trainer.distributed.fsdp import FullySharded
 from trainer.distributed.strategies import DataParallel, Strategy
 from trainer.distributed.workers import Workers
-from trainer.engines.step import Precision, Step, Update
+from trainer.engines.step import PrecisionPolicy, Step, Update
 from trainer.networks.graph import Graph
 from trainer.optim.groups import parameters_matching
 from trainer.optim.state import move_state
@@ -51,7 +51,7 @@ def assemble_step(
     half_type = widen_half_weights([network, *loss_modules], optimizers, sets)
     if half_type and precision == "float32":
         train_set = next(iter(sets))
-        if needs_autocast(network, updates, train_set, Precision(half_type, device)):
+        if needs_autocast(network, updates, train_set, PrecisionPolicy(half_type, device)):
             precision = half_type
     channels_last = isinstance(network, Graph) if options.channels_last is None else options.channels_last
     if channels_last:
@@ -60,7 +60,7 @@ def assemble_step(
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     for optimizer in optimizers:
         move_state(optimizer)
-    return Step(network, tuple(updates), Precision(precision, device), strategy, options.compile)
+    return Step(network, tuple(updates), PrecisionPolicy(precision, device), strategy, options.compile)
 
 
 def strategy_for(options: DistributedOptions, workers: Workers, update_count: int) -> Strategy:

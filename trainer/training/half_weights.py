@@ -11,7 +11,7 @@ from trainer.core.containers import HALF_DTYPES
 from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.datasets import Data
-from trainer.engines.step import Precision, Update
+from trainer.engines.step import PrecisionPolicy, Update
 from trainer.networks.activations import eval_mode
 
 
@@ -38,7 +38,7 @@ def widen_half_weights(
     return name
 
 
-def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, half: Precision) -> bool:
+def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, half: PrecisionPolicy) -> bool:
     """Returns whether the widened network runs only under autocast, as when its code makes 16-bit tensors itself."""
 
     def runs_under(context: AbstractContextManager[object]) -> bool:

@@ -17,7 +17,7 @@ from trainer.data.batching.batchers import Batcher
 from trainer.data.batching.datasets import ArrayData, Data, MemoryMappedData
 from trainer.data.batching.map_style import MapStyleData
 from trainer.engines.epoch_losses import EpochLosses
-from trainer.engines.step import Precision, Step
+from trainer.engines.step import PrecisionPolicy, Step
 from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 from trainer.networks.losses import conform_targets, is_standard_loss, split_weights
@@ -41,7 +41,7 @@ def check_step(
 
 
 def _try_first_rows(
-    network: nn.Module, objective: Objective, precision: Precision, sets: Mapping[str, Data], batch_size: int
+    network: nn.Module, objective: Objective, precision: PrecisionPolicy, sets: Mapping[str, Data], batch_size: int
 ) -> None:
     """Tries the network and the loss on a few rows of each set of arrays, and checks all its targets."""
     for name, data in sets.items():
@@ -104,7 +104,7 @@ def _check_sample_weights(weights: Tensor, data: Data) -> None:
         raise UsageError("every sample has the weight 0; give some a weight")
 
 
-def _check_last_batch(network: nn.Module, objective: Objective, precision: Precision, batcher: Batcher) -> None:
+def _check_last_batch(network: nn.Module, objective: Objective, precision: PrecisionPolicy, batcher: Batcher) -> None:
     """Raises if an epoch ends with a batch of one row, which gives a batch norm a single value for each channel."""
     norms: dict[nn.Module, str] = {
         module: name for name, module in network.named_modules() if isinstance(module, _BatchNorm) and module.training
