@@ -43,7 +43,7 @@ def run_folder(
 def _train(address: str | None, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> None:
     """Trains the config in this process. `address` is where the workers meet, if `--workers` started several."""
     from trainer.config.resuming import resume_spec_on_all_workers
-    from trainer.config.spec import read_spec, set_with_folds
+    from trainer.config.spec import find_folded_set, read_spec
     from trainer.core.log import logger
 
     log_to_terminal("INFO" if rank_and_world_size()[0] == 0 else "ERROR")
@@ -63,7 +63,7 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
         spec = resume_spec_on_all_workers(spec, out, workers) if resume else dataclasses.replace(spec, command="")
         if "sweep" in spec.tables:
             logger.info("training one run with the config's own values; to search [sweep], use trainer sweep")
-        if set_with_folds(spec):
+        if find_folded_set(spec):
             from trainer.experiments.folds import cross_validate
 
             cross_validate(spec, out=out, resume=resume)

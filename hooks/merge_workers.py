@@ -82,7 +82,7 @@ class MergeWorkers(Hook):
                 merged |= {path: self._start[path] for path in parameter_paths}
             for path, tensor in merged.items():
                 registry[path].copy_(tensor)
-        self.end_preview(keep=True)
+        self.start_next_round()
 
     def _merge_tensors(self) -> dict[str, Tensor]:
         """Returns the merged tensors by path, and leaves the network as it is. All workers must call it."""
@@ -147,22 +147,23 @@ class MergeWorkers(Hook):
                 registry[path].copy_(tensor)
         self._workers.broadcast_tensors(rest)
 
-    def end_preview(self, keep: bool) -> None:
+    def discard_preview(self) -> None:
+        with torch.no_grad():
+            for tensor, values in self._before_preview:
+                tensor.copy_(values)
+        self._before_preview = []
+
+    def start_next_round(self) -> None:
         registry = self._registry
         with torch.no_grad():
-            if keep:
-                for path, start in self._start.items():
-                    start.copy_(registry[path])
-            else:
-                for tensor, values in self._before_preview:
-                    tensor.copy_(values)
+            for path, start in self._start.items():
+                start.copy_(registry[path])
         self._before_preview = []
-        if keep:
-            self._last_round = {
-                "step": registry[keys.STEP],
-                "samples": registry[keys.OWN_SAMPLES],
-                "workers": self._workers.count,
-            }
+        self._last_round = {
+            "step": registry[keys.STEP],
+            "samples": registry[keys.OWN_SAMPLES],
+            "workers": self._workers.count,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         outer = self._outer.state_dict()["state"] if self._outer else None

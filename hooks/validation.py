@@ -43,11 +43,13 @@ class Validation(Hook):
         self._network = network
         self.batch_size = batch_size
         self._scorers = ScorerCollection()
-        self._every: dict[str, tuple[str, ...]] = {}  # for each scorer; empty if it follows the hook's own schedule
-        self._scored: dict[str, int] = {}  # for each scorer, a fingerprint of the weights it saw
+        self._scorer_intervals: dict[
+            str, tuple[str, ...]
+        ] = {}  # for each scorer; empty if it follows the hook's own schedule
+        self._scored_fingerprints: dict[str, int] = {}  # for each scorer, a fingerprint of the weights it saw
         # The loss's settings at the last scoring. It is None while some scores come from a checkpoint, whose loss and
         # scorers may have differed.
-        self._scored_with: dict[str, Any] | None = {}
+        self._scored_loss_settings: dict[str, Any] | None = {}
         self._diagnostics: keys.ModelDiagnostics | None = None
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # `every` as given, and with the scorers' intervals
 
@@ -76,17 +78,17 @@ class Validation(Hook):
     def add(self, scorer: Any, name: str | None = None, every: Any = None) -> str:
         texts = _interval_texts(every)
         name = self._scorers.add(scorer, name)
-        self._every[name] = texts
+        self._scorer_intervals[name] = texts
         return name
 
     def remove(self, name: str) -> None:
-        del self._every[name]
-        self._scorers = self._scorers.only(self._every)
-        self._scored.pop(name, None)
+        del self._scorer_intervals[name]
+        self._scorers = self._scorers.only(self._scorer_intervals)
+        self._scored_fingerprints.pop(name, None)
 
     def take_scorers(self, other: "Validation") -> None:
         self._scorers = other._scorers
-        self._every = other._every
+        self._scorer_intervals = other._scorer_intervals
 
     def _user_every(self) -> Any:
         """Returns `every` as the user gave it, without the intervals that were added for the scorers."""
@@ -99,7 +101,7 @@ class Validation(Hook):
     def _extend_schedule(self) -> None:
         """Adds the scorers' own intervals to `every`."""
         given = self._user_every()
-        of_scorers = self._every.values()
+        of_scorers = self._scorer_intervals.values()
         if given is None and not any(of_scorers):
             return
         default = () if all(of_scorers) else ("1 epoch",)
@@ -138,15 +140,19 @@ class Validation(Hook):
         own = _interval_texts(self._user_every() or "1 epoch")
         is_extended = self._schedule is not None and self.every == self._schedule[1]
         is_own_due = not is_extended or any(cause in own for cause in due)
-        return [name for name, every in self._every.items() if set(every) & set(due) or (is_own_due and not every)]
+        return [
+            name
+            for name, every in self._scorer_intervals.items()
+            if set(every) & set(due) or (is_own_due and not every)
+        ]
 
     def _stale_scores(self, registry: Registry) -> list[str]:
         """Returns the names of the scores that do not describe the present weights and loss."""
         fingerprint = registry[keys.FINGERPRINT](registry[self._network])
         names = ["loss", *self._scorers]
-        if registry[keys.PHASE] == "finish" and self._scored_with != registry.plain(_LOSS_SETTINGS):
+        if registry[keys.PHASE] == "finish" and self._scored_loss_settings != registry.plain(_LOSS_SETTINGS):
             return names
-        return [name for name in names if self._scored.get(name) != fingerprint]
+        return [name for name in names if self._scored_fingerprints.get(name) != fingerprint]
 
     def score(self, registry: Registry, names: Iterable[str] | None = None) -> None:
         """Runs the named scorers, or all, and publishes their results."""
@@ -169,16 +175,16 @@ class Validation(Hook):
             )
         for key, value in merged.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
-        self._scored |= dict.fromkeys(("loss", *merged), registry[keys.FINGERPRINT](network))
-        if self._scored_with is not None or len(list(merged)) == len(list(self._scorers)):
-            self._scored_with = registry.plain(_LOSS_SETTINGS)
+        self._scored_fingerprints |= dict.fromkeys(("loss", *merged), registry[keys.FINGERPRINT](network))
+        if self._scored_loss_settings is not None or len(list(merged)) == len(list(self._scorers)):
+            self._scored_loss_settings = registry.plain(_LOSS_SETTINGS)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scored": self._scored}
+        return {"scored": self._scored_fingerprints}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scored = state["scored"]
-        self._scored_with = None
+        self._scored_fingerprints = state["scored"]
+        self._scored_loss_settings = None
 
 
 def scored_network(registry: Registry, key: str) -> Any:

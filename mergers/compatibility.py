@@ -58,6 +58,7 @@ def _layer_differences(
 
     A number that either network changed in training, such as an annealed temperature, is not a difference.
     """
+    # `initial` names the settings that changed in training, which the comparison skips. Both networks' are joined here.
     relaxed = {}
     for path, entry in other.items():
         changed = {*entry.get("initial", ()), *first.get(path, {}).get("initial", ())}

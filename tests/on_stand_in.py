@@ -1,9 +1,11 @@
 """Runs on the stand-in device, in a process of its own. It is run by `engines/test_devices.py`."""
 
+import copy
 import functools
 import math
 import pickle
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -140,7 +142,9 @@ def tied_and_kept_on_host():
     network = TiedRecurrent()
     expected = network(torch.arange(5)).detach()
     keep_on_host(network, {unit: [*unit.parameters()] for unit in network.children()}, stand_in.DEVICE)
-    outputs = network(torch.arange(5).to("standin")).detach().cpu()
+    with mock.patch.object(network.cell, "forward", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
+        network(torch.arange(5).to("standin"))  # This must not leave the weights looking uploaded.
+    outputs = copy.deepcopy(network)(torch.arange(5).to("standin")).detach().cpu()
     return {each.device.type for each in network.parameters()}, outputs, expected
 
 

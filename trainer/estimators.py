@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from trainer.config.recipe import TableProblem, recipe_tables
-from trainer.config.spec import RunSpec, one_fold, read_spec, set_with_folds
+from trainer.config.spec import RunSpec, find_folded_set, one_fold, read_spec
 from trainer.core.errors import UsageError
 from trainer.core.log import logger, only_new_warnings
 from trainer.core.names import listed
@@ -162,7 +162,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Trains each fold and any refits, and sets `model_` and `scores_`."""
         members, summaries, lengths = [], [], []
         shared = SharedStateDetector()
-        name, count = set_with_folds(spec) or (None, 1)
+        name, count = find_folded_set(spec) or (None, 1)
         for fold in range(1, count + 1):
             with only_new_warnings(seen_warnings):
                 run = self._make_run(one_fold(spec, fold), self.hooks)

@@ -23,11 +23,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _can_check(*tensors: Tensor) -> bool:
-    """Returns whether these are ordinary CPU tensors in eager mode. Any others are left to torch's own checks.
+    """Returns whether these are ordinary CPU tensors of full precision, in eager mode. Torch checks any others.
 
     A tracer has no concrete shapes, `vmap` hides an axis, and autocast allows mixed types.
     """
-    return is_eager() and all(is_plain(tensor) for tensor in tensors)
+    return is_eager() and all(map(is_plain, tensors)) and tensors[0].dtype in (torch.float32, torch.float64)
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = "none") -> Tensor:

@@ -31,7 +31,7 @@ RANDOM = np.random.default_rng(0)
 def judge(training, later):
     source = FrameReader({"x": training}).read(None)
     pipeline = Pipeline(source.schema)
-    pipeline.fit([Impute(indicator=True)], torch.from_numpy(source.inputs), None, embeds=True)
+    pipeline.fit([Impute(indicator=True)], torch.from_numpy(source.inputs), None, takes_codes=True)
     check = pipeline.shift_check()
     check.update(FrameReader({"x": later}).read(None, source.schema))
     check.verify("the data", allow_shift=False)

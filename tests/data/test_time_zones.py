@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import command, refused
+from support import command, refused, small_run
 
 from trainer import load_model
 from trainer.data.tables.reader import FrameReader, TableReader
@@ -87,11 +87,25 @@ def test_the_commands_take_a_zone():
 
 
 @pytest.mark.parametrize("frequency", ["M", "Q", "Q-MAR", "Y", "Y-JUN", "W", "W-TUE", "D", "h", "min"])
-def test_a_period_from_pandas_is_its_start(frequency):
-    periods = pd.Series([*pd.period_range("2020-02-05", periods=40, freq=frequency), pd.NaT])
-    pd.DataFrame({"when": periods}).to_parquet("t.parquet")
-    assert_alike(TableReader(Path("t.parquet")).read(None, (trained := read(periods.dt.start_time)).schema), trained)
-    assert_alike(read(periods, trained), trained)
+def test_a_period_from_pandas_is_the_same_in_a_frame_in_parquet_and_in_csv(frequency):
+    frame = pd.DataFrame({"when": [*pd.period_range("2020-02-05", periods=40, freq=frequency).repeat(2), pd.NaT]})
+    frame.assign(x=1).to_parquet("t.parquet")
+    frame.assign(x=1).to_csv("t.csv", index=False)
+    trained = FrameReader(frame.assign(x=1)).read(None)
+    for path in ("t.parquet", "t.csv"):
+        assert_alike(TableReader(Path(path)).read(None), trained)
+        assert_alike(TableReader(Path(path)).read(None, trained.schema), trained)
+    if frequency in ("M", "D", "h", "min"):
+        assert_alike(read(frame["when"]), read(frame["when"].dt.start_time))
+
+
+@pytest.mark.parametrize("frequency", ["M", "Q", "Y", "W"])
+def test_periods_order_a_split_by_time(frequency):
+    ages = np.random.default_rng(0).permutation(40)
+    periods = pd.period_range("1999-11-05", periods=40, freq=frequency)[ages]
+    data = {"train": (np.float32(ages)[:, None].repeat(6, 1), ages % 3), "validation": {"split": 0.25, "time": periods}}
+    held_out = small_run(data=data).registry["data.validation.self"].inputs[:, 0]
+    assert sorted(held_out.tolist()) == list(range(30, 40))
 
 
 @pytest.mark.parametrize("offset", ["+05:30", "-03:30", "+02:00"])

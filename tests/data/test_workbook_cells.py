@@ -46,7 +46,7 @@ def test_an_error_cell_is_read_as_in_the_sheets_csv():
 
 def test_an_error_cell_does_not_become_a_label():
     rows = [["a", "y"], [1, "cat"], [2, "#REF!"], [3, "dog"]]
-    with refused("row 3, column y: '#REF!' is a spreadsheet's error"):
+    with refused("row 3, column y: '#REF!' may be a label or a gap", 'missing_target = "drop"'):
         TableReader(workbook(rows), target="y").read("classes")
 
 

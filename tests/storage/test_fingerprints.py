@@ -37,3 +37,8 @@ def test_torch_gives_the_fingerprint_that_numpy_does(dtype):
 
     values = (torch.randn(300_000) * 20).to(dtype)
     assert fingerprint([values, values.as_subclass(NotForNumpy)]) == fingerprint([values, values])
+
+
+def test_it_reads_odd_views_as_their_values():
+    for view in (torch.rand(1, 3).double()[:, 0], torch.rand(4, dtype=torch.complex64).conj().imag):
+        assert fingerprint([view]) == fingerprint([torch.tensor(view.tolist(), dtype=view.dtype)])

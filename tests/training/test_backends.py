@@ -89,10 +89,16 @@ def test_loader_workers_are_kept_between_epochs_until_the_data_set_changes():
     assert processes[1] == processes[2] != processes[3] == processes[4]
 
 
-@pytest.mark.parametrize(
-    ("source", "device", "is_pinned"), [("cpu", "cpu", False), ("cpu", "cuda", True), ("meta", "cuda", False)]
-)
-def test_batches_for_cuda_are_pinned_if_they_come_from_the_cpu(source, device, is_pinned):
-    samples = MapStyleData(TensorDataset(*(each.to(source) for each in blobs())))
-    samples.to(torch.device(device))
+@pytest.mark.parametrize(("device", "is_pinned"), [("cpu", False), ("cuda", True)])
+def test_loader_workers_pin_their_batches_for_cuda(device, is_pinned):
+    (samples := MapStyleData(Telling(), num_workers=1)).to(torch.device(device))
     assert samples._new_loader(0).pin_memory is is_pinned
+
+
+def test_without_workers_only_the_tensors_on_the_cpu_are_pinned(monkeypatch):
+    pinned = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.device.type) or tensor)
+    monkeypatch.setattr("trainer.data.batching.batch.move_to_device", lambda raw, device: raw)
+    inputs, targets = blobs()
+    (samples := MapStyleData(TensorDataset(inputs.to("meta"), targets))).to(torch.device("cuda"))
+    assert next(samples.batches(4)).rows == 4 and pinned == ["cpu"]

@@ -109,24 +109,31 @@ def _build_network_and_data(
     losses: dict[str, Any],
     options: RunOptions,
     fitted: Pipeline | None,
-    untyped: Pipeline | None,
-    begun_in: int,
+    format_1_pipeline: Pipeline | None,
+    first_format: int,
 ) -> tuple[nn.Module, PreparedData]:
     """Builds the network and prepares the data, in the order that the config needs.
 
     A `[network]` comes first, since it says which dtypes the data needs. `[[layers]]` come last, since the data gives
-    them their sizes. `begun_in` is the storage format in which the run began.
+    them their sizes. `first_format` is the storage format in which the run began.
     """
     network = builder.custom_network()
     is_whole = takes_whole_batches(losses)
     loss = next(iter(losses.values()))
     if network is None:
-        embeds = any(normalize_name(str(layer.get("type"))) == "embedding" for layer in builder.tables["layers"])
+        has_embedding = any(normalize_name(str(layer.get("type"))) == "embedding" for layer in builder.tables["layers"])
         takes_codes = any(layer.get("type") == "columns" for layer in builder.tables["layers"])
-        inputs = InputSpec(integers=embeds, whole=is_whole, batch_size=options.batch_size, embeds=takes_codes)
+        inputs = InputSpec(
+            integers=has_embedding,
+            whole=is_whole,
+            batch_size=options.batch_size,
+            takes_codes=takes_codes,
+        )
     else:
         inputs = InputSpec.of(network, is_whole, options.batch_size)
-    sources = read_sources(builder.tables.get("data", {}), builder.folder, loss, fitted or untyped, begun_in)
+    sources = read_sources(
+        builder.tables.get("data", {}), builder.folder, loss, fitted or format_1_pipeline, first_format
+    )
     steps = fitted or builder.preprocessors()
 
     def is_cacheable(prepared: PreparedData) -> bool:
@@ -140,14 +147,14 @@ def _build_network_and_data(
         inputs.dtype,
         inputs.integers,
         inputs.whole,
-        inputs.embeds,
+        inputs.takes_codes,
         options.seed,
-        begun_in,
+        first_format,
         options.device,
         fitted,
     )
     prepared = cached(
-        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed, begun_in), depends_on, is_cacheable
+        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed, first_format), depends_on, is_cacheable
     )
     if network is None:
         network = builder.graph(prepared.sets["train"].first_shape(), prepared.pipeline.codes)

@@ -17,7 +17,7 @@ from trainer.config.overrides import (
     unedited_overrides,
     without_replaced_keys,
 )
-from trainer.config.spec import RunSpec, as_toml, key_parts, read_spec, set_with_folds, value_at
+from trainer.config.spec import RunSpec, as_toml, find_folded_set, key_parts, read_spec, value_at
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
@@ -89,7 +89,7 @@ def _kind_with_overrides(spec: RunSpec, folder: Path) -> str | None:
     with suppress(UsageError):  # The overrides may not fit this config.
         kept = without_replaced_keys(unedited_overrides(origin_of(folder).get("overrides", {}), spec), spec.overrides)
         spec = _with_only_overrides(spec, kept | spec.overrides)
-    return "folds" if set_with_folds(spec) else None
+    return "folds" if find_folded_set(spec) else None
 
 
 def newest_run(root: Path, spec: RunSpec, is_sweep: bool = False) -> Path | None:

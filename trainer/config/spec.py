@@ -51,6 +51,7 @@ class RunSpec:
     original: dict[str, Any] = dataclasses.field(default_factory=dict)  # These are the tables before the overrides.
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
     # This is the text of the overrides that the present command gave, or empty if the command does not resume.
+    # None means that the overrides of earlier commands have not been merged in yet.
     command: str | None = None
     named: tuple[str, ...] = ()  # These keys of the present command take precedence over a live edit.
     model: Path | None = None  # The run takes its weights and fitted preprocessing from this saved model.
@@ -97,7 +98,7 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
     return dataclasses.replace(source, tables=tables, overrides=all_overrides)
 
 
-def set_with_folds(spec: RunSpec) -> tuple[str, Any] | None:
+def find_folded_set(spec: RunSpec) -> tuple[str, Any] | None:
     """Returns the name and the number of folds of the data set that has `folds` but no `fold`, if there is one."""
     for name, table in spec.tables.get("data", {}).items():
         if isinstance(table, dict) and "folds" in table and "fold" not in table and "type" not in table:
@@ -107,7 +108,7 @@ def set_with_folds(spec: RunSpec) -> tuple[str, Any] | None:
 
 def one_fold(spec: RunSpec, number: int | str = 1) -> RunSpec:
     """Returns the config of one fold, or `spec` itself if it has no folds."""
-    if not (folded := set_with_folds(spec)):
+    if not (folded := find_folded_set(spec)):
         return spec
     return read_spec(spec, {f"data.{folded[0]}.fold": number})
 

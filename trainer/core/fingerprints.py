@@ -3,7 +3,8 @@
 A fingerprint is made from the elements' bits, so it sees a write through `.data`, which `Tensor._version` does not.
 It is a sum of those bits, read as integers, with each multiplied by a pseudo-random number for its position. So changes
 do not cancel, as two sign flips or two swapped elements would in a plain sum. The sum is exact, so it is the same on
-every device, and the sums of a tensor's shards add up to the whole's.
+every device, and the sums of a tensor's shards add up to the whole's. Checkpoints store it to tell whether their
+scores are current, so a run that stored another kind is validated once more when it is resumed.
 """
 
 import functools
@@ -52,24 +53,38 @@ def fingerprint_of_sums(sums: Iterable[Tensor]) -> int:
     return sum(map(int, sums)) % 2**63
 
 
+def plain_sums(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Returns the unweighted sum of each tensor's bits, without waiting for any device.
+
+    It takes a quarter of the time, for a check in every step, but does not see swaps or pairs of sign flips.
+    """
+    return [each.sum(dtype=each.dtype) for each in map(_as_integers, tensors)]
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """Returns the tensor's bits as integers of at most 32 bits."""
+    values = tensor.detach()
+    if values.layout is not torch.strided:
+        values = values.to_sparse_coo().coalesce().values()
+    values = values.resolve_conj().resolve_neg()
+    if values.element_size() > 4:  # Viewing one element as several needs a stride of 1.
+        values = values.flatten()
+        if values.stride() != (1,):
+            values = values.clone(memory_format=torch.contiguous_format)
+    return values.view(_INTEGER_TYPES.get(values.element_size(), torch.int32))
+
+
 def _blocks(part: TensorPart) -> Iterator[tuple[Any, int, int]]:
     """Yields the part's bits as integers, cut where the whole tensor's blocks end.
 
     With each block come its start in the table of weights, and a factor that sets it apart from all other blocks.
     """
-    values = part.values.detach()
-    if values.layout is not torch.strided:
-        values = values.to_sparse_coo().coalesce().values()
-    if not values.numel() or values.is_meta:
+    if not part.values.numel() or part.values.is_meta:
         return
-    integer_type = _INTEGER_TYPES.get(values.element_size(), torch.int32)
-    flat = values.resolve_conj().flatten()
-    if values.element_size() > 4:  # Viewing one element as several needs a stride of 1.
-        flat = flat.contiguous()
-    integers: Any = flat.view(integer_type)
+    integers: Any = _as_integers(part.values).flatten()
+    first = part.offset * part.values.element_size() // integers.element_size()
     if integers.is_cpu and type(integers) is Tensor:
         integers = integers.numpy()  # NumPy's calls cost much less than torch's, which shows in short epochs.
-    first = part.offset * values.element_size() // integer_type.itemsize
     done = 0
     while done < len(integers):
         block_number, start = divmod(first + done, _BLOCK)

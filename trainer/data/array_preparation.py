@@ -110,7 +110,7 @@ class _RowPreprocessing:
             if to_fit:
                 raise UsageError("preprocess needs the inputs as one array")
         elif to_fit is not None:
-            x, y = self.pipeline.fit(to_fit, x, y, self.spec.embeds)
+            x, y = self.pipeline.fit(to_fit, x, y, self.spec.takes_codes)
         else:
             x = self.pipeline.inputs(x, self.schema)
             y = self.pipeline.targets(y)

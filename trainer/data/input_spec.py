@@ -18,7 +18,7 @@ class InputSpec:
     batch_size: int = 32
     keywords: frozenset[str] = frozenset()  # the names of the arguments of `forward`, except its first
     required: int = 1  # how many positional arguments `forward` must be given
-    embeds: bool = False  # whether a table's categories become codes, and not one-hot
+    takes_codes: bool = False  # whether a table's categories become codes, and not one-hot
     widens_halves: bool = False  # whether half-precision values become `dtype` too, as the network's weights did
     arguments: tuple[str, ...] = ()  # the names of all the arguments of `forward`
 

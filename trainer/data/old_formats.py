@@ -9,19 +9,19 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Rules:
-    """The rules for reading and splitting data that format 3 added. Each comment says what happens without one."""
+    """The rules for reading and splitting data that format 3 added."""
 
-    categories_keep_case: bool = True  # Letter case never tells two categories apart.
-    reads_compact_dates: bool = True  # 20240131 is a number.
-    converts_time_zones: bool = True  # Times with and without a zone are mixed as they are.
-    keeps_long_numbers: bool = True  # All numbers are rounded to float32 as they are read.
-    refuses_doubtful_cells: bool = True  # A word that may stand for a gap becomes a category or a label.
-    skips_units_row: bool = True  # A row of units is data.
-    reads_hidden_cells: bool = True  # A workbook's errors, uncomputed formulas and merged cells are gaps.
-    keeps_copies_together: bool = True  # A split takes no notice of copies of a row.
-    keeps_bit_depth: bool = True  # Images are cut to 8 bits.
-    drafts_jpegs: bool = True  # A JPEG is decoded at its full size.
-    refuses_unsupported_images: bool = True  # They are left out with a warning.
+    categories_keep_case: bool = True  # If not, letter case never tells two categories apart.
+    reads_compact_dates: bool = True  # If not, 20240131 is a number.
+    converts_time_zones: bool = True  # If not, times with and without a zone are mixed as they are.
+    keeps_long_numbers: bool = True  # If not, all numbers are rounded to float32 as they are read.
+    refuses_doubtful_cells: bool = True  # If not, a word that may stand for a gap becomes a category or a label.
+    skips_units_row: bool = True  # If not, a row of units is data.
+    reads_hidden_cells: bool = True  # If not, a workbook's errors, uncomputed formulas and merged cells are gaps.
+    keeps_copies_together: bool = True  # If not, a split takes no notice of copies of a row.
+    keeps_bit_depth: bool = True  # If not, images are cut to 8 bits.
+    drafts_jpegs: bool = True  # If not, a JPEG is decoded at its full size.
+    refuses_unsupported_images: bool = True  # If not, they are left out with a warning.
 
 
 _CURRENT_RULES = Rules()

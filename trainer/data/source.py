@@ -27,6 +27,6 @@ class Source:
     labels: list[Any] | None = None  # the images' classes
     weights: Any = None  # a weight for each sample
     empty: Any = None  # for each row, whether it has no cell at all
-    has_spacers: bool = False  # whether those rows only space out a file, and so are not to be filled in
+    empty_rows_are_padding: bool = False  # whether those rows only space out a file, and so are not to be filled in
     day_first: bool | None = None  # the order of dates, if the user gave one
     kept: Any = None  # the numbers of these rows in the table, if some were dropped

@@ -117,9 +117,9 @@ class RankCoordinator:
         is_now = step <= now and "write" not in causes  # The cause is an epoch's end or an event.
         return step if can_sync or is_now else max(step, self._next_sync)
 
-    def run_due_hooks(self, local: Dispatcher, is_certain: bool) -> float:
+    def run_due_hooks(self, local: Dispatcher, all_workers_are_here: bool) -> float:
         status = self._status
-        if is_certain or self._counters.step >= self._next_sync:
+        if all_workers_are_here or self._counters.step >= self._next_sync:
             if self._workers.all_reduce(torch.tensor(int(status.stop_reason is not None))):
                 status.stop_reason = next(filter(None, self._workers.gather(status.stop_reason)))
             self._in_sync = True
@@ -175,17 +175,17 @@ class RankCoordinator:
             return
 
         # The hook must see the run's network, and not this worker's own or a shard of it.
-        may_differ = rounds or self._sharding or next(self._network.buffers(), None) is not None
-        is_seen = self._may_read_weights(options) or (writes_weights and self._sharding)
-        if may_differ and is_seen and not self._is_previewing and not self._can_stay_sharded(hook):
+        workers_may_differ = rounds or self._sharding or next(self._network.buffers(), None) is not None
+        sees_weights = self._may_read_weights(options) or (writes_weights and self._sharding)
+        if workers_may_differ and sees_weights and not self._is_previewing and not self._can_stay_sharded(hook):
             self._send_command(local, "preview")
 
-        is_alone = options.scope == "global" and not hook.job
-        may_write = is_alone and self._may_read_weights(options)
-        marks = self._marks(may_write)
-        flags = self._flags() if is_alone else None
+        runs_on_leader_only = options.scope == "global" and not hook.job
+        may_write = runs_on_leader_only and self._may_read_weights(options)
+        signature = self._weight_signature(may_write)
+        flags = self._flags() if runs_on_leader_only else None
         queued = len(self._outbox)
-        state_versions = self._optimizer_state_versions() if is_alone else None
+        state_versions = self._optimizer_state_versions() if runs_on_leader_only else None
         if options.scope == "together" and not hook.job:
             self._send_command(local, "invoke", (hook.name, causes))
         else:
@@ -195,11 +195,15 @@ class RankCoordinator:
             finally:
                 unsubscribe()
 
-        if writes_weights or self._weights_among(self._outbox[queued:]) or self._marks(may_write) != marks:
+        if (
+            writes_weights
+            or self._weights_among(self._outbox[queued:])
+            or self._weight_signature(may_write) != signature
+        ):
             self._send_command(local, "weights")
-        if is_alone and self._flags() != flags:
+        if runs_on_leader_only and self._flags() != flags:
             self._send_command(local, "flags", self._flags())
-        if is_alone and self._optimizer_state_versions() != state_versions:
+        if runs_on_leader_only and self._optimizer_state_versions() != state_versions:
             self._share_optimizer_state(local, hook)
 
     def _can_stay_sharded(self, hook: ScheduledHook) -> bool:
@@ -223,7 +227,7 @@ class RankCoordinator:
         states = [optimizer.state_dict()["state"] for optimizer in self._optimizers]
         self._send_command(local, "optimizer_state", map_tensors(Tensor.cpu, states))
 
-    def _marks(self, with_values: bool) -> list[int]:
+    def _weight_signature(self, with_values: bool) -> list[int]:
         """Returns numbers that change with the weights. A write through `.data` shows only `with_values`."""
         parameters = list(self._network.parameters())
         tensors = (*parameters, *self._network.buffers()) if with_values else ()
@@ -308,7 +312,7 @@ class RankCoordinator:
         if action in ("turn", "save", "end") and self._is_previewing:
             self._is_previewing = False
             if rounds:
-                rounds.end_preview(keep=False)
+                rounds.discard_preview()
         if self._sharding and self._needs_whole_weights(action, argument):
             self._sharding.gather()
 
@@ -323,7 +327,7 @@ class RankCoordinator:
         elif action == "weights":
             self._workers.broadcast_tensors([*self._network.parameters(), *self._network.buffers()])
             if rounds:
-                rounds.end_preview(keep=True)
+                rounds.start_next_round()
         elif action == "flags":
             local.has_run = True
             self._set_flags(*argument)

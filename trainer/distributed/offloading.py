@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
-_MODES = "_upload_modes"  # the attribute in which a module keeps a mode, or None, for each call that is under way
+_SAME_ON_ANY_DEVICE = {"shape", "size", "ndim", "dim", "numel", "dtype", "requires_grad"}
 
 
 class _UploadWeights(TorchFunctionMode):
@@ -19,8 +20,10 @@ class _UploadWeights(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(nn.Parameter, self._upload, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name not in _SAME_ON_ANY_DEVICE:
+            args, kwargs = tree_map_only(nn.Parameter, self._upload, (args, kwargs))
+        return func(*args, **(kwargs or {}))
 
     def _upload(self, parameter: nn.Parameter) -> Tensor:
         return parameter.to(self._device) if parameter.is_cpu else parameter
@@ -40,22 +43,13 @@ def keep_on_host(
     staying = {id(tensor) for parameter in parameters for tensor in (parameter, parameter.grad)}
     network._apply(lambda tensor: tensor.cpu() if id(tensor) in staying else tensor.to(device))
     for module in (network, *units):
-        if module is not None and _stop_uploading not in module._forward_hooks.values():
-            module.register_forward_pre_hook(functools.partial(_start_uploading, device), prepend=True)
-            module.register_forward_hook(_stop_uploading, always_call=True)
+        if module is not None:
+            # A pair of forward hooks would leave the mode on after Ctrl-C.
+            vars(module)["_call_impl"] = functools.partial(_call_uploading, module, device)
 
 
-def _start_uploading(device: torch.device, module: nn.Module, _: Any) -> None:
-    modes = vars(module).setdefault(_MODES, [])
-    modes.append(None)
-    # No weight is on the host in a sharded pass. Nor does one seem to be inside an outer module's mode.
-    if any(parameter.is_cpu for parameter in module.parameters()):
-        modes[-1] = _UploadWeights(device).__enter__()  # type: ignore[no-untyped-call]
-
-
-def _stop_uploading(module: nn.Module, *_: Any) -> None:
-    modes = vars(module)[_MODES]
-    if mode := modes.pop():
-        mode.__exit__(None, None, None)
-    if not modes:
-        del vars(module)[_MODES]
+def _call_uploading(module: nn.Module, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    is_uploading = any(isinstance(mode, _UploadWeights) for mode in _get_current_function_mode_stack())
+    needs_mode = not is_uploading and any(parameter.is_cpu for parameter in module.parameters())
+    with _UploadWeights(device) if needs_mode else nullcontext():
+        return type(module)._call_impl(module, *args, **kwargs)

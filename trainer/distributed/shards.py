@@ -206,6 +206,8 @@ class Shards:
         """Sends each call of a unit through its holder, while this context lasts."""
         with ExitStack() as stack:
             for unit in self._units:
+                if uploading_call := vars(unit).get("_call_impl"):  # `keep_on_host` has put it there.
+                    stack.callback(vars(unit).update, _call_impl=uploading_call)
                 vars(unit)["_call_impl"] = functools.partial(self._call_unit, unit)
                 stack.callback(vars(unit).pop, "_call_impl")
             self._pass = name

@@ -38,8 +38,11 @@ class Rounds(Protocol):
     def preview(self) -> None:
         """Puts one temporary network in every worker's place."""
 
-    def end_preview(self, keep: bool) -> None:
-        """Ends a preview. With `keep`, the network as it is now is everyone's new starting point."""
+    def discard_preview(self) -> None:
+        """Gives each worker its own network back."""
+
+    def start_next_round(self) -> None:
+        """Ends any preview, and makes the network as it is now everyone's new starting point."""
 
 
 class Workers:

@@ -35,6 +35,10 @@ from trainer.storage.run_files import RunFiles
 
 _MODE_OF_SIGN = {">": "max", "<": "min"}
 
+# These stand in for a fold's number, which starts at 1.
+NO_FOLDS = 0
+REFIT = -1
+
 
 def cross_validate(
     config: RunSource, overrides: Overrides = (), *, out: Path | str, folds: int | None = None, resume: bool = False
@@ -76,7 +80,8 @@ def train_folds(
     workers = run.registry[keys.WORKERS]
     tables = runs.tables(run)
     is_rank_zero = workers.rank == 0
-    has_old_rules = first_format(folder) < 3
+    # Such an experiment resumes as it began: its folds are not checked, and give its refits no length.
+    began_before_format_3 = first_format(folder) < 3
     summaries, predictions, lengths = [], [], []
     scored: list[Tensor] = []  # This holds the rows of the folds so far.
     files = RunFiles(folder, as_toml(tables) if tables else None, {"kind": "folds", **runs.origin(folder)})
@@ -93,7 +98,7 @@ def train_folds(
                 if fold > 1:
                     run = runs.make(run_folder, fold)
                 name = _held_out_set(run.registry, fold)
-                if not has_old_rules:
+                if not began_before_format_3:
                     _check_fold(run.registry, name, scored)
                 prepare(run, fold)
                 # A function that cuts its own folds gives them as the validation set.
@@ -115,13 +120,13 @@ def train_folds(
             if logs_scores:
                 logger.info(f"fold {fold}/{count}  {_format_scores(summaries[-1])}")
         refits = runs.refits(run.registry["run.seed"])
-        settings = refit_settings(run.registry, name, lengths) if refits and not has_old_rules else {}
+        settings = refit_settings(run.registry, name, lengths) if refits and not began_before_format_3 else {}
         threshold = mean_threshold(summaries) if settings else None
         for number, refit in enumerate(refits, 1):
             run_folder = folder / refit_name(number)
             with only_new_warnings(seen_warnings), error_context(f"refit {number}"):
                 run = refit.with_settings(settings).make(run_folder, "all")
-                prepare(run, -1)
+                prepare(run, REFIT)
                 if threshold is not None:
                     run.add_hook(Set({"1 step": {"run.threshold": threshold}}), "threshold_of_folds")
                 train_to_end(run, run_folder, experiment, runs.shared)

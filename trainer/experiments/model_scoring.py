@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainer.analysis.importance import permutation_importance
 from trainer.config.data_cache import caching_data
-from trainer.config.spec import RunSpec, one_fold, read_spec, set_with_folds
+from trainer.config.spec import RunSpec, find_folded_set, one_fold, read_spec
 from trainer.core.errors import UsageError
 from trainer.core.modules import copy_of
 from trainer.core.names import suggestion
@@ -33,7 +33,7 @@ from trainer.storage.run_config import read_config_tables, run_config_of
 
 def _load_run(spec: RunSpec, model: Path) -> Trainer:
     """Builds the config's run with the model's weights. A fold's model gets the split that it was trained with."""
-    folded = set_with_folds(spec)
+    folded = find_folded_set(spec)
     if folded:
         name = folded[0]
         folder = model if model.is_dir() else model.parent
@@ -97,7 +97,7 @@ def score_saved_model(spec: RunSpec, model: Path) -> dict[str, Any]:
         return _fair_scores(_load_run(spec, best_trial_of(model)), best_trial_of(model))
     sets = spec.tables.get("data", {})
     split = next((name for name in sets if is_split(sets[name])), None)
-    if split and not set_with_folds(spec):
+    if split and not find_folded_set(spec):
         raise UsageError(f"the folds were trained on the rows of data.{split}; score them with their own config")
     runs = [_load_run(read_spec(spec, {"run.engine": "torch"}), fold) for fold in folds]
     first = runs[0]
@@ -169,7 +169,7 @@ def choose_soup(
         sweep = spec.tables.get("sweep", {})
         goal = str(sweep.get("goal", "scores.validation.loss"))
         mode = mode or sweep.get("mode")
-    if set_with_folds(spec):
+    if find_folded_set(spec):
         raise UsageError(f"{spec.name} has folds, and each has trained on the others' rows; use a config with a split")
     with caching_data():
         runs = [_load_run(spec, model) for model in models]

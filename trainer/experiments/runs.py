@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer import keys
 from trainer.config.resuming import origin_of_spec, resume_spec
-from trainer.config.spec import Overrides, RunSpec, read_spec, set_with_folds
+from trainer.config.spec import Overrides, RunSpec, find_folded_set, read_spec
 from trainer.core.arguments import validated
 from trainer.core.construction import instantiate
 from trainer.core.errors import UsageError, error_context
@@ -58,12 +58,12 @@ class RunFactory:
             return cls(given, None if folds is None else validated("folds", folds, Folds))
         spec = read_spec(given, overrides)
         if folds is not None:
-            folded = set_with_folds(spec)
+            folded = find_folded_set(spec)
             name = folded[0] if folded else "validation"
             spec = read_spec(spec, {f"data.{name}.split": None, f"data.{name}.folds": folds})
         if resumed_folder:
             spec = resume_spec(spec, resumed_folder)
-        if not (folded := set_with_folds(spec)):
+        if not (folded := find_folded_set(spec)):
             return cls(spec)
         name, count = folded
         with error_context(spec.name):
@@ -87,7 +87,7 @@ class RunFactory:
         if not isinstance(self.source, RunSpec):
             return []
         spec = read_spec(self.source, self.settings)
-        if not (folded := set_with_folds(spec)):
+        if not (folded := find_folded_set(spec)):
             return []
         name = folded[0]
         sets = spec.tables["data"]
@@ -117,7 +117,7 @@ class RunFactory:
         hooks = hooks or {}
         if isinstance(self.source, RunSpec):
             settings |= {f"hooks.{name}": table for name, table in hooks.items()} | {"sweep": None}
-            if folded := set_with_folds(self.source):
+            if folded := find_folded_set(self.source):
                 settings[f"data.{folded[0]}.fold"] = fold
             return Trainer.from_config(dataclasses.replace(self.source, path=None), settings, out=out)
         if self.folds:
@@ -137,7 +137,7 @@ class RunFactory:
         tables: dict[str, Any] = run.registry["run.config"]
         given_keys = read_spec(self.source, dict(self.settings)).tables.get("run", {})
         tables["run"] = {key: value for key, value in tables["run"].items() if key in given_keys}
-        if folded := set_with_folds(self.source):
+        if folded := find_folded_set(self.source):
             del tables["data"][folded[0]]["fold"]
         return tables
 

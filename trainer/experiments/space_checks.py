@@ -72,6 +72,7 @@ class _SpaceChecker:
                 settings = others | {key: value}
                 if repr(settings) not in tried and value not in self._working[key]:
                     tried.add(repr(settings))
+                    # Until some value works, only the first attempt's error is kept. Later ones mix in unproven values.
                     self._try(settings, blame=key if self._has_working() or attempt == 0 else None)
         if self._unproven():
             self._raise_errors()

@@ -13,7 +13,7 @@ import numpy as np
 from trainer.core.errors import SaveError, TrainerError
 from trainer.core.log import logger, only_new_warnings
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
-from trainer.experiments.folds import train_folds
+from trainer.experiments.folds import NO_FOLDS, REFIT, train_folds
 from trainer.experiments.journal import Journal
 from trainer.experiments.runs import RunFactory, StoppedError, train_to_end
 from trainer.experiments.searches import Search
@@ -120,12 +120,12 @@ class Worker:
         complete = [self._folder / each.name for each in trials if each.state == "complete" and not each.lineage]
 
         def prepare(run: Trainer, fold: int) -> None:
-            if fold == 0:  # The trial has no folds.
+            if fold == NO_FOLDS:
                 others = complete
-            elif fold > 0:
-                others = [each / fold_name(fold) for each in complete]
-            else:  # A refit is compared with no other run.
+            elif fold == REFIT:  # It is compared with no other run.
                 others = []
+            else:
+                others = [each / fold_name(fold) for each in complete]
             run.registry["run.sweep"] = SweepView(goal, self._options.mode, others, self._curves)
             if "hooks.progress" in run.registry:
                 run.remove_hook("progress")
@@ -141,7 +141,7 @@ class Worker:
                     summary = train_folds(runs, folder, self._folder, True, self._seen_warnings, prepare, score_halves)
                 else:
                     run = self._search.make(self._runs, trial)
-                    prepare(run, 0)
+                    prepare(run, NO_FOLDS)
                     # A population has chosen by all the rows in each round, so no half can judge it.
                     validation = None if trial.lineage else validation_for_key(run.registry, goal)
                     cross_fit = CrossFit(run.registry, validation.data) if validation else None

@@ -305,7 +305,7 @@ class Model:
         if isinstance(inputs, Tensor):
             inputs = self.preprocess.inputs(inputs, source.schema)
             if source.empty is not None:  # An empty row goes in as zeros, and its result is made NaN below.
-                is_unfilled = inputs.flatten(1).isnan().any(1) | source.has_spacers
+                is_unfilled = inputs.flatten(1).isnan().any(1) | source.empty_rows_are_padding
                 empty = torch.from_numpy(source.empty[start : start + len(inputs)]) & is_unfilled
                 inputs = inputs.index_fill(0, empty.nonzero().flatten(), 0)
             if source.inputs is not None:

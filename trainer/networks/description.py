@@ -152,17 +152,17 @@ def describe_network(network: nn.Module) -> Description:
 
 def _is_comparable(was: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Returns False for layers from two versions of one library, whose classes and attributes may differ harmlessly."""
-    return not _differs_in_second(was.get("library"), now.get("library"))
+    return not _is_other_version(was.get("library"), now.get("library"))
 
 
-def _differs_in_second(old: Sequence[str] | None, new: Sequence[str] | None) -> bool:
-    """Returns whether two pairs, such as `[package, version]`, both exist and differ only in their second item."""
+def _is_other_version(old: Sequence[str] | None, new: Sequence[str] | None) -> bool:
+    """Returns whether two pairs of a source and a version, such as a package's, differ only in the version."""
     return bool(old and new and old[0] == new[0] and old[1] != new[1])
 
 
 def _layer_differences(path: str, was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Difference]:
     # `code` is the version of Python and a fingerprint, which means nothing in another version.
-    is_edited = _differs_in_second(was.get("code"), now.get("code"))
+    is_edited = _is_other_version(was.get("code"), now.get("code"))
     may_be_renamed = was.get("code") and now.get("code") and not is_edited
     old_kinds = {was["kind"], was.get("inherits", was["kind"])}
     new_kinds = {now["kind"], now.get("inherits", now["kind"])}

@@ -86,9 +86,8 @@ class Objective:
         self.is_summed = _loss_option(self.loss, "reduction", "mean") == "sum"
         self.ignore_index: int = _loss_option(self.loss, "ignore_index", -100)
         self.takes_labels = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
-        self.counts_rows = not is_standard_loss(
-            self.loss
-        )  # If so, `weight` always gives the number of rows in a batch.
+        # If this is true, `weight` always gives the number of rows in a batch.
+        self.counts_rows = not is_standard_loss(self.loss)
         self.checks_targets = has_bounded_targets(self.loss)
         self._is_standard = is_standard_loss(self.loss)
         self._call_with_outputs = LogitsFallback()

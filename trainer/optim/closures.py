@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from trainer.core.fingerprints import TensorPart, bit_sums
+from trainer.core.fingerprints import plain_sums
 from trainer.distributed.dtensors import local_tensor
 from trainer.native.finite import stored
 
@@ -41,7 +41,7 @@ def reads_loss(optimizer: Optimizer) -> bool:
 
 def _fingerprint(parameters: Sequence[Tensor]) -> list[Tensor]:
     """Returns sums that change with any element, and stay on the device. Optimizers' writes to `.data` count too."""
-    return bit_sums(TensorPart(number, local_tensor(each.detach())) for number, each in enumerate(parameters))
+    return plain_sums(local_tensor(each.detach()) for each in parameters)
 
 
 def step_with_closure(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
+from trainer.distributed.dtensors import is_dtensor
 from trainer.distributed.sharded_parameter import ShardedParameter
 from trainer.native.optimizers import state_of
 
@@ -53,5 +54,6 @@ def _match_layouts(optimizer: Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
             is_like_parameter = isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape
-            if is_like_parameter and not value.is_sparse and value.stride() != parameter.stride():
+            is_plain = is_like_parameter and value.layout is torch.strided and not is_dtensor(value)
+            if is_plain and value.stride() != parameter.stride():
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -52,10 +52,10 @@ class Coordinator(Protocol):
     def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float | None:
         """Returns the step at which a hook that is wanted at `step` can run, or None if another worker decides."""
 
-    def run_due_hooks(self, local: Dispatcher, is_certain: bool) -> float:
+    def run_due_hooks(self, local: Dispatcher, all_workers_are_here: bool) -> float:
         """Runs what is due, and returns the step by which it must be called again.
 
-        `is_certain` says that every worker comes here at this step, whatever is due.
+        `all_workers_are_here` says that every worker comes here at this step, whatever is due.
         """
 
     def take_turn(self, local: Dispatcher, hook: ScheduledHook) -> None: ...
@@ -90,7 +90,7 @@ class SingleProcessCoordinator:
     def due_step(self, scope: str, step: float, causes: Sequence[str]) -> float:
         return step
 
-    def run_due_hooks(self, local: Dispatcher, is_certain: bool) -> float:
+    def run_due_hooks(self, local: Dispatcher, all_workers_are_here: bool) -> float:
         local.run_due()
         return NEVER
 

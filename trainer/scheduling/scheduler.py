@@ -190,6 +190,7 @@ class Scheduler:
         may_be_last = ends_epoch or (may_end and hook.options.phase == "update")
         if may_be_last and trigger.epochs_ending(epoch) and trigger.is_open(step, epoch, seconds):
             return True
+        # A step inside an epoch counts as halfway, so that `after` and `until` see that epoch as unfinished.
         return trigger.due_at <= step and trigger.is_open(step, epoch if ends_epoch else epoch - 0.5, seconds)
 
     def due_hooks_need_only_weights(self) -> bool:
@@ -286,8 +287,8 @@ class Scheduler:
 
     # How due hooks are run. The public methods are the coordinator's `Dispatcher`.
 
-    def _dispatch(self, is_certain: bool) -> None:
-        if (step := self._coordinator.run_due_hooks(self, is_certain)) < self.next_step:
+    def _dispatch(self, all_workers_are_here: bool) -> None:
+        if (step := self._coordinator.run_due_hooks(self, all_workers_are_here)) < self.next_step:
             self.next_step = step
 
     def run_due(self) -> None:
@@ -317,18 +318,20 @@ class Scheduler:
         elif hook.trigger.is_open(counters.step, counters.epochs, counters.train_seconds):
             self._fire(hook, causes, True)
 
-    def _fire(self, hook: ScheduledHook, causes: list[str], counts: bool) -> bool:
-        """Invokes a hook if its condition holds, and returns whether it did. With `counts`, that uses up a `times`."""
-        is_capped_at_stop = self._status.phase == "stop" and hook.options.times is not None and "stop" not in causes
-        if is_capped_at_stop and self._status.stop_reason != "finished":
+    def _fire(self, hook: ScheduledHook, causes: list[str], uses_up_a_firing: bool) -> bool:
+        """Invokes a hook if its condition holds, and returns whether it did."""
+        is_limited_hook_after_stop = (
+            self._status.phase == "stop" and hook.options.times is not None and "stop" not in causes
+        )
+        if is_limited_hook_after_stop and self._status.stop_reason != "finished":
             return False  # The run may be resumed, and the hook then fires where it would have without the break.
         if hook.trigger.condition is not None:
             with hook_named_in_errors(hook.name, f"testing when at step {self._counters.step}"):
                 if not hook.trigger.passes(self._counters, self._registry):
                     return False
-        hook.trigger.fired += counts
+        hook.trigger.fired += uses_up_a_firing
         self._coordinator.invoke(self, hook, causes)
-        if is_capped_at_stop and not self._registry.get("run.exported"):
+        if is_limited_hook_after_stop and not self._registry.get("run.exported"):
             # The last checkpoint is saved again, so that a longer run knows of the firing and has its effects.
             self._status.saves += self._stop_saves
             self._is_last_checkpoint_stale = True

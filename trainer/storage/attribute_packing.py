@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import io
 import logging
+import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
@@ -169,7 +170,7 @@ class Packer:
 
     def _unpack_generator(self, current: Any, kind: str, state: Any, device: str) -> Any:
         if not isinstance(current, GENERATOR_TYPES):
-            simple = {each.__name__: each for each in GENERATOR_TYPES[2:]}
+            simple = {each.__name__: each for each in (np.random.RandomState, random.Random)}
             if device:
                 current = torch.Generator(device)
             elif kind in simple:

@@ -15,7 +15,8 @@ def _tf32(is_allowed: bool) -> Iterator[None]:
     """Torch has an older and a newer set of switches, and raises if they disagree. The older ones set both."""
     backends: Any = torch.backends
     owners = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    newer = [owner.fp32_precision for owner in owners]
+    inherited = backends.fp32_precision
+    newer = ["none" if owner.fp32_precision == inherited else owner.fp32_precision for owner in owners]
     # Reading an older switch raises if the user has set only the newer ones. It is then still at its default.
     matmul_precision = "highest"
     cudnn_allows = True
@@ -25,6 +26,7 @@ def _tf32(is_allowed: bool) -> Iterator[None]:
         cudnn_allows = backends.cudnn.allow_tf32
     torch.set_float32_matmul_precision("highest")
     backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = is_allowed
+    backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "tf32" if is_allowed else "ieee"
     try:
         yield
     finally:
@@ -42,9 +44,9 @@ def backend_flags(options: RunOptions, device: torch.device) -> Iterator[None]:
         stack.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    if device.type == "cuda" and torch.cuda.is_initialized():
-        torch.cuda.set_device(device)  # A Trainer that was made later may have chosen another GPU.
     with ExitStack() as stack:
+        if device.type == "cuda" and torch.cuda.is_initialized():
+            stack.enter_context(torch.cuda.device(device))  # A Trainer that was made later may have chosen another GPU.
         if options.tf32 is not None:
             stack.enter_context(_tf32(options.tf32))
         was_deterministic = torch.are_deterministic_algorithms_enabled()

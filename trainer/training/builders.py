@@ -77,8 +77,8 @@ def batcher_for(data: Any, options: RunOptions, workers: Workers) -> Batcher:
     """Returns the batcher for the training set. The run's `shuffle` and `drop_last` win over a loader's own."""
     is_order_given = options.shuffle is not None or options.drop_last is not None
     if is_order_given and not isinstance(data, IndexedData):
-        if data.unordered is not None:
-            data = data.unordered
+        if data.as_map_style is not None:
+            data = data.as_map_style
         elif options.shuffle or (options.drop_last and not data.drop_last):
             name = "shuffle" if options.shuffle else "drop_last"
             raise UsageError(

@@ -83,9 +83,9 @@ class Session:
         self._losses = EpochLosses(self._counters)
         self._losses.expect(update.name for update in step.updates if update.name)
         self._values = StepValues(self._status)
-        self._engine = EngineChoice(options.engine, step.network)
+        self._engine_choice = EngineChoice(options.engine, step.network)
         self._non_finite = FiniteWeights(step.network)
-        self._thawing = UnfrozenParameters(step.network, step.optimizers)
+        self._unfrozen = UnfrozenParameters(step.network, step.optimizers)
         self._scale = LossScale(step.precision.name == "float16")
 
         self.outputs = Outputs()
@@ -97,7 +97,7 @@ class Session:
         stateful: dict[str, Stateful] = {
             "counters": self._counters,
             "losses": self._losses,
-            "engine": self._engine,
+            "engine": self._engine_choice,
             "batches": self._batcher,
             "scale": self._scale,
         }
@@ -126,7 +126,7 @@ class Session:
         }
         run = {
             **self._counters.entries(),
-            "engine": Entry.attribute(self._engine, "name"),
+            "engine": Entry.attribute(self._engine_choice, "name"),
             **self._status.entries(),
             **self._scale.entries(),
             **self.outputs.entries(),
@@ -168,7 +168,7 @@ class Session:
         """Goes through all that precedes step 1, and returns what would run."""
         with self._started(RunLength(steps, epochs), resume=False, will_train=False) as (scheduler, stepper):
             stepper.dry_run()
-            return describe(self._step, self._sets, self._engine, scheduler.order, self.registry, pattern)
+            return describe(self._step, self._sets, self._engine_choice, scheduler.order, self.registry, pattern)
 
     @contextmanager
     def torch_settings(self) -> Iterator[None]:
@@ -273,7 +273,7 @@ class Session:
                     enter_training_mode(part)
         with preserve_attributes(self._user_attributes()):
             check_step(self._step, self._sets, self._batcher, self.hooks, length.steps)
-        self._thawing.track_frozen()
+        self._unfrozen.track_frozen()
         if not self._status.has_started:
             weights = dense_tensors(network.state_dict())
             self._workers.broadcast_tensors([*weights.values(), *external_tensors(self._step)])
@@ -373,7 +373,7 @@ class Session:
         curve = LossCurveLogger(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
         logs_curve = self._workers.rank == 0 and not is_short
         recorder = StepRecorder(self._step, self._counters, self._losses, self._values, curve if logs_curve else None)
-        engine = ActiveEngine(self._step, self._batcher, self._engine, phases, self._counters, self._thawing)
+        engine = ActiveEngine(self._step, self._batcher, self._engine_choice, phases, self._counters, self._unfrozen)
         updater = Updater(self._step, engine, recorder, self._scale, guard, self._workers)
         return Stepper(self._step, self._batcher, engine, updater, recorder, self._workers)
 

@@ -57,7 +57,7 @@ class Queries:
 
     def take(self, pending: PendingRequest) -> dict[str, Any] | None:
         """Returns the reply, or None if the run is not alive. The next equal request goes to the run again."""
-        pending.answered_at = -_FRESH_SECONDS
+        pending.answered_at = -_FRESH_SECONDS  # This expires the reply, so that `send` drops it.
         return pending.reply.result()
 
 

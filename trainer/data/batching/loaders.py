@@ -11,9 +11,10 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
-from trainer.core.containers import children_of
+from trainer.core.containers import children_of, find_nested
 from trainer.core.signals import STOP_SIGNALS
 
 _shielded: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
@@ -91,3 +92,9 @@ def shield_workers(loaders: Sequence[DataLoader[Any]]) -> Iterator[None]:
         if initialisers:
             _shielded.update(set(multiprocessing.active_children()) - before)
             _clean_up_on_exit(multiprocessing.current_process())
+
+
+def wait_for_pinned_uploads(raw: Any, device: torch.device) -> None:
+    """Waits until the GPU has read any pinned tensor in `raw`, since the user's code may then refill it."""
+    if device.type == "cuda" and any(each.is_cpu and each.is_pinned() for each in find_nested(raw, torch.Tensor)):
+        torch.cuda.current_stream(device).synchronize()

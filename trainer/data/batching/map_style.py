@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate, get_worker_info
 
-from trainer.core.containers import find_nested
+from trainer.core.containers import find_nested, map_tensors
 from trainer.core.randomness import GENERATOR_TYPES, derive_seed, fork_rng, seed_generator
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import IndexedData
-from trainer.data.batching.loaders import propagate_epoch, shield_workers
+from trainer.data.batching.loaders import propagate_epoch, shield_workers, wait_for_pinned_uploads
 from trainer.storage.attribute_packing import Packer
 from trainer.storage.attributes import AttributeTracker
 
@@ -81,6 +81,10 @@ def _are_equal(first: Any, second: Any) -> bool:
     )
 
 
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout is torch.strided else tensor
+
+
 class _RefillableSampler:
     """A sampler that is given each pass's rows anew, so that one loader can keep its processes."""
 
@@ -101,18 +105,8 @@ class MapStyleData(IndexedData):
         self.size = len(dataset)
         classes = getattr(dataset, "classes", None)
         self.labels = list(classes) if isinstance(classes, Sequence) else None
-        self._pins_memory = False
         self._idle_loaders: list[DataLoader[Any]] = []  # kept for their persistent workers
         self._dataset_marks: dict[Any, Any] | None = None  # its attributes when those workers were started
-
-    def to(self, device: torch.device) -> None:
-        if device.type == "cuda" and self.device.type == "cpu" and self.size:
-            # Only CPU tensors can be pinned, and a data set may keep its own on the GPU.
-            with fork_rng():
-                first = self._first_batch(0)
-            self._pins_memory = all(each.is_cpu for each in find_nested((first.inputs, first.targets), Tensor))
-            self._idle_loaders = []
-        super().to(device)
 
     def _first_batch(self, seed: int) -> Batch:
         return next(self.load([torch.arange(min(self.size, 8))], seed))
@@ -146,7 +140,7 @@ class MapStyleData(IndexedData):
     def _new_loader(self, seed: int) -> DataLoader[Any]:
         start: Any = functools.partial(_init_worker, self.loader.get("worker_init_fn"))
         defaults: dict[str, Any] = {
-            "pin_memory": self._pins_memory,
+            "pin_memory": self.device.type == "cuda" and bool(self.loader.get("num_workers")),
             "persistent_workers": self._dataset_marks is not None,
         }
         return DataLoader(
@@ -167,6 +161,15 @@ class MapStyleData(IndexedData):
             self._dataset_marks = marks
             self._idle_loaders = []
 
+    def _uploaded(self, raw: Any, samples: int, loader: DataLoader[Any]) -> Batch:
+        if self.device.type != "cuda" or loader.num_workers:
+            return self._batch(raw, samples)
+        # The loader's own `pin_memory` would fail on a data set that keeps its tensors on the GPU.
+        batch = self._batch(raw if "pin_memory" in self.loader else map_tensors(_pinned, raw), samples)
+        if self.collate is not default_collate:
+            wait_for_pinned_uploads(raw, self.device)
+        return batch
+
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
         self._drop_stale_workers()
         loader: Any = self._idle_loaders.pop() if self._idle_loaders else self._new_loader(seed)
@@ -178,7 +181,7 @@ class MapStyleData(IndexedData):
             with shield_workers([loader]):
                 batches = iter(loader)
             for samples, raw in batches:
-                yield self._batch(raw, samples)
+                yield self._uploaded(raw, samples, loader)
         finally:
             loader.sampler.pending = None
             if loader.persistent_workers and not self._idle_loaders:

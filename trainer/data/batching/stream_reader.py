@@ -91,7 +91,7 @@ class StreamReader:
 
     def _format_1_batches(self, epoch: int, offset: int) -> Iterator[Batch]:
         """Returns the rest of an epoch that format 1 began, in the order that it gave a loader's rows."""
-        data: Any = self._data.unordered
+        data: Any = self._data.as_map_style
         rows = batch_order(data.size, self._seed, epoch)[offset:]
         count = len(rows) // self._batch_size if data.drop_last else None
         data.set_epoch(epoch)
@@ -201,7 +201,7 @@ class StreamReader:
         self._batches = None
         self._peeked = []
         self._state_moves = state.get("state_moves", False)
-        self._has_format_1_order = self._data.unordered is not None and state.get("our_order", not state)
+        self._has_format_1_order = self._data.as_map_style is not None and state.get("our_order", not state)
         taken = state["taken"] if state.get("batch_size") == self._batch_size else None
         checksums = [] if taken is None else state.get("checksums", [])
         self._saved = {"is_format_1": not state} | state | {"taken": taken, "checksums": checksums}

@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from trainer.core.containers import find_nested
 from trainer.core.errors import UsageError
@@ -26,7 +33,13 @@ from trainer.core.randomness import (
 )
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import Data, checksum
-from trainer.data.batching.loaders import loader_parts, loaders_in, propagate_epoch, shield_workers
+from trainer.data.batching.loaders import (
+    loader_parts,
+    loaders_in,
+    propagate_epoch,
+    shield_workers,
+    wait_for_pinned_uploads,
+)
 from trainer.data.batching.map_style import MapStyleData
 from trainer.distributed.workers import Workers
 
@@ -103,7 +116,7 @@ class StreamData(Data):
         self.has_state = self._stateful is not None
 
     @property
-    def unordered(self) -> MapStyleData | None:
+    def as_map_style(self) -> MapStyleData | None:
         """Returns the same samples as a map-style data set, for evaluation or a split, if that is possible."""
         if data := self._unordered:
             data.spec = self.spec
@@ -115,7 +128,7 @@ class StreamData(Data):
         """Finds out whether each worker gets other batches. An iterator is left to its batcher, as it cannot be read
         ahead.
         """
-        if not self.is_repeatable or self.unordered:
+        if not self.is_repeatable or self.as_map_style:
             return
         samplers = (part for loader in self._loaders for part in loader_parts(loader))
         self.is_sharded = any(getattr(part, "num_replicas", 1) == workers.count for part in samplers)
@@ -190,21 +203,21 @@ class StreamData(Data):
             if index < 2:
                 batch.checksums = _checksums(raw)
                 batch.is_random = is_random
-            if self._may_refill(raw):
-                torch.cuda.current_stream(self.device).synchronize()
+            if self._may_reuse_buffers():
+                wait_for_pinned_uploads(raw, self.device)
             yield batch
             raw, is_random = _next_batch(batches, derive_seed(seed, epoch, index + 1), checks_randomness=False)
 
-    def _may_refill(self, raw: Any) -> bool:
-        """True if the source might overwrite a pinned buffer that the GPU has yet to read, unlike a `DataLoader`."""
-        if self.device.type != "cuda" or isinstance(self._source, DataLoader | list):
-            return False
-        return any(each.is_cpu and each.is_pinned() for each in find_nested(raw, Tensor))
+    def _may_reuse_buffers(self) -> bool:
+        """True unless each batch is known to have memory of its own."""
+        if isinstance(self._source, DataLoader):
+            return not self._source.num_workers and self._source.collate_fn is not default_collate
+        return not isinstance(self._source, list)
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
         """Yields the batches outside training, and leaves the epoch and the user's generators as they were."""
-        if self.unordered:
-            yield from self.unordered.batches(size, workers)
+        if self.as_map_style:
+            yield from self.as_map_style.batches(size, workers)
             return
         workers = workers or Workers()
         states = self.generator_states()

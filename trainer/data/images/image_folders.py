@@ -1,5 +1,6 @@
 """Finds the pictures in a folder, and their classes in the names of its subfolders."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -99,7 +100,7 @@ def read_labelled_images(
     if labels is None:
         labels = sorted(set(classes))
         _check_class_folders(images, labels)
-    class_numbers = {name: _class_number(images / name, labels) for name in dict.fromkeys(classes)}
+    class_numbers = _class_numbers(images, dict.fromkeys(classes), labels)
     height, width = (size, size) if isinstance(size, int) else size
     pictures = LazyImages(paths, (channels, height, width), first_format)
     targets = np.array([class_numbers[name] for name in classes])
@@ -117,12 +118,14 @@ def _check_class_folders(images: Path, labels: list[str]) -> None:
         raise UsageError(f"{images} holds {listed(sorted(names))}, which are sets and not classes; name one of them")
 
 
-def _class_number(folder: Path, labels: list[str]) -> int:
-    """Returns the position of the label that the folder is named after: exactly, or else in a near spelling."""
-    if folder.name in labels:
-        return labels.index(folder.name)
-    numbers = {normalize_name(label): number for number, label in enumerate(labels)}
-    numbers |= {label: number for number, label in enumerate(labels)}
-    if normalize_name(folder.name) not in numbers:
-        raise UsageError(f"{folder} is not one of the training classes; {suggestion(folder.name, labels)}")
-    return numbers[normalize_name(folder.name)]
+def _class_numbers(images: Path, folders: Iterable[str], labels: list[str]) -> dict[str, int]:
+    """Returns the position of the label that each folder is named after: exactly, or else in a near spelling."""
+    by_spelling = {normalize_name(label): number for number, label in enumerate(labels)}
+    by_spelling |= {label: number for number, label in enumerate(labels)}
+    numbers = {}
+    for name in folders:
+        number = by_spelling.get(name, by_spelling.get(normalize_name(name)))
+        if number is None:
+            raise UsageError(f"{images / name} is not one of the training classes; {suggestion(name, labels)}")
+        numbers[name] = number
+    return numbers

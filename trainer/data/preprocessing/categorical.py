@@ -127,9 +127,8 @@ class OneHot(Preprocessor):
         if self.values is not None:
             return [v if column.categories is None else _text(v) for v in self.values]
         if column.categories is not None and self.unknown == "error":
-            found = torch.arange(
-                len(column.categories)
-            )  # It takes the whole file's, so that no split can have another.
+            # Every category in the file is used, so that a validation row never has an unknown one.
+            found = torch.arange(len(column.categories))
         else:
             found = values[values == values].unique()
         embedding_hint = 'begin the network with a layer of type = "columns", which embeds it'

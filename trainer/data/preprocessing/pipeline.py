@@ -43,7 +43,9 @@ class Pipeline:
         self.raw_range: list[list[float]] | None = None  # a table's lowest and highest values, before preprocessing
         self.profile: list[list[float]] | None = None  # more about each of those features; see shift_check.py
         self.made_of: list[str] | None = None  # the column behind each final feature, while they can be told apart
-        self.codes: list[int] | None = None  # the number of codes of each final feature, for a network that embeds them
+        self.codes: list[int] | None = (
+            None  # the number of codes of each final feature, for a network that takes_codes them
+        )
         self._steps: list[FittedStep] = []
         self._used_categories: dict[str, list[int]] | None = None
 
@@ -112,11 +114,15 @@ class Pipeline:
         )
 
     def fit(
-        self, preprocessors: Sequence[Preprocessor], inputs: Tensor, targets: Any, embeds: bool = False
+        self,
+        preprocessors: Sequence[Preprocessor],
+        inputs: Tensor,
+        targets: Any,
+        takes_codes: bool = False,
     ) -> tuple[Tensor, Any]:
         """Fits each preprocessor on the result of those before it, and returns the final inputs and targets.
 
-        Text that none of them encodes becomes one-hot or, if the network `embeds`, codes.
+        Text that none of them encodes becomes one-hot or, if the network `takes_codes`, codes.
         """
         schema = self.schema
         is_typed = bool(schema and schema.is_typed)
@@ -146,11 +152,11 @@ class Pipeline:
             if not isinstance(preprocessor, Shuffle):
                 fit_next(preprocessor)
         if schema and any(column.categories for column in columns["inputs"] or ()):
-            fit_next(Codes() if embeds else OneHot(unknown="zeros" if schema.unknown == "zeros" else "error"))
+            fit_next(Codes() if takes_codes else OneHot(unknown="zeros" if schema.unknown == "zeros" else "error"))
 
         final_columns = columns["inputs"] or []
         self.made_of = [column.source_name for column in final_columns] or None
-        self.codes = [column.codes for column in final_columns] if embeds else None
+        self.codes = [column.codes for column in final_columns] if takes_codes else None
         return values["inputs"], _join_weights(values["targets"], weights)
 
     def inputs(self, values: Tensor, schema: Schema | None = None) -> Tensor:

@@ -48,7 +48,7 @@ class ShiftCheck:
         values = values if isinstance(values, np.ndarray) else values.detach().cpu().double().numpy()
         self._note_outliers(values, source)
         self._note_unseen_values(values, source)
-        if source.empty is not None and source.has_spacers:
+        if source.empty is not None and source.empty_rows_are_padding:
             values = values[~source.empty]
         self._rows += len(values)
         absent = [np.nan if column.absent is None else column.absent for column in self._features]

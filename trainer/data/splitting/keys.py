@@ -11,7 +11,10 @@ from trainer.core.names import normalize_name
 from trainer.data.source import Source
 from trainer.data.tables.cells import cell_location, first_true, missing_to_null, null_where, strip_text, with_name
 from trainer.data.tables.dates import are_dates, parse_times
+from trainer.data.tables.files.frames import as_series
 from trainer.data.tables.numbers import are_plain_numbers, parse_numbers
+
+_QUARTER_OR_WEEK = r"^\d{4}(Q[1-4]|-\d\d-\d\d/\d{4}-\d\d-\d\d)$"  # as pandas writes those periods
 
 
 def split_keys(kind: str, given: Any, source: Any, size: int, allows_missing: bool = False) -> NDArray[np.int64]:
@@ -48,6 +51,8 @@ def _key_column(kind: str, given: Any, source: Source, size: int) -> pl.Series:
         raise UsageError(f"{kind} = {given!r} needs a table with that column; in Python, give a value for each row")
     values = np.asarray(given)
     column = pl.Series(values.tolist() if values.dtype.kind == "O" else values, strict=False)
+    if column.dtype == pl.Object:  # Polars cannot sort objects such as pandas' periods.
+        column = as_series(values)
     if values.shape != (size,):
         raise UsageError(f"{kind} has shape {values.shape}, and needs a value for each of the {size:,} rows")
     return with_name(column, kind)
@@ -58,6 +63,8 @@ def _parse_time_keys(column: pl.Series, source: Source) -> pl.Series:
     if column.dtype == pl.String:
         markers = [text.strip().lower() for text in (source.schema.missing if source.schema else ())]
         column = null_where(column, column.str.to_lowercase().is_in(markers))
+        if column.str.contains(_QUARTER_OR_WEEK).all():
+            return column  # Such text sorts in the order of time.
     if are_dates(column, compact_too=not are_plain_numbers(column)):
         times, _ = parse_times(column, source.place, source.day_first)
         return times.seconds

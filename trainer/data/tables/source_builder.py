@@ -70,7 +70,7 @@ class SourceBuilder:
             weights=weights,
             empty=None if target_kind else _empty_rows(raw),
             # In a frame or in a file of one column, an empty row may be a record whose values are missing.
-            has_spacers=(len(raw) > 1 and not self.is_frame) or getattr(self.file, "has_units", False),
+            empty_rows_are_padding=(len(raw) > 1 and not self.is_frame) or getattr(self.file, "has_units", False),
             day_first=self.options.day_first,
             kept=None if kept is None else kept.to_numpy(),
         )

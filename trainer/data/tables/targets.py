@@ -30,7 +30,8 @@ def is_missing_target(column: pl.Series) -> pl.Series:
         return (column.fill_nan(None) if column.dtype.is_float() else column).is_null()
     present = missing_to_null(column)
     is_numeric = present.str.contains(r"^[^A-Za-z]*\d[^A-Za-z]*$").all()
-    return (present.is_null() if is_numeric else column.is_in([*NA_VALUES - {"None"}, "?"])).fill_null(True)
+    gaps = [*NA_VALUES - {"None"}, "?", *_SPREADSHEET_ERRORS]
+    return (present.is_null() if is_numeric else column.is_in(gaps)).fill_null(True)
 
 
 def parse_yes_no(column: pl.Series) -> pl.Series | None:
@@ -109,11 +110,6 @@ def _encode_text_labels(
     labels = known.labels if known else None
     codes, found = encode_categories(column, labels, is_categorical, keeps_case=reader.rules.categories_keep_case)
     is_guessing = known is None and not is_categorical and reader.rules.refuses_doubtful_cells
-    if is_guessing and (row := first_true(to_text(column).is_in(_SPREADSHEET_ERRORS))) is not None:
-        raise UsageError(
-            f"{cell_location(reader.place, row, column)}: {column[row]!r} is a spreadsheet's error; "
-            "correct the cell, or list the column in categories if it is a label"
-        )
     if is_guessing and (row := first_true(is_missing_target(column))) is not None:
         raise UsageError(
             f"{cell_location(reader.place, row, column)}: {column[row]!r} may be a label or a gap; "

@@ -20,8 +20,6 @@ def as_series(values: Any) -> pl.Series:
     """Returns any column as a series. Objects stay numbers if they all are, and else become text, as in a file."""
     if isinstance(values, pl.Series):
         return values
-    if type(getattr(values, "dtype", None)).__name__ == "PeriodDtype":  # A pandas period is read as its start.
-        values = getattr(values, "array", values).to_timestamp()
     zone = str(getattr(getattr(values, "dtype", None), "tz", ""))  # Only a pandas series has one.
     if is_named_zone(zone):
         return pl.Series(values.to_numpy("datetime64[us]")).dt.replace_time_zone("UTC").dt.convert_time_zone(zone)

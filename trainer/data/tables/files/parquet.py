@@ -13,7 +13,6 @@ from trainer.data.tables.files.table_file import rows_per_chunk, translate_read_
 from trainer.data.tables.time_zones import offset_seconds
 
 _PERIOD = "pandas.period"
-_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _WEEKDAYS = ("THU", "FRI", "SAT", "SUN", "MON", "TUE", "WED")  # from 1 January 1970
 _SECONDS = {"D": 86400, "h": 3600, "H": 3600, "min": 60, "T": 60, "s": 1, "S": 1}
 
@@ -26,7 +25,7 @@ def _scan_parquet(path: Path) -> pl.LazyFrame:
 
 
 def _from_pandas_type(column: pl.Series) -> pl.Series:
-    """Returns a period as its start, a time with a fixed offset as text, and another extension type as it is stored."""
+    """Returns a period or a time with a fixed offset as in a CSV file, and another extension type as it is stored."""
     dtype: Any = column.dtype
     if isinstance(dtype, pl.Datetime) and (ahead := offset_seconds(dtype.time_zone or "")) is not None:
         local = column.to_physical().cast(pl.Datetime(dtype.time_unit)).dt.offset_by(f"{ahead}s")
@@ -36,21 +35,24 @@ def _from_pandas_type(column: pl.Series) -> pl.Series:
     stored = column.ext.storage()
     if dtype.ext_name() != _PERIOD:
         return stored
-    return _period_starts(stored, json.loads(dtype.ext_metadata() or "{}").get("freq", "")).alias(column.name)
+    return _periods(stored, json.loads(dtype.ext_metadata() or "{}").get("freq", "")).alias(column.name)
 
 
-def _period_starts(counts: pl.Series, frequency: str) -> pl.Series:
-    """Returns the dates at which periods start, or the bare counts for an unknown frequency.
+def _periods(counts: pl.Series, frequency: str) -> pl.Series:
+    """Returns periods as they are read from a CSV file that pandas wrote, or the bare counts for an unknown frequency.
 
     pandas counts periods from the one around the start of 1970.
     """
     unit, _, end = re.sub(r"^\d+", "", frequency).partition("-")
-    if unit in ("M", "Q", "Y", "A"):
-        early_months = 11 - _MONTHS.index(end) if end in _MONTHS else 0  # A financial year starts before January.
-        months = counts * {"M": 1, "Q": 3}.get(unit, 12) - early_months
-        return pl.select(pl.date(1970 + pl.lit(months // 12), pl.lit(months % 12) + 1, 1)).to_series()
+    if unit in ("Y", "A"):
+        return 1970 + counts
+    if unit == "Q":
+        return (1970 + counts // 4).cast(pl.String) + "Q" + (counts % 4 + 1).cast(pl.String)
+    if unit == "M":
+        return pl.select(pl.date(1970 + pl.lit(counts // 12), pl.lit(counts % 12) + 1, 1)).to_series()
     if unit == "W":
-        return (7 * (counts - 1) + _WEEKDAYS.index(end or "SUN") - 6).cast(pl.Date)
+        last_days = 7 * (counts - 1) + _WEEKDAYS.index(end or "SUN")
+        return (last_days - 6).cast(pl.Date).cast(pl.String) + "/" + last_days.cast(pl.Date).cast(pl.String)
     return (counts * _SECONDS[unit] * 1000).cast(pl.Datetime("ms")) if unit in _SECONDS else counts
 
 
