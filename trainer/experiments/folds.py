@@ -82,7 +82,9 @@ def train_folds(
     is_rank_zero = workers.rank == 0
     # Such an experiment resumes as it began: its folds are not checked, and give its refits no length.
     began_before_format_3 = first_format(folder) < 3
-    summaries, predictions, lengths = [], [], []
+    summaries = []
+    predictions = []
+    lengths = []
     scored: list[Tensor] = []  # This holds the rows of the folds so far.
     files = RunFiles(folder, as_toml(tables) if tables else None, {"kind": "folds", **runs.origin(folder)})
     with ExitStack() as stack:
