@@ -48,7 +48,8 @@ def test_dates_of_only_digits_are_read_as_the_same_dates(written):
     text = pd.Series(times.strftime(written))
     for form in (text, *([text.astype(int), text.astype(float)] if text[0].isdigit() else [])):
         np.testing.assert_array_equal(FrameReader({"x": form}).read(None).inputs, wanted.inputs)
-        np.testing.assert_array_equal(FrameReader({"x": form[:1]}).read(None, wanted.schema).inputs, wanted.inputs[:1])
+        later = FrameReader({"x": form[:1]}, time_zone="UTC" if "Z" in written else None).read(None, wanted.schema)
+        np.testing.assert_array_equal(later.inputs, wanted.inputs[:1])
 
 
 @pytest.mark.parametrize(

@@ -82,9 +82,10 @@ def test_a_messy_table_gives_a_good_model_in_two_commands_and_one_result_in_ever
     new.to_json("new.jsonl", orient="records", lines=True, date_format="iso")
     read, zoned = pd.read_csv("new.csv"), new["joined"].dt.tz_localize("UTC")
     forms = ["new.parquet", "new.xlsx", "new.json", "columns.json", "new.jsonl", new, read, pl.read_csv("new.csv")]
-    forms += [pl.from_pandas(new), read.convert_dtypes(), new.assign(joined=zoned), new.astype({"plan": "category"})]
+    forms += [pl.from_pandas(new), read.convert_dtypes(), new.astype({"plan": "category"})]
     for form in (*forms, read.to_dict("records"), new.to_dict("list")):
         assert model.predict(form).values.equal(result.values), form
+    assert model.predict(new.assign(joined=zoned), time_zone="UTC").values.equal(result.values)
     for record in (read.iloc[3].to_dict(), new.iloc[3]):
         torch.testing.assert_close(model.predict(record).values, result.values[3:4])
     ranked = json.loads(command("importance", "job/config.toml", "run", "--json", "--repeats", 1).stdout)

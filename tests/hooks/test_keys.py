@@ -1,11 +1,23 @@
 """The typed keys say the truth about what a run publishes."""
 
 import typing
+from types import UnionType
 
-from pydantic import ConfigDict, TypeAdapter
 from support import small_run
 
 from trainer import hooks, keys
+
+
+def has_type(value, kind):
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, UnionType):
+        return any(has_type(value, each) for each in arguments)
+    if origin is typing.Literal:
+        return value in arguments
+    if origin in (tuple, list, dict) and isinstance(value, origin):
+        items = value.values() if origin is dict else value
+        return all(has_type(item, arguments[origin is dict]) for item in items)
+    return kind is typing.Any or isinstance(value, (int | float) if kind is float else origin or kind)
 
 
 def test_each_typed_key_is_a_plain_path_to_a_value_of_its_type():
@@ -17,12 +29,11 @@ def test_each_typed_key_is_a_plain_path_to_a_value_of_its_type():
     types[keys.data("train")] = typing.get_args(typing.get_type_hints(keys.data)["return"])[0]
     assert all(type(path) is str for path in types)
     del types[keys.SWEEP]  # A protocol cannot be checked at run time.
-    config = ConfigDict(arbitrary_types_allowed=True, strict=True)
     phases = []
 
     def check(registry):
         for path, kind in types.items():
-            TypeAdapter(tuple[kind], config=config).validate_python((registry[path],))
+            assert has_type(registry[path], kind), path
         assert registry[keys.SWEEP] is None
         phases.append(registry[keys.PHASE])
 

@@ -92,7 +92,7 @@ def _read_sources(
         if isinstance(item, float | int | Split) and name != "train":
             splits[name] = item if isinstance(item, Split) else Split(item)
             # A loader that shuffles by itself can be split only as a map-style data set.
-            sources["train"] = getattr(sources["train"], "unordered", None) or sources["train"]
+            sources["train"] = getattr(sources["train"], "as_map_style", None) or sources["train"]
             sources[name] = sources["train"]
         else:
             schema = getattr(sources.get("train"), "schema", None)

@@ -77,7 +77,7 @@ def from_loader(loader: Any) -> Data:
     if not is_plain or len(sampler) != data.size:
         return stream
     if is_random and sampler.generator is not None:
-        stream._unordered = data
+        stream._map_style = data
         stream.size = data.size
         stream.batch_size = data.batch_size
         return stream
@@ -92,7 +92,7 @@ def _is_stateful(thing: Any) -> bool:
 class StreamData(Data):
     """An iterable of batches, whose order and sizes are its own."""
 
-    _unordered: MapStyleData | None = None
+    _map_style: MapStyleData | None = None
     is_sharded = False  # whether each worker gets other batches from it already
 
     def __init__(self, source: Iterable[Any]) -> None:
@@ -118,7 +118,7 @@ class StreamData(Data):
     @property
     def as_map_style(self) -> MapStyleData | None:
         """Returns the same samples as a map-style data set, for evaluation or a split, if that is possible."""
-        if data := self._unordered:
+        if data := self._map_style:
             data.spec = self.spec
             data.device = self.device
             data.needs_targets = self.needs_targets
