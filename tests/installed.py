@@ -25,7 +25,7 @@ with tempfile.TemporaryDirectory() as scratch:
     os.chdir(scratch)
     trainer("init", "demo"), trainer("describe", "demo/config.toml")
     trainer("fit", "demo/config.toml", "--set", "run.epochs=2")
-    trainer("fit", "demo/config.toml", "--resume")
+    trainer("fit", "demo/config.toml", "--resume", "--set", "run.epochs=40")
     summary = json.loads(Path("runs/001/summary.json").read_text())
     assert summary["run.engine"] == engine and summary["scores.validation.accuracy"] > 0.95
     trainer("init", "--from", "demo/data/digits.csv", "--target", "digit", "table")
