@@ -25,7 +25,7 @@ def note(registry):
 
 def long_history(browser):
     Path("long").mkdir()
-    Path("long/origin.json").write_text("{}")
+    Path("long/origin.json").write_text(json.dumps({"format": 3, "config": None}))
     losses = np.random.default_rng(0).uniform(0.5, 1, 1_000_000)
     losses[654_321] = 40
     with open("long/metrics.jsonl", "w") as file:
