@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard trainer/native/csrc/*)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard trainer/native/csrc/*.* trainer/native/csrc/operators/*)
 # import-linter runs without the editable install, which would show it the whole checkout as part of the package.
 PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 

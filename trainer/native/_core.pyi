@@ -1,6 +1,6 @@
 import enum
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, overload
 
 from numpy.typing import NDArray
 
@@ -177,3 +177,40 @@ class Program:
     def apply(self, rates: Sequence[float], threads: int, /) -> None: ...
     def last_loss(self) -> float: ...
     def read(self, start: int, out: _Array) -> None: ...
+
+class DType(enum.Enum):
+    float32 = 0
+    bfloat16 = 1
+    int64 = 2
+    int32 = 3
+    uint8 = 4
+    boolean = 5
+
+class View:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, buffer: int, dtype: DType, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> None: ...
+
+class Instruction:
+    def __init__(
+        self,
+        name: str,
+        reads: Sequence[View],
+        writes: Sequence[View],
+        integers: Sequence[int],
+        numbers: Sequence[float],
+    ) -> None: ...
+
+class Executable:
+    def __init__(self, instructions: Sequence[Instruction], buffer_bytes: Sequence[int]) -> None: ...
+    def bind(self, addresses: Sequence[int]) -> None: ...
+    def run(
+        self,
+        begin: int,
+        end: int,
+        seed: int,
+        threads: int,
+        call: Callable[[int], bool] | None,
+        seconds: _Array | None = None,
+    ) -> int: ...

@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 
+#include "instruction.h"
 #include "operation.h"
 
 namespace trainer {
@@ -128,7 +129,11 @@ struct Span {
   Index size;
 };
 
+class Executor;
+
 struct Kernels {
+  // The instructions must outlive the executor.
+  std::unique_ptr<Executor> (*executor)(const std::vector<Instruction>&);
   // The plan and the tensors must outlive the program. The tensors' addresses may change between calls.
   std::unique_ptr<Program> (*program)(const Plan&, const std::vector<Tensor>&);
   void (*dropout_mask)(const Noise&, Index layer, double p, Index samples, Index rows, float* out);

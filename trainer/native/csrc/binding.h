@@ -32,5 +32,6 @@ const Kernels& chosen_kernels();
 void check(const Operation&, Index rows, const std::vector<Tensor>&);
 void bind_plan(nb::module_&);
 void bind_program(nb::module_&);
+void bind_executable(nb::module_&);
 
 }  // namespace trainer

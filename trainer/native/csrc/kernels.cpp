@@ -32,8 +32,10 @@ std::unique_ptr<Program> make_program(const Plan& plan, const std::vector<Tensor
 
 }  // namespace
 
+std::unique_ptr<Executor> make_executor(const std::vector<Instruction>&);
+
 const Kernels& kernels() {
-  static const Kernels all{make_program, dropout_mask, all_finite, peak_flops, kLanes<float>};
+  static const Kernels all{make_executor, make_program, dropout_mask, all_finite, peak_flops, kLanes<float>};
   return all;
 }
 

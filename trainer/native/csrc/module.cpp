@@ -129,4 +129,5 @@ NB_MODULE(_core, m) {
   m.def("any_rebound", &any_rebound);
   bind_plan(m);
   bind_program(m);
+  bind_executable(m);
 }

@@ -1,0 +1,63 @@
+// What every operator is given, and what it must promise.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "../instruction.h"
+#include "../memory.h"
+#include "../team.h"
+
+namespace trainer::TRAINER_ISA {
+
+struct Context {
+  Team& team;
+  char* const* buffers;
+  std::uint64_t seed;  // of this pass's dropout masks
+  float* shared;       // `Operator::shared` floats for all the threads, aligned to 64 bytes
+  float* scratches;
+  Index scratch_stride;
+  std::atomic<bool>& has_failed;
+
+  // Null for a view that is left out. Only the alignment of its type is promised.
+  template <class T = float>
+  T* data(const View& view) const { return view ? reinterpret_cast<T*>(buffers[view.buffer]) + view.offset : nullptr; }
+
+  // `Operator::scratch` floats for one thread, aligned to 64 bytes.
+  float* scratch(int thread) const { return scratches + thread * scratch_stride; }
+
+  // Ends the pass after this operator, as for an index out of range. Torch then makes the step, and raises its own error.
+  void fail() const { has_failed.store(true, std::memory_order_relaxed); }
+};
+
+// Its constructor checks the instruction with `expect`, and does all the work that depends only on shapes. Every view is
+// known to lie inside its buffer and to have elements. The instruction outlives the operator.
+class Operator {
+ public:
+  virtual ~Operator() = default;
+
+  // Runs on the team's first thread, which shares the work with `context.team.share`. It neither throws nor allocates,
+  // touches no memory outside its views, and gives the same bits however many threads there are. Working memory and
+  // what it writes may hold anything beforehand, NaN included.
+  virtual void run(const Context& context) const = 0;
+
+  Index work = 0;                     // in the time of multiply-adds
+  Index scratch = 0, shared = 0;      // floats of working memory, which keeps nothing from one run to the next
+  bool magnifies_subnormals = false;  // whether it can turn a subnormal number into an ordinary one, or tell it from zero
+};
+
+// Each has a function `make_<name>`, in the file of that name or of its family.
+#define TRAINER_OPERATORS(X) \
+  /* products */             \
+                             \
+  /* windows */              \
+                             \
+  /* indexing */             \
+                             \
+  /* loops */                \
+
+#define TRAINER_DECLARE(name) std::unique_ptr<Operator> make_##name(const Instruction&);
+TRAINER_OPERATORS(TRAINER_DECLARE)
+#undef TRAINER_DECLARE
+
+}  // namespace trainer::TRAINER_ISA
