@@ -51,6 +51,10 @@ class Operator {
   /* products */             \
                              \
   /* windows */              \
+  X(max_pool)                \
+  X(max_pool_backward)       \
+  X(avg_pool)                \
+  X(avg_pool_backward)       \
                              \
   /* indexing */             \
                              \
