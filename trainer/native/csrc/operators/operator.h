@@ -49,6 +49,7 @@ class Operator {
 // Each has a function `make_<name>`, in the file of that name or of its family.
 #define TRAINER_OPERATORS(X) \
   /* products */             \
+  X(matmul)                  \
                              \
   /* windows */              \
   X(max_pool)                \

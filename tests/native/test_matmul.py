@@ -1,0 +1,121 @@
+"""The matrix product against torch, in the shapes and layouts that choose each of its methods."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.operators import executable, run_operator
+from tests.support import assert_near
+
+LAYOUTS = ("rows", "columns", "padded", "spaced", "same rows", "same columns")
+
+
+def tensor(sizes, layout):
+    """Random numbers, laid out by rows or by columns, with gaps, or with one row or column repeated."""
+    *batch, rows, columns = sizes
+    match layout:
+        case "rows":
+            return torch.randn(sizes)
+        case "columns":
+            return torch.randn(*batch, columns, rows).mT
+        case "padded":
+            return torch.randn(rows, *batch, columns + 3).movedim(0, -2)[..., 1:-2]
+        case "spaced":
+            return torch.randn(*batch, rows, columns, 2)[..., 1]
+        case "same rows":
+            return torch.randn(columns).expand(sizes)
+        case "same columns":
+            return torch.randn(*batch, rows, 1).expand(sizes)
+
+
+def check(a, b, addend=None, gate=None, relu=False, layout="rows"):
+    c = tensor((*a.shape[:-1], b.shape[-1]), layout).fill_(torch.nan)
+    around = torch.empty(0).set_(c.untyped_storage())
+    before = around.clone()
+
+    def reference(dtype):
+        result = a.to(dtype) @ b.to(dtype)
+        result = result if addend is None else result + addend
+        result = result.relu() if relu else result
+        return result if gate is None else result.masked_fill(gate <= 0, 0)
+
+    assert run_operator("matmul", [a, b, addend, gate], [c], [relu])
+    assert_near(c, reference)
+    c.fill_(torch.nan)
+    torch.testing.assert_close(around, before, rtol=0, atol=0, equal_nan=True)
+
+
+def whole_numbers(sizes, layout):
+    """Sums of these are exact, so a result of one element cannot fail by chance."""
+    values = tensor(sizes, layout)
+    torch.empty(0).set_(values.untyped_storage()).mul_(3).round_()
+    return values
+
+
+SIZES = st.sampled_from([1, 2, 3, 6, 7, 8, 10, 13, 16, 17, 31, 48, 50, 64, 65, 100, 270])
+LAYOUT = st.sampled_from(LAYOUTS)
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "padded"])
+@given(
+    batch=st.lists(st.integers(1, 4), max_size=2),
+    sizes=st.tuples(SIZES, SIZES, SIZES),
+    layouts=st.tuples(LAYOUT, LAYOUT, st.none() | LAYOUT, st.none() | LAYOUT),
+    relu=st.booleans(),
+)
+def test_any_sizes_and_strides(isa, layout, batch, sizes, layouts, relu):
+    torch.manual_seed(0)
+    m, k, n = sizes
+    shapes = [(m, k), (k, n), (m, n), (m, n)]
+    reads = [each and whole_numbers((*batch, *shape), each) for shape, each in zip(shapes, layouts, strict=True)]
+    check(*reads, relu, layout)
+
+
+@pytest.mark.parametrize(
+    ("samples", "inputs", "outputs"),
+    [
+        (32, 30, 64),
+        (32, 32, 2),
+        (1, 1100, 530),
+        (3, 700, 2100),
+        (64, 1100, 2200),
+        (301, 520, 290),
+        (4100, 33, 70),
+        (600, 768, 8),
+        (5000, 40, 1),
+    ],
+)
+def test_a_linear_layer_and_its_gradients(isa, samples, inputs, outputs):
+    torch.manual_seed(0)
+    x, weight, dy = torch.randn(samples, inputs), torch.randn(outputs, inputs), torch.randn(samples, outputs)
+    check(x, weight.T, addend=torch.randn(outputs).expand(samples, outputs), relu=True)
+    check(dy, weight, gate=x)
+    check(dy.T, x, addend=weight)
+
+
+@pytest.mark.parametrize("sizes", [(9, 21, 19), (1, 21, 19), (20, 300, 700)])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_nan_and_infinity_reach_only_what_they_reach_in_torch(isa, sizes, layout):
+    torch.manual_seed(0)
+    m, k, n = sizes
+    a, b, gate = torch.randn(m, k), tensor((k, n), layout), torch.randn(m, n)
+    a[m // 2, -1] = torch.inf
+    b[0, -1] = torch.nan
+    b[-1, 0] = 0
+    gate[:, 1] = torch.nan
+    check(a, b, gate=gate, relu=True)
+
+
+@pytest.mark.parametrize(
+    ("b", "c", "message"),
+    [
+        (torch.ones(4, 5), torch.ones(2, 5), "sizes agree"),
+        (torch.ones(3, 5, dtype=torch.int32), torch.ones(2, 5), "float32"),
+        (torch.ones(3, 5), torch.ones(2, 5, 2)[..., 0], "unit stride"),
+        (None, torch.ones(2, 5), "rank 2 to 4"),
+    ],
+)
+def test_a_malformed_instruction_is_refused(b, c, message):
+    with pytest.raises(ValueError, match=message):
+        executable("matmul", [torch.ones(2, 3), b, None, None], [c], [0])

@@ -1,0 +1,303 @@
+// The matrix product, which stands for aten's mm, addmm and bmm.
+//
+// reads = [a (..., M, K), b (..., K, N), addend or none, gate or none], writes = [c (..., M, N)], integers = [relu].
+// c = a @ b + addend, then max(c, 0) if relu, then 0 where gate <= 0. All have the same rank, with up to two batch axes. What is
+// read may have any strides, including 0. c has a unit stride along M or N, and overlaps nothing that is read.
+#include "matmul_plan.h"
+#include "operator.h"
+
+namespace trainer::TRAINER_ISA {
+namespace {
+
+using Floats = Vec<float>;
+using Method = MatmulPlan::Method;
+constexpr Index kWidth = kLanes<float>, kBand = MatmulPlan::kBand;
+
+// c[i * c_row + j] is the dot product of row i of `a` and column j of `b`, whose terms are adjacent.
+void multiply_by_dots(Matrix a, Matrix b, Index rows, Index columns, Index terms, float* c, Index c_row) {
+  const Index whole = terms / kWidth * kWidth;
+  const FirstLanes rest(std::max<Index>(terms - whole, 1));
+  for (Index j = 0; j < columns; j += kWidth) {
+    const Index count = std::min(kWidth, columns - j);
+    const float* right[kWidth];
+#pragma GCC unroll 16
+    for (Index n = 0; n < kWidth; ++n) right[n] = b.data + (j + std::min(n, count - 1)) * b.column;
+    for (Index i = 0; i < rows; ++i) {
+      const float* left = a.data + i * a.row;
+      Floats sums[kWidth];
+      const Floats last = whole < terms ? rest.load(left + whole) : Floats{};
+#pragma GCC unroll 16
+      for (Index n = 0; n < kWidth; ++n) sums[n] = whole < terms ? last * rest.load(right[n] + whole) : Floats{};
+      for (Index k = 0; k < whole; k += kWidth) {
+        const Floats value = load(left + k);
+#pragma GCC unroll 16
+        for (Index n = 0; n < kWidth; ++n) sums[n] = multiply_add(value, load(right[n] + k), sums[n]);
+      }
+      FirstLanes(count).store(c + i * c_row + j, totals<float>(sums));
+    }
+  }
+}
+
+// Calls `visit(j, read, write)` for each vector of a row, with functions that touch only the lanes inside it.
+template <class F>
+TRAINER_INLINE void for_vectors(Index columns, F visit) {
+  Index j = 0;
+  for (; j + kWidth <= columns; j += kWidth)
+    visit(j, [](const float* from) { return load(from); }, [](float* to, Floats v) { store(to, v); });
+  if (j == columns) return;
+  const FirstLanes last(columns - j);
+  visit(j, [&](const float* from) { return last.load(from); }, [&](float* to, Floats v) { last.store(to, v); });
+}
+
+// Replaces each vector of c with `change(it, the same place in other)`.
+template <class F>
+void combine(float* c, Index c_row, Index rows, Index columns, Matrix other, F change) {
+  for (Index i = 0; i < rows; ++i) {
+    float* row = c + i * c_row;
+    const float* from = other.data + i * other.row;
+    if (other.column == 1)
+      for_vectors(columns, [&](Index j, auto read, auto write) { write(row + j, change(read(row + j), read(from + j))); });
+    else if (other.column == 0)
+      for_vectors(columns, [&](Index j, auto read, auto write) { write(row + j, change(read(row + j), splat(*from))); });
+    else
+      for (Index j = 0; j < columns; ++j) row[j] = change(row[j], from[j * other.column]);
+  }
+}
+
+constexpr auto kAdd = [](auto sum, auto addend) { return sum + addend; };
+
+// A view as a batch of matrices. An axis of size 1 counts as adjacent.
+struct Operand {
+  const View* view = nullptr;
+  Index outer = 0, inner = 0, row = 0, column = 0;
+
+  Operand() = default;
+  Operand(const View& source, bool transposes) : view(&source) {
+    if (!source) return;
+    auto stride = [&](Index back) { return source.sizes.end()[-back] == 1 ? 1 : source.strides.end()[-back]; };
+    outer = source.rank() > 3 ? stride(4) : 0;
+    inner = source.rank() > 2 ? stride(3) : 0;
+    row = stride(transposes ? 1 : 2);
+    column = stride(transposes ? 2 : 1);
+  }
+
+  Matrix strides() const { return {nullptr, row, column}; }
+  float* data(const Context& context, Index i, Index j) const { return *view ? context.data(*view) + i * outer + j * inner : nullptr; }
+  Matrix matrix(const Context& context, Index i, Index j) const { return {data(context, i, j), row, column}; }
+};
+
+// One product of the batch. `a` and `b` are as the plan takes them, and the rest have the columns of c adjacent.
+struct Product {
+  Matrix a, b, addend, gate;
+  float* c;
+};
+
+struct Block { Index top, left, rows, columns; };
+
+class Matmul final : public Operator {
+ public:
+  explicit Matmul(const Instruction& instruction) {
+    check(instruction);
+    const View &a = instruction.reads[0], &b = instruction.reads[1], &c = instruction.writes[0];
+    const Index m = c.sizes.end()[-2], n = c.sizes.back(), terms = a.sizes.back();
+    const Operand given(c, false);
+    expect(given.row == 1 || given.column == 1, "matmul needs a result with a unit stride");
+    const bool is_column_major = given.column != 1 || (n == 1 && given.row == 1);
+    c_ = Operand(c, is_column_major);
+    addend_ = Operand(instruction.reads[2], is_column_major);
+    gate_ = Operand(instruction.reads[3], is_column_major);
+    relu_ = instruction.integers[0];
+    inner_ = c.rank() > 2 ? c.sizes.end()[-3] : 1;
+    batches_ = c.numel() / (m * n);
+
+    auto plan = [&](bool transposes) {
+      a_ = Operand(transposes ? b : a, transposes);
+      b_ = Operand(transposes ? a : b, transposes);
+      return MatmulPlan(transposes ? n : m, transposes ? m : n, terms, a_.strides(), b_.strides(), batches_ == 1);
+    };
+    flips_ = plan(!is_column_major).cycles + 1.5 * MatmulPlan::transposing_cycles(m, n) < plan(is_column_major).cycles;
+    plan_ = plan(is_column_major != flips_);
+    is_fused_ = !flips_ && plan_.parts == 1 && plan_.method != Method::dots;
+    is_fused_ &= (!*addend_.view || addend_.column == 1) && (!*gate_.view || gate_.column == 1);
+
+    width_ = block_size(plan_.columns, plan_.width, kTileColumns);
+    keeps_sums_ = flips_ && plan_.parts == 1 && plan_.depth < terms;
+    most_rows_ = keeps_sums_ ? round_up(kMostSums / width_, kBand) : plan_.rows;
+    a_offset_ = plan_.method == Method::packed ? width_ / kTileColumns * panel_size(plan_.depth) : 0;
+    sums_offset_ = a_offset_ + (plan_.packs_a ? round_up(kBand / kTileRows * strip_size(plan_.depth), 16) : 0);
+    scratch = sums_offset_ + flips_ * (keeps_sums_ ? std::min(most_rows_, plan_.rows) : kBand) * width_;
+    shared = plan_.parts > 1 ? plan_.parts * m * n : 0;
+    // With few rows, columns or terms, the time goes to moving each element and not to multiplying it.
+    work = batches_ * std::max(m * n * terms, 4 * (m * n + m * terms + n * terms));
+  }
+
+  void run(const Context& context) const override {
+    const Index threads = work < Team::kWorthSharing ? 1 : context.team.size();
+    if (plan_.parts > 1) return run_in_parts(context, threads);
+    if (threads == 1) return run_batches(context, 0, batches_, 0);
+    if (batches_ < 4 * threads && batches_ % threads) return run_in_blocks(context, threads);
+    const Index tasks = std::min(batches_, 4 * threads);
+    context.team.share(tasks, work, [&](Index task, int thread) {
+      run_batches(context, batches_ * task / tasks, batches_ * (task + 1) / tasks, thread);
+    });
+  }
+
+ private:
+  static constexpr Index kMostSums = 128 << 10;  // floats that a thread keeps between the blocks of a flipped product
+
+  static void check(const Instruction& instruction) {
+    expect(instruction.reads.size() == 4 && instruction.writes.size() == 1 && instruction.integers.size() == 1,
+           "matmul needs four reads, one write and one integer");
+    const View &a = instruction.reads[0], &b = instruction.reads[1], &c = instruction.writes[0];
+    expect(a && b && c && c.rank() >= 2 && c.rank() <= 4 && a.rank() == c.rank(), "matmul needs tensors of rank 2 to 4");
+    auto expect_like_c = [&](const View& view, Index rows, Index columns) {
+      std::vector<Index> sizes = c.sizes;
+      sizes.end()[-2] = rows;
+      sizes.back() = columns;
+      expect(!view || (view.dtype == DType::float32 && view.sizes == sizes), "matmul needs float32 tensors whose sizes agree");
+    };
+    const Index m = c.sizes.end()[-2], n = c.sizes.back();
+    expect_like_c(a, m, a.sizes.back());
+    expect_like_c(b, a.sizes.back(), n);
+    for (const View* view : {&instruction.reads[2], &instruction.reads[3], &c}) expect_like_c(*view, m, n);
+  }
+
+  TRAINER_INLINE Product product_at(const Context& context, Index batch) const {
+    const Index i = batch < inner_ ? 0 : batch / inner_, j = batch - i * inner_;
+    return {a_.matrix(context, i, j), b_.matrix(context, i, j), addend_.matrix(context, i, j), gate_.matrix(context, i, j),
+            c_.data(context, i, j)};
+  }
+
+  void run_batches(const Context& context, Index begin, Index end, int thread) const {
+    for (Index batch = begin; batch < end; ++batch)
+      make(product_at(context, batch), {0, 0, plan_.rows, plan_.columns}, context.scratch(thread));
+  }
+
+  // Cuts each product into a grid, so that a thread reads little. A row of A counts for more than a column of B, since the
+  // operators before and after this one give each thread a share of the rows.
+  void run_in_blocks(const Context& context, Index threads) const {
+    auto cost = [&](Index down) { return 3 * std::max(plan_.rows / down, Index(kTileRows)) + plan_.columns * down / threads; };
+    Index down = 1;
+    for (Index count = 2; count <= threads; ++count)
+      if (threads % count == 0 && cost(count) < cost(down)) down = count;
+    const Index panels = ceil_div(plan_.columns, kTileColumns), unit = flips_ ? kWidth : 2;
+    const Index across = std::min(panels, round_up(ceil_div(plan_.columns, width_), threads / down));
+    const Index units = ceil_div(plan_.rows, unit);
+    context.team.share(batches_ * down * across, work, [&](Index task, int thread) {
+      const Index i = task / across % down, j = task % across;
+      const Index top = units * i / down * unit, bottom = std::min(plan_.rows, units * (i + 1) / down * unit);
+      const Index left = panels * j / across * kTileColumns, right = std::min(plan_.columns, panels * (j + 1) / across * kTileColumns);
+      make(product_at(context, task / across / down), {top, left, bottom - top, right - left}, context.scratch(thread));
+    });
+  }
+
+  // Each part of the terms gives a whole result, and these are added in order.
+  void run_in_parts(const Context& context, Index threads) const {
+    const Product product = product_at(context, 0);
+    const Index rows = plan_.rows, columns = plan_.columns, size = rows * columns, length = plan_.part_length();
+    const Index down = std::min(ceil_div(threads, plan_.parts), ceil_div(rows, kTileRows));
+    context.team.share(plan_.parts * down, work, [&](Index task, int thread) {
+      const Index part = task / down, top = rows * (task % down) / down, bottom = rows * (task % down + 1) / down;
+      for (Index left = 0; left < columns; left += width_) {
+        const Block block{top, left, bottom - top, std::min(width_, columns - left)};
+        float* sums = context.shared + part * size + top * columns + left;
+        sum(product, block, part * length, std::min(plan_.terms, (part + 1) * length), sums, columns, context.scratch(thread));
+      }
+    });
+    const Index tasks = std::min(threads, ceil_div(rows, kWidth));
+    context.team.share(tasks, 8 * size * plan_.parts, [&](Index task, int) {
+      const Index top = rows * task / tasks, count = rows * (task + 1) / tasks - top;
+      float* sums = context.shared + top * columns;
+      for (Index part = 1; part < plan_.parts; ++part) combine(sums, 0, 1, count * columns, {sums + part * size, 0, 1}, kAdd);
+      finish(product, {top, 0, count, columns}, sums, columns);
+    });
+  }
+
+  // Makes a region of the result, in the plan's rows and columns.
+  TRAINER_INLINE void make(const Product& product, Block region, float* memory) const {
+    for (Index j = 0; j < region.columns; j += width_)
+      for (Index i = 0; i < region.rows; i += most_rows_) {
+        const Block block{region.top + i, region.left + j, std::min(most_rows_, region.rows - i), std::min(width_, region.columns - j)};
+        float* sums = flips_ ? memory + sums_offset_ : product.c + block.top * c_.row + block.left;
+        sum(product, block, 0, plan_.terms, sums, flips_ ? width_ : c_.row, memory);
+      }
+  }
+
+  // Sums the terms from `begin` to `end` for one block, and finishes it if those are all. A block of B stays in the far cache
+  // while each strip of A, in the near one, goes along it.
+  void sum(const Product& product, const Block& block, Index begin, Index end, float* sums, Index sums_row, float* memory) const {
+    const bool is_whole = plan_.parts == 1, reuses_band = is_whole && flips_ && !keeps_sums_;
+    for (Index k = begin; k < end; k += plan_.depth) {
+      const Index depth = std::min(plan_.depth, end - k);
+      const Matrix b = product.b.from(k, block.left);
+      if (plan_.method == Method::packed) pack_panels(b, depth, block.columns, memory);
+      for (Index i = 0; i < block.rows; i += kBand) {
+        const Block band{block.top + i, block.left, std::min(kBand, block.rows - i), block.columns};
+        float* to = reuses_band ? sums : sums + i * sums_row;
+        if (plan_.method == Method::dots) multiply_by_dots(product.a.from(band.top, k), b, band.rows, band.columns, depth, to, sums_row);
+        else multiply_by_tiles(product, band, k, depth, k > begin, to, sums_row, memory);
+        if (is_whole && k + depth == end) finish(product, band, to, sums_row);
+      }
+    }
+  }
+
+  TRAINER_INLINE void multiply_by_tiles(const Product& product, const Block& band, Index k, Index depth, bool resumes, float* sums,
+                                        Index sums_row, float* memory) const {
+    const bool packs_b = plan_.method == Method::packed, is_last = is_fused_ && k + depth == plan_.terms;
+    const Matrix a = product.a.from(band.top, k);
+    const Matrix addend = resumes ? Matrix{sums, sums_row, 1} : is_fused_ ? product.addend.from(band.top, band.left) : Matrix{};
+    const Matrix gate = is_last ? product.gate.from(band.top, band.left) : Matrix{};
+    const float* b = packs_b ? memory : product.b.from(k, band.left).data;
+    const Index panel = packs_b ? panel_size(depth) : kTileColumns;
+    const Run run{0, 0, depth};
+    Tile tile{nullptr, a.row, plan_.packs_a ? kTileRows : a.column, nullptr, packs_b ? kTileColumns : b_.row, nullptr, sums_row, &run};
+    tile.addend_row = addend.row;
+    tile.gate_row = gate.row;
+    tile.relu = is_last && relu_;
+    if (plan_.packs_a) pack_strips(a, band.rows, depth, memory + a_offset_);
+    for (Index i = 0; i < band.rows; i += plan_.height) {
+      tile.a = plan_.packs_a ? memory + a_offset_ + i / kTileRows * strip_size(depth) : a.data + i * a.row;
+      for (Index j = 0, n = 0; j < band.columns; j += kTileColumns, ++n) {
+        tile.b = b + n * panel;
+        tile.c = sums + i * sums_row + j;
+        if (addend.data) tile.addend = addend.data + i * addend.row + j;
+        if (gate.data) tile.gate = gate.data + i * gate.row + j;
+        multiply(tile, std::min(plan_.height, band.rows - i), std::min(kTileColumns, band.columns - j));
+      }
+    }
+  }
+
+  // Every piece of the result passes through here once, when its sums are complete and still in the cache.
+  TRAINER_INLINE void finish(const Product& product, const Block& block, const float* sums, Index sums_row) const {
+    const Block piece = flips_ ? Block{block.left, block.top, block.columns, block.rows} : block;
+    float* c = product.c + piece.top * c_.row + piece.left;
+    const Matrix from{sums, sums_row, 1};
+    if (sums != c) copy_matrix(flips_ ? from.transposed() : from, piece.rows, piece.columns, c, c_.row);
+    if (!is_fused_) apply_epilogue(product, piece, c);
+  }
+
+  void apply_epilogue(const Product& product, const Block& piece, float* c) const {
+    auto apply = [&](Matrix other, auto change) { combine(c, c_.row, piece.rows, piece.columns, other, change); };
+    static constexpr float kZero = 0;
+    if (product.addend.data) apply(product.addend.from(piece.top, piece.left), kAdd);
+    if (relu_) apply({&kZero, 0, 0}, [](auto value, auto zero) { return at_least(value, zero); });
+    if (product.gate.data)
+      apply(product.gate.from(piece.top, piece.left), [](auto value, auto gate) { return gate <= 0 ? decltype(value){} : value; });
+  }
+
+  MatmulPlan plan_;
+  Operand a_, b_, addend_, gate_, c_;
+  Index batches_, inner_;  // all the products, and those along the second batch axis
+  bool relu_;
+  bool flips_;       // whether the plan makes the transpose of c, which is cheaper than packing a large B
+  bool is_fused_;    // whether the tile applies the addend, the ReLU and the gate
+  bool keeps_sums_;  // whether a flipped product has several blocks of terms
+  Index width_, most_rows_;      // of a block
+  Index a_offset_, sums_offset_;  // in a thread's working memory, which begins with the packed B
+};
+
+}  // namespace
+
+std::unique_ptr<Operator> make_matmul(const Instruction& instruction) { return std::make_unique<Matmul>(instruction); }
+
+}  // namespace trainer::TRAINER_ISA

@@ -1,0 +1,91 @@
+// How a matrix product is made. All that decides its bits follows from shapes, strides and the width of a vector.
+#pragma once
+
+#include "../memory.h"
+#include "packing.h"
+
+namespace trainer::TRAINER_ISA {
+
+// The size of the fewest equal blocks of `count`, in whole units, that are about `most` or less.
+constexpr Index block_size(Index count, Index most, Index unit) {
+  return round_up(ceil_div(count, ceil_div(count, std::max(most, unit))), unit);
+}
+
+// For A (rows, terms) times B (terms, columns), with vectors along the columns of the result.
+struct MatmulPlan {
+  static constexpr Index kBand = 48;  // rows that are packed and finished together: whole strips, and whole vectors
+
+  enum class Method {
+    in_place,  // tiles that read B where it lies
+    packed,    // tiles that read a packed block of B from the far cache
+    dots,      // vectors along the terms, for a few rows and a B that would have to be transposed
+  };
+
+  Index rows = 0, columns = 0, terms = 0;
+  Method method = Method::packed;
+  bool packs_a = false;
+  Index parts = 1;   // of the terms, which threads sum separately
+  Index depth = 0;   // the terms in a block
+  Index width = 0;   // the most columns in a block
+  Index height = 0;  // the rows that meet one panel of B before the next
+  double cycles = 0;  // a rough cost, by which plans are compared
+
+  MatmulPlan() = default;
+
+  // Only the strides of `a` and `b` are used.
+  MatmulPlan(Index rows, Index columns, Index terms, Matrix a, Matrix b, bool may_split)
+      : rows(rows), columns(columns), terms(terms) {
+    if (may_split && rows * columns <= kSmallResult)
+      while (parts < 16 && terms >= 2 * parts * 128 && rows * columns * terms >= 2 * parts * 200'000) parts *= 2;
+    const Index length = part_length();
+    depth = block_size(length, std::clamp<Index>(kBlock / round_up(columns, kTileColumns), 256, 1024), 8);
+    const bool is_compact = std::min(depth, length) * b.row <= kCompact;
+    if (b.column == 1 && (is_compact || rows <= 2 * kTileRows)) method = Method::in_place;
+    // A few of B's rows at a time are streams that the processor can follow.
+    if (method == Method::in_place && !is_compact) depth = 16;
+    depth = std::min(depth, length);
+    packs_a = a.row == 1 && a.column > 16 && depth * a.column > kCompact / 2 && columns > 2 * kTileColumns;
+    cycles = tile_cycles() + packing_cycles(a, b);
+    if (a.column == 1 && b.row == 1 && rows <= 16 && dot_cycles() < cycles) {
+      method = Method::dots;
+      cycles = dot_cycles();
+      depth = length;
+      packs_a = false;
+    }
+    const Index room = Caches::get().far / 2 / sizeof(float);
+    width = method == Method::dots ? 512 : std::clamp<Index>(room / depth, kTileColumns, 2048);
+    height = !packs_a && rows * columns <= kSmallResult ? kBand : kTileRows;
+  }
+
+  Index part_length() const { return ceil_div(terms, parts); }
+
+  static double transposing_cycles(Index rows, Index columns) {
+    const double squares = ceil_div(rows, kLanes<float>) * ceil_div(columns, kLanes<float>);
+    return squares * kLanes<float> * (rows * columns > kBlock ? 5 : 2.5);
+  }
+
+ private:
+  // In floats: what fits in any near cache, and in half of a usual far one.
+  static constexpr Index kCompact = 8 << 10, kBlock = 64 << 10;
+  static constexpr Index kSmallResult = 16 << 10;
+
+  // A processor starts two multiply-adds in a cycle, and each takes four.
+  double tile_cycles() const {
+    const Index vectors = ceil_div(columns, kLanes<float>), strips = ceil_div(rows, kTileRows);
+    auto panel = [&](Index count) { return terms * std::max(rows * count / 2.0, strips * 4.0) + strips * ceil_div(terms, depth) * 25; };
+    return vectors / kTileVectors * panel(kTileVectors) + (vectors % kTileVectors ? panel(vectors % kTileVectors) : 0);
+  }
+
+  double packing_cycles(Matrix a, Matrix b) const {
+    const double for_a = a.column > 16 && depth * a.column > kCompact / 2 ? rows * terms * 0.4 : 0;
+    if (method == Method::in_place) return for_a;
+    if (b.column == 1) return for_a + terms * columns * 0.3;
+    return for_a + (b.row == 1 ? transposing_cycles(terms, columns) : terms * columns * 1.5);
+  }
+
+  double dot_cycles() const {
+    return rows * ceil_div(columns, kLanes<float>) * kLanes<float> * (ceil_div(terms, kLanes<float>) * (rows > 1 ? 0.8 : 0.6) + 3);
+  }
+};
+
+}  // namespace trainer::TRAINER_ISA
