@@ -56,6 +56,9 @@ class Operator {
   X(max_pool_backward)       \
   X(avg_pool)                \
   X(avg_pool_backward)       \
+  X(convolution)             \
+  X(convolution_input_gradient) \
+  X(convolution_weight_gradient) \
                              \
   /* indexing */             \
                              \
