@@ -33,5 +33,6 @@ void check(const Operation&, Index rows, const std::vector<Tensor>&);
 void bind_plan(nb::module_&);
 void bind_program(nb::module_&);
 void bind_executable(nb::module_&);
+void bind_guards(nb::module_&);
 
 }  // namespace trainer

@@ -130,4 +130,5 @@ NB_MODULE(_core, m) {
   bind_plan(m);
   bind_program(m);
   bind_executable(m);
+  bind_guards(m);
 }
