@@ -50,6 +50,8 @@ class Operator {
 #define TRAINER_OPERATORS(X) \
   /* products */             \
   X(matmul)                  \
+  X(attention)               \
+  X(attention_backward)      \
                              \
   /* windows */              \
   X(max_pool)                \

@@ -56,6 +56,8 @@ inline void copy_matrix(Matrix from, Index rows, Index columns, float* to, Index
       for (Index j = 0; j < whole; j += kLanes<float>) store(to + i * to_row + j, load(source + j));
       last.store(to + i * to_row + whole, last.load(source + whole));
     }
+  } else if (from.column == 0) {
+    for (Index i = 0; i < rows; ++i) std::fill_n(to + i * to_row, columns, from.data[i * from.row]);
   } else if (from.row == 1 && columns > 2) {
     copy_transposed(from.data, from.column, columns, rows, to, to_row);
   } else {
