@@ -21,14 +21,7 @@ constexpr Index kPanel = 2 * kWidth;  // queries that go through the keys togeth
 // c = a @ b, or c += a @ b, where the columns of b are adjacent.
 TRAINER_INLINE void product(Matrix a, Matrix b, Index rows, Index columns, Index terms, float* c, Index c_row, bool adds) {
   const Run run{0, 0, terms};
-  Tile tile{a.data, a.row, a.column, b.data, b.row, c, c_row, &run};
-  tile.addend_row = c_row;
-  for (Index j = 0; j < columns; j += kTileColumns) {
-    tile.b = b.data + j;
-    tile.c = c + j;
-    if (adds) tile.addend = tile.c;
-    multiply(tile, rows, std::min(kTileColumns, columns - j));
-  }
+  multiply({a.data, a.row, a.column, b.data, b.row, c, c_row, &run, 1, adds ? c : nullptr, c_row}, rows, columns);
 }
 
 // Gives each of `count` rows a lane. The rest of the last vector is zero, since leftover subnormal numbers would be slow.

@@ -247,23 +247,20 @@ class Matmul final : public Operator {
     const Matrix a = product.a.from(band.top, k);
     const Matrix addend = resumes ? Matrix{sums, sums_row, 1} : is_fused_ ? product.addend.from(band.top, band.left) : Matrix{};
     const Matrix gate = is_last ? product.gate.from(band.top, band.left) : Matrix{};
-    const float* b = packs_b ? memory : product.b.from(k, band.left).data;
-    const Index panel = packs_b ? panel_size(depth) : kTileColumns;
+    const Matrix b = packs_b ? Matrix{memory, kTileColumns, 1} : product.b.from(k, band.left);
     const Run run{0, 0, depth};
-    Tile tile{nullptr, a.row, plan_.packs_a ? kTileRows : a.column, nullptr, packs_b ? kTileColumns : b_.row, nullptr, sums_row, &run};
-    tile.addend_row = addend.row;
-    tile.gate_row = gate.row;
+    Tile tile{a.data, a.row, a.column, b.data, b.row, sums, sums_row, &run, 1, addend.data, addend.row, gate.data, gate.row};
     tile.relu = is_last && relu_;
-    if (plan_.packs_a) pack_strips(a, band.rows, depth, memory + a_offset_);
-    for (Index i = 0; i < band.rows; i += plan_.height) {
-      tile.a = plan_.packs_a ? memory + a_offset_ + i / kTileRows * strip_size(depth) : a.data + i * a.row;
-      for (Index j = 0, n = 0; j < band.columns; j += kTileColumns, ++n) {
-        tile.b = b + n * panel;
-        tile.c = sums + i * sums_row + j;
-        if (addend.data) tile.addend = addend.data + i * addend.row + j;
-        if (gate.data) tile.gate = gate.data + i * gate.row + j;
-        multiply(tile, std::min(plan_.height, band.rows - i), std::min(kTileColumns, band.columns - j));
-      }
+    if (packs_b) tile.b_panel = panel_size(depth);
+    if (!plan_.packs_a) return multiply(tile, band.rows, band.columns);
+    pack_strips(a, band.rows, depth, memory + a_offset_);
+    tile.a_step = kTileRows;
+    for (Index i = 0; i < band.rows; i += kTileRows) {
+      tile.a = memory + a_offset_ + i / kTileRows * strip_size(depth);
+      tile.c = sums + i * sums_row;
+      tile.addend = addend.from(i, 0).data;
+      tile.gate = gate.from(i, 0).data;
+      multiply(tile, std::min<Index>(kTileRows, band.rows - i), band.columns);
     }
   }
 

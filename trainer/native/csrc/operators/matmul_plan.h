@@ -27,7 +27,6 @@ struct MatmulPlan {
   Index parts = 1;   // of the terms, which threads sum separately
   Index depth = 0;   // the terms in a block
   Index width = 0;   // the most columns in a block
-  Index height = 0;  // the rows that meet one panel of B before the next
   double cycles = 0;  // a rough cost, by which plans are compared
 
   MatmulPlan() = default;
@@ -54,7 +53,6 @@ struct MatmulPlan {
     }
     const Index room = Caches::get().far / 2 / sizeof(float);
     width = method == Method::dots ? 512 : std::clamp<Index>(room / depth, kTileColumns, 2048);
-    height = !packs_a && rows * columns <= kSmallResult ? kBand : kTileRows;
   }
 
   Index part_length() const { return ceil_div(terms, parts); }

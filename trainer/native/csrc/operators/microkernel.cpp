@@ -11,48 +11,59 @@ constexpr Index kWidth = kLanes<float>;
 
 #define TRAINER_UNROLL(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; ++index)
 
-// Makes the rows from `top` to `bottom` in strips of R rows by N vectors, the last of which has `lanes` lanes.
+// Steps to the next row. Hiding the pointer stops the compiler from keeping every row's address on the stack.
+template <class T>
+TRAINER_INLINE void advance(T*& pointer, Index stride) {
+  pointer += stride;
+  asm("" : "+r"(pointer));
+}
+
+// Makes R rows by N vectors, from row `top` of a panel. The last vector has the lanes of `last` if it is partial.
 template <int R, int N, bool IsPartial>
-void multiply_strips(const Tile& tile, Index top, Index bottom, Index lanes) {
-  const FirstLanes last(lanes);
+TRAINER_INLINE void multiply_tile(const Tile& tile, Index top, Index panel, const FirstLanes& last) {
   auto read = [&](const float* row, int n) __attribute__((always_inline)) {
     return IsPartial && n == N - 1 ? last.load(row + n * kWidth) : load(row + n * kWidth);
   };
-  const Index a_row = tile.a_row, a_step = tile.a_step, b_step = tile.b_step;
-  do {
-    Floats sums[R][N];
-    TRAINER_UNROLL(r, R) TRAINER_UNROLL(n, N) sums[r][n] = Floats{};
-    const float* ahead = tile.c + top * tile.c_row;
+  Floats sums[R][N];
+  auto for_rows = [&](auto* row, Index stride, auto visit) __attribute__((always_inline)) {
+    advance(row, top * stride + panel * kTileColumns);
     TRAINER_UNROLL(r, R) {
-      TRAINER_UNROLL(line, (N * kWidth + 15) / 16) __builtin_prefetch(ahead + r * tile.c_row + line * 16, 1);
+      TRAINER_UNROLL(n, N) visit(sums[r][n], row, n);
+      if (r + 1 < R) advance(row, stride);
     }
-    for (const Run* run = tile.runs; run != tile.runs + tile.run_count; ++run) {
-      const float* a = tile.a + run->a + top * a_row;
-      const float* b = tile.b + run->b;
-      for (Index left = run->terms; left > 0; --left, a += a_step, b += b_step) {
-        Floats right[N];
-        TRAINER_UNROLL(n, N) right[n] = read(b, n);
-        TRAINER_UNROLL(r, R) {
-          const Floats value = splat(a[r * a_row]);
-          TRAINER_UNROLL(n, N) sums[r][n] = multiply_add(value, right[n], sums[r][n]);
-        }
+  };
+#define TRAINER_EACH(rows, stride, statement) \
+  for_rows(rows, stride, [&](Floats& sum, auto* row, int n) __attribute__((always_inline)) { statement; })
+  TRAINER_EACH(tile.c, tile.c_row, sum = Floats{}; if (n * kWidth % 16 == 0) __builtin_prefetch(row + n * kWidth, 1));
+  const Index a_row = tile.a_row, a_step = tile.a_step, b_step = tile.b_step;
+  const Run* run = tile.runs;
+  for (Index runs = tile.run_count; runs > 0; --runs, ++run) {
+    const float* a = tile.a + run->a + top * a_row;
+    const float* b = tile.b + run->b + panel * tile.b_panel;
+    for (Index left = run->terms; left > 0; --left, advance(a, a_step), advance(b, b_step)) {
+      Floats right[N];
+      TRAINER_UNROLL(n, N) right[n] = read(b, n);
+      TRAINER_UNROLL(r, R) {
+        const Floats value = splat(a[r * a_row]);
+        TRAINER_UNROLL(n, N) sums[r][n] = multiply_add(value, right[n], sums[r][n]);
       }
     }
-    if (tile.addend) {
-      const float* addend = tile.addend + top * tile.addend_row;
-      TRAINER_UNROLL(r, R) TRAINER_UNROLL(n, N) sums[r][n] += read(addend + r * tile.addend_row, n);
-    }
-    if (tile.relu) TRAINER_UNROLL(r, R) TRAINER_UNROLL(n, N) sums[r][n] = at_least(sums[r][n], Floats{});
-    if (tile.gate) {
-      const float* gate = tile.gate + top * tile.gate_row;
-      TRAINER_UNROLL(r, R) TRAINER_UNROLL(n, N) sums[r][n] = read(gate + r * tile.gate_row, n) <= 0 ? Floats{} : sums[r][n];
-    }
-    const Index c_row = tile.c_row;
-    float* c = tile.c + top * c_row;
-    TRAINER_UNROLL(r, R) TRAINER_UNROLL(n, N) {
-      if (IsPartial && n == N - 1) last.store(c + r * c_row + n * kWidth, sums[r][n]);
-      else store(c + r * c_row + n * kWidth, sums[r][n]);
-    }
+  }
+  if (tile.addend) TRAINER_EACH(tile.addend, tile.addend_row, sum += read(row, n));
+  if (tile.relu) TRAINER_UNROLL(r, R) TRAINER_UNROLL(n, N) sums[r][n] = at_least(sums[r][n], Floats{});
+  if (tile.gate) TRAINER_EACH(tile.gate, tile.gate_row, sum = read(row, n) <= 0 ? Floats{} : sum);
+  TRAINER_EACH(tile.c, tile.c_row, IsPartial && n == N - 1 ? last.store(row + n * kWidth, sum) : store(row + n * kWidth, sum));
+#undef TRAINER_EACH
+}
+
+// Makes the rows from `top` to `bottom` of the panels from `first` to `end`. Only a whole tile comes more than once each way.
+template <int R, int N, bool IsPartial>
+void multiply_strips(const Tile& tile, Index top, Index bottom, Index first, Index end, Index lanes) {
+  const FirstLanes last(lanes);
+  do {
+    Index panel = first;
+    do multiply_tile<R, N, IsPartial>(tile, top, panel, last);
+    while (N == kTileVectors && !IsPartial && ++panel < end);
   } while (R == kTileRows && (top += R) < bottom);
 }
 
@@ -64,21 +75,28 @@ constexpr auto list_shapes(std::integer_sequence<int, I...>) {
 // [vectors - 1][whether the last is partial][rows - 1]
 constexpr auto kShapes = list_shapes(std::make_integer_sequence<int, kTileVectors * 2 * kTileRows>{});
 
-}  // namespace
-
-void multiply(const Tile& tile, Index rows, Index columns) {
+// Makes the panels from `first` to `end`, each of which has `columns` columns.
+TRAINER_INLINE void multiply_panels(const Tile& tile, Index rows, Index first, Index end, Index columns) {
   const Index whole = std::size_t(columns - 1) / kWidth, lanes = columns - whole * kWidth;
   const auto* shapes = &kShapes[(2 * whole + (lanes < kWidth)) * kTileRows];
   Index rest = std::size_t(rows) % kTileRows;
   // The last two strips share their rows, because a strip of one or two would wait on its own sums.
   if (rest && rest <= 2 && rows > kTileRows) rest += kTileRows;
   Index top = rows - rest;
-  if (top) shapes[kTileRows - 1](tile, 0, top, lanes);
+  if (top) shapes[kTileRows - 1](tile, 0, top, first, end, lanes);
   if (rest > kTileRows) {
-    shapes[3](tile, top, top + 4, lanes);
+    shapes[3](tile, top, top + 4, first, end, lanes);
     top += 4;
   }
-  if (top < rows) shapes[rows - top - 1](tile, top, rows, lanes);
+  if (top < rows) shapes[rows - top - 1](tile, top, rows, first, end, lanes);
+}
+
+}  // namespace
+
+void multiply(const Tile& tile, Index rows, Index columns) {
+  const Index panels = std::size_t(columns) / kTileColumns, rest = std::size_t(columns) % kTileColumns;
+  if (panels) multiply_panels(tile, rows, 0, panels, kTileColumns);
+  if (rest) multiply_panels(tile, rows, panels, panels + 1, rest);
 }
 
 }  // namespace trainer::TRAINER_ISA

@@ -36,10 +36,11 @@ struct Tile {
   const float* gate = nullptr;
   Index gate_row = 0;
   bool relu = false;
+  Index b_panel = kTileColumns;  // from one panel of kTileColumns columns of B to the next, which differs if B is packed
 };
 
-// Takes any number of rows, and from 1 to kTileColumns columns. It goes down the rows in strips of up to kTileRows, each of
-// which reads all of B, so B should fit in the near cache if there are many.
+// Takes any number of rows and columns. It goes down the rows in strips of up to kTileRows, each of which goes along all of B.
+// So B should fit in the far cache if there are many.
 void multiply(const Tile& tile, Index rows, Index columns);
 
 // The first `count` lanes of a vector, from 1 to all of them. The others are zero when loaded, and their memory is not touched.
