@@ -82,6 +82,8 @@ def test_any_window_and_groups(isa, channels, data, window, batch, layout, has_b
         pytest.param((1, 150, 3, 3), (210, 150, 3, 3), 1, 1, id="threads share the channels"),
         pytest.param((9, 700, 4, 4), (90, 700, 1, 1), 1, 0, id="pointwise and deep"),
         pytest.param((6, 80, 20, 20), (1, 80, 3, 3), 1, 1, id="one output"),
+        pytest.param((2, 1024, 6, 6), (3, 1024, 1, 1), 1, 0, id="three outputs"),
+        pytest.param((2, 128, 5, 5), (128, 128, 3, 3), 2, 1, id="gaps between packed taps"),
         pytest.param((6, 1, 28, 28), (32, 1, 4, 4), 2, 1, id="one input"),
         pytest.param((3, 3, 200, 200), (8, 3, 2, 2), 50, 0, id="windows far apart"),
         pytest.param((3, 44, 40, 37), (44, 1, 5, 5), 1, 2, id="depthwise"),

@@ -21,7 +21,7 @@ struct Convolution {
   Convolution(const View& x_view, const View& weight, const View& y_view, const std::vector<Index>& integers);
 
   Index taps() const { return down.kernel * across.kernel; }
-  Index work() const { return y.pixels() * y.channels * inputs * taps() + 4 * (x.pixels() * x.channels + y.pixels() * y.channels); }
+  Index work() const { return y.pixels() * y.channels * (inputs * taps() + 4) + 4 * x.pixels() * x.channels; }
   bool is_depthwise() const { return groups > 1 && inputs == 1 && outputs == 1; }
 
   Images x, y;
@@ -57,6 +57,9 @@ class Boxes {
  private:
   std::array<Index, 3> sizes_, parts_;
 };
+
+// A line of this many pixels makes a tile's fixed costs small.
+constexpr Index kLongLine = 12;
 
 // Pixels that are evenly spaced in two tensors, along three axes. The offsets and the steps count floats.
 struct Grid {
@@ -151,7 +154,9 @@ class WeightPacker {
  public:
   WeightPacker(const View& weight, const Stencil& stencil, Direction direction, Index depth, Index width);
 
-  Index panel_size() const { return rows_.size() * width_; }
+  Index depth() const { return depth_; }
+  Index slot_size() const { return slot_size_; }
+  Index panel_size() const { return panel_size_; }
 
   // `weight` points to the block's first number.
   void pack(const float* weight, Index columns, float* packed) const;
@@ -164,13 +169,16 @@ class WeightPacker {
   template <class F>
   void for_each_square(Index columns, F visit) const;
 
-  Index width_, column_stride_;
+  Index depth_, width_, column_stride_;
+  Index slot_size_, panel_size_;
+  Index ahead_;  // in the weight, from what is being copied to what is prefetched
   std::vector<Index> rows_;  // where each begins in a panel, in the order of the weight's memory
   std::vector<Piece> pieces_;
 };
 
-// Working memory is handed out as floats. This many of them hold `count` runs, and keep what follows aligned.
-inline Index floats_for_runs(Index count) { return round_up(count * sizeof(Run) / sizeof(float), 16); }
+// Working memory is handed out as floats. This many of them hold `count` of T, and keep what follows aligned.
+template <class T>
+constexpr Index floats_for(Index count) { return round_up(ceil_div(count * sizeof(T), sizeof(float)), 16); }
 
 std::unique_ptr<Operator> make_depthwise(const Instruction& instruction, const Convolution& shape, Direction direction);
 std::unique_ptr<Operator> make_depthwise_weight_gradient(const Instruction& instruction, const Convolution& shape);

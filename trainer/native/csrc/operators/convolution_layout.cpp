@@ -6,6 +6,11 @@ namespace {
 
 constexpr Index kWidth = kLanes<float>;
 
+// The place may lie beyond the tensor, so it is not reached by a pointer's arithmetic.
+TRAINER_INLINE void prefetch(const float* from, Index distance) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + distance * sizeof(float)));
+}
+
 void check_axis(const WindowAxis& axis, Index inputs, Index outputs) {
   axis.check();
   // A transposed convolution's output_padding may be anything below its stride or its dilation.
@@ -27,7 +32,8 @@ Convolution::Convolution(const View& x_view, const View& weight, const View& y_v
   expect(groups > 0 && x.channels % groups == 0 && y.channels % groups == 0, "the groups must divide the channels");
   inputs = x.channels / groups;
   outputs = y.channels / groups;
-  expect(x.batch == y.batch && weight.sizes[0] == y.channels && weight.sizes[1] == inputs, "a convolution's tensors do not match");
+  expect(x.batch == y.batch && weight.sizes[0] == y.channels && weight.sizes[1] == inputs,
+         "a convolution's tensors do not match");
 }
 
 Boxes::Boxes(const Images& images, Index most, Index multiple) : sizes_{images.batch, images.height, images.width} {
@@ -86,7 +92,8 @@ Stencil::Axis::Axis(const WindowAxis& window, Direction direction, Index sources
   // Going backwards, a pixel meets only every `period`th tap, and meets later taps earlier in the source.
   std::vector<Index> taps(window.kernel);
   std::iota(taps.begin(), taps.end(), 0);
-  if (!is_forwards) std::sort(taps.begin(), taps.end(), [&](Index a, Index b) { return std::pair(a % period, b) < std::pair(b % period, a); });
+  if (!is_forwards)
+    std::sort(taps.begin(), taps.end(), [&](Index a, Index b) { return std::pair(a % period, b) < std::pair(b % period, a); });
   for (Index slot = 0; slot < window.kernel; ++slot) slots[taps[slot]] = slot;
 
   // Negative where the tap meets nothing.
@@ -130,14 +137,18 @@ Stencil::Taps Stencil::taps(const Band& rows, const Band& columns) const {
 }
 
 WeightPacker::WeightPacker(const View& weight, const Stencil& stencil, Direction direction, Index depth, Index width)
-    : width_(width), column_stride_(weight.strides[direction == Direction::forwards ? 0 : 1]) {
+    : depth_(depth), width_(width), column_stride_(weight.strides[direction == Direction::forwards ? 0 : 1]) {
   const Index depth_stride = weight.strides[direction == Direction::forwards ? 1 : 0];
+  // Slots that were a multiple of 4 KB apart would all meet in one set of the cache, so these get a gap.
+  slot_size_ = (depth + (depth * width % 1024 == 0)) * width;
+  panel_size_ = weight.sizes[2] * weight.sizes[3] * slot_size_;
+  ahead_ = column_stride_ > depth_stride ? kWidth * column_stride_ : 4 * depth_stride;
   std::vector<std::pair<Index, Index>> places;  // in the weight, and in a panel
   for (Index k = 0; k < depth; ++k)
     for (Index kh = 0; kh < weight.sizes[2]; ++kh)
       for (Index kw = 0; kw < weight.sizes[3]; ++kw) {
         const Index offset = k * depth_stride + kh * weight.strides[2] + kw * weight.strides[3];
-        places.emplace_back(offset, (stencil.slot(kh, kw) * depth + k) * width);
+        places.emplace_back(offset, stencil.slot(kh, kw) * slot_size_ + k * width);
       }
   std::sort(places.begin(), places.end());
   for (const auto& [offset, row] : places) {
@@ -164,7 +175,7 @@ TRAINER_INLINE void WeightPacker::for_each_square(Index columns, F visit) const 
 }
 
 void WeightPacker::pack(const float* weight, Index columns, float* packed) const {
-  const Index stride = column_stride_;
+  const Index stride = column_stride_, ahead = ahead_;
   for_each_square(columns, [=](Index offset, Index start, const Index* rows, Index count, Index lanes) {
     const float* from = weight + offset;
     float* to = packed + start;
@@ -174,10 +185,12 @@ void WeightPacker::pack(const float* weight, Index columns, float* packed) const
         for (Index lane = 0; lane < lanes; ++lane) to[rows[row] + lane] = from[row + lane * stride];
     } else if (count == kWidth) {
       for (Index lane = 0; lane < kWidth; ++lane) square[lane] = load(from + lane * stride);
+      for (Index lane = 0; lane < kWidth; ++lane) prefetch(from, ahead + lane * stride);
       transpose<float>(square);
       for (Index row = 0; row < kWidth; ++row) store(to + rows[row], square[row]);
     } else if (count == 1 && stride == 1) {
       store(to + rows[0], load(from));
+      prefetch(from, ahead);
     } else if (count == 1) {
       for (Index lane = 0; lane < kWidth; ++lane) to[rows[0] + lane] = from[lane * stride];
     } else {
@@ -189,7 +202,7 @@ void WeightPacker::pack(const float* weight, Index columns, float* packed) const
 }
 
 void WeightPacker::unpack(const float* packed, Index columns, float* weight) const {
-  const Index stride = column_stride_;
+  const Index stride = column_stride_, ahead = ahead_;
   for_each_square(columns, [=](Index offset, Index start, const Index* rows, Index count, Index lanes) {
     const float* from = packed + start;
     float* to = weight + offset;
@@ -198,6 +211,7 @@ void WeightPacker::unpack(const float* packed, Index columns, float* weight) con
       for (Index row = 0; row < kWidth; ++row) square[row] = load(from + rows[row]);
       transpose<float>(square);
       for (Index lane = 0; lane < kWidth; ++lane) store(to + lane * stride, square[lane]);
+      for (Index lane = 0; lane < kWidth; ++lane) prefetch(to, ahead + lane * stride);
     } else {
       for (Index row = 0; row < count; ++row)
         for (Index lane = 0; lane < lanes; ++lane) to[row + lane * stride] = from[rows[row] + lane];

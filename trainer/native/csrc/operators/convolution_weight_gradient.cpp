@@ -13,7 +13,9 @@ void add_column(const Tile& tile, Index rows) {
     Vec<float> sums[4] = {};
     for (const Run* run = tile.runs; run != tile.runs + tile.run_count; ++run) {
       const float *a = tile.a + run->a + top, *b = tile.b + run->b;
-      auto add = [&](Index k, Vec<float>& sum) { sum = multiply_add(lanes.read(a + k * tile.a_step), splat(b[k * tile.b_step]), sum); };
+      auto add = [&](Index k, Vec<float>& sum) {
+        sum = multiply_add(lanes.read(a + k * tile.a_step), splat(b[k * tile.b_step]), sum);
+      };
       Index k = 0;
       for (; k + 4 <= run->terms; k += 4)
         for (int i = 0; i < 4; ++i) add(k + i, sums[i]);
@@ -43,14 +45,16 @@ class WeightGradient final : public Operator {
         packer_(make_packer(input_block_)),
         last_packer_(make_packer((shape.inputs - 1) % input_block_ + 1)) {
     const Box box = boxes_.largest();
-    const Index panels = ceil_div(output_block_, width_), patch_size = reach(box).pixels() * input_block_;
-    const bool is_patch_small = patch_size <= kMostPatchFloats;
-    joins_taps_ = is_patch_small && shape.inputs < 2 * kTileRows && shape.across.kernel > 1 && shape.across.dilation == 1;
-    copies_x_ = joins_taps_ || (is_patch_small && shape.taps() * panels >= 4 && input_block_ < shape.x.channels);
+    const Index panels = ceil_div(output_block_, width_), patch_pixels = reach(box).pixels();
+    const bool can_copy = patch_pixels <= kMostPatchPixels && width_ > 1;
+    joins_taps_ = can_copy && shape.inputs < kSlabInputs && shape.across.kernel > 1 && shape.across.dilation == 1;
+    copies_x_ = joins_taps_ || (can_copy && shape.taps() >= 4 && shape.x.channels > 32);
+    slab_ = copies_x_ ? std::min(input_block_, kSlabInputs) : input_block_;
     sums_size_ = round_up(panels * packer_.panel_size(), 16);
-    dy_start_ = floats_for_runs(box.pixels());
-    patch_start_ = dy_start_ + round_up(panels * width_ * box.pixels(), 16);
-    sums_start_ = patch_start_ + (copies_x_ ? round_up(patch_size, 16) : 0);
+    runs_start_ = floats_for<Product>(shape.taps());
+    dy_start_ = runs_start_ + floats_for<Run>(shape.taps() * box.batch.size() * box.rows.size());
+    patch_start_ = dy_start_ + floats_for<float>(panels * width_ * box.pixels());
+    sums_start_ = patch_start_ + floats_for<float>(copies_x_ ? patch_pixels * slab_ : 0);
     work = shape.work();
     scratch = sums_start_ + (parts_ == 1 ? sums_size_ : 0);
     shared = parts_ == 1 ? 0 : parts_ * blocks_ * sums_size_;
@@ -65,22 +69,16 @@ class WeightGradient final : public Operator {
       for (Index at = own.begin; at < own.end; ++at) add_box(context, block, boxes_[at], context.scratch(thread), sums);
       if (parts_ == 1) write(context, block, sums);
     });
-    if (parts_ == 1) return;
-    context.team.share(blocks_, 8 * shared, [&](Index at, int) {
-      float* sums = context.shared + at * sums_size_;
-      for (Index part = 1; part < parts_; ++part) {
-        const float* more = sums + part * blocks_ * sums_size_;
-        for (Index i = 0; i < sums_size_; i += kWidth) store(sums + i, load(sums + i) + load(more + i));
-      }
-      write(context, block_at(at), sums);
-    });
+    if (parts_ > 1) add_up_parts(context);
   }
 
  private:
   static constexpr Index kMostRows = 576, kMostOutputs = 64;  // of a block, whose rows are its inputs times the taps
   static constexpr Index kBoxPixels = 256;                    // few enough for a panel of dy to stay in the near cache
-  static constexpr Index kMostPatchFloats = 1 << 17;
+  static constexpr Index kMostPatchPixels = 1 << 14;          // beyond which x is read where it lies
+  static constexpr Index kSlabInputs = 2 * kTileRows;         // few enough to stay in the near cache for all the taps
   static constexpr Index kEnoughTasks = 16;
+  static constexpr Index kMostSums = 1 << 20;                 // of all the parts together
 
   // The channels count from the start of the group.
   struct Block {
@@ -88,22 +86,33 @@ class WeightGradient final : public Operator {
     Interval inputs, outputs;
   };
 
-  // The pixels of x that a box reads, where they lie or as a copy. `data` points to the first of `box`.
+  // How the pixels of x that a box reads are laid out, either where they lie or in a copy.
   struct Patch {
-    const float* data;
     Box box;
     Index batch_step, row_step, column_step;
   };
 
+  // What one tap, or one row of joined taps, multiplies.
+  struct Product {
+    Index tap, x_step, dy_step;
+    const Run* runs;
+    Index run_count;
+  };
+
+  // Each part costs a pass over its sums, so it needs many pixels, unless two threads could not otherwise share evenly.
   Index count_parts() const {
-    Index parts = 1;
-    while (parts * blocks_ < kEnoughTasks && parts * kBoxPixels <= shape_.y.pixels()) parts *= 2;
+    const Index pixels = shape_.y.pixels();
+    Index parts = blocks_ % 2 && 2 * blocks_ < kEnoughTasks && pixels >= 32 ? 2 : 1;
+    const Index most = std::min(pixels / kBoxPixels, kMostSums / instruction_.writes[0].numel());
+    while (parts * blocks_ < kEnoughTasks && 2 * parts <= most) parts *= 2;
     return parts;
   }
 
   WeightPacker make_packer(Index inputs) const {
     return {instruction_.writes[0], Stencil(shape_, Direction::forwards), Direction::forwards, inputs, width_};
   }
+
+  const WeightPacker& packer_of(const Block& block) const { return block.inputs.size() == input_block_ ? packer_ : last_packer_; }
 
   Block block_at(Index at) const {
     const Index across = ceil_div(shape_.inputs, input_block_), down = ceil_div(shape_.outputs, output_block_);
@@ -125,24 +134,38 @@ class WeightGradient final : public Operator {
     const float* x = context.data(instruction_.reads[1]) + block.group * shape_.inputs + block.inputs.begin;
     const float* dy = context.data(instruction_.reads[0]) + block.group * shape_.outputs + block.outputs.begin;
     const Index inputs = block.inputs.size(), outputs = block.outputs.size();
-    const Index taps_at_once = joins_taps_ ? shape_.across.kernel : 1;
+    const WeightPacker& packer = packer_of(block);
+    const Patch patch = patch_of(box);
+    Product* products = reinterpret_cast<Product*>(memory);
+    const Product* end = list_products(patch, box, products, reinterpret_cast<Run*>(memory + runs_start_));
     pack_dy(dy, box, outputs, memory + dy_start_);
-    const Patch patch = copies_x_ ? copy_x(x, box, inputs, memory + patch_start_) : whole_x(x);
-    Run* runs = reinterpret_cast<Run*>(memory);
-    for (Index left = 0; left < outputs; left += width_)
-      for (Index tap = 0; tap < shape_.taps(); tap += taps_at_once) {
-        Grid grid = grid_of_tap(patch, box, tap / shape_.across.kernel, tap % shape_.across.kernel);
-        if (grid.is_empty()) continue;
-        grid.straighten(12);
-        const Grid::Axis line = grid.line();
-        Run* end = runs;
-        grid.for_each_line([&](Index source, Index target) { *end++ = {source, target, line.count}; });
-        const float* panel = memory + dy_start_ + left * box.pixels();
-        float* c = sums + (left * shape_.taps() + tap * width_) * inputs;
-        const Tile tile{patch.data, 1, line.source_step, panel, line.target_step, c, width_, runs, end - runs, c, width_};
-        if (width_ == 1) add_column(tile, taps_at_once * inputs);
-        else multiply(tile, taps_at_once * inputs, std::min(width_, outputs - left));
-      }
+    for (Index top = 0; top < inputs; top += slab_) {
+      const Index slab = std::min(slab_, inputs - top), rows = joins_taps_ ? slab * shape_.across.kernel : slab;
+      if (copies_x_) copy_x(x + top, patch, slab, memory + patch_start_);
+      const float* a = copies_x_ ? memory + patch_start_ : x;
+      for (Index left = 0, panel = 0; left < outputs; left += width_, ++panel)
+        for (const Product* product = products; product != end; ++product) {
+          const float* b = memory + dy_start_ + left * box.pixels();
+          float* c = sums + panel * packer.panel_size() + product->tap * packer.slot_size() + top * width_;
+          const Tile tile{a, 1, product->x_step, b, product->dy_step, c, width_, product->runs, product->run_count, c, width_};
+          if (width_ == 1) add_column(tile, rows);
+          else multiply(tile, rows, std::min(width_, outputs - left));
+        }
+    }
+  }
+
+  // Returns the end of the list.
+  Product* list_products(const Patch& patch, const Box& box, Product* products, Run* runs) const {
+    for (Index tap = 0; tap < shape_.taps(); tap += joins_taps_ ? shape_.across.kernel : 1) {
+      Grid grid = grid_of_tap(patch, box, tap / shape_.across.kernel, tap % shape_.across.kernel);
+      if (grid.is_empty()) continue;
+      grid.straighten(kLongLine);
+      const Grid::Axis line = grid.line();
+      const Run* first = runs;
+      grid.for_each_line([&](Index source, Index target) { *runs++ = {source, target, line.count}; });
+      *products++ = {tap, line.source_step, line.target_step, first, runs - first};
+    }
+    return products;
   }
 
   // The pairs of pixels, in the patch and in a panel of dy, that a tap joins.
@@ -168,44 +191,62 @@ class WeightGradient final : public Operator {
     dy += shape_.y.offset(box.batch.begin, box.rows.begin, box.columns.begin);
     for (Index pixel = 0; pixel < pixels; ++pixel, dy += channels) {
       for (Index left = 0; left < whole; left += kTileColumns)
-        for (Index at = 0; at < kTileColumns; at += kWidth) store(packed + left * pixels + pixel * kTileColumns + at, load(dy + left + at));
+        for (Index at = 0; at < kTileColumns; at += kWidth)
+          store(packed + left * pixels + pixel * kTileColumns + at, load(dy + left + at));
       if (width_ > 1) copy_floats(dy + whole, outputs - whole, packed + whole * pixels + pixel * kTileColumns);
       else for (Index left = 0; left < outputs; ++left) packed[left * pixels + pixel] = dy[left];
     }
   }
 
-  Patch whole_x(const float* x) const {
-    const Images& images = shape_.x;
-    const Box all{{0, images.batch}, {0, images.height}, {0, images.width}};
-    return {x, all, images.offset(1, 0, 0), images.offset(0, 1, 0), images.channels};
+  // Only taps that are joined need the padding to their left and right, as zeros.
+  Patch patch_of(const Box& box) const {
+    const Images& x = shape_.x;
+    if (!copies_x_) return {{{0, x.batch}, {0, x.height}, {0, x.width}}, x.offset(1, 0, 0), x.offset(0, 1, 0), x.channels};
+    Box read = reach(box);
+    read.rows = read.rows.within({0, x.height});
+    if (!joins_taps_) read.columns = read.columns.within({0, x.width});
+    return {read, read.rows.size() * read.columns.size() * slab_, read.columns.size() * slab_, slab_};
   }
 
-  // Only taps that are joined need the padding to their left and right, as zeros.
-  Patch copy_x(const float* x, const Box& box, Index inputs, float* copy) const {
-    const Images& images = shape_.x;
-    Box read = reach(box);
-    const Interval columns = read.columns.within({0, images.width});
-    read.rows = read.rows.within({0, images.height});
-    if (!joins_taps_) read.columns = columns;
-    else std::fill_n(copy, read.pixels() * inputs, 0.f);
-    const Index row_step = read.columns.size() * inputs;
-    const Patch patch{copy, read, read.rows.size() * row_step, row_step, inputs};
-    if (!columns.size()) return patch;
-    for (Index n = read.batch.begin; n < read.batch.end; ++n)
-      for (Index h = read.rows.begin; h < read.rows.end; ++h, copy += row_step) {
-        const float* from = x + images.offset(n, h, columns.begin);
-        float* to = copy + (columns.begin - read.columns.begin) * inputs;
-        if (inputs == images.channels) copy_floats(from, columns.size() * inputs, to);
-        else for (Index w = 0; w < columns.size(); ++w) copy_floats(from + w * images.channels, inputs, to + w * inputs);
+  void copy_x(const float* x, const Patch patch, Index inputs, float* copy) const {
+    const Index channels = shape_.x.channels, step = patch.column_step;
+    const Interval columns = patch.box.columns.within({0, shape_.x.width});
+    if (joins_taps_) std::fill_n(copy, patch.box.pixels() * step, 0.f);
+    if (!columns.size()) return;
+    for (Index n = patch.box.batch.begin; n < patch.box.batch.end; ++n)
+      for (Index h = patch.box.rows.begin; h < patch.box.rows.end; ++h, copy += patch.row_step) {
+        const float* from = x + shape_.x.offset(n, h, columns.begin);
+        float* to = copy + (columns.begin - patch.box.columns.begin) * step;
+        auto copy_each = [&](Index count) __attribute__((always_inline)) {
+          for (Index w = 0; w < columns.size(); ++w) copy_floats(from + w * channels, count, to + w * step);
+        };
+        if (step == channels) copy_floats(from, columns.size() * step, to);
+        else if (inputs == kSlabInputs) copy_each(kSlabInputs);  // a constant, so that the copy unrolls
+        else copy_each(inputs);
       }
-    return patch;
+  }
+
+  void add_up_parts(const Context& context) const {
+    const Index panels = ceil_div(output_block_, width_);
+    context.team.share(blocks_ * panels, 8 * shared, [&](Index task, int) {
+      Block block = block_at(task / panels);
+      const Index panel = task % panels, left = block.outputs.begin + panel * width_, size = packer_of(block).panel_size();
+      block.outputs = block.outputs.within({left, left + width_});
+      if (!block.outputs.size()) return;
+      float* sums = context.shared + task / panels * sums_size_ + panel * size;
+      for (Index part = 1; part < parts_; ++part) {
+        const float* more = sums + part * blocks_ * sums_size_;
+        for (Index i = 0; i < size; ++i) sums[i] += more[i];
+      }
+      write(context, block, sums);
+    });
   }
 
   void write(const Context& context, const Block& block, const float* sums) const {
     const View& gradient = instruction_.writes[0];
     const Index output = block.group * shape_.outputs + block.outputs.begin;
     float* first = context.data(gradient) + output * gradient.strides[0] + block.inputs.begin * gradient.strides[1];
-    (block.inputs.size() == input_block_ ? packer_ : last_packer_).unpack(sums, block.outputs.size(), first);
+    packer_of(block).unpack(sums, block.outputs.size(), first);
   }
 
   const Instruction& instruction_;
@@ -216,8 +257,9 @@ class WeightGradient final : public Operator {
   const WeightPacker packer_, last_packer_;
   bool joins_taps_;  // whether a row of the kernel is one product, because one tap has too few inputs to fill a tile
   bool copies_x_;    // whether the block's inputs are gathered, because they would be far apart and crowd the cache
+  Index slab_;       // how many inputs are multiplied at a time
   Index sums_size_;
-  Index dy_start_, patch_start_, sums_start_;  // in a thread's scratch, which begins with the runs
+  Index runs_start_, dy_start_, patch_start_, sums_start_;  // in a thread's scratch, which begins with the products
 };
 
 }  // namespace

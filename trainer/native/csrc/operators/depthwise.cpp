@@ -8,7 +8,7 @@ using Floats = Vec<float>;
 
 constexpr Index kBoxPixels = 1024;
 
-// The packed weight is [slot][channel], so a tap's `a` is its place in the source and its `b` is its place there.
+// The packed weight is [slot][channel], and each tap is a run of one term, with `a` in the source and `b` in the weight.
 Index list_taps(const Stencil::Taps& taps, Index channels, Run* list) {
   Run* end = list;
   taps.for_each([&](Index offset, Index slot) { *end++ = {offset, slot * channels, 1}; });
@@ -25,7 +25,7 @@ class Depthwise final : public Operator {
         stencil_(shape, direction),
         channels_(shape.groups),
         packer_(instruction.reads[1], stencil_, Direction::forwards, 1, channels_),
-        weight_start_(floats_for_runs(shape.taps())) {
+        weight_start_(floats_for<Run>(shape.taps())) {
     work = work_of(shape);
     scratch = weight_start_ + packer_.panel_size();
   }
@@ -92,9 +92,9 @@ class DepthwiseWeightGradient final : public Operator {
         packer_(instruction.writes[0], stencil_, Direction::forwards, 1, channels_),
         sums_size_(round_up(packer_.panel_size(), 16)),
         parts_(count_parts(shape.y.pixels())),
-        boxes_(shape.y, 256, parts_) {
+        boxes_(shape.y, kBoxPixels / 4, parts_) {
     work = work_of(shape);
-    scratch = floats_for_runs(shape.taps());
+    scratch = floats_for<Run>(shape.taps());
     shared = parts_ * sums_size_;
   }
 
@@ -103,7 +103,8 @@ class DepthwiseWeightGradient final : public Operator {
       float* sums = context.shared + part * sums_size_;
       std::fill_n(sums, sums_size_, 0.f);
       const Interval own = share_of(boxes_.size(), part, parts_);
-      for (Index at = own.begin; at < own.end; ++at) add_box(context, boxes_[at], reinterpret_cast<Run*>(context.scratch(thread)), sums);
+      Run* list = reinterpret_cast<Run*>(context.scratch(thread));
+      for (Index at = own.begin; at < own.end; ++at) add_box(context, boxes_[at], list, sums);
     });
     float* sums = context.shared;
     for (Index part = 1; part < parts_; ++part)
@@ -123,7 +124,7 @@ class DepthwiseWeightGradient final : public Operator {
   void add_box(const Context& context, const Box& box, Run* list, float* sums) const {
     const float *dy = context.data(instruction_.reads[0]), *x = context.data(instruction_.reads[1]);
     stencil_.for_each_grid(box, [&](Grid grid, const Stencil::Taps& taps) {
-      grid.straighten(12);
+      grid.straighten(kLongLine);
       const Index count = list_taps(taps, channels_, list), groups = ceil_div(count, kMostTaps);
       for (Index group = 0; group < groups; ++group) {
         const Interval own = share_of(count, group, groups);
