@@ -52,15 +52,18 @@ TRAINER_INLINE void for_vectors(Index columns, F visit) {
 // Replaces each vector of c with `change(it, the same place in other)`.
 template <class F>
 void combine(float* c, Index c_row, Index rows, Index columns, Matrix other, F change) {
+  if (c_row == columns && other.row == columns * other.column) columns *= std::exchange(rows, 1);
+  if (other.column > 1 || columns <= 2) {
+    for (Index j = 0; j < columns; ++j)
+      for (Index i = 0; i < rows; ++i) c[i * c_row + j] = change(c[i * c_row + j], other.data[i * other.row + j * other.column]);
+    return;
+  }
   for (Index i = 0; i < rows; ++i) {
     float* row = c + i * c_row;
     const float* from = other.data + i * other.row;
-    if (other.column == 1)
-      for_vectors(columns, [&](Index j, auto read, auto write) { write(row + j, change(read(row + j), read(from + j))); });
-    else if (other.column == 0)
-      for_vectors(columns, [&](Index j, auto read, auto write) { write(row + j, change(read(row + j), splat(*from))); });
-    else
-      for (Index j = 0; j < columns; ++j) row[j] = change(row[j], from[j * other.column]);
+    for_vectors(columns, [&](Index j, auto read, auto write) {
+      write(row + j, change(read(row + j), other.column ? read(from + j) : splat(*from)));
+    });
   }
 }
 
@@ -115,7 +118,8 @@ class Matmul final : public Operator {
       b_ = Operand(transposes ? a : b, transposes);
       return MatmulPlan(transposes ? n : m, transposes ? m : n, terms, a_.strides(), b_.strides(), batches_ == 1);
     };
-    flips_ = plan(!is_column_major).cycles + 1.5 * MatmulPlan::transposing_cycles(m, n) < plan(is_column_major).cycles;
+    const MatmulPlan flipped = plan(!is_column_major);
+    flips_ = flipped.cycles + flipped.flipping_cycles() < plan(is_column_major).cycles;
     plan_ = plan(is_column_major != flips_);
     is_fused_ = !flips_ && plan_.parts == 1 && plan_.method != Method::dots;
     is_fused_ &= (!*addend_.view || addend_.column == 1) && (!*gate_.view || gate_.column == 1);

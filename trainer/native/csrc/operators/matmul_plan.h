@@ -38,14 +38,19 @@ struct MatmulPlan {
       while (parts < 16 && terms >= 2 * parts * 128 && rows * columns * terms >= 2 * parts * 200'000) parts *= 2;
     const Index length = part_length();
     depth = block_size(length, std::clamp<Index>(kBlock / round_up(columns, kTileColumns), 256, 1024), 8);
-    const bool is_compact = std::min(depth, length) * b.row <= kCompact;
-    if (b.column == 1 && (is_compact || rows <= 2 * kTileRows)) method = Method::in_place;
-    // A few of B's rows at a time are streams that the processor can follow.
-    if (method == Method::in_place && !is_compact) depth = 16;
+    const bool is_brief = rows <= 64 || length <= 64;
+    if (b.column == 1 && b.row <= (is_brief ? 2 : 1) * kShortRow) {
+      method = Method::in_place;
+      depth = block_size(length, std::clamp<Index>(kBlock / 2 / std::max<Index>(b.row, 1), 256, 1024), 8);
+    } else if (b.column == 1 && rows <= kFewRows) {
+      // A few of B's rows at a time are streams that the processor can follow.
+      method = Method::in_place;
+      depth = rows < 4 ? 16 : 32;
+    }
     depth = std::min(depth, length);
-    packs_a = a.row == 1 && a.column > 16 && depth * a.column > kCompact / 2 && columns > 2 * kTileColumns;
+    packs_a = a.row == 1 && is_scattered(a) && columns > 2 * kTileColumns;
     cycles = tile_cycles() + packing_cycles(a, b);
-    if (a.column == 1 && b.row == 1 && rows <= 16 && dot_cycles() < cycles) {
+    if (a.column == 1 && b.row == 1 && rows <= kFewRows && dot_cycles() < cycles) {
       method = Method::dots;
       cycles = dot_cycles();
       depth = length;
@@ -57,15 +62,22 @@ struct MatmulPlan {
 
   Index part_length() const { return ceil_div(terms, parts); }
 
+  // What it costs to transpose the result, which is written a few floats to a row.
+  double flipping_cycles() const { return transposing_cycles(rows, columns) * (rows * columns > kBlock ? 3 : 1.5); }
+
+ private:
+  static constexpr Index kBlock = 64 << 10;        // floats that fill half of a usual far cache
+  static constexpr Index kSmallResult = 16 << 10;  // floats that cost little to write once for each part
+  static constexpr Index kShortRow = 64;           // floats between rows of B that still spread over the cache
+  static constexpr Index kFewRows = 16;            // which do not repay packing B
+
+  // Whether a strip of A, read in place, would crowd into a few sets of the near cache.
+  bool is_scattered(Matrix a) const { return a.column > 64 && depth * a.column > 4096; }
+
   static double transposing_cycles(Index rows, Index columns) {
     const double squares = ceil_div(rows, kLanes<float>) * ceil_div(columns, kLanes<float>);
     return squares * kLanes<float> * (rows * columns > kBlock ? 5 : 2.5);
   }
-
- private:
-  // In floats: what fits in any near cache, and in half of a usual far one.
-  static constexpr Index kCompact = 8 << 10, kBlock = 64 << 10;
-  static constexpr Index kSmallResult = 16 << 10;
 
   // A processor starts two multiply-adds in a cycle, and each takes four.
   double tile_cycles() const {
@@ -75,7 +87,7 @@ struct MatmulPlan {
   }
 
   double packing_cycles(Matrix a, Matrix b) const {
-    const double for_a = a.column > 16 && depth * a.column > kCompact / 2 ? rows * terms * 0.4 : 0;
+    const double for_a = is_scattered(a) ? rows * terms * 0.4 : 0;
     if (method == Method::in_place) return for_a;
     if (b.column == 1) return for_a + terms * columns * 0.3;
     return for_a + (b.row == 1 ? transposing_cycles(terms, columns) : terms * columns * 1.5);

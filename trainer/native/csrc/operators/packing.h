@@ -48,16 +48,20 @@ inline void copy_transposed(const float* from, Index from_row, Index rows, Index
 
 // to[i * to_row + j] = from(i, j)
 inline void copy_matrix(Matrix from, Index rows, Index columns, float* to, Index to_row) {
+  const Index whole = (columns - 1) / kLanes<float> * kLanes<float>;
+  const FirstLanes last(columns - whole);
   if (from.column == 1) {
-    const Index whole = (columns - 1) / kLanes<float> * kLanes<float>;
-    const FirstLanes last(columns - whole);
     for (Index i = 0; i < rows; ++i) {
       const float* source = from.data + i * from.row;
       for (Index j = 0; j < whole; j += kLanes<float>) store(to + i * to_row + j, load(source + j));
       last.store(to + i * to_row + whole, last.load(source + whole));
     }
   } else if (from.column == 0) {
-    for (Index i = 0; i < rows; ++i) std::fill_n(to + i * to_row, columns, from.data[i * from.row]);
+    for (Index i = 0; i < rows; ++i) {
+      const Vec<float> value = splat(from.data[i * from.row]);
+      for (Index j = 0; j < whole; j += kLanes<float>) store(to + i * to_row + j, value);
+      last.store(to + i * to_row + whole, value);
+    }
   } else if (from.row == 1 && columns > 2) {
     copy_transposed(from.data, from.column, columns, rows, to, to_row);
   } else {
@@ -91,20 +95,21 @@ constexpr Index strip_size(Index depth) { return depth * kTileRows + 16; }
 
 // Packs an A whose rows are adjacent as [strip][term][kTileRows].
 inline void pack_strips(Matrix a, Index rows, Index depth, float* to) {
-  constexpr Index kCopied = 8;  // a strip's rows and two more, which the next term overwrites
-  const Index size = strip_size(depth);
-  for (Index k = 0; k < depth; ++k) {
+  constexpr Index kTerms = 4, kAhead = 8;
+  const Index size = strip_size(depth), strips = rows / kTileRows;
+  Index k = 0;
+  for (; k + kTerms <= depth; k += kTerms) {
     const float* from = a.data + k * a.column;
-    float* strip = to + k * kTileRows;
-    if (k + 8 < depth)
-      for (Index line = 0; line < rows + 15; line += 16) __builtin_prefetch(from + 8 * a.column + std::min(line, rows - 1));
-    Index i = 0;
-    for (; i + kCopied <= rows; i += kTileRows, strip += size) std::memcpy(strip, from + i, kCopied * sizeof(float));
-    for (; i + kTileRows <= rows; i += kTileRows, strip += size) std::memcpy(strip, from + i, kTileRows * sizeof(float));
-#pragma GCC unroll 8
-    for (Index r = 0; r < kTileRows - 1; ++r)
-      if (i + r < rows) strip[r] = from[i + r];
+    for (Index next = kAhead; next < std::min(kAhead + kTerms, depth - k); ++next)
+      for (Index i = 0; i < rows + 15; i += 16) __builtin_prefetch(from + next * a.column + std::min(i, rows - 1));
+    for (Index strip = 0; strip < strips; ++strip)
+#pragma GCC unroll 4
+      for (Index n = 0; n < kTerms; ++n)
+        std::memcpy(to + strip * size + (k + n) * kTileRows, from + n * a.column + strip * kTileRows, kTileRows * sizeof(float));
   }
+  for (Index i = 0; i < rows; ++i)
+    for (Index term = i < strips * kTileRows ? k : 0; term < depth; ++term)
+      to[i / kTileRows * size + term * kTileRows + i % kTileRows] = a.data[i + term * a.column];
 }
 
 }  // namespace trainer::TRAINER_ISA
