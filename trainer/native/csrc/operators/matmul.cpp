@@ -184,7 +184,7 @@ class Matmul final : public Operator {
     Index down = 1;
     for (Index count = 2; count <= threads; ++count)
       if (threads % count == 0 && cost(count) < cost(down)) down = count;
-    const Index panels = ceil_div(plan_.columns, kTileColumns), unit = flips_ ? kWidth : 2;
+    const Index panels = ceil_div(plan_.columns, kTileColumns), unit = flips_ ? 16 : 2;
     const Index across = std::min(panels, round_up(ceil_div(plan_.columns, width_), threads / down));
     const Index units = ceil_div(plan_.rows, unit);
     context.team.share(batches_ * down * across, work, [&](Index task, int thread) {
