@@ -11,23 +11,33 @@ from trainer.native.tracing import objects
 
 # Whatever these change is an argument, which the snapshot compares if it outlives the run.
 _PURE_MODULES = frozenset(
-    ["builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc", "weakref", "contextvars", "re", "sre", "struct", "bisect", "heapq", "warnings", "codecs", "string", "unicodedata", "json", "typing", "types", "decimal", "statistics", "array", "hashlib", "blake2", "binascii", "zlib", "numpy", "optree"]
+    {"builtins", "math", "cmath", "operator", "itertools", "functools", "collections", "abc", "weakref", "contextvars"}
+    | {"re", "sre", "struct", "bisect", "heapq", "warnings", "codecs", "string", "unicodedata", "json", "typing"}
+    | {"types", "decimal", "statistics", "array", "hashlib", "blake2", "binascii", "zlib", "numpy", "optree"}
 )
 _PURE = frozenset(
-    ["sys.exc_info", "sys.exception", "sys._getframe", "sys._getframemodulename", "sys.intern", "sys.getrecursionlimit", "sys.getsizeof", "sys.getfilesystemencoding", "sys.getdefaultencoding", "sys.is_finalizing", "sys.audit", "posix.fspath", "nt.fspath", "posix.getpid", "nt.getpid", "gc.collect", "gc.isenabled", "thread.get_ident", "thread.allocate_lock", "thread.acquire", "thread.release", "thread.locked", "thread.__enter__", "thread.__exit__", "thread._is_owned"]
+    {"sys.exc_info", "sys.exception", "sys._getframe", "sys._getframemodulename", "sys.intern", "sys.getsizeof"}
+    | {"sys.getrecursionlimit", "sys.getfilesystemencoding", "sys.getdefaultencoding", "sys.is_finalizing"}
+    | {"posix.fspath", "nt.fspath", "posix.getpid", "nt.getpid", "thread.get_ident", "thread.allocate_lock"}
+    | {"thread.acquire", "thread.release", "thread.locked", "thread.__enter__", "thread.__exit__", "thread._is_owned"}
 )
 _IMPURE = frozenset(
-    ["builtins.print", "builtins.input", "builtins.breakpoint", "numpy.fromfile", "numpy.tofile", "numpy.dump", "numpy._load_from_filelike"]
+    {"builtins.print", "builtins.input", "builtins.breakpoint"}
+    | {"numpy.fromfile", "numpy.tofile", "numpy.dump", "numpy._load_from_filelike"}
 )
 # The rest of torch's C functions work on tensors, which is the recorder's business.
-_IMPURE_IN_TORCH = re.compile(r"seed|rng_?state|file|record$|^_?(save|load|dump|print)|memory_?stats|elapsed", re.I)
+_IMPURE_IN_TORCH = re.compile(
+    r"seed|rng_?state|(?<!pro)file|record$|^_?(save|load|dump|print)(_|$)|memory_?stats|elapsed", re.IGNORECASE
+)
 # The engine keeps a program for each grad mode and autocast setting, and the other modes are the recorder's own.
 _MODES = re.compile(
     r"grad_enabled|grad_mode|autocast|inference|torch_function|dispatch|_mode$|multithreading|view_replay|saved_tensors"
     r"|functorch|transforms|dynamo|eval_frame|graph_task|in_tls"
 )
 _GETTER = re.compile(r"_?(get|is)_")
-_SETTER = re.compile(r"(_?)set_(.*)")
+_SETTER = re.compile(r"_?set_")
+
+_C_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 
 Builtin = types.BuiltinFunctionType
 
@@ -45,12 +55,9 @@ def _module(function: Builtin) -> str:
     if issubclass(type(owner), type):
         classes = objects.mro(owner) + classes  # type: ignore[arg-type]
     for cls in classes:
-        if type(objects.class_table(cls).get(function.__name__)) in _C_METHODS:
+        if issubclass(type(objects.class_table(cls).get(function.__name__)), _C_METHODS):
             return objects.class_module(cls)
     return objects.class_module(classes[0])
-
-
-_C_METHODS = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 
 
 def impure_name(function: Builtin) -> str | None:
@@ -86,12 +93,8 @@ def getter_of(function: Builtin) -> Callable[[], Any] | None:
         candidates = [vars(torch._C).get(verb + name) for name in names for verb in ("get_", "_get_", "is_", "_is_")]
     for getter in filter(None, candidates):
         try:
-            if _is_plain(getter()):
+            if type(getter()) in objects.ATOMS:
                 return getter  # type: ignore[no-any-return]
         except (TypeError, RuntimeError):
             continue
     return None
-
-
-def _is_plain(value: object) -> bool:
-    return type(value) in objects.ATOMS

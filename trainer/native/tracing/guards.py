@@ -1,6 +1,7 @@
 """Checks that Python state is still what it was."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from trainer.native import core
 from trainer.native.tracing.objects import MISSING, VALUE_TYPES
 
 NameSets = tuple[set[str] | frozenset[str], ...]
+
+_ROOT = re.compile(r"the [\w ]+\.?")
 
 
 @dataclasses.dataclass(slots=True)
@@ -24,8 +27,8 @@ class Check:
 def join(path: str, name: str) -> str:
     """The path of an attribute, as a user would write it. A root's own path is a phrase, which is left out."""
     if name in ("_modules", "_parameters", "_buffers"):
-        return f"{path}."
-    return name if not path or " " in path else f"{path.rstrip('.')}.{name}"
+        return f"{path}."  # The dot marks a dict whose keys a user knows as attributes.
+    return name if not path or _ROOT.fullmatch(path) else f"{path.rstrip('.')}.{name}"
 
 
 def differing_names(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
@@ -34,8 +37,10 @@ def differing_names(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str
             yield name
 
 
-def _named(table: dict[str, Any], names: NameSets) -> dict[str, Any]:
-    return {name: table[name] for group in names for name in table.keys() & group}
+def _named(table: dict[str, Any], names: NameSets | None) -> dict[str, Any]:
+    if names is None:
+        return dict.copy(table)
+    return {name: dict.get(table, name) for group in names for name in dict.keys(table) & group}
 
 
 class Guards:
@@ -44,7 +49,7 @@ class Guards:
     def __init__(self) -> None:
         self._checks = core.Checks(VALUE_TYPES)
         self._paths: list[str] = []
-        self._namespaces: dict[int, tuple[dict[str, Any], NameSets, dict[str, Any]]] = {}
+        self._namespaces: dict[int, tuple[dict[str, Any], NameSets | None, dict[str, Any]]] = {}
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -53,10 +58,13 @@ class Guards:
         check.add(self._checks, *check.arguments)
         self._paths.append(check.path)
 
-    def add_namespace(self, path: str, table: dict[str, Any], names: NameSets) -> None:
-        """Guards some attributes, present or absent, in a table whose others may change."""
+    def add_namespace(self, path: str, table: dict[str, Any], names: NameSets | None) -> None:
+        """Guards some attributes, present or absent, in a table whose others may change. None stands for all."""
         self._namespaces[len(self)] = (table, names, _named(table, names))
-        self.add(Check(path, core.Checks.add_namespace, (table, names)))
+        if names is None:
+            self.add(Check(path, core.Checks.add_dict, (table,)))
+        else:
+            self.add(Check(path, core.Checks.add_namespace, (table, names)))
 
     def changed(self) -> str | None:
         """The name of something that differs now, or None."""
@@ -67,8 +75,8 @@ class Guards:
         path = self._paths[failure]
         if failure in self._namespaces:
             table, names, before = self._namespaces[failure]
-            path = join(path, min(differing_names(before, _named(table, names)), default=""))
-        return path.rstrip(".")
+            path = join(path, min(map(str, differing_names(before, _named(table, names))), default=""))
+        return path.rstrip(".") or "the order of some attributes"
 
     def failures(self) -> Iterator[int]:
         """The numbers of the checks that fail, counted in the order in which they were added."""

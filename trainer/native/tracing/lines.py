@@ -7,19 +7,21 @@ import re
 import types
 from typing import Any, NamedTuple
 
-# A line with one of these names takes the name of an attribute from a string.
-_BY_STRING = frozenset({"__getattribute__", "__getattr__", "attrgetter", "methodcaller", "getattr_static"})
+# These take the name of an attribute as a string, and no spy can stand in for them.
+_BY_STRING = frozenset({"__getattribute__", "attrgetter", "methodcaller", "getattr_static"})
 # These call a function from C, which no profiler sees.
 _CALLERS = frozenset({"map", "filter", "partial", "iter", "starmap", "reduce", "sorted", "defaultdict", "vectorize"})
 _MUTATORS = frozenset(
     {"append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "add", "update"}
-    | {"setdefault", "discard", "sort", "reverse"}
+    | {"setdefault", "discard", "sort", "reverse", "set", "setattr", "delattr"}
 )
 _ATTRIBUTE_READS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _ATTRIBUTE_WRITES = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 _SUBSCRIPTS = frozenset({"BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR"})
 _WRITES = re.compile(r"(STORE|DELETE)_(ATTR|SUBSCR|SLICE|GLOBAL|DEREF)")
 _LOCAL_READS = re.compile(r"LOAD_(FAST.*|DEREF|CLASSDEREF|FROM_DICT_OR_DEREF)")
+_IDENTIFIER = re.compile(r"[^\W\d]\w*")
+_FAST = re.compile(r"(?:LOAD|STORE)_FAST")
 _KINDS = {
     name: "local" if _LOCAL_READS.fullmatch(name) else "write" if _WRITES.fullmatch(name) else "" for name in dis.opname
 }
@@ -39,11 +41,14 @@ class Line:
     # These are attributes of a value that is not known before the line runs, as in `layers[0].scale`.
     loose_names: set[str] = dataclasses.field(default_factory=set)
     variables: set[str] = dataclasses.field(default_factory=set)  # These are the locals that the line loads.
-    assigned: set[str] = dataclasses.field(default_factory=set)
+    free_variables: set[str] = dataclasses.field(default_factory=set)
+    assigned: set[str] = dataclasses.field(default_factory=set)  # These are the locals that the line assigns.
+    written: set[str] = dataclasses.field(default_factory=set)  # These are the attributes and globals that it assigns.
     strings: set[str] = dataclasses.field(default_factory=set)
     imports: list[tuple[str, int, tuple[str, ...]]] = dataclasses.field(default_factory=list)  # module, level, names
-    writes: bool = False
-    names_by_string: bool = False
+    writes: bool = False  # It may change something other than a local.
+    names_by_string: bool = False  # It reads an attribute whose name is among its constants and variables.
+    hides_name: bool = False  # It reads an attribute whose name cannot be known before it runs.
     passes_functions: bool = False
 
 
@@ -60,7 +65,7 @@ _END = _Instruction("", None, 0, True)
 def identifiers(value: object) -> list[str]:
     """The attribute names that a string such as "encoder.scale", or a tuple of them, may stand for."""
     if type(value) is str:
-        return re.findall(r"[^\W\d]\w*", value) if len(value) < 200 else []
+        return _IDENTIFIER.findall(value) if len(value) < 200 else []
     if type(value) is tuple:
         return [name for item in value[:100] for name in identifiers(item)]
     return []
@@ -72,7 +77,7 @@ def can_read_locals(code: types.CodeType) -> bool:
 
 
 def _instructions(code: types.CodeType) -> list[_Instruction]:
-    found = []
+    found: list[_Instruction] = []
     line = code.co_firstlineno
     is_target = False
     for instruction in dis.get_instructions(code):
@@ -81,8 +86,10 @@ def _instructions(code: types.CodeType) -> list[_Instruction]:
         is_target = is_target or instruction.is_jump_target
         if name in ("EXTENDED_ARG", "NOP", "PUSH_NULL"):
             continue
+        if name in _ATTRIBUTE_READS and not is_target and found[-1][:2] == ("COPY", 1):
+            is_target = found.pop().is_jump_target  # This is how `a.b += 1` begins.
         if type(value) is tuple and "FAST" in name:  # Python 3.13 joins two instructions on locals into one.
-            first, second = re.findall(r"(?:LOAD|STORE)_FAST", name)
+            first, second = _FAST.findall(name)
             found += [_Instruction(first, value[0], line, is_target), _Instruction(second, value[1], line, False)]
         elif name == "BINARY_OP" and instruction.argrepr == "[]":  # This is how Python 3.14 writes a subscript.
             found.append(_Instruction("BINARY_SUBSCR", None, line, is_target))
@@ -92,18 +99,32 @@ def _instructions(code: types.CodeType) -> list[_Instruction]:
     return [*found, _END, _END, _END, _END]
 
 
-def _key_in_dict(code: list[_Instruction], start: int, at: int) -> _Instruction | None:
+def _is_known(instruction: _Instruction, line: Line) -> bool:
+    """Whether an instruction loads a value that can be seen before its line runs."""
+    is_variable = _KINDS.get(instruction.name) == "local" and instruction.value not in line.assigned
+    return is_variable or instruction.name in ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+def _has_known_arguments(code: list[_Instruction], at: int, line: Line) -> bool:
+    """Whether the instructions from `at` on call a function with nothing but constants and variables."""
+    end = at
+    while _is_known(code[end], line) and not code[end].is_jump_target:
+        end += 1
+    return code[end].name in ("PRECALL", "CALL") and code[end].value == end - at
+
+
+def _key_in_dict(code: list[_Instruction], start: int, at: int, line: Line) -> _Instruction | None:
     """The instruction that loads the only key which is asked of the `__dict__` at `at`, if there is such a key."""
-    first, second, third = code[at + 1 : at + 4]
-    if first.name == "CONTAINS_OP" and not code[start].is_jump_target:
+    first, second = code[at + 1 : at + 3]
+    if first.name == "CONTAINS_OP" and start < at and not code[start].is_jump_target:
         key = code[start - 1]
     elif second.name in _SUBSCRIPTS and not second.is_jump_target:
         key = first
-    elif first.value == "get" and (third.name in ("PRECALL", "CALL") or code[at + 4].name in ("PRECALL", "CALL")):
-        key = second if third.name.startswith(("PRECALL", "CALL", "LOAD_CONST", "LOAD_SMALL")) else _END
+    elif first.name in _ATTRIBUTE_READS and first.value == "get" and _has_known_arguments(code, at + 2, line):
+        key = second
     else:
         return None
-    return key if (key.name == "LOAD_CONST" and type(key.value) is str) or _KINDS.get(key.name) == "local" else None
+    return key if _is_known(key, line) and type(key.value) is str else None
 
 
 def _attributes(code: list[_Instruction], start: int, at: int, line: Line) -> tuple[tuple[str, ...], int]:
@@ -112,7 +133,7 @@ def _attributes(code: list[_Instruction], start: int, at: int, line: Line) -> tu
     while code[at].name in _ATTRIBUTE_READS or code[at].name in _ATTRIBUTE_WRITES:
         if code[at].is_jump_target and at > start:
             break
-        if code[at].value == "__dict__" and (key := _key_in_dict(code, start, at)):
+        if code[at].value == "__dict__" and (key := _key_in_dict(code, start, at, line)):
             if key.name == "LOAD_CONST":
                 names.append(key.value)
             else:
@@ -121,7 +142,7 @@ def _attributes(code: list[_Instruction], start: int, at: int, line: Line) -> tu
         names.append(code[at].value)
         at += 1
         if code[at - 1].name in _ATTRIBUTE_WRITES:
-            line.writes = True
+            line.written.add(names[-1])
             break
     return tuple(names), at
 
@@ -164,15 +185,21 @@ def lines_of(function: types.CodeType) -> dict[int, Line]:
             line.loose_names.add(value)
         elif name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             line.globals.append(Chain(value, ()))
+            line.written.add(value)
         elif name in ("STORE_FAST", "STORE_DEREF"):
             line.assigned.add(value)
         elif name == "LOAD_CONST":
             line.strings.update(identifiers(value))
         elif name == "MATCH_CLASS":
             line.loose_names.update(code[start - 1].value)
+            line.hides_name |= value > 0
         elif name == "IMPORT_NAME":
             line.imports.append((value, code[start - 2].value, code[start - 1].value or ()))
-        line.writes |= kind == "write" or not _MUTATORS.isdisjoint(names)
-        line.names_by_string |= not _BY_STRING.isdisjoint(names)
+        if ("DEREF" in name or kind == "local" or name == "LOAD_CLOSURE") and value in function.co_freevars:
+            line.free_variables.add(value)
+        if not _BY_STRING.isdisjoint(names):
+            line.names_by_string = True
+            line.hides_name |= not (has_locals and _has_known_arguments(code, at, line))
+        line.writes |= kind == "write" or bool(line.written) or not _MUTATORS.isdisjoint(names)
         line.passes_functions |= not _CALLERS.isdisjoint(names)
     return lines

@@ -27,6 +27,7 @@ _NUMPY_SCALARS = tuple({kind for kind in np.sctypeDict.values() if kind not in (
 VALUE_TYPES = (int, str, bytes, complex, range, torch.device, *_NUMPY_SCALARS)
 ATOMS = frozenset({*VALUE_TYPES, float, bool, type(None), type(...), torch.dtype, torch.layout, torch.memory_format})
 
+_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _IMMUTABLE_TYPE = 1 << 8  # This is Py_TPFLAGS_IMMUTABLETYPE.
 _mro = type.__dict__["__mro__"].__get__
 _flags = type.__dict__["__flags__"].__get__
@@ -36,6 +37,7 @@ _class_dict = type.__dict__["__dict__"].__get__
 class Kind(enum.Enum):
     PLAIN = enum.auto()  # It has no state beyond its `__dict__` and its slots.
     HOLDER = enum.auto()  # It refers to other objects, and always to the same ones.
+    FROZEN = enum.auto()  # It is a tuple or a frozenset.
     GETTER = enum.auto()  # It holds the names of attributes.
     DICT = enum.auto()
     COLLECTION = enum.auto()
@@ -61,8 +63,8 @@ _PLAIN = (
     *(_thread.LockType, _thread.RLock, np.dtype, np.ufunc, np.number, type(np.sum)),
     *ATOMS,
 )
-_HOLDERS = (
-    *(tuple, frozenset, slice, property, staticmethod, classmethod, types.MethodType, types.MethodWrapperType),
+_HOLDERS: tuple[Any, ...] = (
+    *(slice, property, staticmethod, classmethod, types.MethodType, types.MethodWrapperType),
     *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
     *(functools.partial, type(functools.cache(len)), operator.itemgetter),
 )
@@ -70,6 +72,7 @@ _KINDS: dict[Any, Kind] = {
     **dict.fromkeys(_PLAIN, Kind.PLAIN),
     **dict.fromkeys(_HOLDERS, Kind.HOLDER),
     **dict.fromkeys((operator.attrgetter, operator.methodcaller), Kind.GETTER),
+    **dict.fromkeys((tuple, frozenset), Kind.FROZEN),
     **dict.fromkeys((list, set, collections.deque), Kind.COLLECTION),
     **dict.fromkeys((bytearray, array.array), Kind.BUFFER),
     **dict.fromkeys((random.Random.__mro__[1], np.random.RandomState, np.random.Generator), Kind.GENERATOR),
@@ -86,6 +89,7 @@ _KINDS: dict[Any, Kind] = {
     # TorchScript keeps a module's attributes in C++.
     **dict.fromkeys((torch._C.ScriptObject, torch._C.ScriptMethod), Kind.OPAQUE),
 }
+_KIND_BY_ID = {id(cls): kind for cls, kind in _KINDS.items()}  # Hashing a class could run its metaclass's code.
 _STATELESS_MODULES = ("torch", "pybind11_builtins", "typing", "_typing", "_abc")
 _STATELESS_CLASSES = ("_tuplegetter", "instancemethod", "PyCapsule", "_lru_list_elem")
 
@@ -119,7 +123,7 @@ def _is_written_in_c(cls: type) -> bool:
     if not is_mutable(cls):
         return True
     for value in class_table(cls).values():
-        if type(value) in (types.MethodDescriptorType, types.WrapperDescriptorType) and value.__objclass__ is cls:
+        if issubclass(type(value), _C_METHODS) and value.__objclass__ is cls:
             return True
         if type(value) is types.BuiltinFunctionType and value.__self__ is cls:
             return True
@@ -130,16 +134,13 @@ def classify(cls: type) -> tuple[Kind, Any]:
     """The kind of a class's instances, and the base class that decides it."""
     bases = mro(cls)[:-1]
     for base in bases:
-        if kind := _kind_by_id.get(id(base)):
+        if kind := _KIND_BY_ID.get(id(base)):
             return kind, base
     for base in filter(_is_written_in_c, bases):
         package = class_module(cls if class_module(base) == "pybind11_builtins" else base).partition(".")[0]
         if package not in _STATELESS_MODULES and class_name(base) not in _STATELESS_CLASSES:
             return Kind.OPAQUE, base
     return Kind.PLAIN, object
-
-
-_kind_by_id = {id(cls): kind for cls, kind in _KINDS.items()}
 
 
 def own_table(value: object) -> dict[str, Any] | None:
@@ -196,7 +197,7 @@ def peek(owner: Any, name: str) -> Any:
     elif name in (table := own_table(owner) or {}):
         return table[name]
     elif shared is MISSING and class_attribute(cls, "__getattr__") is torch.nn.Module.__getattr__:
-        for members in (table.get("_parameters"), table.get("_buffers"), table.get("_modules")):
-            if type(members) in (dict, collections.OrderedDict) and name in members:  # type: ignore[operator]
-                return members[name]  # type: ignore[index]
+        for group in ("_parameters", "_buffers", "_modules"):
+            if issubclass(type(members := table.get(group, MISSING)), dict) and dict.__contains__(members, name):
+                return dict.get(members, name)
     return shared if class_attribute(type(shared), "__get__") is MISSING else MISSING

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from trainer.native.tracing import calls, objects
+from trainer.native.tracing.guards import join
 from trainer.native.tracing.lines import Line, can_read_locals, identifiers
 from trainer.native.tracing.objects import ATOMS, MISSING
 from trainer.native.tracing.snapshot import Snapshot
@@ -49,15 +50,18 @@ class Reads:
         self.arguments = Snapshot(self._refuse_argument, self.state)
         self.has_opaque_arguments = False
         self.spies: Spies | None = None
-        self._roots = {**roots, "a tensor": torch.Tensor}
+        self._roots = {**roots, "the class of tensors": torch.Tensor}
         self._given = arguments
-        self._places: dict[tuple[int, str], str] = {}  # These are the last lines that may have written to each thing.
+        # These are the last lines that may have written to each owner's id and attribute. 0 stands for any owner.
+        self._places: dict[tuple[int, str], str] = {}
+        self._growth = [(0, "")]  # These are the sizes of the state after the lines that added to it.
         self._seen: set[int] = set()  # These are the ids of lines that have run.
         self._settings: set[int] = set()
+        self._judged: dict[int, object] = {}  # These are the C functions of modules that have been looked at.
 
     def start(self) -> None:
         for name, root in self._roots.items():
-            self.state.add(root, name if " " in name else f"the {name}")
+            self.state.add(root, f"the {name.removeprefix('the ')}")
         self.arguments.add(self._given, "the batch")
         self.call(torch.get_default_dtype)  # type: ignore[arg-type]  # torch's C++ reads it unseen.
 
@@ -70,14 +74,22 @@ class Reads:
         self.impurity = self.impurity or clause + place(self.frame)
 
     def side_effect(self) -> str | None:
-        for path, owner, name in self.state.changes():
-            return f"it changes {path}{self._places.get((owner, name)) or self._places.get((owner, ''), '')}"
+        for path, owner, name, number in self.state.changes():
+            written = (self._places.get(key) for key in ((owner, name), (0, name), (owner, "")))
+            reached = (where for size, where in self._growth if size > number)
+            return f"it changes {path}{next(filter(None, written), None) or next(reached, '')}"
         return None
 
     def line(self, frame: types.FrameType, line: Line, variables: Mapping[str, Any]) -> None:
         if id(line) not in self._seen:
             self._seen.add(id(line))
             self.anywhere(line.loose_names)
+            for name in line.written & line.loose_names:
+                self._places[0, name] = place(frame)
+            if line.hides_name:
+                self.refuse("it reads an attribute whose name cannot be followed")
+        for name in line.free_variables:
+            self.state.read_free_variable(frame.f_code, name)
         for variable, attributes in line.locals:
             self._chain(variables.get(variable), attributes, line)
         for variable, attributes in line.globals:
@@ -88,6 +100,8 @@ class Reads:
             self._names_by_string(frame, line, variables)
         if line.writes:
             self._note_variables(frame, line, variables)
+        if self.state.size > self._growth[-1][0]:
+            self._growth.append((self.state.size, place(frame)))
 
     def attribute(self, owner: Any, name: str) -> None:
         """Records that an attribute is read or written. The owner may be a temporary, of which only the class lasts."""
@@ -96,13 +110,17 @@ class Reads:
         if issubclass(cls, type):
             self.state.read_class_attribute(owner, name)
         elif issubclass(cls, types.ModuleType) and id(owner) not in self.state.nodes:
-            self.state.add(owner, vars(owner).get("__name__", ""))
+            self.state.add(owner, (objects.own_table(owner) or {}).get("__name__", ""))
+        if owner is sys and name == "modules":  # It is too large to follow, and code looks for its own module there.
+            for module in ("__main__", self.frame and self.frame.f_globals.get("__name__")):
+                self.state.add(sys.modules.get(str(module)), str(module))
         for snapshot in (self.state, self.arguments):
-            if (node := snapshot.nodes.get(id(owner))) and (space := node.namespace):
-                if name == "__dict__":
-                    snapshot.read_all(space)
-                else:
-                    snapshot.read_name(space, name)
+            if node := snapshot.nodes.get(id(owner)):
+                for space in node.namespaces:
+                    if name == "__dict__":
+                        snapshot.read_all(space)
+                    elif name not in space.names:
+                        snapshot.read_name(space, name)
 
     def anywhere(self, names: Iterable[str]) -> None:
         if "__dict__" in names and not (self.frame and is_library(self.frame.f_code.co_filename)):
@@ -112,7 +130,11 @@ class Reads:
 
     def call(self, function: types.BuiltinFunctionType) -> None:
         """Looks at a function written in C that is about to be called."""
+        if id(function) in self._judged:
+            return
         name = function.__name__
+        if function.__module__ is not None and name not in SPIES:
+            self._judged[id(function)] = function
         if name in ("__reduce_ex__", "__reduce__", "__getstate__"):  # This is how `copy` reads an object.
             self.attribute(function.__self__, "__dict__")
         elif name in SPIES and function.__module__ == "builtins" and self.frame:
@@ -135,19 +157,22 @@ class Reads:
             self.refuse(f"it uses {path}, whose state ({objects.class_name(type(value))}) cannot be compared")
 
     def _refuse_argument(self, value: Any, path: str) -> None:
-        self.has_opaque_arguments = True
+        if type(value) is types.BuiltinFunctionType:
+            self.call(value)
+        else:
+            self.has_opaque_arguments = True
 
     def _global(self, frame: types.FrameType, name: str, line: Line) -> Any:
         table = frame.f_globals
+        if name in SPIES and self.spies and self.spies.place(table, name):
+            return None
         space = self.state.namespace(table, "")
         self.state.read_name(space, name)
-        if line.writes:
+        if name in line.written:
             self._places[id(table), name] = place(frame)
         if name in table:
             return table[name]
-        if name in SPIES and self.spies:
-            self.spies.place(table, name)
-        elif name == "globals":
+        if name == "globals":
             self.state.read_all(space)
         self.state.read_name(self.state.namespace(frame.f_builtins, ""), name)
         return frame.f_builtins.get(name)
@@ -162,16 +187,14 @@ class Reads:
                 return
             self.attribute(value, name)
             remaining -= 1
-            if line.writes and (node := self.state.nodes.get(id(value))):
-                self._places[id(value), ""] = here = place(self.frame)
-                if node.namespace:
-                    self._places[id(node.namespace.table), name] = here
+            if line.writes and not remaining:
+                self._note_write(value, name if name in line.written else "")
             if not remaining and not needs_end:
                 return
             value = objects.peek(value, name)
-        if line.writes and id(value) in self.state.nodes:
-            self._places[id(value), ""] = place(self.frame)
-        if line.passes_functions and type(value) is types.BuiltinFunctionType and value.__name__ not in SPIES:
+        if line.writes:
+            self._note_write(value, "")
+        if line.passes_functions and type(value) is types.BuiltinFunctionType:
             self.call(value)
 
     def _import(self, frame: types.FrameType, module: str, level: int, names: tuple[str, ...]) -> None:
@@ -195,8 +218,18 @@ class Reads:
 
     def _note_variables(self, frame: types.FrameType, line: Line, variables: Mapping[str, Any]) -> None:
         for name in line.variables:
-            if id(value := variables.get(name)) in self.state.nodes:
-                self._places[id(value), ""] = place(frame)
-        for name in line.assigned.intersection(frame.f_code.co_freevars):
+            self._note_write(variables.get(name), "")
+        for name in line.assigned & line.free_variables:
             for cell in self.state.cells(frame.f_code, name):
-                self._places[id(cell), ""] = place(frame)
+                self._note_write(cell, "")
+
+    def _note_write(self, owner: Any, name: str) -> None:
+        """Remembers this line, in case the owner or its attribute turns out to have changed."""
+        if node := self.state.nodes.get(id(owner)):
+            here = place(self.frame)
+            # Storing the batch looks like no change if the previous call had the same objects.
+            for space in node.namespaces:
+                if id(space.before.get(name)) in self.arguments.nodes:
+                    self.refuse(f"it changes {join(space.path, name)}")
+            for subject in (owner, *(space.table for space in node.namespaces)):
+                self._places[id(subject), name] = self._places[id(subject), ""] = here

@@ -4,29 +4,25 @@ An object is added before the line that gets hold of it runs. So whatever is not
 """
 
 import collections
-import contextvars
 import dataclasses
 import functools
 import gc
-import sys
 import types
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from trainer.native import core
 from trainer.native.tracing import objects
-from trainer.native.tracing.guards import Check, Guards, differing_names, join
+from trainer.native.tracing.contents import Contents, is_comparable, item_count
+from trainer.native.tracing.guards import Check, Guards, NameSets, differing_names, join
 from trainer.native.tracing.lines import identifiers
 from trainer.native.tracing.objects import ATOMS, MISSING, Kind
 from trainer.native.tracing.spies import is_spy
 
-MAX_OBJECTS = 50_000
+MAX_OBJECTS = 25_000
 MAX_ITEMS = 200_000
-MAX_ARRAY_BYTES = 1 << 16
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _SPECIAL_METHODS = (
@@ -40,15 +36,23 @@ _IMPLICIT = frozenset(
     | {f"__{form}{name}__" for name in _OPERATORS.split() for form in ("", "r", "i")}
     | {"forward", "backward", "setup_context", "keys"}
 )
-# Each call of these libraries overwrites the attribute before it reads it, so a stale value does no harm.
-_SCRATCH = {"stable_baselines3.common.distributions": frozenset({"distribution", "gaussian_actions"})}
-_TENSOR_ATTRIBUTES = ("shape", "dtype", "requires_grad")
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_FUNCTION_ATTRIBUTES = ("__code__", "__defaults__", "__kwdefaults__")
+# Code in these modules sets the attributes anew for each call, so what an earlier call left in them does not matter.
+_SCRATCH = {
+    "stable_baselines3.common.distributions": frozenset({"distribution", "gaussian_actions"}),
+    "torch.nn.utils.parametrize": frozenset({"_cache"}),
+    "torch.utils.hooks": frozenset({"next_id"}),
+}
 
 
 class TooMuchStateError(Exception):
     """The argument is the path at which a limit was passed."""
+
+
+class Change(NamedTuple):
+    path: str
+    owner: int  # This is the id of the object or the table.
+    name: str  # This is the attribute, if it is one.
+    number: int  # This is how many pieces of state were added before it.
 
 
 @dataclasses.dataclass(slots=True)
@@ -61,6 +65,7 @@ class Namespace:
     names: set[str] = dataclasses.field(default_factory=set)
     implicit: frozenset[str] = frozenset()
     scratch: frozenset[str] = frozenset()
+    slots: dict[str, Check] | None = None  # If the attributes are slots, `table` is only a copy of them.
     has_owner: bool = False  # Globals are not anything's attributes, unless their module was reached.
     is_whole: bool = False  # The code went through all of it, as `vars` lets it.
 
@@ -68,27 +73,43 @@ class Namespace:
 @dataclasses.dataclass(slots=True)
 class Node:
     value: Any
-    path: str
-    namespace: Namespace | None = None
+    namespaces: list[Namespace] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(slots=True)
+class _Code:
+    """The known functions that share a code object. A frame does not tell which of them it belongs to."""
+
+    code: types.CodeType
+    functions: list[types.FunctionType] = dataclasses.field(default_factory=list)
+    has_run: bool = False
+    free_variables: set[str] = dataclasses.field(default_factory=set)  # These are the ones that were used.
+
+    def cells(self, name: str) -> list[types.CellType]:
+        index = self.code.co_freevars.index(name)
+        return [function.__closure__[index] for function in self.functions if function.__closure__]
 
 
 class Snapshot:
     def __init__(self, refuse: Callable[[Any, str], None], state: "Snapshot | None" = None) -> None:
-        """`refuse` hears of values that cannot be compared. A snapshot of arguments leaves their code to `state`."""
+        """`refuse` hears of values that cannot be compared. A snapshot of arguments leaves classes to `state`."""
         self.nodes: dict[int, Node] = {}
         self._refuse = refuse
-        self._state = state or self
+        self._state = state
         self._pending: collections.deque[tuple[Any, str]] = collections.deque()
         self._namespaces: dict[int, Namespace] = {}
         self._loose_names: set[str] = set()
         self._classes: dict[int, tuple[Kind, Any, list[Any]]] = {}  # The list holds the descriptors of the slots.
         self._class_names: set[tuple[int, str]] = set()
-        self._functions: dict[int, list[Node]] = {}  # They are listed under the id of their code.
-        self._running: dict[int, types.CodeType] = {}
+        self._code: dict[int, _Code] = {}
         self._checks: list[Check] = []
         self._initial = Guards()
-        self._subjects: list[tuple[int, str] | Namespace] = []  # There is one for each check of `_initial`.
+        self._subjects: list[tuple[str, int, str] | Namespace] = []  # There is one for each check of `_initial`.
         self._items = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._subjects)
 
     def add(self, value: Any, path: str) -> None:
         self._pending.append((value, path))
@@ -96,7 +117,9 @@ class Snapshot:
 
     def namespace(self, table: dict[str, Any], path: str) -> Namespace:
         if (space := self._namespaces.get(id(table))) is None:
-            space = self._namespaces[id(table)] = Namespace(path, table, dict.copy(table))
+            space = self._namespaces[id(table)] = Namespace(path, table, dict(dict.items(table)))
+            module = space.before.get("__module__", space.before.get("__name__"))
+            space.scratch = _SCRATCH.get(module, space.scratch) if type(module) is str else space.scratch
             self._initial.add(Check(path, core.Checks.add_dict, (table,)))
             self._subjects.append(space)
         return space
@@ -108,10 +131,8 @@ class Snapshot:
             self._explore()
 
     def read_all(self, space: Namespace) -> None:
-        if not space.is_whole:
-            space.is_whole = True
-            self._follow(space, [name for name in space.before if name != "__builtins__"])
-            self._explore()
+        self._follow_all(space)
+        self._explore()
 
     def read_class_attribute(self, cls: type, name: str) -> None:
         if (id(cls), name) in self._class_names:
@@ -119,67 +140,80 @@ class Snapshot:
         self._class_names.add((id(cls), name))
         self.add(cls, "")
         for base in objects.mro(cls):
-            if space := self.nodes[id(base)].namespace:
+            for space in self.nodes[id(base)].namespaces:
                 self.read_name(space, name)
             if name in objects.class_table(base):
                 break
 
     def read_anywhere(self, names: Iterable[str]) -> None:
         """Follows attributes on every object, present and future, because their owner is not known."""
-        if new := set(names) - self._loose_names:
-            self._loose_names |= new
-            for space in self._namespaces.values():
-                if space.has_owner:
-                    self._follow(space, space.before.keys() & new)
-            self._explore()
-
-    def run(self, code: types.CodeType) -> None:
-        """Follows the defaults and the closures of the functions that have this code."""
-        self._running[id(code)] = code
-        for node in self._functions.get(id(code), ()):
-            self._open_function(node)
+        self._follow_everywhere(names)
         self._explore()
 
+    def read_definition(self, code: types.CodeType) -> None:
+        """Follows the code and the defaults of the functions that have this code."""
+        entry = self._entry(code)
+        if not entry.has_run:
+            entry.has_run = True
+            for function in entry.functions:
+                self._follow_definition(function)
+            self._explore()
+
+    def read_free_variable(self, code: types.CodeType, name: str) -> None:
+        entry = self._entry(code)
+        if name not in entry.free_variables:
+            entry.free_variables.add(name)
+            self._pending.extend((cell, name) for cell in entry.cells(name))
+            self._explore()
+
     def has_function(self, code: types.CodeType) -> bool:
-        return id(code) in self._functions
+        return bool(self._entry(code).functions)
 
     def cells(self, code: types.CodeType, name: str) -> list[types.CellType]:
-        return [node.value.__closure__[code.co_freevars.index(name)] for node in self._functions.get(id(code), ())]
+        return self._entry(code).cells(name)
 
     def watch_setting(self, getter: Callable[[], Any], path: str) -> None:
-        self._check(Node(getter, path), core.Checks.add_call, getter, ())
+        self._watch(getter, Check(path, core.Checks.add_call, (getter, ())))
 
-    def changes(self) -> Iterator[tuple[str, int, str]]:
-        """What differs from when it was added: its path, the id of its object or table, and the attribute, if any."""
-        for failure in self._initial.failures():
-            subject = self._subjects[failure]
+    def changes(self) -> Iterator[Change]:
+        """What differs from when it was added."""
+        for number in self._initial.failures():
+            subject = self._subjects[number]
             if not isinstance(subject, Namespace):
-                yield subject[1].rstrip("."), subject[0], ""
+                yield Change(*subject, number)
                 continue
-            for name in differing_names(subject.before, subject.table):
+            for name in differing_names(subject.before, dict(dict.items(subject.table))):
                 if not _is_bookkeeping(subject, name):
-                    yield join(subject.path, str(name)).rstrip("."), id(subject.table), name
+                    yield Change(join(subject.path, str(name)).rstrip("."), id(subject.table), name, number)
 
     def guards(self) -> Guards:
         guards = Guards()
         for space in self._namespaces.values():
-            if space.is_whole:
-                guards.add(Check(space.path or "a global", core.Checks.add_dict, (space.table,)))
-            elif space.has_owner:
-                loose = self._loose_names - space.scratch if space.scratch else self._loose_names
-                guards.add_namespace(space.path, space.table, (space.names - space.scratch, space.implicit, loose))
-            elif space.names:
-                guards.add_namespace(space.path, space.table, (space.names,))
+            names: NameSets = (space.names, space.implicit, self._loose_names) if space.has_owner else (space.names,)
+            if space.scratch:
+                names = tuple(group - space.scratch for group in names)
+            if space.slots is not None:
+                for name, check in space.slots.items():
+                    if space.is_whole or any(name in group for group in names):
+                        guards.add(check)
+            elif space.is_whole or space.has_owner or space.names:
+                guards.add_namespace(space.path, space.table, None if space.is_whole else names)
         for check in self._checks:
             guards.add(check)
         return guards
 
-    def _check(self, node: Node, add: Callable[..., None], *arguments: Any, is_guard: bool = True) -> None:
-        check = Check(node.path, add, arguments)
+    def _entry(self, code: types.CodeType) -> _Code:
+        return self._code.get(id(code)) or self._code.setdefault(id(code), _Code(code))
+
+    def _watch(self, value: Any, check: Check) -> None:
         self._initial.add(check)
-        self._subjects.append((id(node.value), node.path))
-        if is_guard:
-            self._checks.append(check)
+        self._subjects.append((check.path, id(value), ""))
+        self._checks.append(check)
+
+    def _take(self, value: Any, contents: Contents) -> None:
+        for check in contents.checks:
+            self._watch(value, check)
+        self._pending.extend(contents.parts)
 
     def _follow(self, space: Namespace, names: Iterable[str]) -> None:
         # What the run has put there since is either known already or the run's own.
@@ -187,6 +221,23 @@ class Snapshot:
             value = space.before.get(name)
             if type(value) not in ATOMS and name not in space.scratch and not is_spy(value):
                 self._pending.append((value, join(space.path, str(name))))
+
+    def _follow_all(self, space: Namespace) -> None:
+        if not space.is_whole:
+            space.is_whole = True
+            self._follow(space, [name for name in space.before if name != "__builtins__"])
+
+    def _follow_everywhere(self, names: Iterable[str]) -> None:
+        if new := set(names) - self._loose_names:
+            self._loose_names |= new
+            for space in self._namespaces.values():
+                if space.has_owner:
+                    self._follow(space, space.before.keys() & new)
+
+    def _follow_definition(self, function: types.FunctionType) -> None:
+        contents = Contents(function, "")
+        contents.add_definition()
+        self._take(function, contents)
 
     def _explore(self) -> None:
         if not self._pending:
@@ -199,21 +250,33 @@ class Snapshot:
 
     def _visit(self, value: Any, path: str) -> None:
         cls = type(value)
-        if self._state is not self and issubclass(cls, type | types.ModuleType):
+        if self._state and issubclass(cls, type | types.ModuleType):
             return self._state.add(value, path)
-        if len(self.nodes) >= MAX_OBJECTS:
-            raise TooMuchStateError(path)
         kind, base, slots = self._describe(cls)
-        node = self.nodes[id(value)] = Node(value, path)
+        node = self.nodes[id(value)] = Node(value)
         if kind is Kind.CLASS:
             return self._visit_class(node)
-        if (table := objects.own_table(value)) is not None:
-            self._own(node, table)
-        if kind is not Kind.FUNCTION and (table is not None or objects.is_mutable(cls)):
-            self._check(node, core.Checks.add_object, value)
-        for slot in slots:
-            self._visit_attribute(Node(value, join(path, slot.__name__)), slot)
-        self._visit_contents(node, kind, base)
+        self._items += item_count(value, kind, base)
+        if self._items > MAX_ITEMS:
+            raise TooMuchStateError(path)
+        self._visit_attributes(node, path, slots)
+        if not is_comparable(value, kind, base):
+            self._refuse(value, path)
+        elif kind is Kind.FUNCTION:
+            self._visit_function(value)
+        elif cls is dict and path.endswith("."):
+            node.namespaces.append(space := self.namespace(value, path))
+            self._follow_all(space)
+        elif kind is not Kind.PLAIN:
+            contents = Contents(value, path.rstrip("."))
+            contents.add_by_kind(kind, base)
+            self._take(value, contents)
+        if kind is Kind.GETTER:
+            self._follow_everywhere(identifiers(tuple(gc.get_referents(value))))
+        elif cls is functools.partial and type(value.func) is types.BuiltinFunctionType:
+            self._refuse(value.func, path)  # No profiler would see the call.
+        if len(self.nodes) + len(self._pending) > MAX_OBJECTS:
+            raise TooMuchStateError(path)
 
     def _describe(self, cls: type) -> tuple[Kind, Any, list[Any]]:
         if id(cls) not in self._classes:
@@ -224,142 +287,58 @@ class Snapshot:
             self._pending.append((cls, ""))
         return self._classes[id(cls)]
 
-    def _own(self, node: Node, table: dict[str, Any], implicit: frozenset[str] = frozenset()) -> None:
-        space = node.namespace = self.namespace(table, node.path)
-        space.has_owner = bool(table) or type(node.value) is not types.FunctionType
+    def _visit_attributes(self, node: Node, path: str, slots: list[Any]) -> None:
+        value, cls = node.value, type(node.value)
+        table = objects.own_table(value)
+        if (cls is types.FunctionType or cls is collections.OrderedDict) and table is not None and not table:
+            # Few of these ever get an attribute, and a network has many of them.
+            return node.namespaces.append(self.namespace(table, path))
+        if table is not None:
+            space = self.namespace(table, path)
+            space.scratch = _SCRATCH.get(objects.class_module(cls), space.scratch)
+            self._own(node, space, frozenset({"__getattr__"} if cls is types.ModuleType else ()))
+        if table is not None or objects.is_mutable(cls):
+            self._watch(value, Check(path, core.Checks.add_object, (value,)))
+        if slots:
+            values = {slot.__name__: objects.read_slot(slot, value) for slot in slots}
+            space = self._namespaces[id(values)] = Namespace(path, values, values)
+            space.slots = {}
+            for slot in slots:
+                check = Check(join(path, slot.__name__), core.Checks.add_attribute, (slot, value))
+                space.slots[slot.__name__] = check
+                self._initial.add(check)
+                self._subjects.append((check.path, id(values), slot.__name__))
+            self._own(node, space, frozenset())
+
+    def _own(self, node: Node, space: Namespace, implicit: frozenset[str]) -> None:
+        node.namespaces.append(space)
+        space.has_owner = True
         space.implicit = implicit
-        space.scratch = _SCRATCH.get(objects.class_module(type(node.value)), space.scratch)
-        if type(node.value) is types.ModuleType:
-            space.implicit = frozenset({"__getattr__"})
         self._follow(space, space.before.keys() & self._loose_names)
-        self._follow(space, space.before.keys() & space.implicit)
+        self._follow(space, space.before.keys() & implicit)
 
     def _visit_class(self, node: Node) -> None:
-        node.path = objects.class_name(node.value)
-        self._pending.extend((base, "") for base in objects.mro(node.value)[1:])
-        if objects.is_mutable(node.value):
-            self._own(node, objects.class_table(node.value), _IMPLICIT)
-            self._check(node, core.Checks.add_attribute, type.__dict__["__mro__"], node.value)
+        cls = node.value
+        path = objects.class_name(cls)
+        self._pending.extend((base, "") for base in objects.mro(cls)[1:])
+        if objects.is_mutable(cls):
+            self._own(node, self.namespace(objects.class_table(cls), path), _IMPLICIT)
+            self._watch(cls, Check(path, core.Checks.add_attribute, (type.__dict__["__mro__"], cls)))
 
-    def _visit_attribute(self, node: Node, descriptor: Any) -> None:
-        self._check(node, core.Checks.add_attribute, descriptor, node.value)
-        self._pending.append((objects.read_slot(descriptor, node.value), node.path))
-
-    def _visit_contents(self, node: Node, kind: Kind, base: Any) -> None:
-        value = node.value
-        match kind:
-            case Kind.DICT if value is not sys.modules:
-                self._visit_dict(node)
-            case Kind.COLLECTION:
-                self._count(node, base.__len__(value))
-                self._check(node, core.Checks.add_items, base.__iter__, value)
-                self._visit_items(node, enumerate(base.__iter__(value)))
-            case Kind.HOLDER if base in (tuple, frozenset):
-                self._count(node, base.__len__(value))
-                self._visit_items(node, enumerate(base.__iter__(value)))
-            case Kind.HOLDER:
-                table = node.namespace and node.namespace.table
-                self._pending.extend((part, node.path) for part in gc.get_referents(value) if part is not table)
-                if base is functools.partial and type(value.func) is types.BuiltinFunctionType:
-                    self._refuse(value.func, node.path)
-            case Kind.GETTER:
-                self._pending.extend((part, node.path) for part in gc.get_referents(value))
-                self.read_anywhere(identifiers((*gc.get_referents(value),)))
-            case Kind.FUNCTION:
-                self._state._add_function(node, is_argument=self._state is not self)
-            case Kind.BUILTIN if type(value.__self__) is not types.ModuleType:
-                self._pending.append((value.__self__, node.path))
-            case Kind.CELL:
-                self._visit_attribute(node, types.CellType.cell_contents)
-            case Kind.WEAK_REFERENCE:
-                self._visit_result(node, weakref.ref.__call__, value)
-            case Kind.CONTEXT_VARIABLE:
-                self._visit_result(node, contextvars.ContextVar.get, value)
-            case Kind.THREAD_LOCAL:
-                self._check(node, core.Checks.add_call, base.__getattribute__, (value, "__dict__"))
-            case Kind.TENSOR:
-                self._visit_tensor(node)
-            case Kind.ARRAY | Kind.BUFFER:
-                self._visit_array(node, base)
-            case Kind.GENERATOR:
-                # A run that leaves a generator as it was has drawn nothing, so others may go on drawing.
-                self._check(node, core.Checks.add_call, objects.generator_state, (value,), is_guard=False)
-            case Kind.OPAQUE:
-                self._refuse(value, node.path)
-
-    def _count(self, node: Node, items: int) -> None:
-        self._items += items
-        if self._items > MAX_ITEMS:
-            raise TooMuchStateError(node.path)
-
-    def _visit_items(self, node: Node, items: Iterable[tuple[Any, Any]]) -> None:
-        for key, item in items:
-            if type(item) in ATOMS:
-                continue
-            if node.path.endswith(".") and type(key) is str:
-                self._pending.append((item, join(node.path, key)))
-            else:
-                self._pending.append((item, f"{node.path}[{repr(key) if type(key) in ATOMS else '...'}]"))
-
-    def _visit_dict(self, node: Node) -> None:
-        table = node.value
-        self._count(node, dict.__len__(table))
-        self._check(node, core.Checks.add_dict, table)
-        self._visit_items(node, dict.items(table))
-        keys = [key for key in dict.keys(table) if type(key) not in ATOMS]
-        self._pending.extend((key, node.path) for key in keys)
-        if issubclass(type(table), collections.OrderedDict) and dict.__len__(table) > 1 and not keys:
-            self._check(node, core.Checks.add_items, collections.OrderedDict.__iter__, table)
-        if issubclass(type(table), collections.defaultdict):
-            self._visit_attribute(node, collections.defaultdict.default_factory)
-
-    def _visit_result(self, node: Node, function: Callable[[Any], Any], argument: Any) -> None:
-        self._check(node, core.Checks.add_call, function, (argument,))
-        try:
-            self._pending.append((function(argument), node.path))
-        except LookupError:  # A context variable may have no value.
-            return
-
-    def _visit_tensor(self, node: Node) -> None:
-        members = vars(torch._C.TensorBase)
-        for name in ("data_ptr", "stride"):
-            self._check(node, core.Checks.add_call, members[name], (node.value,))
-        for name in _TENSOR_ATTRIBUTES:
-            self._check(node, core.Checks.add_attribute, members[name], node.value)
-        for name in _TENSOR_HOOKS:
-            self._visit_attribute(Node(node.value, join(node.path, name)), members[name])
-
-    def _visit_array(self, node: Node, base: Any) -> None:
-        view = np.ndarray.view(node.value, np.ndarray) if base is np.ndarray else np.array(memoryview(node.value))
-        if view.dtype.hasobject or (view.nbytes > MAX_ARRAY_BYTES and self._state is self):
-            return self._refuse(node.value, node.path)
-        self._check(node, core.Checks.add_call, getattr(base, "tobytes", bytes), (node.value,))
-        if base is np.ndarray:
-            self._check(node, core.Checks.add_attribute, np.ndarray.shape, node.value)
-            self._check(node, core.Checks.add_attribute, np.ndarray.dtype, node.value)
-
-    def _add_function(self, node: Node, is_argument: bool) -> None:
-        # A function among the arguments stays unknown, so that calling it is refused.
-        if not is_argument:
-            code = node.value.__code__
-            self._functions.setdefault(id(code), []).append(node)
-            if id(code) in self._running:
-                self._open_function(node)
-
-    def _open_function(self, node: Node) -> None:
-        function = node.value
-        for name in _FUNCTION_ATTRIBUTES:
-            path = f"{function.__name__}.{name}"
-            self._visit_attribute(Node(function, path), vars(types.FunctionType)[name])
-        cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
-        self._pending.extend(cells)
+    def _visit_function(self, function: types.FunctionType) -> None:
+        entry = self._entry(function.__code__)
+        entry.functions.append(function)
+        if entry.has_run:
+            self._follow_definition(function)
+        cells = zip(function.__closure__ or (), entry.code.co_freevars, strict=True)
+        self._pending.extend((cell, name) for cell, name in cells if name in entry.free_variables)
 
 
 def _is_bookkeeping(space: Namespace, name: str) -> bool:
     """Whether a changed entry is one that Python or the trace itself keeps."""
     if name in space.scratch or name in ("__warningregistry__", "__slotnames__"):
         return True
-    now = space.table.get(name)
-    if name not in space.before and "__spec__" in space.table and type(now) is types.ModuleType:
+    now = dict.get(space.table, name)
+    if name not in space.before and "__spec__" in space.before and type(now) is types.ModuleType:
         return True  # An import puts a submodule into its package.
     return is_spy(now) or is_spy(space.before.get(name))

@@ -48,13 +48,15 @@ class Spies:
         self._outer = getattr(_current, "listener", None)
         _current.listener = listener
 
-    def place(self, table: dict[str, Any], name: str) -> None:
+    def place(self, table: dict[str, Any], name: str) -> bool:
+        """Returns False if the module has something of its own under that name."""
         key = (id(table), name)
         if key not in self._placed:
             with _lock:
                 if table.setdefault(name, SPIES[name]) is SPIES[name]:
                     self._placed[key] = table
                     _users[key] += 1
+        return key in self._placed
 
     def remove(self) -> None:
         _current.listener = self._outer

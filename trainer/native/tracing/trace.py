@@ -38,7 +38,7 @@ def ignore_module(name: str) -> None:
 class PythonTrace:
     """Traces the functions that are called inside its `with` block, on this thread. It is used once.
 
-    Afterwards `impurity` says why the run cannot be replayed, if so, and `guards` holds the state that it read. Whatever
+    Afterwards `impurity` says why the run cannot be replayed, if so, and `guards` holds the state that it read. What
     the block calls must be reachable from `roots`. `arguments` are watched for changes, but are not guarded.
     """
 
@@ -52,6 +52,7 @@ class PythonTrace:
         self._is_active = False
         self._has_given_up = False
         self._tracers: dict[int, Callable[..., Any]] = {}  # There is one for the id of each code object that ran.
+        self._wrappers: dict[int, types.CodeType] = {}
         self._inner_code: set[int] = set()  # These are the ids of the code of functions that the run may have made.
 
     def paused(self) -> "_Pause":
@@ -60,11 +61,13 @@ class PythonTrace:
 
     def __enter__(self) -> Self:
         self._outer = (sys.gettrace(), sys.getprofile())
+        if isinstance(outer := getattr(self._outer[0], "__self__", None), PythonTrace) and not outer._pauses:
+            outer._reads.refuse("it records a step of its own")
+        self._attempt(None, self._reads.start)
+        self._reads.spies = Spies(self._on_computed_attribute)
         # A collection would run the finalizers of unrelated objects in the middle of the trace.
         self._was_collecting = gc.isenabled()
         gc.disable()
-        self._reads.spies = Spies(self._on_computed_attribute)
-        self._attempt(None, self._reads.start)
         self._is_active = True
         self._switch_on()
         return self
@@ -103,7 +106,7 @@ class PythonTrace:
             function(*arguments)
         except TooMuchStateError as error:
             self._has_given_up = True
-            reads.refuse(f"it reads {error}, and over {MAX_OBJECTS:,} objects or {MAX_ITEMS:,} items are not watched")
+            reads.refuse(f"it reads {error}, which passes the limit of {MAX_OBJECTS:,} objects or {MAX_ITEMS:,} items")
         except Exception as error:
             self._has_given_up = True
             reads.impurity = reads.impurity or f"it could not be traced ({type(error).__name__}: {error})"
@@ -114,14 +117,22 @@ class PythonTrace:
         if self._pauses or self._has_given_up:
             return None
         module = dict.get(frame.f_globals, "__name__")
-        if module in _ignored:
-            return None
         code = frame.f_code
+        if module in _ignored:
+            if code.co_freevars and id(code) not in self._wrappers:
+                self._attempt(frame, self._add_wrapper, code)
+            return None
         if code.co_filename.startswith("<frozen importlib"):
             return self._skip_import(frame) if code.co_name == "_find_and_load" else None
         if id(code) not in self._tracers:
             self._attempt(frame, self._add_code, frame)
         return self._tracers.get(id(code))
+
+    def _add_wrapper(self, code: types.CodeType) -> None:
+        """An ignored decorator, such as `torch.compiler.disable`, may be the only way to the function that it wraps."""
+        self._wrappers[id(code)] = code
+        for name in code.co_freevars:
+            self._reads.state.read_free_variable(code, name)
 
     def _add_code(self, frame: types.FrameType) -> None:
         code, reads = frame.f_code, self._reads
@@ -130,7 +141,7 @@ class PythonTrace:
         if not reads.state.has_function(code) and code.co_argcount and can_read_locals(code):
             # C++ may call a method of an object that it made itself, as autograd does with a Function's context.
             reads.state.read_class_attribute(type(frame.f_locals.get(code.co_varnames[0])), code.co_name)
-        reads.state.run(code)
+        reads.state.read_definition(code)
         is_known = reads.state.has_function(code) or id(code) in self._inner_code
         if not is_known and code.co_flags & inspect.CO_OPTIMIZED and not is_library(code.co_filename):
             frame.f_trace = self._tracers[id(code)]
