@@ -85,7 +85,11 @@ struct Operand {
   }
 
   Matrix strides() const { return {nullptr, row, column}; }
-  float* data(const Context& context, Index i, Index j) const { return *view ? context.data(*view) + i * outer + j * inner : nullptr; }
+
+  float* data(const Context& context, Index i, Index j) const {
+    return *view ? context.data(*view) + i * outer + j * inner : nullptr;
+  }
+
   Matrix matrix(const Context& context, Index i, Index j) const { return {data(context, i, j), row, column}; }
 };
 
@@ -124,12 +128,11 @@ class Matmul final : public Operator {
     is_fused_ = !flips_ && plan_.parts == 1 && plan_.method != Method::dots;
     is_fused_ &= (!*addend_.view || addend_.column == 1) && (!*gate_.view || gate_.column == 1);
 
-    width_ = block_size(plan_.columns, plan_.width, kTileColumns);
     keeps_sums_ = flips_ && plan_.parts == 1 && plan_.depth < terms;
-    most_rows_ = keeps_sums_ ? round_up(kMostSums / width_, kBand) : plan_.rows;
-    a_offset_ = plan_.method == Method::packed ? width_ / kTileColumns * panel_size(plan_.depth) : 0;
+    most_rows_ = keeps_sums_ ? round_up(kMostSums / plan_.width, kBand) : plan_.rows;
+    a_offset_ = plan_.method == Method::packed ? plan_.width / kTileColumns * panel_size(plan_.depth) : 0;
     sums_offset_ = a_offset_ + (plan_.packs_a ? round_up(kBand / kTileRows * strip_size(plan_.depth), 16) : 0);
-    scratch = sums_offset_ + flips_ * (keeps_sums_ ? std::min(most_rows_, plan_.rows) : kBand) * width_;
+    scratch = sums_offset_ + flips_ * (keeps_sums_ ? std::min(most_rows_, plan_.rows) : kBand) * plan_.width;
     shared = plan_.parts > 1 ? plan_.parts * m * n : 0;
     // With few rows, columns or terms, the time goes to moving each element and not to multiplying it.
     work = batches_ * std::max(m * n * terms, 4 * (m * n + m * terms + n * terms));
@@ -184,13 +187,14 @@ class Matmul final : public Operator {
     Index down = 1;
     for (Index count = 2; count <= threads; ++count)
       if (threads % count == 0 && cost(count) < cost(down)) down = count;
-    const Index panels = ceil_div(plan_.columns, kTileColumns), unit = flips_ ? 16 : 2;
-    const Index across = std::min(panels, round_up(ceil_div(plan_.columns, width_), threads / down));
+    const Index panels = ceil_div(plan_.columns, kTileColumns), unit = flips_ ? 16 : 2;  // 16 floats of c are a cache line
+    const Index across = std::min(panels, round_up(ceil_div(plan_.columns, plan_.width), threads / down));
     const Index units = ceil_div(plan_.rows, unit);
     context.team.share(batches_ * down * across, work, [&](Index task, int thread) {
       const Index i = task / across % down, j = task % across;
       const Index top = units * i / down * unit, bottom = std::min(plan_.rows, units * (i + 1) / down * unit);
-      const Index left = panels * j / across * kTileColumns, right = std::min(plan_.columns, panels * (j + 1) / across * kTileColumns);
+      const Index left = panels * j / across * kTileColumns;
+      const Index right = std::min(plan_.columns, panels * (j + 1) / across * kTileColumns);
       make(product_at(context, task / across / down), {top, left, bottom - top, right - left}, context.scratch(thread));
     });
   }
@@ -202,8 +206,8 @@ class Matmul final : public Operator {
     const Index down = std::min(ceil_div(threads, plan_.parts), ceil_div(rows, kTileRows));
     context.team.share(plan_.parts * down, work, [&](Index task, int thread) {
       const Index part = task / down, top = rows * (task % down) / down, bottom = rows * (task % down + 1) / down;
-      for (Index left = 0; left < columns; left += width_) {
-        const Block block{top, left, bottom - top, std::min(width_, columns - left)};
+      for (Index left = 0; left < columns; left += plan_.width) {
+        const Block block{top, left, bottom - top, std::min(plan_.width, columns - left)};
         float* sums = context.shared + part * size + top * columns + left;
         sum(product, block, part * length, std::min(plan_.terms, (part + 1) * length), sums, columns, context.scratch(thread));
       }
@@ -219,11 +223,12 @@ class Matmul final : public Operator {
 
   // Makes a region of the result, in the plan's rows and columns.
   TRAINER_INLINE void make(const Product& product, Block region, float* memory) const {
-    for (Index j = 0; j < region.columns; j += width_)
+    for (Index j = 0; j < region.columns; j += plan_.width)
       for (Index i = 0; i < region.rows; i += most_rows_) {
-        const Block block{region.top + i, region.left + j, std::min(most_rows_, region.rows - i), std::min(width_, region.columns - j)};
+        const Index rows = std::min(most_rows_, region.rows - i), columns = std::min(plan_.width, region.columns - j);
+        const Block block{region.top + i, region.left + j, rows, columns};
         float* sums = flips_ ? memory + sums_offset_ : product.c + block.top * c_.row + block.left;
-        sum(product, block, 0, plan_.terms, sums, flips_ ? width_ : c_.row, memory);
+        sum(product, block, 0, plan_.terms, sums, flips_ ? plan_.width : c_.row, memory);
       }
   }
 
@@ -238,8 +243,10 @@ class Matmul final : public Operator {
       for (Index i = 0; i < block.rows; i += kBand) {
         const Block band{block.top + i, block.left, std::min(kBand, block.rows - i), block.columns};
         float* to = reuses_band ? sums : sums + i * sums_row;
-        if (plan_.method == Method::dots) multiply_by_dots(product.a.from(band.top, k), b, band.rows, band.columns, depth, to, sums_row);
-        else multiply_by_tiles(product, band, k, depth, k > begin, to, sums_row, memory);
+        if (plan_.method == Method::dots)
+          multiply_by_dots(product.a.from(band.top, k), b, band.rows, band.columns, depth, to, sums_row);
+        else
+          multiply_by_tiles(product, band, k, depth, k > begin, to, sums_row, memory);
         if (is_whole && k + depth == end) finish(product, band, to, sums_row);
       }
     }
@@ -269,6 +276,7 @@ class Matmul final : public Operator {
   }
 
   // Every piece of the result passes through here once, when its sums are complete and still in the cache.
+  // A fused tile has already put them in c, and left nothing to do.
   TRAINER_INLINE void finish(const Product& product, const Block& block, const float* sums, Index sums_row) const {
     const Block piece = flips_ ? Block{block.left, block.top, block.columns, block.rows} : block;
     float* c = product.c + piece.top * c_.row + piece.left;
@@ -293,7 +301,7 @@ class Matmul final : public Operator {
   bool flips_;       // whether the plan makes the transpose of c, which is cheaper than packing a large B
   bool is_fused_;    // whether the tile applies the addend, the ReLU and the gate
   bool keeps_sums_;  // whether a flipped product has several blocks of terms
-  Index width_, most_rows_;      // of a block
+  Index most_rows_;  // of a block
   Index a_offset_, sums_offset_;  // in a thread's working memory, which begins with the packed B
 };
 

@@ -6,11 +6,6 @@
 
 namespace trainer::TRAINER_ISA {
 
-// The size of the fewest equal blocks of `count`, in whole units, that are about `most` or less.
-constexpr Index block_size(Index count, Index most, Index unit) {
-  return round_up(ceil_div(count, ceil_div(count, std::max(most, unit))), unit);
-}
-
 // For A (rows, terms) times B (terms, columns), with vectors along the columns of the result.
 struct MatmulPlan {
   static constexpr Index kBand = 48;  // rows that are packed and finished together: whole strips, and whole vectors
@@ -24,9 +19,9 @@ struct MatmulPlan {
   Index rows = 0, columns = 0, terms = 0;
   Method method = Method::packed;
   bool packs_a = false;
-  Index parts = 1;   // of the terms, which threads sum separately
-  Index depth = 0;   // the terms in a block
-  Index width = 0;   // the most columns in a block
+  Index parts = 1;    // of the terms, which threads sum separately
+  Index depth = 0;    // the terms in a block
+  Index width = 0;    // the most columns in a block
   double cycles = 0;  // a rough cost, by which plans are compared
 
   MatmulPlan() = default;
@@ -38,8 +33,9 @@ struct MatmulPlan {
       while (parts < 16 && terms >= 2 * parts * 128 && rows * columns * terms >= 2 * parts * 200'000) parts *= 2;
     const Index length = part_length();
     depth = block_size(length, std::clamp<Index>(kBlock / round_up(columns, kTileColumns), 256, 1024), 8);
-    const bool is_brief = rows <= 64 || length <= 64;
-    if (b.column == 1 && b.row <= (is_brief ? 2 : 1) * kShortRow) {
+    // Longer rows cost a little each time that they are read, which beats packing them only in a small product.
+    const Index longest_row = rows <= 64 || length <= 64 ? 2 * kShortRow : kShortRow;
+    if (b.column == 1 && b.row <= longest_row) {
       method = Method::in_place;
       depth = block_size(length, std::clamp<Index>(kBlock / 2 / std::max<Index>(b.row, 1), 256, 1024), 8);
     } else if (b.column == 1 && rows <= kFewRows) {
@@ -57,7 +53,7 @@ struct MatmulPlan {
       packs_a = false;
     }
     const Index room = Caches::get().far / 2 / sizeof(float);
-    width = method == Method::dots ? 512 : std::clamp<Index>(room / depth, kTileColumns, 2048);
+    width = block_size(columns, method == Method::dots ? 512 : std::min<Index>(room / depth, 2048), kTileColumns);
   }
 
   Index part_length() const { return ceil_div(terms, parts); }
@@ -74,6 +70,11 @@ struct MatmulPlan {
   // Whether a strip of A, read in place, would crowd into a few sets of the near cache.
   bool is_scattered(Matrix a) const { return a.column > 64 && depth * a.column > 4096; }
 
+  // The size of the fewest equal blocks of `count`, in whole units, that are about `most` or less.
+  static Index block_size(Index count, Index most, Index unit) {
+    return round_up(ceil_div(count, ceil_div(count, std::max(most, unit))), unit);
+  }
+
   static double transposing_cycles(Index rows, Index columns) {
     const double squares = ceil_div(rows, kLanes<float>) * ceil_div(columns, kLanes<float>);
     return squares * kLanes<float> * (rows * columns > kBlock ? 5 : 2.5);
@@ -82,7 +83,8 @@ struct MatmulPlan {
   // A processor starts two multiply-adds in a cycle, and each takes four.
   double tile_cycles() const {
     const Index vectors = ceil_div(columns, kLanes<float>), strips = ceil_div(rows, kTileRows);
-    auto panel = [&](Index count) { return terms * std::max(rows * count / 2.0, strips * 4.0) + strips * ceil_div(terms, depth) * 25; };
+    const double overhead = strips * ceil_div(terms, depth) * 25;
+    auto panel = [&](Index count) { return terms * std::max(rows * count / 2.0, strips * 4.0) + overhead; };
     return vectors / kTileVectors * panel(kTileVectors) + (vectors % kTileVectors ? panel(vectors % kTileVectors) : 0);
   }
 
