@@ -186,11 +186,28 @@ def test_threads_trace_apart():
     assert traces[0].guards.changed().endswith("scale") and traces[1].guards.changed() is None
 
 
-def test_a_function_that_only_torchs_cpp_knows_is_impure():
-    network, seen = nn.Linear(2, 2), []
+class Counter:
+    count = 0
+
+    def add(self, *_):
+        self.count += 1
+
+
+@pytest.mark.parametrize("hook", [Counter().add, lambda *_: None])
+def test_a_function_that_only_torchs_cpp_knows_is_impure(hook):
+    network = nn.Linear(2, 2)
     node = torch.autograd.graph.get_gradient_edge(network.bias).node
-    node.register_hook(lambda *_: seen.append(1))
+    node.register_hook(hook)
     assert "which was registered where" in trace_step(network, total, [torch.ones(2)]).impurity
+
+
+def test_a_layer_that_is_not_among_the_roots_is_followed_too():
+    criterion, x = nn.MSELoss(), torch.ones(2)
+    with PythonTrace({}) as trace:
+        criterion(x, x)
+    assert (trace.impurity, trace.guards.changed()) == (None, None)
+    criterion.reduction = "sum"
+    assert trace.guards.changed() == "MSELoss.reduction"
 
 
 def test_a_first_import_is_impure_and_the_next_is_followed(tmp_path, monkeypatch):

@@ -20,7 +20,8 @@ bool same(PyObject* a, PyObject* b, PyObject* value_types) {
       if (!same(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i), value_types)) return false;
     return true;
   }
-  if (PyMethod_Check(a)) return PyMethod_GET_SELF(a) == PyMethod_GET_SELF(b) && PyMethod_GET_FUNCTION(a) == PyMethod_GET_FUNCTION(b);
+  if (PyMethod_Check(a))
+    return PyMethod_GET_SELF(a) == PyMethod_GET_SELF(b) && PyMethod_GET_FUNCTION(a) == PyMethod_GET_FUNCTION(b);
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value_types); ++i) {
     if (PyTuple_GET_ITEM(value_types, i) != reinterpret_cast<PyObject*>(Py_TYPE(a))) continue;
     const int is_equal = PyObject_RichCompareBool(a, b, Py_EQ);
@@ -114,7 +115,9 @@ class Checks {
     return object.ptr();
   }
 
-  Check& add(Kind kind, nb::handle subject, nb::handle how) { return checks_.emplace_back(Check{kind, hold(subject), hold(how)}); }
+  Check& add(Kind kind, nb::handle subject, nb::handle how) {
+    return checks_.emplace_back(Check{kind, hold(subject), hold(how)});
+  }
 
   static bool is_named(const Check& check, PyObject* key) {
     if (!PyUnicode_CheckExact(key)) return false;

@@ -55,8 +55,7 @@ class Contents:
             case Kind.FROZEN:
                 self._add_items(enumerate(base.__iter__(value)))
             case Kind.HOLDER | Kind.GETTER:
-                table = objects.own_table(value)
-                self.parts += [(part, self._path) for part in gc.get_referents(value) if part is not table]
+                self._add_referents()
             case Kind.BUILTIN if type(value.__self__) is not types.ModuleType:
                 self.parts.append((value.__self__, self._path))
             case Kind.CELL:
@@ -96,6 +95,12 @@ class Contents:
         self._check(core.Checks.add_call, function, (self._value,))
         with contextlib.suppress(LookupError):  # A context variable may have no value.
             self.parts.append((function(self._value), self._path))
+
+    def _add_referents(self) -> None:
+        table = objects.own_table(self._value)
+        # The caches behind `Optional[int]` and its like grow with every import, and never change a result.
+        if not table or table.get("__module__") != "typing":
+            self.parts += [(part, self._path) for part in gc.get_referents(self._value) if part is not table]
 
     def _add_items(self, items: Iterable[tuple[Any, Any]]) -> None:
         for key, item in items:

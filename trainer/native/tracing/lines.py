@@ -65,7 +65,7 @@ _END = _Instruction("", None, 0, True)
 def identifiers(value: object) -> list[str]:
     """The attribute names that a string such as "encoder.scale", or a tuple of them, may stand for."""
     if type(value) is str:
-        return _IDENTIFIER.findall(value) if len(value) < 200 else []
+        return [value, *_IDENTIFIER.findall(value)] if len(value) < 200 else []
     if type(value) is tuple:
         return [name for item in value[:100] for name in identifiers(item)]
     return []

@@ -56,6 +56,7 @@ class Reads:
         self._places: dict[tuple[int, str], str] = {}
         self._growth = [(0, "")]  # These are the sizes of the state after the lines that added to it.
         self._seen: set[int] = set()  # These are the ids of lines that have run.
+        self._new_layers: set[int] = set()
         self._settings: set[int] = set()
         self._judged: dict[int, object] = {}  # These are the C functions of modules that have been looked at.
 
@@ -111,6 +112,8 @@ class Reads:
             self.state.read_class_attribute(owner, name)
         elif issubclass(cls, types.ModuleType) and id(owner) not in self.state.nodes:
             self.state.add(owner, (objects.own_table(owner) or {}).get("__name__", ""))
+        elif issubclass(cls, torch.nn.Module) and id(owner) not in self.state.nodes:
+            self._unknown_layer(owner)
         if owner is sys and name == "modules":  # It is too large to follow, and code looks for its own module there.
             for module in ("__main__", self.frame and self.frame.f_globals.get("__name__")):
                 self.state.add(sys.modules.get(str(module)), str(module))
@@ -161,6 +164,13 @@ class Reads:
             self.call(value)
         else:
             self.has_opaque_arguments = True
+
+    def _unknown_layer(self, layer: torch.nn.Module) -> None:
+        """Adds a layer that ignored code has handed over. One that the run makes is first seen while it is empty."""
+        if "_modules" not in (objects.own_table(layer) or ()):
+            self._new_layers.add(id(layer))
+        elif id(layer) not in self._new_layers and id(layer) not in self.arguments.nodes:
+            self.state.add(layer, objects.class_name(type(layer)))
 
     def _global(self, frame: types.FrameType, name: str, line: Line) -> Any:
         table = frame.f_globals

@@ -138,12 +138,15 @@ class PythonTrace:
         code, reads = frame.f_code, self._reads
         self._tracers[id(code)] = self._line_tracer(lines_of(code), can_read_locals(code))
         self._inner_code.update(id(constant) for constant in code.co_consts if type(constant) is types.CodeType)
-        if not reads.state.has_function(code) and code.co_argcount and can_read_locals(code):
+        is_users = not is_library(code.co_filename)
+        # The object of a method that is hooked onto a node of the graph is older than the run, and may be unknown.
+        is_hook = is_users and frame.f_back is not None and frame.f_back.f_code.co_name == "_engine_run_backward"
+        if not reads.state.has_function(code) and code.co_argcount and can_read_locals(code) and not is_hook:
             # C++ may call a method of an object that it made itself, as autograd does with a Function's context.
             reads.state.read_class_attribute(type(frame.f_locals.get(code.co_varnames[0])), code.co_name)
         reads.state.read_definition(code)
         is_known = reads.state.has_function(code) or id(code) in self._inner_code
-        if not is_known and code.co_flags & inspect.CO_OPTIMIZED and not is_library(code.co_filename):
+        if not is_known and code.co_flags & inspect.CO_OPTIMIZED and is_users:
             frame.f_trace = self._tracers[id(code)]
             reads.refuse(f"it runs {code.co_qualname}, which was registered where its state cannot be watched")
 
