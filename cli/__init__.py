@@ -22,6 +22,7 @@ for _command in (
     training.fit,
     sweeping.sweep,
     inspecting.describe,
+    inspecting.profile,
     inspecting.check,
     pages.watch,
     pages.report,

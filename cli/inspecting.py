@@ -1,5 +1,7 @@
-"""The `trainer describe` and `trainer check` commands, which examine a config without training it."""
+"""The commands `describe`, `profile` and `check`, which examine a config without training it."""
 
+import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,8 @@ import click
 
 from trainer.cli.console import PATH, log_to_terminal, print_line, print_table, print_values, set_option
 from trainer.core.text import printable_lines
+
+_LONGEST_TABLE = 12
 
 
 @click.command(short_help="Show a config's layers, engine, hook order and registry keys.")
@@ -32,6 +36,44 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
     print_table(("hook", "type", "runs", "writes"), run.hooks)
     click.echo()
     print_table(("registry", "keys"), run.keys)
+
+
+@click.command(short_help="Show where the time of a config's steps goes.")
+@click.argument("config", type=PATH)
+@set_option
+@click.option("--steps", type=click.IntRange(1), default=20, show_default=True, help="Steps to time, after a warm-up.")
+@click.option("--json", "as_json", is_flag=True, help="Print all the figures, in seconds.")
+def profile(config: Path, settings: tuple[str, ...], steps: int, as_json: bool) -> None:
+    """Time some steps of CONFIG: the wait for data, each layer and kind of operation, the optimizer and each hook.
+
+    An operation that torch runs is shown with the line of your code that it comes from. No run folder is written.
+    """
+    from trainer.config.spec import one_fold, read_spec
+    from trainer.facade import Trainer
+
+    log_to_terminal("WARNING")
+    found = Trainer.from_config(one_fold(read_spec(config, settings)), out="unused").profile(steps)
+    if as_json:
+        return click.echo(json.dumps(dataclasses.asdict(found), indent=2))
+
+    def show(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
+        """Prints rows that start with a name and its seconds."""
+        if len(rows) > _LONGEST_TABLE:
+            rest = rows[_LONGEST_TABLE - 1 :]
+            rows = [*rows[: _LONGEST_TABLE - 1], (f"{len(rest)} more", sum(row[1] for row in rest))]
+        cells = [
+            (name, f"{1e3 * seconds:,.3f}", f"{seconds / found.seconds:.0%}", *more) for name, seconds, *more in rows
+        ]
+        click.echo()
+        print_table((header[0], "ms", "share", *header[1:]), cells, right=(1, 2))
+
+    print_line(f"{found.engine} engine: {1e3 * found.seconds:,.3f} ms a step, as the mean of {found.steps:,} steps")
+    parts = [("waiting for data", found.data), ("forward and backward", found.passes), ("optimizer", found.optimizer)]
+    hooks = [(f"hook {name}", seconds) for name, seconds in found.hooks.items() if seconds]
+    show(("part",), [*parts, ("Python and autograd", found.other), *hooks])
+    show(("layer",), list(found.layers.items()))
+    operations = [(each["name"], each["seconds"], each["by"], each["line"] or "") for each in found.operations]
+    show(("operation", "run by", "line"), operations)
 
 
 @click.command(short_help="Check the network's gradients; exit 1 on a failure.")

@@ -7,8 +7,9 @@ from support import assert_near, in_type
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from trainer.native.accelerated import Accelerator
-from trainer.native.recordings import Recordings
+from trainer.native.replaying.replay import Signature
+from trainer.native.tensors import UnsupportedError
+from trainer.ops import accelerate
 
 
 class Net(nn.Module):
@@ -29,8 +30,19 @@ class Net(nn.Module):
 
 def natively(network):
     """It raises `UnsupportedError` where `accelerate` would turn to torch."""
-    accelerator = Accelerator(Recordings(network), must_gain=False)
-    return lambda *args, **kwargs: accelerator(args, kwargs)
+    accelerated = accelerate(network)
+    patience = accelerated._accelerator._calls.patience
+
+    def call(*args, **kwargs):
+        result = accelerated(*args, **kwargs)
+        if patience.impure:  # It may only have filled a cache.
+            result = accelerated(*args, **kwargs)
+        if patience.obstacle:
+            raise UnsupportedError(patience.obstacle)
+        assert patience.is_admitted(Signature((args, kwargs), 1, "").name)
+        return result
+
+    return call
 
 
 def unsettled(network):

@@ -17,7 +17,7 @@ def executable(name, reads, writes, integers=(), numbers=()):
         return core.View(len(storages) - 1, dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     instruction = core.Instruction(name, [*map(view, reads)], [*map(view, writes)], integers, numbers)
-    program = core.Executable([instruction], [each.nbytes() for each in storages])
+    program = core.Executable([instruction], [each.nbytes() for each in storages], False)
     program.bind([each.data_ptr() for each in storages])
     return program
 
@@ -27,11 +27,11 @@ def run_operator(name, reads, writes, integers=(), numbers=()):
     program = executable(name, reads, writes, integers, numbers)
     written = [each for each in writes if each is not None]
     before = [each.clone() for each in written]
-    if program.run(0, 1, 0, 3, None) >= 0:
+    if program.run(0, 1, (0, 0, 0), 3, None) >= 0:
         return False
     first = [each.clone() for each in written]
     for each, old in zip(written, before, strict=True):
         each.copy_(old)
-    assert program.run(0, 1, 0, 1, None) < 0
+    assert program.run(0, 1, (0, 0, 0), 1, None) < 0
     torch.testing.assert_close(written, first, rtol=0, atol=0, equal_nan=True)
     return True

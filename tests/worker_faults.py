@@ -163,8 +163,8 @@ class Pooled(nn.Sequential):
 
 def ragged():
     """Only the first worker sees so many lengths that it leaves the hybrid engine."""
-    batches = [(torch.randn(32, n, 6), Y[:32]) for length in range(2, 10) for n in (length, 2)]
-    network = Pooled(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 3))
+    batches = [(torch.randn(4, n, 6), Y[:4]) for length in range(2, 72) for n in (length, 2)]
+    network = Pooled(nn.Linear(6, 8), *(layer for _ in range(4) for layer in (nn.ReLU(), nn.Linear(8, 8))))
     run = small_run(network, data={"train": iter(batches)})
     return run.fit(epochs=1)["run.engine"], weights(run)
 

@@ -16,7 +16,7 @@ from trainer.config.from_objects import config_from_objects
 from trainer.config.resuming import check_run_belongs_to_config, origin_of_spec, resume_spec_on_all_workers
 from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables, read_spec
 from trainer.config.updates import named_losses, plan_updates, takes_whole_batches
-from trainer.core.arguments import Natural, validated
+from trainer.core.arguments import Count, Natural, validated
 from trainer.core.construction import construct, instantiate
 from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, snake_case, suggestion
@@ -31,6 +31,7 @@ from trainer.hooks.control import Control
 from trainer.hooks.files import Files, Metrics, summary_of
 from trainer.hooks.merge_workers import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
+from trainer.hooks.tracking import Tracker
 from trainer.hooks.validation import Validation, validation_hook_name
 from trainer.networks.losses import set_balanced_weights
 from trainer.networks.objective import BatchLoss, Link
@@ -43,7 +44,9 @@ from trainer.storage.experiments import first_format
 from trainer.storage.run_files import RunFiles
 from trainer.training.builders import assemble_step, freeze, strategy_for
 from trainer.training.description import Description
+from trainer.training.length import RunLength
 from trainer.training.options import DistributedOptions, RunOptions, seed_for
+from trainer.training.profiling import Profile, profile
 from trainer.training.session import Session
 
 if TYPE_CHECKING:
@@ -264,6 +267,23 @@ class Trainer:
         steps = math.inf if self._options.steps is None else self._options.steps
         epochs = math.inf if self._options.epochs is None else self._options.epochs
         return self._session.describe(steps, epochs, pattern)
+
+    def profile(self, steps: int = 20) -> Profile:
+        """Times some steps, and says where their time goes. The run is left as it was.
+
+        The result has the `seconds` of a step, split into `data`, `passes`, `optimizer`, `hooks` and `other`, and the
+        passes by `layers` and by `operations`.
+        """
+        options = self._options
+        steps = validated("steps", steps, Count)
+        length = RunLength(options.steps or math.inf, options.epochs or math.inf)
+        if not (options.steps or options.epochs):
+            length = RunLength(max(1000, 2 * steps), math.inf)
+
+        def has_outside_effects(hook: Hook) -> bool:
+            return isinstance(hook, Tracker | Progress | Signals | Control)
+
+        return profile(self._session, steps, length, self._files is not None, has_outside_effects)
 
     def validate(self) -> dict[str, Any]:
         """Runs every scorer on the weights as they are, and returns the scores by registry key."""

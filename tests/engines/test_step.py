@@ -28,7 +28,10 @@ def test_updates_are_made_in_turn_and_their_optimizers_together():
         return [(nn.CrossEntropyLoss(), first), (nn.CrossEntropyLoss(label_smoothing=0.5), last)]
 
     (x, y), theirs = blobs(), copy.deepcopy(ours := mlp())
-    options, prepared = RunOptions(batch_size=10, shuffle=False), prepare({"train": (x, y)}, (), InputSpec(), 0)
+    options, prepared = (
+        RunOptions(batch_size=10, shuffle=False, engine="torch"),
+        prepare({"train": (x, y)}, (), InputSpec(), 0),
+    )
     updates = [Update(Objective(loss), tuple(map(ScheduledOptimizer, each))) for loss, each in parts(ours)]
     step = assemble_step(ours, updates, prepared.sets.values(), options, Strategy())
     Session(step, prepared, options, Workers()).fit(5, 9, False, None)

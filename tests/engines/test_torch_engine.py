@@ -276,7 +276,7 @@ def test_a_batch_loss_gets_the_network_and_the_whole_batch():
         outputs = network(batch[0])
         return functional.cross_entropy(outputs, batch[1]), outputs
 
-    plain, own = small_run(engine="torch"), small_run(loss=BatchLoss(step))
+    plain, own = small_run(engine="torch"), small_run(loss=BatchLoss(step), engine="torch")
     for run in (plain, own):
         run.add_scorer(Accuracy())
     assert plain.fit(epochs=2)["scores.validation.accuracy"] == own.fit(epochs=2)["scores.validation.accuracy"]

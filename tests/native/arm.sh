@@ -5,5 +5,6 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 mkdir -p build
 aarch64-linux-gnu-g++ -std=c++17 -O3 -fopenmp -ffp-contract=off -fno-math-errno -DTRAINER_ISA=portable -DTRAINER_BYTES=16 \
-  -Itrainer/native/csrc trainer/native/csrc/kernels.cpp tests/native/selftest.cpp -o build/selftest-arm
+  -Itrainer/native/csrc trainer/native/csrc/{kernels,executor}.cpp trainer/native/csrc/operators/*.cpp \
+  tests/native/selftest.cpp -o build/selftest-arm
 qemu-aarch64 -L /usr/aarch64-linux-gnu build/selftest-arm

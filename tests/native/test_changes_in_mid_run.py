@@ -11,8 +11,6 @@ from torch import nn
 from torch.nn import functional
 
 from trainer import Trainer
-from trainer.engines import native_data
-from trainer.native.tensors import UnsupportedError
 from trainer.ops import accelerate
 
 X, Y = blobs(24)
@@ -218,24 +216,26 @@ def test_changed_code_is_followed(name):
 
 # The dispatcher sees none of these happen.
 UNSEEN = {
-    "a new parameter": (lambda m, h: h + nn.Parameter(h).tanh(), "made in forward"),
-    "a new frozen parameter": (lambda m, h: h + nn.Parameter(h, requires_grad=False), "made in forward"),
-    "a weight made a parameter again": (lambda m, h: h * nn.Parameter(m.first.bias), "made in forward"),
-    "a weight in a list": (lambda m, h: h * torch.tensor([m.first.bias[0].detach()]), "depends on the data"),
-    "a sample in a list": (lambda m, h: h + 1e-4 * torch.tensor([h.detach()[0, 0]]), "depends on the data"),
-    "a sample in the old constructor": (lambda m, h: h + 1e-4 * torch.Tensor([h.detach()[0, 0]]), "on the data"),
-    "a buffer's list": (lambda m, h: h * m.limit.tolist(), "tolist"),
+    "a new parameter": lambda m, h: h + nn.Parameter(h).tanh(),
+    "a new frozen parameter": lambda m, h: h + nn.Parameter(h, requires_grad=False),
+    "a weight made a parameter again": lambda m, h: h * nn.Parameter(m.first.bias),
+    "a weight in a list": lambda m, h: h * torch.tensor([m.first.bias[0].detach()]),
+    "a sample in a list": lambda m, h: h * torch.tensor([h.detach()[0, 0]]),
+    "a sample in the old constructor": lambda m, h: h * torch.Tensor([h.detach()[0, 0]]),
+    "a sample in a list of indices": lambda m, h: h[:, [h.detach()[0].argmax(), 1, 2, 3, 4]],
+    "a sample in numpy": lambda m, h: h * float(np.tanh(h.detach().numpy()[0, 0])),
+    "a sample in an array": lambda m, h: h * float(np.asarray(h.detach())[0, 0]),
+    "a sample as text": lambda m, h: h * float(f"{h.detach()[0, 0]:.1f}"),
+    "a sample as the places of cuts": lambda m, h: h.tensor_split(h.detach()[0].argmax()[None], 1)[1].sum() + h,
+    "a buffer's list": lambda m, h: h * m.limit.tolist(),
 }
 
 
 @pytest.mark.parametrize("name", UNSEEN)
-def test_what_a_recording_would_miss_is_left_to_torch(name):
-    middle, reason = UNSEEN[name]
-    build = from_buffer(middle)
-    with pytest.raises(UnsupportedError, match=reason):
-        trained(build, "one call at a time")
+def test_what_the_dispatcher_does_not_see_is_not_missed(name):
+    build = from_buffer(UNSEEN[name])
     for way in ("auto", "accelerate"):
-        torch.testing.assert_close(trained(build, way), trained(build, "by hand"), rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(trained(build, way)[0], trained(build, "by hand")[0], rtol=1e-5, atol=1e-5)
 
 
 def weighted_error(outputs, targets):
@@ -300,9 +300,7 @@ DATA = {
 
 
 @pytest.mark.parametrize("name", DATA)
-@pytest.mark.parametrize("most_copied", [1, 2**18])
-def test_data_that_is_changed_in_place_is_followed(name, most_copied, monkeypatch):
-    monkeypatch.setattr(native_data, "_MOST_COPIED", most_copied)
+def test_data_that_is_changed_in_place_is_followed(name):
     torch.manual_seed(0)
     _, change, now, *loss = DATA[name]()
     expected = by_hand(nn.Linear(6, 3), change, now, *loss)

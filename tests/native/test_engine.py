@@ -5,7 +5,6 @@ import pytest
 import torch
 from forwards import Net
 from support import (
-    Script,
     assert_near,
     assert_same,
     blobs,
@@ -20,7 +19,7 @@ from support import (
 from torch import nn, optim
 
 from trainer import Graph
-from trainer.engines import native_engine
+from trainer.engines import fused_steps, native_engine
 from trainer.networks.losses import BinaryCrossEntropy
 
 partial = functools.partial
@@ -150,26 +149,20 @@ def test_tokens_with_ignored_labels(loss, accumulate):
     on_both(network, loss=loss, data={"train": (torch.randint(9, (53, 3)), labels)}, steps=12, accumulate=accumulate)
 
 
-def test_a_fault_in_a_later_micro_batch_loses_no_gradient(log):
+def test_a_check_that_fails_in_a_later_micro_batch_loses_no_gradient():
+    def forward(m, codes):
+        return m.rest(m.table[codes]) * (2 if (codes < 0).any() else 1)
+
     def trained(dtype, engine="torch"):
         torch.manual_seed(0)
-        network = Net(lambda m, codes: m.rest(m.table[codes]), table=(9, 6), rest=mlp(nn.BatchNorm1d(9)))
+        network = Net(forward, table=(9, 6), rest=mlp(nn.BatchNorm1d(9)))
         codes = torch.randint(9, (53,)).index_fill(0, torch.tensor(35), -1)  # torch counts it from the end
-        run = small_run(
-            network,
-            OPTIMIZERS["sgd"],
-            None,
-            {"train": (codes, LABELS)},
-            dtype,
-            engine=engine,
-            accumulate=2,
-            shuffle=False,
-        )
+        options = {"engine": engine, "accumulate": 2, "shuffle": False}
+        run = small_run(network, OPTIMIZERS["sgd"], None, {"train": (codes, LABELS)}, dtype, **options)
         run.fit(epochs=1)
         return weights(run)
 
-    assert_near(trained(torch.float32, "auto"), trained)
-    assert log[1].startswith("step 2: moving to the torch engine: an index is out of range")
+    assert_near(trained(torch.float32, "native"), trained)
 
 
 def test_a_change_between_the_batches_of_a_step_loses_no_gradient():
@@ -231,14 +224,14 @@ def test_the_bits_depend_on_neither_cuts_nor_threads_nor_hooks(isa, options, mon
         watch(run, **hook)
         run.fit(steps=14)
         assert_same(run, plain)
-    monkeypatch.setattr(native_engine, "CALL_SECONDS", 0.0)
+    monkeypatch.setattr(fused_steps, "CALL_SECONDS", 0.0)
     (run := wide_run(**options)).fit(steps=14)
     assert_same(run, plain)
 
 
 def test_a_schedule_does_not_cut_a_call(monkeypatch):
     calls, train = [], native_engine.NativeEngine.run_fused
-    monkeypatch.setattr(native_engine, "CALL_SECONDS", 1e9)
+    monkeypatch.setattr(fused_steps, "CALL_SECONDS", 1e9)
     monkeypatch.setattr(
         native_engine.NativeEngine, "run_fused", lambda self, steps, at: calls.append(steps) or train(self, steps, at)
     )
@@ -246,7 +239,7 @@ def test_a_schedule_does_not_cut_a_call(monkeypatch):
     run.registry["hooks.progress.enabled"] = False
     watch(run, every="7 steps")
     run.fit(epochs=2)
-    assert calls == [5, 2, 3]
+    assert calls == [5, 4, 2, 3]  # The first step is recorded, and so is not a fused one.
 
 
 @pytest.mark.parametrize("phase", ["gradients", "update"])
@@ -296,37 +289,38 @@ def double_the_batch(registry):
 
 
 CHANGES = {
-    "rate": (lambda r: r.assign("optimizer.lr", 0.02), "update", "native"),
-    "direct rate": (lambda r: r["optimizer.self"].param_groups[0].update(lr=0.02), "gradients", "native"),
-    "betas": (lambda r: r.assign("optimizer.betas", (0.5, 0.9)), "update", "native"),
-    "clip": (lambda r: r.assign("optimizer.clip_norm", 0.01), "gradients", "native"),
-    "weight": (lambda r: r.assign("layers.0.weight", 0.1), "update", "native"),
-    "dropout": (lambda r: r.assign("layers.2.p", 1.0), "batch", "native"),
-    "freeze": (lambda r: r.assign("layers.0.frozen", r["run.step"] < 8), "update", "native"),
-    "data": (lambda r: setattr(r["data.train.self"], "inputs", 2 * r["data.train.self"].inputs), "update", "native"),
-    "storage": (replace_storage, "update", "native"),
-    "state": (reload_optimizer, "update", "native"),
-    "cleared state": (lambda r: r["optimizer.self"].state.clear(), "update", "native"),
-    "activation": (lambda r: r["network.self"].__setitem__(1, nn.Sigmoid()), "update", "native"),
-    "gradient": (lambda r: r.assign("grads.0.weight", 0.5), "gradients", "native"),
-    "no gradient": (drop_a_gradient, "gradients", "native"),
-    "smoothing": (lambda r: setattr(r["loss.self"], "label_smoothing", 0.3), "update", "native"),
-    "forward hook": (lambda r: r["layers.0"].register_forward_hook(lambda _, __, y: 2 * y), "update", "torch"),
-    "tensor hook": (lambda r: r["layers.0.bias"].register_hook(torch.neg), "batch", "torch"),
-    "other layer": (lambda r: r["network.self"].__setitem__(1, nn.SiLU()), "update", "native"),
-    "unknown layer": (lambda r: r["network.self"].__setitem__(1, nn.Softshrink()), "update", "torch"),
-    "larger batch": (double_the_batch, "batch", "native"),
+    "rate": (lambda r: r.assign("optimizer.lr", 0.02), "update"),
+    "direct rate": (lambda r: r["optimizer.self"].param_groups[0].update(lr=0.02), "gradients"),
+    "betas": (lambda r: r.assign("optimizer.betas", (0.5, 0.9)), "update"),
+    "clip": (lambda r: r.assign("optimizer.clip_norm", 0.01), "gradients"),
+    "weight": (lambda r: r.assign("layers.0.weight", 0.1), "update"),
+    "dropout": (lambda r: r.assign("layers.2.p", 1.0), "batch"),
+    "freeze": (lambda r: r.assign("layers.0.frozen", r["run.step"] < 8), "update"),
+    "data": (lambda r: setattr(r["data.train.self"], "inputs", 2 * r["data.train.self"].inputs), "update"),
+    "storage": (replace_storage, "update"),
+    "state": (reload_optimizer, "update"),
+    "cleared state": (lambda r: r["optimizer.self"].state.clear(), "update"),
+    "activation": (lambda r: r["network.self"].__setitem__(1, nn.Sigmoid()), "update"),
+    "gradient": (lambda r: r.assign("grads.0.weight", 0.5), "gradients"),
+    "no gradient": (drop_a_gradient, "gradients"),
+    "smoothing": (lambda r: setattr(r["loss.self"], "label_smoothing", 0.3), "update"),
+    "forward hook": (lambda r: r["layers.0"].register_forward_hook(lambda _, __, y: 2 * y), "update"),
+    "tensor hook": (lambda r: r["layers.0.bias"].register_hook(torch.neg), "batch"),
+    "other layer": (lambda r: r["network.self"].__setitem__(1, nn.SiLU()), "update"),
+    "unknown layer": (lambda r: r["network.self"].__setitem__(1, nn.Softshrink()), "update"),
+    "maximize": (lambda r: r.assign("optimizer.maximize", True), "update"),
+    "larger batch": (double_the_batch, "batch"),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_what_a_hook_changes_holds_from_then_on(name):
-    change, phase, engine = CHANGES[name]
+    change, phase = CHANGES[name]
 
     def trained(dtype, wanted="torch", times=2):
         run = small_run(mlp(nn.Tanh(), nn.Dropout(0.0)), engine=wanted, dtype=dtype)
         run.add_hook(change, every="4 steps", phase=phase, times=times)
-        assert run.fit(steps=14)["run.engine"] == (engine if wanted == "auto" else "torch")
+        assert run.fit(steps=14)["run.engine"] == wanted.replace("auto", "native")
         return weights(run)
 
     assert_near(trained(torch.float32, "auto"), trained)
@@ -334,30 +328,35 @@ def test_what_a_hook_changes_holds_from_then_on(name):
 
 
 def hooked(network):
-    network[0].register_forward_pre_hook(lambda *_: None)
+    network[0].register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
     return network
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"network": mlp(nn.Softshrink())}, "in layers.1, softshrink is not an operation"),
-        ({"network": hooked(mlp())}, "layers.0 has a forward or backward hook"),
-        ({"network": mlp().double(), "data": {"train": (X.double(), LABELS)}}, "float32"),
-        ({"optimizer": partial(optim.Adam, maximize=True)}, "maximize"),
-        ({"optimizer": partial(optim.SGD, momentum=0.9, dampening=0.1)}, "dampening"),
-        ({"optimizer": optim.NAdam}, "NAdam"),
-        ({"optimizer": lambda p: optim.SGD(list(p)[1:])}, "neither frozen nor in the optimizer"),
-        ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "reduction"),
-        ({"loss": nn.MultiMarginLoss()}, "MultiMarginLoss"),
-        ({"data": {"train": [(X, LABELS)]}}, "in memory"),
-    ],
-)
-def test_what_is_not_modelled_means_the_torch_engine(options, reason, log):
-    assert small_run(**options).fit(steps=1)["run.engine"] == "torch"
-    assert reason in log[0]
-    with refused('engine = "native" cannot', reason):
-        small_run(engine="native", **options).fit(steps=1)
+UNUSUAL = {
+    "a layer that only torch has": {"network": mlp(nn.Softshrink(0.1))},
+    "a module hook": {"network": hooked(mlp())},
+    "maximize": {"optimizer": partial(optim.Adam, maximize=True)},
+    "dampening": {"optimizer": partial(optim.SGD, momentum=0.9, dampening=0.1)},
+    "NAdam": {"optimizer": optim.NAdam},
+    "LBFGS": {"optimizer": partial(optim.LBFGS, lr=0.1, max_iter=2)},
+    "a weight that no optimizer has": {"optimizer": lambda p: optim.SGD(list(p)[1:], 0.1)},
+    "a summed loss": {"loss": nn.CrossEntropyLoss(reduction="sum")},
+    "a loss that only torch has": {"loss": nn.MultiMarginLoss()},
+    "a list of batches": {"data": {"train": list(zip(X.split(10), LABELS.split(10), strict=True))}},
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_what_has_no_kernel_costs_only_itself(name):
+    options = {"network": mlp()} | UNUSUAL[name]
+    on_both(options.pop("network"), steps=8, retries=2, **options)
+
+
+def test_float64_is_replayed_with_torchs_own_bits():
+    runs = [small_run(dtype=torch.float64, engine=engine) for engine in ("native", "torch")]
+    for run in runs:
+        run.fit(steps=7)
+    assert_same(*runs)
 
 
 def test_dropouts_rate_scaling_and_gradient(isa):
@@ -401,9 +400,9 @@ def test_denormals_work_again_and_stale_graphs_are_noticed():
 
 
 def test_a_change_that_the_native_engine_cannot_follow_is_an_error_when_it_was_demanded():
-    run = small_run(engine="native")
-    run.add_hook(Script("optimizer.maximize", [True]), every="2 steps")
-    with refused("maximize"):
+    run, seen = small_run(engine="native"), []
+    run.add_hook(lambda r: r["layers.0"].register_forward_hook(lambda *_: seen.append(1)), every="2 steps", times=1)
+    with refused('engine = "native" cannot run this: it changes seen'):
         run.fit(epochs=1)
 
 

@@ -1,4 +1,4 @@
-"""Forward passes that a recording could get wrong. Each is followed, or left to torch with the reason."""
+"""Forward passes that a recording could get wrong. Each is replayed rightly, or left to torch with the reason."""
 
 import collections
 import copy
@@ -16,9 +16,11 @@ import numpy as np
 import pytest
 import torch
 from forwards import Net, natively
+from support import small_run, weights
 from torch import nn
 from torch.nn import functional as F
 
+from trainer import BatchLoss, Trainer
 from trainer.native.tensors import UnsupportedError
 from trainer.ops import accelerate
 
@@ -131,6 +133,13 @@ def swallowing(m, x):
         return m.a(x)
 
 
+def catching(m, x):
+    try:
+        return m.a(x) @ torch.linalg.cholesky(x[:1].T * x[:1] + x[0, 0] * torch.eye(4))
+    except torch.linalg.LinAlgError:
+        return m.a(x)
+
+
 def hooking(m, x):
     (h := m.a(x)).register_hook(torch.neg)
     return h
@@ -205,114 +214,170 @@ FOLLOWED = {
     "an enum": (lambda m, x: m.a(x) * (2 if m.mode is Mode.doubled else 1), assign("mode", Mode.doubled)),
     "numpy's arithmetic": (lambda m, x: m.a(x) / np.sqrt(m.count), assign("count", 3)),
 }
+# These need no change to go wrong, if a recording takes something for fixed that is not.
+REPLAYED = {
+    "a counter in a buffer": counting_in_a_buffer,
+    "slots": lambda m, x: m.a(x) * m.slotted.scale,
+    "an array": lambda m, x: m.a(x) * m.array[0],
+    "a branch that is cut off": lambda m, x: torch.stack([m.a(x), m.b(x)], 1)[:, 0],
+    "the size in a sum": lambda m, x: m.a(x) + x / torch.ones_like(x[:, 0]).sum(),
+    "a running mean": averaging,
+    "a clipped weight": clipping,
+    "torch's generator": lambda m, x: m.a(x) + x.new_empty(4).normal_(),
+    "a generator of torch's own": lambda m, x: m.a(x) + torch.rand(4, generator=m.torch_generator),
+    "noise of the same shape": lambda m, x: m.a(x) + torch.randn_like(x),
+    "dropped paths": lambda m, x: m.a(x) * x.new_empty(len(x), 1).bernoulli_(0.5),
+    "dropped weights": lambda m, x: F.linear(x, F.dropout(m.a.weight, 1e-9)) + m.a.bias,
+    "the environment": lambda m, x: m.a(x) * len(os.environ.get("SCALE", "1")),
+    "the gradient mode": lambda m, x: m.a(x) * (1 + torch.is_grad_enabled()),
+    "a branch on the data": lambda m, x: m.a(x) * (2 if x[0, 0] > 0 else 1),
+    "a branch on a weight": lambda m, x: m.a(x) * m.a.bias[0].item(),
+    "a list of the data": lambda m, x: m.a(x) * x.tolist()[0][0],
+    "rows that are picked": lambda m, x: m.a(x)[x[:, 0] > 0],
+    "the count of picked rows": lambda m, x: m.a(x) * len(x[x[:, 0] > 0]),
+    "the batch's mean": lambda m, x: m.a(x) - x.mean(0),
+    "the first row": lambda m, x: m.a(x) + x[0],
+    "the row before": lambda m, x: m.a(x) + x.roll(1, 0),
+    "pairs of rows": lambda m, x: (m.a(x) @ x.T).sum(1),
+    "the row's number": lambda m, x: m.a(x) + torch.arange(len(x))[:, None],
+    "the batch's size": lambda m, x: m.a(x) + len(x),
+    "the size in a tensor": lambda m, x: m.a(x) + torch.tensor(0.1 * len(x)),
+    "a constant that is changed in place": lambda m, x: m.a(x) * torch.tensor([1.0, 2, 3, 4]).add_(x[0]),
+    "a branch on the size": by_size,
+    "another layer for the size": lambda m, x: (m.a if len(x) < 4 else m.b)(x),
+    "three rows only": lambda m, x: m.a(x)[:3],
+    "no gradients": without_gradients,
+    "an own function": lambda m, x: Reversal.apply(m.a(x)),
+    "a swallowed refusal": swallowing,
+    "a detached alias": aliasing,
+    "float64": lambda m, x: m.a(x).double().exp().float(),
+    "an index of a maximum": lambda m, x: m.a(x) * x.max(1)[1][:, None],
+    "a sparse matrix": lambda m, x: torch.sparse.mm(m.sparse, m.a(x).T),
+    "an output tensor": lambda m, x: m.a(x) * torch.add(x, 1, out=torch.empty(0)),
+}
 REFUSED = {
-    "a counter": (counting, "changes an attribute"),
-    "a counter in a buffer": (counting_in_a_buffer, "reads layers.steps"),
-    "a counter in a global": (counting_in_a_global, "sets a global"),
-    "a counter in a class": (counting_in_a_class, "changes an attribute"),
-    "a counter in a cell": (None, "changes an attribute"),
-    "a counter in a default": (counting_in_a_default, "changes an attribute"),
-    "an iterator": (lambda m, x: m.a(x) * next(m.iterator), "iterator of the network may differ"),
-    "slots": (lambda m, x: m.a(x) * m.slotted.scale, "slotted of the network may differ"),
-    "an array": (lambda m, x: m.a(x) * m.array[0], "array of the network may differ"),
-    "a kept output": (keeping, "changes an attribute"),
-    "an output kept in a class": (stashing, "changes an attribute"),
-    "a branch that is cut off": (lambda m, x: torch.stack([m.a(x), m.b(x)], 1)[:, 0], "depends on layers.b.bias"),
-    "the size in a sum": (lambda m, x: m.a(x) + 1e-6 * x / torch.ones_like(x[:, 0]).sum(), "does something else"),
-    "a growing list": (noting, "changes an attribute"),
-    "a running mean": (averaging, "changes layers.ones in place"),
-    "a clipped weight": (clipping, "uses a tensor's data"),
+    "a counter": (counting, "changes count"),
+    "a counter in a global": (counting_in_a_global, "changes SCALE"),
+    "a counter in a class": (counting_in_a_class, "changes ByClass.scale"),
+    "a counter in a cell": (None, "changes count"),
+    "a counter in a default": (counting_in_a_default, "changes counting_in_a_default.__defaults__"),
+    "an iterator": (lambda m, x: m.a(x) * next(m.iterator), "uses iterator"),
+    "a kept output": (keeping, "changes hidden"),
+    "an output kept in a class": (stashing, "changes Settings.hidden"),
+    "a growing list": (noting, "changes items"),
     "Python's generator": (lambda m, x: m.a(x) * random.random(), "random.random (test_hostile.py, line"),
-    "numpy's generator": (lambda m, x: m.a(x) * np.random.rand(), "np.random.rand"),
-    "an own generator": (lambda m, x: m.a(x) * m.generator.random(), "generator of the network may differ"),
-    "torch's generator": (lambda m, x: m.a(x) + x.new_empty(4).normal_(), "draws random numbers"),
-    "noise of the same shape": (lambda m, x: m.a(x) + torch.randn_like(x), "randn_like"),
-    "dropped weights": (lambda m, x: F.linear(x, F.dropout(m.a.weight)), "one mask for the whole batch"),
-    "an import": (importing, "imports"),
+    "numpy's generator": (lambda m, x: m.a(x) * np.random.rand(), "rand"),
+    "an own generator": (lambda m, x: m.a(x) * m.generator.random(), "random"),
+    "a new generator of torch's": (lambda m, x: m.a(x) * torch.rand(4, generator=torch.Generator()), "has made itself"),
+    "a seed": (lambda m, x: m.a(x) * torch.rand(4, generator=torch.manual_seed(3)), "generator"),
+    "an import": (importing, "random"),
     "the clock": (lambda m, x: m.a(x) * (time.time() > 0), "time.time"),
-    "the environment": (lambda m, x: m.a(x) * len(os.environ.get("SCALE", "1")), "may differ"),
     "printing": (lambda m, x: print(end="") or m.a(x), "print"),
-    "the gradient mode": (lambda m, x: m.a(x) * (1 + torch.is_grad_enabled()), "is_grad_enabled"),
-    "a branch on the data": (lambda m, x: m.a(x) * (2 if x[0, 0] else 1), "a value that depends on the data"),
-    "a branch on a weight": (lambda m, x: m.a(x) * m.a.bias[0].item(), "a value that depends on the data"),
-    "a list of the data": (lambda m, x: m.a(x) * x.tolist()[0][0], "tolist"),
-    "rows that are picked": (lambda m, x: m.a(x)[x[:, 0] > 0], "depend on the data"),
-    "the batch's mean": (lambda m, x: m.a(x) - x.mean(0), "mixes the samples"),
-    "the first row": (lambda m, x: m.a(x) + x[0], "mixes the samples"),
-    "the row before": (lambda m, x: m.a(x) + x.roll(1, 0), "mixes the samples"),
-    "pairs of rows": (lambda m, x: (m.a(x) @ x.T).sum(1), "mixes the samples"),
-    "the row's number": (lambda m, x: m.a(x) + torch.arange(len(x))[:, None], "mixes the samples"),
-    "the batch's size": (lambda m, x: m.a(x) + 1e-6 * len(x), "does something else"),
-    "the size in a tensor": (lambda m, x: m.a(x) + torch.tensor(1e-6 * len(x)), "does something else"),
-    "a branch on the size": (by_size, "rand"),
-    "another layer for the size": (lambda m, x: (m.a if len(x) < 4 else m.b)(x), "does something else"),
-    "three rows only": (lambda m, x: m.a(x)[:3], "differs from torch's"),
-    "no gradients": (without_gradients, "runs without gradients"),
-    "an own function": (lambda m, x: Reversal.apply(m.a(x)), "autograd function"),
-    "a swallowed refusal": (swallowing, "cumsum is not an operation"),
-    "a hook on a tensor": (hooking, "register_hook"),
-    "a changed input": (lambda m, x: m.a(x.mul_(2)), "changes an input"),
-    "a detached alias": (aliasing, "detached tensor in place"),
-    "float64": (lambda m, x: m.a(x).double().exp().float(), "float64"),
-    "an index of a maximum": (lambda m, x: m.a(x) * x.max(1)[1][:, None], "indices of a maximum"),
+    "numpy's view of the data": (lambda m, x: m.a(x) * float(x.numpy().sum()), "numpy()"),
+    "a changed array": (lambda m, x: m.a(x) * torch.from_numpy(np.ones(4, np.float32)).add_(x[0]), "numpy array"),
+    "a caught error": (catching, "catches an error"),
+    "a weight's gradient": (lambda m, x: m.a(x) * (m.a.bias.grad is None), "reads a tensor's grad"),
+}
+# A whole step can do these. A node of autograd cannot, since its caller goes on with the tensors.
+ONLY_IN_A_STEP = {
+    "a hook on a tensor": (hooking, "gradient hook"),
+    "a changed input": (lambda m, x: m.a(x.mul_(2)), "changes what it is given"),
 }
 
 
-def trained(forward, change, wrap):
-    """All that can be seen of six passes: outputs, gradients, state, inputs and the generators."""
+def hostile_network(forward):
     global SCALE
     SCALE, SETTINGS.scale, ByClass.scale, SEEN[:], counting_in_a_default.__defaults__[0][0] = 1.0, 1.0, 1.0, [1], 0
     TENSOR.fill_(1)
     torch.manual_seed(0), np.random.seed(0), random.seed(0)
     parts = {"a": (a := nn.Linear(4, 4)), "b": copy.deepcopy(a), "count": 1, "items": [1], "settings": Settings()}
-    parts |= {
-        "table": collections.OrderedDict(deep=[1]),
-        "ones": torch.ones(4),
-        "steps": torch.tensor(0),
-        "order": torch.tensor([1, 2]),
-    }
-    parts |= {"gated": Gated(1, 1, 1), "mode": Mode.plain}
-    if change is None:
-        parts |= {
-            "iterator": itertools.count(1),
-            "generator": random.Random(0),
-            "slotted": Slotted(),
-            "array": np.ones(1),
-        }
-    network = ByClass(forward or counting_in_a_cell(), **parts)
+    parts |= {"table": collections.OrderedDict(deep=[1]), "ones": torch.ones(4), "steps": torch.tensor(0)}
+    parts |= {"order": torch.tensor([1, 2]), "gated": Gated(1, 1, 1), "mode": Mode.plain}
+    parts |= {"iterator": itertools.count(1), "generator": random.Random(0), "slotted": Slotted(), "array": np.ones(1)}
+    network = ByClass(forward or counting_in_a_cell(), torch_generator=torch.Generator().manual_seed(1), **parts)
+    network.sparse = torch.ones(4, 4).tril().to_sparse()
+    return network
+
+
+ROWS = [8, 8, 5, 8, 5, 3, 8]
+
+
+def afterwards(network):
+    return [network.items, SCALE, torch.rand(1), np.random.rand(), random.random()]
+
+
+def trained(forward, change, wrap):
+    """All that can be seen of some passes: outputs, gradients, state, inputs and the generators."""
+    network = hostile_network(forward)
     run, seen = wrap(network), []
-    for number, rows in enumerate([8, 8, 5, 8, 5, 3]):
+    for number, rows in enumerate(ROWS):
         if number == 3 and change:
             change(network)
         network.zero_grad()
         (y := run(x := torch.randn(rows, 4))).sin().sum().backward()
         seen.append([x, y.detach(), [p.grad for p in network.parameters()], copy.deepcopy(network.state_dict())])
-    return seen, network.items, SCALE, torch.rand(1), np.random.rand(), random.random()
+    return seen, afterwards(network)
+
+
+def stepped(forward, change, engine):
+    """The same for whole steps, and the engine that made the last."""
+    network, seen = hostile_network(forward), []
+    generator = torch.Generator().manual_seed(0)
+    batches = [(torch.randn(rows, 4, generator=generator),) for rows in ROWS]
+    loss = BatchLoss(lambda network, batch: ((y := network(batch[0])).sin().sum(), y))
+    run = Trainer(network, torch.optim.SGD(network.parameters(), 0.01), loss, {"train": batches}, engine=engine)
+    run.add_hook(lambda r: seen.append([r["batch.outputs"], copy.deepcopy(network.state_dict())]), every="1 step")
+    run.add_hook(lambda _: change and change(network), "change", every="3 steps", times=1)
+    run.add_hook(lambda _: seen.append(afterwards(network)), "afterwards", every="finish")
+    return run.fit(epochs=1)["run.engine"], [seen, batches]
+
+
+def plainly(network):
+    return network
+
+
+def assert_alike(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_what_can_be_watched_is_followed(name):
-    ours, theirs = (trained(*FOLLOWED[name], wrap) for wrap in (natively, lambda network: network))
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    ours = trained(*FOLLOWED[name], natively)
+    assert_alike(ours, trained(*FOLLOWED[name], plainly))
     with pytest.raises((AssertionError, TypeError)):
-        torch.testing.assert_close(ours, trained(FOLLOWED[name][0], lambda _: None, natively), rtol=1e-4, atol=1e-4)
+        assert_alike(ours, trained(FOLLOWED[name][0], None, plainly))
+    assert_alike(stepped(*FOLLOWED[name], "native")[1], stepped(*FOLLOWED[name], "torch")[1])
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", REPLAYED)
+def test_what_depends_only_on_tensors_is_replayed(name, log):
+    forward = REPLAYED[name]
+    ours, theirs = (trained(forward, None, wrap) for wrap in (accelerate, plainly))
+    steps = [stepped(forward, None, engine)[1] for engine in ("native", "torch")]
+    if name == "dropped weights":  # Only torch's own dropout draws from its generator.
+        ours, theirs, steps = ours[0][0], theirs[0][0], [each[0][:-1] for each in steps]
+    assert_alike(ours, theirs)
+    assert_alike(*steps)
+    assert not any("accelerate leaves" in message for message in log)
+
+
+@pytest.mark.parametrize("name", REFUSED | ONLY_IN_A_STEP)
 def test_the_rest_is_left_to_torch_and_the_attempt_leaves_no_trace(name, log):
-    forward, reason = REFUSED[name]
-    ours, theirs = (trained(forward, None, wrap) for wrap in (accelerate, lambda network: network))
-    torch.testing.assert_close(ours, theirs)
+    forward, reason = (REFUSED | ONLY_IN_A_STEP)[name]
+    torch.testing.assert_close(*(trained(forward, None, wrap) for wrap in (accelerate, plainly)))
     assert len(log) == 1 and reason in log[0]
+    engine, ours = stepped(forward, None, "auto")
+    assert_alike(ours, stepped(forward, None, "torch")[1])
+    assert (engine == "native") == (name in ONLY_IN_A_STEP)
 
 
-def test_a_refusal_names_the_layer_the_operation_and_the_line():
+def test_a_refusal_names_the_cause_and_the_line():
     def forward(m, x):
-        return x.cumsum(1)
+        return x * x.numpy().max()
 
     line = forward.__code__.co_firstlineno + 1
-    with pytest.raises(UnsupportedError, match=rf"in layers.1.0 \(test_hostile.py, line {line}\), cumsum is not"):
-        natively(nn.Sequential(nn.Linear(4, 4), nn.Sequential(Net(forward))))(torch.ones(2, 4))
+    with pytest.raises(UnsupportedError, match=rf"it calls a tensor's numpy\(\) \(test_hostile.py, line {line}\)"):
+        natively(nn.Sequential(nn.Sequential(Net(forward)), nn.Linear(4, 4)))(torch.ones(2, 4))
 
 
 def test_a_forward_that_fills_its_argument_or_compares_its_arguments_is_left_to_torch():
@@ -322,11 +387,15 @@ def test_a_forward_that_fills_its_argument_or_compares_its_arguments_is_left_to_
     assert accelerate(Net(lambda m, x, z: x * (1 + 1e-5 * (x is z))))(x, x).gt(1).all()
 
 
-def test_parameters_that_share_memory_are_refused():
-    network = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    network[1].weight.data = network[0].weight.data
-    with pytest.raises(UnsupportedError, match="memory"):
-        natively(network)(torch.ones(2, 4))
+def test_parameters_that_share_memory_are_trained_as_by_torch():
+    def trained(engine):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+        network[1].weight.data = network[0].weight.data
+        (run := small_run(network, engine=engine)).fit(steps=7)
+        return weights(run)
+
+    assert_alike(trained("native"), trained("torch"))
 
 
 @pytest.mark.parametrize("index", [-1, 5, 2**40])
@@ -339,7 +408,7 @@ def test_an_index_out_of_range_is_torchs_to_refuse(isa, index):
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
-def test_whole_numbers_that_float32_would_round_are_left_to_torch():
+def test_whole_numbers_that_float32_would_round_stay_exact():
     network = Net(lambda m, ids: m.table(ids * 3 - 3 * 5_600_000), table=nn.Embedding(9, 2))
     ids = torch.tensor([5_600_001, 5_600_002])
     assert accelerate(network)(ids).equal(network(ids))

@@ -1,4 +1,4 @@
-"""The network as one native node: `trainer.ops.accelerate`, and the hybrid engine."""
+"""Modules as native nodes of autograd: `trainer.ops.accelerate`, and the hybrid engine."""
 
 import copy
 import io
@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 from workloads import focal_loss, table_rows
 
 from trainer import BatchLoss, Model, Trainer
+from trainer.native.replaying.replay import Replay
 from trainer.ops import accelerate
 
 X, Y = blobs(24)
@@ -76,8 +77,15 @@ def recomputed(network):
     checkpoint(network, X, use_reentrant=False).square().sum().backward()
 
 
+def fed_its_own_output(network):
+    x = X.clone().requires_grad_()
+    loss = network(network(x).repeat(1, 2)).square().mean()
+    slopes = torch.autograd.grad(loss, [x, network[0].weight], create_graph=True)
+    (loss + sum(each.square().sum() for each in slopes)).backward()
+
+
 @pytest.mark.parametrize(
-    "use", [twice, again, penalised, by_input, evaluated_between, changed_after, hooked, recomputed]
+    "use", [twice, again, penalised, by_input, evaluated_between, changed_after, hooked, recomputed, fed_its_own_output]
 )
 def test_any_loop_gets_torchs_gradients(use, log):
     results = []
@@ -86,7 +94,32 @@ def test_any_loop_gets_torchs_gradients(use, log):
         use(wrap(network))
         results.append([[parameter.grad for parameter in network.parameters()], network.state_dict()])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert bool(log) == (use is by_input)
+    assert bool(log) == (use is hooked)
+
+
+def test_an_input_gets_its_gradient_natively(log):
+    network, x = mlp(nn.GELU()), X.clone().requires_grad_()
+    output = accelerate(network)(x * 2)
+    assert type(output.grad_fn).__name__ == "_NodeBackward" and not log
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in (output, network(x * 2))))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.parametrize("engine", ["accelerate", "auto"])
+def test_both_runs_of_a_checkpoint_have_the_same_masks(is_reentrant, engine):
+    def trained(engine):
+        torch.manual_seed(0)
+        block = mlp(*[nn.Tanh(), nn.Dropout(), nn.Linear(9, 9)] * 2)
+        block = accelerate(block) if engine == "accelerate" else block
+        network = Net(
+            lambda m, x: checkpoint(m.block, x * m.scale, use_reentrant=is_reentrant), block=block, scale=(6,)
+        )
+        run = small_run(network, data={"train": (X, Y)}, engine=engine.replace("accelerate", "torch"))
+        run.fit(steps=9)
+        return weights(run)
+
+    torch.testing.assert_close(trained(engine), trained("torch"), rtol=1e-4, atol=1e-5)
 
 
 def test_it_is_one_node_and_an_unused_head_gets_no_gradient():
@@ -126,7 +159,7 @@ def test_torchs_errors_stay():
         loss.backward()
     loss = accelerate(queued := Net(lambda m, x: m.a(x) @ m.queue, a=mlp(), queue=torch.ones(3, 2)))(X).sum()
     queued.queue.mul_(3)
-    with pytest.raises(RuntimeError, match=r"layers\.queue is needed"):
+    with pytest.raises(RuntimeError, match=r"shape \(3, 2\) is needed"):
         loss.backward()
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         network(X[:, :2])
@@ -187,12 +220,18 @@ def add_penalty(registry):
     registry["batch.loss"] = registry["batch.loss"] + registry["activations.blocks.0.1"].square().mean()
 
 
+def noting(loss):
+    """A loss with a side effect, so that its Python has to run in each step."""
+    seen = []
+    return lambda *arguments: seen.append(None) or loss(*arguments)
+
+
 @pytest.mark.parametrize("job", ["own loss", "batch loss", "loader", "penalty", "accumulation"])
 def test_auto_takes_it_and_agrees_with_torch(job, log):
     torch.manual_seed(1)
-    options = {
-        "batch loss": {"loss": BatchLoss(lambda network, batch: cross_entropy(network(*batch[0]), batch[1]))},
-        "loader": {"loss": "cross_entropy", "data": {"train": batches_of(45)}},
+    options = {"loss": noting(focal_loss)} | {
+        "batch loss": {"loss": BatchLoss(noting(lambda network, batch: cross_entropy(network(*batch[0]), batch[1])))},
+        "loader": {"data": {"train": batches_of(45)}},
         "penalty": {"loss": "cross_entropy"},
         "accumulation": {"accumulate": 2},
     }.get(job, {})
@@ -205,20 +244,61 @@ def test_auto_takes_it_and_agrees_with_torch(job, log):
         return [weights(run), run.registry.get("scores.validation.loss", 0)]
 
     ours = trained(torch.float32, "auto")
-    assert log[0].startswith("hybrid engine: the network runs natively, and the rest in torch: ")
+    assert log[0].startswith("hybrid engine: layers run natively, and the rest in torch: ")
     assert_near(ours, trained)
 
 
-def test_its_masks_are_the_native_engines_and_looking_changes_no_bit():
-    runs = [
-        residual_run("cross_entropy", 0.3, engine=engine, accumulate=2) for engine in ("native", "hybrid", "hybrid")
-    ]
-    seen = watch(runs[2], "activations.blocks.1.3", every="2 steps", reads="activations.**")
+def test_looking_changes_no_bit():
+    runs = [residual_run("cross_entropy", 0.3, engine="hybrid", accumulate=2) for _ in range(2)]
+    seen = watch(runs[1], "activations.blocks.1.3", every="2 steps", reads="activations.**")
     for run in runs:
         run.fit(steps=6)
-    torch.testing.assert_close(weights(runs[0]), weights(runs[1]))
-    assert_same(*runs[1:])
+    assert_same(*runs)
     assert len(seen) == 3 and seen[0].shape == (10, 24)
+
+
+def counting_forward(m, x):
+    m.count += 1
+    hidden = m.second(m.first(x))
+    m.last_hidden = hidden
+    return m.head(hidden) * (1 + 1 / m.count)
+
+
+def counting_run(out=None, dtype=None, engine="auto", dropout=0.0):
+    torch.manual_seed(0)
+
+    def block():
+        return mlp(*(layer for _ in range(4) for layer in (nn.Linear(9, 9), nn.Tanh(), nn.Dropout(dropout))), outputs=6)
+
+    network = Net(counting_forward, count=0, first=block(), second=block(), head=nn.Linear(6, 3))
+    return small_run(network, data={"train": blobs()}, out=out, dtype=dtype, engine=engine)
+
+
+def test_the_largest_modules_without_side_effects_run_natively(log):
+    def trained(dtype, engine="torch"):
+        (run := counting_run(dtype=dtype, engine=engine)).fit(steps=9)
+        return run
+
+    run = trained(torch.float32, "auto")
+    network = run.registry["network.self"]
+    assert run.registry["run.engine"] == "hybrid" and network.count == 9
+    assert "it changes count (test_hybrid.py, line" in log[0]
+    node = network.last_hidden.grad_fn
+    assert [type(each).__name__ for each in (node, node.next_functions[0][0])] == ["_NodeBackward"] * 2
+    assert_near(run, trained)
+
+
+@pytest.mark.parametrize("step", range(1, 7))
+def test_a_run_resumes_to_the_same_bits_on_its_way_to_the_hybrid_engine(step):
+    def run(out):
+        made = counting_run(out, dropout=0.2)
+        made.add_hook(lambda r: delattr(r["network.self"], "last_hidden"), "forget", every="1 step", priority=-9999)
+        return made
+
+    (whole := run(None)).fit(steps=8)
+    run("run").fit(steps=step)
+    (resumed := run("run")).fit(steps=8, resume=True)
+    assert_same(resumed, whole)
 
 
 @pytest.mark.parametrize("engine", ["native", "hybrid"])
@@ -230,58 +310,47 @@ def test_a_run_that_began_on_torch_resumes_on_it(log):
     residual_run("cross_entropy", 0.3, "run", engine="torch").fit(steps=4)
     (whole := residual_run("cross_entropy", 0.3, engine="torch")).fit(steps=9)
     (resumed := residual_run("cross_entropy", 0.3, "run")).fit(steps=9, resume=True)
-    assert "torch engine: the run began on it" in log
+    assert "torch engine: the run began on this engine" in log
     assert_same(resumed, whole)
 
 
-def test_a_loss_that_calls_only_parts_means_torch_from_the_start(log):
-    run = residual_run(BatchLoss(lambda network, batch: network.head(batch[0][0][:, :12]).square().mean()))
-    seen = watch(run, "activations.head.1", every="1 step", reads="activations.head.1")
-    assert run.fit(steps=2)["run.engine"] == "torch" and len(seen) == 2
-    assert log[0] == "torch engine: the loss calls parts of the network, and not the whole"
+def test_a_loss_with_side_effects_that_calls_only_small_layers_means_torch(log):
+    run = small_run(loss=BatchLoss(noting(lambda network, batch: network[0](batch[0]).square().mean())))
+    seen = watch(run, "activations.0", every="1 step", reads="activations.0")
+    assert run.fit(steps=4)["run.engine"] == "torch" and len(seen) == 4
+    assert log[0].startswith("torch engine: it changes seen")
 
 
-def test_what_keeps_changing_ends_on_torch(log):
-    run = residual_run("cross_entropy", 0.1)
-    run.add_hook(
-        lambda registry: registry.assign("layers.blocks.0.3.p", 1 / (2 + registry["run.step"])), every="1 step"
+def test_a_layer_that_keeps_changing_ends_on_torch(log):
+    network = mlp(nn.Dropout())
+    run = small_run(network, data={"train": blobs(400)})
+    run.add_hook(lambda registry: registry.assign("layers.1.p", 1 / (2 + registry["run.step"])), every="1 step")
+    assert run.fit(steps=30)["run.engine"] == "torch"
+    assert "step 11: moving to the hybrid engine: 1.p keeps changing" in log
+
+
+def test_describe_names_the_side_effect_and_the_line():
+    layer = (
+        "import torch\n\n\nclass Odd(torch.nn.Module):\n    def forward(self, x):\n        return print(end='') or x\n"
     )
-    assert run.fit(steps=12)["run.engine"] == "torch" and "attributes keep changing" in " ".join(log)
-    network = Net(lambda m, x: m.deep(x).mean(1), deep=mlp(*(nn.Linear(9, 9) for _ in range(12))))
-    batches = [(torch.randn(32, length, 6), torch.randint(3, (32,))) for length in range(1, 9)]
-    assert small_run(network, data={"train": batches}, batch_size=32).fit(epochs=1)["run.engine"] == "torch"
-    assert "step 6: moving to the torch engine: the shape of the samples keeps changing" in log
-
-
-def test_auto_leaves_to_torch_what_torch_does_faster(log):
-    network = nn.Sequential(nn.Conv2d(32, 128, 3), nn.Conv2d(128, 128, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    data = {"train": (torch.randn(2, 32, 20, 20), torch.zeros(2).long())}
-    assert small_run(network, data=data, batch_size=1).fit(steps=1)["run.engine"] == "torch"
-    assert "torch is about as fast, or faster, for this network at a batch of 1" in log[0]
-
-
-def test_describe_names_the_operation_and_the_line():
-    layer = "import torch\n\n\nclass Odd(torch.nn.Module):\n    def forward(self, x):\n        return x.cumsum(1)\n"
     path = config(mine=layer)
     path.write_text(path.read_text() + '\n[[layers]]\nname = "odd"\ntype = "mine.py:Odd"\n')
-    assert (
-        "engine: torch: in layers.odd (mine.py, line 6), cumsum is not an operation" in command("describe", path).stdout
-    )
+    assert "engine: torch: it calls print (mine.py, line 6)" in command("describe", path).stdout
 
 
 def test_the_gpt_example_runs_natively():
     path = config(example="gpt")
-    assert "engine: hybrid" in command("describe", path).stdout
-    assert Trainer.from_config(path).fit(steps=2)["run.engine"] == "hybrid"
+    assert "engine: native" in command("describe", path).stdout
+    assert Trainer.from_config(path).fit(steps=3)["run.engine"] == "native"
 
 
 def test_long_predictions_and_validation_are_torchs(monkeypatch):
-    from trainer.native import accelerated
-
-    passes, run_as_node = [], accelerated.run_as_node
-    monkeypatch.setattr(accelerated, "run_as_node", lambda *given: passes.append(1) or run_as_node(*given))
-    (run := residual_run("cross_entropy", out="run")).fit(epochs=1)
+    passes, run_natively = [], Replay.run
+    data = {"train": table_rows(50), "validation": table_rows(45)}
+    (run := residual_run("cross_entropy", out="run", data=data)).fit(epochs=1)
+    monkeypatch.setattr(Replay, "run", lambda *given, **named: passes.append(1) or run_natively(*given, **named))
     network, (inputs, _) = run.registry["network.self"].eval(), table_rows(700)
+    list(run.registry["run.evaluate"](network, run.registry["data.validation.self"]))
     before = len(passes)
     expected = lambda dtype: in_type(dtype, network)(*in_type(dtype, inputs)).softmax(1)  # noqa: E731
     assert_near(Model.of(run.registry).predict(inputs).values, expected)

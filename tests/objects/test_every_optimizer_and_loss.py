@@ -46,7 +46,7 @@ def assert_like_a_hand_loop(make, loss_of, loss, inputs, targets, engine):
     def reference(dtype):
         return by_hand(*make(dtype), lambda n, batch: loss_of(dtype, n, batch), *in_type(dtype, (inputs, targets)))
 
-    if run.registry["run.engine"] == "torch":
+    if engine == "torch":
         assert_same(network, reference(torch.float32))
     else:
         assert_near(network, reference)

@@ -23,7 +23,6 @@ from transformers import BatchEncoding
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from trainer import BatchLoss, Trainer
-from trainer.native import accelerated
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 X, Y = blobs(22)
@@ -373,8 +372,7 @@ def test_persistent_workers_end_when_their_run_is_collected(sampler):
 
 @pytest.mark.parametrize("engine", ["torch", "auto"])
 @pytest.mark.parametrize("name", CASES)
-def test_we_train_as_a_hand_loop_does(name, engine, monkeypatch):
-    monkeypatch.setattr(accelerated, "check_gain", lambda *_: None)  # whatever can run natively does
+def test_we_train_as_a_hand_loop_does(name, engine):
     case = CASES[name]
     torch.manual_seed(0)
     network, clipping = case.network(), {"clip_norm": 0.25} if case.clips else {}
@@ -386,7 +384,7 @@ def test_we_train_as_a_hand_loop_does(name, engine, monkeypatch):
     assert run.fit(epochs=3)["run.samples"] == 3 * case.rows
     if name == "sparse gradients":  # its norm is summed in another order
         torch.testing.assert_close(network.weight, by_hand(case).weight)
-    elif run.registry["run.engine"] == "torch":
+    elif engine == "torch":
         assert_same(network, by_hand(case))
     elif name != "a line search":  # in which one rounding changes everything, in torch too
         torch.testing.assert_close(network.state_dict(), by_hand(case).state_dict())

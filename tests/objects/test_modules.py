@@ -114,8 +114,10 @@ def test_checks_and_validation_leave_a_losss_statistics_alone():
     optimizer = torch.optim.Adam(network.parameters(), 0.01)
     for inputs, targets in [*zip(x.split(10), y.split(10), strict=True)] * 2:
         optimizer.zero_grad(), loss(network(inputs), targets).backward(), optimizer.step()
-    (run := small_run(loss=Centred(), shuffle=False)).fit(epochs=2)
+    (run := small_run(loss=Centred(), shuffle=False, engine="torch")).fit(epochs=2)
     assert_same(run, network)
+    (run := small_run(loss=Centred(), shuffle=False)).fit(epochs=2)
+    torch.testing.assert_close(run.registry["network.self"].state_dict(), network.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def by_hand(in_turn, dtype=torch.float32):
 
 @pytest.mark.parametrize("in_turn", [False, True])
 def test_each_has_its_own_schedule_clipping_period_and_edits(in_turn):
-    summary = (run := make(in_turn)).fit(steps=12)
+    summary = (run := make(in_turn, engine="torch")).fit(steps=12)
     assert (summary["run.step"], summary["run.samples"]) == (12, 144)
     assert_same(run, by_hand(in_turn))
     (accumulated := make(in_turn, batch_size=4, accumulate=3)).fit(steps=12)
@@ -148,7 +148,7 @@ def test_a_config_that_leaves_a_parameter_in_doubt_is_refused(change, message):
 def test_a_config_may_freeze_the_rest_and_set_the_first_as_optimizer():
     frozen = {"optimizers.second.match": "layers.out.bias", "run.frozen": "layers.hidden.bias", "optimizer.lr": 0.3}
     run = Trainer.from_config(config(), {"optimizer": None} | TWO | frozen)
-    assert run.fit(epochs=1)["run.engine"] == "torch" and run.registry["optimizers.first.lr"] == 0.3
+    assert run.fit(epochs=1)["run.engine"] == "native" and run.registry["optimizers.first.lr"] == 0.3
 
 
 LOSSES = """

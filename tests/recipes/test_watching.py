@@ -73,7 +73,7 @@ def test_a_script_gets_tidy_lines_unless_it_has_set_loguru_up():
     script = PRELUDE + "small_run(out='run').fit(epochs=1)\nfrom loguru import logger\nlogger.remove()\n"
     script += "logger.add(sys.stdout, format='{level} {message}')\nsmall_run().fit(epochs=1)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stderr.startswith("native engine: it runs") and "|" not in done.stderr and "saved" not in done.stderr
+    assert "\nnative engine: it runs" in done.stderr and "|" not in done.stderr and "saved" not in done.stderr
     assert done.stdout.startswith("INFO native engine") and done.stderr.count("finished, at step") == 1
     assert "INFO    finished, at step 5" in Path("run/log.txt").read_text()
 

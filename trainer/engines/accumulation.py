@@ -30,7 +30,7 @@ class MicrobatchWeights:
         self._batches = batches
         self._samples = samples
         self._returned: dict[int, Any] = {}  # the weights that the loss itself has returned, by position
-        self.planned = self._plan(objective)
+        self._planned = self._plan(objective)
 
     def _plan(self, objective: Objective) -> list[Any]:
         """Returns the factors as far as they are known before the forward passes. A filler's is 0."""
@@ -52,7 +52,7 @@ class MicrobatchWeights:
     @property
     def first_is_one(self) -> bool:
         """True if the first factor is known to be 1 without waiting for a device."""
-        return isinstance(self.planned[0], float) and self.planned[0] == 1
+        return isinstance(self._planned[0], float) and self._planned[0] == 1
 
     def factor(self, position: int, returned_weight: Any) -> Any:
         """Returns the factor for a micro-batch, given the weight that its loss returned, or None.
@@ -61,7 +61,7 @@ class MicrobatchWeights:
         until `correction`.
         """
         if returned_weight is None:
-            return self.planned[position]
+            return self._planned[position]
         self._returned[position] = returned_weight * bool(self._batches[position].rows)
         return self._replicas.count * self._returned[position] / self._samples
 
@@ -94,7 +94,6 @@ class GradientAccumulator:
         for position, batch in enumerate(batches):
             is_last = position == len(batches) - 1
             with nullcontext() if is_last else self._engine.current.no_sync():
-                self._engine.current.set_loss_factor(weights.planned[position])
                 result, detached_loss = self._phases.forward(update, batch, hooks if batch.rows else None)
                 if len(batches) == 1 and weights.first_is_one and result.weight is None:
                     # This is the usual step of several workers, which has nothing to weight or to sum.

@@ -1,7 +1,8 @@
-"""The engine that is in use during a `fit`, and the fallback to the torch engine when it cannot go on."""
+"""The engine that is in use during a `fit`, and the fallback to the next one when it cannot go on."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +18,8 @@ from trainer.networks.loss_result import LossResult
 from trainer.optim.unfreezing import UnfrozenParameters
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
+
+_MOST_DRY_RUNS = 16
 
 
 class ActiveEngine:
@@ -39,67 +42,71 @@ class ActiveEngine:
         self._choice = choice
         self._counters = counters
         self._unfrozen = unfrozen
+        self._has_logged = False
         unfrozen.add_to_optimizer()
         self.current = choice.choose(step, batcher, hook_phases)
 
     def log_choice(self) -> None:
-        """Logs the engine and why it was chosen. If only a first step can confirm it, `after_step` does that."""
-        if self.current.is_confirmed:
+        """Logs the engine and why it was chosen, once. If only some steps can confirm it, `after_step` does that."""
+        if self.current.is_confirmed and not self._has_logged:
+            self._has_logged = True
             logger.info(f"{self._choice.name} engine: {self._choice.reason}")
 
     def dry_run(self) -> None:
-        """Confirms the engine without a step, by a forward pass that leaves no trace in the buffers."""
+        """Confirms the engine without a step, by forward passes that leave no trace in the buffers or in the choice."""
         data = self._batcher.data
         if self.current.is_confirmed or not data.is_repeatable:
             return
-        # The pass may fail for lack of a hook that makes the batch fit the network.
-        with fork_rng(), preserve_buffers(self._step.network), suppress(RuntimeError):
+        # A pass may fail for lack of a hook that makes the batch fit the network.
+        with fork_rng(), preserve_buffers(self._step.network), self._choice.preserving_state(), suppress(RuntimeError):
             batch = next(data.batches(self._batcher.batch_size))
-            for update in self._step.updates:
-                with update.objective.preserving_buffers():
-                    self.current.forward(update, batch, 0, ())
-            try:
-                self.current.after_step()
-            except UnsupportedError as why:
-                self.current = self._choice.fall_back(self._step, self._batcher, why)
+            self.current.refresh()
+            for _ in range(_MOST_DRY_RUNS):
+                for update in self._step.updates:
+                    with update.objective.preserving_buffers():
+                        self._forward(update, batch, (), logs=False)
+                try:
+                    self.current.after_step()
+                except UnsupportedError as why:
+                    self._fall_back(why, logs=False)
+                if self.current.is_confirmed:
+                    return
 
-    def run_fused(self, steps: int, hooks: StepHooks | None, hooks_have_run: bool) -> int:
-        """Catches up with what hooks have changed, makes up to `steps` fused steps, and returns how many.
+    def run_fused(self, steps: int, hooks: StepHooks | None, hooks_have_run: bool) -> tuple[int, dict[str, Any]]:
+        """Catches up with what hooks have changed, and makes up to `steps` fused steps, as `Engine.run_fused` does.
 
         It makes none if `hooks` look inside the coming step.
         """
-        try:
-            if hooks and (missing := hooks.phases.difference(self.current.phases)):
-                raise UnsupportedError(f"a hook runs in the {min(missing)} phase")
-            if hooks_have_run:
-                self._unfrozen.add_to_optimizer()
-                self.current.refresh()
-            return 0 if hooks else self.current.run_fused(steps, self._counters.step)
-        except UnsupportedError as why:
-            self._fall_back(why)
-            return 0
+        if hooks and (missing := hooks.phases.difference(self.current.phases)):
+            self._fall_back(UnsupportedError(f"a hook runs in the {min(missing)} phase"))
+        if hooks_have_run:
+            self._unfrozen.add_to_optimizer()
+            self.current.refresh()
+        return (0, {}) if hooks else self.current.run_fused(steps, self._counters.step)
 
     def forward(self, update: Update, batch: Batch, activations: Sequence[str]) -> tuple[LossResult, dict[str, Tensor]]:
-        try:
-            return self.current.forward(update, batch, self._counters.step, activations)
-        except UnsupportedError as why:
-            self._fall_back(why)
-            return self.current.forward(update, batch, self._counters.step, activations)
+        return self._forward(update, batch, activations, logs=True)
+
+    def _forward(
+        self, update: Update, batch: Batch, activations: Sequence[str], logs: bool
+    ) -> tuple[LossResult, dict[str, Tensor]]:
+        while True:
+            try:
+                return self.current.forward(update, batch, self._counters.step, activations)
+            except UnsupportedError as why:
+                self._fall_back(why, logs)
 
     def after_step(self) -> None:
-        was_confirmed = self.current.is_confirmed
         try:
             self.current.after_step()
         except UnsupportedError as why:
-            self._fall_back(why, logs=was_confirmed)
-        if not was_confirmed:
-            self.log_choice()
+            self._fall_back(why)
+        self.log_choice()
 
     def _fall_back(self, why: UnsupportedError, logs: bool = True) -> None:
-        previous = self.current
+        """Goes on with the next engine. The gradients of the step's earlier micro-batches stay in `grad`."""
+        self.current.close()
         self.current = self._choice.fall_back(self._step, self._batcher, why)
-        if logs:
-            logger.info(f"step {self._counters.step + 1}: moving to the torch engine: {why}")
+        if logs and self._has_logged:
+            logger.info(f"step {self._counters.step + 1}: moving to the {self._choice.name} engine: {why}")
         self.current.refresh()
-        self.current.zero_grad()
-        previous.transfer_gradients()

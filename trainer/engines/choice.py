@@ -1,9 +1,11 @@
 """Which engine makes the steps, and why."""
 
-from collections.abc import Mapping
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
-
-from torch import nn
 
 from trainer.core.errors import UsageError
 from trainer.data.batching.batchers import Batcher
@@ -12,8 +14,8 @@ from trainer.engines.hybrid_engine import HybridEngine
 from trainer.engines.native_engine import NativeEngine
 from trainer.engines.step import Step
 from trainer.engines.torch_engine import TorchEngine
-from trainer.native.costs import NoGainError, most_rows_worth_recording
-from trainer.native.recordings import Patience, Recordings
+from trainer.native.replaying.patience import Patience
+from trainer.native.replaying.whole_calls import WholeCalls
 from trainer.native.tensors import UnsupportedError
 
 # The fastest comes first. `engine = "auto"` takes the first that can run the step, and the torch engine runs any.
@@ -23,51 +25,57 @@ ENGINES: dict[str, type[Engine]] = {"native": NativeEngine, "hybrid": HybridEngi
 class EngineChoice:
     """Picks the engine for each `fit`, and remembers its `name` and the `reason` for it."""
 
-    def __init__(self, wanted: str, network: nn.Module) -> None:
+    def __init__(self, wanted: str) -> None:
         self._wanted = wanted
         self.name = "torch"
         self.reason = ""
-        self._fallback_reason: str | None = None  # why a change in mid-run left it on the torch engine
-        self._native_obstacle = ""  # why the native engine cannot run this, apart from being no faster
-        self._resumed: str | None = None  # the engine that the checkpoint names
-        self._retrace_limit = Patience()
-        self._recordings = Recordings(network, self._retrace_limit if wanted == "auto" else None)
+        self._obstacle = ""  # why the fastest engine cannot run this, which is what the user could change
+        self._fallback_reason: str | None = None  # why something in mid-run has left it on a slower engine for good
+        self._earliest: str | None = None  # the engine that it has fallen back to, or that the checkpoint names
+        self._patience: defaultdict[str, Patience] = defaultdict(Patience)
+        self._steps = WholeCalls(Patience(), is_training=True)
 
     def choose(self, step: Step, batcher: Batcher, hook_phases: Mapping[str, str]) -> Engine:
         """Returns the first engine that can run `step`. `hook_phases` has the phase of each hook inside a step."""
         if step.strategy.is_sharded:
             return self._sharded_engine(step, batcher)
-        if self._wanted == "auto":
-            self._recordings.most_rows = most_rows_worth_recording(batcher.batch_size)
-        names, must_be_faster = self._candidates()
-        if names[0] == "native":
-            self.reason = "it runs this network, loss and optimizer"
+        self._obstacle = ""
+        names = list(ENGINES)
+        if self._wanted != "auto":
+            names = [self._wanted]
+        elif self._earliest in names[1:]:
+            self._obstacle = self._fallback_reason or "the run began on this engine"
+            names = names[names.index(self._earliest) :]
+        return self._first_of(names, step, batcher, hook_phases)
+
+    def fall_back(self, step: Step, batcher: Batcher, why: UnsupportedError) -> Engine:
+        """Returns the next engine that can run `step`. The run never goes back to the present one."""
+        self._rule_out(why)
+        self._fallback_reason = self._obstacle
+        self._steps.forget()
+        names = list(ENGINES)
+        self._earliest = names[names.index(self.name) + 1]
+        return self._first_of(names[names.index(self._earliest) :], step, batcher, {})
+
+    def _first_of(self, names: Sequence[str], step: Step, batcher: Batcher, hook_phases: Mapping[str, str]) -> Engine:
         for name in names:
             self.name = name
             try:
-                _check_phases(ENGINES[name], hook_phases)
-                engine = ENGINES[name](step, batcher, EngineOptions(self._recordings, must_be_faster))
+                _check_phases(ENGINES[self.name], hook_phases)
+                engine = ENGINES[self.name](step, batcher, self._options())
             except UnsupportedError as why:
                 self._rule_out(why)
                 continue
-            if name == "hybrid" and names[0] != "hybrid":
-                self.reason = f"the network runs natively, and the rest in torch: {self.reason}"
+            self.reason = self._obstacle or "it runs this network, loss and optimizer"
+            if self._wanted != "auto":
+                self.reason = "it was asked for"
+            elif self.name == "hybrid":
+                self.reason = f"layers run natively, and the rest in torch: {self.reason}"
             return engine
         raise AssertionError("the torch engine runs any step")
 
-    def _candidates(self) -> tuple[list[str], bool]:
-        """Returns the engines to try and whether one must be faster than torch, and sets the reason for the first."""
-        names = list(ENGINES)
-        self.reason = "it was asked for"
-        if self._wanted != "auto":
-            return [self._wanted], False
-        if self._fallback_reason:
-            self.reason = self._fallback_reason
-            return ["torch"], False
-        if self._resumed in ENGINES:
-            self.reason = "the run began on it"
-            return names[names.index(self._resumed) :], self._resumed == "hybrid"
-        return names, True
+    def _options(self) -> EngineOptions:
+        return EngineOptions(self._patience.__getitem__, self._steps, must_be_faster=self._wanted == "auto")
 
     def _sharded_engine(self, step: Step, batcher: Batcher) -> Engine:
         from trainer.engines.sharded_engine import ShardedEngine  # FSDP is slow to import.
@@ -76,38 +84,34 @@ class EngineChoice:
             self._rule_out(UnsupportedError("the weights are sharded"))
         self.name = "torch"
         self.reason = "the weights are sharded"
-        return ShardedEngine(step, batcher, EngineOptions(self._recordings))
-
-    def fall_back(self, step: Step, batcher: Batcher, why: UnsupportedError) -> Engine:
-        """Returns the torch engine, on which the run then stays."""
-        self._rule_out(why)
-        self.name = "torch"
-        self._fallback_reason = str(why)
-        return TorchEngine(step, batcher, EngineOptions(self._recordings))
+        return ShardedEngine(step, batcher, self._options())
 
     def _rule_out(self, why: UnsupportedError) -> None:
         """Records why the engine being tried cannot be used, or raises if the user asked for that one."""
         if self._wanted != "auto":
+            self._patience.clear()  # The user may mend the cause, and call `fit` again.
             raise UsageError(f'engine = "{self._wanted}" cannot run this: {why}; use "auto"') from None
-        self.reason = str(why)
-        is_no_faster = isinstance(why, NoGainError)
-        if is_no_faster and self._native_obstacle:  # The obstacle is what the user can change.
-            self.reason = f"{self._native_obstacle}, and the network alone would not be faster natively"
-        self._native_obstacle = str(why) if self.name == "native" and not is_no_faster else ""
+        self._obstacle = self._obstacle or str(why)
+
+    @contextmanager
+    def preserving_state(self) -> Iterator[None]:
+        """Takes back what passes inside the block have counted or ruled out. `name` and `reason` say how they ended."""
+        state = self.state_dict() | {"name": self._earliest}
+        try:
+            yield
+        finally:
+            self.load_state_dict(state)
+            self._steps.forget()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "fell_back": self._fallback_reason,
-            "shapes": list(self._retrace_limit.shapes),
-            "changes": self._retrace_limit.changes,
-        }
+        patience = {name: asdict(each) for name, each in self._patience.items() if each != Patience()}
+        return {"name": self.name, "fell_back": self._fallback_reason, "patience": patience}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._resumed = state["name"]
+        self._earliest = state["name"]
         self._fallback_reason = state["fell_back"]
-        self._retrace_limit.shapes = list(state["shapes"])
-        self._retrace_limit.changes = state["changes"]
+        self._patience.clear()
+        self._patience.update({name: Patience(**copy.deepcopy(each)) for name, each in state["patience"].items()})
 
 
 def _check_phases(engine: type[Engine], hook_phases: Mapping[str, str]) -> None:

@@ -12,7 +12,8 @@ from torch import Tensor
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
 from trainer.engines.step import Step, Update
-from trainer.native.recordings import Recordings
+from trainer.native.replaying.patience import Patience
+from trainer.native.replaying.whole_calls import WholeCalls
 from trainer.networks.loss_result import LossResult
 
 CALL_SECONDS = 0.05  # The loop wants control back after this long, for timed hooks and signals.
@@ -22,19 +23,21 @@ CALL_SECONDS = 0.05  # The loop wants control back after this long, for timed ho
 class EngineOptions:
     """Options that `EngineChoice` passes to each engine."""
 
-    recordings: Recordings  # the network's traces, which outlast the engine
-    must_be_faster: bool = False  # whether the engine should refuse a step that torch would make faster
+    patience: Callable[[str], Patience]  # by the name of what is recorded; it outlasts the engine
+    steps: WholeCalls  # the recordings of whole steps, which outlast the engine too
+    must_be_faster: bool = False  # whether the engine should leave to torch what that would do faster
 
 
 class Engine(Protocol):
     """Does a step's arithmetic, on the network's own parameters and the optimizers' own state.
 
-    It knows nothing of hooks or counters: `Updater` calls it phase by phase. The constructor, `refresh`, `forward`,
-    `after_step` and `run_fused` raise `UnsupportedError` for what it cannot run, and the torch engine then takes over.
+    It knows nothing of hooks or counters: `Updater` calls it phase by phase. The constructor, `forward` and
+    `after_step` raise `UnsupportedError` for what it cannot run, and the next engine then takes over.
     """
 
     phases: ClassVar[Sequence[str]]  # the phases of a step in which it lets hooks change things
     is_confirmed: bool = True  # false while only a first step can show whether it can run this job
+    may_fuse: bool = False  # whether `run_fused` is worth asking after each step that it has not made
 
     def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None: ...
 
@@ -47,14 +50,13 @@ class Engine(Protocol):
         """Returns the context for each micro-batch but the last, in which workers do not exchange gradients."""
         return nullcontext()
 
-    def set_loss_factor(self, factor: Any) -> None:
-        """Gives notice, before each of several micro-batches, of the factor that `backward` will find on its loss."""
-        return None
-
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[LossResult, dict[str, Tensor]]:
-        """Returns the loss and outputs, and the outputs of the layers that the patterns in `activations` match."""
+        """Returns the loss and outputs, and the outputs of the layers that the patterns in `activations` match.
+
+        It may leave the network's outputs for `last_batch_value` to give.
+        """
 
     def backward(self, loss: Tensor) -> None: ...
 
@@ -63,7 +65,7 @@ class Engine(Protocol):
         return None
 
     def expose_gradients(self) -> None:
-        """Puts the gradients in each parameter's `grad`, where hooks may change them before `step_optimizers`."""
+        """Sees to it that hooks may keep or change each parameter's `grad` before `step_optimizers`."""
 
     def gradients_by_parameter(self, update: Update) -> dict[Tensor, Tensor]:
         return {p: grad for each in update.optimizers for p in each.parameters() if (grad := p.grad) is not None}
@@ -79,8 +81,8 @@ class Engine(Protocol):
         """Lets the engine give up after a step that was made phase by phase."""
         return None
 
-    def transfer_gradients(self) -> None:
-        """Puts the gradients of the step's earlier micro-batches in `grad`, for the torch engine that takes over."""
+    def close(self) -> None:
+        """Lets go of what it has made no more steps for. The parameters' `grad` must outlast it."""
         return None
 
     # An engine that can make whole steps faster than phase by phase also has these.
@@ -89,13 +91,13 @@ class Engine(Protocol):
         """Starts an epoch. `losses` has a place for each step that is left, for `run_fused` to fill."""
         return None
 
-    def run_fused(self, steps: int, first_step: int) -> int:
-        """Makes up to `steps` whole steps within about `CALL_SECONDS`, and returns how many.
+    def run_fused(self, steps: int, first_step: int) -> tuple[int, dict[str, Any]]:
+        """Makes up to `steps` whole steps within about `CALL_SECONDS`, and returns how many, and the last loss's parts.
 
-        If it returns 0, the next step is made phase by phase. So it stops before any step that is out of the ordinary.
+        If it makes none, the next step is made phase by phase. So it stops before any step that is out of the ordinary.
         """
-        return 0
+        return 0, {}
 
     def last_batch_value(self, key: str) -> Any:
-        """Returns the `inputs`, `targets`, `outputs` or `loss` of the last fused step."""
+        """Returns the `inputs`, `targets`, `outputs` or `loss` of the last step, if that has not given it."""
         return None

@@ -21,12 +21,19 @@ from trainer.distributed.fsdp import FullySharded
 from trainer.distributed.workers import Workers
 from trainer.engines.diagnosis import non_finite_rows
 from trainer.engines.step import Step, Update
-from trainer.native.predicting import Predictor
+from trainer.native.replaying.inference import InferenceCalls
+from trainer.native.tracing.trace import ignore_module
 from trainer.networks.activations import eval_mode
-from trainer.networks.forward_calls import forward_arguments
+from trainer.networks.forward_calls import call_network
 from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import is_standard_loss, split_weights
 from trainer.networks.objective import apply_link
+
+ignore_module(__name__)
+
+_FEWEST_BATCHES = 4  # A shorter set is not worth a recording.
+_LARGEST_BATCH = 4096
+_LARGEST_BATCH_BYTES = 32 << 20
 
 
 @dataclass
@@ -58,11 +65,11 @@ class Evaluator:
         self._seed = seed
         self._context: Callable[[], AbstractContextManager[None]] = nullcontext
         self._has_warned = False
-        is_cpu_float32 = step.precision.name == "float32" and step.precision.device.type == "cpu"
-        self._may_be_native = engine != "torch" and is_cpu_float32
-        self._must_be_faster = engine == "auto"
-        self._own_predictor = Predictor(step.network, self._must_be_faster)
-        self._other_predictor = self._own_predictor  # that of the last other network, such as an average
+        self._may_be_native = (
+            engine != "torch" and step.precision.device.type == "cpu" and step.precision.name != "float16"
+        )
+        self._network = step.network
+        self._calls: dict[nn.Module, InferenceCalls] = {}  # for that network and the last other one, such as an average
 
     @contextmanager
     def inside(self, context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
@@ -82,16 +89,22 @@ class Evaluator:
         sharding = None
         if workers and isinstance(self._strategy, FullySharded) and self._strategy.has_sharded_weights(network):
             sharding = self._strategy
-        predictor = None if sharding else self._native_predictor(network)
+        size = data.batch_size or batch_size or self._batch_size
+        is_short = (data.size or math.inf) < _FEWEST_BATCHES * size
+        calls = None if sharding or is_short else self._native_calls(network)
 
         def evaluate(batch: Batch) -> list[EvaluatedBatch]:
-            with predictor.active() if predictor else nullcontext():
-                return [self._evaluate_loss(update, network, batch) for update in self._updates]
+            return [self._evaluate_loss(update, network, batch, calls) for update in self._updates]
 
         with fork_rng(self._seed), torch.no_grad(), eval_mode(network), self._context(), ExitStack() as stack:
             for update in self._updates:
                 stack.enter_context(update.objective.preserving_buffers())
-            batches = data.batches(batch_size or self._best_batch_size(predictor, data), workers)
+            if calls:
+                calls.begin_pass()
+                stack.callback(calls.end_pass)
+            batches = data.batches(batch_size or self._batch_size, workers)
+            if calls and not batch_size and isinstance(data, ArrayData) and self._has_standard_losses():
+                batches = self._growing_batches(network, data, workers or Workers(), calls)
             if sharding:
                 results = sharding.evaluate_in_lockstep(network, batches, lambda: next(data.batches(1)), evaluate)
             else:
@@ -105,32 +118,40 @@ class Evaluator:
                 rows_before += batch.rows
                 yield self._combined(by_loss)
 
-    def _native_predictor(self, network: nn.Module) -> Predictor | None:
+    def _native_calls(self, network: nn.Module) -> InferenceCalls | None:
         if not self._may_be_native:
             return None
-        if self._own_predictor.network is network:
-            predictor = self._own_predictor
-        else:
-            if self._other_predictor.network is not network:
-                self._other_predictor = Predictor(network, self._must_be_faster)
-            predictor = self._other_predictor
-        predictor.begin()
-        return predictor
+        if network not in self._calls:
+            self._calls = {each: calls for each, calls in self._calls.items() if each is self._network}
+            self._calls[network] = InferenceCalls(len(self._updates))
+        return self._calls[network]
 
-    def _best_batch_size(self, predictor: Predictor | None, data: Data) -> int:
-        """Returns the run's batch size, or a faster one for a traced network, which treats each sample alone."""
-        if not (predictor and isinstance(data, ArrayData)) or data.spec.whole:
-            return self._batch_size
-        if not all(is_standard_loss(update.objective.loss) for update in self._updates):
-            return self._batch_size
-        return predictor.batch_size(
-            lambda size: forward_arguments(predictor.network, next(data.batches(size)).inputs), self._batch_size
-        )
+    def _has_standard_losses(self) -> bool:
+        return all(is_standard_loss(update.objective.loss) for update in self._updates)
 
-    def _evaluate_loss(self, update: Update, network: Any, batch: Batch) -> EvaluatedBatch:
+    def _growing_batches(
+        self, network: nn.Module, data: ArrayData, workers: Workers, calls: InferenceCalls
+    ) -> Iterator[Batch]:
+        """Yields two batches of the run's size, and then larger ones if those show that the scores stay the same."""
+        rows = torch.arange(data.size).tensor_split(workers.count)[workers.rank]
+        size = data.batch_size or self._batch_size
+        first, rest = rows[: 2 * size], rows[2 * size :]
+        yield from data.load(first.split(size) if len(first) else (), 0)
+        if len(rest) > size and calls.last_bytes and _treats_samples_alone(network, data, first):
+            size *= max(1, min(_LARGEST_BATCH // size, _LARGEST_BATCH_BYTES // calls.last_bytes))
+        yield from data.load(rest.split(size) if len(rest) else (), 0)
+
+    def _evaluate_loss(
+        self, update: Update, network: Any, batch: Batch, calls: InferenceCalls | None
+    ) -> EvaluatedBatch:
         objective = update.objective
-        with self._precision.autocast():
-            result = objective.evaluate(network, batch.inputs, batch.targets)
+
+        def evaluate(arguments: Any) -> LossResult:
+            with self._precision.autocast():
+                return objective.evaluate(network, *arguments)
+
+        arguments = (batch.inputs, batch.targets)
+        result = calls(evaluate, objective.roots(network), arguments, update.name) if calls else evaluate(arguments)
         if result.weight is None:
             result.weight = result.label_count
         weight: Any = None
@@ -190,6 +211,19 @@ class Evaluator:
         if not self._has_warned:
             self._has_warned = True
             logger.warning(f"the validation loss is not finite for {place}, and so neither is its score")
+
+
+def _treats_samples_alone(network: nn.Module, data: ArrayData, rows: Tensor) -> bool:
+    """Returns whether some rows get the same outputs alone as among others. The network must have no side effects."""
+    few = rows[len(rows) // 2 :][: max(2, len(rows) // 4)]
+    state = torch.get_rng_state()
+    together, alone = (main_output(call_network(network, data.take(each).inputs)) for each in (rows, few))
+    has_drawn = not torch.get_rng_state().equal(state)
+    torch.set_rng_state(state)
+    if has_drawn or together is None or alone is None or together.shape != (len(rows), *alone.shape[1:]):
+        return False
+    error = (together[len(rows) // 2 :][: len(few)] - alone).abs().max()
+    return bool(error <= 1e-5 * together.abs().max())
 
 
 def _sum_from_mean(mean: Any, weight: Any) -> Any:

@@ -24,20 +24,22 @@ class HookPhases:
             batch.inputs = values["inputs"]
             batch.targets = values["targets"]
         result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
-        values["outputs"] = result.outputs
+        self._values.fetch = self._engine.current.last_batch_value
+        if result.outputs is not None:
+            values["outputs"] = result.outputs
         if hooks and "loss" in hooks.phases:
             result.loss = self._loss_phase(update, result.loss, activations, hooks)
         if activations:
             self._values.publish_activations({name: each.detach() for name, each in activations.items()})
         values["loss"] = result.loss.detach()
-        if isinstance(values["outputs"], Tensor):
+        if isinstance(values.get("outputs"), Tensor):
             values["outputs"] = values["outputs"].detach()
         return result, values["loss"]
 
     def _loss_phase(self, update: Update, loss: Tensor, activations: dict[str, Tensor], hooks: StepHooks) -> Tensor:
         """Returns the loss that a hook wrote, or else the loss of the outputs and targets that the hooks left."""
         values = self._values.batch
-        outputs = values["outputs"]
+        outputs = values.setdefault("outputs", None)
         targets = values["targets"]
         values["loss"] = loss
         self._values.publish_activations(activations)

@@ -1,94 +1,149 @@
-"""The torch engine, with the network as one native node of autograd."""
+"""The torch engine, with the largest modules that can be replayed as native nodes of autograd."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
-from trainer.data.batching.datasets import ArrayData
 from trainer.engines.engine import EngineOptions
-from trainer.engines.native_engine import check_device
+from trainer.engines.kernel_engine import KernelEngine
 from trainer.engines.step import Step, Update
-from trainer.engines.torch_engine import TorchEngine
-from trainer.native.accelerated import Accelerator, Diversion
-from trainer.native.capture.reach import Reach
-from trainer.native.capture.snapshot import Snapshot
-from trainer.native.node import run_as_node
+from trainer.native.replaying.autograd_node import ModuleCall
+from trainer.native.replaying.diversion import Diversion
+from trainer.native.replaying.module_calls import ModuleCalls
 from trainer.native.tensors import UnsupportedError
-from trainer.networks.activations import capture_activations, layers_matching
-from trainer.networks.forward_calls import forward_arguments
+from trainer.native.tracing.trace import ignore_module
+from trainer.networks.activations import capture_outputs, layers_matching
 from trainer.networks.loss_result import LossResult
 
-_NETWORK_NOT_CALLED = (UnsupportedError, "the loss calls parts of the network, and not the whole")
+ignore_module(__name__)
+
+_LEAST_NODES = 8  # in a forward pass; a native node costs about as much as torch takes for so many
 
 
-class HybridEngine(TorchEngine):
-    """Runs each call of the network natively if it can, and gives up after a step in which it never could."""
+class _Candidate:
+    """A module that may run natively."""
+
+    def __init__(self, name: str, module: nn.Module, calls: ModuleCalls, engine: "HybridEngine") -> None:
+        self.name = name
+        self.module = module
+        self.calls = calls
+        self.diversion = Diversion(module, functools.partial(engine.call_module, self))
+        self.inside = set(module.modules())
+        self.nested: list[_Candidate] = []  # the candidates inside it, and itself
+
+
+class HybridEngine(KernelEngine):
+    """Each call of a module is offered to the kernels. If they refuse, it runs in Python and offers its parts."""
+
+    precisions = ("float32",)
 
     def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None:
         super().__init__(step, batcher, options)
-        check_device(step)
-        self._accelerator = Accelerator(options.recordings, options.must_be_faster)
-        self._batch_size = batcher.batch_size
-        self._has_run_natively = False  # whether a call of this step has run natively
-        self._refusal = _NETWORK_NOT_CALLED
-        # These two pick the dropout masks, which are the same as the native engine's.
-        self._seed = batcher.own_seed
-        self._samples_done = 0  # the step's samples so far
-        data = batcher.data
-        # Other data, and a loss that runs the network itself, are the user's code, which may count its calls.
-        self.is_confirmed = isinstance(data, ArrayData) and not data.spec.whole
-        if self.is_confirmed:
-            self._accelerator.prepared(*forward_arguments(step.network, next(data.batches(batcher.batch_size)).inputs))
-        else:
-            Reach(Snapshot()).explore(step.network)
+        self._options = options
+        self._candidates: list[_Candidate] = []
+        self._candidates_for: object = None  # the list of parameters that the network had when they were found
+        self._step_number = 0
+        self._rows = 0  # of the batch that is under way
+        self._has_hope = False  # whether a call of this step has run natively, or may in a later one
+        self._refusal = ""  # the reason of the first module that has given up
+        # For a pass whose activations are wanted:
+        self._layers: dict[str, nn.Module] = {}
+        self._captured: dict[str, Tensor] = {}
+        self._forward_hooks = ExitStack()
+
+    def refresh(self) -> None:
+        super().refresh()
+        if self._candidates_for is self._parameters:
+            return
+        self._candidates_for = self._parameters
+        least_nodes = _LEAST_NODES if self._options.must_be_faster else 0
+        self._candidates = []
+        for name, module in self._step.network.named_modules():
+            is_single_layer = type(module).__module__.startswith("torch.nn.") and not module._modules
+            if name and is_single_layer and not isinstance(module, nn.RNNBase):
+                continue
+            calls = ModuleCalls(module, self._options.patience(f"layers.{name}"), True, least_nodes)
+            self._candidates.append(_Candidate(name, module, calls, self))
+        by_module = {each.module: each for each in self._candidates}
+        for each in self._candidates:
+            each.nested = [by_module[module] for module in each.inside if module in by_module]
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[LossResult, dict[str, Tensor]]:
-        network = self._step.network
-        captured: list[dict[str, Tensor]] = []
-        layers = layers_matching(network, activations)
-        self._accelerator.recordings.calls = step
+        self._step_number = step
+        self._rows = batch.rows
+        self._layers = layers_matching(self._step.network, activations)
+        captured = self._captured = {}
+        self._divert(self._candidates)
+        try:
+            with self._forward_hooks:
+                self._hook_layers()
+                result, _ = super().forward(update, batch, step, ())
+        finally:
+            for each in self._candidates:
+                each.diversion.remove()
+        return result, captured
 
-        def hook_activations() -> None:
-            """Captures the layers that torch runs, as when a loss calls them. A trace must not meet these hooks."""
-            captured.append(
-                forward_hooks.enter_context(capture_activations(network, activations)) if activations else {}
-            )
+    @staticmethod
+    def _divert(candidates: list[_Candidate]) -> None:
+        for each in candidates:
+            if not each.calls.patience.obstacle:
+                each.diversion.install()
 
-        def run(torch_forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-            forward_hooks.close()
-            try:
-                recording, inputs = self._accelerator.prepared(args, kwargs, list(layers.values()))
-                output, found = run_as_node(recording, inputs, (self._seed, step, self._samples_done))
-            except UnsupportedError as why:
-                self._refusal = (type(why), str(why))
-            else:
-                self._has_run_natively = True
-                self._samples_done += len(inputs[0])
-                captured.append({name: found[module] for name, module in layers.items() if module in found})
-                return output
-            finally:
-                hook_activations()
-            return torch_forward(*args, **kwargs)
+    def _hook_layers(self) -> None:
+        if self._layers:
+            self._forward_hooks.enter_context(capture_outputs(self._layers, self._captured))
 
-        with ExitStack() as forward_hooks, Diversion(network, run):
-            hook_activations()
-            result, _ = super().forward(update, batch, step, ())
-        # A short batch that was refused says nothing about the full ones.
-        self._has_run_natively |= batch.rows < self._batch_size and self.is_confirmed
-        return result, {name: tensor for each in captured for name, tensor in each.items()}
+    def call_module(self, candidate: _Candidate, args: Any, kwargs: dict[str, Any]) -> Any:
+        found = self._offer(candidate, (args, kwargs))
+        obstacle = candidate.calls.patience.obstacle
+        self._has_hope |= not obstacle or (
+            found is not None and len(candidate.nested) > 1
+        )  # Its parts have had no turn.
+        if obstacle and not self._refusal:
+            self._refusal = f"in layers.{candidate.name}, {obstacle}" if candidate.name else obstacle
+        if found is None:
+            return candidate.diversion.__wrapped__(*args, **kwargs)
+        (output, captured), is_native = found
+        self.is_confirmed |= is_native
+        self._captured |= captured
+        return output
+
+    def _offer(self, candidate: _Candidate, arguments: Any) -> Any:
+        """Has the kernels try a call. A recording must meet neither diversions nor our hooks."""
+        layers = {
+            name: each
+            for name, each in self._layers.items()
+            if each in candidate.inside and each is not candidate.module
+        }
+        module = candidate.module
+
+        def call(given: Any) -> tuple[Any, dict[str, Tensor]]:
+            with capture_outputs(layers, captured := dict[str, Tensor]()):
+                return module.forward(*given[0], **given[1]), captured
+
+        noise = self.next_noise(self._step_number, self._rows)
+        self._forward_hooks.close()
+        for each in candidate.nested:
+            each.diversion.remove()
+        try:
+            return candidate.calls(ModuleCall(call, arguments, lambda: noise, noise.step, noise.samples, layers))
+        finally:
+            self._divert(candidate.nested)
+            self._hook_layers()
 
     def after_step(self) -> None:
-        has_run = self._has_run_natively
-        error_type, why = self._refusal
-        self._has_run_natively = False
-        self._refusal = _NETWORK_NOT_CALLED
-        self._samples_done = 0
-        self.is_confirmed = True
-        if not has_run:
-            raise error_type(why)
+        has_hope = self._has_hope
+        self._has_hope = False
+        if not has_hope:
+            raise UnsupportedError(self._refusal or "the loss calls no module that has more than one layer")
+
+    def close(self) -> None:
+        self._candidates = []
+        self._candidates_for = None

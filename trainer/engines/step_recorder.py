@@ -25,6 +25,7 @@ class StepRecorder:
         self.values = values
         self._curve = curve
         self._optimizers = step.optimizers
+        self._first_update = step.updates[0]
         self._publishers = {update.name: update.name for update in step.updates}  # the loss behind each `train.<name>`
 
     def record(self, loss: float | Tensor, samples: int, own_samples: int) -> None:
@@ -32,12 +33,22 @@ class StepRecorder:
         self.losses.record(loss, own_samples)
         self._advance(1, samples, own_samples)
 
-    def record_fused(self, steps: int, samples: int, own_samples: int, batch_size: int, engine: Engine) -> None:
-        """Counts the steps that `engine` made in one fused call."""
+    def most_fused(self, steps: int) -> int:
+        """Limits a fused call to the curve's next point if that needs the loss's parts, known only at its end."""
+        if self._curve and self.losses.parts:
+            return min(steps, max(1, self._curve.next_step - self.counters.step))
+        return steps
+
+    def record_fused(
+        self, steps: int, samples: int, own_samples: int, batch_size: int, parts: dict[str, Any], engine: Engine
+    ) -> None:
+        """Counts the steps that `engine` made in one fused call. `parts` are those of the last one's loss."""
         self.counters.has_learnt = True
         self.values.batch = {}
         self.values.fetch = engine.last_batch_value
         self.losses.record_fused(steps, own_samples, batch_size)
+        if parts or self._first_update.name:
+            self.record_parts(self._first_update, self.losses.at(self.counters.epoch_steps + steps - 1), parts)
         self._advance(steps, samples, own_samples)
 
     def _advance(self, steps: int, samples: int, own_samples: int) -> None:

@@ -17,7 +17,7 @@ BATCH_KEYS = ("inputs", "targets", "outputs", "loss")
 class StepValues:
     def __init__(self, status: Status) -> None:
         self.batch: dict[str, Any] = {}
-        self.fetch: Callable[[str], Any] | None = None  # supplies the batch values that a fused step did not keep
+        self.fetch: Callable[[str], Any] | None = None  # supplies the batch values that the engine has not handed over
         self.tree: dict[str, dict[str, Any]] = {"grads": {}, "activations": {}}
         self.loss_name: str | None = None  # the name of the loss that is being computed, if it has one
         self._status = status
@@ -51,6 +51,12 @@ class StepValues:
             # If a layer inside a block has been published, the block's own output becomes `<block>.self`.
             is_block = isinstance(registry.get(name), dict)
             registry[f"{name}.self" if is_block else name] = Entry.constant(activations[name])
+
+    def detach_from_engine(self) -> None:
+        """Takes the batch values that the engine still has, so that it can be freed."""
+        if self.fetch:
+            self.batch |= {key: self.fetch(key) for key in BATCH_KEYS if key not in self.batch}
+        self.fetch = None
 
     def clear(self) -> None:
         """Drops the published gradients and activations."""

@@ -12,6 +12,7 @@ from trainer.engines.replica_sync import min_microbatches, padded
 from trainer.engines.step import Step
 from trainer.engines.step_recorder import StepRecorder
 from trainer.engines.updater import Updater
+from trainer.native.timing import timed
 from trainer.scheduling.step_hooks import StepHooks
 
 
@@ -37,20 +38,23 @@ class Stepper:
 
     def train(self, steps: int, hooks: StepHooks | None, hooks_have_run: bool) -> None:
         """Makes between one and `steps` steps, and returns after about `CALL_SECONDS` or one step."""
-        if done := self._engine.run_fused(steps, hooks, hooks_have_run):
+        done, parts = self._engine.run_fused(self._recorder.most_fused(steps), hooks, hooks_have_run)
+        if done:
             samples, own_samples = self._batcher.skip(done)
-            self._recorder.record_fused(done, samples, own_samples, self._batcher.batch_size, self._engine.current)
+            self._recorder.record_fused(
+                done, samples, own_samples, self._batcher.batch_size, parts, self._engine.current
+            )
             return
-        self._recorder.values.fetch = None
         deadline = perf_counter() + CALL_SECONDS
         with self._workers.translate_errors():
             for _ in range(steps):
                 self._one_step(hooks)
-                if perf_counter() > deadline:
+                if perf_counter() > deadline or self._engine.current.may_fuse:
                     break
 
     def _one_step(self, hooks: StepHooks | None) -> None:
-        batches, samples = self._batcher.take()
+        with timed("data"):
+            batches, samples = self._batcher.take()
         if len(batches) < self._min_microbatches:
             batches = padded(batches, self._min_microbatches)
         own_samples = sum([batch.rows for batch in batches])
@@ -100,6 +104,10 @@ class Stepper:
     def log_engine(self) -> None:
         """Logs which engine was chosen, now or after the first step."""
         self._engine.log_choice()
+
+    def close(self) -> None:
+        self._recorder.values.detach_from_engine()
+        self._engine.current.close()
 
     def dry_run(self) -> None:
         """Confirms the choice of engine without making a step."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ class _WithLoss(nn.Module):
 
 
 class TorchEngine(Engine):
-    phases = INSIDE_STEP
+    phases: ClassVar[Sequence[str]] = INSIDE_STEP
 
     def __init__(self, step: Step, batcher: Batcher, options: EngineOptions) -> None:
         self._step = step
@@ -97,8 +97,14 @@ class TorchEngine(Engine):
             return self._result(update.objective, batch), kept
 
     def _result(self, objective: Objective, batch: Batch) -> LossResult:
-        counts_labels = self._combines_batches and objective.may_count_labels(batch.inputs, batch.targets)
-        result = self._forward(objective, batch.inputs, batch.targets, counts_labels)
+        counts_labels = self._counts_labels(objective, batch)
+        return self._weighed(self._forward(objective, batch.inputs, batch.targets, counts_labels), batch, counts_labels)
+
+    def _counts_labels(self, objective: Objective, batch: Batch) -> bool:
+        return self._combines_batches and objective.may_count_labels(batch.inputs, batch.targets)
+
+    @staticmethod
+    def _weighed(result: LossResult, batch: Batch, counts_labels: bool) -> LossResult:
         if counts_labels and result.weight is None:  # Every batch and every worker must then have a weight.
             result.weight = batch.rows if result.label_count is None else result.label_count
         return result

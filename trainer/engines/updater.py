@@ -27,6 +27,7 @@ from trainer.engines.loss_scaling import LossScale
 from trainer.engines.replica_sync import ReplicaSync
 from trainer.engines.step import Step, Update
 from trainer.engines.step_recorder import StepRecorder
+from trainer.native.timing import timed
 from trainer.scheduling.step_hooks import StepHooks
 
 
@@ -90,10 +91,11 @@ class Updater:
 
         # Check the gradients, clip them, and step the optimizers.
         closure = partial(self._recompute, update, batches, weights, hooks)
-        if not loss.is_cpu:
-            return self._step_on_accelerator(update, loss, optimizers_loss, closure)
-        self._guard.check_gradients(update, engine, batches)
-        engine.step_optimizers(update, optimizers_loss, closure, None)
+        with timed("optimizer"):
+            if not loss.is_cpu:
+                return self._step_on_accelerator(update, loss, optimizers_loss, closure)
+            self._guard.check_gradients(update, engine, batches)
+            engine.step_optimizers(update, optimizers_loss, closure, None)
         return value
 
     def _compute_gradients(

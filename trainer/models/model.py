@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,14 +29,14 @@ from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.source import Source
 from trainer.data.user_data import as_source, read_frame
 from trainer.native.finite import count_non_finite
-from trainer.native.predicting import Predictor
+from trainer.native.replaying.inference import InferenceCalls
 from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 from trainer.networks.objective import apply_link
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 
-_BATCHES_BEFORE_NATIVE = 8
+_BATCHES_BEFORE_NATIVE = 8  # A recording takes as long as torch needs for a few batches.
 _ELEMENTS_PER_BATCH = 2**20
 _MAX_BATCH_SIZE = 4096
 _DEFAULT_BATCH_SIZE = 32
@@ -183,12 +182,10 @@ class Model:
     def _predict_source(self, data: Source | Data) -> Tensor:
         """Returns the predicted values for data that has been read, in the targets' own units."""
         results: list[Tensor] = []
-        predictor = Predictor(self.network)
+        calls = InferenceCalls(_BATCHES_BEFORE_NATIVE)
         with torch.no_grad(), eval_mode(self.network), fork_rng():
             for inputs, source, start in self._batches(data):
-                # Native capture takes as long as torch needs for a few batches, so only longer inputs gain from it.
-                with predictor.active() if len(results) >= _BATCHES_BEFORE_NATIVE else nullcontext():
-                    results.append(self._predict_batch(inputs, source, start))
+                results.append(self._predict_batch(inputs, source, start, calls))
         if not results:
             raise UsageError("there are no samples to predict")
         shapes = {tuple(result.shape[1:]) for result in results}
@@ -299,7 +296,7 @@ class Model:
             return _DEFAULT_BATCH_SIZE
         return max(1, rows)
 
-    def _predict_batch(self, inputs: Any, source: Source, start: int) -> Tensor:
+    def _predict_batch(self, inputs: Any, source: Source, start: int, calls: InferenceCalls) -> Tensor:
         """Preprocesses a batch, runs the network and applies the link. Raises if a prediction is not finite."""
         empty = None
         if isinstance(inputs, Tensor):
@@ -315,7 +312,7 @@ class Model:
             inputs = map_tensors(lambda t: t.to(first.dtype) if t.is_floating_point() else t, inputs)
             inputs = move_to_device(inputs, first.device)
         try:
-            outputs = call_network(self.network, inputs)
+            outputs = calls(functools.partial(call_network, self.network), {"the network": self.network}, inputs)
         except RuntimeError as error:
             shapes = listed(tuple(tensor.shape[1:]) for tensor in find_nested(inputs, Tensor))
             raise UsageError(

@@ -1,86 +1,61 @@
-"""Calls of a module that run natively when they can: `trainer.ops.accelerate`, and the hybrid engine's core."""
+"""`trainer.ops.accelerate`: a module whose calls run natively when they can."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainer.core.errors import UsageError
 from trainer.core.function_modes import call_without_observers
 from trainer.core.log import logger
-from trainer.native.capture.recording import Recording
-from trainer.native.costs import check_gain
-from trainer.native.node import run_as_node
-from trainer.native.recordings import Patience, Recordings
-from trainer.native.tensors import UnsupportedError, is_eager
+from trainer.native import MISSING
+from trainer.native.program import Noise
+from trainer.native.replaying.autograd_node import ModuleCall
+from trainer.native.replaying.diversion import Diversion
+from trainer.native.replaying.module_calls import ModuleCalls
+from trainer.native.replaying.patience import Patience
+from trainer.native.tensors import is_eager
+from trainer.native.tracing.trace import ignore_module
+
+ignore_module(__name__)
 
 
-class Accelerator:
-    """With `must_gain`, it refuses what torch would do faster."""
+class _Accelerator:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._calls = ModuleCalls(module, Patience(obstacle=MISSING), is_repeatable=False)
+        self._count = 0
+        self._has_warned = False
 
-    def __init__(self, recordings: Recordings, must_gain: bool) -> None:
-        self.recordings, self._must_gain = recordings, must_gain
-
-    def prepared(
-        self, args: Sequence[Any], kwargs: dict[str, Any], layers: Sequence[nn.Module] = ()
-    ) -> tuple[Recording, Sequence[Tensor]]:
-        """A recording that can be trusted with these arguments, and the tensors among them."""
-        recording, inputs = self.recordings.get(args, kwargs, layers)
-        if self._must_gain:
-            check_gain(recording, len(inputs[0]), "node" if torch.is_grad_enabled() else "forward")
-        recording.trust(inputs)
-        return recording, inputs
-
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """After `UnsupportedError`, nothing has changed."""
-        return run_as_node(*self.prepared(args, kwargs), None)[0]
-
-
-class Diversion:
-    """Inside, calls of the network go to `to(its own forward, args, kwargs)`, which sees it undiverted."""
-
-    def __init__(self, network: nn.Module, to: Callable[[Callable[..., Any], Any, dict[str, Any]], Any]) -> None:
-        self._table, self._to, self.__wrapped__ = vars(network), to, network.forward
-
-    def __enter__(self) -> None:
-        self._table.setdefault("forward", self)
-
-    def __exit__(self, *_: object) -> None:
-        if self._table.get("forward") is self:
-            del self._table["forward"]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.__exit__()
-        try:
-            return call_without_observers(self._to, self.__wrapped__, args, kwargs)
-        finally:
-            self.__enter__()
+    def __call__(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        module = self._module
+        self._count += 1
+        noise = functools.cache(lambda: Noise(int(torch.randint(2**62, (), device="cpu"))))
+        found = self._calls(
+            ModuleCall(lambda given: (module(*given[0], **given[1]), {}), (args, kwargs), noise, self._count)
+        )
+        if (obstacle := self._calls.patience.obstacle) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(f"accelerate leaves {type(module).__name__} to torch: {obstacle}")
+        return found[0][0] if found else module(*args, **kwargs)
 
 
 class Accelerated(nn.Module):
     """It has the very attributes of the module that it wraps, so the two can never differ."""
 
-    __slots__ = ("_accelerator", "_has_warned", "_wrapped")
+    __slots__ = ("_accelerator", "_wrapped")
 
     def __init__(self, module: nn.Module) -> None:
-        accelerator = Accelerator(Recordings(module, Patience()), must_gain=False)
-        own = {"__dict__": vars(module), "_wrapped": module, "_has_warned": False, "_accelerator": accelerator}
+        own = {"__dict__": vars(module), "_wrapped": module, "_accelerator": _Accelerator(module)}
         for name, value in own.items():
             object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_eager() or isinstance(vars(self).get("forward"), Diversion):  # then an engine sees to it
+        if not is_eager() or isinstance(vars(self).get("forward"), Diversion):  # An engine then sees to it.
             return self._wrapped(*args, **kwargs)
-        self._accelerator.recordings.calls += 1
-        try:
-            return call_without_observers(self._accelerator, args, kwargs)
-        except UnsupportedError as why:
-            if not self._has_warned:
-                logger.warning(f"accelerate leaves {type(self._wrapped).__name__} to torch: {why}")
-                object.__setattr__(self, "_has_warned", True)
-        return self._wrapped(*args, **kwargs)
+        return call_without_observers(self._accelerator, args, kwargs)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__class__", "__dict__", "__reduce_ex__", "__call__", *Accelerated.__slots__):

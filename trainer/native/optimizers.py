@@ -1,12 +1,13 @@
-"""Reads a torch optimizer as the kernels' settings, or says why it cannot."""
+"""Makes a torch optimizer's updates with the kernels, or says why it cannot."""
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import SGD, Adadelta, Adagrad, Adam, AdamW, Optimizer, RMSprop
 
 from trainer.native import MISSING, core
-from trainer.native.tensors import UnsupportedError
+from trainer.native.tensors import UnsupportedError, is_dense, is_plain
 
 _Kind = core.OptimizerKind
 _KINDS = {
@@ -53,3 +54,97 @@ def groups_of(optimizer: Optimizer) -> list[core.Group]:
             if any(isinstance(v, Tensor) for v in values) or (not is_modelled and group[key]):
                 raise UnsupportedError(f"{name}'s option {key} = {group[key]} is not modelled")
     return [_settings(optimizer, group) for group in optimizer.param_groups]
+
+
+def _long_strides(tensor: Tensor) -> list[int]:
+    """Returns the strides that decide the tensor's layout, which are those of the axes longer than 1."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def _is_like(tensor: Any, parameter: Tensor) -> bool:
+    """Returns whether the kernels can take `tensor` as the parameter's gradient or state."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype is not torch.float32 or not is_plain(tensor):
+        return False
+    is_laid_out_alike = tensor.stride() == parameter.stride() or _long_strides(tensor) == _long_strides(parameter)
+    return tensor.shape == parameter.shape and is_laid_out_alike
+
+
+class NativeOptimizer:
+    """An optimizer's update as the kernels make it, on its own parameters and state.
+
+    The constructor raises `UnsupportedError` if only torch can make it.
+    """
+
+    def __init__(self, optimizer: Optimizer, clip_norm: float | None, clip_value: float | None) -> None:
+        self.core = core.Optimizer(groups_of(optimizer), clip_norm or 0, clip_value or 0)
+        self.parameters: list[Tensor] = []
+        self._optimizer = optimizer
+        self._source: object = None
+        self._clipping = (clip_norm, clip_value)
+        self._frozen: list[Tensor] = []  # They have no state, so a gradient for one is torch's to apply.
+        self._tensors: list[Tensor] = []  # all that an update writes
+        for number, group in enumerate(optimizer.param_groups):
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    self._add(parameter, number, state_of(optimizer, group))
+                else:
+                    self._frozen.append(parameter)
+        if len({each.data_ptr() for each in self.parameters}) < len(self.parameters):
+            raise UnsupportedError("two of the optimizer's parameters share their memory")
+        tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.state.values(), *step_hooks(optimizer)]
+        self._watches = (core.Watch(optimizer.param_groups, "lr"), core.Watch(tables, "_opt_called"))
+        self._bound = self._signature()
+
+    def _add(self, parameter: Tensor, group: int, names: list[core.State]) -> None:
+        state = self._optimizer.state.get(parameter, {})
+        moments = [state.get(name.name) for name in names]
+        step = state.get("step")
+        has_step = step is None or (isinstance(step, Tensor) and step.dtype is torch.float32 and step.is_cpu)
+        if not (has_step and all(_is_like(each, parameter) for each in (parameter, *moments)) and is_dense(parameter)):
+            raise UnsupportedError("a parameter or its state is not a dense float32 tensor")
+        addresses = [(name, each.data_ptr()) for name, each in zip(names, moments, strict=True)]
+        self.core.add_parameter(
+            parameter.data_ptr(), parameter.numel(), group, 0 if step is None else step.data_ptr(), addresses
+        )
+        self.parameters.append(parameter)
+        self._tensors += [parameter, *moments] if step is None else [parameter, *moments, step]
+
+    def _signature(self) -> tuple[Any, ...]:
+        """Returns what can change in the optimizer without any dict changing."""
+        groups = self._optimizer.param_groups
+        return (
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(map(Tensor.stride, self.parameters)),
+            [list(map(id, group["params"])) for group in groups],
+            [type(group["lr"]) is Tensor for group in groups],
+            any([each.requires_grad for each in self._frozen]),  # noqa: C419
+        )
+
+    def is_current(self, clip_norm: float | None, clip_value: float | None) -> bool:
+        is_changed = self._watches[0].changed() or self._watches[1].changed() or self._signature() != self._bound
+        return not is_changed and self._clipping == (clip_norm, clip_value)
+
+    def take_gradients(self, source: object = None) -> bool:
+        """Has the next updates use the memory of each parameter's `grad`. Returns False if only torch can read one.
+
+        Gradients that come from the same `source` as the last ones are known to be in the same place.
+        """
+        if source is not None and source is self._source:
+            return True
+        self._source = None
+        gradients = [parameter.grad for parameter in self.parameters]
+        if not all(each is None or _is_like(each, p) for each, p in zip(gradients, self.parameters, strict=True)):
+            return False
+        self.core.set_gradients([0 if each is None else each.data_ptr() for each in gradients])
+        if any(each.grad is not None for each in self._frozen) or all(each is None for each in gradients):
+            return False
+        self._source = source
+        return True
+
+    def update(self) -> None:
+        self.core.update([group["lr"] for group in self._optimizer.param_groups], torch.get_num_threads())
+        self.increment_versions()
+
+    def increment_versions(self) -> None:
+        """Raises the version of each updated tensor, so that autograd refuses a graph which was made before."""
+        torch.autograd.graph.increment_version(self._tensors)

@@ -2,17 +2,13 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from trainer.core.log import logger
 from trainer.native import MISSING
-
-SOURCE_TYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 class UnsupportedError(Exception):
@@ -56,20 +52,6 @@ def is_eager() -> bool:
         return False
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return not (is_transformed or torch._C._len_torch_dispatch_stack())
-
-
-def array(tensor: Tensor, what: str) -> NDArray[Any]:
-    """The tensor's own memory, flat."""
-    if not (is_plain(tensor) and tensor.dtype is torch.float32):
-        raise UnsupportedError(f"{what} is not a plain float32 tensor on the CPU")
-    if not is_dense(tensor):
-        raise UnsupportedError(f"{what} is not contiguous")
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).numpy()
-
-
-def samples(tensor: Tensor) -> NDArray[Any]:
-    """With a row for each sample."""
-    return tensor.contiguous().numpy(force=True)
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:

@@ -1,7 +1,7 @@
 """Reads and changes layers' outputs during a forward pass."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -45,16 +45,20 @@ def output_hooks(layers: dict[str, nn.Module], hook: Callable[[str, Any], Any]) 
 
 
 @contextmanager
-def capture_activations(network: nn.Module, patterns: Iterable[str]) -> Iterator[dict[str, Tensor]]:
-    """Yields a dict that each forward pass fills with copies of the outputs of the layers that match `patterns`."""
-    captured: dict[str, Tensor] = {}
+def capture_outputs(layers: dict[str, nn.Module], captured: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Has each forward pass put copies of the layers' outputs in `captured`, which it yields."""
 
     def capture(name: str, output: Any) -> None:
         if (tensor := main_output(output)) is not None:
             captured[name] = tensor.clone()  # The next layer may work in place.
 
-    with output_hooks(layers_matching(network, patterns), capture):
+    with output_hooks(layers, capture):
         yield captured
+
+
+def capture_activations(network: nn.Module, patterns: Iterable[str]) -> AbstractContextManager[dict[str, Tensor]]:
+    """Yields a dict that each forward pass fills with copies of the outputs of the layers that match `patterns`."""
+    return capture_outputs(layers_matching(network, patterns), {})
 
 
 @contextmanager

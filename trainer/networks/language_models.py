@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainer.core.log import logger
+from trainer.native.recording.recorder import unrecorded
 from trainer.networks.loss_result import LossResult
 
 _IGNORE_INDEX = -100
@@ -40,10 +41,11 @@ class LanguageModelSupport:
         """Returns the first Hugging Face model among the network's modules, if there is one."""
         if not isinstance(network, nn.Module):
             return None
-        if network not in self._paths:
-            paths = (path for path, module in network.named_modules() if _is_hugging_face(module))
-            self._paths[network] = next(paths, None)
-        path = self._paths[network]
+        with unrecorded():
+            if network not in self._paths:
+                paths = (path for path, module in network.named_modules() if _is_hugging_face(module))
+                self._paths[network] = next(paths, None)
+            path = self._paths[network]
         return None if path is None else network.get_submodule(path)
 
     def loss_with_tokens(self, model: nn.Module, compute: Callable[[], LossResult]) -> LossResult:
@@ -69,9 +71,10 @@ class LanguageModelSupport:
             return
         has_model_outputs = result.outputs is None or result.outputs is logits
         if labels.ndim == 2 and logits.shape[:-1] == labels.shape and not labels.is_floating_point():
-            if self._shifts_labels is None and not result.loss.isnan():
-                self._shifts_labels = self._infer_shift(model, result.loss, logits, labels)
-            shift = _is_causal(model) if self._shifts_labels is None else self._shifts_labels
+            with unrecorded():
+                if self._shifts_labels is None and not result.loss.isnan():
+                    self._shifts_labels = self._infer_shift(model, result.loss, logits, labels)
+                shift = _is_causal(model) if self._shifts_labels is None else self._shifts_labels
             logits, labels = _shifted(logits, labels, shift)
             if result.weight is None:
                 result.weight = (labels != _IGNORE_INDEX).sum()
@@ -101,8 +104,11 @@ class LanguageModelSupport:
         """
         tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
         if self._shifts_labels is None:
-            are_alike = isinstance(tokens, Tensor) and isinstance(labels, Tensor) and tokens.shape == labels.shape
-            self._shifts_labels = are_alike and _is_causal(model) and bool(((labels == tokens) | (labels < 0)).all())
-            if self._shifts_labels:
-                logger.info("the labels are the input's own tokens, so each position learns the next one's")
+            with unrecorded():
+                are_alike = isinstance(tokens, Tensor) and isinstance(labels, Tensor) and tokens.shape == labels.shape
+                self._shifts_labels = (
+                    are_alike and _is_causal(model) and bool(((labels == tokens) | (labels < 0)).all())
+                )
+                if self._shifts_labels:
+                    logger.info("the labels are the input's own tokens, so each position learns the next one's")
         return _shifted(logits, labels, True) if self._shifts_labels else None

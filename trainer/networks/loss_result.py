@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
+from trainer.native.recording.recorder import is_recording
 
 _KEYS = ("loss", "outputs", "targets", "weight")
 # The registry has these keys under `train`, where the parts of a loss are published too.
@@ -33,11 +34,12 @@ def _is_number(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
 
 
-def _number(value: Any) -> Any:
-    """Returns a Python number, or a detached scalar tensor where reading it would force a sync or a graph break."""
+def as_number(value: Any) -> Any:
+    """Returns a Python number, or a detached scalar tensor where reading it would force a sync or break a graph."""
     if not isinstance(value, Tensor):
-        return float(value)
-    return value.item() if value.is_cpu and not torch.compiler.is_compiling() else value.detach().reshape(())
+        return value if value is None else float(value)
+    may_read = value.is_cpu and not (torch.compiler.is_compiling() or is_recording())
+    return value.item() if may_read else value.detach().reshape(())
 
 
 def _checked_scalar(loss: Any) -> Tensor:
@@ -66,14 +68,14 @@ def parse_loss_result(given: Any, outputs: Any = None, full_output: Any = None) 
     if (weight := given.get("weight")) is not None:
         if not _is_number(weight) or (getattr(weight, "is_cpu", True) and not weight >= 0):
             raise UsageError(f"the loss's weight should be one number from 0 up, such as a count, not {weight!r:.60}")
-        result.weight = _number(weight)
+        result.weight = as_number(weight)
     for name, value in given.items():
         if name in _KEYS or name == "logits":
             continue
         if _is_number(value):
             if name in RESERVED_PART_NAMES or not (isinstance(name, str) and name.replace("-", "_").isidentifier()):
                 raise UsageError(f"{name!r} cannot name a part of the loss; use another name of letters, digits and _")
-            result.parts[name] = _number(value)
+            result.parts[name] = as_number(value)
         elif type(given) is dict and value is not None:  # A model's own output class may hold anything.
             raise UsageError(f"the loss's {name!r} is not one number; take its mean, or {suggestion(str(name), _KEYS)}")
     return result

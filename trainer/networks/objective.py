@@ -13,9 +13,11 @@ from torch.nn import functional
 from trainer.core.construction import instantiate
 from trainer.core.containers import find_nested, main_output, map_tensors
 from trainer.core.errors import UsageError
+from trainer.core.labels import check_labels
 from trainer.core.modules import preserve_buffers
 from trainer.core.randomness import in_background_thread
 from trainer.data.batching.batch import Batch
+from trainer.native.tracing.trace import ignore_module
 from trainer.networks.forward_calls import LogitsFallback, call_network
 from trainer.networks.label_counts import has_several_labels, with_label_count
 from trainer.networks.language_models import LanguageModelSupport
@@ -24,6 +26,7 @@ from trainer.networks.losses import (
     class_axis,
     conform_targets,
     is_standard_loss,
+    label_weights,
     mean_divisor,
     sample_weighted_loss,
     split_weights,
@@ -44,6 +47,22 @@ _MODULE_FOR_FUNCTION: dict[Any, type[nn.Module]] = {
     functional.poisson_nll_loss: nn.PoissonNLLLoss,
 }
 _LINKS: dict[type, Link] = {nn.CrossEntropyLoss: "softmax", nn.BCEWithLogitsLoss: "sigmoid", nn.NLLLoss: "exp"}
+
+_READ_THE_LOSS = (split_weights, conform_targets, sample_weighted_loss, label_weights)  # So a trace follows them.
+
+# What this code remembers between calls changes none of the operations that it makes.
+for _name in (
+    "objective",
+    "activations",
+    "forward_calls",
+    "label_counts",
+    "language_models",
+    "loss_result",
+    "target_checks",
+):
+    ignore_module(f"trainer.networks.{_name}")
+for _name in ("containers", "function_modes"):
+    ignore_module(f"trainer.core.{_name}")
 
 
 class BatchLoss:
@@ -182,9 +201,14 @@ class Objective:
         if not isinstance(outputs, Tensor):
             outputs = main_output(outputs)
         targets = conform_targets(self.loss, outputs, targets)
-        if weights is None:
-            return self.loss(outputs, targets)
-        return sample_weighted_loss(self.loss, outputs, targets, weights)
+        try:
+            if weights is None:
+                return self.loss(outputs, targets)
+            return sample_weighted_loss(self.loss, outputs, targets, weights)
+        except IndexError:
+            if self.takes_labels:  # This message says how to mend the label, and torch's does not.
+                check_labels(targets, outputs.shape[self.class_axis], self.ignore_index)
+            raise
 
     def _run_custom_loss(self, outputs: Any, targets: Any) -> Any:
         if self._checks_broadcasting:
@@ -211,6 +235,12 @@ class Objective:
         if not (self._is_standard and batch.rows and isinstance(targets, Tensor)) or self.is_summed:
             return batch.rows
         return mean_divisor(self.loss, targets, weights)
+
+    def roots(self, network: Any) -> dict[str, Any]:
+        """Returns, by the names that messages use, the objects from which all the user's code of a pass starts."""
+        loss = self.loss.function if isinstance(self.loss, BatchLoss) else self.loss
+        model = self._language_models.find_model(network)  # It gets a hook during the pass.
+        return {"the network": network, "the loss": loss, "the language model": model, "our functions": _READ_THE_LOSS}
 
     def modules(self) -> list[nn.Module]:
         """Returns whichever of the loss itself and a `BatchLoss`'s function are modules."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import find_nested
@@ -104,17 +103,25 @@ def check_target_range(loss: Any, targets: Any) -> None:
     """Raises if the targets lie outside the range for which the loss makes sense."""
     if not (has_bounded_targets(loss) and isinstance(targets, Tensor) and targets.numel()):
         return
+    # The limits are read only for a message, since a replay needs each value that Python has read to stay the same.
+    is_binary = isinstance(loss, nn.BCEWithLogitsLoss)
+    is_poisson = isinstance(loss, nn.PoissonNLLLoss)
+    if is_binary:
+        is_wrong = ((targets < -1e-6) | (targets > 1 + 1e-6)).any()
+    else:
+        is_wrong = (targets < 0).any() if is_poisson else (targets == 0).any() & (targets >= 0).all()
+    if not is_wrong:
+        return
     low, high = map(float, targets.aminmax())
     found = f"and these go from {low:g} to {high:g}"
-    if isinstance(loss, nn.BCEWithLogitsLoss) and (low < -1e-6 or high > 1 + 1e-6):
+    if is_binary:
         raise UsageError(
             f"binary cross-entropy needs targets from 0 to 1, {found}, so the loss has no minimum; "
             "make the labels 0 and 1"
         )
-    if isinstance(loss, nn.PoissonNLLLoss) and low < 0:
+    if is_poisson:
         raise UsageError(
             f"a Poisson loss needs counts from 0 up, {found}, so the loss has no minimum; "
             'give it the counts themselves, without preprocessing that has on = "targets"'
         )
-    if isinstance(loss, nn.SoftMarginLoss) and bool(torch.any(targets == 0)) and low >= 0:
-        raise UsageError(f"SoftMarginLoss learns nothing from a target of 0, {found}; make the labels -1 and 1")
+    raise UsageError(f"SoftMarginLoss learns nothing from a target of 0, {found}; make the labels -1 and 1")

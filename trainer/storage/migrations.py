@@ -44,12 +44,7 @@ def _worker_from_version_1(old: dict[str, Any], header: dict[str, Any]) -> dict[
     new["losses"] = {"losses": run["losses"], "sizes": run["sizes"], "parts": {}}
     new["batches"] = {}
     new["unsaved"] = []
-    new["engine"] = {
-        "name": header["values"].get("run.engine"),
-        "fell_back": run["fell_back"],
-        "shapes": [],
-        "changes": 0,
-    }
+    new["engine"] = {"name": header["values"].get("run.engine"), "fell_back": run["fell_back"]}
     new["scale"] = {}
     new["on_device"] = []
     if "optimizer" in old:
@@ -60,6 +55,8 @@ def _worker_from_version_1(old: dict[str, Any], header: dict[str, Any]) -> dict[
 def _from_version_2(state: dict[str, Any], header: dict[str, Any]) -> dict[str, Any]:
     """Fills in what version 3 added, with values that make a run go on as version 2 did."""
     workers = [{"user": None, "rows": {}} | worker for worker in state["workers"]]
+    for worker in workers:
+        worker["engine"] = {key: worker["engine"][key] for key in ("name", "fell_back")} | {"patience": {}}
     # With `overrides` unknown, none of the resuming command's overrides counts as new.
     defaults: dict[str, Any] = {"overrides": None, "classes": []}
     return defaults | state | {"workers": workers}

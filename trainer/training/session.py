@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -68,10 +68,10 @@ class Session:
     """Owns the parts of a run, and gives each the ones that it needs. It is not passed on itself."""
 
     def __init__(self, step: Step, prepared: PreparedData, options: RunOptions, workers: Workers) -> None:
-        self._step = step
-        self._sets = prepared.sets
-        self._options = options
-        self._workers = workers
+        self.step = step
+        self.prepared = prepared
+        self.options = options
+        self.workers = workers
         if workers.count > 1:
             for name, data in prepared.sets.items():
                 with error_context(f"data.{name}"):
@@ -83,7 +83,7 @@ class Session:
         self._losses = EpochLosses(self._counters)
         self._losses.expect(update.name for update in step.updates if update.name)
         self._values = StepValues(self._status)
-        self._engine_choice = EngineChoice(options.engine, step.network)
+        self._engine_choice = EngineChoice(options.engine)
         self._non_finite = FiniteWeights(step.network)
         self._unfrozen = UnfrozenParameters(step.network, step.optimizers)
         self._scale = LossScale(step.precision.name == "float16")
@@ -111,13 +111,13 @@ class Session:
         self._logged_warnings: set[str] = set()
 
     def _make_registry(self, prepared: PreparedData) -> Registry:
-        step = self._step
-        options = self._options
+        step = self.step
+        options = self.options
         batch_size = self._batcher.batch_size
         constants = {
             "seed": options.seed,
             "batch_size": batch_size,
-            "workers": self._workers,
+            "workers": self.workers,
             "evaluate": Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine),
             "find_non_finite": self._non_finite,
             "diagnostics": Diagnostics(step, prepared.pipeline),
@@ -168,14 +168,27 @@ class Session:
         """Goes through all that precedes step 1, and returns what would run."""
         with self._started(RunLength(steps, epochs), resume=False, will_train=False) as (scheduler, stepper):
             stepper.dry_run()
-            return describe(self._step, self._sets, self._engine_choice, scheduler.order, self.registry, pattern)
+            return describe(self.step, self.prepared.sets, self._engine_choice, scheduler.order, self.registry, pattern)
+
+    def without_hooks(self) -> "Session":
+        """Returns another run on the same network, optimizers and data, which has made no step and has no hook."""
+        other = Session(self.step, self.prepared, self.options, self.workers)
+        other.outputs.config = self.outputs.config
+        return other
+
+    @contextmanager
+    def training(self, length: RunLength, steps: int, files: RunFiles | None) -> Iterator[None]:
+        """Makes the first `steps` of a run of that `length`, and then runs the block. No hook of a run's end is run."""
+        with self._using_folder(files, False), self._started(length, False, will_train=True) as (scheduler, stepper):
+            train(stepper, scheduler, self._batcher, self._counters, steps, math.inf)
+            yield
 
     @contextmanager
     def torch_settings(self) -> Iterator[None]:
         """Applies the run's thread count and backend flags, which hold for the whole process, inside the block."""
         threads_before = torch.get_num_threads()
-        with lock_global_generators(), backend_flags(self._options, self._step.precision.device):
-            torch.set_num_threads(self._options.threads or threads_before)
+        with lock_global_generators(), backend_flags(self.options, self.step.precision.device):
+            torch.set_num_threads(self.options.threads or threads_before)
             try:
                 yield
             finally:
@@ -186,7 +199,7 @@ class Session:
         """Directs the run's output into its folder, which the first worker locks."""
         status = self._status
         with ExitStack() as stack:
-            if files and self._workers.rank == 0:
+            if files and self.workers.rank == 0:
                 continues = resume or status.has_started
                 if not continues and current_cell():
                     move_run_aside(files.folder)
@@ -221,9 +234,9 @@ class Session:
                 self._log_warnings(length)
                 if self.outputs.folder:
                     self._checkpointer.check_saveable()
-                optimizers = [each.optimizer for each in self._step.optimizers]
-                stack.enter_context(self._step.strategy.training(self._step.network, optimizers))
-                yield scheduler, self._stepper(guard)
+                optimizers = [each.optimizer for each in self.step.optimizers]
+                stack.enter_context(self.step.strategy.training(self.step.network, optimizers))
+                yield scheduler, stack.enter_context(closing(self._stepper(guard)))
 
     # The stages of `_started`, in their order.
 
@@ -238,12 +251,12 @@ class Session:
         counters = self._counters
         status = self._status
         coordinator: Coordinator = SingleProcessCoordinator(status)
-        if self._workers.count > 1:
-            optimizers = [each.optimizer for each in self._step.optimizers]
+        if self.workers.count > 1:
+            optimizers = [each.optimizer for each in self.step.optimizers]
             coordinator = RankCoordinator(
-                self._workers, self.hooks, self.registry, counters, status, optimizers, self._step.strategy
+                self.workers, self.hooks, self.registry, counters, status, optimizers, self.step.strategy
             )
-        in_step = step_keys(self._step.network)
+        in_step = step_keys(self.step.network)
         return Scheduler(self.hooks, self.registry, counters, status, coordinator, in_step, self._checkpointer.capture)
 
     def _enter_run_context(self, stack: ExitStack, scheduler: Scheduler) -> FiniteGuard:
@@ -251,18 +264,18 @@ class Session:
         self._hook_seconds |= {each.name: Entry.attribute(each, "seconds") for each in self.hooks}
         stack.enter_context(self._hook_table.following(scheduler))
         stack.enter_context(self.torch_settings())
-        seed = self._options.seed
-        rank = self._workers.rank
+        seed = self.options.seed
+        rank = self.workers.rank
         stack.enter_context(fork_rng(derive_seed(seed, rank) if rank else seed))
         stack.enter_context(torch.enable_grad())
         stack.callback(self._batcher.close)
-        guard = FiniteGuard(self._step, self._batcher, self._counters, self._losses)
+        guard = FiniteGuard(self.step, self._batcher, self._counters, self._losses)
         stack.enter_context(self._losses.on_read_back(guard.resolve_pending))
         return guard
 
     def _prepare_network(self, length: RunLength) -> None:
         """Puts the network in training mode, tries it on a few rows, and gives all workers the same first weights."""
-        network = self._step.network
+        network = self.step.network
         # Inside a network that is in training mode, a layer that the user has put in evaluation mode stays so.
         if not network.training:
             enter_training_mode(network)
@@ -272,11 +285,11 @@ class Session:
                 if hasattr(type(part), "from_pretrained") and not part.training and has_trainable_parameters(part):
                     enter_training_mode(part)
         with preserve_attributes(self._user_attributes()):
-            check_step(self._step, self._sets, self._batcher, self.hooks, length.steps)
+            check_step(self.step, self.prepared.sets, self._batcher, self.hooks, length.steps)
         self._unfrozen.track_frozen()
         if not self._status.has_started:
             weights = dense_tensors(network.state_dict())
-            self._workers.broadcast_tensors([*weights.values(), *external_tensors(self._step)])
+            self.workers.broadcast_tensors([*weights.values(), *external_tensors(self.step)])
 
     def _check_length(self, length: RunLength, resume: bool) -> None:
         """Raises if there is nothing left to train. A notebook cell that is merely run again gets a warning."""
@@ -290,7 +303,7 @@ class Session:
         logger.warning(f"nothing is trained: {problem}")
 
     def _apply_length(self, length: RunLength) -> None:
-        length.apply(self._counters, self._batcher, self._step.optimizers)
+        length.apply(self._counters, self._batcher, self.step.optimizers)
 
     def _set_up_hooks(self, stack: ExitStack, scheduler: Scheduler) -> None:
         """Calls each hook's `setup`. Their `teardown` follows when `stack` closes."""
@@ -326,10 +339,10 @@ class Session:
             self._check_length(length, resume)
 
     def _resume(self, files: RunFiles) -> None:
-        workers = self._workers
+        workers = self.workers
         is_first = workers.rank == 0
         folder = files.folder
-        is_sharded = self._step.strategy.is_sharded
+        is_sharded = self.step.strategy.is_sharded
         checkpoint = workers.broadcast(newest_checkpoint(folder, defer_optimizers=is_sharded) if is_first else None)
         if not checkpoint:
             if not workers.broadcast(is_first and files.clear_for_restart()):
@@ -349,41 +362,43 @@ class Session:
     def _check_hooks(self, scheduler: Scheduler) -> None:
         """Raises if a hook reads a key that nothing writes, could never be due, or would score augmented data."""
         with preserve_attributes(self._user_attributes()):
-            declare_loss_parts(self._step, self._sets["train"], self._batcher, self.hooks, self.registry, self._losses)
+            declare_loss_parts(
+                self.step, self.prepared.sets["train"], self._batcher, self.hooks, self.registry, self._losses
+            )
             scheduler.check()
-            check_hook_intervals(self.hooks, self._sets["train"], self._counters)
-            if not self._options.allows("augmented_validation"):
-                check_unaugmented(self._sets)
+            check_hook_intervals(self.hooks, self.prepared.sets["train"], self._counters)
+            if not self.options.allows("augmented_validation"):
+                check_unaugmented(self.prepared.sets)
 
     def _log_warnings(self, length: RunLength) -> None:
-        warnings = list(network_warnings(self._step.network, is_saved=self.outputs.folder is not None))
+        warnings = list(network_warnings(self.step.network, is_saved=self.outputs.folder is not None))
         if not self._status.has_started and length.steps and length.epochs:
             steps = self._counters.total_steps or length.steps
             warnings += hook_warnings(self.hooks, steps, length.epochs, self._batcher.steps_after(0))
         for text in warnings:
-            if text not in self._logged_warnings and self._workers.rank == 0:
+            if text not in self._logged_warnings and self.workers.rank == 0:
                 self._logged_warnings.add(text)
                 logger.warning(text)
 
     def _stepper(self, guard: FiniteGuard) -> Stepper:
-        for each in () if self._step.strategy.is_sharded else self._step.optimizers:
+        for each in () if self.step.strategy.is_sharded else self.step.optimizers:
             create_state(each.optimizer)
         phases = {h.name: h.options.phase for h in self.hooks if h.options.enabled and h.options.phase in INSIDE_STEP}
         is_short = (self._batcher.steps_after(0) or math.inf) <= SHORT_EPOCH
-        curve = LossCurveLogger(self.outputs.metrics, self._counters, self._losses, self._step.optimizers)
-        logs_curve = self._workers.rank == 0 and not is_short
-        recorder = StepRecorder(self._step, self._counters, self._losses, self._values, curve if logs_curve else None)
-        engine = ActiveEngine(self._step, self._batcher, self._engine_choice, phases, self._counters, self._unfrozen)
-        updater = Updater(self._step, engine, recorder, self._scale, guard, self._workers)
-        return Stepper(self._step, self._batcher, engine, updater, recorder, self._workers)
+        curve = LossCurveLogger(self.outputs.metrics, self._counters, self._losses, self.step.optimizers)
+        logs_curve = self.workers.rank == 0 and not is_short
+        recorder = StepRecorder(self.step, self._counters, self._losses, self._values, curve if logs_curve else None)
+        engine = ActiveEngine(self.step, self._batcher, self._engine_choice, phases, self._counters, self._unfrozen)
+        updater = Updater(self.step, engine, recorder, self._scale, guard, self.workers)
+        return Stepper(self.step, self._batcher, engine, updater, recorder, self.workers)
 
     # After the last step.
 
     def _finish(self, scheduler: Scheduler, has_stepped: bool) -> None:
         """Checks the trained weights, and runs the hooks of the run's end."""
-        self._step.strategy.gather()
+        self.step.strategy.gather()
         self._check_finite(has_stepped)
-        check_weights_changed(self._step.network, self._counters, self._status, self._workers, self._scale)
+        check_weights_changed(self.step.network, self._counters, self._status, self.workers, self._scale)
         scheduler.end(self._closing)
         self._closing.note_end()
         self._check_finite(has_stepped=False)  # A hook may have chosen other weights.

@@ -129,6 +129,14 @@ class IndexedData(Data):
         """Yields a batch for each tensor of row numbers."""
         raise NotImplementedError
 
+    def arrays(self) -> tuple[Batch, list[Tensor]] | None:
+        """Returns a batch of whole arrays, and a list of them, if every batch is simply some of their rows."""
+        return None
+
+    def array_rows(self, rows: Tensor) -> Tensor:
+        """Returns where some of its rows lie in those arrays."""
+        return rows
+
     def set_epoch(self, epoch: int) -> None:
         """Tells the user's data set that an epoch of training begins."""
 
@@ -200,6 +208,12 @@ class ArrayData(_StoredData):
 
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
         return map(self._select if self.device.type == "cpu" else self.take, rows)
+
+    def arrays(self) -> tuple[Batch, list[Tensor]]:
+        both = [self.inputs, self.targets]
+        return Batch(self.inputs, self.targets, self.size), both if self._is_tensor_pair else list(
+            find_nested(both, Tensor)
+        )
 
     def to(self, device: torch.device) -> None:
         super().to(device)

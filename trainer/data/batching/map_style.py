@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from trainer.core.containers import find_nested, map_tensors
 from trainer.core.randomness import GENERATOR_TYPES, derive_seed, fork_rng, seed_generator
-from trainer.data.batching.batch import Batch
+from trainer.data.batching.batch import Batch, split_batch
 from trainer.data.batching.datasets import IndexedData
 from trainer.data.batching.loaders import propagate_epoch, shield_workers, wait_for_pinned_uploads
 from trainer.storage.attribute_packing import Packer
@@ -170,7 +170,38 @@ class MapStyleData(IndexedData):
             wait_for_pinned_uploads(raw, self.device)
         return batch
 
+    def _tensors(self) -> list[Tensor] | None:
+        """Returns the tensors of a `TensorDataset`, or of subsets of one, if its batches are simply their rows."""
+        dataset = self.dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        if type(dataset) is not TensorDataset or self.collate is not default_collate or self.device.type != "cpu":
+            return None
+        tensors = list(dataset.tensors)
+        are_plain = all(type(each) is Tensor and each.layout is torch.strided and each.is_cpu for each in tensors)
+        return tensors if are_plain else None
+
+    def arrays(self) -> tuple[Batch, list[Tensor]] | None:
+        tensors = self._tensors()
+        return (Batch(*split_batch(tensors, self.spec, self.needs_targets), self.size), tensors) if tensors else None
+
+    def array_rows(self, rows: Tensor) -> Tensor:
+        rows = rows if self.rows is None else self.rows[rows]
+        dataset: Any = self.dataset
+        while type(dataset) is Subset:
+            rows = torch.tensor([int(dataset.indices[row]) for row in rows.tolist()], dtype=torch.int64)
+            dataset = dataset.dataset
+            rows = rows.where(rows >= 0, rows + len(dataset))
+        return rows
+
     def load(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
+        return map(self._select, rows) if self._tensors() else self._load_by_samples(rows, seed)
+
+    def _select(self, rows: Tensor) -> Batch:
+        rows = self.array_rows(rows)
+        return self._batch([each.index_select(0, rows).contiguous() for each in self._tensors() or ()], len(rows))
+
+    def _load_by_samples(self, rows: Iterable[Tensor], seed: int) -> Iterator[Batch]:
         self._drop_stale_workers()
         loader: Any = self._idle_loaders.pop() if self._idle_loaders else self._new_loader(seed)
         loader.sampler.pending = (

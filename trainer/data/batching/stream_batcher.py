@@ -10,6 +10,7 @@ from trainer.data.batching.batchers import Batcher
 from trainer.data.batching.stream_reader import StreamReader
 from trainer.data.batching.streams import StreamData, differ_across_workers, no_batch_error
 from trainer.distributed.workers import Workers
+from trainer.native.timing import timed
 
 
 class StreamBatcher(Batcher):
@@ -61,7 +62,8 @@ class StreamBatcher(Batcher):
             return True
         if not self._is_compared:
             self._detect_sharding()
-        batches = self._reader.peek(self._batches_per_step)
+        with timed("data"):
+            batches = self._reader.peek(self._batches_per_step)
         totals = [len(batches), len(batches) == self._batches_per_step, sum(batch.rows for batch in batches)]
         if self.data.is_sharded:  # The epoch lasts as long as the longest shard.
             totals = self._workers.all_reduce(torch.tensor(totals)).tolist()

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 
 #include "instruction.h"
-#include "operation.h"
 
 namespace trainer {
 
@@ -37,8 +37,11 @@ inline std::vector<State> state_of(const Group& group) {
   return used;
 }
 
+// Its tensors are dense, and all laid out alike.
 struct Parameter {
-  Index value = 0, gradient = 0;  // among the program's tensors
+  float* value = nullptr;
+  const float* gradient = nullptr;  // null if it has none in this step
+  Index size = 0;
   std::array<float*, kStates> state{};
   float* step = nullptr;
   int group = 0;
@@ -50,78 +53,48 @@ struct Optimizer {
   double clip_norm = 0, clip_value = 0;  // 0: off
 };
 
-enum class Role {
-  plain,
-  statistic,         // changed by the forward pass
-  gradient,          // its first writer overwrites it
-  cleared_gradient,  // all its writers add to it
-};
-
-struct Tensor {
-  float* data = nullptr;
-  Index size = 0;
-  Role role = Role::plain;
-};
-
-// Stages run in order. One holds operations across samples, which do not depend on each other, or none such.
-struct Plan {
-  using Stages = std::vector<std::vector<Operation>>;
-  Stages forward, backward;
-  std::vector<Operation> last;  // weight gradients whose pieces can update their weights at once
-  Index rows = 0;
-};
-
-enum class Type { floating, int64, int32, uint8 };
-
-// A row for each sample.
-struct Source {
-  const void* data = nullptr;
-  Type type = Type::floating;
-  Index width = 0;
-  Index gap = 0;  // elements between one row's end and the next one's start, as in some columns of a table
-  Index start(Index row) const { return row * (width + gap); }
-};
-
-struct Batch {
-  const Source* sources = nullptr;
-  const Index* order = nullptr;  // null: rows from `first` on
-  Index first = 0, count = 0;    // with `order`, a place in it
-  Index row(Index i) const { return order ? order[first + i] : first + i; }
-};
-
-// What dropout's masks are made from.
-struct Noise {
-  std::uint64_t seed = 0;
-  Index step = 0, first_sample = 0;
-};
-
-// Consecutive steps over `samples`, each of `accumulate` batches of `batch` rows.
-struct StepRange {
-  Batch samples;
-  Index batch = 0, accumulate = 1, steps = 0;
+// What one pass through a program needs besides its instructions.
+struct Pass {
+  char* const* buffers = nullptr;
   Noise noise;
-  const double* rates = nullptr;    // [group]
-  const double* factors = nullptr;  // [steps], or null for 1
-  float* losses = nullptr;          // [steps], written
-  double seconds = 0;
+  int threads = 1;
+  // Has torch run the instruction named "call" that has this place. False if the pass must end there.
+  std::function<bool(Index)> call;
+  // If it is given, each instruction's time is added to it. Two more places are for gathering and for the update.
+  double* seconds = nullptr;
 };
 
-// A fault is an index or a label out of range, or a whole number too large for a float. A pass that meets one
-// leaves the statistics as they were.
-class Program {
+// An array of the data set, whose rows are gathered into one of the program's buffers.
+struct Feed {
+  const char* rows = nullptr;
+  Index row_bytes = 0, stride_bytes = 0, buffer = 0;
+};
+
+// Consecutive steps, each of one batch.
+struct Steps {
+  const std::vector<Feed>& feeds;
+  const Index* order;  // [step][row of the batch]
+  Index rows;          // that the feeds have
+  Index batch, count;
+  Index end;              // the instruction at which a pass ends
+  const float* loss;      // where a pass leaves its loss
+  const double* rates;    // [group]
+  const double* factors;  // [step], or null for 1
+  float* losses;          // [step], written
+  double seconds;         // no step is begun that would end later than this
+};
+
+struct StepsMade {
+  Index count = 0;
+  bool has_failed = false;  // whether the pass after them failed or was not finite; it has changed no weight
+};
+
+class Executor {
  public:
-  virtual ~Program() = default;
-  // False after a fault. `results` has row-major room for each scatter.
-  virtual bool forward(const Batch&, const Noise&, float* const* results, bool keeps_statistics, int threads) = 0;
-  virtual void backward(const Batch&, const Noise&, int threads) = 0;
-  // Both passes of a program with a loss, whose gradients count `share` times. False after a fault.
-  virtual bool gradients(const Batch&, const Noise&, double share, bool adds, float* loss, int threads) = 0;
-  virtual void apply(const Optimizer&, const double* rates, int threads) = 0;
-  // Returns the steps finished. It stops before one with a fault, or whose loss or gradients may not be finite.
-  virtual Index train(const Optimizer&, const StepRange&, int threads) = 0;
-  // Of the last batch: its mean loss, and values, row-major.
-  virtual float last_loss() const = 0;
-  virtual void read(Rows, Index count, float* out) = 0;
+  virtual ~Executor() = default;
+  // Runs the instructions [begin, end), and returns the place of the one that failed, or -1.
+  virtual Index run(const Pass&, Index begin, Index end) = 0;
+  virtual StepsMade train(Pass, const Optimizer&, const Steps&) = 0;
 };
 
 struct Span {
@@ -129,17 +102,12 @@ struct Span {
   Index size;
 };
 
-class Executor;
-
 struct Kernels {
   // The instructions must outlive the executor.
-  std::unique_ptr<Executor> (*executor)(const std::vector<Instruction>&);
-  // The plan and the tensors must outlive the program. The tensors' addresses may change between calls.
-  std::unique_ptr<Program> (*program)(const Plan&, const std::vector<Tensor>&);
-  void (*dropout_mask)(const Noise&, Index layer, double p, Index samples, Index rows, float* out);
+  std::unique_ptr<Executor> (*executor)(const std::vector<Instruction>&, bool keeps_subnormals);
+  void (*update)(const Optimizer&, const double* rates, int threads);
   bool (*all_finite)(const std::vector<Span>&, int threads);
   double (*peak_flops)(int threads);
-  Index lanes;
 };
 
 namespace portable { const Kernels& kernels(); }

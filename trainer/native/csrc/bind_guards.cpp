@@ -54,7 +54,7 @@ class Checks {
 
   // Only the keys that are in one of the sets `names` matter, whether they are present or absent.
   void add_namespace(nb::dict dict, nb::tuple names) {
-    for (nb::handle set : names) require(PyAnySet_Check(set.ptr()), "names must be in sets");
+    for (nb::handle set : names) expect(PyAnySet_Check(set.ptr()), "names must be in sets");
     Check& check = add(Kind::names, dict, names);
     for (auto [key, value] : dict)
       if (is_named(check, key.ptr())) check.items.push_back({hold(key), hold(value), 0});
@@ -64,7 +64,7 @@ class Checks {
   void add_object(nb::handle object) { add(Kind::object, object, object.type()).value = hold(instance_dict(object)); }
 
   void add_attribute(nb::handle descriptor, nb::handle object) {
-    require(Py_TYPE(descriptor.ptr())->tp_descr_get, "not a descriptor");
+    expect(Py_TYPE(descriptor.ptr())->tp_descr_get, "not a descriptor");
     Check& check = add(Kind::attribute, object, descriptor);
     check.value = hold(read(check));
   }

@@ -1,4 +1,4 @@
-// What the binding files share. Every size is checked there, so the kernels check none.
+// What the binding files share. They check that each view lies in its buffer, so the operators do not.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -21,17 +21,11 @@ using Optional = std::optional<Array<T, Dimensions>>;
 // Converting an array would send writes to a silent copy.
 inline auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
-inline void require(bool holds, const char* what) {
-  if (!holds) throw nb::value_error(what);
-}
-
 template <class A>
 auto data_or_null(const std::optional<A>& array) { return array ? array->data() : nullptr; }
 
 const Kernels& chosen_kernels();
-void check(const Operation&, Index rows, const std::vector<Tensor>&);
-void bind_plan(nb::module_&);
-void bind_program(nb::module_&);
+void bind_optimizer(nb::module_&);
 void bind_executable(nb::module_&);
 void bind_guards(nb::module_&);
 

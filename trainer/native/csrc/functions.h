@@ -67,28 +67,6 @@ TRAINER_INLINE V normal_cdf(V x, V& density) {
 using Floats = Vec<float>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// The sum of `term(i)` for i below `count`, in four chains so that none waits.
-template <class F>
-TRAINER_INLINE Floats sum_of(Index count, F term) {
-  Floats sums[4] = {};
-  Index i = 0;
-  for (; i + 4 <= count; i += 4)
-#pragma GCC unroll 4
-    for (Index j = 0; j < 4; ++j) sums[j] += term(i + j);
-  for (; i < count; ++i) sums[0] += term(i);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
-// The same in blocks, since one chain over a whole vocabulary would lose its small terms.
-template <class F>
-TRAINER_INLINE Floats long_sum_of(Index count, F term) {
-  constexpr Index kBlock = 512;
-  Floats sum{};
-  for (Index top = 0; top < count; top += kBlock)
-    sum += sum_of(std::min(kBlock, count - top), [&](Index i) { return term(top + i); });
-  return sum;
-}
-
 // As `exp_nonpositive`, but it goes on through the subnormal numbers where that one gives zero.
 TRAINER_INLINE Floats exp_to_subnormal(Floats x) {
   Floats power, rest;
@@ -126,8 +104,6 @@ TRAINER_INLINE Floats logarithm(Floats x) {
   const Floats y = multiply_add(__builtin_convertvector(exponent - (is_subnormal & 149), Floats), splat(0.69314718f), log_one_plus(fraction - 1));
   return x > 0 ? (x < kInfinity ? y : x) : x == 0 ? splat(-kInfinity) : splat(std::numeric_limits<float>::quiet_NaN());
 }
-
-TRAINER_INLINE Floats softplus(Floats x) { return at_least(x, Floats{}) + log_one_plus(exp_to_subnormal(-magnitude(x))); }
 
 // sin(x + quarters * pi / 2)
 inline Floats sine(Floats x, int quarters) {

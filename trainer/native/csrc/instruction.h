@@ -48,6 +48,12 @@ struct Instruction {
   std::vector<double> numbers;
 };
 
+// What dropout's masks are made from. A step's later passes count their samples on from those of its earlier ones.
+struct Noise {
+  std::uint64_t seed = 0;
+  Index step = 0, first_sample = 0;
+};
+
 // Python sees the exception as a ValueError.
 inline void expect(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set, with TRAINER_ISA and TRAINER_BYTES set.
-#include "program.h"
+#include <chrono>
+
+#include "weight_update.h"
 
 namespace trainer::TRAINER_ISA {
 namespace {
@@ -26,16 +28,19 @@ double peak_flops(int threads) {
   return 2.0 * kLanes<float> * kSums * kRounds * results.size() / spent.count();
 }
 
-std::unique_ptr<Program> make_program(const Plan& plan, const std::vector<Tensor>& tensors) {
-  return std::make_unique<PlannedProgram>(plan, tensors);
+void update(const Optimizer& optimizer, const double* rates, int threads) {
+  WeightUpdate step(optimizer);
+  Team::assemble(Team::threads_for(step.work(), threads), Subnormals::flushed, [&](Team& team) {
+    step.apply(team, rates, Subnormals::flushed);
+  });
 }
 
 }  // namespace
 
-std::unique_ptr<Executor> make_executor(const std::vector<Instruction>&);
+std::unique_ptr<Executor> make_executor(const std::vector<Instruction>&, bool keeps_subnormals);
 
 const Kernels& kernels() {
-  static const Kernels all{make_executor, make_program, dropout_mask, all_finite, peak_flops, kLanes<float>};
+  static const Kernels all{make_executor, update, all_finite, peak_flops};
   return all;
 }
 

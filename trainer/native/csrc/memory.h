@@ -4,10 +4,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 #include <new>
 
 #include "simd.h"
@@ -42,9 +38,6 @@ class Buffer {
       const std::align_val_t alignment{bytes >= kHugePage / 2 ? kHugePage : 64};
       data_.reset();
       size_ = 0;
-#ifdef __GLIBC__
-      if (bytes >= 4 * kHugePage) malloc_trim(0);  // what the recording has freed would stay resident beside it
-#endif
       const std::size_t whole = round_up(bytes, Index(alignment));
       data_ = {static_cast<T*>(::operator new(whole, alignment)), Free{alignment}};
 #ifdef MADV_HUGEPAGE

@@ -1,7 +1,9 @@
 // The extension module, and the choice of instruction set.
-#include <tuple>
-
 #include "binding.h"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 namespace trainer {
 namespace {
@@ -60,27 +62,6 @@ class Watch {
   std::vector<std::pair<nb::object, nb::object>> items_;
 };
 
-// Whether any (owner, name, value) no longer holds, where `missing` stands for no value. Each owner among `items` is a
-// dict, or a class whose own attributes are meant. Those among `attributes` are asked as `getattr` would.
-bool any_rebound(nb::list items, nb::list attributes, nb::handle missing) {
-  auto parts = [](nb::handle entry) {
-    require(PyTuple_Check(entry.ptr()) && PyTuple_GET_SIZE(entry.ptr()) == 3, "an entry is not (owner, name, value)");
-    return std::tuple{PyTuple_GET_ITEM(entry.ptr(), 0), PyTuple_GET_ITEM(entry.ptr(), 1), PyTuple_GET_ITEM(entry.ptr(), 2)};
-  };
-  for (nb::handle entry : items) {
-    const auto [owner, name, value] = parts(entry);
-    PyObject* table = PyType_Check(owner) ? reinterpret_cast<PyTypeObject*>(owner)->tp_dict : owner;
-    require(table && PyDict_Check(table), "an owner is neither a dict nor a class that can be changed");
-    PyObject* found = PyDict_GetItem(table, name);
-    if ((found ? found : missing.ptr()) != value) return true;
-  }
-  for (nb::handle entry : attributes) {
-    const auto [owner, name, value] = parts(entry);
-    if (nb::getattr(owner, nb::handle(name), missing).ptr() != value) return true;
-  }
-  return false;
-}
-
 // None if a value is not finite, and otherwise the tensors that it could not read. It asks each tensor for its
 // address, since making arrays of a small network's gradients would take longer than reading them.
 nb::object all_finite(nb::sequence tensors, nb::handle kind, nb::handle float32, nb::handle strided, int threads) {
@@ -114,21 +95,23 @@ NB_MODULE(_core, m) {
     return names;
   });
   m.def("instruction_set", [] { return chosen().name; });
-  m.def("lanes", [] { return chosen_kernels().lanes; });
   m.def("use_instruction_set", [](const std::string& name) {
     for (const auto& set : supported())
       if (set.name == name) return void(chosen() = set);
-    require(false, "this processor does not have that instruction set");
+    expect(false, "this processor does not have that instruction set");
   });
   m.def("peak_flops", [](int threads) {
-    require(threads > 0, "threads must be positive");
+    expect(threads > 0, "threads must be positive");
     return chosen_kernels().peak_flops(threads);
+  });
+  m.def("trim_heap", [] {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
   });
   m.def("all_finite", all_finite);
   nb::class_<Watch>(m, "Watch").def(nb::init<std::vector<nb::dict>, nb::str>()).def("changed", &Watch::changed);
-  m.def("any_rebound", &any_rebound);
-  bind_plan(m);
-  bind_program(m);
+  bind_optimizer(m);
   bind_executable(m);
   bind_guards(m);
 }

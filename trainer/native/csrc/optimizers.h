@@ -8,12 +8,9 @@ namespace trainer::TRAINER_ISA {
 // One parameter's update for one step. Making it counts the step. `outer` is the mode of the threads that will call it.
 class Update {
  public:
-  Update(const Optimizer& optimizer, const Parameter& parameter, float* value, double rate, float scale, Subnormals outer)
-      : parameter_(parameter), group_(optimizer.groups[parameter.group]), value_(value), scale_(scale),
+  Update(const Optimizer& optimizer, const Parameter& parameter, double rate, float scale, Subnormals outer)
+      : parameter_(parameter), group_(optimizer.groups[parameter.group]), value_(parameter.value), scale_(scale),
         limit_(optimizer.clip_value) {
-    fetched_[fetches_++] = value;
-    for (float* tensor : parameter.state)
-      if (tensor && fetches_ < 3) fetched_[fetches_++] = tensor;
     const double step = parameter.step ? *parameter.step += 1 : 1;
     if (group_.decoupled_weight_decay) shrink_ = 1 - rate * group_.weight_decay;
     if (group_.kind == OptimizerKind::adam) {
@@ -27,22 +24,17 @@ class Update {
     changes_mode_ = subnormals_ != outer;
   }
 
-  TRAINER_INLINE void prefetch(Index offset, Index count) const {
-    for (int i = 0; i < fetches_; ++i)
-      for (Index at = 0; at < count; at += 16) __builtin_prefetch(fetched_[i] + offset + at, 1, 2);
-  }
-
-  // Updates elements [offset, offset + count) from their `gradient`, whose vectors are `stride` vectors apart.
-  TRAINER_INLINE void operator()(Index offset, const float* gradient, Index stride, Index count) const {
-    if (!changes_mode_) return apply(offset, gradient, stride, count);
+  // Updates elements [offset, offset + count) from their `gradient`.
+  TRAINER_INLINE void operator()(Index offset, const float* gradient, Index count) const {
+    if (!changes_mode_) return apply(offset, gradient, count);
     const SubnormalMode mode(subnormals_);
-    apply(offset, gradient, stride, count);
+    apply(offset, gradient, count);
   }
 
  private:
   using V = Vec<float>;
 
-  __attribute__((noinline)) void apply(Index offset, const float* gradient, Index stride, Index count) const {
+  __attribute__((noinline)) void apply(Index offset, const float* gradient, Index count) const {
     const V momentum = splat<float>(group_.momentum), eps = splat<float>(group_.eps);
     const bool has_momentum = group_.momentum != 0;
     auto decaying = [](double decay) {
@@ -50,7 +42,7 @@ class Update {
         return multiply_add(old, kept, value * fresh);
       };
     };
-    auto run = [&](auto direction) { sweep(offset, gradient, stride, count, direction); };
+    auto run = [&](auto direction) { sweep(offset, gradient, count, direction); };
     switch (group_.kind) {
       case OptimizerKind::sgd:
         return run([=, nesterov = group_.nesterov](V g, auto s) {
@@ -101,14 +93,14 @@ class Update {
   };
 
   template <class F>
-  TRAINER_INLINE void sweep(Index offset, const float* gradient, Index stride, Index count, F direction) const {
+  TRAINER_INLINE void sweep(Index offset, const float* gradient, Index count, F direction) const {
     const V descent = splat(-rate_), shrink = splat(shrink_), scale = splat(scale_);
     const V limit = splat(limit_), decay = splat<float>(group_.decoupled_weight_decay ? 0 : group_.weight_decay);
     const bool adjusts = scale_ != 1 || limit_ > 0 || group_.weight_decay != 0, clips = limit_ > 0;
     float* const values = value_ + offset;
     const auto tensors = parameter_.state;
     auto one = [&](Index i, auto n) __attribute__((always_inline)) {
-      V value = load(values + i, n), g = load(gradient + i * stride, n);
+      V value = load(values + i, n), g = load(gradient + i, n);
       if (adjusts) {
         g *= scale;
         if (clips) g = at_most(at_least(g, -limit), limit);
@@ -126,8 +118,7 @@ class Update {
 
   const Parameter& parameter_;
   const Group& group_;
-  float *value_, *fetched_[3];
-  int fetches_ = 0;
+  float* value_;
   Subnormals subnormals_;
   bool changes_mode_;
   float scale_, limit_, rate_, shrink_ = 1, correction_ = 1;

@@ -49,6 +49,7 @@ class Reads:
         self.state = Snapshot(self._refuse_value)
         self.arguments = Snapshot(self._refuse_argument, self.state)
         self.has_opaque_arguments = False
+        self.handles_torch_generator = False  # whether it has saved, restored or seeded one
         self.spies: Spies | None = None
         self._roots = {**roots, "the class of tensors": torch.Tensor}
         self._given = arguments
@@ -147,6 +148,7 @@ class Reads:
             self.anywhere(set(identifiers(code.co_consts) + identifiers(tuple(variables.values()))))
         if impure := calls.impure_name(function):
             self.refuse(f"it calls {impure}")
+            self.handles_torch_generator |= impure.startswith("torch.") and ("state" in impure or "seed" in impure)
         elif (getter := calls.getter_of(function)) and id(getter) not in self._settings:
             self._settings.add(id(getter))
             self.state.watch_setting(getter, f"torch's setting {getter.__name__.partition('get_')[2] or name}")

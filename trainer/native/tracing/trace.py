@@ -55,6 +55,14 @@ class PythonTrace:
         self._wrappers: dict[int, types.CodeType] = {}
         self._inner_code: set[int] = set()  # These are the ids of the code of functions that the run may have made.
 
+    def handles_torch_generator(self) -> bool:
+        """Returns whether the run so far has saved, restored or seeded one of torch's generators."""
+        return self._reads.handles_torch_generator
+
+    def has_reached(self, value: object) -> bool:
+        """Returns whether the run has found an object in the state that outlives it, and has not made it itself."""
+        return self._has_given_up or id(value) in self._reads.state.nodes
+
     def paused(self) -> "_Pause":
         """A context in which nothing is traced."""
         return self._pause

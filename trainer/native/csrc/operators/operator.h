@@ -13,8 +13,8 @@ namespace trainer::TRAINER_ISA {
 struct Context {
   Team& team;
   char* const* buffers;
-  std::uint64_t seed;  // of this pass's dropout masks
-  float* shared;       // `Operator::shared` floats for all the threads, aligned to 64 bytes
+  Noise noise;
+  float* shared;  // `Operator::shared` floats for all the threads, aligned to 64 bytes
   float* scratches;
   Index scratch_stride;
   std::atomic<bool>& has_failed;
@@ -41,9 +41,8 @@ class Operator {
   // what it writes may hold anything beforehand, NaN included.
   virtual void run(const Context& context) const = 0;
 
-  Index work = 0;                     // in the time of multiply-adds
-  Index scratch = 0, shared = 0;      // floats of working memory, which keeps nothing from one run to the next
-  bool magnifies_subnormals = false;  // whether it can turn a subnormal number into an ordinary one, or tell it from zero
+  Index work = 0;                 // in the time of multiply-adds
+  Index scratch = 0, shared = 0;  // floats of working memory, which keeps nothing from one run to the next
 };
 
 // Each has a function `make_<name>`, in the file of that name or of its family.
@@ -63,8 +62,10 @@ class Operator {
   X(convolution_weight_gradient) \
                              \
   /* indexing */             \
+  X(gather) X(scatter_add)   \
                              \
   /* loops */                \
+  X(loop) X(copy)
 
 #define TRAINER_DECLARE(name) std::unique_ptr<Operator> make_##name(const Instruction&);
 TRAINER_OPERATORS(TRAINER_DECLARE)

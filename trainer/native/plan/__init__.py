@@ -1,1 +1,0 @@
-"""From a list of operations to a program: the backward pass, fusion, stages and memory."""

@@ -1,0 +1,1 @@
+"""Turns a graph into the instructions of a program, and places its buffers in memory."""
