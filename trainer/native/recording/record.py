@@ -1,7 +1,8 @@
 """Runs a function once, and keeps all that is needed to do the same again without it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -152,7 +153,7 @@ def _take_results(recording: Recording) -> None:
     assert len(recording.results) == len(distinct(found))
 
 
-def _paired_containers(original: Any, copy: Any) -> Any:
+def _paired_containers(original: Any, copy: Any) -> Iterator[tuple[Any, Any]]:
     """Yields each list or dict in the arguments that was copied, with its copy."""
     if copy is original or isinstance(copy, Tensor):
         return
@@ -173,6 +174,18 @@ def _write_back(containers: list[tuple[Any, Any]], originals: dict[int, Any]) ->
             original.extend(items.values())
         else:
             original.update(items)
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Keeps the garbage collector off. A recording's many short-lived objects would make it walk the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def torch_settings() -> tuple[Any, ...]:

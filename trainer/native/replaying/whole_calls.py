@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.core.errors import RunError
 from trainer.native import core
 from trainer.native.program import Arena, Noise, Program
-from trainer.native.recording.record import Recording, record
+from trainer.native.recording.record import Recording, record, without_collections
 from trainer.native.recording.recorder import Recorder
 from trainer.native.replaying.patience import Patience
 from trainer.native.replaying.replay import Replay, ReplayCache, Signature
@@ -102,8 +102,10 @@ class WholeCalls:
 
         if self.arena.size > _WORTH_TRIMMING:
             self.arena.release()  # Torch needs as much memory again.
-        recording = record_with(function.roots, Recorder(own_noise, finds_places=self._is_training and is_timing()))
-        outcome = self._take_over(recording, function, signature, noise, step)
+        with without_collections():
+            recording = record_with(function.roots, Recorder(own_noise, finds_places=self._is_training and is_timing()))
+            outcome = self._take_over(recording, function, signature, noise, step)
+            del recording
         if outcome.replay:
             self._cache.keep(key, outcome.replay)
         return outcome
