@@ -40,7 +40,7 @@ inline std::vector<State> state_of(const Group& group) {
 // Its tensors are dense, and all laid out alike.
 struct Parameter {
   float* value = nullptr;
-  const float* gradient = nullptr;  // null if it has none in this step
+  float* gradient = nullptr;  // null if it has none in this step
   Index size = 0;
   std::array<float*, kStates> state{};
   float* step = nullptr;

@@ -24,8 +24,8 @@ class Update {
     changes_mode_ = subnormals_ != outer;
   }
 
-  // Updates elements [offset, offset + count) from their `gradient`.
-  TRAINER_INLINE void operator()(Index offset, const float* gradient, Index count) const {
+  // Updates elements [offset, offset + count) from their `gradient`, which it clips in place as torch does.
+  TRAINER_INLINE void operator()(Index offset, float* gradient, Index count) const {
     if (!changes_mode_) return apply(offset, gradient, count);
     const SubnormalMode mode(subnormals_);
     apply(offset, gradient, count);
@@ -34,7 +34,7 @@ class Update {
  private:
   using V = Vec<float>;
 
-  __attribute__((noinline)) void apply(Index offset, const float* gradient, Index count) const {
+  __attribute__((noinline)) void apply(Index offset, float* gradient, Index count) const {
     const V momentum = splat<float>(group_.momentum), eps = splat<float>(group_.eps);
     const bool has_momentum = group_.momentum != 0;
     auto decaying = [](double decay) {
@@ -93,17 +93,18 @@ class Update {
   };
 
   template <class F>
-  TRAINER_INLINE void sweep(Index offset, const float* gradient, Index count, F direction) const {
+  TRAINER_INLINE void sweep(Index offset, float* gradient, Index count, F direction) const {
     const V descent = splat(-rate_), shrink = splat(shrink_), scale = splat(scale_);
     const V limit = splat(limit_), decay = splat<float>(group_.decoupled_weight_decay ? 0 : group_.weight_decay);
-    const bool adjusts = scale_ != 1 || limit_ > 0 || group_.weight_decay != 0, clips = limit_ > 0;
+    const bool has_limit = limit_ > 0, clips = scale_ != 1 || has_limit, adjusts = clips || group_.weight_decay != 0;
     float* const values = value_ + offset;
     const auto tensors = parameter_.state;
     auto one = [&](Index i, auto n) __attribute__((always_inline)) {
       V value = load(values + i, n), g = load(gradient + i, n);
       if (adjusts) {
         g *= scale;
-        if (clips) g = at_most(at_least(g, -limit), limit);
+        if (has_limit) g = at_most(at_least(g, -limit), limit);
+        if (clips) store(gradient + i, g, n);
         g = multiply_add(value, decay, g);
         value *= shrink;
       }

@@ -50,7 +50,7 @@ class WeightUpdate {
   struct Piece {
     std::size_t parameter;
     Index offset, count;
-    const float* gradient;
+    float* gradient;
   };
 
   double norm(Team& team) {

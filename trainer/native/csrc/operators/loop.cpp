@@ -85,7 +85,7 @@ class Loop final : public Operator {
   explicit Loop(const Instruction& instruction) : numbers_(instruction.numbers), plan_(instruction) {
     work = plan_.work;
     scratch = plan_.register_floats + 4 * plan_.steps.size();
-    shared = plan_.tasks * plan_.sum_floats;
+    shared = plan_.sum_floats;
   }
 
   void run(const Context& context) const override {
@@ -102,15 +102,15 @@ class Loop final : public Operator {
 
   void run_task(const Context& context, Index task, float* memory) const {
     Operand* results = reinterpret_cast<Operand*>(memory + plan_.register_floats);  // [step]
-    float* sums = context.shared + task * plan_.sum_floats;
-    std::fill_n(sums, plan_.sum_floats, 0.f);
-    const Index first_block = plan_.blocks * task / plan_.tasks, last_block = plan_.blocks * (task + 1) / plan_.tasks;
-    for (Index block = first_block; block < last_block; ++block) {
-      const Index first = block * plan_.block, count = std::min(plan_.block, plan_.count - first);
+    const Index grains = ceil_div(plan_.count, plan_.grain);
+    const Index begin = grains * task / plan_.tasks * plan_.grain;
+    const Index end = std::min(plan_.count, grains * (task + 1) / plan_.tasks * plan_.grain);
+    for (Index first = begin; first < end; first += plan_.block) {
+      const Index count = std::min(plan_.block, end - first);
       const Range ranges[] = {{first, count}, {first / plan_.length, count / plan_.length}, {0, 1}};  // by level
       for (std::size_t i = 0; i < plan_.steps.size(); ++i) {
         const LoopStep& step = plan_.steps[i];
-        if (step.repeats && block != first_block) continue;
+        if (step.repeats && first != begin) continue;
         const Range range = ranges[int(step.level)];
         char* out = reinterpret_cast<char*>(memory + step.slot);
         const bool is_in_place = step.in_place && range.count % kLanes<float> == 0;
@@ -121,14 +121,14 @@ class Loop final : public Operator {
           const int arity = step.arity();
           step.function(out, a, arity > 1 ? results[step.operands[1]] : a, arity > 2 ? results[step.operands[2]] : a, range.count);
         } else if (!is_in_place) {
-          run_step(context, step, range, step.arity() ? results[step.operands[0]].data : nullptr, out, sums);
+          run_step(context, step, range, step.arity() ? results[step.operands[0]].data : nullptr, out);
         }
         if (step.level == Level::uniform && !step.is_integer) expand_rows<float>(out, 1, 1, out);
       }
     }
   }
 
-  void run_step(const Context& context, const LoopStep& step, Range range, const char* operand, char* out, float* sums) const {
+  void run_step(const Context& context, const LoopStep& step, Range range, const char* operand, char* out) const {
     const auto [first, count] = range;
     const float* values = reinterpret_cast<const float*>(operand);
     float* floats = reinterpret_cast<float*>(out);
@@ -141,7 +141,7 @@ class Loop final : public Operator {
       case Opcode::store:
         if (plan_.steps[step.operands[0]].in_place == step.view && count % kLanes<float> == 0) return;
         return store_block(context, *step.view, first, count, operand);
-      case Opcode::column_sum: return add_to_columns(values, first, count, sums + step.sums, step.width);
+      case Opcode::column_sum: return add_to_segments(context, step, range, values);
       case Opcode::require:
         if (std::count(values, values + count, 0.f)) context.fail();
         return;
@@ -162,12 +162,23 @@ class Loop final : public Operator {
     }
   }
 
-  // Adds the tasks' partial sums in pairs, and then those of each column.
+  static void add_to_segments(const Context& context, const LoopStep& step, Range range, const float* values) {
+    for (Index done = 0, count; done < range.count; done += count) {
+      const Index first = range.first + done, segment = first / step.segment, within = first - segment * step.segment;
+      float* sums = context.shared + step.sums + segment * round_up(step.width, 16);
+      if (!within) std::fill_n(sums, step.width, 0.f);
+      count = std::min(range.count - done, step.segment - within);
+      add_to_columns(values + done, within, count, sums, step.width);
+    }
+  }
+
+  // Adds the segments' partial sums in pairs, and then those of each column.
   void finish_sums(const Context& context, const LoopStep& step) const {
     float* sums = context.shared + step.sums;
-    for (Index gap = 1; gap < plan_.tasks; gap *= 2)
-      for (Index task = 0; task + gap < plan_.tasks; task += 2 * gap)
-        add_to_columns(sums + (task + gap) * plan_.sum_floats, 0, step.width, sums + task * plan_.sum_floats, step.width);
+    const Index stride = round_up(step.width, 16);
+    for (Index gap = 1; gap < step.segments; gap *= 2)
+      for (Index i = 0; i + gap < step.segments; i += 2 * gap)
+        add_to_columns(sums + (i + gap) * stride, 0, step.width, sums + i * stride, step.width);
     const Index columns = step.view->numel();
     for (Index column = 0; step.width > columns && column < columns; ++column) {
       double sum = 0;

@@ -24,7 +24,8 @@ struct LoopStep {
   bool repeats = false;                // whether every block gives the same values, which are then computed once
   const View* in_place = nullptr;      // flat floats in memory that can serve as its register
   Index slot = 0;                      // where its register is in the working memory, in floats
-  Index width = 0, sums = 0;           // for a column sum: how many partial sums a task keeps, and where among them all
+  // A column sum adds each segment of its elements into `width` partial sums, which start at `sums` in the shared memory.
+  Index width = 0, segment = 0, segments = 0, sums = 0;
 
   // How many of the operands are registers.
   int arity() const {
@@ -36,7 +37,7 @@ struct LoopStep {
   bool reduces_rows() const { return op == Opcode::row_sum || op == Opcode::row_max || op == Opcode::int_row_sum; }
 };
 
-// No size here follows the machine, since the order of sums depends on them.
+// The order of a sum follows from its own sizes alone, so its bits depend neither on the machine nor on what it is fused with.
 class LoopPlan {
  public:
   explicit LoopPlan(const Instruction& instruction) : instruction_(instruction) {
@@ -54,12 +55,13 @@ class LoopPlan {
   std::vector<LoopStep> steps;
   Index count, length;       // of the elements, and of a row
   Index block = 0;           // elements that go through all the steps together
-  Index blocks = 0, tasks = 0;
+  Index grain = 0, tasks = 0;  // A task takes a whole number of grains, each of so many elements.
   Index work = 0;
-  Index register_floats = 0, sum_floats = 0;  // the working memory of a task
+  Index register_floats = 0;  // the working memory of a task
+  Index sum_floats = 0;       // the memory that the tasks share
 
  private:
-  static constexpr Index kBlock = 1024, kLargestBlock = 1536, kMostTasks = 128, kMostSums = 1 << 20;
+  static constexpr Index kBlock = 1024, kLargestBlock = 1536, kMostTasks = 128, kMostSums = 1 << 20, kShortestSegment = 2048;
 
   Index count_at(Level level) const { return level == Level::element ? count : level == Level::row ? count / length : 1; }
 
@@ -121,6 +123,17 @@ class LoopPlan {
     return may_repeat && step.view->strides[0] == 0 ? step.view->numel() / step.view->sizes[0] : 0;
   }
 
+  void choose_segments(LoopStep& step) {
+    const Index columns = step.view->numel(), elements = count_at(step.level);
+    step.width = std::min(elements, columns >= 32 ? columns : std::lcm(columns, 16));
+    const Index floats = round_up(step.width, 16);
+    const Index most = std::min({kMostTasks, elements / std::max(kShortestSegment, 8 * floats), kMostSums / floats});
+    step.segment = step.width * ceil_div(ceil_div(elements, step.width), most > 1 ? most / 2 * 2 : 1);
+    step.segments = ceil_div(elements, step.segment);
+    step.sums = sum_floats;
+    sum_floats += step.segments * floats;
+  }
+
   void choose_blocks() {
     Index unit = length;
     auto include = [&unit](Index period) {
@@ -129,17 +142,18 @@ class LoopPlan {
     for (LoopStep& step : steps) {
       include(period_of(step));
       if (step.op != Opcode::column_sum) continue;
-      const Index columns = step.view->numel();
-      step.width = std::min(count_at(step.level), columns >= 32 ? columns : std::lcm(columns, 16));
-      step.sums = sum_floats;
-      sum_floats += round_up(step.width, 16);
+      choose_segments(step);
       if (step.level == Level::element) include(step.width);
     }
     include(16);
     block = std::min(count, unit * std::max<Index>(1, kBlock / unit));
-    blocks = ceil_div(count, block);
-    tasks = std::min({blocks, kMostTasks, 2 * work / Team::kWorthSharing});
-    if (sum_floats) tasks = std::min({tasks, count / (8 * sum_floats), kMostSums / sum_floats});
+    grain = sum_floats && block < count ? unit : block;
+    for (const LoopStep& step : steps) {
+      if (step.op != Opcode::column_sum || grain == count) continue;
+      const Index segment = step.segment * (count / count_at(step.level)), factor = segment / std::gcd(grain, segment);
+      grain = factor > count / grain ? count : grain * factor;
+    }
+    tasks = std::min({ceil_div(count, grain), kMostTasks, 2 * work / Team::kWorthSharing});
     tasks = tasks > 1 ? tasks / 2 * 2 : 1;
   }
 

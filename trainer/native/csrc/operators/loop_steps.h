@@ -185,7 +185,7 @@ inline void add_to_columns(const float* __restrict from, Index first, Index coun
   Index column = first ? first % width : 0;
   for (const float* end = from + count; from < end; column = 0) {
     if (column == 0 && end - from >= 4 * width) {
-      for (Index j = 0; j < width; ++j) sums[j] += (from[j] + from[j + width]) + (from[j + 2 * width] + from[j + 3 * width]);
+      for (Index j = 0; j < width; ++j) sums[j] = sums[j] + from[j] + from[j + width] + from[j + 2 * width] + from[j + 3 * width];
       from += 4 * width;
       continue;
     }
