@@ -89,3 +89,21 @@ def test_the_command_prints_tables_or_json_and_writes_nothing():
     found = json.loads(command("profile", path, "--steps", "3", "--json").stdout)
     assert (found["engine"], found["steps"]) == ("native", 3) and "layers.hidden" in found["layers"]
     assert set(Path().rglob("*")) == before
+
+
+CHANGES = {
+    "a new layer": lambda network: network.__setitem__(1, nn.ReLU()),
+    "a forward hook": lambda network: network[0].register_forward_hook(lambda *given: 2 * given[2]),
+    "a gradient hook": lambda network: network[0].weight.register_hook(lambda gradient: -gradient),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_hook_does_to_the_networks_structure_is_taken_back(change):
+    plain, profiled = small_run(), small_run()
+    for run in (plain, profiled):
+        run.add_hook(lambda r: CHANGES[change](r["network.self"]), "change", every="5 steps", times=1)
+    profiled.profile(steps=2)
+    for run in (plain, profiled):
+        run.fit(steps=8)
+    assert_same(profiled, plain)

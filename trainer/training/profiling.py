@@ -29,8 +29,10 @@ from trainer.training.session import Session
 from trainer.training.settings import apply_settings, settings_of
 from trainer.training.user_state import external_tensors, user_attributes
 
-_WARM_UP_STEPS = 8  # in which the engine is chosen and the step is recorded
+_WARM_UP_STEPS = 20  # in which the engine is chosen and the step is recorded
 _WARM_UP_HOOK = "end_of_warm_up"
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,8 @@ def _preserving_run(step: Step, registry: Registry, sets: Mapping[str, Data]) ->
         for each in tensors:
             each.grad = None
         try:
-            yield
+            with _preserving_structure(step, tensors):
+                yield
         finally:
             apply_settings(
                 registry, {path: each for path, each in settings.items() if path.startswith(("layers", "loss"))}
@@ -188,6 +191,32 @@ def _preserving_run(step: Step, registry: Registry, sets: Mapping[str, Data]) ->
                 stream.set_generator_states(states)
                 if position:
                     stream.restore(position)
+
+
+@contextmanager
+def _preserving_structure(step: Step, tensors: list[Tensor]) -> Iterator[None]:
+    """Takes back new or swapped layers and parameters, and torch's hooks on modules, tensors and optimizers."""
+    owners = [*step.network.modules(), *(each.optimizer for each in step.optimizers)]
+    classes = [type(each) for each in owners]
+    tables = [
+        table
+        for owner in owners
+        for name, table in vars(owner).items()
+        if name in _MODULE_TABLES or (isinstance(table, dict) and name.startswith("_") and "_hooks" in name)
+    ]
+    unhooked = [(each, name) for each in tensors for name in _TENSOR_HOOKS if getattr(each, name) is None]
+    tables += [table for each in tensors for name in _TENSOR_HOOKS if (table := getattr(each, name)) is not None]
+    contents = [table.copy() for table in tables]
+    try:
+        yield
+    finally:
+        for owner, kind in zip(owners, classes, strict=True):
+            owner.__class__ = kind  # A parametrization changes it.
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
+        for tensor, name in unhooked:
+            (getattr(tensor, name) or {}).clear()
 
 
 @contextmanager
