@@ -31,15 +31,15 @@ class Net(nn.Module):
 def natively(network):
     """It raises `UnsupportedError` where `accelerate` would turn to torch."""
     accelerated = accelerate(network)
-    patience = accelerated._accelerator._calls.patience
+    limit = accelerated._accelerator._calls.limit
 
     def call(*args, **kwargs):
         result = accelerated(*args, **kwargs)
-        if patience.impure:  # It may only have filled a cache.
+        if limit.impure_in_a_row:  # It may only have filled a cache.
             result = accelerated(*args, **kwargs)
-        if patience.obstacle:
-            raise UnsupportedError(patience.obstacle)
-        assert patience.is_admitted(Signature((args, kwargs), 1, "").name)
+        if limit.obstacle:
+            raise UnsupportedError(limit.obstacle)
+        assert limit.digests[Signature((args, kwargs), 1, "").name]
         return result
 
     return call

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 
 import pytest
 import torch
@@ -244,7 +245,7 @@ def test_auto_takes_it_and_agrees_with_torch(job, log):
         return [weights(run), run.registry.get("scores.validation.loss", 0)]
 
     ours = trained(torch.float32, "auto")
-    assert log[0].startswith("hybrid engine: layers run natively, and the rest in torch: ")
+    assert any(line.startswith("hybrid engine: layers run natively, and the rest in torch: ") for line in log)
     assert_near(ours, trained)
 
 
@@ -282,7 +283,7 @@ def test_the_largest_modules_without_side_effects_run_natively(log):
     run = trained(torch.float32, "auto")
     network = run.registry["network.self"]
     assert run.registry["run.engine"] == "hybrid" and network.count == 9
-    assert "it changes count (test_hybrid.py, line" in log[0]
+    assert any("it changes count (test_hybrid.py, line" in line for line in log)
     node = network.last_hidden.grad_fn
     assert [type(each).__name__ for each in (node, node.next_functions[0][0])] == ["_NodeBackward"] * 2
     assert_near(run, trained)
@@ -336,6 +337,92 @@ def test_describe_names_the_side_effect_and_the_line():
     path = config(mine=layer)
     path.write_text(path.read_text() + '\n[[layers]]\nname = "odd"\ntype = "mine.py:Odd"\n')
     assert "engine: torch: it calls print (mine.py, line 6)" in command("describe", path).stdout
+
+
+def with_penalty(network, batch):
+    x = batch[0].clone().requires_grad_()
+    (slopes,) = torch.autograd.grad(network(x).sum(), x, create_graph=True)
+    return network(batch[0]).mean() + (slopes.norm(dim=1) - 1).square().mean()
+
+
+def with_pseudo_labels(network, batch):
+    with torch.inference_mode():
+        labels = network(batch[0] + 1).argmax(1)
+    return nn.functional.cross_entropy(network(batch[0]), labels.clone())
+
+
+def changing_an_output(network, batch):
+    first, second = network(batch[0])
+    first.mul_(2)
+    return second.square().mean()
+
+
+def normalized():
+    return mlp(nn.BatchNorm1d(9), nn.Tanh(), nn.Linear(9, 9), nn.Tanh())
+
+
+def spectral():
+    network = mlp()
+    nn.utils.parametrizations.spectral_norm(network[0])
+    return network
+
+
+def returning(outputs):
+    return lambda: Net(lambda m, x: outputs(m.rest(x)), rest=mlp())
+
+
+def packing():
+    def forward(m, x):
+        lengths = torch.tensor([6, 2] * 5)
+        packed = nn.utils.rnn.pack_padded_sequence(x.unsqueeze(2), lengths, batch_first=True, enforce_sorted=False)
+        return m.rnn(packed)[0]
+
+    return Net(forward, rnn=nn.LSTM(1, 3))
+
+
+LOSSES_IN_PYTHON = {
+    "two calls of a batch norm": (normalized, lambda net, batch: net(batch[0]).exp().mean() - net(-batch[0]).std()),
+    "a batch norm in inference mode": (normalized, with_pseudo_labels),
+    "a gradient penalty": (spectral, with_penalty),
+    "outputs that overlap": (returning(lambda y: (y[:, :2], y[:, 1:])), changing_an_output),
+    "an output and its detached self": (returning(lambda y: (y.detach(), y)), changing_an_output),
+    "a packed sequence": (packing, lambda net, batch: net(batch[0]).data.square().mean()),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES_IN_PYTHON)
+def test_modules_do_what_torchs_do_however_the_loss_uses_them(name):
+    make, loss = LOSSES_IN_PYTHON[name]
+
+    def trained(engine):
+        torch.manual_seed(0)
+        run = small_run(
+            make(), lambda each: torch.optim.SGD(each, 0.05), BatchLoss(loss), {"train": blobs()}, engine=engine
+        )
+        run.fit(steps=5 if name != "a gradient penalty" else 3)
+        return run.registry["network.self"].state_dict()
+
+    torch.testing.assert_close(trained("hybrid"), trained("torch"))
+
+
+@pytest.mark.parametrize("way", ["a checkpoint", "autocast", "a second derivative"])
+def test_auto_ends_on_torch_where_no_module_can_gain(way, log):
+    def loss(network, batch):
+        random.random()
+        if way == "a second derivative":
+            return with_penalty(network, batch)
+        with torch.autocast("cpu", enabled=way == "autocast"):
+            return checkpoint(network, batch[0], use_reentrant=False).float().square().mean()
+
+    network = mlp(*[each for _ in range(4) for each in (nn.Linear(9, 9), nn.Tanh())])
+    assert small_run(network, loss=BatchLoss(loss), data={"train": blobs()}).fit(steps=9)["run.engine"] == "torch"
+    assert any("torch engine" in line for line in log)
+
+
+def test_a_buffer_that_a_second_call_changes_is_refused_as_torch_refuses_it():
+    network = accelerate(Net(lambda m, x: m.rest(x) * m.scale.mul_(2), rest=mlp(), scale=torch.ones(3)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (network(torch.ones(2, 6)) + network(torch.ones(2, 6))).sum().backward()
 
 
 def test_the_gpt_example_runs_natively():

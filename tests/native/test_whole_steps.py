@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 
 import pytest
 import torch
@@ -15,7 +16,11 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from trainer import BatchLoss, Trainer
+from trainer.core.randomness import BackgroundThread
 from trainer.engines.fused_steps import FusedSteps
+from trainer.native.program import Arena
+from trainer.native.recording.record import record
+from trainer.native.recording.recorder import Recorder
 from trainer.native.replaying import whole_calls
 
 X, Y = blobs(44)
@@ -250,6 +255,84 @@ def test_a_hook_finds_each_gradient_in_its_parameter_and_may_keep_it():
         return [seen, run.registry["layers.0.weight"].grad]
 
     torch.testing.assert_close(seen_on("native"), seen_on("torch"))
+
+
+KEEPERS = {"the tensor": lambda grad: grad, "a view": lambda grad: grad.flatten()[1:], "an array": torch.Tensor.numpy}
+
+
+@pytest.mark.parametrize("every", ["1 step", "3 steps"])
+@pytest.mark.parametrize("keeper", KEEPERS)
+def test_a_grad_that_a_hook_keeps_stays_as_it_was_and_is_clipped(keeper, every):
+    def kept_on(engine):
+        run, kept = small_run(engine=engine, clip_norm=0.1, clip_value=0.02), []
+        run.add_hook(lambda r: kept.append(KEEPERS[keeper](r["layers.0.weight"].grad)), every=every, times=3)
+        run.fit(steps=12)
+        return kept
+
+    torch.testing.assert_close(kept_on("native"), kept_on("torch"))
+
+
+def test_gradients_are_not_copied_for_a_hook_that_keeps_none(monkeypatch):
+    monkeypatch.setattr(Arena, "abandon", lambda _: pytest.fail("no gradient was kept"))
+    run = small_run(engine="native")
+    run.add_hook(lambda r: r["layers.0.weight"].grad.norm(), every="1 step")
+    run.add_hook(lambda r: r["network.self"].zero_grad(), "clear", every="2 steps")
+    assert run.fit(steps=12)["run.step"] == 12
+
+
+@pytest.mark.parametrize("makes_its_own", [False, True])
+def test_what_a_hook_leaves_in_grad_does_not_reach_the_next_update(makes_its_own):
+    def probe(registry):
+        registry["network.self"].zero_grad()
+        if makes_its_own:
+            with torch.enable_grad():
+                registry["network.self"](torch.ones(4, 6)).sum().backward()
+
+    runs = [small_run(data={"train": blobs(200)}, engine="native") for _ in range(2)]
+    runs[0].add_hook(probe, every="1 step")
+    for run in runs:
+        run.fit(steps=9)
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize("engine", ["native", "hybrid"])
+@pytest.mark.parametrize(("rows", "width"), [(128, 64), (256, 128), (500, 40)])
+def test_looking_at_activations_changes_no_bit_of_a_sum(engine, rows, width):
+    def make():
+        network = mlp(nn.BatchNorm1d(width), nn.SiLU(), nn.LayerNorm(width), nn.Dropout(0.1), hidden=width)
+        return small_run(network, data={"train": blobs(2 * rows)}, batch_size=rows, engine=engine)
+
+    plain, watched = make(), make()
+    watched.add_hook(lambda _: None, "look", every="1 step", reads="activations.**")
+    for run in (plain, watched):
+        run.fit(steps=5)
+    assert_same(watched, plain)
+
+
+def test_a_recording_in_the_background_leaves_trainings_generator_alone():
+    def forward(m, x):
+        if threading.current_thread() is not threading.main_thread():
+            reached.set()
+            has_drawn.wait(30)
+        return x.tanh()
+
+    reached, has_drawn = threading.Event(), threading.Event()
+    thread = BackgroundThread(target=lambda: record(Net(forward), torch.ones(3), None, Recorder(None)).take_back())
+    thread.start()
+    reached.wait(30)
+    torch.rand(3)
+    state = torch.get_rng_state()
+    has_drawn.set()
+    thread.join()
+    assert torch.get_rng_state().equal(state)
+
+
+def test_a_constant_may_be_viewed_as_bytes():
+    layer = Net(lambda m, x: x * torch.ones(9, dtype=torch.bool).view(torch.uint8).float())
+    runs = [small_run(mlp(each), engine="native") for each in (layer, nn.Identity())]
+    for run in runs:
+        run.fit(steps=3)
+    assert_same(*runs)
 
 
 def test_validation_in_larger_batches_only_where_rows_do_not_meet():

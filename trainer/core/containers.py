@@ -96,8 +96,7 @@ def _copy_with_changes(container: Any, children: dict[Any, Any], changes: dict[A
     """Returns a shallow copy of `container`, of the same type, in which `changes` take the place of some `children`."""
     if isinstance(container, tuple):
         items = (children | changes).values()
-        is_named_tuple = hasattr(container, "_fields")
-        return type(container)(*items) if is_named_tuple else type(container)(items)
+        return getattr(container, "_make", type(container))(items)  # A named tuple's constructor may check its items.
     if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
         return type(container)(children | changes)  # type: ignore[call-arg]
     result = copy.copy(container)

@@ -19,7 +19,7 @@ from trainer.optim.unfreezing import UnfrozenParameters
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
 
-_MOST_DRY_RUNS = 16
+_MOST_DRY_RUNS = 24
 
 
 class ActiveEngine:

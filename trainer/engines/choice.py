@@ -14,7 +14,7 @@ from trainer.engines.hybrid_engine import HybridEngine
 from trainer.engines.native_engine import NativeEngine
 from trainer.engines.step import Step
 from trainer.engines.torch_engine import TorchEngine
-from trainer.native.replaying.patience import Patience
+from trainer.native.replaying.retrace_limit import RetraceLimit
 from trainer.native.replaying.whole_calls import WholeCalls
 from trainer.native.tensors import UnsupportedError
 
@@ -32,8 +32,8 @@ class EngineChoice:
         self._obstacle = ""  # why the fastest engine cannot run this, which is what the user could change
         self._fallback_reason: str | None = None  # why something in mid-run has left it on a slower engine for good
         self._earliest: str | None = None  # the engine that it has fallen back to, or that the checkpoint names
-        self._patience: defaultdict[str, Patience] = defaultdict(Patience)
-        self._steps = WholeCalls(Patience(), is_training=True)
+        self._limits: defaultdict[str, RetraceLimit] = defaultdict(RetraceLimit)
+        self._steps = WholeCalls(RetraceLimit(), is_training=True)
 
     def choose(self, step: Step, batcher: Batcher, hook_phases: Mapping[str, str]) -> Engine:
         """Returns the first engine that can run `step`. `hook_phases` has the phase of each hook inside a step."""
@@ -75,7 +75,7 @@ class EngineChoice:
         raise AssertionError("the torch engine runs any step")
 
     def _options(self) -> EngineOptions:
-        return EngineOptions(self._patience.__getitem__, self._steps, must_be_faster=self._wanted == "auto")
+        return EngineOptions(self._limits.__getitem__, self._steps, must_be_faster=self._wanted == "auto")
 
     def _sharded_engine(self, step: Step, batcher: Batcher) -> Engine:
         from trainer.engines.sharded_engine import ShardedEngine  # FSDP is slow to import.
@@ -89,7 +89,7 @@ class EngineChoice:
     def _rule_out(self, why: UnsupportedError) -> None:
         """Records why the engine being tried cannot be used, or raises if the user asked for that one."""
         if self._wanted != "auto":
-            self._patience.clear()  # The user may mend the cause, and call `fit` again.
+            self._limits.clear()  # The user may mend the cause, and call `fit` again.
             raise UsageError(f'engine = "{self._wanted}" cannot run this: {why}; use "auto"') from None
         self._obstacle = self._obstacle or str(why)
 
@@ -104,14 +104,16 @@ class EngineChoice:
             self._steps.forget()
 
     def state_dict(self) -> dict[str, Any]:
-        patience = {name: asdict(each) for name, each in self._patience.items() if each != Patience()}
-        return {"name": self.name, "fell_back": self._fallback_reason, "patience": patience}
+        limit = {name: asdict(each) for name, each in self._limits.items() if each != RetraceLimit()}
+        return {"name": self.name, "fell_back": self._fallback_reason, "retrace_limits": limit}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._earliest = state["name"]
         self._fallback_reason = state["fell_back"]
-        self._patience.clear()
-        self._patience.update({name: Patience(**copy.deepcopy(each)) for name, each in state["patience"].items()})
+        self._limits.clear()
+        self._limits.update(
+            {name: RetraceLimit(**copy.deepcopy(each)) for name, each in state["retrace_limits"].items()}
+        )
 
 
 def _check_phases(engine: type[Engine], hook_phases: Mapping[str, str]) -> None:

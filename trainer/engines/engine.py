@@ -12,7 +12,7 @@ from torch import Tensor
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
 from trainer.engines.step import Step, Update
-from trainer.native.replaying.patience import Patience
+from trainer.native.replaying.retrace_limit import RetraceLimit
 from trainer.native.replaying.whole_calls import WholeCalls
 from trainer.networks.loss_result import LossResult
 
@@ -23,7 +23,7 @@ CALL_SECONDS = 0.05  # The loop wants control back after this long, for timed ho
 class EngineOptions:
     """Options that `EngineChoice` passes to each engine."""
 
-    patience: Callable[[str], Patience]  # by the name of what is recorded; it outlasts the engine
+    limit: Callable[[str], RetraceLimit]  # by the name of what is recorded; it outlasts the engine
     steps: WholeCalls  # the recordings of whole steps, which outlast the engine too
     must_be_faster: bool = False  # whether the engine should leave to torch what that would do faster
 

@@ -13,7 +13,7 @@ from trainer.core.containers import main_output, map_tensors
 from trainer.core.devices import to_float64_device, widest_float_dtype
 from trainer.core.errors import RunError, UsageError
 from trainer.core.log import logger
-from trainer.core.randomness import fork_rng
+from trainer.core.randomness import fork_rng, in_background_thread
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.datasets import ArrayData, Data, IndexedData
 from trainer.data.preprocessing.pipeline import Pipeline
@@ -121,10 +121,12 @@ class Evaluator:
     def _native_calls(self, network: nn.Module) -> InferenceCalls | None:
         if not self._may_be_native:
             return None
-        if network not in self._calls:
-            self._calls = {each: calls for each, calls in self._calls.items() if each is self._network}
-            self._calls[network] = InferenceCalls(len(self._updates))
-        return self._calls[network]
+        known = self._calls  # It is replaced and never changed, since validation may run in other threads too.
+        if network in known:
+            return known[network]
+        calls = InferenceCalls()
+        self._calls = {each: kept for each, kept in known.items() if each is self._network} | {network: calls}
+        return calls
 
     def _has_standard_losses(self) -> bool:
         return all(is_standard_loss(update.objective.loss) for update in self._updates)
@@ -218,8 +220,9 @@ def _treats_samples_alone(network: nn.Module, data: ArrayData, rows: Tensor) -> 
     few = rows[len(rows) // 2 :][: max(2, len(rows) // 4)]
     state = torch.get_rng_state()
     together, alone = (main_output(call_network(network, data.take(each).inputs)) for each in (rows, few))
-    has_drawn = not torch.get_rng_state().equal(state)
-    torch.set_rng_state(state)
+    has_drawn = not in_background_thread() and not torch.get_rng_state().equal(state)  # There, only training draws.
+    if has_drawn:
+        torch.set_rng_state(state)
     if has_drawn or together is None or alone is None or together.shape != (len(rows), *alone.shape[1:]):
         return False
     error = (together[len(rows) // 2 :][: len(few)] - alone).abs().max()

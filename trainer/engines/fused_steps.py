@@ -143,7 +143,7 @@ class FusedSteps:
         """Returns the program for the coming step, or None if that must be made phase by phase."""
         left = len(self._order) - self._position * self._batcher.batch_size
         fused = self._programs.get(min(left, self._batcher.batch_size))
-        if not fused or self._has_failed or self._scheduled.period > 1:
+        if not fused or self._has_failed or self._scheduled.period > 1 or self._calls.limit.pending_obstacle:
             return None
         if fused.replay.is_due or fused.memory is not self._calls.arena.memory:
             return None
@@ -186,7 +186,6 @@ class FusedSteps:
         )
         if count:
             self._last_step = position + count - 1
-            self._calls.patience.count_replay()
             fused.replay.count_passes(count)
             optimizer.increment_versions()
         return count, self._has_failed

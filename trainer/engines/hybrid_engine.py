@@ -1,8 +1,8 @@
 """The torch engine, with the largest modules that can be replayed as native nodes of autograd."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,8 +13,8 @@ from trainer.engines.engine import EngineOptions
 from trainer.engines.kernel_engine import KernelEngine
 from trainer.engines.step import Step, Update
 from trainer.native.replaying.autograd_node import ModuleCall
-from trainer.native.replaying.diversion import Diversion
-from trainer.native.replaying.module_calls import ModuleCalls
+from trainer.native.replaying.forward_patch import ForwardPatch
+from trainer.native.replaying.module_calls import ModuleCalls, can_replay_now
 from trainer.native.tensors import UnsupportedError
 from trainer.native.tracing.trace import ignore_module
 from trainer.networks.activations import capture_outputs, layers_matching
@@ -32,7 +32,7 @@ class _Candidate:
         self.name = name
         self.module = module
         self.calls = calls
-        self.diversion = Diversion(module, functools.partial(engine.call_module, self))
+        self.patch = ForwardPatch(module, functools.partial(engine.call_module, self))
         self.inside = set(module.modules())
         self.nested: list[_Candidate] = []  # the candidates inside it, and itself
 
@@ -47,9 +47,10 @@ class HybridEngine(KernelEngine):
         self._options = options
         self._candidates: list[_Candidate] = []
         self._candidates_for: object = None  # the list of parameters that the network had when they were found
+        self._is_in_forward = False
         self._step_number = 0
         self._rows = 0  # of the batch that is under way
-        self._has_hope = False  # whether a call of this step has run natively, or may in a later one
+        self._is_promising = False  # whether a call of this step has run natively, or may in a later one
         self._refusal = ""  # the reason of the first module that has given up
         # For a pass whose activations are wanted:
         self._layers: dict[str, nn.Module] = {}
@@ -67,7 +68,7 @@ class HybridEngine(KernelEngine):
             is_single_layer = type(module).__module__.startswith("torch.nn.") and not module._modules
             if name and is_single_layer and not isinstance(module, nn.RNNBase):
                 continue
-            calls = ModuleCalls(module, self._options.patience(f"layers.{name}"), True, least_nodes)
+            calls = ModuleCalls(module, self._options.limit(f"layers.{name}"), True, least_nodes)
             self._candidates.append(_Candidate(name, module, calls, self))
         by_module = {each.module: each for each in self._candidates}
         for each in self._candidates:
@@ -80,43 +81,47 @@ class HybridEngine(KernelEngine):
         self._rows = batch.rows
         self._layers = layers_matching(self._step.network, activations)
         captured = self._captured = {}
-        self._divert(self._candidates)
+        self._patch(self._candidates)
+        self._is_in_forward = True
         try:
             with self._forward_hooks:
                 self._hook_layers()
                 result, _ = super().forward(update, batch, step, ())
         finally:
+            self._is_in_forward = False
             for each in self._candidates:
-                each.diversion.remove()
+                each.patch.remove()
         return result, captured
 
     @staticmethod
-    def _divert(candidates: list[_Candidate]) -> None:
+    def _patch(candidates: list[_Candidate]) -> None:
         for each in candidates:
-            if not each.calls.patience.obstacle:
-                each.diversion.install()
+            if not each.calls.limit.obstacle:
+                each.patch.install()
 
     def _hook_layers(self) -> None:
         if self._layers:
             self._forward_hooks.enter_context(capture_outputs(self._layers, self._captured))
 
     def call_module(self, candidate: _Candidate, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not can_replay_now():
+            self._refusal = self._refusal or "its modules run in a checkpoint, or under a mode such as autocast"
+            return candidate.patch.__wrapped__(*args, **kwargs)
         found = self._offer(candidate, (args, kwargs))
-        obstacle = candidate.calls.patience.obstacle
-        self._has_hope |= not obstacle or (
-            found is not None and len(candidate.nested) > 1
-        )  # Its parts have had no turn.
+        obstacle = candidate.calls.limit.obstacle
+        has_untried_parts = found is not None and len(candidate.nested) > 1
+        self._is_promising |= not obstacle or has_untried_parts
         if obstacle and not self._refusal:
             self._refusal = f"in layers.{candidate.name}, {obstacle}" if candidate.name else obstacle
         if found is None:
-            return candidate.diversion.__wrapped__(*args, **kwargs)
+            return candidate.patch.__wrapped__(*args, **kwargs)
         (output, captured), is_native = found
         self.is_confirmed |= is_native
         self._captured |= captured
         return output
 
     def _offer(self, candidate: _Candidate, arguments: Any) -> Any:
-        """Has the kernels try a call. A recording must meet neither diversions nor our hooks."""
+        """Has the kernels try a call."""
         layers = {
             name: each
             for name, each in self._layers.items()
@@ -129,19 +134,29 @@ class HybridEngine(KernelEngine):
                 return module.forward(*given[0], **given[1]), captured
 
         noise = self.next_noise(self._step_number, self._rows)
+        unpatched = functools.partial(self._unpatched, candidate)
+        with unpatched():
+            return candidate.calls(
+                ModuleCall(call, arguments, lambda: noise, noise.step, noise.samples, layers, unpatched)
+            )
+
+    @contextmanager
+    def _unpatched(self, candidate: _Candidate) -> Iterator[None]:
+        """Takes our patches and hooks off a module, since a recording must meet neither."""
         self._forward_hooks.close()
         for each in candidate.nested:
-            each.diversion.remove()
+            each.patch.remove()
         try:
-            return candidate.calls(ModuleCall(call, arguments, lambda: noise, noise.step, noise.samples, layers))
+            yield
         finally:
-            self._divert(candidate.nested)
-            self._hook_layers()
+            if self._is_in_forward:
+                self._patch(candidate.nested)
+                self._hook_layers()
 
     def after_step(self) -> None:
-        has_hope = self._has_hope
-        self._has_hope = False
-        if not has_hope:
+        is_promising = self._is_promising
+        self._is_promising = False
+        if not is_promising:
             raise UnsupportedError(self._refusal or "the loss calls no module that has more than one layer")
 
     def close(self) -> None:

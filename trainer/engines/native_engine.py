@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainer.core.containers import map_tensors
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher, RowBatcher
+from trainer.engines.borrowed_gradients import BorrowedGradients, swap_gradients
 from trainer.engines.engine import EngineOptions
 from trainer.engines.fused_steps import FusedSteps
 from trainer.engines.kernel_engine import KernelEngine
@@ -44,15 +45,17 @@ class NativeEngine(KernelEngine):
         if not is_eager() or torch._C._len_torch_function_stack():
             raise UnsupportedError("it runs under one of torch's modes, such as autocast")
         self.calls = options.steps
-        self.calls.begin_fit(options.patience("step"))
-        if self.calls.patience.obstacle:
-            raise UnsupportedError(self.calls.patience.obstacle)
+        self.calls.begin_fit(options.limit("step"))
+        if self.calls.limit.obstacle:
+            raise UnsupportedError(self.calls.limit.obstacle)
         self._has_fresh_batches = isinstance(batcher, RowBatcher)
         self._fused = FusedSteps(step, batcher, self.calls) if isinstance(batcher, RowBatcher) else None
         self._outcome: Outcome | None = None  # of the last forward pass, unless torch made it
         self._loss = torch.empty(0)  # what that pass returned
         self._wanted: list[Tensor] = []  # the parameters whose gradients it has
-        self._borrows_gradients = False  # whether each `grad` is a view of the arena
+        self._borrowed: BorrowedGradients | None = None
+        self._borrowed_from: tuple[object, ...] = ()  # the program, and the arena's memory at the time
+        self._copies_gradients = False  # True once the user's code has kept a gradient
         self._is_refreshed = False
         self._parameter_ids: tuple[int, ...] = ()
 
@@ -75,8 +78,10 @@ class NativeEngine(KernelEngine):
 
     def zero_grad(self) -> None:
         self._catch_up()
+        self._spare_kept_gradients()
         super().zero_grad()
-        self._borrows_gradients = False
+        if self._borrowed:
+            self._borrowed.is_assigned = False
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
@@ -91,7 +96,7 @@ class NativeEngine(KernelEngine):
             raise UnsupportedError("a tensor of the batch needs a gradient")
         noise = self.next_noise(step, batch.rows)
         self._outcome = None
-        if self.calls.patience.obstacle or not self.calls.patience.admits(signature.name):
+        if not self.calls.limit.admits(signature.name, step):
             return super().forward(update, batch, step, activations)
 
         # With several losses, nothing sees the gradients of another's parameters.
@@ -122,7 +127,7 @@ class NativeEngine(KernelEngine):
 
         def passes(arguments: Any) -> dict[str, Any]:
             with unrecorded():
-                earlier = _swap_gradients(parameters, [None] * len(parameters))  # of this step's other micro-batches
+                earlier = swap_gradients(parameters, [None] * len(parameters))  # of this step's other micro-batches
             try:
                 with step.precision.autocast(), capture_outputs(layers, {}) as kept:
                     result = update.objective(step.network, arguments[0], arguments[1], counts_labels)
@@ -132,7 +137,7 @@ class NativeEngine(KernelEngine):
                     gradients = [parameter.grad for parameter in wanted]
             finally:
                 with unrecorded():
-                    _swap_gradients(parameters, earlier)
+                    swap_gradients(parameters, earlier)
             values = {name: getattr(result, name) for name in ("loss", "outputs", "weight", "parts", "label_count")}
             return values | {"gradients": gradients, "activations": kept}
 
@@ -141,11 +146,9 @@ class NativeEngine(KernelEngine):
     def backward(self, loss: Tensor) -> None:
         if not self._outcome:
             return super().backward(loss)
-        gradients = self._outcome.borrow_list("gradients")
         if loss is self._loss:  # This is the step's only batch.
-            _swap_gradients(self._wanted, gradients)
-            self._borrows_gradients = True
-            return None
+            return self._borrow_gradients(self._outcome)
+        gradients = self._outcome.borrow_list("gradients")
         factor = float(torch.autograd.grad(loss, self._loss)[0])
         for parameter, gradient in zip(self._wanted, gradients, strict=True):
             if gradient is None:
@@ -156,15 +159,30 @@ class NativeEngine(KernelEngine):
                 parameter.grad.add_(gradient, alpha=factor)
         return None
 
+    def _borrow_gradients(self, outcome: Outcome) -> None:
+        source = (outcome.program, self.calls.arena.memory)
+        if not (self._borrowed and outcome.program and source == self._borrowed_from):
+            self._borrowed = BorrowedGradients(self._wanted, outcome.borrow_list("gradients"))
+            self._borrowed_from = source
+        self._borrowed.assign()
+        self._borrowed.note_references()
+
+    def _spare_kept_gradients(self) -> None:
+        """If the user's code has kept a gradient of the last step, it leaves the arena's memory to that."""
+        if self._borrowed and self._borrowed.is_assigned and self._borrowed.are_kept():
+            self._copies_gradients = True
+            self.calls.arena.abandon()
+
     def expose_gradients(self) -> None:
         """Gives each gradient memory of its own, since whoever sees it may keep it."""
-        if self._borrows_gradients:
-            self._borrows_gradients = False
-            _swap_gradients(self._wanted, [None if each.grad is None else each.grad.clone() for each in self._wanted])
+        if self._borrowed and self._borrowed.is_assigned:
+            self._borrowed.copy_out()
 
     def after_step(self) -> None:
-        if self.calls.patience.obstacle:
-            raise UnsupportedError(self.calls.patience.obstacle)
+        if self._copies_gradients:
+            self.expose_gradients()
+        if self.calls.limit.obstacle:
+            raise UnsupportedError(self.calls.limit.obstacle)
 
     def last_batch_value(self, key: str) -> Any:
         if key in ("outputs", "loss"):
@@ -172,6 +190,7 @@ class NativeEngine(KernelEngine):
         return self._fused and getattr(self._fused.last_batch(), key)
 
     def close(self) -> None:
+        self._spare_kept_gradients()
         self.expose_gradients()
         if self._outcome:  # Hooks may yet read the last step's values.
             self._outcome = Outcome({key: self._outcome.copy(key) for key in ("outputs", "loss")})
@@ -184,23 +203,16 @@ class NativeEngine(KernelEngine):
             self._fused.begin_epoch(losses)
 
     def run_fused(self, steps: int, first_step: int) -> tuple[int, dict[str, Any]]:
+        self._spare_kept_gradients()
         if not (self._fused and (prepared := self._fused.next_program(self.native_optimizer))):
             return 0, {}
-        if self._outcome is not prepared.outcome or not self._borrows_gradients:
-            self._outcome = prepared.outcome
-            _swap_gradients(self._wanted, prepared.outcome.borrow_list("gradients"))
-            self._borrows_gradients = True
+        self._outcome = prepared.outcome
+        self._borrow_gradients(prepared.outcome)
         count, has_failed = self._fused.run(prepared, steps, self._noise._replace(step=first_step, first_sample=0))
+        if self._copies_gradients:
+            self.expose_gradients()
         return count, _parts_of(prepared.outcome) if prepared.replay.template["parts"] and not has_failed else {}
 
 
 def _parts_of(outcome: Outcome) -> dict[str, Any]:
     return {name: as_number(value) for name, value in outcome.borrow("parts").items()}
-
-
-def _swap_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Gives each parameter another `grad`, and returns those that they had."""
-    earlier = [parameter.grad for parameter in parameters]
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = gradient
-    return earlier

@@ -36,7 +36,7 @@ from trainer.networks.objective import apply_link
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 
-_BATCHES_BEFORE_NATIVE = 8  # A recording takes as long as torch needs for a few batches.
+_BATCHES_BEFORE_NATIVE = 7  # A recording takes as long as torch needs for a few batches.
 _ELEMENTS_PER_BATCH = 2**20
 _MAX_BATCH_SIZE = 4096
 _DEFAULT_BATCH_SIZE = 32

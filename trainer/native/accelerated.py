@@ -13,9 +13,9 @@ from trainer.core.log import logger
 from trainer.native import MISSING
 from trainer.native.program import Noise
 from trainer.native.replaying.autograd_node import ModuleCall
-from trainer.native.replaying.diversion import Diversion
+from trainer.native.replaying.forward_patch import ForwardPatch
 from trainer.native.replaying.module_calls import ModuleCalls
-from trainer.native.replaying.patience import Patience
+from trainer.native.replaying.retrace_limit import RetraceLimit
 from trainer.native.tensors import is_eager
 from trainer.native.tracing.trace import ignore_module
 
@@ -25,7 +25,7 @@ ignore_module(__name__)
 class _Accelerator:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._calls = ModuleCalls(module, Patience(obstacle=MISSING), is_repeatable=False)
+        self._calls = ModuleCalls(module, RetraceLimit(obstacle=MISSING), is_repeatable=False)
         self._count = 0
         self._has_warned = False
 
@@ -36,7 +36,7 @@ class _Accelerator:
         found = self._calls(
             ModuleCall(lambda given: (module(*given[0], **given[1]), {}), (args, kwargs), noise, self._count)
         )
-        if (obstacle := self._calls.patience.obstacle) and not self._has_warned:
+        if (obstacle := self._calls.limit.obstacle) and not self._has_warned:
             self._has_warned = True
             logger.warning(f"accelerate leaves {type(module).__name__} to torch: {obstacle}")
         return found[0][0] if found else module(*args, **kwargs)
@@ -53,7 +53,7 @@ class Accelerated(nn.Module):
             object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_eager() or isinstance(vars(self).get("forward"), Diversion):  # An engine then sees to it.
+        if not is_eager() or isinstance(vars(self).get("forward"), ForwardPatch):  # An engine then sees to it.
             return self._wrapped(*args, **kwargs)
         return call_without_observers(self._accelerator, args, kwargs)
 

@@ -31,6 +31,11 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def end(self) -> int:
+        """Returns the place after its last element. It must have one."""
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
     def order(self) -> list[int]:
         """Returns the axes from the outermost in memory to the innermost."""
         return sorted(range(self.rank), key=lambda axis: -self.strides[axis])

@@ -42,6 +42,10 @@ class Arena:
             self.memory.madvise(mmap.MADV_HUGEPAGE)
         self.address = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
 
+    def abandon(self) -> None:
+        """Leaves its memory to the tensors that still view it. The next pass gets new memory."""
+        self.memory = None
+
     def release(self) -> None:
         """Gives the pages back to the system until they are next used. Their contents are lost."""
         if self.memory is not None:
@@ -78,6 +82,7 @@ class Program:
         self.bindings = bindings
         self._arena = arena
         self._memory: mmap.mmap | None = None  # the arena's, when the addresses were last taken
+        # The first of these is a flag that turns the checks off.
         self._scalars = np.zeros(max(len(bindings.scalars) + 1, plan.buffer_bytes[plan.scalars] // 4), np.float32)
         with np.errstate(over="ignore"):
             self._scalars[1 : len(bindings.scalars) + 1] = bindings.scalars

@@ -24,8 +24,10 @@ def describe(value: Any, tensors: list[Tensor], depth: int = 0) -> Hashable:
     It raises `UnsupportedError` for an object whose state it cannot see.
     """
     if isinstance(value, Tensor):
-        if not is_plain(value) or value.is_conj() or value.is_neg() or value.is_quantized or vars(value):
+        if not is_plain(value) or value.is_conj() or value.is_neg() or value.is_quantized:
             raise UnsupportedError("a tensor that is sparse, of a subclass or not on the CPU")
+        if vars(value):
+            raise UnsupportedError("a tensor with attributes of its own")
         first = next((place for place, each in enumerate(tensors) if each is value), None)
         tensors.append(value)
         return (value.dtype, value.shape, None if value.is_contiguous() else value.stride(), value.requires_grad, first)

@@ -56,7 +56,7 @@ def _from_version_2(state: dict[str, Any], header: dict[str, Any]) -> dict[str, 
     """Fills in what version 3 added, with values that make a run go on as version 2 did."""
     workers = [{"user": None, "rows": {}} | worker for worker in state["workers"]]
     for worker in workers:
-        worker["engine"] = {key: worker["engine"][key] for key in ("name", "fell_back")} | {"patience": {}}
+        worker["engine"] = {key: worker["engine"][key] for key in ("name", "fell_back")} | {"retrace_limits": {}}
     # With `overrides` unknown, none of the resuming command's overrides counts as new.
     defaults: dict[str, Any] = {"overrides": None, "classes": []}
     return defaults | state | {"workers": workers}

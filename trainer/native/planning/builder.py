@@ -33,19 +33,14 @@ class Builder:
         self.tasks: list[Task] = []
         self.origin = 0
         self.buffer_bytes = list(graph.buffer_bytes)
-        self.scalars = len(
-            self.buffer_bytes
-        )  # This buffer has a flag that turns the checks off, and then each `Scalar`.
+        # This buffer has a flag that turns the checks off, and then each `Scalar`.
+        self.scalars = len(self.buffer_bytes)
         self.buffer_bytes.append(4)
         self.narrowed: set[int] = set()  # the buffers of indices that really hold 32 bits for each
         self._layouts: dict[int, Layout] = {}
-        self._moved: dict[
-            int, int
-        ] = {}  # the buffers that have gone back to their recorded layout, and their new numbers
+        self._moved: dict[int, int] = {}  # the new number of each buffer that is back in its recorded layout
         self._copies: dict[int, dict[tuple[View, tuple[int, ...]], View]] = {}  # of each buffer as it is now
-        self._formulas: dict[
-            int, Callable[[View], Value]
-        ] = {}  # for buffers whose values need no memory, such as zeros
+        self._formulas: dict[int, Callable[[View], Value]] = {}  # for values that need no memory, such as zeros
         self._writes: Counter[int] = Counter()  # how many tasks have written each buffer
         self._slices: dict[View, tuple[list[Slice], list[int]]] = {}  # and those counts when they were noted
         self._graph = graph
@@ -110,7 +105,7 @@ class Builder:
         require(operand.numel)
         if formula := self._formulas.get(operand.buffer):
             return formula(operand)
-        return Value("load", KINDS.get(operand.dtype, "int"), source=operand)
+        return _loaded(operand)
 
     def formula_of(self, view: View) -> Callable[[View], Value] | None:
         return self._formulas.get(view.buffer)
@@ -173,7 +168,7 @@ class Builder:
         if self.covers(target):
             dtype = target.dtype
             self._formulas[target.buffer] = lambda view: (
-                as_dtype(formula(view), dtype) if view.dtype is dtype else Value("load", KINDS[view.dtype], source=view)
+                as_dtype(formula(view), dtype) if view.dtype is dtype else _loaded(view)
             )
 
     def fill(self, target: View, number: Operand) -> None:
@@ -246,6 +241,10 @@ class Builder:
         self.add(
             Loop(self.origin, reads, writes, value, shape, order, ending, access, row_length, is_essential=not target)
         )
+
+
+def _loaded(view: View) -> Value:
+    return Value("load", KINDS.get(view.dtype, "int"), source=view)
 
 
 def _elements_read(view: View) -> int:

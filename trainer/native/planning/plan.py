@@ -40,7 +40,7 @@ class Plan:
 
     def __init__(self, graph: Graph, uses_rules: bool, can_undo: bool = True) -> None:
         builder = Builder(graph)
-        node_count, input_count, result_count = graph.second_part or (len(graph.nodes), None, None)
+        node_count, _, result_count = graph.second_part or (len(graph.nodes), None, None)
         lower(graph, builder, range(node_count), uses_rules)
         early_results = [builder.as_recorded(view) for view in graph.results[:result_count]]
         boundary = len(builder.tasks)
@@ -72,16 +72,20 @@ class Plan:
             _names_of(task, graph) for task in self.tasks[len(saving) : self.end]
         ]
         self.instructions = [_instruction(task) for task in self.tasks]
-        ends = {view.buffer: self.first_end + 1 for view in early_results}
-        ends |= {view.buffer: len(self.tasks) for view in (*self.results[len(early_results) :], *changed_inputs)}
-        starts = {view.buffer: self.first_end for view in graph.inputs} | {
-            v.buffer: -1 for v in graph.inputs[:input_count]
-        }
-        lifetimes = self._lifetimes(starts, ends)
+        lifetimes = self._lifetimes(*self._callers_needs(graph, changed_inputs))
         for buffer in (*externals, self.scalars):
             lifetimes.pop(buffer, None)
         overwrites = [task.may_overwrite if isinstance(task, Kernel) else () for task in self.tasks]
         self.offsets, self.arena_bytes = place_buffers(lifetimes, self.buffer_bytes, overwrites)
+
+    def _callers_needs(self, graph: Graph, changed_inputs: list[View]) -> tuple[dict[int, int], dict[int, int]]:
+        """Returns the task at which the caller writes each input, and the one until which it may read each result."""
+        _, input_count, result_count = graph.second_part or (0, len(graph.inputs), len(self.results))
+        starts = {view.buffer: self.first_end for view in graph.inputs[input_count:]}
+        starts |= {view.buffer: -1 for view in graph.inputs[:input_count]}
+        ends = {view.buffer: self.first_end + 1 for view in self.results[:result_count]}
+        ends |= {view.buffer: len(self.tasks) for view in (*self.results[result_count:], *changed_inputs)}
+        return starts, ends
 
     def _lifetimes(self, starts: dict[int, int], ends: dict[int, int]) -> dict[int, tuple[int, int]]:
         """Returns the first and the last task that needs each buffer. Some are needed from `starts` or until `ends`."""
@@ -106,16 +110,12 @@ def _backups(builder: Builder, changed: Sequence[View]) -> tuple[list[Task], lis
         if not views:
             continue
         start = min(view.offset * view.dtype.itemsize for view in views)
-        live = View(buffer, torch.uint8, start, (max(map(_end_in_bytes, views)) - start,), (1,))
+        end = max(view.end * view.dtype.itemsize for view in views)
+        live = View(buffer, torch.uint8, start, (end - start,), (1,))
         backup = builder.temporary(live.shape, live.dtype)
         saving.append(Kernel(0, [live], [backup], "copy", [live], [backup]))
         undoing.append(Kernel(0, [backup], [live], "copy", [backup], [live]))
     return saving, undoing
-
-
-def _end_in_bytes(view: View) -> int:
-    last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    return (last + 1) * view.dtype.itemsize
 
 
 def _buffers_read(tasks: Sequence[Task]) -> set[int]:

@@ -53,6 +53,8 @@ class HiddenReads(TorchFunctionMode):
             result = function(*args, **kwargs)
         finally:
             recorder.function_name = ""
+        if name == "_pad_packed_sequence":
+            recorder.filled(result[1])  # These are the lengths.
         if name in _GIVE_A_NUMBER and len(recorder.nodes) == count:
             recorder.read(args[0])
         return result

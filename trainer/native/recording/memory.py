@@ -20,9 +20,8 @@ class MemoryMap:
         self.bindings = Bindings()
         self.buffer_bytes: list[int] = []
         self.tensors: dict[int, Tensor] = {}  # one that was seen on each external buffer
-        self.leaves: dict[
-            Tensor, Tensor | None
-        ] = {}  # the external tensors that learn, and their `grad` at first sight
+        self.leaves: dict[Tensor, Tensor | None] = {}  # external tensors that require grad, and their first `grad`
+        self.versioned: dict[int, Tensor] = {}  # by id, the external tensors whose version an operation has raised
         self.borrowed: set[int] = set()  # the external buffers that `from_numpy` has brought in
         # A weak reference lets the memory go, but keeps another storage from getting the same identity.
         self._buffers: dict[int, tuple[int, StorageWeakRef]] = {}
@@ -64,10 +63,23 @@ class MemoryMap:
             if not is_new:
                 self.bindings.opaques[len(self._opaques) - 1] = value
             if not is_new and isinstance(value, Tensor) and value.requires_grad:
-                raise UnsupportedError("a sparse tensor learns")
+                raise UnsupportedError("a sparse tensor needs a gradient")
         return self._opaques[key][0]
 
-    def save_before_change(self, view: View) -> None:
+    def surviving_storages(self) -> dict[int, UntypedStorage]:
+        """Returns the storages that recorded operations have made, and that something still holds."""
+        return {
+            buffer: storage
+            for buffer, reference in self._buffers.values()
+            if buffer not in self.tensors
+            and (storage := UntypedStorage._new_with_weak_ptr(reference.cdata)) is not None
+        }
+
+    def save_before_change(self, tensor: Tensor, raises_version: bool) -> None:
+        view = self.view(tensor)
+        if view.buffer in self.tensors and raises_version and not tensor.is_inference():
+            base = tensor if tensor._base is None else tensor._base
+            self.versioned[id(base)] = base
         if view.buffer in self.borrowed:  # The array may be a new one in each pass, or may outlive it.
             raise UnsupportedError("it changes a tensor that it has made from a numpy array")
         if view.buffer in self.tensors and view.buffer not in self._originals:

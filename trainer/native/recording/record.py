@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
 from trainer.core.containers import children_of, map_nested
-from trainer.native.graph import Graph, View
+from trainer.native.graph import Graph, View, digest_of
 from trainer.native.program import Bindings
 from trainer.native.recording.hidden_reads import ChangedByRecording, HiddenReads
 from trainer.native.recording.memory import is_strided
@@ -43,7 +43,7 @@ class Recording:
     impurity: str = ""
     changed_arguments: bool = False
     changed: Callable[[], str | None] = field(default=lambda: "state that was not traced")
-    extra: Any = None  # what the second part has noted
+    second_part_notes: Any = None
     input_views: list[View] = field(default_factory=list)
 
     @property
@@ -53,6 +53,10 @@ class Recording:
     @property
     def bindings(self) -> Bindings:
         return self.recorder.memory.bindings
+
+    @property
+    def digest(self) -> str:
+        return digest_of((self.graph.digest, self.bindings.scalars))
 
     def take_back(self) -> None:
         """Undoes what the run has done to lasting tensors and to the generators, and frees its own tensors."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from trainer.core.randomness import in_background_thread
 from trainer.native.graph import DROPOUT_MASK, READ, Graph, Node, Scalar, View, views_in
 from trainer.native.planning.plan import Plan
 from trainer.native.program import Arena, Bindings, Noise, Program
@@ -20,6 +21,7 @@ from trainer.native.tensors import UnsupportedError
 from trainer.native.torch_calls import flat_outputs, values_of
 
 aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MOST_NODES = 50_000
 _MOST_VALUES_READ = 2**16
 _LITERALS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -53,11 +55,12 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
-def _next_layer(number: int, name: str) -> int:
+def next_layer(number: int, node: Node) -> int:
     """Numbers each dropout by the products before it, and by the activations and dropouts since the last of those.
 
     A resumed run draws the masks that it would have drawn only as long as this stays the same.
     """
+    name = node.name.removesuffix("_")
     if name in ("addmm", "mm", "convolution"):
         return ((number >> 20) + 1) << 20
     return number + (name == DROPOUT_MASK or name in _ACTIVATIONS)
@@ -70,6 +73,16 @@ def _mutated_arguments(op: Any) -> list[tuple[int, str]]:
         for place, each in enumerate(op._schema.arguments)
         if each.alias_info and each.alias_info.is_write
     ]
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    """Such an operation arrives whole only in inference mode, and its schema may not say all that it changes."""
+    if op.namespace != "aten" or op.is_view or op.overloadpacket.__name__ in _ONLY_METADATA:
+        return False
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    others = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(_COMPOSITE) and not any(map(has_kernel, others))
 
 
 class Recorder(TorchDispatchMode):
@@ -95,12 +108,11 @@ class Recorder(TorchDispatchMode):
         self._finder = PlaceFinder() if finds_places else None
         self._place = Place("", None)  # of the last operation, if places are wanted
         self._layer = 0  # the number that the next dropout would have
-        self._unwritten: set[int] = (
-            set()
-        )  # the buffers that were made empty, and that no recorded operation has written
+        self._unwritten: set[int] = set()  # buffers that were made empty, and that nothing has written since
         # Each generator's state at first sight, and after the last recorded draw.
         self._generators: dict[int, tuple[torch.Generator, Tensor, Tensor]] = {}
-        self._watch(torch.default_generator)
+        if not in_background_thread():  # There, training draws from it meanwhile.
+            self._watch(torch.default_generator)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -129,6 +141,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self.pause_trace(), torch._C.DisableTorchFunction():
+            if _is_composite(op):
+                with self:
+                    return op._op_dk(_COMPOSITE, *args, **kwargs)
             for kind in types:
                 if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
                     self.refuse(f"it computes with a {kind.__name__}")
@@ -157,7 +172,7 @@ class Recorder(TorchDispatchMode):
         if len(self.nodes) >= _MOST_NODES:
             raise UnsupportedError(f"it has over {_MOST_NODES:,} operations")
         self.nodes.append(node)
-        self._layer = _next_layer(self._layer, node.name.removesuffix("_"))
+        self._layer = next_layer(self._layer, node)
         self._unwritten.difference_update(view.buffer for view in node.mutated)
         if "empty" in node.name:
             self._unwritten.update(view.buffer for view in views_in(node.outputs) if view.numel)
@@ -197,10 +212,12 @@ class Recorder(TorchDispatchMode):
         for tensor in self._mutated(op, args, kwargs):
             if not is_strided(tensor):
                 raise UnsupportedError("it changes a sparse tensor in place")
-            self.memory.save_before_change(self.memory.view(tensor))
+            self.memory.save_before_change(tensor, raises_version=bool(_mutated_arguments(op)))
         if self._unwritten and not op.is_view and not node.name.endswith("_like") and not node.name.startswith("new_"):
             self._find_hidden_writes(op, args, kwargs)
         if node.draws:
+            if in_background_thread():
+                raise UnsupportedError("it may draw random numbers beside training")
             self._check_generators()
         return node
 
@@ -209,12 +226,21 @@ class Recorder(TorchDispatchMode):
         mutated = {id(each) for each in self._mutated(op, args, kwargs)}
         for tensor in flat_outputs([args, list(kwargs.values())]):
             is_read = isinstance(tensor, Tensor) and is_strided(tensor) and id(tensor) not in mutated
-            if is_read and (view := self.memory.view(tensor)).buffer in self._unwritten:
+            if is_read and self.memory.view(tensor).buffer in self._unwritten:
                 if self.function_name != "ctc_loss":  # That one only copies the lengths that it was given as lists.
                     raise UnsupportedError(
                         f"{op.overloadpacket.__name__} reads a tensor that was never seen to be filled"
                     )
-                self._add(Node(aten.copy_.default, (view, self._convert(tensor.clone())), {}, (None,), (view,)))
+                self._add_filling(tensor)
+
+    def _add_filling(self, tensor: Tensor) -> None:
+        view = self.memory.view(tensor)
+        self._add(Node(aten.copy_.default, (view, self._convert(tensor.clone())), {}, (None,), (view,)))
+
+    def filled(self, tensor: Tensor) -> None:
+        """Records that torch has filled a tensor unseen, from nothing but values that each replay checks."""
+        with unrecorded():
+            self._guarded(self._add_filling, tensor)
 
     @staticmethod
     def _mutated(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

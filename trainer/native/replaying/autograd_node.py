@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -30,12 +30,13 @@ class ModuleCall:
     step: int
     samples: int = 1  # those of the noise
     layers: dict[str, nn.Module] = field(default_factory=dict)  # those inner layers
+    unpatched: Callable[[], AbstractContextManager[None]] = nullcontext  # In it, the module is as `call` needs it.
 
 
 class Gradients(NamedTuple):
     """What the second part of a module's graph takes and gives."""
 
-    outputs: list[int]  # the results that learn, whose gradients are its inputs
+    outputs: list[int]  # the results that require grad, whose gradients are its inputs
     sources: list[int | Tensor]  # for each gradient that it gives, the place of the input or else the weight
     reached_from: list[list[bool]]  # for each of those, which of `outputs` depend on it
 
@@ -45,21 +46,23 @@ class ModuleReplay(Replay):
         super().__init__(recording)
         assert self.graph.second_part
         _, self.input_count, self.output_count = self.graph.second_part
-        self.gradients: Gradients = recording.extra
+        self.gradients: Gradients = recording.second_part_notes
         # Torch refuses a backward pass if a tensor that it has saved was changed meanwhile.
-        self.saved = [
-            each
-            for buffer, each in self.tensors.items()
-            if buffer in self.plan.read_in_second_part - self.plan.changed_buffers
-        ]
+        self.saved = [each for buffer, each in self.tensors.items() if buffer in self.plan.read_in_second_part]
 
 
 class ModulePass:
     """It holds an arena, with the values that the backward pass needs, until that is made or can no longer be."""
 
     def __init__(
-        self, replay: ModuleReplay, call: ModuleCall, inputs: Sequence[Tensor], idle_arenas: list[Arena]
+        self,
+        replay: ModuleReplay,
+        call: ModuleCall,
+        inputs: Sequence[Tensor],
+        idle_arenas: list[Arena],
+        on_second_derivative: Callable[[], None],
     ) -> None:
+        self._on_second_derivative = on_second_derivative
         self._replay = replay
         self._call = call
         self._inputs = inputs
@@ -134,11 +137,14 @@ class ModulePass:
     def _by_torch(self, given: Sequence[Tensor | None], unreached: set[int]) -> Sequence[Tensor | None]:
         """Makes both passes again in torch, with the same masks. That can be repeated, and differentiated."""
         self._require_unchanged([*self._replay.saved, *self._inputs], unreached)
-        if change := self._replay.changed():
+        with self._call.unpatched():
+            change = self._replay.changed()
+        if change:
             raise UsageError(
                 f'{change} has changed between a forward pass and a second backward pass; use engine = "torch"'
             )
-        is_differentiated = torch.is_grad_enabled()
+        if is_differentiated := torch.is_grad_enabled():
+            self._on_second_derivative()
         with torch.enable_grad():
             # A weight that an input was computed from must get only this module's share of the gradient.
             gates = {id(each): _Gate.apply(each) for each in self._inputs if each.requires_grad}  # type: ignore[no-untyped-call]
@@ -164,7 +170,7 @@ class ModulePass:
         _restore(self._originals, self._generator_states)
         try:
             recorder = Recorder(self._noise)
-            with recorder.active(), HiddenReads(recorder):
+            with self._call.unpatched(), recorder.active(), HiddenReads(recorder):
                 result = self._call.call(arguments)
         finally:
             _restore(present_values, present_states)

@@ -12,12 +12,12 @@ from trainer.native.graph import DROPOUT_MASK, Graph, digest_of
 from trainer.native.planning.plan import plan_for
 from trainer.native.program import Arena, Noise, Program
 from trainer.native.recording.record import Recording, torch_settings
+from trainer.native.replaying.retrace_limit import VARIANTS_KEPT
 from trainer.native.structure import describe, distinct
 from trainer.native.tensors import UnsupportedError
 
 _FIRST_REVIEW = 64  # replays
 _REVIEW_GROWTH = 8
-_VARIANTS_KEPT = 4  # for one signature
 _SIGNATURES_KEPT = 512
 
 
@@ -26,6 +26,7 @@ class Replay:
 
     def __init__(self, recording: Recording, is_whole_step: bool = False, uses_rules: bool = True) -> None:
         self.graph: Graph = recording.graph
+        self.digest = recording.digest
         self.plan = plan_for(self.graph, uses_rules)
         self.bindings = recording.bindings
         self.template = recording.template
@@ -34,29 +35,21 @@ class Replay:
         self.has_dropout = any(node.op == DROPOUT_MASK for node in self.graph.nodes)
         self.count = 0  # how often it has stood in for the code
         self.review_at = _FIRST_REVIEW  # the count at which the code is recorded again, in case a change was missed
-        self.is_doubted = False  # whether the user's own program has run since it was last reviewed
+        self.needs_review = False  # whether the user's own program has run since it was last reviewed
         self.pinned_gradients: list[tuple[Tensor, Tensor | None]] = []  # tensors whose `grad` must stay the same object
         self._is_whole_step = is_whole_step
         self._changed = recording.changed
         self._addresses = self._current_addresses()
         self._instruction_set = core.instruction_set()
         self._programs: dict[Arena, Program] = {}
-        self._changed_tensors = [
-            each
-            for buffer, each in self.tensors.items()
-            if buffer in self.plan.changed_buffers and not each.is_inference()
-        ]
-
-    @functools.cached_property
-    def digest(self) -> str:
-        return digest_of((self.graph.digest, self.bindings.scalars))
+        self._changed_tensors = list(recording.recorder.memory.versioned.values())
 
     @property
     def is_due(self) -> bool:
-        return self.is_doubted or self.count >= self.review_at
+        return self.needs_review or self.count >= self.review_at
 
     def pass_review(self) -> None:
-        self.is_doubted = False
+        self.needs_review = False
         if self.count >= self.review_at:
             self.review_at *= _REVIEW_GROWTH
 
@@ -113,7 +106,7 @@ class Signature:
             raise UnsupportedError(f"{what} holds {held}") from None
         self.inputs = distinct(self.tensors)
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """Returns a text that is the same in any process."""
         return _name_of(self.structure)
@@ -129,10 +122,10 @@ class ReplayCache:
         self._replays: dict[Hashable, list[Replay]] = {}
         self.last_change: str | None = None  # why `current` has found nothing for a signature that has recordings
 
-    def make_all_due(self) -> None:
+    def request_reviews(self) -> None:
         for replays in self._replays.values():
             for replay in replays:
-                replay.is_doubted = True
+                replay.needs_review = True
 
     def drop(self, replay: Replay) -> None:
         self._replays = {key: [each for each in kept if each is not replay] for key, kept in self._replays.items()}
@@ -155,6 +148,6 @@ class ReplayCache:
         if kept and kept[0] is replay:
             return
         others = [each for each in kept if each is not replay]
-        self._replays[key] = [replay, *others][:_VARIANTS_KEPT]
+        self._replays[key] = [replay, *others][:VARIANTS_KEPT]
         if len(self._replays) > _SIGNATURES_KEPT:
             del self._replays[next(iter(self._replays))]

@@ -34,7 +34,7 @@ def passes_review(replay: Replay, noise: Noise | None, record: Callable[[Recorde
         recorder.roll_back()
     if place < 0 and not what:
         replay.pass_review()
-    elif what and not replay.is_doubted:  # Otherwise no step has been made since the change.
+    elif what and not replay.needs_review:  # Otherwise no step has been made since the change.
         raise _missed_change(replay, recorder, place, what)
     return not replay.is_due
 

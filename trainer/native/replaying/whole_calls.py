@@ -10,10 +10,11 @@ from torch import Tensor
 from trainer.core.errors import RunError
 from trainer.native import core
 from trainer.native.program import Arena, Noise, Program
+from trainer.native.recording.caches import bind_filled_caches
 from trainer.native.recording.record import Recording, record, without_collections
 from trainer.native.recording.recorder import Recorder
-from trainer.native.replaying.patience import Patience
 from trainer.native.replaying.replay import Replay, ReplayCache, Signature
+from trainer.native.replaying.retrace_limit import RetraceLimit
 from trainer.native.replaying.review import agrees, passes_review, sample_of
 from trainer.native.structure import put_tensors
 from trainer.native.tensors import UnsupportedError
@@ -68,12 +69,12 @@ class Outcome:
 class WholeCalls:
     """A call that has to be recorded is then taken back and replayed, so its bits are those of any other replay.
 
-    Its Python runs only once either way. Check `patience.obstacle` after each call. After `UnsupportedError`, nothing
+    Its Python runs only once either way. Check `limit.obstacle` after each call. After `UnsupportedError`, nothing
     has changed, and torch is to make the call.
     """
 
-    def __init__(self, patience: Patience, is_training: bool) -> None:
-        self.patience = patience
+    def __init__(self, limit: RetraceLimit, is_training: bool) -> None:
+        self.limit = limit
         self.arena = Arena()
         self._cache = ReplayCache()
         # Outside training, dropout is torch's, and so is the result of a call that has side effects.
@@ -82,10 +83,10 @@ class WholeCalls:
     def forget(self) -> None:
         self._cache = ReplayCache()
 
-    def begin_fit(self, patience: Patience) -> None:
+    def begin_fit(self, limit: RetraceLimit) -> None:
         """Has each recording reviewed before it is used again, since anything may have happened meanwhile."""
-        self.patience = patience
-        self._cache.make_all_due()
+        self.limit = limit
+        self._cache.request_reviews()
 
     def __call__(self, function: Function, arguments: Any, signature: Signature, noise: Noise, step: int) -> Outcome:
         key = (signature.structure, function.key)
@@ -94,44 +95,51 @@ class WholeCalls:
         for replay in self._cache.current(key):
             if replay.is_due and not passes_review(replay, own_noise, functools.partial(record_with, None)):
                 self._cache.drop(replay)
+                self.limit.excuse(signature.name, replay.digest)
             elif program := replay.run(self.arena, signature.inputs, noise):
                 replay.keep_changed_inputs(program, signature.inputs)
                 self._cache.keep(key, replay)
-                self.patience.count_replay()
+                self.limit.count_replay(signature.name, replay.digest, step)
                 return Outcome(replay.template, replay, program)
 
         if self.arena.size > _WORTH_TRIMMING:
             self.arena.release()  # Torch needs as much memory again.
         with without_collections():
             recording = record_with(function.roots, Recorder(own_noise, finds_places=self._is_training and is_timing()))
-            outcome = self._take_over(recording, function, signature, noise, step)
+            outcome = self._use_recording(recording, function, signature, noise, step)
             del recording
         if outcome.replay:
             self._cache.keep(key, outcome.replay)
         return outcome
 
-    def _take_over(
+    def _use_recording(
         self, recording: Recording, function: Function, signature: Signature, noise: Noise, step: int
     ) -> Outcome:
         """Counts a new recording, and makes its call natively if that can be done."""
-        pinned = self._judge(recording, function, signature)
+        pinned = self._check_side_effects(recording, function, signature)
         if recording.obstacle or (recording.impurity and not self._is_training):
-            self.patience.give_up(recording.obstacle or recording.impurity)
+            self.limit.give_up(recording.obstacle or recording.impurity)
             _keep_changed_inputs(recording, signature)
             return Outcome(recording.value)
-        replay = Replay(recording, is_whole_step=self._is_training)
-        replay.pinned_gradients = pinned
         is_new = True
         if recording.impurity:
-            self.patience.count_impure(signature.name, recording.impurity)
+            self.limit.count_impure(signature.name, step, recording.impurity)
         else:
-            is_new = self.patience.count_pure(signature.name, replay.digest, step, self._cache.last_change)
-        program = self._replay_instead(recording, replay, signature, noise, is_new)
+            is_new = self.limit.count_recording(signature.name, recording.digest, step, self._cache.last_change)
+        expected = sample_of(recording.results) if is_new else None
+        recording.take_back()
+        if recording.impurity and not bind_filled_caches(recording):
+            expected = None
+        replay = Replay(recording, is_whole_step=self._is_training)
+        replay.pinned_gradients = pinned
+        program = self._replay_instead(recording, replay, signature, noise, expected)
         can_be_kept = not recording.impurity and program.plan is replay.plan
         return Outcome(replay.template, replay if can_be_kept else None, program)
 
     @staticmethod
-    def _judge(recording: Recording, function: Function, signature: Signature) -> list[tuple[Tensor, Tensor | None]]:
+    def _check_side_effects(
+        recording: Recording, function: Function, signature: Signature
+    ) -> list[tuple[Tensor, Tensor | None]]:
         """Adds what the trace cannot know to the recording's verdict. Returns the gradients that must stay in place."""
         if recording.changed_arguments and not function.may_change_arguments:
             recording.recorder.refuse("it changes the batch's list or dict")
@@ -145,11 +153,9 @@ class WholeCalls:
         return pinned
 
     def _replay_instead(
-        self, recording: Recording, replay: Replay, signature: Signature, noise: Noise, is_new: bool
+        self, recording: Recording, replay: Replay, signature: Signature, noise: Noise, expected: list[Tensor] | None
     ) -> Program:
-        """Takes the recorded call back, and makes it natively. Python has had its values, so none is checked."""
-        expected = sample_of(recording.results) if is_new else None
-        recording.take_back()
+        """Makes the recorded call natively, and compares a sample. Python has had its values, so none is checked."""
         if replay.plan.arena_bytes > _WORTH_TRIMMING:
             core.trim_heap()  # What torch has freed would otherwise stay resident beside the arena.
         program = replay.run(self.arena, signature.inputs, noise, checks=False)

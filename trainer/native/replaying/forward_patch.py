@@ -8,7 +8,7 @@ from torch import nn
 from trainer.core.function_modes import call_without_observers
 
 
-class Diversion:
+class ForwardPatch:
     """Between `install` and `remove`, calls of the module's `forward` go to `to(args, kwargs)`."""
 
     def __init__(self, module: nn.Module, to: Callable[[Any, dict[str, Any]], Any]) -> None:
