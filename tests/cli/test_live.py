@@ -76,6 +76,7 @@ def test_signals_finish_the_step_save_and_exit_with_their_codes():
     )
 
 
+@pytest.mark.long
 def test_kills_at_random_moments_change_nothing():
     """`python tests/kills.py` does the same with 1,000."""
     assert killed_run(Path.cwd(), kills=8)["kills"] == 8

@@ -92,6 +92,7 @@ def test_a_messy_table_gives_a_good_model_in_two_commands_and_one_result_in_ever
     assert set(list(ranked)[:3]) == {"spent", "plan", "score"} and len(ranked) == 7
 
 
+@pytest.mark.long
 def test_the_recipes_model_exports_with_its_dates_gaps_and_unseen_values():
     customers().to_parquet("t.parquet")
     (

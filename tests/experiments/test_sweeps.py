@@ -173,6 +173,7 @@ def test_a_resumed_sweep_may_grow_and_otherwise_must_be_the_same():
 
 
 @pytest.mark.parametrize("kind", sweep_kills.KINDS)
+@pytest.mark.long
 def test_killed_sweeps_end_as_unbroken_ones(kind, tmp_path):
     kills_inside_a_trial = sweep_kills.killed_sweeps(tmp_path, kind, 4)
     assert kills_inside_a_trial >= 1

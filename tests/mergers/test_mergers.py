@@ -164,6 +164,7 @@ def test_what_cannot_be_aligned_is_refused(network, message):
 
 
 @needs_fashion
+@pytest.mark.long
 def test_two_seeds_aligned_and_averaged_score_within_two_points_of_the_worse():
     layers = [
         {"type": "flatten"},

@@ -80,6 +80,7 @@ def test_a_report_needs_neither_torch_nor_an_extra_and_survives_damaged_files():
 
 
 @needs_fsdp
+@pytest.mark.long
 def test_a_sharded_run_shows_whole_weights_and_saves_on_request():
     path = config('[distributed]\nstrategy = "fsdp"')
     endless = ("--set", "run.epochs=1000000", "--set", "hooks.stop.patience=1000000")

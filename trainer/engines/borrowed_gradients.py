@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from trainer.native.tensors import is_plain
+
 _GRAD = operator.attrgetter("grad")
 
 
@@ -16,7 +18,7 @@ class BorrowedGradients:
     def __init__(self, parameters: Sequence[Tensor], gradients: list[Tensor | None]) -> None:
         self._parameters = parameters
         self._gradients = gradients
-        self._tensors = [each for each in gradients if each is not None]
+        self._tensors = [each for each in gradients if each is not None and is_plain(each)]
         self._storages = [each.untyped_storage()._cdata for each in self._tensors]
         self._references: tuple[int, int] | None = None  # while only the parameters and the replay have them
         self.is_assigned = False

@@ -45,22 +45,22 @@ class _Accelerator:
 class Accelerated(nn.Module):
     """It has the very attributes of the module that it wraps, so the two can never differ."""
 
-    __slots__ = ("_accelerator", "_wrapped")
+    __slots__ = ("_accelerator", "_accelerated_module")
 
     def __init__(self, module: nn.Module) -> None:
-        own = {"__dict__": vars(module), "_wrapped": module, "_accelerator": _Accelerator(module)}
+        own = {"__dict__": vars(module), "_accelerated_module": module, "_accelerator": _Accelerator(module)}
         for name, value in own.items():
             object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_eager() or isinstance(vars(self).get("forward"), ForwardPatch):  # An engine then sees to it.
-            return self._wrapped(*args, **kwargs)
+            return self._accelerated_module(*args, **kwargs)
         return call_without_observers(self._accelerator, args, kwargs)
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("__class__", "__dict__", "__reduce_ex__", "__call__", *Accelerated.__slots__):
             return object.__getattribute__(self, name)
-        wrapped = object.__getattribute__(self, "_wrapped")
+        wrapped = object.__getattribute__(self, "_accelerated_module")
         if name == "forward":
             return functools.wraps(wrapped.forward)(lambda *args, **kwargs: self(*args, **kwargs))
         if name in _RETURN_THEMSELVES:
@@ -70,28 +70,28 @@ class Accelerated(nn.Module):
         return getattr(wrapped, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._wrapped, name, value)
+        setattr(self._accelerated_module, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return accelerate, (self._wrapped,)
+        return accelerate, (self._accelerated_module,)
 
     def __repr__(self) -> str:
-        return f"accelerate({self._wrapped!r})"
+        return f"accelerate({self._accelerated_module!r})"
 
     def __getitem__(self, key: Any) -> Any:
-        return self._wrapped[key]
+        return self._accelerated_module[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._wrapped[key] = value
+        self._accelerated_module[key] = value
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._wrapped
+        yield from self._accelerated_module
 
     def __len__(self) -> int:
-        return len(self._wrapped)
+        return len(self._accelerated_module)
 
     def __bool__(self) -> bool:
-        return bool(self._wrapped)
+        return bool(self._accelerated_module)
 
 
 _RETURN_THEMSELVES = {

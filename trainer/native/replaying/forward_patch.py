@@ -14,13 +14,17 @@ class ForwardPatch:
     def __init__(self, module: nn.Module, to: Callable[[Any, dict[str, Any]], Any]) -> None:
         self._table = vars(module)
         self._to = to
-        self._module = module
+        self._module = getattr(module, "_accelerated_module", module)  # `accelerate` may have wrapped it.
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """Returns the module's own `forward`, whose signature is what `inspect` then finds."""
-        method: Callable[..., Any] = type(getattr(self._module, "_wrapped", self._module)).forward
+        method: Callable[..., Any] = type(self._module).forward
         return method.__get__(self._module)  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module, which a loss may make in mid-step, gets its own `forward` in place of the patch."""
+        return getattr, (self._module, "forward")
 
     def install(self) -> None:
         self._table.setdefault("forward", self)
