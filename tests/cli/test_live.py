@@ -3,6 +3,7 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
 from kills import killed_run
 from safetensors.torch import load_file
 from support import assert_same, command, config, metrics, start, until

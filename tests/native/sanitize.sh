@@ -19,5 +19,5 @@ sys.modules[spec.name] = core = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(core)
 import trainer.native
 assert trainer.native.core is core
-sys.exit(pytest.main(["-q", "--capture=sys", "tests/native"]))
+sys.exit(pytest.main(["-q", "--capture=sys", "--durations=10", "--ignore=tests/native/test_torchs_samples.py", "tests/native"]))
 PYTHON

@@ -15,19 +15,26 @@ TOLERANCES = {torch.float32: 2e-4, torch.int64: 1e-4, torch.bool: 1e-4, torch.bf
 WITHOUT_RULES = ("fft", "special", "signal", "sparse", "masked.", "linalg.")
 
 
-def both_passes(function, sample, learns):
+def both_passes(function, sample, needs_gradient):
     """A function of the sample's tensors that gives the operation's results and gradients."""
 
     def passes(tensors):
         leaves = [
-            each.clone().requires_grad_(learns(at) and each.is_floating_point()) for at, each in enumerate(tensors)
+            each.clone().requires_grad_(needs_gradient(at) and each.is_floating_point())
+            for at, each in enumerate(tensors)
         ]
         given = iter([each.clone() for each in leaves])
         x, args, kwargs = tree_map_only(torch.Tensor, lambda _: next(given), (sample.input, sample.args, sample.kwargs))
         outputs = [each for each in tree_leaves(function(x, *args, **kwargs)) if isinstance(each, torch.Tensor)]
-        learning = [each for each in outputs if each.requires_grad]
-        slopes = [(torch.arange(each.numel()).view(each.shape).float() % 5 - 1).to(each.dtype) for each in learning]
-        gradients = run_backward(learning, slopes, [each for each in leaves if each.requires_grad]) if learning else []
+        differentiable = [each for each in outputs if each.requires_grad]
+        slopes = [
+            (torch.arange(each.numel()).view(each.shape).float() % 5 - 1).to(each.dtype) for each in differentiable
+        ]
+        gradients = (
+            run_backward(differentiable, slopes, [each for each in leaves if each.requires_grad])
+            if differentiable
+            else []
+        )
         return [each.detach() for each in (*outputs, *gradients) if each is not None]
 
     return passes
@@ -35,9 +42,9 @@ def both_passes(function, sample, learns):
 
 def recording_of(function, sample, tensors):
     """With the gradients of as many tensors as torch has them for. None if torch itself refuses the sample."""
-    for learns in (lambda at: True, lambda at: at == 0, lambda at: False):
+    for needs_gradient in (lambda at: True, lambda at: at == 0, lambda at: False):
         try:
-            return record(both_passes(function, sample, learns), tensors, None, Recorder(None), tensors)
+            return record(both_passes(function, sample, needs_gradient), tensors, None, Recorder(None), tensors)
         except Exception:
             continue
     return None
@@ -52,8 +59,13 @@ def assert_replays(replay, arena, tensors, expected, name, tolerance, may_fail=F
     arena.memory[: replay.plan.arena_bytes] = b"\xff" * replay.plan.arena_bytes  # These bytes are NaN.
     program = replay.run(arena, tensors, Noise())
     if program or not may_fail:
-        options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "msg": lambda text: f"{name}: {text}"}
-        torch.testing.assert_close(program and program.results(), expected, **options)
+        assert program, name
+        for ours, theirs in zip(program.results(), expected, strict=True):
+            # In bfloat16, a sum of large terms that cancel is off by a rounding of those terms.
+            is_coarse = theirs.dtype is torch.bfloat16 and theirs.numel()
+            scale = max(1, float(theirs.nan_to_num(0, 0, 0).abs().max()) / 8) if is_coarse else 1
+            options = {"rtol": tolerance, "atol": tolerance * scale, "equal_nan": True}
+            torch.testing.assert_close(ours, theirs, **options, msg=lambda text: f"{name}: {text}")
 
 
 @pytest.mark.long

@@ -81,11 +81,15 @@ def test_lora_there_and_back():
     (resumed := make("run", **few)).fit(steps=2, resume=True)  # both steps are in the warm-up, whatever the length
     (whole := make(**few)).fit(steps=2)
     assert_same(resumed, whole)
-    fresh = make(**few)
+    native, fresh = make(**few), make(**few)
+    for module in (*native.registry["network.self"].modules(), *fresh.registry["network.self"].modules()):
+        if isinstance(module, torch.nn.Dropout):  # The native engine draws other masks than a hand loop.
+            module.p = 0.0
+    assert native.fit(steps=2)["run.engine"] == "native"
     first = {name: tensor for name, tensor in weights(fresh).items() if "lora_" in name}
     ours, theirs = (
         torch.cat([(w[n] - first[n]).flatten() for n in first])
-        for w in map(weights, (whole, by_hand("lora", fresh, 2)))
+        for w in map(weights, (native, by_hand("lora", fresh, 2)))
     )
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()  # weighing by rows would be off by a tenth
     assert len(os.listdir("run/checkpoints/frozen")) == 1

@@ -45,7 +45,7 @@ class _Accelerator:
 class Accelerated(nn.Module):
     """It has the very attributes of the module that it wraps, so the two can never differ."""
 
-    __slots__ = ("_accelerator", "_accelerated_module")
+    __slots__ = ("_accelerated_module", "_accelerator")
 
     def __init__(self, module: nn.Module) -> None:
         own = {"__dict__": vars(module), "_accelerated_module": module, "_accelerator": _Accelerator(module)}

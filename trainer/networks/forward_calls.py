@@ -33,7 +33,7 @@ def _takes_container(network_type: Any, count: int, names: tuple[Any, ...]) -> b
 
 def forward_arguments(network: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the `args` and `kwargs` for `forward`. A tuple or a dict of inputs is unpacked if its items fit."""
-    network_type: Any = type(network._wrapped if isinstance(network, Accelerated) else network)
+    network_type: Any = type(network._accelerated_module if isinstance(network, Accelerated) else network)
     if isinstance(inputs, Mapping) and not _takes_container(network_type, 0, tuple(inputs)):
         return (), dict(inputs)
     is_sequence = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
