@@ -11,7 +11,8 @@ from trainer.native.recording.record import record, run_backward
 from trainer.native.recording.recorder import Recorder
 from trainer.native.replaying.replay import Replay
 
-TOLERANCES = {torch.float32: 2e-4, torch.int64: 1e-4, torch.bool: 1e-4, torch.bfloat16: 0.1}
+# In bfloat16, terms of about 20 that cancel leave a rounding of 0.125.
+TOLERANCES = {torch.float32: 2e-4, torch.int64: 1e-4, torch.bool: 1e-4, torch.bfloat16: 0.15}
 WITHOUT_RULES = ("fft", "special", "signal", "sparse", "masked.", "linalg.")
 
 
@@ -59,13 +60,8 @@ def assert_replays(replay, arena, tensors, expected, name, tolerance, may_fail=F
     arena.memory[: replay.plan.arena_bytes] = b"\xff" * replay.plan.arena_bytes  # These bytes are NaN.
     program = replay.run(arena, tensors, Noise())
     if program or not may_fail:
-        assert program, name
-        for ours, theirs in zip(program.results(), expected, strict=True):
-            # In bfloat16, a sum of large terms that cancel is off by a rounding of those terms.
-            is_coarse = theirs.dtype is torch.bfloat16 and theirs.numel()
-            scale = max(1, float(theirs.nan_to_num(0, 0, 0).abs().max()) / 8) if is_coarse else 1
-            options = {"rtol": tolerance, "atol": tolerance * scale, "equal_nan": True}
-            torch.testing.assert_close(ours, theirs, **options, msg=lambda text: f"{name}: {text}")
+        options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "msg": lambda text: f"{name}: {text}"}
+        torch.testing.assert_close(program and program.results(), expected, **options)
 
 
 @pytest.mark.long

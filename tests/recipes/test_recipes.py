@@ -91,7 +91,8 @@ def test_lora_there_and_back():
         torch.cat([(w[n] - first[n]).flatten() for n in first])
         for w in map(weights, (native, by_hand("lora", fresh, 2)))
     )
-    assert (ours - theirs).norm() < 1e-3 * theirs.norm()  # weighing by rows would be off by a tenth
+    # Rounding turns Adam's step around where a gradient is nearly zero. Weighing by rows would be off by a tenth.
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
     assert len(os.listdir("run/checkpoints/frozen")) == 1
     assert [path.stat().st_size < 3e6 for path in Path("run/checkpoints").glob("*.safetensors")] == [True, True]
     command("export", "run", "--format", "hf", "--out", "tuned", "--config", "demo/config.toml")
