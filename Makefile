@@ -32,7 +32,7 @@ lint: .venv/built .venv/tools
 	PYTHONPATH=$(PACKAGES) $(BIN)/python -S $(BIN)/lint-imports
 
 sanitize: .venv/built .venv/tools
-	bash tests/native/sanitize.sh
+	bash tests/native/sanitize.sh $(ARGS)
 
 bench: .venv/built .venv/peers
 	$(BIN)/python benchmarks/steps.py $(ARGS)

@@ -9,15 +9,8 @@ cmake=$(dirname "$python")/cmake
   -DPython_EXECUTABLE="$("$python" -c 'import sys; print(sys.executable)')" \
   -Dnanobind_DIR="$("$python" -m nanobind --cmake_dir)" > /dev/null
 "$cmake" --build build/sanitize --parallel 2
-LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-  "$python" - <<'PYTHON'
-import glob, importlib.util, sys
-import pytest, torch
-
-spec = importlib.util.spec_from_file_location("trainer.native._core", *glob.glob("build/sanitize/_core*.so"))
-sys.modules[spec.name] = core = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(core)
-import trainer.native
-assert trainer.native.core is core
-sys.exit(pytest.main(["-q", "--capture=sys", "--durations=10", "--ignore=tests/native/test_torchs_samples.py", "tests/native"]))
-PYTHON
+# Torch's own samples are left out, since torch takes most of their time.
+LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2 PYTHONPATH="$PWD/tests/native" \
+  "$python" -m pytest -q -p sanitized_core -n auto --maxprocesses 4 --capture=sys \
+  --ignore tests/native/test_torchs_samples.py tests/native "$@"
