@@ -1,6 +1,7 @@
 """Models from other people's packages, unchanged, make native steps."""
 
 import functools
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -104,7 +105,9 @@ def trained(job, dtype, engine="torch"):
     )
     optimizer = torch.optim.SGD([each for each in network.to(dtype).parameters() if each.requires_grad], 0.02)
     run = Trainer(network, optimizer, BatchLoss(loss), {"train": loader}, engine=engine, seed=0)
-    assert run.fit(steps=5)["run.engine"] == engine.replace("auto", "native")
+    # Before version 5, transformers makes a causal mask with `vmap`, which defines a class in each call.
+    makes_classes = job in (gpt2, llama, lora) and version("transformers").startswith("4.")
+    assert run.fit(steps=5)["run.engine"] == engine.replace("auto", "hybrid" if makes_classes else "native")
     return weights(run)
 
 

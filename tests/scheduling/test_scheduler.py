@@ -87,7 +87,7 @@ def test_a_schedule_can_change_in_mid_run(engine):
 def test_timed_hooks_fire_while_paused_and_nothing_trains():
     run, events = small_run(), []
     run.add_hook(Script("run.paused", [True]), every="3 steps", times=1)
-    run.add_hook(Script("run.paused", [False]), every="0.01 s", when="repeated(run.paused, 1)")
+    run.add_hook(lambda r: "pause 3/0" in events and r.assign("run.paused", False), "go_on", every="0.01 s")
     for event in ("pause", "continue"):
         run.add_hook(Trace(events), event, every=event)
     run.fit(steps=6)
