@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from traced import trace_step
 
+from trainer.native import core
 from trainer.native.tracing.trace import PythonTrace
 
 
@@ -305,3 +306,18 @@ def test_code_that_ipython_reloads_is_a_change(tmp_path):
     before, after = subprocess.check_output(command, env=environment, text=True, timeout=120).splitlines()
     assert before == "None None"
     assert after.startswith("2 ") and "scale" in after
+
+
+def test_a_store_that_the_interpreter_has_specialised_is_a_change():
+    class Settings:
+        pass
+
+    def store(value):
+        settings.scale = value
+
+    settings, checks = Settings(), core.Checks((int,))
+    store(0)
+    checks.add_namespace(vars(settings), ({"scale"},))
+    for count in range(200):
+        store(count % 2)
+        assert checks.first_failure(0) == (0 if count % 2 else -1)

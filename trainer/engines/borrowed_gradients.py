@@ -21,7 +21,8 @@ class BorrowedGradients:
         self._tensors = [each for each in gradients if each is not None and is_plain(each)]
         self._storages = [each.untyped_storage()._cdata for each in self._tensors]
         self._references: tuple[int, int] | None = None  # while only the parameters and the replay have them
-        self.is_assigned = False
+        self.is_assigned = False  # whether they have been given to the parameters, and not been taken back
+        self.are_in_place = False  # whether each parameter still had its own when `are_kept` last looked
 
     def assign(self) -> None:
         for parameter, gradient in self._pairs():
@@ -38,7 +39,8 @@ class BorrowedGradients:
 
     def are_kept(self) -> bool:
         """Returns whether something else has one of the gradients, or a view of one."""
-        if all(map(operator.is_, map(_GRAD, self._parameters), self._gradients)):
+        self.are_in_place = all(map(operator.is_, map(_GRAD, self._parameters), self._gradients))
+        if self.are_in_place:
             return self._count_references() != self._references
         # The counts hold only while each parameter has its own gradient, so the others are set aside.
         others = {each: each.grad for each, own in self._pairs() if each.grad is not own}
@@ -50,9 +52,13 @@ class BorrowedGradients:
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         return zip(self._parameters, self._gradients, strict=True)
 
+    def note_cleared(self) -> None:
+        self.is_assigned = False
+        self.are_in_place = False
+
     def copy_out(self) -> None:
         """Gives memory of its own to each `grad` that is still one of these."""
-        self.is_assigned = False
+        self.note_cleared()
         for parameter, gradient in self._pairs():
             if gradient is not None and parameter.grad is gradient:
                 parameter.grad = gradient.clone()

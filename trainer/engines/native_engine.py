@@ -16,6 +16,7 @@ from trainer.engines.engine import EngineOptions
 from trainer.engines.fused_steps import FusedSteps
 from trainer.engines.kernel_engine import KernelEngine
 from trainer.engines.step import Step, Update
+from trainer.native.program import Noise
 from trainer.native.recording.record import run_backward
 from trainer.native.recording.recorder import unrecorded
 from trainer.native.replaying.replay import Signature
@@ -81,7 +82,7 @@ class NativeEngine(KernelEngine):
         self._spare_kept_gradients()
         super().zero_grad()
         if self._borrowed:
-            self._borrowed.is_assigned = False
+            self._borrowed.note_cleared()
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
@@ -206,9 +207,10 @@ class NativeEngine(KernelEngine):
         self._spare_kept_gradients()
         if not (self._fused and (prepared := self._fused.next_program(self.native_optimizer))):
             return 0, {}
-        self._outcome = prepared.outcome
-        self._borrow_gradients(prepared.outcome)
-        count, has_failed = self._fused.run(prepared, steps, self._noise._replace(step=first_step, first_sample=0))
+        if not (self._outcome is prepared.outcome and self._borrowed and self._borrowed.are_in_place):
+            self._outcome = prepared.outcome
+            self._borrow_gradients(prepared.outcome)
+        count, has_failed = self._fused.run(prepared, steps, Noise(self._noise.seed, first_step))
         if self._copies_gradients:
             self.expose_gradients()
         return count, _parts_of(prepared.outcome) if prepared.replay.template["parts"] and not has_failed else {}

@@ -93,7 +93,7 @@ class NativeOptimizer:
             raise UnsupportedError("two of the optimizer's parameters share their memory")
         tables: list[Any] = [vars(optimizer), optimizer.state, *optimizer.state.values(), *step_hooks(optimizer)]
         self._watches = (core.Watch(optimizer.param_groups, "lr"), core.Watch(tables, "_opt_called"))
-        self._bound = self._signature()
+        self._checks = self._make_checks()
 
     def _add(self, parameter: Tensor, group: int, names: list[core.State]) -> None:
         state = self._optimizer.state.get(parameter, {})
@@ -109,20 +109,23 @@ class NativeOptimizer:
         self.parameters.append(parameter)
         self._tensors += [parameter, *moments] if step is None else [parameter, *moments, step]
 
-    def _signature(self) -> tuple[Any, ...]:
-        """Returns what can change in the optimizer without any dict changing."""
-        groups = self._optimizer.param_groups
-        return (
-            list(map(Tensor.data_ptr, self._tensors)),
-            list(map(Tensor.stride, self.parameters)),
-            [list(map(id, group["params"])) for group in groups],
-            [type(group["lr"]) is Tensor for group in groups],
-            any([each.requires_grad for each in self._frozen]),  # noqa: C419
-        )
+    def _make_checks(self) -> core.Checks:
+        """Remembers what can change in the optimizer without any dict changing."""
+        checks = core.Checks((int, bool))
+        for tensor in self._tensors:
+            checks.add_call(Tensor.data_ptr, (tensor,))
+        for parameter in self.parameters:
+            checks.add_call(Tensor.stride, (parameter,))
+        for parameter in self._frozen:
+            checks.add_attribute(Tensor.requires_grad, parameter)
+        for group in self._optimizer.param_groups:
+            checks.add_items(iter, group["params"])
+        return checks
 
     def is_current(self, clip_norm: float | None, clip_value: float | None) -> bool:
-        is_changed = self._watches[0].changed() or self._watches[1].changed() or self._signature() != self._bound
-        return not is_changed and self._clipping == (clip_norm, clip_value)
+        is_changed = self._watches[0].changed() or self._watches[1].changed() or self._checks.first_failure(0) >= 0
+        has_tensor_rate = Tensor in [type(group["lr"]) for group in self._optimizer.param_groups]
+        return not is_changed and not has_tensor_rate and self._clipping == (clip_norm, clip_value)
 
     def take_gradients(self, source: object = None) -> bool:
         """Has the next updates use the memory of each parameter's `grad`. Returns False if only torch can read one.

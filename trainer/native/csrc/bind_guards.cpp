@@ -42,6 +42,46 @@ nb::object instance_dict(nb::handle object) {
   return or_null(PyObject_GenericGetDict(object.ptr(), nullptr));
 }
 
+// A word of the interpreter's memory. While it stays the same, a check is known to hold without being made.
+struct Shortcut {
+  const void* address = nullptr;
+  std::uintptr_t word = 0;
+
+  Shortcut() = default;
+  explicit Shortcut(const void* at) : address(at), word(read()) {}
+
+  std::uintptr_t read() const {
+    std::uintptr_t value;
+    std::memcpy(&value, address, sizeof value);
+    return value;
+  }
+  bool holds() const { return address && read() == word; }
+};
+
+// Up to Python 3.11, every change to a dict gives it a new version.
+Shortcut dict_shortcut([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030C0000 && SIZEOF_VOID_P == 8
+  return Shortcut(&reinterpret_cast<PyDictObject*>(dict)->ma_version_tag);
+#else
+  return {};
+#endif
+}
+
+// The check holds the attribute's value, so no other object can get its address.
+Shortcut attribute_shortcut(nb::handle descriptor, PyObject* object) {
+  auto is = [descriptor](PyTypeObject& type, const char* name) {
+    return descriptor.is(nb::handle(reinterpret_cast<PyObject*>(&type)).attr("__dict__")[name]);
+  };
+  if (PyFunction_Check(object)) {
+    const PyFunctionObject* function = reinterpret_cast<PyFunctionObject*>(object);
+    if (is(PyFunction_Type, "__code__")) return Shortcut(&function->func_code);
+    if (is(PyFunction_Type, "__defaults__")) return Shortcut(&function->func_defaults);
+    if (is(PyFunction_Type, "__kwdefaults__")) return Shortcut(&function->func_kwdefaults);
+  }
+  if (PyType_Check(object) && is(PyType_Type, "__mro__")) return Shortcut(&reinterpret_cast<PyTypeObject*>(object)->tp_mro);
+  return {};
+}
+
 // A list of checks, each of which remembers the value that it found when it was added.
 class Checks {
  public:
@@ -50,6 +90,7 @@ class Checks {
   void add_dict(nb::dict dict) {
     Check& check = add(Kind::dict, dict, nb::handle());
     for (auto [key, value] : dict) check.items.push_back({hold(key), hold(value), 0});
+    shortcuts_.back() = dict_shortcut(dict.ptr());
   }
 
   // Only the keys that are in one of the sets `names` matter, whether they are present or absent.
@@ -59,6 +100,7 @@ class Checks {
     for (auto [key, value] : dict)
       if (is_named(check, key.ptr())) check.items.push_back({hold(key), hold(value), 0});
     locate(check);
+    shortcuts_.back() = dict_shortcut(dict.ptr());
   }
 
   void add_object(nb::handle object) { add(Kind::object, object, object.type()).value = hold(instance_dict(object)); }
@@ -67,6 +109,7 @@ class Checks {
     expect(Py_TYPE(descriptor.ptr())->tp_descr_get, "not a descriptor");
     Check& check = add(Kind::attribute, object, descriptor);
     check.value = hold(read(check));
+    shortcuts_.back() = attribute_shortcut(descriptor, object.ptr());
   }
 
   void add_call(nb::callable function, nb::tuple arguments) {
@@ -81,8 +124,12 @@ class Checks {
 
   // The number of the first check from `start` on that fails, or -1.
   Index first_failure(std::size_t start) {
-    for (std::size_t i = start; i < checks_.size(); ++i)
-      if (!holds(checks_[i])) return Index(i);
+    for (std::size_t i = start; i < checks_.size(); ++i) {
+      if (shortcuts_[i].holds()) continue;
+      Check& check = checks_[i];
+      if (!holds(check)) return Index(i);
+      if (check.kind == Kind::dict || check.kind == Kind::names) shortcuts_[i] = dict_shortcut(check.subject);
+    }
     return -1;
   }
 
@@ -116,6 +163,7 @@ class Checks {
   }
 
   Check& add(Kind kind, nb::handle subject, nb::handle how) {
+    shortcuts_.emplace_back();
     return checks_.emplace_back(Check{kind, hold(subject), hold(how)});
   }
 
@@ -199,6 +247,7 @@ class Checks {
   nb::list held_;  // This owns everything that the checks point to.
   PyObject* value_types_;
   std::vector<Check> checks_;
+  std::vector<Shortcut> shortcuts_;  // one for each check
 };
 
 PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Checks::traverse)}, {0, nullptr}};

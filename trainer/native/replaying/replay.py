@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from trainer.native import core
 from trainer.native.graph import DROPOUT_MASK, Graph, digest_of
@@ -54,7 +54,7 @@ class Replay:
             self.review_at *= _REVIEW_GROWTH
 
     def _current_addresses(self) -> list[int]:
-        return [storage.data_ptr() for storage in self.bindings.storages.values()]
+        return list(map(UntypedStorage.data_ptr, self.bindings.storages.values()))
 
     def changed(self) -> str | None:
         """Names something that has changed since the recording, and may make the code do something else."""
