@@ -118,6 +118,7 @@ class NativeOptimizer:
             checks.add_call(Tensor.stride, (parameter,))
         for parameter in self._frozen:
             checks.add_attribute(Tensor.requires_grad, parameter)
+        checks.add_items(iter, self._optimizer.param_groups)
         for group in self._optimizer.param_groups:
             checks.add_items(iter, group["params"])
         return checks
