@@ -94,6 +94,32 @@ def test_shapes_that_are_cut_into_blocks(isa, x, weight, stride, padding):
     check_convolution(torch.randn(x), torch.randn(weight), *options)
 
 
+@given(
+    st.sampled_from([(16, 48), (32, 32), (80, 48), (48, 144)]),
+    st.tuples(st.integers(3, 13), st.integers(3, 13)),
+    st.tuples(st.integers(0, 2), st.integers(0, 2)),
+    st.sampled_from([2, 9, 20]),
+    st.sampled_from(WEIGHT_LAYOUTS),
+    st.booleans(),
+)
+def test_windows_that_suit_winograds_method(isa, channels, size, padding, batch, layout, has_bias):
+    weight = laid_out(torch.randn(*channels, 3, 3), layout)
+    check_convolution(torch.randn(batch, channels[1], *size), weight, (1, 1), padding, (1, 1), 1, has_bias)
+
+
+@pytest.mark.parametrize(
+    ("x", "outputs"),
+    [
+        pytest.param((5, 32, 30, 27), 48, id="large patches in several chunks"),
+        pytest.param((60, 112, 2, 6), 96, id="small patches in several chunks"),
+        pytest.param((12, 144, 4, 4), 160, id="more weights than pixels"),
+        pytest.param((1, 64, 14, 14), 64, id="one image"),
+    ],
+)
+def test_winograds_method_across_blocks(isa, x, outputs):
+    check_convolution(torch.randn(x).relu(), torch.randn(outputs, x[1], 3, 3), (1, 1), (1, 1), (1, 1), 1)
+
+
 @pytest.mark.parametrize(("stride", "dilation", "output_padding"), [(2, 1, 1), (3, 2, 2), (1, 3, 2)])
 def test_transposed_convolution_with_output_padding(isa, stride, dilation, output_padding):
     x, weight, bias = laid_out(torch.randn(2, 6, 5, 4)), torch.randn(6, 5, 3, 3), torch.randn(10)
@@ -108,12 +134,12 @@ def test_transposed_convolution_with_output_padding(isa, stride, dilation, outpu
     assert_near(y, reference)
 
 
-@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (20, 1), (20, 20)])
-def test_nan_and_infinity_reach_only_their_own_windows(isa, channels, groups):
-    x = torch.randn(2, channels, 9, 9)
-    x[0, 0, 0, 8] = torch.nan
+@pytest.mark.parametrize(("channels", "groups", "stride"), [(3, 1, 2), (20, 1, 2), (16, 16, 2), (48, 1, 1)])
+def test_nan_and_infinity_reach_only_their_own_windows(isa, channels, groups, stride):
+    x = torch.randn(4, channels, 11, 11)
+    x[0, 0, 0, 10] = torch.nan
     x[1, 2, 4, 0] = torch.inf
-    check_convolution(x, torch.randn(20, channels // groups, 3, 3), (2, 2), (1, 1), (1, 1), groups)
+    check_convolution(x, torch.randn(max(groups, 48 // groups), channels // groups, 3, 3), (stride, stride), (1, 1), (1, 1), groups)
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,40 @@ def test_nan_and_infinity_reach_only_what_they_reach_in_torch(isa, sizes, layout
     check(a, b, gate=gate, relu=True)
 
 
+def gradients_of_a_layer(dy, x, weight, layout):
+    """The products of both ways to store a weight, into a result of either layout."""
+    check(dy, weight, gate=x, layout=layout)
+    check(dy, weight.T.contiguous().T, relu=True, layout=layout)
+    check(dy.T, x, layout=layout)
+    check(x.T, dy, layout=layout)
+
+
+@given(
+    st.sampled_from([(700, 77, 90), (130, 300, 280), (40, 1100, 130), (1500, 33, 100)]),
+    st.sampled_from([1, 7, 48]),
+    st.sampled_from([0, 0.02, 0.3, 0.7, 0.95]),
+    st.sampled_from(["rows", "columns", "padded"]),
+    st.integers(0, 9),
+)
+def test_rows_of_zeros_in_a_gradient(isa, sizes, stretch, share_kept, layout, seed):
+    torch.manual_seed(seed)
+    samples, inputs, outputs = sizes
+    is_kept = (torch.rand(samples) < share_kept).repeat_interleave(stretch)[:samples, None]
+    dy = whole_numbers((samples, outputs), "padded") * is_kept
+    dy[-1, -1] = seed % 2  # A row is not zero because it begins with zeros.
+    gradients_of_a_layer(dy, whole_numbers((samples, inputs), "rows"), whole_numbers((outputs, inputs), "rows"), layout)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("where", ["dy", "x", "weight"])
+def test_rows_of_zeros_hide_no_nan(isa, value, where):
+    torch.manual_seed(0)
+    tensors = {"dy": torch.randn(400, 150), "x": torch.randn(400, 90), "weight": torch.randn(150, 90)}
+    tensors["dy"][100:] = 0
+    tensors[where][-3, -1] = value
+    gradients_of_a_layer(**tensors, layout="rows")
+
+
 @pytest.mark.parametrize(
     ("b", "c", "message"),
     [

@@ -11,6 +11,9 @@ from support import threads
 from torch import nn
 from torch.nn import functional as F
 
+from trainer.native.planning import plan
+from trainer.native.planning.tasks import Call
+
 ACTIVATIONS = [
     nn.ReLU(),
     nn.ReLU(True),
@@ -111,6 +114,9 @@ FORWARDS = {
     "slices": lambda m, x: (
         m.a(x)[:, ::2, 1:].flip(1).roll(2, 2)[:, [1, 1, 0]] * math.prod(m.a(x)[:, 1:].chunk(6, -1)[:2])
     ),
+    "running sums": lambda m, x: m.a(x).cumsum(-1) + m.a(x).mT.cumsum(-1).mT.flip(0, 2) * (x > 0).cumsum(1).flip(1),
+    "whole division": lambda m, x: m.a(x) * ((x * 9).long() % 4 + (x * 9).long() // 3),
+    "classes second": lambda m, x: m.a(x).transpose(1, 2).log_softmax(1) * x.mT,
     "masked columns": lambda m, x: m.a(x)[:, m.mask],
     "pads": lambda m, x: F.pad(m.a(x), (1, 2), value=0.5) + F.pad(m.a(x), (2, 1), "reflect").tril(),
     "means": lambda m, x: m.a(x).mean(1) + m.a(x).sum((1, 2))[:, None] + m.a(x).mean(-1, keepdim=True)[:, 0],
@@ -283,9 +289,58 @@ def test_attention(isa, queries, keys, width, kind):
     assert_like_torch(network, torch.randn(9, 4, queries, 3), torch.randn(9, 4, keys, 3), torch.rand(9, keys) < 0.6)
 
 
-@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU])
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
 def test_recurrent_layers(isa, kind):
     assert_like_torch(kind(5, 7, 2, batch_first=True, bidirectional=True), torch.randn(9, 6, 5))
+
+
+def operations_left_to_torch():
+    """Of the plan that was used last."""
+    return {task.node.name for task in [*plan._plans.values()][-1].tasks if isinstance(task, Call)}
+
+
+@given(
+    st.sampled_from([(1, 1, 1), (7, 3, 9), (4, 17, 40), (3, 6, 100)]),
+    st.fixed_dictionaries({"bias": st.booleans(), "bidirectional": st.booleans(), "num_layers": st.integers(1, 2)}),
+    st.sampled_from(["outputs", "last states", "both"]),
+)
+def test_lstms_with_a_learnt_first_state(isa, sizes, options, used):
+    def forward(m, x):
+        outputs, states = m.lstm(m.a(x), (m.first[0], m.first[1]))
+        return {"outputs": outputs, "last states": states, "both": (outputs, states[1])}[used]
+
+    steps, batch, units = sizes
+    first = (2, options["num_layers"] * (1 + options["bidirectional"]), batch, units)
+    network = Net(forward, a=nn.Linear(3, 5), lstm=nn.LSTM(5, units, **options), first=first)
+    assert_like_torch(network, torch.randn(steps, batch, 3))
+    assert not operations_left_to_torch()
+
+
+@given(
+    st.lists(st.integers(0, 6), min_size=1, max_size=40).filter(any),
+    st.sampled_from([1, 8, 37, 300]),
+    st.sampled_from(["sum", "mean", "weighted", "learnt weights", "max"]),
+    st.sampled_from([None, 2]),
+    st.booleans(),
+)
+def test_embedding_bags(isa, lengths, width, mode, padding, has_last_offset):
+    def forward(m, indices, offsets, weights):
+        return m.bag(indices, offsets, {"weighted": weights, "learnt weights": weights * m.scale}.get(mode))
+
+    kind = "sum" if "weight" in mode else mode
+    bag = nn.EmbeddingBag(9, width, mode=kind, padding_idx=padding, include_last_offset=has_last_offset)
+    offsets = torch.tensor([0, *lengths]).cumsum(0)[: len(lengths) + has_last_offset]
+    network = Net(forward, bag=unsettled(bag), scale=(1,))
+    assert_like_torch(network, torch.randint(9, (sum(lengths),)), offsets, torch.randn(sum(lengths)))
+    assert bool(operations_left_to_torch()) == (mode in ("learnt weights", "max"))
+
+
+@pytest.mark.parametrize(("indices", "offsets"), [([0, 9, 1], [0, 1]), ([0, 1, 1], [1, 2]), ([0, 1, 1], [0, 4])])
+def test_a_bag_that_is_out_of_range_gets_torchs_error(indices, offsets):
+    bag = natively(nn.EmbeddingBag(9, 4))
+    bag(torch.tensor([0, 1, 2]), torch.tensor([0, 1]))
+    with pytest.raises((RuntimeError, IndexError), match=r"offsets|idx|[Ii]ndex"):
+        bag(torch.tensor(indices), torch.tensor(offsets))
 
 
 def encoder(**options):

@@ -37,6 +37,8 @@ class Builder:
         self.scalars = len(self.buffer_bytes)
         self.buffer_bytes.append(4)
         self.narrowed: set[int] = set()  # the buffers of indices that really hold 32 bits for each
+        # Buffers in which torch keeps things for its backward pass, and what a rule keeps in the place of each.
+        self.replaced: dict[int, tuple[View, ...]] = {}
         self._layouts: dict[int, Layout] = {}
         self._moved: dict[int, int] = {}  # the new number of each buffer that is back in its recorded layout
         self._copies: dict[int, dict[tuple[View, tuple[int, ...]], View]] = {}  # of each buffer as it is now
@@ -94,6 +96,9 @@ class Builder:
             self._copies.setdefault(view.buffer, {})[key] = copy
         return self._copies[view.buffer][key]
 
+    def contiguous(self, view: View) -> View:
+        return self.in_order(view, range(view.rank))
+
     # Reading.
 
     def load(self, operand: View | Scalar | float) -> Value:
@@ -146,11 +151,13 @@ class Builder:
         results: Sequence[View | None],
         integers: Sequence[int] = (),
         numbers: Sequence[float] = (),
+        changed: Sequence[View] = (),
     ) -> None:
-        reads = [each for each in operands if each]
-        writes = [each for each in results if each]
+        """`changed` are further results, which the operator reads before it writes them."""
+        reads = [each for each in (*operands, *changed) if each]
+        writes = [each for each in (*results, *changed) if each]
         require(all(each.numel for each in (*reads, *writes)))
-        self.add(Kernel(self.origin, reads, writes, name, list(operands), list(results), integers, numbers))
+        self.add(Kernel(self.origin, reads, writes, name, list(operands), [*results, *changed], integers, numbers))
 
     def store(self, target: View, value: Operand) -> View:
         """Writes the value, which broadcasts to the target's shape, and returns the target."""

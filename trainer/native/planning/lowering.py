@@ -9,8 +9,10 @@ from trainer.native.planning.builder import Builder
 from trainer.native.planning.expressions import KINDS, NoRuleError, require
 from trainer.native.planning.rules import RULES
 from trainer.native.planning.tasks import Call
+from trainer.native.tensors import UnsupportedError
 
 _ONLY_COPIED = (torch.int32, torch.uint8)  # Arithmetic in these wraps around, which a loop's would not.
+_HAVE_WORKSPACE = ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")  # It is a tensor of bytes.
 
 
 def lower(graph: Graph, builder: Builder, nodes: range, uses_rules: bool) -> None:
@@ -30,12 +32,11 @@ def _apply_rule(builder: Builder, node: Node) -> None:
     require(name in RULES and (is_ours or node.op.namespace == "aten"))
     # An overload that writes to `out` has it among its keywords.
     require(not views_in(node.kwargs) or not node.mutated)
-    for leaf in leaves_of((node.args, node.kwargs)):
-        require(not isinstance(leaf, Opaque))
-        require(type(leaf) is not View or leaf.dtype in KINDS or (name == "_to_copy" and leaf.dtype in _ONLY_COPIED))
-    require(
-        all(not isinstance(each, Opaque) and (type(each) is not View or each.dtype in KINDS) for each in node.outputs)
-    )
+    require(not any(isinstance(leaf, Opaque) for leaf in leaves_of((node.args, node.kwargs, node.outputs))))
+    dtypes = (*KINDS, torch.uint8) if name in _HAVE_WORKSPACE else tuple(KINDS)
+    require(all(view.dtype in dtypes for view in views_in(node.outputs)))
+    dtypes += _ONLY_COPIED if name == "_to_copy" else ()
+    require(all(view.dtype in dtypes for view in views_in((node.args, node.kwargs))))
     for view in node.mutated:
         builder.prepare_to_change(view, needs_recorded=node.op == DROPOUT_MASK)
     args, kwargs = map_views(builder.locate, (node.args, node.kwargs))
@@ -43,6 +44,8 @@ def _apply_rule(builder: Builder, node: Node) -> None:
 
 
 def _add_call(builder: Builder, node: Node) -> None:
+    if any(view.buffer in builder.replaced for view in views_in(node.args)):
+        raise UnsupportedError(f"{node.name} needs what only torch's own forward pass would have kept")
     for view in node.mutated:
         builder.prepare_to_change(view, needs_recorded=True)
     args, kwargs, mutated = map_views(builder.as_recorded, (node.args, node.kwargs, node.mutated))

@@ -204,7 +204,7 @@ std::unique_ptr<Operator> make_in_direction(const Instruction& instruction, Dire
   expect(!bias || (bias.dtype == DType::float32 && bias.is_contiguous() && bias.numel() == target.sizes[1]),
          "a convolution's bias needs one float32 for each channel, with no gaps");
   if (shape.is_depthwise()) return make_depthwise(instruction, shape, direction);
-  return std::make_unique<DenseConvolution>(instruction, shape, direction);
+  return with_winograd(instruction, shape, direction, std::make_unique<DenseConvolution>(instruction, shape, direction));
 }
 
 }  // namespace

@@ -33,11 +33,6 @@ struct Convolution {
 // The `part`th of `parts` nearly equal shares of `count`.
 inline Interval share_of(Index count, Index part, Index parts) { return {count * part / parts, count * (part + 1) / parts}; }
 
-// The size of the fewest equal blocks of `count` that are about `most` or less, as a multiple of `unit`.
-inline Index block_size(Index count, Index most, Index unit) {
-  return std::min(count, round_up(ceil_div(count, ceil_div(count, std::max(unit, most / unit * unit))), unit));
-}
-
 struct Box {
   Interval batch, rows, columns;
 
@@ -176,11 +171,13 @@ class WeightPacker {
   std::vector<Piece> pieces_;
 };
 
-// Working memory is handed out as floats. This many of them hold `count` of T, and keep what follows aligned.
-template <class T>
-constexpr Index floats_for(Index count) { return round_up(ceil_div(count * sizeof(T), sizeof(float)), 16); }
-
 std::unique_ptr<Operator> make_depthwise(const Instruction& instruction, const Convolution& shape, Direction direction);
 std::unique_ptr<Operator> make_depthwise_weight_gradient(const Instruction& instruction, const Convolution& shape);
+
+// These return an operator that uses Winograd's method (winograd.h), or `direct` if that does not fit or would be no faster.
+std::unique_ptr<Operator> with_winograd(const Instruction& instruction, const Convolution& shape, Direction direction,
+                                        std::unique_ptr<Operator> direct);
+std::unique_ptr<Operator> with_winograd_gradient(const Instruction& instruction, const Convolution& shape,
+                                                 std::unique_ptr<Operator> direct);
 
 }  // namespace trainer::TRAINER_ISA

@@ -268,7 +268,7 @@ std::unique_ptr<Operator> make_convolution_weight_gradient(const Instruction& in
   expect(instruction.reads.size() == 2 && instruction.writes.size() == 1, "a weight's gradient reads two tensors and writes one");
   const Convolution shape(instruction.reads[1], instruction.writes[0], instruction.reads[0], instruction.integers);
   if (shape.is_depthwise()) return make_depthwise_weight_gradient(instruction, shape);
-  return std::make_unique<WeightGradient>(instruction, shape);
+  return with_winograd_gradient(instruction, shape, std::make_unique<WeightGradient>(instruction, shape));
 }
 
 }  // namespace trainer::TRAINER_ISA

@@ -5,6 +5,7 @@
 //
 //   gather        reads [table, indices], writes [values]
 //   scatter_add   reads [values, indices], adds to [table]
+#include "microkernel.h"
 #include "strided.h"
 
 namespace trainer::TRAINER_ISA {
@@ -21,42 +22,48 @@ class Indexing : public Operator {
            "a table does not fit its values");
     wraps_ = instruction.integers[0];
     skipped_ = instruction.integers[1];
-    length_ = values.sizes.back();
-    runs_ = values.numel() / length_;
-    are_rows_ = indices_.strides.back() == 0 && table.strides.back() == 1 && values.strides.back() == 1;
-    work = values.numel() * (are_rows_ ? 6 : 24) + 100 * runs_;
+    for (Index i = 0; i < values.rank(); ++i)
+      axes_.push_back({values.sizes[i], table.strides[i + 1], indices_.strides[i], values.strides[i]});
+    if (const Axis last = axes_.back(); last.indices == 0 && last.table == 1 && last.values == 1) {
+      length_ = last.size;
+      axes_.pop_back();
+    }
+    if (axes_.empty()) axes_.push_back({1, 0, 0, 0});
+    look_ups_ = values.numel() / length_;
+    work = 6 * values.numel() + 24 * look_ups_;
   }
 
-  // Calls `visit(index, offset in the table, offset in the values, count)` for the runs [first, last) along the last axis.
+  // Calls `visit(index, offset in the table, offset in the values)` for the look-ups from `first` up to `last`.
   template <class F>
   TRAINER_INLINE void each(const Context& context, Index first, Index last, F visit) const {
     const Index* indices = context.data<Index>(indices_);
-    const Index outer = values_.rank() - 1, limit = table_.sizes[0];
-    Index place[kMostAxes];
-    for (Index axis = outer - 1, rest = first; axis >= 0; rest /= values_.sizes[axis--]) place[axis] = rest % values_.sizes[axis];
-    for (Index run = first; run < last; ++run) {
-      Index in_table = 0, in_indices = 0, in_values = 0;
-      for (Index axis = 0; axis < outer; ++axis) {
-        in_table += place[axis] * table_.strides[axis + 1];
-        in_indices += place[axis] * indices_.strides[axis];
-        in_values += place[axis] * values_.strides[axis];
+    const Index limit = table_.sizes[0], stride = table_.strides[0], wrap = wraps_ ? limit : 0, skipped = skipped_;
+    const Axis inner = axes_.back();
+    for (Index at = first, count; at < last; at += count) {
+      Index in_table = 0, in_indices = 0, in_values = 0, rest = at;
+      for (auto axis = axes_.rbegin(); axis != axes_.rend(); rest /= axis++->size) {
+        in_table += rest % axis->size * axis->table;
+        in_indices += rest % axis->size * axis->indices;
+        in_values += rest % axis->size * axis->values;
       }
-      for (Index i = 0; i < (are_rows_ ? 1 : length_); ++i) {
-        Index index = indices[in_indices + i * indices_.strides.back()];
-        if (index < 0 && wraps_) index += limit;
+      count = std::min(last - at, inner.size - at % inner.size);
+      for (Index i = 0; i < count; ++i) {
+        Index index = indices[in_indices + i * inner.indices];
+        index += index < 0 ? wrap : 0;
         if (index < 0 || index >= limit) return context.fail();
-        if (index == skipped_) continue;
-        visit(index, in_table + index * table_.strides[0] + i * table_.strides.back(), in_values + i * values_.strides.back(),
-              are_rows_ ? length_ : 1);
+        if (index != skipped) visit(index, in_table + i * inner.table + index * stride, in_values + i * inner.values);
       }
-      for (Index axis = outer - 1; axis >= 0 && ++place[axis] == values_.sizes[axis]; --axis) place[axis] = 0;
     }
   }
 
+  struct Axis { Index size, table, indices, values; };  // with its strides
+
   const View &table_, &indices_, &values_;
   bool wraps_;
-  bool are_rows_;  // whether one index serves a whole run, which is flat on both sides
-  Index skipped_, length_, runs_;
+  Index skipped_;
+  Index length_ = 1;        // of the run that one index serves, which is flat on both sides
+  Index look_ups_;          // how many such runs there are
+  std::vector<Axis> axes_;  // along which they lie
 };
 
 template <class T>
@@ -69,12 +76,11 @@ class Gather final : public Indexing {
   void run(const Context& context) const override {
     const T* table = context.data<T>(table_);
     T* values = context.data<T>(values_);
-    const Index parts = std::min<Index>(runs_, context.team.size());
+    const Index parts = context.team.size(), length = length_;
     context.team.share(parts, work, [&](Index part, int) {
-      each(context, runs_ * part / parts, runs_ * (part + 1) / parts, [&](Index, Index from, Index to, Index count) {
-        if (count == 1) values[to] = table[from];
-        else copy_run(table + from, values + to, count);
-      });
+      const Index first = look_ups_ * part / parts, last = look_ups_ * (part + 1) / parts;
+      if (length == 1) each(context, first, last, [=](Index, Index from, Index to) { values[to] = table[from]; });
+      else each(context, first, last, [=](Index, Index from, Index to) { copy_run(table + from, values + to, length); });
     });
   }
 };
@@ -89,13 +95,14 @@ class ScatterAdd final : public Indexing {
   void run(const Context& context) const override {
     float* table = context.data(table_);
     const float* values = context.data(values_);
-    const Index parts = are_rows_ && length_ >= 64 ? context.team.size() : 1, rows = ceil_div(table_.sizes[0], parts);
+    const Index length = length_, parts = length >= 64 ? context.team.size() : 1, rows = ceil_div(table_.sizes[0], parts);
+    if (length == 1) return each(context, 0, look_ups_, [=](Index, Index to, Index from) { table[to] += values[from]; });
     context.team.share(parts, work, [&](Index part, int) {
-      each(context, 0, runs_, [&](Index index, Index to, Index from, Index count) {
+      each(context, 0, look_ups_, [=](Index index, Index to, Index from) {
         if (index < part * rows || index >= (part + 1) * rows) return;
-        Index i = 0;
-        for (; i + kLanes<float> <= count; i += kLanes<float>) store(table + to + i, load(table + to + i) + load(values + from + i));
-        for (; i < count; ++i) table[to + i] += values[from + i];
+        for_each_vector(length, [=](Index i, auto lanes) {
+          lanes.write(table + to + i, lanes.read(table + to + i) + lanes.read(values + from + i));
+        });
       });
     });
   }

@@ -1,6 +1,8 @@
 // What each arithmetic step of a fused loop does to a block of elements.
 #pragma once
 
+#include <cstdlib>
+
 #include "../functions.h"
 #include "opcodes.h"
 
@@ -46,6 +48,15 @@ inline float python_remainder(float a, float b) {
   const double quotient = double(a) / b;
   float rest = std::abs(quotient) < 0x1p24 && std::isfinite(b) ? float(a - std::int32_t(quotient) * double(b)) : std::fmod(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// As Python's divmod.
+inline std::lldiv_t floor_divide(Index a, Index b) {
+  std::lldiv_t result{};
+  if (b <= 0) return result;
+  result.quot = a / b - (a % b < 0);
+  result.rem = a % b + (a % b < 0 ? b : 0);
+  return result;
 }
 
 template <Opcode op>
@@ -112,6 +123,8 @@ void integer_step(char* out, Operand a, Operand b, Operand c, Index count) {
     else if constexpr (op == Opcode::int_add) integers[i] = Unsigned(integer(a, i)) + Unsigned(integer(b, i));
     else if constexpr (op == Opcode::int_subtract) integers[i] = Unsigned(integer(a, i)) - Unsigned(integer(b, i));
     else if constexpr (op == Opcode::int_multiply) integers[i] = Unsigned(integer(a, i)) * Unsigned(integer(b, i));
+    else if constexpr (op == Opcode::int_floor_divide) integers[i] = floor_divide(integer(a, i), integer(b, i)).quot;
+    else if constexpr (op == Opcode::int_remainder) integers[i] = floor_divide(integer(a, i), integer(b, i)).rem;
     else if constexpr (op == Opcode::int_maximum) integers[i] = std::max(integer(a, i), integer(b, i));
     else if constexpr (op == Opcode::int_minimum) integers[i] = std::min(integer(a, i), integer(b, i));
     else if constexpr (op == Opcode::int_less) floats[i] = integer(a, i) < integer(b, i);

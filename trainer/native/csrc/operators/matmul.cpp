@@ -4,7 +4,6 @@
 // c = a @ b + addend, then max(c, 0) if relu, then 0 where gate <= 0. All have the same rank, with up to two batch axes. What is
 // read may have any strides, including 0. c has a unit stride along M or N, and overlaps nothing that is read.
 #include "matmul_plan.h"
-#include "operator.h"
 
 namespace trainer::TRAINER_ISA {
 namespace {
@@ -38,17 +37,6 @@ void multiply_by_dots(Matrix a, Matrix b, Index rows, Index columns, Index terms
   }
 }
 
-// Calls `visit(j, read, write)` for each vector of a row, with functions that touch only the lanes inside it.
-template <class F>
-TRAINER_INLINE void for_vectors(Index columns, F visit) {
-  Index j = 0;
-  for (; j + kWidth <= columns; j += kWidth)
-    visit(j, [](const float* from) { return load(from); }, [](float* to, Floats v) { store(to, v); });
-  if (j == columns) return;
-  const FirstLanes last(columns - j);
-  visit(j, [&](const float* from) { return last.load(from); }, [&](float* to, Floats v) { last.store(to, v); });
-}
-
 // Replaces each vector of c with `change(it, the same place in other)`.
 template <class F>
 void combine(float* c, Index c_row, Index rows, Index columns, Matrix other, F change) {
@@ -61,8 +49,8 @@ void combine(float* c, Index c_row, Index rows, Index columns, Matrix other, F c
   for (Index i = 0; i < rows; ++i) {
     float* row = c + i * c_row;
     const float* from = other.data + i * other.row;
-    for_vectors(columns, [&](Index j, auto read, auto write) {
-      write(row + j, change(read(row + j), other.column ? read(from + j) : splat(*from)));
+    for_each_vector(columns, [&](Index j, auto lanes) {
+      lanes.write(row + j, change(lanes.read(row + j), other.column ? lanes.read(from + j) : splat(*from)));
     });
   }
 }
@@ -98,8 +86,6 @@ struct Product {
   Matrix a, b, addend, gate;
   float* c;
 };
-
-struct Block { Index top, left, rows, columns; };
 
 class Matmul final : public Operator {
  public:
@@ -180,22 +166,10 @@ class Matmul final : public Operator {
       make(product_at(context, batch), {0, 0, plan_.rows, plan_.columns}, context.scratch(thread));
   }
 
-  // Cuts each product into a grid, so that a thread reads little. A row of A counts for more than a column of B, since the
-  // operators before and after this one give each thread a share of the rows.
   void run_in_blocks(const Context& context, Index threads) const {
-    auto cost = [&](Index down) { return 3 * std::max(plan_.rows / down, Index(kTileRows)) + plan_.columns * down / threads; };
-    Index down = 1;
-    for (Index count = 2; count <= threads; ++count)
-      if (threads % count == 0 && cost(count) < cost(down)) down = count;
-    const Index panels = ceil_div(plan_.columns, kTileColumns), unit = flips_ ? 16 : 2;  // 16 floats of c are a cache line
-    const Index across = std::min(panels, round_up(ceil_div(plan_.columns, plan_.width), threads / down));
-    const Index units = ceil_div(plan_.rows, unit);
-    context.team.share(batches_ * down * across, work, [&](Index task, int thread) {
-      const Index i = task / across % down, j = task % across;
-      const Index top = units * i / down * unit, bottom = std::min(plan_.rows, units * (i + 1) / down * unit);
-      const Index left = panels * j / across * kTileColumns;
-      const Index right = std::min(plan_.columns, panels * (j + 1) / across * kTileColumns);
-      make(product_at(context, task / across / down), {top, left, bottom - top, right - left}, context.scratch(thread));
+    const BlockGrid grid(plan_.rows, plan_.columns, plan_.width, flips_ ? 16 : 2, threads);  // 16 floats of c are a cache line
+    context.team.share(batches_ * grid.size(), work, [&](Index task, int thread) {
+      make(product_at(context, task / grid.size()), grid[task % grid.size()], context.scratch(thread));
     });
   }
 
@@ -239,7 +213,7 @@ class Matmul final : public Operator {
     for (Index k = begin; k < end; k += plan_.depth) {
       const Index depth = std::min(plan_.depth, end - k);
       const Matrix b = product.b.from(k, block.left);
-      if (plan_.method == Method::packed) pack_panels(b, depth, block.columns, memory);
+      if (plan_.method == Method::packed) pack_panels(b, depth, block.columns, memory, panel_size(depth));
       for (Index i = 0; i < block.rows; i += kBand) {
         const Block band{block.top + i, block.left, std::min(kBand, block.rows - i), block.columns};
         float* to = reuses_band ? sums : sums + i * sums_row;
@@ -264,7 +238,7 @@ class Matmul final : public Operator {
     tile.relu = is_last && relu_;
     if (packs_b) tile.b_panel = panel_size(depth);
     if (!plan_.packs_a) return multiply(tile, band.rows, band.columns);
-    pack_strips(a, band.rows, depth, memory + a_offset_);
+    pack_strips(a, band.rows, depth, memory + a_offset_, strip_size(depth));
     tile.a_step = kTileRows;
     for (Index i = 0; i < band.rows; i += kTileRows) {
       tile.a = memory + a_offset_ + i / kTileRows * strip_size(depth);
@@ -307,6 +281,8 @@ class Matmul final : public Operator {
 
 }  // namespace
 
-std::unique_ptr<Operator> make_matmul(const Instruction& instruction) { return std::make_unique<Matmul>(instruction); }
+std::unique_ptr<Operator> make_matmul(const Instruction& instruction) {
+  return with_zeros_skipped(instruction, std::make_unique<Matmul>(instruction));
+}
 
 }  // namespace trainer::TRAINER_ISA

@@ -1,7 +1,7 @@
 // How a matrix product is made. All that decides its bits follows from shapes, strides and the width of a vector.
 #pragma once
 
-#include "../memory.h"
+#include "operator.h"
 #include "packing.h"
 
 namespace trainer::TRAINER_ISA {
@@ -53,7 +53,8 @@ struct MatmulPlan {
       packs_a = false;
     }
     const Index room = Caches::get().far / 2 / sizeof(float);
-    width = block_size(columns, method == Method::dots ? 512 : std::min<Index>(room / depth, 2048), kTileColumns);
+    const Index most_columns = method == Method::dots ? 512 : std::min<Index>(room / depth, 2048);
+    width = block_size(round_up(columns, kTileColumns), most_columns, kTileColumns);
   }
 
   Index part_length() const { return ceil_div(terms, parts); }
@@ -69,11 +70,6 @@ struct MatmulPlan {
 
   // Whether a strip of A, read in place, would crowd into a few sets of the near cache.
   bool is_scattered(Matrix a) const { return a.column > 64 && depth * a.column > 4096; }
-
-  // The size of the fewest equal blocks of `count`, in whole units, that are about `most` or less.
-  static Index block_size(Index count, Index most, Index unit) {
-    return round_up(ceil_div(count, ceil_div(count, std::max(most, unit))), unit);
-  }
 
   static double transposing_cycles(Index rows, Index columns) {
     const double squares = ceil_div(rows, kLanes<float>) * ceil_div(columns, kLanes<float>);
@@ -99,5 +95,35 @@ struct MatmulPlan {
     return rows * ceil_div(columns, kLanes<float>) * kLanes<float> * (ceil_div(terms, kLanes<float>) * (rows > 1 ? 0.8 : 0.6) + 3);
   }
 };
+
+struct Block { Index top, left, rows, columns; };
+
+// Cuts a product's result into a grid, so that a thread reads little. A row of A counts for more than a column of B, since
+// the operators before and after a product give each thread a share of the rows.
+class BlockGrid {
+ public:
+  // A block has at most `width` columns, which are whole panels, and a multiple of `unit` rows, which may be none.
+  BlockGrid(Index rows, Index columns, Index width, Index unit, Index threads) : rows_(rows), columns_(columns), unit_(unit) {
+    auto cost = [&](Index down) { return 3 * std::max(rows / down, Index(kTileRows)) + columns * down / threads; };
+    for (Index count = 2; count <= threads; ++count)
+      if (threads % count == 0 && cost(count) < cost(down_)) down_ = count;
+    across_ = std::min(ceil_div(columns, kTileColumns), round_up(ceil_div(columns, width), threads / down_));
+  }
+
+  Index size() const { return down_ * across_; }
+
+  Block operator[](Index at) const {
+    const Index i = at / across_, j = at % across_, units = ceil_div(rows_, unit_), panels = ceil_div(columns_, kTileColumns);
+    const Index top = units * i / down_ * unit_, bottom = std::min(rows_, units * (i + 1) / down_ * unit_);
+    const Index left = panels * j / across_ * kTileColumns, right = std::min(columns_, panels * (j + 1) / across_ * kTileColumns);
+    return {top, left, bottom - top, right - left};
+  }
+
+ private:
+  Index rows_, columns_, unit_, down_ = 1, across_;
+};
+
+// Returns the operator of matmul_zeros.cpp, or `plain` if the product is too small or is laid out otherwise than that needs.
+std::unique_ptr<Operator> with_zeros_skipped(const Instruction& instruction, std::unique_ptr<Operator> plain);
 
 }  // namespace trainer::TRAINER_ISA

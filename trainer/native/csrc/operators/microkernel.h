@@ -90,4 +90,29 @@ class FirstLanes {
 #endif
 };
 
+struct WholeVector {
+  static constexpr Index count = kLanes<float>;
+
+  template <class T> TRAINER_INLINE Vec<T> read(const T* from) const { return load(from); }
+  template <class T> TRAINER_INLINE void write(T* to, Vec<T> v) const { store(to, v); }
+};
+
+// Reads and writes only the first `count` lanes, of four bytes each. The others read as zero.
+struct PartVector {
+  Index count;
+
+  template <class T>
+  TRAINER_INLINE Vec<T> read(const T* from) const { return (Vec<T>)FirstLanes(count).load(reinterpret_cast<const float*>(from)); }
+  template <class T>
+  TRAINER_INLINE void write(T* to, Vec<T> v) const { FirstLanes(count).store(reinterpret_cast<float*>(to), (Vec<float>)v); }
+};
+
+// Calls `visit(first element, WholeVector or PartVector)`.
+template <class F>
+TRAINER_INLINE void for_each_vector(Index count, F visit) {
+  Index c = 0;
+  for (; c + kLanes<float> <= count; c += kLanes<float>) visit(c, WholeVector{});
+  if (c < count) visit(c, PartVector{count - c});
+}
+
 }  // namespace trainer::TRAINER_ISA

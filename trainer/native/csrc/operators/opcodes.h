@@ -25,7 +25,9 @@ namespace trainer {
   /* Of three floats. */                                                                                       \
   X(where) X(multiply_then_add)                                                                                \
   /* Of integers, but for the condition of `int_where`. */                                                     \
-  X(to_float) X(int_add) X(int_subtract) X(int_multiply) X(int_maximum) X(int_minimum)                         \
+  X(to_float) X(int_add) X(int_subtract) X(int_multiply)                                                       \
+  X(int_floor_divide) X(int_remainder) /* These give 0 unless b is positive. */                                \
+  X(int_maximum) X(int_minimum)                                                                                \
   X(int_less) X(int_less_equal) X(int_equal) X(int_not_equal) X(int_where)
 
 #define TRAINER_MEMBER(name) name,

@@ -30,6 +30,19 @@ struct Context {
   void fail() const { has_failed.store(true, std::memory_order_relaxed); }
 };
 
+inline void expect_dense(const View& view, const std::vector<Index>& sizes, DType dtype = DType::float32) {
+  expect(view && view.dtype == dtype && view.sizes == sizes && view.is_contiguous(), "a tensor has gaps, or the wrong sizes or type");
+}
+
+// Working memory is handed out as floats. This many of them hold `count` of T, and keep what follows aligned.
+template <class T>
+constexpr Index floats_for(Index count) { return round_up(ceil_div(count * sizeof(T), sizeof(float)), 16); }
+
+// The size of the fewest equal blocks of `count` that are about `most` or less, in whole units unless there is one.
+inline Index block_size(Index count, Index most, Index unit) {
+  return std::min(count, round_up(ceil_div(count, ceil_div(count, std::max(unit, most / unit * unit))), unit));
+}
+
 // Its constructor checks the instruction with `expect`, and does all the work that depends only on shapes. Every view is
 // known to lie inside its buffer and to have elements. The instruction outlives the operator.
 class Operator {
@@ -51,6 +64,7 @@ class Operator {
   X(matmul)                  \
   X(attention)               \
   X(attention_backward)      \
+  X(lstm) X(lstm_backward)   \
                              \
   /* windows */              \
   X(max_pool)                \
@@ -63,6 +77,8 @@ class Operator {
                              \
   /* indexing */             \
   X(gather) X(scatter_add)   \
+  X(bag) X(bag_backward)     \
+  X(flip) X(cumsum)          \
                              \
   /* loops */                \
   X(loop) X(copy)

@@ -73,9 +73,8 @@ inline void copy_matrix(Matrix from, Index rows, Index columns, float* to, Index
 // From one panel of a packed B to the next. The extra line keeps them in different sets of the cache.
 constexpr Index panel_size(Index depth) { return depth * kTileColumns + 16; }
 
-// Packs B as [panel][term][kTileColumns].
-inline void pack_panels(Matrix b, Index depth, Index columns, float* to) {
-  const Index size = panel_size(depth);
+// Packs B as [panel][term][kTileColumns], with the panels `size` apart.
+inline void pack_panels(Matrix b, Index depth, Index columns, float* to, Index size) {
   Index done = 0;
   if (b.column == 1) {  // It is read along its rows, which the processor prefetches.
     done = columns / kTileColumns * kTileColumns;
@@ -93,10 +92,10 @@ inline void pack_panels(Matrix b, Index depth, Index columns, float* to) {
 // From one strip of a packed A to the next.
 constexpr Index strip_size(Index depth) { return depth * kTileRows + 16; }
 
-// Packs an A whose rows are adjacent as [strip][term][kTileRows].
-inline void pack_strips(Matrix a, Index rows, Index depth, float* to) {
+// Packs an A whose rows are adjacent as [strip][term][kTileRows], with the strips `size` apart.
+inline void pack_strips(Matrix a, Index rows, Index depth, float* to, Index size) {
   constexpr Index kTerms = 4, kAhead = 8;
-  const Index size = strip_size(depth), strips = rows / kTileRows;
+  const Index strips = rows / kTileRows;
   Index k = 0;
   for (; k + kTerms <= depth; k += kTerms) {
     const float* from = a.data + k * a.column;

@@ -1,4 +1,4 @@
-// What pooling and convolution share: channels-last images, the window that slides over them, and loops over channels.
+// What pooling and convolution share: channels-last images, and the window that slides over them.
 #pragma once
 
 #include "microkernel.h"
@@ -59,30 +59,5 @@ struct WindowAxis {
   }
   Interval outputs_of(Index tap, Index inputs) const { return steps_inside(input(0, tap), stride, inputs); }
 };
-
-struct WholeVector {
-  static constexpr Index count = kLanes<float>;
-
-  template <class T> TRAINER_INLINE Vec<T> read(const T* from) const { return load(from); }
-  template <class T> TRAINER_INLINE void write(T* to, Vec<T> v) const { store(to, v); }
-};
-
-// Reads and writes only the first `count` lanes, of four bytes each. The others read as zero.
-struct PartVector {
-  Index count;
-
-  template <class T>
-  TRAINER_INLINE Vec<T> read(const T* from) const { return (Vec<T>)FirstLanes(count).load(reinterpret_cast<const float*>(from)); }
-  template <class T>
-  TRAINER_INLINE void write(T* to, Vec<T> v) const { FirstLanes(count).store(reinterpret_cast<float*>(to), (Vec<float>)v); }
-};
-
-// Calls `visit(first channel, WholeVector or PartVector)`.
-template <class F>
-TRAINER_INLINE void for_each_vector(Index channels, F visit) {
-  Index c = 0;
-  for (; c + kLanes<float> <= channels; c += kLanes<float>) visit(c, WholeVector{});
-  if (c < channels) visit(c, PartVector{channels - c});
-}
 
 }  // namespace trainer::TRAINER_ISA

@@ -7,6 +7,7 @@ from trainer.native.planning.rules import (  # noqa: F401
     norms,
     pointwise,
     products,
+    recurrent,
     reductions,
     windows,
 )

@@ -1,14 +1,17 @@
 """Rules for operations that make, fill, copy or rearrange tensors, and for values that Python has read."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from trainer.native.graph import Node, View
+from trainer.native.graph import Node, View, dense_strides
 from trainer.native.planning.builder import Builder, Slice
 from trainer.native.planning.expressions import LARGEST_EXACT, positions, require, where
 from trainer.native.planning.rules.table import rule, target_of
+
+_SOFTMAXES = {"_softmax", "_log_softmax"}
 
 
 @rule("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -46,7 +49,13 @@ def arange(builder: Builder, node: Node, *bounds: float, **options: Any) -> None
 
 @rule("clone", "_to_copy")
 def clone(builder: Builder, node: Node, x: View, **options: Any) -> None:
-    if x.numel:
+    if not x.numel:
+        return
+    result = node.outputs[0]
+    readers = builder.readers_of(result)
+    if readers and readers <= _SOFTMAXES and x.is_dense():  # Torch has made this copy for its own kernel's sake.
+        builder.store(builder.place(result, x.order), builder.load(x))
+    else:
         builder.store(target_of(builder, node, x), builder.load(x))
 
 
@@ -78,6 +87,36 @@ def repeat(builder: Builder, node: Node, x: View, repeats: Sequence[int]) -> Non
     for axis in reversed(range(x.rank)):
         result = result.split_axis(axis, (repeats[axis], x.shape[axis]))
     builder.store(result, builder.load(x.unsqueeze(*range(0, 2 * x.rank, 2))))
+
+
+def _along_axis(builder: Builder, operator: str, x: View, axis: int, result: View) -> View:
+    """Has an operator of csrc/operators/along_axis.cpp fill a new result, and returns that."""
+    require(x.rank and x.dtype is result.dtype and x.dtype in (torch.float32, torch.int64) and result.is_dense())
+    order = result.order
+    sizes = [x.shape[each] for each in order]
+    place = order.index(axis % x.rank)
+    shape = (math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :]))
+    source, target = (each.with_axes(shape, dense_strides(shape)) for each in (builder.in_order(x, order), result))
+    builder.kernel(operator, [source], [target])
+    return result
+
+
+@rule("flip")
+def flip(builder: Builder, node: Node, x: View, axes: Sequence[int]) -> None:
+    require(axes)
+    result = builder.place(node.outputs[0], like=[x])
+    for axis in axes[:-1]:
+        x = _along_axis(builder, "flip", x, axis, builder.temporary(x.shape, x.dtype, result.order))
+    _along_axis(builder, "flip", x, axes[-1], result)
+
+
+@rule("cumsum")
+def cumsum(builder: Builder, node: Node, x: View, axis: int, dtype: Any = None) -> None:
+    require(not node.mutated)
+    result = builder.place(node.outputs[0], like=[x])
+    if x.dtype is not result.dtype:
+        x = builder.store(builder.temporary(x.shape, result.dtype, result.order), builder.load(x))
+    _along_axis(builder, "cumsum", x, axis, result)
 
 
 @rule("slice_backward")

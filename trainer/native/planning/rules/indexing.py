@@ -10,6 +10,8 @@ from trainer.native.planning.builder import Builder
 from trainer.native.planning.expressions import require
 from trainer.native.planning.rules.table import rule
 
+_SUM, _MEAN = range(2)  # torch's numbers for the modes of an embedding bag
+
 
 def _merged(table: View, indices: View, values: View) -> list[View]:
     """Returns the operands of a look-up, whose table has its indexed axis in front, with the fewest axes."""
@@ -43,8 +45,7 @@ def _scatter_add(
 ) -> None:
     require(table.dtype is values.dtype is torch.float32 and table.buffer != values.buffer)
     table, indices, values = _merged(table, indices, values)
-    builder.kernel("scatter_add", [values, indices], [table], [wraps, skipped])
-    builder.tasks[-1].reads.append(table)
+    builder.kernel("scatter_add", [values, indices], [], [wraps, skipped], changed=[table])
 
 
 def _by_slices(table: View, axis: int, indices: View) -> tuple[View, View]:
@@ -90,6 +91,43 @@ def embedding_backward(
     require(not scales_by_frequency)
     builder.fill(node.outputs[0], 0)
     _scatter_add(builder, *_by_slices(node.outputs[0], 0, indices), gradient, skipped=padding)
+
+
+def _bag_operands(builder: Builder, matrix: View, indices: View, offsets: View, weights: View | None) -> list[Any]:
+    require(matrix.dtype is torch.float32 and indices.dtype is offsets.dtype is torch.int64 and indices.rank == 1)
+    return [each and builder.contiguous(each) for each in (matrix, indices, offsets, weights)]
+
+
+@rule("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    builder: Builder,
+    node: Node,
+    table: View,
+    indices: View,
+    offsets: View,
+    scales_by_frequency: bool = False,
+    mode: int = _SUM,
+    is_sparse: bool = False,
+    weights: View | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+) -> None:
+    result, *for_backward = node.outputs
+    require(mode in (_SUM, _MEAN) and not scales_by_frequency and not is_sparse)
+    require(all(builder.readers_of(each) <= {"_embedding_bag_backward"} for each in for_backward))
+    builder.kernel("bag", _bag_operands(builder, table, indices, offsets, weights), [result], [mode == _MEAN, padding])
+    builder.replaced |= {each.buffer: () for each in for_backward}
+
+
+@rule("_embedding_bag_backward")
+def embedding_bag_backward(
+    builder: Builder, node: Node, gradient: View, indices: View, offsets: View, *settings: Any
+) -> None:
+    scales_by_frequency, mode, _, weights, padding = (*settings[4:], -1)[:5]
+    require(mode in (_SUM, _MEAN) and not scales_by_frequency)
+    operands = _bag_operands(builder, gradient, indices, offsets, weights)
+    builder.fill(node.outputs[0], 0)
+    builder.kernel("bag_backward", operands, [], [mode == _MEAN, padding], changed=node.outputs)
 
 
 @rule("index_select")

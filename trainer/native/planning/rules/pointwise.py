@@ -151,8 +151,14 @@ def round_to_even(x: Value, decimals: int = 0) -> Value:
 @elementwise("remainder")
 def remainder(x: Operand, y: Operand) -> Value:
     result = binary("remainder", x, y)
-    require(result.kind == "float")
+    require(result.kind == "float" or (isinstance(y, int) and y > 0))
     return result
+
+
+@elementwise("floor_divide")
+def floor_divide(x: Operand, y: Operand) -> Value:
+    require(constant(x).kind == "int" and isinstance(y, int) and y > 0)
+    return binary("floor_divide", x, y)
 
 
 @elementwise("pow")

@@ -32,7 +32,7 @@ def product_and_sum(
 
 
 def _with_unit_stride(builder: Builder, x: View) -> View:
-    return x if x.strides[-1] == 1 else builder.in_order(x, range(x.rank))
+    return x if x.strides[-1] == 1 else builder.contiguous(x)
 
 
 def _attention_settings(

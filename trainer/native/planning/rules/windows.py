@@ -41,7 +41,7 @@ def _convolution_settings(x: View, stride: Any, padding: Any, dilation: Any, gro
 
 
 def _weight(builder: Builder, weight: View) -> View:
-    return _as_picture(weight if weight.is_dense() else builder.in_order(weight, range(weight.rank)))
+    return _as_picture(weight if weight.is_dense() else builder.contiguous(weight))
 
 
 @rule("convolution")
@@ -49,7 +49,7 @@ def convolution(builder: Builder, node: Node, x: View, weight: View, bias: View 
     stride, padding, dilation, is_transposed, _, groups = settings
     require_float32(node)
     integers = _convolution_settings(x, stride, padding, dilation, groups)
-    operands = [_operand(builder, x), _weight(builder, weight), bias and builder.in_order(bias, [0])]
+    operands = [_operand(builder, x), _weight(builder, weight), bias and builder.contiguous(bias)]
     name = "convolution_input_gradient" if is_transposed else "convolution"
     builder.kernel(name, operands, [_result(builder, node.outputs[0])], integers)
 
