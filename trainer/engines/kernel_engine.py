@@ -8,9 +8,11 @@ from trainer.data.batching.batchers import Batcher
 from trainer.engines.engine import EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.engines.torch_engine import TorchEngine
+from trainer.native.muon import MuonUpdates
 from trainer.native.optimizers import NativeOptimizer, groups_of
 from trainer.native.program import Noise
 from trainer.native.tensors import UnsupportedError, check_installed
+from trainer.optim.clipping import clip_gradients
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.optim.state import create_state
 
@@ -30,6 +32,9 @@ class KernelEngine(TorchEngine):
         self.is_confirmed = False
         self._noise = Noise(batcher.own_seed, step=-1)  # of the last pass
         self._optimizers: dict[ScheduledOptimizer, NativeOptimizer] = {}
+        self._muon = MuonUpdates()
+        # Replicas must round alike, and one may be on the torch engine.
+        self._may_update_natively = step.strategy.replicas.count == 1
 
     def next_noise(self, step: int, rows: int) -> Noise:
         """Returns what dropout's masks are made from in one more pass of that step, over a batch of so many rows."""
@@ -40,7 +45,7 @@ class KernelEngine(TorchEngine):
 
     def native_optimizer(self, scheduled: ScheduledOptimizer) -> NativeOptimizer | None:
         """Returns the optimizer's update as it is now, or None if only torch can make it."""
-        if self._step.strategy.replicas.count > 1:  # Replicas must round alike, and one may be on the torch engine.
+        if not self._may_update_natively:
             return None
         clipping = (scheduled.clipping.norm, scheduled.clipping.value)
         native = self._optimizers.get(scheduled)
@@ -60,6 +65,9 @@ class KernelEngine(TorchEngine):
             native = self.native_optimizer(scheduled)
             if native and native.take_gradients():
                 native.update()
+            elif self._may_update_natively and self._muon.can_step(scheduled.optimizer):
+                clip_gradients(scheduled.parameters(), scheduled.clipping)
+                self._muon.step(scheduled.optimizer)
             else:
                 self.expose_gradients()
                 scheduled.step(loss, closure, skip)

@@ -25,6 +25,11 @@ def step_hooks(optimizer: Optimizer) -> list[dict[Any, Any]]:
     return [*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
+def has_step_hook(optimizer: Optimizer) -> bool:
+    step = vars(optimizer).get("step")
+    return any(step_hooks(optimizer)) or bool(step and not hasattr(step, "_wrapped_by_lr_sched"))
+
+
 def _settings(optimizer: Optimizer, group: dict[str, Any]) -> core.Group:
     settings = core.Group(_KINDS[type(optimizer)])
     if "betas" in optimizer.defaults:
@@ -44,8 +49,7 @@ def groups_of(optimizer: Optimizer) -> list[core.Group]:
     name = type(optimizer).__name__
     if type(optimizer) not in _KINDS:
         raise UnsupportedError(f"the native engine does not have the optimizer {name}")
-    step = vars(optimizer).get("step")
-    if any(step_hooks(optimizer)) or (step and not hasattr(step, "_wrapped_by_lr_sched")):
+    if has_step_hook(optimizer):
         raise UnsupportedError("the optimizer has a hook on its step")
     for group in optimizer.param_groups:
         for key in optimizer.defaults:
@@ -61,7 +65,7 @@ def _long_strides(tensor: Tensor) -> list[int]:
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def _is_like(tensor: Any, parameter: Tensor) -> bool:
+def is_like(tensor: Any, parameter: Tensor) -> bool:
     """Returns whether the kernels can take `tensor` as the parameter's gradient or state."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype is not torch.float32 or not is_plain(tensor):
         return False
@@ -100,7 +104,7 @@ class NativeOptimizer:
         moments = [state.get(name.name) for name in names]
         step = state.get("step")
         has_step = step is None or (isinstance(step, Tensor) and step.dtype is torch.float32 and step.is_cpu)
-        if not (has_step and all(_is_like(each, parameter) for each in (parameter, *moments)) and is_dense(parameter)):
+        if not (has_step and all(is_like(each, parameter) for each in (parameter, *moments)) and is_dense(parameter)):
             raise UnsupportedError("a parameter or its state is not a dense float32 tensor")
         addresses = [(name, each.data_ptr()) for name, each in zip(names, moments, strict=True)]
         self.core.add_parameter(
@@ -137,7 +141,7 @@ class NativeOptimizer:
             return True
         self._source = None
         gradients = [parameter.grad for parameter in self.parameters]
-        if not all(each is None or _is_like(each, p) for each, p in zip(gradients, self.parameters, strict=True)):
+        if not all(each is None or is_like(each, p) for each, p in zip(gradients, self.parameters, strict=True)):
             return False
         self.core.set_gradients([0 if each is None else each.data_ptr() for each in gradients])
         if any(each.grad is not None for each in self._frozen) or all(each is None for each in gradients):

@@ -82,6 +82,7 @@ class Program:
         self.bindings = bindings
         self._arena = arena
         self._memory: mmap.mmap | None = None  # the arena's, when the addresses were last taken
+        self._addresses: list[int] = []
         # The first of these is a flag that turns the checks off.
         self._scalars = np.zeros(max(len(bindings.scalars) + 1, plan.buffer_bytes[plan.scalars] // 4), np.float32)
         with np.errstate(over="ignore"):
@@ -99,13 +100,19 @@ class Program:
         self._memory = self._arena.memory
         self._tensors = {}
         self._calls = {}
-        addresses = [0] * len(self.plan.buffer_bytes)
+        addresses = self._addresses = [0] * len(self.plan.buffer_bytes)
         for buffer, offset in self.plan.offsets.items():
             addresses[buffer] = self._arena.address + offset
         for buffer, storage in self.bindings.storages.items():
             addresses[buffer] = storage.data_ptr()
         addresses[self.plan.scalars] = self._scalars.ctypes.data
         self.executable.bind(addresses)
+
+    def rebind(self, addresses: dict[int, int]) -> None:
+        """Has the kernels take other memory for some external buffers. Operations that torch runs would not follow."""
+        for buffer, address in addresses.items():
+            self._addresses[buffer] = address
+        self.executable.bind(self._addresses)
 
     def tensor(self, view: View) -> Tensor:
         """Returns a tensor on the view's own memory, which the next pass in the same arena may overwrite."""

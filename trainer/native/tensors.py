@@ -1,6 +1,7 @@
 """Tensors as the extension takes them."""
 
 import functools
+import platform
 from collections.abc import Iterable
 
 import torch
@@ -27,6 +28,14 @@ def _advise() -> None:
         f"{MISSING}, so torch does the arithmetic. To train faster on a CPU, install g++ or clang and Python's "
         "headers, and run `pip install -v .` in your checkout of hooktrainer"
     )
+
+
+@functools.cache
+def has_bfloat16_products() -> bool:
+    """Whether the processor multiplies matrices in bfloat16. Elsewhere torch emulates that, far slower than float32."""
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def is_plain(tensor: Tensor) -> bool:
