@@ -139,7 +139,9 @@ def test_nan_and_infinity_reach_only_their_own_windows(isa, channels, groups, st
     x = torch.randn(4, channels, 11, 11)
     x[0, 0, 0, 10] = torch.nan
     x[1, 2, 4, 0] = torch.inf
-    check_convolution(x, torch.randn(max(groups, 48 // groups), channels // groups, 3, 3), (stride, stride), (1, 1), (1, 1), groups)
+    check_convolution(
+        x, torch.randn(max(groups, 48 // groups), channels // groups, 3, 3), (stride, stride), (1, 1), (1, 1), groups
+    )
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,42 @@ def test_rows_of_zeros_hide_no_nan(isa, value, where):
     gradients_of_a_layer(**tensors, layout="rows")
 
 
+def head(a, b, bias, labels):
+    """Returns the product with labels, and the one without."""
+    skipping, plain = (torch.full((len(a), b.shape[1]), torch.nan) for _ in range(2))
+    addend = None if bias is None else bias.expand_as(plain)
+    assert run_operator("matmul", [a, b, addend, None, labels], [skipping], [0, -100])
+    assert run_operator("matmul", [a, b, addend, None], [plain], [0])
+    return skipping, plain
+
+
+@given(
+    st.sampled_from([(40, 300, 1501), (700, 77, 90), (130, 1100, 280), (64, 600, 33), (9, 20, 30)]),
+    st.sampled_from([1, 7]),
+    st.sampled_from([0, 0.15, 0.6, 1]),
+    st.sampled_from(["rows", "columns", "spaced"]),
+    st.booleans(),
+    st.booleans(),
+    st.integers(0, 9),
+)
+def test_a_heads_counted_rows_have_the_plain_bits(isa, sizes, stretch, share_kept, layout, has_bias, has_zeros, seed):
+    torch.manual_seed(seed)
+    rows, terms, classes = sizes
+    is_kept = (torch.rand(rows) < share_kept).repeat_interleave(stretch)[:rows]
+    a = torch.randn(rows, terms) * (is_kept[:, None] if has_zeros else 1)
+    bias = torch.randn(classes) if has_bias else None
+    skipping, plain = head(a, tensor((terms, classes), layout), bias, torch.where(is_kept, 3, -100))
+    assert torch.equal(skipping[is_kept], plain[is_kept])
+    assert skipping.isfinite().all()
+
+
+def test_a_head_leaves_out_ignored_rows_unless_one_is_not_finite(isa):
+    a, b, labels = torch.randn(100, 64), torch.randn(900, 64).T, torch.where(torch.arange(100) < 30, 0, -100)
+    assert not head(a, b, None, labels)[0][30:].any()
+    a[-1, 5] = torch.inf
+    torch.testing.assert_close(*head(a, b, None, labels), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("b", "c", "message"),
     [

@@ -55,6 +55,7 @@ STEPS = {
     "another shape": lambda a, b, axis: (
         (a.reshape(-1, a.shape[1]).cumsum(1) / 4).view(a.shape) + b.flatten(1).sin().view(a.shape)
     ),
+    "run by torch": lambda a, b, axis: (a + b).logcumsumexp(axis) / 4,
     "joined": lambda a, b, axis: torch.cat([a.narrow(axis, 1, a.shape[axis] - 1), b.narrow(axis, 0, 1)], axis),
     "halves": lambda a, b, axis: torch.cat([-a[:, 1::2], a[:, ::2]], 1),
     "padded": lambda a, b, axis: F.pad(a, (1, -1, -1, 1), value=0.5),

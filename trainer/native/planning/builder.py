@@ -10,6 +10,7 @@ import torch
 
 from trainer.native.graph import Graph, Scalar, View, dense_strides, views_in
 from trainer.native.planning.expressions import KINDS, Operand, Value, as_dtype, constant, require
+from trainer.native.planning.heads import find_heads
 from trainer.native.planning.layouts import Layout, order_following
 from trainer.native.planning.tasks import Ending, Kernel, Loop, Task, access_of
 
@@ -39,6 +40,7 @@ class Builder:
         self.narrowed: set[int] = set()  # the buffers of indices that really hold 32 bits for each
         # Buffers in which torch keeps things for its backward pass, and what a rule keeps in the place of each.
         self.replaced: dict[int, tuple[View, ...]] = {}
+        self.heads = {head.product: head for head in find_heads(graph)}
         self._layouts: dict[int, Layout] = {}
         self._moved: dict[int, int] = {}  # the new number of each buffer that is back in its recorded layout
         self._copies: dict[int, dict[tuple[View, tuple[int, ...]], View]] = {}  # of each buffer as it is now

@@ -1,5 +1,6 @@
 """Turns each operation of a graph into tasks: by its rule if it has one, and otherwise as a call of torch."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from trainer.native.graph import DROPOUT_MASK, Graph, Node, Opaque, View, leaves_of, map_views, views_in
 from trainer.native.planning.builder import Builder
 from trainer.native.planning.expressions import KINDS, NoRuleError, require
+from trainer.native.planning.heads import Head
 from trainer.native.planning.rules import RULES
 from trainer.native.planning.tasks import Call
 from trainer.native.tensors import UnsupportedError
@@ -16,7 +18,7 @@ _HAVE_WORKSPACE = ("mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")  # It is a t
 
 
 def lower(graph: Graph, builder: Builder, nodes: range, uses_rules: bool) -> None:
-    for place in nodes:
+    for place in _in_order(nodes, builder.heads):
         builder.origin = place
         node = graph.nodes[place]
         if uses_rules or node.op == DROPOUT_MASK:
@@ -24,6 +26,12 @@ def lower(graph: Graph, builder: Builder, nodes: range, uses_rules: bool) -> Non
                 _apply_rule(builder, node)
                 continue
         _add_call(builder, node)
+
+
+def _in_order(nodes: range, heads: Mapping[int, Head]) -> list[int]:
+    """Returns the nodes as they were recorded, but with each head just before its loss."""
+    waiting = {place: head.loss for head in heads.values() for place in (head.product, head.softmax)}
+    return sorted(nodes, key=lambda place: (waiting.get(place, place), place))
 
 
 def _apply_rule(builder: Builder, node: Node) -> None:

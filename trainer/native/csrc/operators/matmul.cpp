@@ -3,6 +3,7 @@
 // reads = [a (..., M, K), b (..., K, N), addend or none, gate or none], writes = [c (..., M, N)], integers = [relu].
 // c = a @ b + addend, then max(c, 0) if relu, then 0 where gate <= 0. All have the same rank, with up to two batch axes. What is
 // read may have any strides, including 0. c has a unit stride along M or N, and overlaps nothing that is read.
+// A fifth read, labels (M), and a second integer say that a row whose label is that integer may be left as zeros.
 #include "matmul_plan.h"
 
 namespace trainer::TRAINER_ISA {
@@ -135,12 +136,15 @@ class Matmul final : public Operator {
     });
   }
 
+  SumOrder sum_order() const { return {plan_.parts == 1 && plan_.method != Method::dots ? plan_.depth : 0, is_fused_}; }
+
  private:
   static constexpr Index kMostSums = 128 << 10;  // floats that a thread keeps between the blocks of a flipped product
 
   static void check(const Instruction& instruction) {
-    expect(instruction.reads.size() == 4 && instruction.writes.size() == 1 && instruction.integers.size() == 1,
-           "matmul needs four reads, one write and one integer");
+    const std::size_t integers = instruction.integers.size();
+    expect((integers == 1 || integers == 2) && instruction.reads.size() == 3 + integers && instruction.writes.size() == 1,
+           "matmul needs four reads, one write and one integer, or one more read and integer");
     const View &a = instruction.reads[0], &b = instruction.reads[1], &c = instruction.writes[0];
     expect(a && b && c && c.rank() >= 2 && c.rank() <= 4 && a.rank() == c.rank(), "matmul needs tensors of rank 2 to 4");
     auto expect_like_c = [&](const View& view, Index rows, Index columns) {
@@ -282,7 +286,10 @@ class Matmul final : public Operator {
 }  // namespace
 
 std::unique_ptr<Operator> make_matmul(const Instruction& instruction) {
-  return with_zeros_skipped(instruction, std::make_unique<Matmul>(instruction));
+  auto plain = std::make_unique<Matmul>(instruction);
+  const SumOrder order = plain->sum_order();
+  auto product = with_zeros_skipped(instruction, std::move(plain));
+  return instruction.reads.size() == 4 ? std::move(product) : with_ignored_rows_skipped(instruction, order, std::move(product));
 }
 
 }  // namespace trainer::TRAINER_ISA

@@ -126,4 +126,13 @@ class BlockGrid {
 // Returns the operator of matmul_zeros.cpp, or `plain` if the product is too small or is laid out otherwise than that needs.
 std::unique_ptr<Operator> with_zeros_skipped(const Instruction& instruction, std::unique_ptr<Operator> plain);
 
+// What decides the bits of a product that is made in tiles. `depth` is 0 for any other.
+struct SumOrder {
+  Index depth;      // the terms in a block
+  bool adds_first;  // whether the addend joins the first block's sums, or the whole sums
+};
+
+// The same for the operator of matmul_head.cpp, which sums in that order.
+std::unique_ptr<Operator> with_ignored_rows_skipped(const Instruction& instruction, SumOrder order, std::unique_ptr<Operator> plain);
+
 }  // namespace trainer::TRAINER_ISA

@@ -3,63 +3,11 @@
 // It finds them in the data at each run, so it needs to know nothing about the model. A gradient's rows are the rows of A
 // when it goes on to a layer's input, and the terms when it goes to a weight. Zero times an infinity is NaN, so what the
 // zeros would have multiplied is checked. If that is not finite, or the zeros are few, the plain product runs.
-#include "../finite.h"
+#include "live_rows.h"
 #include "matmul_plan.h"
 
 namespace trainer::TRAINER_ISA {
 namespace {
-
-bool is_zero(const float* values, Index count) {
-  constexpr Index kAtOnce = 4 * kLanes<float>;
-  Index i = 0;
-  for (; i + kAtOnce <= count; i += kAtOnce) {
-    Mask<float> found{};
-    for (Index at = 0; at < kAtOnce; at += kLanes<float>) found |= load(values + i + at) != 0;
-    if (any(found)) return false;
-  }
-  return std::all_of(values + i, values + count, [](float value) { return value == 0; });
-}
-
-// One of its strides must be 1.
-bool is_finite(Matrix matrix, Index rows, Index columns) {
-  if (matrix.column != 1) return is_finite(matrix.transposed(), columns, rows);
-  for (Index i = 0; i < rows; ++i)
-    if (!(probe<false>(matrix.data + i * matrix.row, columns) < 1)) return false;
-  return true;
-}
-
-// The rows that must be multiplied, in stretches of neighbours. They are numbered from 0, leaving out the others.
-class LiveRows {
- public:
-  struct Stretch { Index row, number; };  // of its first row
-
-  // A gap of fewer than `shortest_gap` rows is not worth leaving out. `memory` has room for a stretch for each row, and one.
-  LiveRows(const bool* is_live, Index rows, Index shortest_gap, Stretch* memory) : begin_(memory), end_(memory) {
-    for (Index row = 0, after = 0; row < rows; ++row) {
-      if (!is_live[row]) continue;
-      if (end_ == begin_ || row - after >= shortest_gap) *end_++ = {row, count_};
-      else count_ += row - after;
-      after = row + 1;
-      ++count_;
-    }
-    *end_ = {rows, count_};
-  }
-
-  Index count() const { return count_; }
-  Index stretches() const { return end_ - begin_; }
-
-  // Calls `visit(row, done, length)` for the stretches of the numbers from `first` up to `last`.
-  template <class F>
-  void each(Index first, Index last, F visit) const {
-    const Stretch* at = std::upper_bound(begin_, end_, first, [](Index n, const Stretch& each) { return n < each.number; });
-    for (Index number = first; number < last; number = at++->number)
-      visit(at[-1].row + number - at[-1].number, number - first, std::min(last, at->number) - number);
-  }
-
- private:
-  Stretch *begin_, *end_;
-  Index count_ = 0;
-};
 
 // The product, transposed if need be so that the columns of the result are adjacent.
 struct Shape {
@@ -129,14 +77,11 @@ class ZeroSkippingMatmul final : public Operator {
     return {is_live, candidates_, shortest_gap, reinterpret_cast<LiveRows::Stretch*>(context.shared + floats_for<bool>(candidates_))};
   }
 
-  // A stretch costs about two rows more than its own, since it ends in a partial tile.
-  bool saves_enough(const LiveRows& live) const { return 8 * (live.count() + 2 * live.stretches()) < 7 * candidates_; }
-
   bool skip_rows(const Context& context) const {
     const Matrix a = shape_.matrix(context, shape_.a), b = shape_.matrix(context, shape_.b);
     if (!may_have_zeros(a, shape_.terms)) return false;
     const LiveRows live = find_live(context, a, shape_.terms, 3, [&](Index row) { std::fill_n(result(context, row, 0), shape_.columns, 0.f); });
-    if (!saves_enough(live)) return false;
+    if (!live.saves_enough()) return false;
     std::atomic<bool> holds{true};
     share(context, std::max<Index>(live.count(), 1), shape_.terms, [&](const Block& block, Index k, Index depth, float* memory) {
       if (block.top == 0 && !is_finite(b.from(k, block.left), depth, block.columns)) holds = false;
@@ -157,7 +102,7 @@ class ZeroSkippingMatmul final : public Operator {
     const LiveRows live = find_live(context, zeros, are_in_a ? shape_.rows : shape_.columns, 1, [&](Index term) {
       if (!is_finite(other.from(term, 0), 1, are_in_a ? shape_.columns : shape_.rows)) holds = false;
     });
-    if (!holds || !live.count() || !saves_enough(live)) return false;
+    if (!holds || !live.count() || !live.saves_enough()) return false;
     share(context, shape_.rows, live.count(), [&](const Block& block, Index k, Index depth, float* memory) {
       live.each(k, k + depth, [&](Index term, Index done, Index terms) {
         pack_panels(b.from(term, block.left), terms, block.columns, memory + done * kTileColumns, panel_size(depth));

@@ -67,6 +67,10 @@ def _by_elements(table: View, axis: int, indices: View) -> tuple[View, View]:
     return table.with_axes((table.shape[axis], *indices.shape), (table.strides[axis], *strides)), indices
 
 
+def gather_elements(builder: Builder, table: View, axis: int, indices: View, values: View) -> None:
+    _gather(builder, *_by_elements(table, axis, indices), values)
+
+
 def _only_index(indices: Sequence[View | None]) -> tuple[int, View]:
     given = [(axis, each) for axis, each in enumerate(indices) if each]
     require(len(given) == 1)
@@ -123,7 +127,8 @@ def embedding_bag(
 def embedding_bag_backward(
     builder: Builder, node: Node, gradient: View, indices: View, offsets: View, *settings: Any
 ) -> None:
-    scales_by_frequency, mode, _, weights, padding = (*settings[4:], -1)[:5]
+    scales_by_frequency, mode, _, weights = settings[4:8]
+    padding = settings[8] if len(settings) > 8 else -1
     require(mode in (_SUM, _MEAN) and not scales_by_frequency)
     operands = _bag_operands(builder, gradient, indices, offsets, weights)
     builder.fill(node.outputs[0], 0)
@@ -168,7 +173,7 @@ def index_put(
 
 @rule("gather")
 def gather(builder: Builder, node: Node, x: View, axis: int, indices: View, sparse_grad: bool = False) -> None:
-    _gather(builder, *_by_elements(x, axis, indices), node.outputs[0])
+    gather_elements(builder, x, axis, indices, node.outputs[0])
 
 
 @rule("scatter_add")

@@ -8,9 +8,11 @@ import torch
 from trainer.native.graph import Node, View
 from trainer.native.planning.builder import Builder
 from trainer.native.planning.expressions import Value, maximum, minimum, positions, require, where
+from trainer.native.planning.rules.indexing import gather_elements
 from trainer.native.planning.rules.table import rule
 
 _NONE, _MEAN, _SUM = range(3)  # torch's numbers for the reductions
+_MANY_CLASSES = 512
 
 
 def _store_loss(builder: Builder, node: Node, losses: Value, x: View, reduction: int) -> None:
@@ -116,11 +118,21 @@ class _Labels:
         self.class_weights = builder.load(weight.unsqueeze(*range(1, x.rank - 1))) if weight else None
 
 
+def _chosen_scores(builder: Builder, x: View, labels: _Labels) -> Value:
+    """Returns each label's score, or 0 if it is ignored. A sum joins the softmax's loop, but a look-up reads less."""
+    if x.shape[1] < _MANY_CLASSES or x.dtype is not torch.float32:
+        return builder.load(builder.sum(where(labels.is_chosen, builder.load(x), 0.0), x, [1]))
+    places, scores = (builder.temporary(labels.view.shape, dtype) for dtype in (torch.int64, torch.float32))
+    builder.store(places, where(labels.is_counted & labels.is_valid, builder.load(labels.view), 0))
+    gather_elements(builder, x, 1, places, scores)
+    return where(labels.is_counted, builder.load(scores), 0.0)
+
+
 @rule("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(builder: Builder, node: Node, x: View, target: View, weight: Any, reduction: int, ignored: int) -> None:
     labels = _Labels(builder, x, target, weight, ignored)
     result, total_weight = node.outputs
-    losses = -builder.load(builder.sum(where(labels.is_chosen, builder.load(x), 0.0), x, [1]))
+    losses = -_chosen_scores(builder, x, labels)
     weights = labels.is_counted.to("float")
     if labels.class_weights:
         weights = builder.load(builder.sum(where(labels.is_chosen, labels.class_weights, 0.0), x, [1]))

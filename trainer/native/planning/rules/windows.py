@@ -9,7 +9,7 @@ from trainer.native.graph import Node, View
 from trainer.native.planning.builder import Builder
 from trainer.native.planning.expressions import require
 from trainer.native.planning.layouts import channels_last
-from trainer.native.planning.rules.products import require_float32
+from trainer.native.planning.rules.float32 import in_float32
 from trainer.native.planning.rules.reductions import mean_of
 from trainer.native.planning.rules.table import rule
 
@@ -45,9 +45,9 @@ def _weight(builder: Builder, weight: View) -> View:
 
 
 @rule("convolution")
+@in_float32
 def convolution(builder: Builder, node: Node, x: View, weight: View, bias: View | None, *settings: Any) -> None:
     stride, padding, dilation, is_transposed, _, groups = settings
-    require_float32(node)
     integers = _convolution_settings(x, stride, padding, dilation, groups)
     operands = [_operand(builder, x), _weight(builder, weight), bias and builder.contiguous(bias)]
     name = "convolution_input_gradient" if is_transposed else "convolution"
@@ -55,9 +55,9 @@ def convolution(builder: Builder, node: Node, x: View, weight: View, bias: View 
 
 
 @rule("convolution_backward")
+@in_float32
 def convolution_backward(builder: Builder, node: Node, gradient: View, x: View, weight: View, *settings: Any) -> None:
     _, stride, padding, dilation, is_transposed, _, groups, wanted = settings
-    require_float32(node)
     integers = _convolution_settings(x, stride, padding, dilation, groups)
     of_x, of_weight, of_bias = (
         each if is_wanted else None for each, is_wanted in zip(node.outputs, wanted, strict=True)
