@@ -35,7 +35,7 @@ sanitize: .venv/built .venv/tools
 	bash tests/native/sanitize.sh $(ARGS)
 
 bench: .venv/built .venv/peers
-	$(BIN)/python benchmarks/steps.py $(ARGS)
+	$(BIN)/python benchmarks/headline.py $(ARGS)
 
 # torch brings libgomp and loads it first. A copy in the wheel would have a second pool of threads.
 wheel: .venv/packaging

@@ -1,26 +1,44 @@
-"""The training loops that are compared. Each takes a workload, and returns a function that trains one more epoch."""
+"""The training loops that are compared.
+
+Each takes a workload, and returns a function that takes a turn. That trains an epoch, and returns its seconds.
+"""
 
 import itertools
 import logging
+import time
 import warnings
 
 import torch
 from torch import nn
-from workloads import Workload, call_network, cross_entropy
+from workloads import Workload
 
-import trainer
 import trainer.ops
 
 
+def _timed(epoch):
+    def turn():
+        began = time.perf_counter()
+        epoch()
+        return time.perf_counter() - began
+
+    return turn
+
+
 def ours(workload, engine="auto", hook=None):
-    network = workload.network()
-    data = {"train": workload.data()}
-    run = trainer.Trainer(
-        network, workload.optimizer_for(network), workload.loss, data, batch_size=workload.batch, engine=engine
-    )
+    """Each `fit` has a cost of its own, which short epochs would magnify. So later turns time the second of two."""
+    run = workload.run(engine)
+    marks = []
+    run.add_hook(lambda _: marks.append(time.perf_counter()), "clock", every="1 epoch")
     if hook:
         run.add_hook(hook, every="1 step")
-    return lambda: run.fit(epochs=run.registry["run.epoch"] + 1)
+
+    def turn():
+        done = run.registry["run.epoch"]
+        marks.append(time.perf_counter())
+        run.fit(epochs=done + 2 if done else 1)
+        return marks[-1] - marks[-2]
+
+    return turn
 
 
 def ours_with_hook(workload):
@@ -37,71 +55,70 @@ def ours_on_torch(workload):
 
 
 class Batches:
-    """Shuffled batches that are gathered by indexing, which is far faster than a DataLoader."""
+    """An epoch of shuffled batches. They are gathered by indexing, which is far faster than a DataLoader."""
 
     def __init__(self, workload):
-        self.x, self.y = workload.data()
         self.workload = workload
 
     def __len__(self):
         return self.workload.steps
 
     def __iter__(self):
-        for rows in torch.randperm(len(self.y)).split(self.workload.batch):
-            if isinstance(self.x, tuple):
-                x = tuple(each.index_select(0, rows) for each in self.x)
-            else:
-                x = self.x.index_select(0, rows)
-                if x.ndim == 4:
-                    x = x.contiguous(memory_format=torch.channels_last)
-            yield x, self.y.index_select(0, rows)
+        return self.workload.batches()
 
 
-def _loss_function(workload):
-    if callable(workload.loss):
-        return workload.loss
-    return nn.functional.cross_entropy if workload.data()[1].ndim == 1 else cross_entropy
+def _channels_last(workload):
+    return workload.network().to(memory_format=torch.channels_last)
 
 
-def _make_step(workload, wrap=lambda network: network):
-    network = wrap(workload.network())
-    loss = _loss_function(workload)
+def _make_step(workload, network, loss_of):
     optimizer = workload.optimizer_for(network)
 
-    def step(x, y):
+    def step(batch):
         optimizer.zero_grad()
-        loss(call_network(network, x), y).backward()
+        loss_of(network, batch).backward()
         optimizer.step()
 
     return step
 
 
-def torch_loop(workload, wrap=lambda network: network):
-    step = _make_step(workload, wrap)
-    batches = Batches(workload)
+def _loop(workload, network, loss_of):
+    step = _make_step(workload, network, loss_of)
 
     def epoch():
-        for x, y in batches:
-            step(x, y)
+        for batch in workload.batches():
+            step(batch)
 
-    return epoch
+    return _timed(epoch)
+
+
+def torch_loop(workload):
+    return _loop(workload, _channels_last(workload), workload.loss_of)
+
+
+def channels_first_loop(workload):
+    """Returns None unless the network has convolutions, for which either memory format may be the faster one."""
+    network = workload.network().to(memory_format=torch.contiguous_format)
+    has_pictures = any(isinstance(module, nn.Conv2d) for module in network.modules())
+    return _loop(workload, network, workload.loss_of) if has_pictures else None
 
 
 def accelerated_loop(workload):
-    return torch_loop(workload, trainer.ops.accelerate)
+    return _loop(workload, trainer.ops.accelerate(workload.network()), workload.loss_of)
 
 
 def compiled_loop(workload):
+    """Compiles the loss together with the network that it calls."""
     torch.compiler.reset()
-    return torch_loop(workload, torch.compile)
+    return _loop(workload, _channels_last(workload), torch.compile(workload.loss_of))
 
 
 def ignite(workload):
     from ignite.engine import Engine
 
-    step = _make_step(workload)
+    step = _make_step(workload, _channels_last(workload), workload.loss_of)
     batches = Batches(workload)
-    return lambda: Engine(lambda _, batch: step(*batch)).run(batches)
+    return _timed(lambda: Engine(lambda _, batch: step(batch)).run(batches))
 
 
 def lightning(workload):
@@ -110,23 +127,32 @@ def lightning(workload):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
 
-    loss = _loss_function(workload)
-
     class Module(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.network = workload.network()
+            self.network = _channels_last(workload)
             self.torch_optimizer = workload.optimizer_for(self.network)
 
+        def on_train_epoch_start(self):
+            self.began = time.perf_counter()
+
+        def on_train_epoch_end(self):
+            self.seconds = time.perf_counter() - self.began
+
         def training_step(self, batch):
-            return loss(call_network(self.network, batch[0]), batch[1])
+            return workload.loss_of(self.network, batch)
 
         def configure_optimizers(self):
             return self.torch_optimizer
 
     module = Module()
     batches = Batches(workload)
-    return lambda: pl.Trainer(max_epochs=1, accelerator="cpu", barebones=True).fit(module, batches)
+
+    def turn():
+        pl.Trainer(max_epochs=1, accelerator="cpu", barebones=True).fit(module, batches)
+        return module.seconds
+
+    return turn
 
 
 def jax_scan(workload):
@@ -172,4 +198,4 @@ def jax_scan(workload):
         state, losses = scan(state, x, y, order, jax.random.key(next(seeds)))
         losses.block_until_ready()
 
-    return epoch
+    return _timed(epoch)

@@ -3,13 +3,12 @@
 import functools
 import multiprocessing
 import resource
-import time
 from dataclasses import replace
 
 import contestants
 import networks
 from loguru import logger
-from steps import race
+from racing import race
 from torch import nn
 from workloads import WORKLOADS, machine, print_table, texts
 
@@ -68,13 +67,10 @@ def peak_memory(name, engine):
 
 def timed_epochs(start, results):
     logger.remove()
-    epoch = contestants.ours(SMALL)
-    epoch()
+    turn = contestants.ours(SMALL)
+    turn()
     start.wait()
-    began = time.perf_counter()
-    for _ in range(5):
-        epoch()
-    results.put(time.perf_counter() - began)
+    results.put(sum(turn() for _ in range(4)))
 
 
 def time_concurrent_runs(count):
@@ -109,23 +105,8 @@ def shapes():
     rows = []
     for name, workload in SHAPES.items():
         times = race(workload, entrants, 3)
-        network = workload.network()
-        run = trainer.Trainer(
-            network,
-            workload.optimizer_for(network),
-            workload.loss,
-            {"train": workload.data()},
-            batch_size=workload.batch,
-        )
-        rows.append(
-            [
-                name,
-                f"{times['torch']:,.0f}",
-                f"{times['torch'] / times['native']:.2f}x",
-                run.describe().engine.split()[0].strip(":"),
-            ]
-        )
-    print_table(["", "µs a step on torch", "native speed", "auto takes"], rows)
+        rows.append([name, f"{times['torch']:,.0f}", f"{times['torch'] / times['native']:.2f}x"])
+    print_table(["", "µs a step on torch", "native speed"], rows)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The torch engine on each recipe, beside its hand-written loop: `python benchmarks/recipes.py [NAME ...]`."""
+"""Each recipe, beside its hand-written loop: `python benchmarks/recipes.py [NAME ...]`."""
 
 import itertools
 import statistics
@@ -18,7 +18,7 @@ TURNS = 16
 
 
 def race(name, folder):
-    """Times the engine and the hand loop, in turns inside one `fit`, and returns the row for the table.
+    """Times the run and the hand loop, in turns inside one `fit`, and returns the row for the table.
 
     The run has its default hooks and writes its files. Neither side validates or draws.
     """
@@ -26,7 +26,7 @@ def race(name, folder):
     path = f"{folder}/{name}/config.toml"
     steps = STEPS[name]
     loop = LOOPS[name](Trainer.from_config(path).registry, steps * (TURNS + 1))
-    run = Trainer.from_config(path, {"run.engine": "torch"}, out=f"{folder}/{name}/run")
+    run = Trainer.from_config(path, out=f"{folder}/{name}/run")
     ours = []
     hand = []
     began = 0.0
@@ -44,7 +44,7 @@ def race(name, folder):
 
     run.add_hook(take_turn, every=f"{steps} steps")
     run.fit(steps=steps * (TURNS + 1))
-    ratio = statistics.median(a / b for a, b in zip(ours[1:], hand[1:], strict=True))
+    ratio = statistics.median(b / a for a, b in zip(ours[1:], hand[1:], strict=True))
     return [name, *(f"{1e3 * statistics.median(each[1:]) / steps:.2f}" for each in (ours, hand)), f"{ratio:.2f}x"]
 
 
@@ -53,4 +53,4 @@ if __name__ == "__main__":
     print(machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
         rows = [race(name, scratch) for name in sys.argv[1:] or LOOPS]
-    print_table(["Recipe", "Ours, ms a step", "Hand loop", "Our time over its"], rows)
+    print_table(["Recipe", "Ours, ms a step", "Hand loop", "Our speed over it"], rows)

@@ -19,6 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
+import trainer
+
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
@@ -40,12 +42,39 @@ class _BaseWorkload:
         return getattr(torch.optim, self.optimizer)(network.parameters(), self.lr, fused=True)
 
     @functools.cached_property
+    def _data(self):
+        return self.data()
+
+    def batches(self):
+        x, y = self._data
+        for rows in torch.randperm(len(y)).split(self.batch):
+            inputs = tuple(each.index_select(0, rows) for each in x) if isinstance(x, tuple) else _rows_of(x, rows)
+            yield inputs, y.index_select(0, rows)
+
+    def loss_of(self, network, batch):
+        x, y = batch
+        loss = self.loss if callable(self.loss) else nn.functional.cross_entropy if y.ndim == 1 else cross_entropy
+        return loss(call_network(network, x), y)
+
+    def run(self, engine):
+        network = self.network()
+        data = {"train": self._data}
+        return trainer.Trainer(
+            network, self.optimizer_for(network), self.loss, data, batch_size=self.batch, engine=engine
+        )
+
+    @functools.cached_property
     def flops(self):
         """Returns the FLOPs of a step's products, convolutions and attention, as torch counts them."""
         x, y = tree_map(lambda each: each[: self.batch], self.data())
         with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
             cross_entropy(call_network(self.network(), x), y).backward()
         return counter.get_total_flops()
+
+
+def _rows_of(x, rows):
+    x = x.index_select(0, rows)
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
 def call_network(network, x):
