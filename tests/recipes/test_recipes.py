@@ -12,7 +12,7 @@ from hand_loops import LOOPS
 from support import assert_resumes, assert_same, command, weights
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trainer import Trainer
+from trainer import Trainer, load_weights
 
 STEPS = {"gpt": 4, "gan": 40, "vae": 30, "distillation": 50, "images": 15}
 
@@ -65,6 +65,20 @@ def test_the_gpt_learns_more_than_how_often_each_byte_occurs():
     frequencies = targets.bincount() / len(targets)
     unigram_perplexity = frequencies[targets].log().mean().neg().exp()
     assert final_score("perplexity") < 0.8 * unigram_perplexity
+
+
+def test_shakespeare_reaches_nanogpts_loss_without_seeing_ahead():
+    example("shakespeare")
+    command("fit", "demo/config.toml")
+    recipe = runpy.run_path("demo/shakespeare.py")
+    load_weights(network := recipe["Gpt"](), "runs/001")
+    inputs, targets = recipe["passages"](Path("demo/data/shakespeare.txt.gz"), start=0.9)
+    assert (targets >= 0).sum() == 111_540 - 1  # nanoGPT's held-out characters
+    with torch.no_grad():
+        logits = network(inputs)
+        torch.testing.assert_close(network(inputs[:9, :20]), logits[:9, :20], rtol=0, atol=1e-3)
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    assert final_score("loss") == pytest.approx(float(loss), abs=1e-4) and loss < 1.88
 
 
 def test_the_gradients_of_each_of_a_gans_losses_are_checked():
