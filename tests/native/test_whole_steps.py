@@ -227,6 +227,13 @@ def test_batches_of_many_shapes_are_each_recorded_once(recordings):
     assert_resumes(lambda out: of_lengths(range(1, 7), out=out), epochs=4)
 
 
+def test_further_shapes_are_recorded_only_once_that_would_have_paid(recordings):
+    run = of_lengths(range(1, 12))
+    assert run.fit(epochs=32)["run.engine"] == "native" and len(recordings) == 8
+    run.fit(epochs=33)
+    assert len(recordings) == 11
+
+
 def test_shapes_that_never_come_again_are_not_recorded(recordings, log):
     assert of_lengths(range(1, 70)).fit(epochs=1)["run.engine"] != "native"
     assert len(recordings) == 4 and "every batch has another shape" in " ".join(log)

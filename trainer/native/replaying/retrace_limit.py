@@ -7,7 +7,9 @@ caches. So the counts are in the checkpoint, and no decision turns on what only 
 from dataclasses import dataclass, field
 
 VARIANTS_KEPT = 8  # recordings for one shape of the arguments
-_FREE_SHAPES = 4  # These are recorded as soon as they may be. Any later one must have been seen twice before.
+_FREE_SHAPES = 4  # These are recorded as soon as they may be.
+_CHEAP_SHAPES = 8  # Up to here, a shape must have been seen twice before.
+_SIGHTINGS_TO_REPAY = 32  # Any later one must have come so often that replays would have repaid its recording.
 _MOST_SHAPES = 256
 _MOST_NEW_IN_A_ROW = 64
 _FREE_VARIANTS = 8
@@ -47,8 +49,9 @@ class RetraceLimit:
             return True
         count = self.sightings.pop(shape, 0)
         self.new_in_a_row = 0 if count else self.new_in_a_row + 1
-        needed = least_sightings if len(self.digests) < _FREE_SHAPES else 2
-        if count >= needed and len(self.digests) < _MOST_SHAPES:
+        admitted = len(self.digests)
+        needed = least_sightings if admitted < _FREE_SHAPES else 2 if admitted < _CHEAP_SHAPES else _SIGHTINGS_TO_REPAY
+        if count >= needed and admitted < _MOST_SHAPES:
             self.digests[shape] = []
             return True
         if count or len(self.sightings) < 4 * _MOST_SHAPES:
