@@ -83,7 +83,7 @@ def vae(registry, steps):
     bound = sys.modules[type(network).__module__].evidence_bound
     for step, batch in enumerate(batches(registry, 64)):
         optimizer.zero_grad()
-        bound(network, batch, min(1.0, step // 10 * 10 / 500))["loss"].backward()
+        bound(network, batch, min(1.0, step // 50 * 50 / 500))["loss"].backward()
         optimizer.step()
         yield
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer import Trainer, load_weights
 
-STEPS = {"gpt": 4, "gan": 40, "vae": 30, "distillation": 50, "images": 15}
+STEPS = {"gpt": 4, "gan": 40, "vae": 60, "distillation": 50, "images": 15}
 
 
 def example(name):
@@ -45,7 +45,7 @@ def test_a_recipe_is_its_hand_loop_and_resumes(name):
     ("name", "setting", "key", "least"),
     [
         ("distillation", "run.epochs=10", "accuracy", 0.93),
-        ("vae", "run.epochs=2", "kl", 1),
+        ("vae", "run.epochs=3", "kl", 1),
     ],
 )
 def test_a_recipe_runs_from_the_command_line(name, setting, key, least):
