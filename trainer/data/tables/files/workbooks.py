@@ -70,14 +70,16 @@ def _read_sheet(path: Path, options: FileOptions, expected: Collection[str]) -> 
     with CalamineWorkbook.from_filelike(trimmed) if trimmed else CalamineWorkbook.from_path(path) as book:
         if wanted is not None and wanted not in book.sheet_names:
             raise UsageError(f"{path} has no sheet {wanted!r}; {suggestion(wanted, book.sheet_names)}")
-        sheets = {name: book.get_sheet_by_name(name) for name in ([wanted] if wanted else book.sheet_names)}
+        names = [wanted] if wanted else book.sheet_names
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
         filled = {name: sheet for name, sheet in sheets.items() if sheet.height}
         if not filled:
             return []
         name = _choose_sheet(path, filled, expected)
         rows: list[list[Any]] = filled[name].to_python(skip_empty_area=False)
         if rows and options.reads_hidden_cells:
-            texts, merged = hidden_cells(path, name) or ({}, filled[name].merged_cell_ranges or [])
+            found = hidden_cells(path, name)
+            texts, merged = found or ({}, book.get_sheet_by_name(name, load_merged_cells=True).merged_cell_ranges or [])
             rows = _with_texts(rows, texts)
             _fill_merged_ranges(rows, merged)
         return rows
