@@ -81,6 +81,7 @@ struct Steps {
   const double* rates;    // [group]
   const double* factors;  // [step], or null for 1
   float* losses;          // [step], written
+  float* norms;           // [step], written: that of all the gradients, before clipping
   double seconds;         // no step is begun that would end later than this
 };
 
@@ -106,7 +107,7 @@ struct Kernels {
   // The instructions must outlive the executor.
   std::unique_ptr<Executor> (*executor)(const std::vector<Instruction>&, bool keeps_subnormals);
   void (*update)(const Optimizer&, const double* rates, int threads);
-  bool (*all_finite)(const std::vector<Span>&, int threads);
+  double (*squared_norm)(const std::vector<Span>&, int threads);
   double (*peak_flops)(int threads);
 };
 

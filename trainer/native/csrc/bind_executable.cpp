@@ -58,8 +58,11 @@ class Executable {
     batch_ = batch;
   }
 
-  // `order` has the rows of the steps in turn, and `losses` a place for each step's loss, which a pass leaves at `loss`.
-  void set_epoch(Array<const Index, 1> order, Array<float, 1> losses, std::uintptr_t loss) {
+  // `order` has the rows of the steps in turn, `losses` a place for each step's loss, which a pass leaves at `loss`, and
+  // `norms` one for the norm of its gradients.
+  void set_epoch(Array<const Index, 1> order, Array<float, 1> losses, Array<float, 1> norms, std::uintptr_t loss) {
+    expect(norms.size() == losses.size(), "need room for as many norms as losses");
+    norms_ = norms;
     order_ = order;
     losses_ = losses;
     loss_ = reinterpret_cast<const float*>(loss);
@@ -75,7 +78,7 @@ class Executable {
     expect(rates.size() == optimizer.groups.size(), "need one rate for each group");
     expect(factors.empty() || Index(factors.size()) == count, "need one factor for each step");
     const Steps steps{feeds_, order_.data() + first_row, rows_, batch_, count, end, loss_, rates.data(),
-                      factors.empty() ? nullptr : factors.data(), losses_.data() + first_loss, seconds};
+                      factors.empty() ? nullptr : factors.data(), losses_.data() + first_loss, norms_.data() + first_loss, seconds};
     const Pass pass = pass_of(noise, threads, call, times);
     nb::gil_scoped_release released;
     const StepsMade made = executor_->train(pass, optimizer, steps);
@@ -100,7 +103,7 @@ class Executable {
   std::vector<Feed> feeds_;
   Index rows_ = 0, batch_ = 0;
   Array<const Index, 1> order_;
-  Array<float, 1> losses_;
+  Array<float, 1> losses_, norms_;
   const float* loss_ = nullptr;
 };
 
@@ -122,7 +125,7 @@ void bind_executable(nb::module_& m) {
       .def(nb::init<std::vector<Instruction>, std::vector<Index>, bool>())
       .def("bind", &Executable::bind)
       .def("set_feeds", &Executable::set_feeds)
-      .def("set_epoch", &Executable::set_epoch, exact("order"), exact("losses"), nb::arg("loss"))
+      .def("set_epoch", &Executable::set_epoch, exact("order"), exact("losses"), exact("norms"), nb::arg("loss"))
       .def("train", &Executable::train, nb::arg("first_row"), nb::arg("first_loss"), nb::arg("count"), nb::arg("end"),
            nb::arg("noise"), nb::arg("threads"), nb::arg("call"), nb::arg("optimizer"), nb::arg("rates"), nb::arg("factors"),
            nb::arg("seconds"), exact("times").none())

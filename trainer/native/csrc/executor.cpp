@@ -121,8 +121,10 @@ class OrderedExecutor final : public Executor {
     bool is_finite = std::isfinite(*steps.loss);
     threads.with_team([&](Team& team, float*) {
       timed(pass, operators_.size() + 1, [&] {
-        is_finite = is_finite && update.are_gradients_finite(team);
-        if (is_finite) update.apply(team, rates, subnormals_);
+        const double norm = std::sqrt(update.squared_norm(team));
+        steps.norms[number] = norm;
+        is_finite = is_finite && std::isfinite(norm);
+        if (is_finite) update.apply(team, rates, subnormals_, norm);
       });
     });
     return is_finite;

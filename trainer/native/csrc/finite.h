@@ -1,4 +1,4 @@
-// Looks for NaN and infinity at the speed of memory.
+// Measures tensors, and looks for NaN and infinity in them, at the speed of memory.
 #pragma once
 
 #include <atomic>
@@ -24,26 +24,46 @@ inline float probe(const float* values, Index count) {
   return total(sums[0]);
 }
 
-inline bool all_finite(Team& team, const std::vector<Span>& spans) {
-  constexpr Index kPiece = 16384;
-  Index pieces = 0, size = 0;
-  for (const Span& span : spans) pieces += ceil_div(span.size, kPiece), size += span.size;
-  std::atomic<bool> holds{true};
-  team.share(pieces, 4 * size, [&](Index piece, int) {
-    const Span* span = spans.data();
-    for (; piece >= ceil_div(span->size, kPiece); ++span) piece -= ceil_div(span->size, kPiece);
-    const Index at = piece * kPiece;
-    if (!(probe<false>(span->data + at, std::min(kPiece, span->size - at)) < 1)) holds = false;
-  });
-  return holds;
-}
+// A sum of squares that is finite exactly if every value is. Its bits do not depend on who asks for it.
+class SquaredNorm {
+ public:
+  static constexpr Index kPiece = 8192;  // elements in one task
 
-inline bool all_finite(const std::vector<Span>& spans, int offered) {
-  Index size = 0;
-  for (const Span& span : spans) size += span.size;
-  bool holds = true;
-  Team::assemble(Team::threads_for(16 * size, offered), Subnormals::flushed, [&](Team& team) { holds = all_finite(team, spans); });
-  return holds;
+  void add(Span span) {
+    size_ += span.size;
+    for (Index at = 0; at < span.size; at += kPiece) pieces_.push_back({span.data + at, std::min(kPiece, span.size - at)});
+    squares_.resize(pieces_.size());
+  }
+
+  Index size() const { return size_; }
+
+  double operator()(Team& team) {
+    team.share(pieces_.size(), 4 * size_, [&](Index task, int) { squares_[task] = squares_of(pieces_[task]); });
+    double sum = 0;
+    for (double square : squares_) sum += square;
+    return sum;
+  }
+
+ private:
+  static double squares_of(Span piece) {
+    const SubnormalMode mode(Subnormals::flushed);
+    if (const float quick = probe<true>(piece.data, piece.size); std::isfinite(quick)) return quick;
+    double sum = 0;
+    for (Index i = 0; i < piece.size; ++i) sum += double(piece.data[i]) * piece.data[i];
+    return sum;
+  }
+
+  std::vector<Span> pieces_;
+  std::vector<double> squares_;
+  Index size_ = 0;
+};
+
+inline double squared_norm(const std::vector<Span>& spans, int offered) {
+  SquaredNorm norm;
+  for (const Span& span : spans) norm.add(span);
+  double sum = 0;
+  Team::assemble(Team::threads_for(16 * norm.size(), offered), Subnormals::flushed, [&](Team& team) { sum = norm(team); });
+  return sum;
 }
 
 }  // namespace trainer::TRAINER_ISA

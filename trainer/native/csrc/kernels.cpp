@@ -31,7 +31,7 @@ double peak_flops(int threads) {
 void update(const Optimizer& optimizer, const double* rates, int threads) {
   WeightUpdate step(optimizer);
   Team::assemble(Team::threads_for(step.work(), threads), Subnormals::flushed, [&](Team& team) {
-    step.apply(team, rates, Subnormals::flushed);
+    step.apply(team, rates, Subnormals::flushed, optimizer.clip_norm > 0 ? std::sqrt(step.squared_norm(team)) : 0);
   });
 }
 
@@ -40,7 +40,7 @@ void update(const Optimizer& optimizer, const double* rates, int threads) {
 std::unique_ptr<Executor> make_executor(const std::vector<Instruction>&, bool keeps_subnormals);
 
 const Kernels& kernels() {
-  static const Kernels all{make_executor, update, all_finite, peak_flops};
+  static const Kernels all{make_executor, update, squared_norm, peak_flops};
   return all;
 }
 

@@ -62,9 +62,9 @@ class Watch {
   std::vector<std::pair<nb::object, nb::object>> items_;
 };
 
-// None if a value is not finite, and otherwise the tensors that it could not read. It asks each tensor for its
+// Returns the sum of squares of the tensors that it can read, and the others. It asks each tensor for its
 // address, since making arrays of a small network's gradients would take longer than reading them.
-nb::object all_finite(nb::sequence tensors, nb::handle kind, nb::handle float32, nb::handle strided, int threads) {
+nb::tuple squared_norm(nb::sequence tensors, nb::handle kind, nb::handle float32, nb::handle strided, int threads) {
   static const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
   static const nb::handle dtype = name("dtype"), is_cpu = name("is_cpu"), layout = name("layout"),
                           is_contiguous = name("is_contiguous"), data_ptr = name("data_ptr"), nbytes = name("nbytes");
@@ -77,7 +77,7 @@ nb::object all_finite(nb::sequence tensors, nb::handle kind, nb::handle float32,
                        nb::cast<Index>(t.attr(nbytes)) / Index(sizeof(float))});
     else others.append(t);
   }
-  return chosen_kernels().all_finite(spans, threads) ? nb::object(others) : nb::none();
+  return nb::make_tuple(chosen_kernels().squared_norm(spans, threads), others);
 }
 
 }  // namespace
@@ -109,7 +109,7 @@ NB_MODULE(_core, m) {
     malloc_trim(0);
 #endif
   });
-  m.def("all_finite", all_finite);
+  m.def("squared_norm", squared_norm);
   nb::class_<Watch>(m, "Watch").def(nb::init<std::vector<nb::dict>, nb::str>()).def("changed", &Watch::changed);
   bind_optimizer(m);
   bind_executable(m);

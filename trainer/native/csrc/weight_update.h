@@ -15,26 +15,17 @@ class WeightUpdate {
     for (std::size_t i = 0; i < optimizer.parameters.size(); ++i) {
       const Parameter& parameter = optimizer.parameters[i];
       if (!parameter.gradient) continue;
-      size_ += parameter.size;
+      squared_norm.add({parameter.gradient, parameter.size});
       for (Index at = 0; at < parameter.size; at += kPiece)
         pieces_.push_back({i, at, std::min(kPiece, parameter.size - at), parameter.gradient + at});
     }
-    squares_.resize(pieces_.size());
   }
 
-  Index work() const { return 32 * size_; }
+  Index work() const { return 32 * squared_norm.size(); }
 
-  bool are_gradients_finite(Team& team) const {
-    std::atomic<bool> holds{true};
-    team.share(pieces_.size(), 4 * size_, [&](Index task, int) {
-      if (!(probe<false>(pieces_[task].gradient, pieces_[task].count) < 1)) holds = false;
-    });
-    return holds;
-  }
-
-  // `mode` is how the team's threads treat subnormal numbers.
-  void apply(Team& team, const double* rates, Subnormals mode) {
-    const float scale = optimizer_.clip_norm > 0 ? std::min(optimizer_.clip_norm / (norm(team) + 1e-6), 1.0) : 1;
+  // `mode` is how the team's threads treat subnormal numbers. `norm` is that of the gradients, if the optimizer clips by it.
+  void apply(Team& team, const double* rates, Subnormals mode, double norm) {
+    const float scale = optimizer_.clip_norm > 0 ? std::min(optimizer_.clip_norm / (norm + 1e-6), 1.0) : 1;
     for (std::size_t i = 0; i < updates_.size(); ++i)
       if (const Parameter& parameter = optimizer_.parameters[i]; parameter.gradient)
         updates_[i].emplace(optimizer_, parameter, rates[parameter.group], scale, mode);
@@ -43,6 +34,8 @@ class WeightUpdate {
       (*updates_[piece.parameter])(piece.offset, piece.gradient, piece.count);
     });
   }
+
+  SquaredNorm squared_norm;  // of the gradients
 
  private:
   static constexpr Index kPiece = 8192;  // elements of a parameter in one task
@@ -53,20 +46,9 @@ class WeightUpdate {
     float* gradient;
   };
 
-  double norm(Team& team) {
-    team.share(pieces_.size(), 4 * size_, [&](Index task, int) {
-      squares_[task] = probe<true>(pieces_[task].gradient, pieces_[task].count);
-    });
-    double sum = 0;
-    for (double square : squares_) sum += square;
-    return std::sqrt(sum);
-  }
-
   const Optimizer& optimizer_;
   std::vector<std::optional<Update>> updates_;  // by parameter
   std::vector<Piece> pieces_;
-  std::vector<double> squares_;  // by piece
-  Index size_ = 0;
 };
 
 }  // namespace trainer::TRAINER_ISA
