@@ -14,12 +14,14 @@ from trainer.analysis.diagnostics import Diagnostics
 from trainer.data.batching.datasets import Data
 from trainer.distributed.workers import Workers
 from trainer.engines.evaluation import EvaluatedBatch, Evaluator
+from trainer.engines.recovery import Recovery
 from trainer.registry.typed_key import Key, typed_key
 from trainer.scheduling.background import BackgroundResult
 from trainer.scheduling.hook import Hook
 from trainer.storage.checkpoints import CheckpointData
 from trainer.storage.metrics import MetricsLog
 from trainer.storage.run_files import RunFiles
+from trainer.storage.run_journal import RunJournal
 
 # Hooks cannot import these classes from their own packages, and annotate with these names.
 ModelDiagnostics: TypeAlias = Diagnostics
@@ -67,6 +69,7 @@ SWEEP: Key[SweepInfo | None] = typed_key("run.sweep")
 FOLDER: Key[Path | None] = typed_key("run.folder")
 FILES: Key[RunFiles | None] = typed_key("run.files")
 METRICS: Key[MetricsLog] = typed_key("run.metrics")
+JOURNAL: Key[RunJournal] = typed_key("run.journal")
 SAVES: Key[list[Callable[[StateToSave], None]]] = typed_key("run.saves")
 LOGGED: Key[dict[str, Any]] = typed_key("run.logged")
 EDITED: Key[list[str]] = typed_key("run.edited")
@@ -79,6 +82,7 @@ EVALUATE: Key[Evaluator] = typed_key("run.evaluate")
 DIAGNOSTICS: Key[Diagnostics] = typed_key("run.diagnostics")
 FINGERPRINT: Key[Callable[[nn.Module], int]] = typed_key("run.fingerprint")
 FIND_NON_FINITE: Key[Callable[[], str | None]] = typed_key("run.find_non_finite")
+RECOVERY: Key[Recovery] = typed_key("run.recovery")
 HOOK_TABLE: Key[Callable[[], list[dict[str, Any]]]] = typed_key("run.hook_table")
 
 

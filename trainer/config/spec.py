@@ -98,6 +98,15 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
     return dataclasses.replace(source, tables=tables, overrides=all_overrides)
 
 
+def read_stored_spec(run: Path, text: str | None) -> RunSpec:
+    """Returns the config that a run's folder holds, or the `text` that it had at an earlier time."""
+    spec = read_spec(run / "config.toml")
+    if text is None:
+        return spec
+    tables = _relocate_paths(tomllib.loads(text), spec.folder)
+    return dataclasses.replace(spec, tables=tables, original=tables)
+
+
 def find_folded_set(spec: RunSpec) -> tuple[str, Any] | None:
     """Returns the name and the number of folds of the data set that has `folds` but no `fold`, if there is one."""
     for name, table in spec.tables.get("data", {}).items():

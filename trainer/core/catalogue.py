@@ -110,6 +110,8 @@ TYPES: dict[str, dict[str, str]] = {
         "timing": "trainer.hooks:Timing",
         "progress": "trainer.hooks:Progress",
         "checkpoint": "trainer.hooks:Checkpoint",
+        "past": "trainer.hooks:Past",
+        "rollback": "trainer.hooks:Rollback",
         "merge": "trainer.hooks:Merge",
         "ema": "trainer.hooks:EMA",
         "swa": "trainer.hooks:SWA",

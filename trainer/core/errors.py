@@ -32,6 +32,10 @@ class SaveError(RunError):
     """A file could not be written, as on a full disk. The run itself is not at fault, and can be resumed."""
 
 
+class TroubleError(RunError):
+    """Training itself has gone wrong, as with a loss that is not finite. Going back some steps may mend that."""
+
+
 class UnknownKeyError(UsageError, KeyError):
     """A path or pattern that names nothing in the registry."""
 

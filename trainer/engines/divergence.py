@@ -5,22 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer.data.batching.batchers import Batcher
-
-_JUMP = 10  # A loss has jumped if it is this many times the usual one before it.
-
-
-def first_jump(losses: Sequence[float]) -> int | None:
-    """Returns the position of the first loss that jumped and from which the later ones never came back.
-
-    >>> first_jump([2.0, 90.0, 1.5, 1.0]), first_jump([2.0, 1.5, 4e3, 9e9])
-    (None, 2)
-    """
-    sizes = np.abs(np.asarray(losses, np.float64))
-    for position in range(1, len(sizes)):
-        usual = np.median(sizes[max(0, position - 20) : position])
-        if usual > 0 and sizes[position] > _JUMP * usual and sizes[position:].min() > _JUMP * usual / 2:
-            return position
-    return None
+from trainer.engines.spikes import onset_of
 
 
 def describe_origin(losses: Sequence[float], last_step: int, batcher: Batcher, back: int) -> str:
@@ -30,7 +15,7 @@ def describe_origin(losses: Sequence[float], last_step: int, batcher: Batcher, b
     """
     if not last_step:
         return ""
-    if (position := first_jump(losses)) is None:
+    if (position := onset_of(np.array([*losses, np.inf]), None, len(losses))) == len(losses):
         return f" The weights are from the update of step {last_step}, which had {batcher.place(back)}."
     distance = len(losses) - 1 - position
     step = last_step - distance

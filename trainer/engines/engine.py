@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
 from trainer.engines.step import Step, Update
+from trainer.native.finite import squared_norm, squared_norm_on_device
 from trainer.native.replaying.retrace_limit import RetraceLimit
 from trainer.native.replaying.whole_calls import WholeCalls
 from trainer.networks.loss_result import LossResult
@@ -74,6 +75,13 @@ class Engine(Protocol):
         """Returns the gradients that `step_optimizers` is about to use."""
         return list(self.gradients_by_parameter(update).values())
 
+    def squared_gradient_norm(self, update: Update) -> float | Tensor:
+        """Returns the sum of their squares: a float, or a tensor if reading it would wait for an accelerator."""
+        gradients = self.gradients(update)
+        if gradients and not gradients[0].is_cpu:
+            return squared_norm_on_device(gradients, gradients[0].device)
+        return squared_norm(gradients)
+
     def step_optimizers(self, update: Update, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
         """Clips the gradients and updates the weights. On an accelerator, a true `skip` cancels the update."""
 
@@ -87,8 +95,8 @@ class Engine(Protocol):
 
     # An engine that can make whole steps faster than phase by phase also has these.
 
-    def begin_epoch(self, losses: NDArray[np.float32]) -> None:
-        """Starts an epoch. `losses` has a place for each step that is left, for `run_fused` to fill."""
+    def begin_epoch(self, losses: NDArray[np.float32], norms: NDArray[np.float32]) -> None:
+        """Starts an epoch. Both arrays have a place for each step that is left, for `run_fused` to fill."""
         return None
 
     def run_fused(self, steps: int, first_step: int) -> tuple[int, dict[str, Any]]:

@@ -53,6 +53,7 @@ class FusedSteps:
         self._order: NDArray[np.int64] = np.zeros(0, np.int64)  # this worker's rows, from where the epoch was begun
         self._array_rows = self._order  # where those lie in the arrays
         self._losses: NDArray[np.float32] = np.zeros(0, np.float32)  # [step from there]
+        self._norms = self._losses  # of their gradients
         self._last_step = 0  # the latest fused one of those steps
         self._has_failed = False
         self._last_optimizer: NativeOptimizer | None = None
@@ -65,8 +66,9 @@ class FusedSteps:
         for each in self._programs.values():
             each.optimizer = None
 
-    def begin_epoch(self, losses: NDArray[np.float32]) -> None:
+    def begin_epoch(self, losses: NDArray[np.float32], norms: NDArray[np.float32]) -> None:
         self._losses = losses
+        self._norms = norms
         if self.is_possible and self._batcher.data.arrays():
             order = self._batcher.own_rows()
             self._order = order.numpy()
@@ -174,7 +176,8 @@ class FusedSteps:
         steps = min(steps, (len(self._order) - first_row) // fused.rows, fused.replay.review_at - fused.replay.count)
         if fused.losses is not self._losses:
             fused.losses = self._losses
-            fused.program.executable.set_epoch(self._array_rows, self._losses, fused.outcome.borrow("loss").data_ptr())
+            loss = fused.outcome.borrow("loss")
+            fused.program.executable.set_epoch(self._array_rows, self._losses, self._norms, loss.data_ptr())
         factors = []
         if factor := self._scheduled.factor:
             steps = min(steps, _MOST_FACTORS)

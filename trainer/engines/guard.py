@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainer.core.errors import RunError
+from trainer.core.errors import TroubleError
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
 from trainer.engines.diagnosis import describe_bad_data, describe_bad_gradient, describe_bad_loss
@@ -14,7 +14,7 @@ from trainer.engines.divergence import describe_origin
 from trainer.engines.engine import Engine
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import Step, Update
-from trainer.native.finite import all_finite, largest, stored
+from trainer.native.finite import largest, stored
 from trainer.optim.fused_skip import can_skip_on_device
 from trainer.scheduling.state import Counters
 
@@ -67,11 +67,10 @@ class FiniteGuard:
             raise self._error(what, cause, blames_data=True)
         raise self._error(what, describe_bad_loss(step.network, update.objective, step.precision, batches))
 
-    def check_gradients(self, update: Update, engine: Engine, batches: list[Batch]) -> None:
-        gradients = engine.gradients(update)
-        is_bad = not all_finite(gradients)
+    def check_gradients(self, update: Update, engine: Engine, batches: list[Batch], squared_norm: float) -> None:
+        is_bad = not math.isfinite(squared_norm)
         if is_bad and _clips_infinities(update):
-            is_bad = any(stored(gradient).isnan().any() for gradient in gradients)
+            is_bad = any(stored(gradient).isnan().any() for gradient in engine.gradients(update))
         if not self._step.strategy.on_any_rank(is_bad):
             return
         self._step.strategy.gather()
@@ -120,7 +119,7 @@ class FiniteGuard:
         what = f"the gradient of layers.{names[0]}" if names else "a gradient"
         raise self._error(f"{what} is not finite", _GRADIENT_HINT, steps_back)
 
-    def _error(self, what: str, cause: str, steps_back: int | None = None, blames_data: bool = False) -> RunError:
+    def _error(self, what: str, cause: str, steps_back: int | None = None, blames_data: bool = False) -> TroubleError:
         """Returns the error for the step `steps_back` before the last counted one, or else for the one under way."""
         counted_since = 0 if steps_back is None else steps_back + 1  # that step itself, and those after it
         step = self._counters.step + 1 - counted_since
@@ -128,7 +127,7 @@ class FiniteGuard:
         text = f"{what} at step {step}, which was not applied: {cause}. The step had {place}."
         if not blames_data:
             text += describe_origin(self._losses.recent(counted_since), step - 1, self._batcher, (steps_back or 0) + 1)
-        return RunError(text)
+        return TroubleError(text)
 
 
 def _clips_infinities(update: Update) -> bool:

@@ -199,9 +199,9 @@ class NativeEngine(KernelEngine):
 
     # Many steps in one call.
 
-    def begin_epoch(self, losses: NDArray[np.float32]) -> None:
+    def begin_epoch(self, losses: NDArray[np.float32], norms: NDArray[np.float32]) -> None:
         if self._fused:
-            self._fused.begin_epoch(losses)
+            self._fused.begin_epoch(losses, norms)
 
     def run_fused(self, steps: int, first_step: int) -> tuple[int, dict[str, Any]]:
         self._spare_kept_gradients()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
@@ -12,11 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import Batcher
-from trainer.distributed.dtensors import local_tensor
+from trainer.distributed.dtensors import is_dtensor, local_tensor
 from trainer.distributed.fsdp import FullySharded
 from trainer.engines.engine import EngineOptions
 from trainer.engines.step import Step, Update
 from trainer.engines.torch_engine import TorchEngine
+from trainer.native.finite import squared_norm
 from trainer.networks.loss_result import LossResult
 
 
@@ -65,6 +67,15 @@ class ShardedEngine(TorchEngine):
             if gradient is not None:
                 gradients[parameter] = local_tensor(gradient)
         return gradients
+
+    def squared_gradient_norm(self, update: Update) -> float:
+        """Adds up the workers' parts. A gradient that each has whole counts once."""
+        replicas = self._step.strategy.replicas
+        total = 0.0
+        for parameter, gradient in self.gradients_by_parameter(update).items():
+            is_whole = parameter.grad is not None and not is_dtensor(parameter.grad)
+            total += squared_norm([gradient]) / (replicas.count if is_whole else 1)
+        return float(replicas.all_reduce(torch.tensor(total, dtype=torch.float64)))
 
     def step_optimizers(self, update: Update, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
         shards = self._shards

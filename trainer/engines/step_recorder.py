@@ -24,13 +24,19 @@ class StepRecorder:
         self.losses = losses
         self.values = values
         self._curve = curve
+        self._squared_norm: float | Tensor | None = None  # None until an update of this step has had gradients
         self._optimizers = step.optimizers
         self._first_update = step.updates[0]
         self._publishers = {update.name: update.name for update in step.updates}  # the loss behind each `train.<name>`
 
+    def record_gradients(self, squared_norm: float | Tensor) -> None:
+        """Adds an update's gradients to those of the step that is under way."""
+        self._squared_norm = squared_norm if self._squared_norm is None else self._squared_norm + squared_norm
+
     def record(self, loss: float | Tensor, samples: int, own_samples: int) -> None:
         """Counts a step that was made phase by phase."""
-        self.losses.record(loss, own_samples)
+        self.losses.record(loss, self._squared_norm, own_samples)
+        self._squared_norm = None
         self._advance(1, samples, own_samples)
 
     def most_fused(self, steps: int) -> int:
@@ -81,5 +87,6 @@ class StepRecorder:
 
     def end_epoch(self, workers: Workers) -> None:
         self.synchronise()
+        self.losses.update_step_log()
         self.losses.average_over(workers)
         self.counters.end_epoch()

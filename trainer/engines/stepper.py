@@ -1,10 +1,13 @@
 """Makes the steps that the loop asks for: many in one fused call if the engine can, and otherwise one at a time."""
 
+import math
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from trainer.core.errors import TroubleError
 from trainer.data.batching.batch import Batch
-from trainer.data.batching.batchers import Batcher
+from trainer.data.batching.batchers import Batcher, RowBatcher
 from trainer.distributed.workers import Workers
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.engine import CALL_SECONDS
@@ -35,6 +38,8 @@ class Stepper:
         self._recorder = recorder
         self._workers = workers
         self._min_microbatches = min_microbatches(step, batcher.accumulate, workers)
+        # Workers that train apart cannot all fail at one step. If this says so, one notes a NaN loss and goes on.
+        self.goes_on_after_trouble: Callable[[], bool] = lambda: False
 
     def train(self, steps: int, hooks: StepHooks | None, hooks_have_run: bool) -> None:
         """Makes between one and `steps` steps, and returns after about `CALL_SECONDS` or one step."""
@@ -58,11 +63,16 @@ class Stepper:
         if len(batches) < self._min_microbatches:
             batches = padded(batches, self._min_microbatches)
         own_samples = sum([batch.rows for batch in batches])
-        if len(self._updates) == 1:
-            update = self._updates[0].due_at(self._recorder.counters.step + 1)
-            loss = self._updater.run(update, batches, samples, own_samples, hooks)
-        else:
-            loss = self._several_updates(batches, samples, own_samples, hooks)
+        try:
+            if len(self._updates) == 1:
+                update = self._updates[0].due_at(self._recorder.counters.step + 1)
+                loss = self._updater.run(update, batches, samples, own_samples, hooks)
+            else:
+                loss = self._several_updates(batches, samples, own_samples, hooks)
+        except TroubleError:
+            if not self.goes_on_after_trouble():
+                raise
+            loss = math.nan
         self._recorder.record(loss, samples, own_samples)
         self._engine.after_step()
         if self._recorder.losses.has_too_many_pending:
@@ -79,11 +89,18 @@ class Stepper:
         latest = self._recorder.losses.parts
         return sum((latest.get(update.name, 0.0) for update in self._updates), 0.0)
 
+    def drop_batches(self) -> None:
+        """Passes over the next step's batches, as if the data did not have them."""
+        counters = self._recorder.counters
+        counters.drop(self._batcher.take()[1])
+        if isinstance(self._batcher, RowBatcher) and not self._batcher.has_ended():
+            self.begin_epoch()  # The rows of fused steps are counted from where the epoch was begun.
+
     def begin_epoch(self) -> None:
         counters = self._recorder.counters
         self._recorder.begin_epoch()
         self._batcher.begin(counters.epoch, counters.epoch_samples)
-        self._engine.current.begin_epoch(self._recorder.losses.reserve(self._batcher.ready))
+        self._engine.current.begin_epoch(*self._recorder.losses.reserve(self._batcher.ready))
 
     def end_epoch(self) -> None:
         self._recorder.end_epoch(self._workers)

@@ -92,9 +92,11 @@ class Updater:
         # Check the gradients, clip them, and step the optimizers.
         closure = partial(self._recompute, update, batches, weights, hooks)
         with timed("optimizer"):
+            squared_norm = engine.squared_gradient_norm(update)
+            self._recorder.record_gradients(squared_norm)
             if not loss.is_cpu:
                 return self._step_on_accelerator(update, loss, optimizers_loss, closure)
-            self._guard.check_gradients(update, engine, batches)
+            self._guard.check_gradients(update, engine, batches, float(squared_norm))
             engine.step_optimizers(update, optimizers_loss, closure, None)
         return value
 

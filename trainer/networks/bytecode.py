@@ -75,8 +75,25 @@ def _methods(kind: type, name: str) -> list[FunctionType]:
 @functools.lru_cache(maxsize=512)
 def summarize_forward(module_type: type) -> ForwardSummary:
     """Analyses a class's `forward`. The result depends neither on the class's name nor on its unrelated methods."""
+    return _summarize(module_type, _methods(module_type, "forward"))
+
+
+def code_fingerprint(value: Any, *methods: str) -> str:
+    """Returns a checksum of the user's code behind a function, or else behind those of an object's `methods`.
+
+    It includes the plain defaults of their arguments. Without any code of the user's, it is "".
+    """
+    while isinstance(value, functools.partial):
+        value = value.func
+    owner = type(getattr(value, "__self__", value))
+    functions = _unwrapped_functions(value) or [function for name in methods for function in _methods(owner, name)]
+    defaults = [each for function in functions if is_user_code(function) for each in function.__defaults__ or ()]
+    fingerprint = _summarize(owner, functions).fingerprint
+    return fingerprint and checksum([fingerprint, [each for each in defaults if type(each) in (bool, int, float, str)]])
+
+
+def _summarize(module_type: type, functions: list[FunctionType]) -> ForwardSummary:
     user_class_names = {base.__name__ for base in module_type.__mro__ if is_user_code(base)}
-    functions = _methods(module_type, "forward")
     user_instructions: list[object] = []
     reads: set[str] = set()
     writes: set[str] = set()

@@ -27,7 +27,7 @@ class ScheduledOptimizer:
         self.period = 1  # It is stepped once in this many steps.
         self.rates = LearningRates(optimizer)
         self.clipping = Clipping()
-        self._schedule = schedule
+        self.schedule = schedule
         self.factor: Factor | None = None  # the schedule, once the run's length is known
 
     def entries(self) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class ScheduledOptimizer:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def set_length(self, total_steps: int | None, steps_per_epoch: int | None) -> None:
-        self.factor = self._schedule.for_length(total_steps, steps_per_epoch) if self._schedule else None
+        self.factor = self.schedule.for_length(total_steps, steps_per_epoch) if self.schedule else None
 
     def set_step(self, step: int) -> None:
         """Sets the learning rates for the update that follows `step` finished steps."""

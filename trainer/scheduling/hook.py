@@ -54,6 +54,8 @@ class Hook:
     always: str | Sequence[str] = ()
     # True promises that the batch keeps its shape, so that the network can be tried before step 1 without this hook.
     keeps_shape: bool = False
+    # True promises that it changes nothing that training depends on, so a replay need not know when its timer ran out.
+    is_passive: ClassVar[bool] = False
 
     name: str = ""
     generator: torch.Generator

@@ -32,6 +32,7 @@ class HookOptions:
     enabled: bool
     declared_reads: tuple[str, ...]
     writes: tuple[str, ...]
+    is_passive: bool
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -66,6 +67,21 @@ class HookOptions:
     def looks_inside_step(self) -> bool:
         """True if the hook runs inside a step, or needs gradients or activations to be kept from it."""
         return self.phase != "update" or self.touches_gradients or bool(self.activations)
+
+    @cached_property
+    def has_timed_gate(self) -> bool:
+        """True if the time decides whether it may fire when it is due."""
+        has_window = any(each and each.unit == "seconds" for each in (self.after, self.until))
+        return has_window or self.has_timed_condition
+
+    @cached_property
+    def has_timed_condition(self) -> bool:
+        return any(key.startswith("run.") and "seconds" in key for key in self.condition_keys)
+
+    @cached_property
+    def is_timed(self) -> bool:
+        """True if the time decides when it runs, and that may matter to the training."""
+        return not self.is_passive and (self.has_timed_gate or any(each.unit == "seconds" for each in self.every))
 
     def touches(self, pattern: str) -> bool:
         """Returns whether the hook reads or writes anything that `pattern` could match."""
@@ -125,5 +141,6 @@ def parse_options(hook: Hook, name: str) -> tuple[HookOptions, Condition | None]
         enabled=typed("enabled", bool),
         declared_reads=read("reads", as_patterns) or (),
         writes=read("writes", as_patterns) or (),
+        is_passive=hook.is_passive,
     )
     return options, condition

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from time import monotonic, perf_counter, sleep
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from trainer.registry.nodes import Entry
 from trainer.registry.patterns import overlap
 from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.background import BackgroundJob
+from trainer.scheduling.clock_events import ClockEvents
 from trainer.scheduling.coordination import Coordinator
 from trainer.scheduling.declaration_checks import check_hooks
 from trainer.scheduling.hook import hook_named_in_errors, name_hook_in_error
@@ -20,6 +21,8 @@ from trainer.scheduling.state import INSIDE_STEP, INTERRUPTED, Counters, Status
 from trainer.scheduling.step_hooks import StepHooks
 from trainer.scheduling.triggers import NEVER
 from trainer.scheduling.watchers import watcher_lookup
+
+Witness = Callable[[ScheduledHook], AbstractContextManager[None]]  # It is entered around each call of a hook.
 
 
 class ClosingObserver(Protocol):
@@ -41,6 +44,7 @@ class Scheduler:
         coordinator: Coordinator,
         step_keys: Registry,
         capture: Callable[[], Any],
+        clock: ClockEvents,
     ) -> None:
         """Takes, as `step_keys`, the keys that exist only inside a step. `capture` gives the run's state for a save."""
         self._hooks = {hook.name: hook for hook in hooks}
@@ -50,6 +54,8 @@ class Scheduler:
         self._coordinator = coordinator
         self._step_keys = step_keys
         self._capture = capture
+        self._clock = clock
+        self.witness: Witness | None = None
         self.order: list[ScheduledHook] = []
         self.next_step: float = NEVER
         self.has_run = True  # whether a hook has run since the engine last looked
@@ -186,12 +192,11 @@ class Scheduler:
         """Returns whether a hook that looks inside steps is due in the coming `step`, by its count or its epoch."""
         trigger = hook.trigger
         epoch = self._counters.epoch + 1
-        seconds = self._counters.train_seconds
         may_be_last = ends_epoch or (may_end and hook.options.phase == "update")
-        if may_be_last and trigger.epochs_ending(epoch) and trigger.is_open(step, epoch, seconds):
+        if may_be_last and trigger.epochs_ending(epoch) and trigger.is_open(step, epoch):
             return True
         # A step inside an epoch counts as halfway, so that `after` and `until` see that epoch as unfinished.
-        return trigger.due_at <= step and trigger.is_open(step, epoch if ends_epoch else epoch - 0.5, seconds)
+        return trigger.due_at <= step and trigger.is_open(step, epoch if ends_epoch else epoch - 0.5)
 
     def due_hooks_need_only_weights(self) -> bool:
         """Returns whether the due hooks read only tensors, so that an accelerator need not be waited for."""
@@ -208,6 +213,10 @@ class Scheduler:
                 if hook.options.phase == "update" and (causes := hook.trigger.epochs_ending(self._counters.epoch)):
                     self._mark_due(hook, self._counters.step, *causes)
         self._dispatch(epoch_ended)
+
+    def serve_saves(self) -> None:
+        """Carries out the requests in `run.saves` between two rounds of hooks. All workers must call it."""
+        self._dispatch(True)
 
     def wait_while_paused(self) -> None:
         self._run_event("pause")
@@ -245,13 +254,19 @@ class Scheduler:
         self._dispatch(True)
         self._event = None
 
-    def _mark_due(self, hook: ScheduledHook, wanted: float, *causes: str) -> None:
-        """Makes a hook due at the step `wanted`, or at the first one after it that the workers can agree on."""
+    def make_due(self, name: str, step: int, *causes: str) -> None:
+        """Makes the hook of that name due at `step`, if there is one."""
+        if hook := self._hooks.get(name):
+            self._mark_due(hook, step, *causes)
+
+    def _mark_due(self, hook: ScheduledHook, wanted: float, *causes: str) -> float | None:
+        """Makes a hook due at the step `wanted` or the first after it that the workers agree on, and returns that."""
         if (step := self._coordinator.due_step(hook.options.scope, wanted, causes)) is not None:
             trigger = hook.trigger
             trigger.causes += [cause for cause in causes if cause not in trigger.causes]
             trigger.due_at = min(trigger.due_at, step)
             self.next_step = min(self.next_step, step)
+        return step
 
     def _mark_timed(self, idle: bool) -> None:
         """Makes due the hooks whose timers have run out, and restarts those timers."""
@@ -261,11 +276,19 @@ class Scheduler:
             deadlines = hook.trigger.deadlines
             for interval, deadline in deadlines.items():
                 if deadline <= now:
-                    can_run_now = idle and not hook.options.looks_inside_step
-                    self._mark_due(hook, self._counters.step + (not can_run_now), interval.text)
+                    self._timer_ran_out(hook, interval.text, idle)
                     deadline += interval.size
                     deadlines[interval] = deadline if deadline > now else now + interval.size
                 self._deadline = min(self._deadline, deadlines[interval])
+
+    def _timer_ran_out(self, hook: ScheduledHook, cause: str, idle: bool) -> None:
+        step = self._counters.step
+        if hook.options.is_timed and self._clock.are_planned:
+            return
+        can_run_now = idle and not hook.options.looks_inside_step
+        due = self._mark_due(hook, step + (not can_run_now), cause)
+        if hook.options.is_timed and due is not None:
+            self._clock.note_timer(hook.name, step, due, cause)
 
     def _propagate_writes(self, writer: ScheduledHook | None) -> None:
         """Tells conditions of the new values, and makes due the hooks that follow those keys."""
@@ -315,7 +338,7 @@ class Scheduler:
                 self._coordinator.invoke(self, hook, causes)
         elif options.phase != "update" and self._event not in causes:
             return  # It runs inside steps, and its window was shut when this one began.
-        elif hook.trigger.is_open(counters.step, counters.epochs, counters.train_seconds):
+        elif hook.trigger.is_open(counters.step, counters.epochs):
             self._fire(hook, causes, True)
 
     def _fire(self, hook: ScheduledHook, causes: list[str], uses_up_a_firing: bool) -> bool:
@@ -325,10 +348,8 @@ class Scheduler:
         )
         if is_limited_hook_after_stop and self._status.stop_reason != "finished":
             return False  # The run may be resumed, and the hook then fires where it would have without the break.
-        if hook.trigger.condition is not None:
-            with hook_named_in_errors(hook.name, f"testing when at step {self._counters.step}"):
-                if not hook.trigger.passes(self._counters, self._registry):
-                    return False
+        if (hook.trigger.condition is not None or hook.options.has_timed_gate) and not self._may_fire(hook):
+            return False
         hook.trigger.fired += uses_up_a_firing
         self._coordinator.invoke(self, hook, causes)
         if is_limited_hook_after_stop and not self._registry.get("run.exported"):
@@ -337,6 +358,29 @@ class Scheduler:
             self._is_last_checkpoint_stale = True
             self._coordinator.save(self)
         return True
+
+    def _may_fire(self, hook: ScheduledHook) -> bool:
+        """Returns whether a due hook is inside its window of time, and its condition holds."""
+        counters = self._counters
+        step = counters.step + (self._status.phase in INSIDE_STEP)
+        is_timed = hook.options.has_timed_gate and hook.options.is_timed
+        holds = hook.trigger.is_inside({"seconds": counters.train_seconds})
+        if is_timed and (hook.options.after or hook.options.until):
+            holds = self._clock.gate(f"{hook.name}'s window", step, holds)
+        if holds and hook.trigger.condition is not None:
+            with hook_named_in_errors(hook.name, f"testing when at step {counters.step}"):
+                holds = hook.trigger.passes(counters, self._registry)
+            if is_timed and hook.options.has_timed_condition:
+                holds = self._clock.gate(f"{hook.name}'s condition", step, holds)
+        return holds
+
+    def _call_observed(self, hook: ScheduledHook, step: int) -> None:
+        with ExitStack() as stack:
+            if self.witness:
+                stack.enter_context(self.witness(hook))
+            if hook.options.is_timed:
+                stack.enter_context(self._clock.running(hook.name, step))
+            hook.hook.invoke(self._registry)
 
     def invoke(self, hook: ScheduledHook, causes: list[str]) -> None:
         began = perf_counter()
@@ -349,7 +393,10 @@ class Scheduler:
             self._closing.note_hook(hook)
         if hook.job is None:
             try:
-                hook.hook.invoke(self._registry)
+                if self.witness or hook.options.is_timed:
+                    self._call_observed(hook, step)
+                else:
+                    hook.hook.invoke(self._registry)
             except Exception as error:
                 name_hook_in_error(error, hook.name, f"at step {step}")
                 raise

@@ -26,6 +26,7 @@ class Counters:
     total_epochs: int | None = None
     steps_per_epoch: int | None = None  # None for a stream that has no length
     has_learnt: bool = False  # whether any update has been applied
+    drops: int = 0  # how many of the coming steps' batches a rollback has asked to leave out
 
     @property
     def epochs(self) -> float:
@@ -42,6 +43,12 @@ class Counters:
         self.samples += samples
         self.epoch_samples += samples
         self.own_samples += own_samples
+        self.mid_epoch = True
+
+    def drop(self, samples: int) -> None:
+        """Moves on in the epoch by samples that make no step."""
+        self.drops -= 1
+        self.epoch_samples += samples
         self.mid_epoch = True
 
     def end_epoch(self) -> None:
@@ -64,6 +71,7 @@ class Counters:
             "mid_epoch": self.mid_epoch,
             "train_seconds": self.train_seconds,
             "has_learnt": self.has_learnt,
+            "drops": self.drops,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -76,6 +84,7 @@ class Counters:
         self.mid_epoch = state["mid_epoch"]
         self.train_seconds = state["train_seconds"]
         self.has_learnt = state.get("has_learnt", self.step > 0)  # formats 1 and 2 do not say
+        self.drops = state.get("drops", 0)
 
 
 @dataclass

@@ -91,16 +91,17 @@ class Trigger:
         self.due_at = self.next_step(step)
         return causes
 
-    def is_open(self, step: int, epochs: float, seconds: float) -> bool:
-        """Returns whether `after`, `until` and `times` allow a firing. Both ends of the window are inside it."""
-        if self._has_no_limits:
-            return True
-        now = {"steps": step, "epochs": epochs, "seconds": seconds}
+    def is_open(self, step: int, epochs: float) -> bool:
+        """Returns whether `times`, and `after` and `until` in steps or epochs, allow a firing."""
+        return self._has_no_limits or (not self._is_exhausted and self.is_inside({"steps": step, "epochs": epochs}))
+
+    def is_inside(self, now: dict[str, float]) -> bool:
+        """Returns whether `after` and `until` hold, as far as `now` has their units. Both ends are inside."""
         after = self._options.after
         until = self._options.until
-        is_early = after and now[after.unit] < after.size
-        is_late = until and now[until.unit] > until.size
-        return not (is_early or is_late or self._is_exhausted)
+        is_early = after and now.get(after.unit, after.size) < after.size
+        is_late = until and now.get(until.unit, until.size) > until.size
+        return not (is_early or is_late)
 
     def passes(self, counters: Counters, registry: Registry) -> bool:
         """Tests the condition, after showing it what the loop has renewed. A pass counts as its firing."""

@@ -20,9 +20,10 @@ _MAX_COPIED_BYTES = 2**26
 class AttributeSnapshot:
     """The attributes at one moment. It holds their own objects, so it also restores what no checkpoint could."""
 
-    def __init__(self, attributes: AttributeTracker) -> None:
+    def __init__(self, attributes: AttributeTracker, max_bytes: int = _MAX_COPIED_BYTES) -> None:
+        """The content of a tensor or an array of over `max_bytes` is not kept."""
         self._attributes = attributes
-        self._saved = {keys: (slot.value, _copy_content(slot.value)) for keys, slot in attributes.leaves()}
+        self._saved = {keys: (slot.value, _copy_content(slot.value, max_bytes)) for keys, slot in attributes.leaves()}
 
     def restore(self, only: Container[AttributeKeys] | None = None) -> None:
         """Restores all attributes or `only` some, and removes new ones. A file or another handle stays as it is."""
@@ -60,13 +61,13 @@ def preserve_attributes(owners: Iterable[AttributeTracker]) -> Iterator[None]:
             snapshot.restore()
 
 
-def _copy_content(value: Any) -> Any:
+def _copy_content(value: Any, max_bytes: int) -> Any:
     """Returns a copy of the content of a value that can be changed in place, or None."""
     if isinstance(value, list | dict | set | deque):
         return copy.copy(value)
-    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _MAX_COPIED_BYTES:
+    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= max_bytes:
         return value.copy()
-    if type(value) is Tensor and is_dense(value) and not value.is_meta and value.nbytes <= _MAX_COPIED_BYTES:
+    if type(value) is Tensor and is_dense(value) and not value.is_meta and value.nbytes <= max_bytes:
         return None if value.is_inference() else (value.detach().clone(), value._version)
     return get_generator_state(value) if isinstance(value, GENERATOR_TYPES) else None
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.core.errors import UsageError
 from trainer.storage.checksums import verify_file
 from trainer.storage.folders import is_run
-from trainer.storage.headers import FORMAT, FROZEN, KEY
+from trainer.storage.headers import FORMAT, FROZEN, KEY, checkpoint_folder_of
 from trainer.storage.streaming import memory_of
 
 _MIN_BYTES = 2**20  # For fewer frozen bytes, a checkpoint that stands alone is worth more than the space.
@@ -28,11 +28,12 @@ def share_frozen(
     tensors have there. It returns None if the checkpoint is to hold all its tensors itself.
     """
     frozen = set(frozen)
-    is_in_run = path.parent.name == "checkpoints" and is_run(path.parent.parent)
+    folder = checkpoint_folder_of(path)
+    is_in_run = folder.name == "checkpoints" and is_run(folder.parent)
     if not is_in_run or sum(tensors[name].nbytes for name in frozen if name in tensors) < _MIN_BYTES:
         return None
     shared, names = _distinct_frozen(tensors, frozen)
-    file = path.parent / FROZEN / f"{_content_checksum(shared):08x}.safetensors"
+    file = folder / FROZEN / f"{_content_checksum(shared):08x}.safetensors"
     try:
         verify_file(file)
     except UsageError:  # It is missing or damaged.

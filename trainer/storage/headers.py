@@ -15,6 +15,7 @@ FORMAT = 3
 KEY = "hooktrainer"  # the key of our JSON in a safetensors file's metadata
 STATE = "state/"  # the prefix of a checkpoint's tensors that are not the network's
 EXTRA = "extra/"  # the prefix of the tensors inside a module's extra state, or inside a sparse tensor
+PAST = "past"  # the folder of the checkpoints that a run keeps to go back to
 FROZEN = "frozen"  # the folder of weights that checkpoints share, and the key of their metadata that says which
 MODEL = "model.safetensors"
 # A safetensors header holds 100 MB. So a long text of our metadata is a tensor of bytes, with this before its key.
@@ -79,6 +80,11 @@ def layout_of(path: Path) -> tuple[int, dict[str, Any]]:
         return 8 + length, {name: entry for name, entry in entries.items() if not (is_ours and name.startswith(TEXT))}
 
 
+def checkpoint_folder_of(path: Path) -> Path:
+    """Returns the folder that has the checkpoint's frozen weights in it, which past checkpoints share too."""
+    return path.parent.with_name("checkpoints") if path.parent.name == PAST and path.stem.isdecimal() else path.parent
+
+
 def frozen_of(path: Path) -> tuple[Path, dict[str, str]]:
     """Returns the file that holds a checkpoint's frozen tensors, and the name that each has there."""
     texts = _short_metadata(path)
@@ -86,7 +92,7 @@ def frozen_of(path: Path) -> tuple[Path, dict[str, str]]:
         return path, {}
     with translate_file_errors(path):
         shared = json.loads(texts[FROZEN])
-        return path.parent / FROZEN / Path(shared["file"]).name, dict(shared["names"])
+        return checkpoint_folder_of(path) / FROZEN / Path(shared["file"]).name, dict(shared["names"])
 
 
 def tensor_locations(path: Path) -> dict[str, tuple[Path, str]]:

@@ -3,6 +3,7 @@
 Old layers are compared in `training/legacy_layers.py`, and `data/` keeps the rules by which each format read data.
 """
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -56,9 +57,10 @@ def _from_version_2(state: dict[str, Any], header: dict[str, Any]) -> dict[str, 
     """Fills in what version 3 added, with values that make a run go on as version 2 did."""
     workers = [{"user": None, "rows": {}} | worker for worker in state["workers"]]
     for worker in workers:
+        worker["losses"] = worker["losses"] | {"norms": worker["losses"]["losses"] * math.nan}
         worker["engine"] = {key: worker["engine"][key] for key in ("name", "fell_back")} | {"retrace_limits": {}}
     # With `overrides` unknown, none of the resuming command's overrides counts as new.
-    defaults: dict[str, Any] = {"overrides": None, "classes": []}
+    defaults: dict[str, Any] = {"overrides": None, "classes": [], "code": {}}
     return defaults | state | {"workers": workers}
 
 

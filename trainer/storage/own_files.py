@@ -10,9 +10,9 @@ from typing import Any
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.storage.atomic import PARTIAL, atomic_write
-from trainer.storage.headers import FROZEN, header_of
+from trainer.storage.headers import FROZEN, PAST, header_of
 
-_WRITTEN_IN_PLACE = ("log.txt", "metrics.jsonl", "journal.log")
+_WRITTEN_IN_PLACE = ("log.txt", "metrics.jsonl", "steps.bin", "journal.jsonl", "journal.log")
 _LEFTOVER = re.compile(rf"\..+\.\d+{re.escape(PARTIAL)}")
 
 
@@ -22,7 +22,7 @@ def is_leftover(path: Path) -> bool:
 
 
 def remove_leftovers(run: Path) -> None:
-    for folder in (run, run / "checkpoints", run / "checkpoints" / FROZEN):
+    for folder in (run, run / "checkpoints", run / "checkpoints" / FROZEN, run / PAST):
         for path in filter(is_leftover, folder.glob(".*")):
             path.unlink(missing_ok=True)
 

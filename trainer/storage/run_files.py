@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +13,19 @@ from trainer.core.log import logger, tee_log
 from trainer.storage import channel
 from trainer.storage.atomic import atomic_write, write_text
 from trainer.storage.folders import ORIGIN, is_run, origin_of
-from trainer.storage.headers import FORMAT, FROZEN, MODEL, frozen_of, header_of
+from trainer.storage.headers import FORMAT, FROZEN, MODEL, PAST, frozen_of, header_of
 from trainer.storage.migrations import first_format_in
 from trainer.storage.model_lookup import checkpoint_name, checkpoints_in
 from trainer.storage.own_files import move_foreign_file_aside, signature_of
+from trainer.storage.past_checkpoints import (
+    PastCheckpoint,
+    described_checkpoint,
+    drop_later,
+    past_checkpoints,
+    past_path,
+    room_for_past,
+    thinned,
+)
 
 SETUP = "setup.json"
 DIAGNOSTICS = "diagnostics.json"
@@ -31,7 +41,9 @@ def prune_frozen(folder: Path) -> None:
     if not shared:
         return
     with suppress(UsageError, OSError):  # If a checkpoint is damaged, it is not known which file it needs.
-        in_use = {frozen_of(path)[0] for path in folder.glob("*.safetensors")}
+        in_use = {
+            frozen_of(path)[0] for path in (*folder.glob("*.safetensors"), *folder.parent.glob(f"{PAST}/*.safetensors"))
+        }
         for file in shared - in_use:
             if header_of(file) is not None:
                 file.unlink()
@@ -49,8 +61,9 @@ class RunFiles:
         """`config` is the text of the run's config, and `origin` says where that came from."""
         self.folder = folder
         self.model = folder / MODEL
-        self._config = config
+        self.config = config
         self._origin = origin or {}
+        self._past: list[PastCheckpoint] = []
         self._failed_saves: dict[str, _FailedSave] = {}  # by the name of the hook
 
     def writing(self, name: str) -> AbstractContextManager[Path]:
@@ -108,14 +121,43 @@ class RunFiles:
             each.unlink(missing_ok=True)
         prune_frozen(newest.parent)
 
+    def go_on_from(self, step: int, events: int) -> None:
+        """Deletes the past checkpoints beyond that step and that many of the journal's events."""
+        drop_later(self.folder, step, events)
+        self._past = past_checkpoints(self.folder)
+
+    def last_past_seconds(self) -> float | None:
+        """Returns the seconds of training at which the newest past checkpoint was saved."""
+        return self._past[-1].seconds if self._past else None
+
+    def has_room_for_past(self, size: int, share: float) -> bool:
+        """Returns whether one of about `size` bytes fits, beside the first one, in that share of the disk."""
+        first = self._past[0].size if self._past else 0
+        return first + size <= room_for_past(self.folder, self._past, share)
+
+    def save_past(
+        self, step: int, write: Callable[[Path], object], pinned: Collection[int], gap: float, share: float
+    ) -> None:
+        """Has `write` make a past checkpoint, and thins out the others as `thinned` says."""
+        write(path := past_path(self.folder, step))
+        if not (saved := described_checkpoint(path)):
+            return
+        found = [*(each for each in self._past if each.step < step), saved]
+        self._past = thinned(found, pinned, gap, room_for_past(self.folder, found, share))
+        for each in set(found) - set(self._past):
+            each.path.unlink(missing_ok=True)
+        if len(self._past) < len(found):
+            prune_frozen(self.folder / "checkpoints")
+
     def remove_checkpoints(self) -> None:
         """Deletes the checkpoints of a run that is no longer needed, and leaves any other file that lies among them."""
         folder = self.folder / "checkpoints"
         for path in list(folder.glob("*-?????????*.safetensors")):
             if signature_of(path):
                 path.unlink(missing_ok=True)
+        drop_later(self.folder, -1, 0)
         prune_frozen(folder)
-        for each in (folder / FROZEN, folder):
+        for each in (folder / FROZEN, self.folder / PAST, folder):
             with suppress(OSError):
                 each.rmdir()
 
@@ -148,22 +190,29 @@ class RunFiles:
 
     def record(self) -> None:
         """Writes config.toml, if the run has a config, and origin.json."""
-        if self._config is not None:
-            write_text(self.folder / "config.toml", self._config)
+        if self.config is not None:
+            write_text(self.folder / "config.toml", self.config)
         self.record_origin()
 
     def record_origin(self) -> None:
         old = origin_of(self.folder)
         origin = {"format": FORMAT, "first_format": first_format_in(old), "config": None, **self._origin}
+        origin |= {key: old[key] for key in ("parent", "step") if key in old}  # of a fork
         # A run that resumes from its own copy of the config still belongs to the config that it was first made from.
         if origin.get("relative") == "config.toml":
             origin |= {key: value for key, value in old.items() if key not in ("format", "kept")}
         write_text(self.folder / ORIGIN, json.dumps(origin, default=str))
 
+    def how_to_explain(self) -> str:
+        """Returns a sentence that says how to find out what went wrong in this run."""
+        if self.config is None:
+            return f"To find out why, call explain({str(self.folder)!r}) on this Trainer, or on one that is built alike"
+        return f"To find out why, run: trainer explain {shlex.quote(str(self.folder))}"
+
     def is_reconfigured(self) -> bool:
         """Returns whether the folder's run was made from another config than this one."""
         stored = self.folder / "config.toml"
-        return stored.exists() and stored.read_text(encoding="utf-8") != self._config
+        return stored.exists() and stored.read_text(encoding="utf-8") != self.config
 
     def write_summary(self, values: Mapping[str, Any]) -> None:
         write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")

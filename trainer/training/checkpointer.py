@@ -1,7 +1,7 @@
 """Captures a run's whole state, and restores it while keeping what the user has edited since."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -21,14 +21,22 @@ from trainer.registry.tree import Registry
 from trainer.scheduling.hook import hook_named_in_errors
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.checkpoints import CheckpointData
+from trainer.storage.comparison import Change
 from trainer.storage.encoding import decode, encode
+from trainer.storage.run_journal import planned_configuration
 from trainer.storage.tensors import split_state
 from trainer.training.configuration import Configuration
 from trainer.training.hook_states import SavedHooks
 from trainer.training.param_groups import group_members, restore_groups
+from trainer.training.provenance import changed_code, code_checksums
 from trainer.training.resume_checks import Mismatch, check_accepted, check_same_run, code_mismatches, user_class_names
 from trainer.training.settings import apply_settings, settings_of
-from trainer.training.shared_values import paths_on_accelerator, restore_shared_values, shared_values
+from trainer.training.shared_values import (
+    drop_other_shared_values,
+    paths_on_accelerator,
+    restore_shared_values,
+    shared_values,
+)
 from trainer.training.user_state import UserState, external_tensors, load_external_tensors
 
 # A checkpoint's header has these values, so that `trainer get` can show them without torch.
@@ -38,6 +46,14 @@ _HEADER_VALUES = "{{layers,hooks}.**<setting>,{run,train,optimizer,optimizers,lo
 class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class ResumeChanges(NamedTuple):
+    """What the resuming program has changed."""
+
+    settings: dict[str, Any]  # the new value of each
+    configured: dict[str, Any]  # those of them that it configures otherwise, as opposed to setting them back
+    overridden: set[str]  # the settings that an override names for the first time
 
 
 class Checkpointer:
@@ -64,6 +80,7 @@ class Checkpointer:
         self._disabled_hook_states: dict[str, dict[str, Any]] = {}  # carried from one checkpoint to the next
         self._reported_unsaved: set[str] = set()
         self._first_step = 0
+        self.code = code_checksums(step, registry[keys.data("train")])
 
     def record_initial_state(self) -> None:
         """Records the settings, attributes and data rows that are new since the last call, to see later changes."""
@@ -99,6 +116,7 @@ class Checkpointer:
         state = {
             "facts": configuration.facts(),
             "classes": user_class_names(network),
+            "code": self.code,
             "overrides": configuration.overrides_to_save(),
             "settings": settings,
             "configured": {
@@ -111,7 +129,7 @@ class Checkpointer:
             "workers": worker_states,
         }
         values = registry.plain(_HEADER_VALUES)
-        header = describe_model(registry) | {"values": values}
+        header = describe_model(registry) | {"values": values, "events": len(registry[keys.JOURNAL].past)}
         return CheckpointData(
             header, network.state_dict(), state, registry[keys.FIND_NON_FINITE](), frozen_names(network)
         )
@@ -165,8 +183,11 @@ class Checkpointer:
 
     # Restoring.
 
-    def restore(self, checkpoint: CheckpointData) -> None:
-        """Loads a checkpoint into the run, or raises first if it is of another run. All workers must call it."""
+    def restore(self, checkpoint: CheckpointData, as_recorded: bool = False) -> ResumeChanges:
+        """Loads a checkpoint into the run, or raises first if it is of another run. All workers must call it.
+
+        `as_recorded` leaves out what this program configures otherwise, and drops what the run has gained since.
+        """
         state = checkpoint.state
         configuration = self._configuration
         rank = self._workers.rank
@@ -177,22 +198,35 @@ class Checkpointer:
         check_accepted(self._mismatches(checkpoint, own, saved_hooks), configuration)
 
         saved_settings = state["settings"] | own["settings"]
-        edits = configuration.edits_since(state)
-        resets = configuration.settings_to_reset(state, saved_settings, self._workers)
-        new_settings = {edit.key: edit.after for edit in edits} | resets
+        edits: list[Change] = []
+        resets: dict[str, Any] = {}
+        overridden: set[str] = set()
+        is_accepted = (lambda path: False) if as_recorded else configuration.is_accepted
+        if as_recorded:
+            configuration.take_recorded(state)
+            self._drop_later_state(state, own)
+        else:
+            # What the journal is yet to configure is no edit of the user's, and must not come early.
+            planned = planned_configuration(self._registry[keys.JOURNAL].planned, checkpoint.header["step"])
+            expected = state | {"configured": state["configured"] | planned}
+            edits = configuration.edits_since(expected)
+            resets = configuration.settings_to_reset(expected, saved_settings, self._workers)
+            overridden = configuration.newly_overridden(state)
+            configuration.load_saved_overrides(state["overrides"])
+        configured = {edit.key: edit.after for edit in edits}
+        new_settings = configured | resets
 
         if self._step.strategy.replicas.count > 1:  # The checkpoint may be from workers that trained apart.
             own |= {"weights": first["weights"], "optimizers": first["optimizers"]}
         self._step.network.load_state_dict(own["weights"] or checkpoint.weights)
         self._load_optimizers(state["optimizers"], own["optimizers"])
-        self._load_worker_state(own, checkpoint.header)
+        self._load_worker_state(own, checkpoint.header, is_accepted)
         # Settings go in before the hooks' state, since a hook's schedule decides what state it has.
         apply_settings(self._registry, saved_settings | new_settings)
-        self._disabled_hook_states = saved_hooks.load(configuration.is_accepted)
+        self._disabled_hook_states = saved_hooks.load(is_accepted)
         apply_settings(self._registry, new_settings)
         if rank < len(state["workers"]):
             randomness.set_state(own["random"])
-        configuration.load_saved_overrides(state["overrides"])
         self._first_step = self._registry["run.step"]
 
         for edit in edits:
@@ -200,12 +234,24 @@ class Checkpointer:
         for path, value in resets.items():
             drifted = saved_settings[path]
             logger.info(f"resuming with {path} = {value!r}, which had been changed to {drifted!r} in the run")
+        return ResumeChanges(new_settings, configured, overridden)
+
+    def _drop_later_state(self, state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """Removes the shared values, hooks' settings and parameter groups that have come since the checkpoint."""
+        for path in settings_of(self._registry).keys() - state["settings"].keys() - own["settings"].keys():
+            if _hook_in(path) in own["hooks"] and path.count(".") == 2:
+                vars(self._registry[keys.HOOKS][path.split(".")[1]]).pop(path.split(".")[2], None)
+        drop_other_shared_values(self._registry, own["values"])
+        for scheduled, saved in zip(self._step.optimizers, state["optimizers"], strict=True):
+            del scheduled.optimizer.param_groups[len(saved["groups"]) :]
 
     def _mismatches(
         self, checkpoint: CheckpointData, own: dict[str, Any], saved_hooks: SavedHooks
     ) -> Iterator[Mismatch]:
         """Yields each difference from an unbroken run that the user may have meant."""
         yield from code_mismatches(checkpoint, self._step.network)
+        for name in changed_code(checkpoint.state["code"], self.code):
+            yield Mismatch("code", f"the code of {name} has changed")
         yield from saved_hooks.mismatches()
         if self._user_state and own["user"]:
             yield from self._user_state.mismatches(own["user"])
@@ -232,7 +278,9 @@ class Checkpointer:
                 load_state(scheduled.optimizer, saved)
             scheduled.rates.load_state_dict(common["rates"])
 
-    def _load_worker_state(self, own: dict[str, Any], header: Mapping[str, Any]) -> None:
+    def _load_worker_state(
+        self, own: dict[str, Any], header: Mapping[str, Any], is_accepted: Callable[[str], bool]
+    ) -> None:
         """Loads the loss's tensors, the `stateful` parts, the shared values and the user's attributes."""
         load_external_tensors(self._step, own["outside"])
         for key, part in self._stateful.items():
@@ -241,7 +289,7 @@ class Checkpointer:
         if (threshold := header.get("threshold")) is not None:
             self._registry["run.threshold"] = threshold
         if self._user_state and own["user"]:
-            self._user_state.load_state_dict(own["user"], self._configuration.is_accepted)
+            self._user_state.load_state_dict(own["user"], is_accepted)
 
 
 def _hook_in(path: str) -> str | None:

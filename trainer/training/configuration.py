@@ -12,7 +12,7 @@ from trainer.registry.patterns import parse
 from trainer.registry.tree import Registry
 from trainer.storage.comparison import Change, are_same, compare
 from trainer.training.param_groups import group_members
-from trainer.training.settings import overridden_settings, settings_of
+from trainer.training.settings import by_path, overridden_settings, settings_of
 
 # Every resume resets these hooks' settings. Otherwise one live edit could lock the user out of the run for good.
 _ALWAYS_RESET = ("hooks.control.", "hooks.signals.")
@@ -73,6 +73,16 @@ class Configuration:
 
     def load_saved_overrides(self, saved: dict[str, str] | None) -> None:
         self._saved_overrides = saved or {}
+
+    def take_recorded(self, state: Mapping[str, Any]) -> None:
+        """Takes the settings to be configured as they were in the run that saved `state`."""
+        self.settings |= state["settings"] | state["configured"]
+
+    def newly_overridden(self, state: Mapping[str, Any]) -> set[str]:
+        """Returns the paths that an override sets, which the run that saved `state` did not have."""
+        saved = state["overrides"] or {}
+        new = {key: self.overrides[key] for key, text in self._override_checksums().items() if saved.get(key) != text}
+        return set(by_path(self._registry, new))
 
     def _override_checksums(self) -> dict[str, str]:
         # The values themselves are not stored, since one may be a password.

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from trainer.core.errors import RunError
+from trainer.core.errors import RunError, TroubleError
 from trainer.core.names import counted
 from trainer.core.signals import STOP_SIGNALS
 from trainer.data.batching.batchers import Batcher
@@ -28,7 +28,7 @@ def check_weights_finite(
     if has_stepped:
         details = f" The step had {batcher.place()}."
         details += describe_origin(losses.recent(), step, batcher, 0)
-    raise RunError(f"{problem} after step {step}; try a lower lr.{details}")
+    raise TroubleError(f"{problem} after step {step}; try a lower lr.{details}")
 
 
 def check_weights_changed(

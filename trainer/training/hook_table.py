@@ -19,6 +19,7 @@ class HookTable:
 
     def __init__(self, hooks: Iterable[ScheduledHook], counters: Counters) -> None:
         self._ordered_hooks: Callable[[], list[ScheduledHook]] = lambda: list(hooks)
+        self._hooks = hooks
         self._counters = counters
 
     def __call__(self) -> list[dict[str, Any]]:
@@ -33,12 +34,13 @@ class HookTable:
     @contextmanager
     def following(self, scheduler: Scheduler) -> Iterator[None]:
         """Shows the scheduler's order inside the block, and its last order afterwards."""
-        self._ordered_hooks = lambda: scheduler.order
+        own = set(self._hooks)  # The scheduler may have further ones, for the journal's planned events.
+        self._ordered_hooks = lambda: [each for each in scheduler.order if each in own]
         try:
             yield
         finally:
             # Keeping the scheduler would make a cycle through the registry, and hold a dropped run's data in memory.
-            self._ordered_hooks = scheduler.order.copy
+            self._ordered_hooks = self._ordered_hooks().copy
 
 
 def hook_row(scheduled: ScheduledHook) -> tuple[str, ...]:

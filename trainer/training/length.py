@@ -1,7 +1,7 @@
 """The length of a run, which its learning-rate schedules depend on."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trainer.data.batching.batchers import Batcher
@@ -15,6 +15,15 @@ class RunLength:
 
     steps: float
     epochs: float
+
+    @classmethod
+    def from_list(cls, limits: Sequence[int | None]) -> "RunLength":
+        steps, epochs = (math.inf if each is None else each for each in limits)
+        return cls(steps, epochs)
+
+    def as_list(self) -> list[int | None]:
+        """Returns the limits as the journal has them."""
+        return [None if each == math.inf else int(each) for each in (self.steps, self.epochs)]
 
     def apply(self, counters: Counters, batcher: Batcher, optimizers: Iterable[ScheduledOptimizer]) -> None:
         """Writes the totals into the counters, and moves each schedule to the current step of a run this long."""
@@ -34,7 +43,7 @@ class RunLength:
         if left_in_epoch is None:
             left_in_epoch = steps_per_epoch - counters.epoch_steps
         later_epochs = self.epochs - counters.epoch - 1
-        return counters.step + max(0, left_in_epoch + later_epochs * steps_per_epoch)
+        return counters.step + max(0, left_in_epoch + later_epochs * steps_per_epoch - counters.drops)
 
     def find_problem(self, counters: Counters, resume: bool) -> str | None:
         """Returns a message if the run is past this length or, unless it resumes, has reached it already."""

@@ -23,7 +23,10 @@ def train(
         began = perf_counter()
         if not epoch_is_open:
             stepper.begin_epoch()
-        if batcher.fetch():  # A stream may turn out to have no more batches.
+        if counters.drops and batcher.fetch():
+            stepper.drop_batches()
+            step_hooks = None
+        elif batcher.fetch():  # A stream may turn out to have no more batches.
             if step_hooks:
                 stepper.clear_step_values()
             # As many steps as pass before a hook is due; one, if a hook looks inside it.

@@ -16,6 +16,7 @@ from trainer.registry.nodes import Entry, is_plain, kind_like
 from trainer.registry.views import ModuleView, Settings
 from trainer.storage.metrics import MetricsLog
 from trainer.storage.run_files import RunFiles
+from trainer.storage.run_journal import RunJournal
 
 # These attributes say what kind of loss it is, so they are not offered as settings.
 _FIXED_LOSS_ATTRIBUTES = ("training", "reduction", "ignore_index")
@@ -28,6 +29,7 @@ class Outputs:
     folder: Path | None = None
     files: RunFiles | None = None
     metrics: MetricsLog = field(default_factory=MetricsLog)
+    journal: RunJournal = field(default_factory=RunJournal)
     exported: str | None = None
     edited: list[str] = field(default_factory=list)
     logged: dict[str, Any] = field(default_factory=dict)
@@ -35,11 +37,15 @@ class Outputs:
     sweep: Any = None
     threshold: float | None = None
 
+    def config_text(self) -> str | None:
+        return self.files.config if self.files else None
+
     def entries(self) -> dict[str, Entry]:
         return {
             "folder": Entry.attribute(self, "folder"),
             "files": Entry.attribute(self, "files"),
             "metrics": Entry.attribute(self, "metrics"),
+            "journal": Entry.attribute(self, "journal"),
             # An entry that is given a type can be written.
             "exported": Entry.attribute(self, "exported", str | None),
             "edited": Entry.attribute(self, "edited", list[str]),

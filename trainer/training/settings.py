@@ -73,8 +73,8 @@ def overridden_settings(
     A `new` override wins against any change. One that is `repeated` from an earlier command wins against a live
     edit, but not against what hooks have done since, such as halving a learning rate.
     """
-    new = _by_path(registry, new)
-    given = _by_path(registry, {**repeated, **new})
+    new = by_path(registry, new)
+    given = by_path(registry, {**repeated, **new})
     certain = [path for path in drifted if path in new]
     possible = [
         path
@@ -84,11 +84,11 @@ def overridden_settings(
     if not possible:
         return certain
     rows = read_metrics(registry["run.folder"])
-    edited_live = {_canonical_path(registry, path) for row in rows for path in row.get("run.edited", ())}
+    edited_live = {canonical_path(registry, path) for row in rows for path in row.get("run.edited", ())}
     return certain + [path for path in possible if path in edited_live]
 
 
-def _canonical_path(registry: Registry, key: str) -> str:
+def canonical_path(registry: Registry, key: str) -> str:
     """Returns the path that `settings_of` uses for `key`, where the first optimizer is `optimizer`, as is the loss."""
     key = ".".join(map(canonical_spelling, key.replace('"', "").split(".")))
     for singular, plural in (("optimizer", "optimizers"), ("loss", "losses")):
@@ -98,12 +98,12 @@ def _canonical_path(registry: Registry, key: str) -> str:
     return key
 
 
-def _by_path(registry: Registry, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def by_path(registry: Registry, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Flattens overrides, whose values may be tables, into one value for each path."""
     found = {}
     for prefix, table in overrides.items():
         for key, value in flatten_config(table, f"{prefix}.").items():
-            found[_canonical_path(registry, key)] = value
+            found[canonical_path(registry, key)] = value
     return found
 
 

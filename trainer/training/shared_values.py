@@ -56,6 +56,20 @@ def restore_shared_values(
             current.write(value)
 
 
+def drop_other_shared_values(registry: Registry, saved: list[SharedValue]) -> None:
+    """Removes each value under `shared` that is not among the `saved` ones."""
+    kept = {keys[:length] for keys, _ in saved for length in range(2, len(keys) + 1)}
+
+    def drop_from(table: dict[str, Any], keys: tuple[str, ...]) -> None:
+        for key, value in list(table.items()):
+            if (*keys, key) not in kept and not isinstance(value, Entry):
+                del table[key]
+            elif type(value) is dict:
+                drop_from(value, (*keys, key))
+
+    drop_from(_roots(registry)["shared"], ("shared",))
+
+
 def _loaded_module(path: str, saved: SavedModule, current: Any, network: nn.Module) -> nn.Module:
     """Loads the weights into the module that a hook's `setup` has made, or else into a copy of the network."""
     module = current if isinstance(current, nn.Module) else copy_of(network)

@@ -95,11 +95,14 @@ class Data:
         """True if loading a batch draws from the global generators, as random augmentation does."""
         return draws_in_background(lambda: next(self.batches(1)))
 
+    def source_rows(self, rows: Tensor) -> list[int]:
+        """Returns the numbers that some of its rows have in its source."""
+        return (rows.cpu() if self.rows is None else self.rows[rows.cpu()]).tolist()
+
     def place(self, rows: Tensor) -> str:
         """Names some of its rows by their numbers in its source."""
-        numbers = rows.cpu() if self.rows is None else self.rows[rows.cpu()]
         noun = "rows" if len(rows) > 1 else "row"
-        return f"{noun} {listed(numbers.tolist(), 64)} (counted from 0)"
+        return f"{noun} {listed(self.source_rows(rows), 64)} (counted from 0)"
 
     def _batch(self, raw: Any, samples: int | None = None) -> Batch:
         """Converts what the user's code yielded to a `Batch`, and warns once if its rows cannot be counted."""

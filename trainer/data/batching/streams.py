@@ -96,7 +96,7 @@ class StreamData(Data):
     is_sharded = False  # whether each worker gets other batches from it already
 
     def __init__(self, source: Iterable[Any]) -> None:
-        self._source = source
+        self.source = source
         self.is_repeatable = not isinstance(source, Iterator)
         try:
             self.length = len(source) if isinstance(source, Sized) else None  # in batches
@@ -159,7 +159,7 @@ class StreamData(Data):
 
     def _sample_counts(self) -> Iterator[int | None]:
         """Yields how many samples each batch is made of, where a loader's settings say so."""
-        loader: Any = self._source
+        loader: Any = self.source
         if type(loader) is not DataLoader or type(loader.batch_sampler) is not BatchSampler:
             return iter(())
         sampler = loader.batch_sampler.sampler
@@ -170,7 +170,7 @@ class StreamData(Data):
 
     def batch_of_one(self) -> Batch | None:
         """Returns a batch like the last one, if that is known to be of one row."""
-        loader: Any = self._source
+        loader: Any = self.source
         if type(loader) is list and loader:
             last = self._batch(loader[-1])
             return last if last.rows == 1 and not last.doubt else None
@@ -183,7 +183,7 @@ class StreamData(Data):
 
         With a `position`, it goes on from there, and `first` is the number of the batch that comes next.
         """
-        propagate_epoch(self._source, epoch)
+        propagate_epoch(self.source, epoch)
         if position:
             self.restore(position)
         yield from self._read(epoch, seed, first)
@@ -192,7 +192,7 @@ class StreamData(Data):
         counts = itertools.islice(self._sample_counts(), first, None)
         with shield_workers(self._loaders):  # A generator starts its loader only when it is asked for a batch.
             with fork_rng(derive_seed(seed, epoch)):
-                batches = iter(self._source)
+                batches = iter(self.source)
             raw, is_random = _next_batch(batches, derive_seed(seed, epoch, first), checks_randomness=not first)
         for index in itertools.count(first):
             if raw is _END:
@@ -210,9 +210,9 @@ class StreamData(Data):
 
     def _may_reuse_buffers(self) -> bool:
         """True unless each batch is known to have memory of its own."""
-        if isinstance(self._source, DataLoader):
-            return not self._source.num_workers and self._source.collate_fn is not default_collate
-        return not isinstance(self._source, list)
+        if isinstance(self.source, DataLoader):
+            return not self.source.num_workers and self.source.collate_fn is not default_collate
+        return not isinstance(self.source, list)
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
         """Yields the batches outside training, and leaves the epoch and the user's generators as they were."""

@@ -1,0 +1,151 @@
+"""Makes a second run on the user's own objects, and takes back all that its steps do to them."""
+
+import copy
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from trainer.core.errors import UsageError
+from trainer.core.randomness import fork_rng
+from trainer.data.batching.datasets import Data
+from trainer.data.batching.streams import StreamData
+from trainer.engines.step import Step
+from trainer.registry.tree import Registry
+from trainer.scheduling.scheduled_hook import ScheduledHook
+from trainer.storage.attribute_snapshots import preserve_attributes
+from trainer.storage.run_files import RunFiles
+from trainer.training.session import Session
+from trainer.training.settings import apply_settings, settings_of
+from trainer.training.user_state import external_tensors, user_attributes
+
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+@contextmanager
+def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], needs_all: bool) -> Iterator[Session]:
+    """Yields a run that has made no step, with a copy of each wanted hook.
+
+    A hook that holds a lock or an open file cannot be copied. It is left out unless the run `needs_all`, and then
+    shares what it holds with the original.
+    """
+    step = session.step
+    scratch = session.without_hooks()
+    shared = [*step.network.modules(), *step.network.parameters(), *step.network.buffers(), *external_tensors(step)]
+    shared += [*(each.optimizer for each in step.optimizers), *session.prepared.sets.values()]
+    copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}
+    for scheduled in filter(is_wanted, session.hooks):
+        try:
+            made = dict(copies)
+            hook = copy.deepcopy(scheduled.hook, made)
+            copies = made
+        except (TypeError, RuntimeError, copy.Error):
+            if not needs_all:
+                continue
+            hook = copy.copy(scheduled.hook)
+            vars(hook)["_overrides"] = dict(vars(hook).get("_overrides", {}))
+        vars(hook).pop("name", None)
+        scratch.hooks.add(hook, scheduled.name)
+    with _preserving_run(step, session.registry, session.prepared.sets):
+        yield scratch
+
+
+def check_repeatable(session: Session, what: str) -> None:
+    if not session.prepared.sets["train"].is_repeatable:
+        raise UsageError(f"{what} would use up the training data's iterator; give a list or a DataLoader")
+
+
+@contextmanager
+def scratch_folder() -> Iterator[RunFiles]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield RunFiles(Path(folder) / "run")
+
+
+@contextmanager
+def _preserving_run(step: Step, registry: Registry, sets: Mapping[str, Data]) -> Iterator[None]:
+    """Takes back what steps and hooks do to the user's network, losses, optimizers and data."""
+    network = step.network
+    settings = settings_of(registry)
+    tensors: list[Tensor] = [*network.parameters(), *network.buffers(), *external_tensors(step)]
+    values = [(each.detach().clone(), each.grad) for each in tensors]
+    modes = [(module, module.training) for module in network.modules()]
+    streams = [
+        (each, each.generator_states(), each.position()) for each in sets.values() if isinstance(each, StreamData)
+    ]
+    with ExitStack() as stack:
+        stack.enter_context(fork_rng())
+        stack.enter_context(preserve_attributes(user_attributes(step, registry)))
+        for scheduled in step.optimizers:
+            stack.enter_context(_preserving_optimizer(scheduled, tensors))
+        for each in tensors:
+            each.grad = None
+        try:
+            with _preserving_structure(step, tensors):
+                yield
+        finally:
+            apply_settings(
+                registry, {path: each for path, each in settings.items() if path.startswith(("layers", "loss"))}
+            )
+            for tensor, (value, gradient) in zip(tensors, values, strict=True):
+                tensor.detach().copy_(value)
+                tensor.grad = gradient
+            for module, mode in modes:
+                module.training = mode
+            for stream, states, position in streams:
+                stream.set_generator_states(states)
+                if position:
+                    stream.restore(position)
+
+
+@contextmanager
+def _preserving_structure(step: Step, tensors: list[Tensor]) -> Iterator[None]:
+    """Takes back new or swapped layers and parameters, and torch's hooks on modules, tensors and optimizers."""
+    owners = [*step.network.modules(), *(each.optimizer for each in step.optimizers)]
+    classes = [type(each) for each in owners]
+    tables = [
+        table
+        for owner in owners
+        for name, table in vars(owner).items()
+        if name in _MODULE_TABLES or (isinstance(table, dict) and name.startswith("_") and "_hooks" in name)
+    ]
+    unhooked = [(each, name) for each in tensors for name in _TENSOR_HOOKS if getattr(each, name) is None]
+    tables += [table for each in tensors for name in _TENSOR_HOOKS if (table := getattr(each, name)) is not None]
+    contents = [table.copy() for table in tables]
+    try:
+        yield
+    finally:
+        for owner, kind in zip(owners, classes, strict=True):
+            owner.__class__ = kind  # A parametrization changes it.
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
+        for tensor, name in unhooked:
+            (getattr(tensor, name) or {}).clear()
+
+
+@contextmanager
+def _preserving_optimizer(scheduled: Any, tensors: list[Tensor]) -> Iterator[None]:
+    """Has the block work on a copy of the optimizer's state."""
+    optimizer = scheduled.optimizer
+    state = optimizer.state
+    groups = [(group, dict(group), list(group["params"])) for group in optimizer.param_groups]
+    before = (scheduled.period, scheduled.factor, dataclasses.asdict(scheduled.clipping))
+    rates = copy.deepcopy(scheduled.rates.state_dict())
+    optimizer.state = copy.deepcopy(state, {id(each): each for each in tensors})
+    try:
+        yield
+    finally:
+        optimizer.state = state
+        optimizer.param_groups[:] = [group for group, _, _ in groups]
+        scheduled.rates.load_state_dict(rates)
+        for group, settings, members in groups:
+            group.clear()
+            group.update(settings)
+            group["params"][:] = members
+        scheduled.period, scheduled.factor, clipping = before
+        vars(scheduled.clipping).update(clipping)
