@@ -2,7 +2,7 @@
 
 import click
 
-from trainer.cli import control, examples, inspecting, models, pages, predicting, scoring, sweeping, training
+from trainer.cli import control, examples, inspecting, models, pages, predicting, rewinding, scoring, sweeping, training
 from trainer.cli.console import CommandGroup
 
 __all__ = ["main"]
@@ -24,6 +24,11 @@ for _command in (
     inspecting.describe,
     inspecting.profile,
     inspecting.check,
+    rewinding.find_lr,
+    rewinding.explain,
+    rewinding.replay,
+    rewinding.fork,
+    rewinding.diff,
     pages.watch,
     pages.report,
     scoring.score,

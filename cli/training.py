@@ -8,7 +8,8 @@ from pathlib import Path
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, run_and_report_errors, set_option
+from trainer.cli.console import PATH, log_to_terminal, set_option
+from trainer.cli.workers import run_on_workers
 from trainer.core.launchers import rank_and_world_size
 
 _RUNS = Path("runs")
@@ -71,27 +72,6 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
         Trainer.from_config(spec, out=out).fit(resume=resume)
 
 
-def _worker(address: str, path: Path, out: Path | None, settings: Sequence[str], resume: bool) -> int:
-    """Trains in one of several processes, and returns its exit code. An error that all share is printed once."""
-    from trainer.core.errors import TrainerError, UsageError
-    from trainer.distributed.launch import should_report_error
-    from trainer.distributed.workers import LostWorkerError
-
-    def work() -> None:
-        try:
-            _train(address, path, out, settings, resume)
-        except TrainerError as error:
-            if not should_report_error(address, None if isinstance(error, LostWorkerError) else str(error)):
-                sys.exit(2 if isinstance(error, UsageError) else 1)
-            raise
-        except Exception as error:
-            should_report_error(address, str(error))
-            error.add_note(f"on worker {rank_and_world_size()[0]}")
-            raise
-
-    return run_and_report_errors(work)
-
-
 @click.command(short_help="Train the network that a config describes.")
 @click.argument("config", type=PATH)
 @click.option("--out", type=PATH, metavar="RUN", help="The run folder.  [default: the next of runs/001, runs/002, ...]")
@@ -108,7 +88,6 @@ def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool,
     if rank_and_world_size()[1] > 1:
         raise click.UsageError("torchrun or srun has started the workers already; leave --workers out")
     from trainer.config.spec import read_spec
-    from trainer.distributed.launch import launch
 
     read_spec(config, settings)
-    sys.exit(launch(workers, _worker, config, out, settings, resume))
+    sys.exit(run_on_workers(workers, _train, config, out, settings, resume))

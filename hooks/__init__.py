@@ -9,8 +9,10 @@ from trainer.hooks.maximise import Maximise
 from trainer.hooks.merge import Merge
 from trainer.hooks.mlflow import MLflow
 from trainer.hooks.monitoring import Log, Metric, RunningMean, Timing
+from trainer.hooks.past import Past
 from trainer.hooks.progress import Progress
 from trainer.hooks.prune import Prune
+from trainer.hooks.rollback import Rollback
 from trainer.hooks.scheduled_settings import Set
 from trainer.hooks.stopping import EarlyStop, Stop
 from trainer.hooks.tensorboard import TensorBoard
@@ -32,8 +34,10 @@ __all__ = [
     "Merge",
     "Metric",
     "Mixup",
+    "Past",
     "Progress",
     "Prune",
+    "Rollback",
     "RunningMean",
     "Set",
     "Stop",

@@ -27,6 +27,7 @@ class Checkpoint(Hook):
     """
 
     state_id = "Checkpoint"
+    is_passive = True
     writes = ("run.saves",)
 
     @checked

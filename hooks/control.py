@@ -83,6 +83,7 @@ class Control(Hook):
     """Carries out live commands. An edit, a save and a stop are answered only once their checkpoint is on disk."""
 
     state_id = "Control"
+    is_passive = True
     every = "0.2 s"
     always = "idle"  # However it is scheduled, a paused run can be told to go on.
     priority = priorities.CONTROL
@@ -94,6 +95,7 @@ class Control(Hook):
         self._stack = ExitStack()
         self._requests = self._stack.enter_context(files.listening()) if files else tuple
         self._unsaved_edits: list[tuple[Edit, _Answer]] = []
+        self._unsaved_events: list[dict[str, Any]] = []  # those of the same edits in the journal
         self._stop_answers: list[_Answer] = []
         self._edited: list[str] = []
         self._last_logged: tuple[int, list[str]] = (-1, [])  # the last step with edits, and their keys
@@ -119,6 +121,10 @@ class Control(Hook):
                 if not self._unsaved_edits:
                     registry[keys.SAVES].insert(0, functools.partial(self._save_edits, registry))
                 self._unsaved_edits.append((edit, answer))
+                is_late = "idle" in registry[keys.DUE]  # The run is paused, so this step's other hooks have run.
+                self._unsaved_events.append(
+                    registry[keys.JOURNAL].add("edit", registry[keys.STEP], values=values, late=is_late)
+                )
                 self._log_edit(registry, edit.changed)
                 registry[keys.EDITED] = list(edit.changed)
             case ["stop", _]:
@@ -149,16 +155,22 @@ class Control(Hook):
         except RunError as error:
             snapshot.fault = snapshot.fault or "it has an edit that was taken back"
             logger.error(f"{error}; the edit is taken back, and the run goes on")
+            self._withdraw_events(registry)
             for edit, answer in reversed(edits):
                 self._log_edit(registry, edit.undo())
                 answer({"error": f"nothing was changed, as it cannot be saved: {error}", "failed": True, "step": step})
             return
+        self._unsaved_events = []
         for edit, answer in edits:
             texts = [f"{path} = {value}" for path, value in edit.changed.items()]
             rest = f" and {len(texts) - 8} more" if len(texts) > 8 else ""
             logger.info(f"step {step}: set {', '.join(texts[:8])}{rest}")
             self._edited += [path for path in edit.changed if path not in self._edited]
             answer({"values": edit.changed, "step": step})
+
+    def _withdraw_events(self, registry: Registry) -> None:
+        while self._unsaved_events:
+            registry[keys.JOURNAL].withdraw(self._unsaved_events.pop())
 
     def _answer_at_once(self, registry: Registry, request: Any) -> dict[str, Any]:
         """Carries out a command that needs no checkpoint, and returns the values of its answer."""
@@ -185,6 +197,7 @@ class Control(Hook):
         step = registry[keys.STEP]
         failure = registry[keys.FAILURE]
         failed = {"error": f"the run failed: {failure}", "failed": True, "step": step}
+        self._withdraw_events(registry)
         for _, answer in self._unsaved_edits:
             answer(failed | {"error": f"the edit was not saved, because the run failed: {failure}"})
         stopped = {"values": {"run.stop_reason": registry[keys.STOP_REASON]}, "step": step}

@@ -44,6 +44,7 @@ class Files(Hook):
     """Writes the log and the run's setup from the start, and the model and the summary at the end."""
 
     state_id = "RunFiles"
+    is_passive = True
     every = ("start", "resume", "finish")
     priority = priorities.RUN_FILES
 
@@ -100,6 +101,7 @@ class Metrics(Hook):
     """Adds to metrics.jsonl each new score, logged value and plain shared value, and a line at each epoch's end."""
 
     state_id = "MetricsFile"
+    is_passive = True
     every = ("write", "1 epoch", "5 s", "start", "resume", "stop")
     priority = priorities.METRICS
     reads = ("scores.**", "run.logged")

@@ -36,6 +36,7 @@ class Log(Hook):
     """Writes the values that `keys` match to the log, and the plain ones to metrics.jsonl."""
 
     state_id = "Log"
+    is_passive = True
     writes = ("run.logged",)
 
     @checked
@@ -131,6 +132,7 @@ class Timing(Hook):
     """
 
     state_id = "Timing"
+    is_passive = True
     reads = ("run.train_seconds",)
     always = ("start", "resume")
     _last: tuple[float, ...] = ()

@@ -1,5 +1,6 @@
 """The priorities of the built-in hooks, in the order in which they run. Setup goes in the opposite order."""
 
+ROLLBACK = -1100  # No other hook sees the step at which the run goes back.
 MERGE_WORKERS = -1000  # All other hooks see the merged network.
 LR_SCHEDULER = -200
 RESTORE_STOP = -200  # A trial that had ended is stopped again before any command is taken.

@@ -13,6 +13,7 @@ class Progress(Hook):
     """Shows a live bar on a terminal or in a notebook. Elsewhere, it logs a line at most once in `seconds`."""
 
     state_id = "Progress"
+    is_passive = True
     every = ("0.25 s", "1 epoch")
     always = ("start", "resume", "pause", "continue", "finish")
     priority = priorities.PROGRESS
@@ -118,7 +119,7 @@ def _score_texts(registry: Registry) -> list[str]:
     """Returns a text for the epoch's loss, for each of its parts, and for each score that is a number."""
     values = {"loss": registry.get("train.epoch_loss")}
     for path, value in registry.select("train.*").items():
-        if path not in ("train.loss", "train.epoch_loss"):
+        if path not in ("train.loss", "train.epoch_loss") and not path.startswith(("train.grad_norm", "train.max_")):
             values[path.removeprefix("train.")] = value
     values |= registry.select("scores.**")
     numbers = {key.removeprefix("scores."): value for key, value in values.items() if isinstance(value, int | float)}

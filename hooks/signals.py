@@ -15,6 +15,7 @@ class Signals(Hook):
     """Ends the run after the step in which a signal arrives. A second Ctrl-C interrupts at once."""
 
     state_id = "Signals"
+    is_passive = True
     every = "start"
     scope = "worker"
     priority = priorities.SIGNALS

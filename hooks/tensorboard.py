@@ -36,6 +36,7 @@ class TensorBoard(Hook):
     """
 
     state_id = "TensorBoard"
+    is_passive = True
     name = "tensorboard"
     priority = priorities.METRICS
     every = ("1 epoch", _CATCH_UP)

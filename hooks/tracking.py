@@ -29,6 +29,7 @@ class Tracker(Hook, ABC):
     """
 
     title: ClassVar[str]  # the tracker's name, for messages
+    is_passive = True
     every = "10 s"
     always = ("start", "resume", "finish")
     priority = priorities.TRACKER

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from trainer.config.from_objects import config_from_objects
 from trainer.config.resuming import check_run_belongs_to_config, origin_of_spec, resume_spec_on_all_workers
 from trainer.config.spec import Overrides, RunSpec, as_toml, plain_tables, read_spec
 from trainer.config.updates import named_losses, plan_updates, takes_whole_batches
-from trainer.core.arguments import Count, Natural, validated
+from trainer.core.arguments import Count, Natural, Positive, validated
 from trainer.core.construction import construct, instantiate
 from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, snake_case, suggestion
@@ -26,7 +27,7 @@ from trainer.data.input_spec import InputSpec
 from trainer.data.prepare import PreparedData, prepare
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.distributed.workers import Workers
-from trainer.hooks import Checkpoint, Progress
+from trainer.hooks import Checkpoint, Past, Progress
 from trainer.hooks.control import Control
 from trainer.hooks.files import Files, Metrics, summary_of
 from trainer.hooks.merge_workers import MergeWorkers
@@ -39,6 +40,13 @@ from trainer.optim.schedules import Schedule
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
+from trainer.rewinding.comparing import RunDifferences, compare_runs
+from trainer.rewinding.explaining import Explanation, explain
+from trainer.rewinding.forking import make_fork, step_to_fork_at, warn_if_astray
+from trainer.rewinding.range_test import RateCurve, find_lr
+from trainer.rewinding.recorded_run import RecordedRun
+from trainer.rewinding.replaying import on_first_worker, replay
+from trainer.rewinding.rollback import fit_with_rollbacks
 from trainer.scheduling.hook import Hook
 from trainer.storage.experiments import first_format
 from trainer.storage.run_files import RunFiles
@@ -131,7 +139,13 @@ class Trainer:
         defaults["progress"] = Progress()
         if self._files:
             autosave = Checkpoint(keep=3).scheduled(every=("3 min", "write", "stop"), reads=("run.edited",))
-            defaults |= {"control": Control(), "autosave": autosave, "metrics": Metrics(), "files": Files()}
+            defaults |= {
+                "control": Control(),
+                "autosave": autosave,
+                "past": Past(),
+                "metrics": Metrics(),
+                "files": Files(),
+            }
         for name, hook in defaults.items():
             self._session.hooks.add(hook, name, default=True)
         for name in self._set_names:
@@ -229,17 +243,25 @@ class Trainer:
             validation.take_scorers(self._validations[name])
         self._validations[name] = validation
 
-    def fit(self, epochs: int | None = None, steps: int | None = None, resume: bool = False) -> dict[str, Any]:
-        """Trains until `epochs` or `steps` are finished in total, and returns the summary."""
-        if not isinstance(resume, bool):
-            raise UsageError(
-                f"resume = {resume!r:.80} should be True or False: a run goes on from the newest checkpoint in its own "
-                "out. To start from another file's weights, use load_weights(network, path)"
-            )
-        if resume and self._spec and self._files and not self.registry["run.step"]:
+    def fit(
+        self,
+        epochs: int | None = None,
+        steps: int | None = None,
+        resume: bool | Path | str = False,
+        at: int | None = None,
+    ) -> dict[str, Any]:
+        """Trains until `epochs` or `steps` are finished in total, and returns the summary.
+
+        `resume=True` goes on from the newest checkpoint in `out`. With another run's folder or a checkpoint, this run
+        is a fork: it is that one up to the step `at`, and trains on from there.
+        """
+        parent = self._parent_to_fork(resume, at)
+        if resume is True and self._spec and self._files and not self.registry["run.step"]:
             check_run_belongs_to_config(self._spec, self._files.folder)
         if epochs is None and steps is None:
             epochs, steps = self._options.epochs, self._options.steps
+        if epochs is None and steps is None and parent:
+            steps, epochs = parent.length()
         if epochs is None and steps is None:
             raise UsageError("the run needs a length; give epochs or steps")
         step_limit = math.inf if steps is None else validated("steps", steps, Natural)
@@ -247,9 +269,68 @@ class Trainer:
         if not self._has_metrics_hook:  # It is added this late so that it takes no name from a user's hook.
             self._session.hooks.add(Metrics(), default=True)
             self._has_metrics_hook = True
-        self._session.fit(step_limit, epoch_limit, resume, self._files)
+        if parent and self._files:
+            at = step_to_fork_at(parent, at)
+            make_fork(self._session, parent, at, self._files.folder, None)
+        fit_with_rollbacks(self._session, RunLength(step_limit, epoch_limit), bool(resume), self._files)
         raise_if_signalled(self.registry)
+        if parent and self._files and at is not None and self._session.workers.rank == 0:
+            warn_if_astray(parent, at, self._files.folder)
         return summary_of(self.registry)
+
+    def _parent_to_fork(self, resume: Any, at: int | None) -> RecordedRun | None:
+        """Returns the run that `fit` is to fork, if any."""
+        if not isinstance(resume, bool | str | os.PathLike):
+            raise UsageError(f"resume = {resume!r:.80} should be True, False, or the path of a run or a checkpoint")
+        path = None if isinstance(resume, bool) else local_path(resume, "resume")
+        is_own = not path or (self._files and path.resolve() == self._files.folder.resolve())
+        if is_own and at is not None:
+            raise UsageError(
+                f"at = {at} makes a fork; give resume the folder of the run to fork, and this one another out"
+            )
+        if is_own:
+            return None
+        if not self._files or self.registry["run.step"]:
+            raise UsageError("a fork is a new run; make a new Trainer for it, with a new folder as out")
+        if at is not None:
+            validated("at", at, Natural)
+        return self._recorded(path)
+
+    def _recorded(self, run: Path | str | None) -> RecordedRun:
+        """Reads a run's folder, which is by default this one's."""
+        if run is None and self._files is None:
+            raise UsageError("only a run with a folder can be gone back in; give the Trainer out=, or name a run")
+        path = self._files.folder if run is None and self._files else run
+        record: RecordedRun = on_first_worker(self._session.workers, lambda: RecordedRun.read(path or ""))
+        return record
+
+    def replay(
+        self, run: Path | str | None = None, first: int = 1, last: int | None = None, log: str | Sequence[str] = ()
+    ) -> list[dict[str, Any]]:
+        """Makes the steps from `first` to `last` of a run again, and returns a row for each, with the keys in `log`.
+
+        This `Trainer` must be built as that run was, which is by default its own. Neither is changed.
+        """
+        record = self._recorded(run)
+        last = record.last_step if last is None else validated("last", last, Count)
+        return replay(self._session, record, validated("first", first, Count), last, log)
+
+    def explain(self, run: Path | str | None = None, at: int | None = None) -> Explanation:
+        """Says what caused the trouble at the step `at` of a run, or else its failure or its worst spike.
+
+        The result has the first `step` that went wrong, the `rows` and the `layer` at fault, and a `text`. This
+        `Trainer` must be built as that run was, which is by default its own. Neither is changed.
+        """
+        return explain(self._session, self._recorded(run), None if at is None else validated("at", at, Count))
+
+    def diff(self, run: Path | str, other: Path | str | None = None) -> RunDifferences:
+        """Says how two runs differ, and from which step on. Given one, it compares this one's own with that."""
+        return compare_runs(*map(self._recorded, (None, run) if other is None else (run, other)))
+
+    def find_lr(self, lowest: float = 1e-7, highest: float = 10.0, steps: int = 200) -> RateCurve:
+        """Tries ever higher rates and leaves no trace. The result has the `rates`, `losses` and a `suggestion`."""
+        lowest, highest = validated("lowest", lowest, Positive), validated("highest", highest, Positive)
+        return find_lr(self._session, lowest, highest, validated("steps", steps, Count))
 
     def history(self) -> "polars.DataFrame":
         """Returns the logged values: a row for each logged step, and a column for each key."""

@@ -69,6 +69,8 @@ def curves(folder: Folder, first: float = float("-inf"), last: float = float("in
     """Returns the curves between two steps, with the marks for live edits, resumes and the best step."""
     history = folder.history()
     series = history.curves(first, last)
+    for key in ("train.max_loss_step", "train.max_grad_norm_step"):  # They are places, and not curves.
+        series.pop(key, None)
     lasts = history.lasts()
     best = None
     for key in [key for key in series if key.startswith("shared.") and key.endswith(".best_step")]:

@@ -8,6 +8,8 @@ function placeOf(key) {
   const [top, second, ...rest] = key.split(".");
   if (key === "train.loss") return { panel: "loss", label: "train" };
   if (key === "train.epoch_loss") return { panel: "loss", label: "train, epoch mean" };
+  if (key === "train.max_loss") return { panel: "highest loss", label: "train" };
+  if (key === "train.max_grad_norm") return { panel: "grad_norm", label: "train, highest" };
   if (top === "train") return { panel: [second, ...rest].join("."), label: "train" };
   if (top === "scores" && rest.length) return { panel: rest.join("."), label: second === "train" ? "train set" : second };
   if (key.endsWith(".current_lr")) return { panel: "learning rate", label: top === "optimizers" ? second : "" };
