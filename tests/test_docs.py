@@ -133,7 +133,7 @@ def test_every_type_option_and_key_is_in_the_reference():
         for options in (RunOptions, DistributedOptions, SweepOptions, Dimension, Split)
         for field in dataclasses.fields(options)
     }
-    wanted |= set(main.commands)
+    wanted |= {word for command in main.commands for word in command.split("-")}
     wanted |= {*OPTIONS, *EVENTS, *trainer.__all__}
     wanted |= {path.split(".")[1] for path in small_run().registry.select("{run,train,loss}.*")}
     assert wanted - QUOTED <= {"args", "kwargs", "tensor", "each", "settings", "model", "module"}

@@ -89,11 +89,15 @@ def test_the_resolved_config_reproduces_the_run_from_anywhere():
         "checkpoints",
         "config.toml",
         "diagnostics.json",
+        "journal.jsonl",
         "log.txt",
         "metrics.jsonl",
         "model.safetensors",
         "origin.json",
+        "past",
         "setup.json",
+        "source",
+        "steps.bin",
         "summary.json",
     ]
     command("fit", "runs/001/config.toml")

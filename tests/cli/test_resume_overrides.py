@@ -98,5 +98,5 @@ def test_an_address_is_not_taken_for_a_folder(out):
 
 def test_a_checkpoints_path_is_not_taken_for_true():
     small_run(out="run").fit(steps=2)
-    with refused("True or False"):
+    with refused("holds an earlier run"):
         small_run(out="run").fit(steps=4, resume="run/checkpoints/autosave-000000002.safetensors")

@@ -72,7 +72,7 @@ def test_a_layer_that_waits_for_the_others_does_not_hang(both):
 
 
 def test_a_nan_on_one_worker_reaches_no_weights_and_a_users_error_is_no_lost_worker(both):
-    assert all(each["nan"] == ("RunError", True) and each["own error"][0] != "LostWorkerError" for each in both)
+    assert all(each["nan"] == ("TroubleError", True) and each["own error"][0] != "LostWorkerError" for each in both)
 
 
 def test_an_overflow_on_one_worker_is_skipped_on_both(both):

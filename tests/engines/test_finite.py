@@ -15,20 +15,21 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from trainer import RunError, batch_order, hooks, load_model
 from trainer.mergers import TaskArithmeticMerger, merge_files
-from trainer.native.finite import all_finite
+from trainer.native.finite import squared_norm
 
 
 @given(st.lists(st.sampled_from([0, 1, 7, 63, 64, 65, 16385, 70000]), min_size=1, max_size=4), st.data())
 def test_the_kernel_finds_any_one_value(isa, sizes, data):
     tensors = [torch.full((size,), 3e38) for size in sizes]
     with threads(2):
-        assert all_finite(tensors)
+        assert squared_norm(tensors) == pytest.approx(sum(sizes) * 9e76)
         if len(tensor := data.draw(st.sampled_from(tensors))):
             tensor[data.draw(st.integers(0, len(tensor) - 1))] = data.draw(
                 st.sampled_from([math.nan, math.inf, -math.inf])
             )
             assert not any(
-                all_finite(list(map(f, tensors))) for f in (torch.clone, torch.Tensor.double, torch.Tensor.to_sparse)
+                math.isfinite(squared_norm(list(map(f, tensors))))
+                for f in (torch.clone, torch.Tensor.double, torch.Tensor.to_sparse)
             )
 
 

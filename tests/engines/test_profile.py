@@ -14,7 +14,7 @@ from trainer import Hook, hooks
 
 
 def odd(m, x):
-    return m.rest(x.cumsum(1))
+    return m.rest(x.cumprod(1))
 
 
 @pytest.mark.parametrize("engine", ["native", "hybrid", "torch"])
@@ -22,7 +22,7 @@ def test_it_names_layers_operations_and_the_line_of_what_torch_runs(engine):
     profile = small_run(Net(odd, rest=mlp(nn.BatchNorm1d(9), nn.Tanh())), engine=engine).profile(steps=7)
     assert (profile.engine, profile.steps) == (engine, 7)
     assert {"network", "layers.rest.0", "layers.rest.1", "layers.rest.3", "loss"} <= profile.layers.keys()
-    (unknown,) = (each for each in profile.operations if each["name"] == "cumsum")
+    (unknown,) = (each for each in profile.operations if each["name"] == "cumprod")
     assert (unknown["by"], unknown["line"]) == ("torch", f"test_profile.py, line {odd.__code__.co_firstlineno + 1}")
     assert {each["by"] for each in profile.operations if each["name"] == "addmm"} == {
         "torch" if engine == "torch" else "native"

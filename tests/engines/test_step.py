@@ -17,6 +17,7 @@ from trainer.native.tensors import UnsupportedError
 from trainer.networks.objective import Objective
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.training.builders import assemble_step
+from trainer.training.length import RunLength
 from trainer.training.options import RunOptions
 from trainer.training.session import Session
 
@@ -34,7 +35,7 @@ def test_updates_are_made_in_turn_and_their_optimizers_together():
     )
     updates = [Update(Objective(loss), tuple(map(ScheduledOptimizer, each))) for loss, each in parts(ours)]
     step = assemble_step(ours, updates, prepared.sets.values(), options, Strategy())
-    Session(step, prepared, options, Workers()).fit(5, 9, False, None)
+    Session(step, prepared, options, Workers()).fit(RunLength(5, 9), False, None)
     plan = parts(theirs)
     for inputs, targets in zip(x.split(10), y.split(10), strict=True):
         for loss, optimizers in plan:

@@ -32,7 +32,14 @@ def test_a_run_shorter_than_an_epoch_has_a_curve_of_the_very_values_that_hooks_s
 def test_the_curve_resumes_exactly_and_even_three_steps_leave_a_line(engine):
     assert_resumes(lambda out: small_run(data={"train": blobs(300)}, out=out, engine=engine), (7, 22, 30), steps=60)
     small_run(data={"train": blobs()}, out="short").fit(steps=3)
-    assert [list(row) for row in metrics("short")] == [["run.step", "run.epoch", "train.loss", "optimizer.current_lr"]]
+    (row,) = metrics("short")
+    assert [key for key in row if "max_" not in key] == [
+        "run.step",
+        "run.epoch",
+        "train.loss",
+        "train.grad_norm",
+        "optimizer.current_lr",
+    ]
 
 
 def test_history_has_scores_and_spans_fits_and_resumes():

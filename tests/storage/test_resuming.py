@@ -36,6 +36,8 @@ from trainer.storage import tensors
 from trainer.storage.headers import FORMAT
 
 BUILT_IN = {
+    "past": hooks.Past,
+    "rollback": hooks.Rollback,
     "stop": lambda: hooks.Stop().scheduled(when="repeated(scores.validation.loss > 0, 4)"),
     "early_stop": lambda: hooks.EarlyStop(patience=3, min_delta=9, restore_best=True),
     "log": lambda: hooks.Log().scheduled(every="3 steps"),
