@@ -90,10 +90,11 @@ def _exit_on_failure(code: int) -> None:
 
 
 def _reach_fork(address: str | None, record: "RecordedRun", at: int, out: Path, settings: Sequence[str]) -> None:
-    from trainer.config.spec import as_toml
+    from trainer.config.spec import as_toml, parse_override
     from trainer.rewinding.forking import make_fork
 
-    with _built(address, _spec_at(record, _step_for_fork(record, at)), record.folder) as run:
+    accepted = [each for each in settings if parse_override(each)[0] == "run.accept_changes"]
+    with _built(address, _spec_at(record, _step_for_fork(record, at), accepted), record.folder) as run:
         make_fork(run._session, record, at, out, as_toml(_spec_at(record, at + 1, settings).tables))
 
 

@@ -49,7 +49,10 @@ class TorchSchedule(Hook):
         self._paths = list(registry.select(self.writes[0]))
         # The native engine never calls the optimizer's `step`, and torch would warn of that.
         vars(self._scheduler.optimizer)["_opt_called"] = True
-        self._needs_preview = "every" not in vars(self) and self.every == "1 step"
+        # A replay has a copy of the scheduler as the run has left it, until a checkpoint is loaded.
+        first = self._initial_arguments.get("last_epoch")
+        is_ahead = not registry["run.step"] and getattr(self._scheduler, "last_epoch", None) != first
+        self._needs_preview = "every" not in vars(self) and self.every == "1 step" and not is_ahead
         if self._needs_preview:
             self._check_interval(registry)
         self._registry = registry

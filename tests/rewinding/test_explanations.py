@@ -235,3 +235,39 @@ def test_other_data_is_refused_and_not_explained():
     planted("run").fit(steps=20)
     with pytest.raises((RunError, ValueError), match="build the run as it was"):
         planted(None, row=3).explain("run")
+
+
+def test_a_huge_row_that_earlier_weights_got_right_by_chance():
+    def make(out):
+        torch.manual_seed(0)
+        x = torch.randn(3200, 6)
+        y = (x[:, 0] > 0).long()
+        run = small_run(mlp(nn.ReLU(), outputs=2), sgd(0.1), data={"train": (x, y)}, shuffle=False, out=out)
+        return run, x, y
+
+    # The row lies on the border between the classes, and crosses it just before its step.
+    run, x, y = make(None)
+    candidates = 1000 * torch.randn(5000, 6)
+    network = run.registry["network.self"]
+    seen = []
+    run.add_hook(lambda _: seen.append(network(candidates).argmax(1)), every="1 step")
+    run.fit(steps=120)
+    margins = network(candidates).diff().abs()[:, 0] * (seen[-1] != seen[-9]) * (seen[-1] != seen[-2])
+    row, chosen = 120 * run.registry["run.batch_size"] + 3, margins.argmax()
+    x[row], y[row] = candidates[chosen], seen[-2][chosen]
+
+    def planted_there(out):
+        return small_run(mlp(nn.ReLU(), outputs=2), sgd(0.1), data={"train": (x, y)}, shuffle=False, out=out)
+
+    assert explained(planted_there, at=121, steps=125).rows == [row]
+
+
+def test_a_hook_that_spoils_one_batch_is_named_and_not_its_rows():
+    def make(out):
+        run = small_run(optimizer=sgd(0.2), data={"train": blobs(400)}, out=out)
+        run.add_hook(lambda r: r.assign("batch.inputs", -r["batch.inputs"]), "flip", phase="batch", every="150 steps")
+        run.add_hook(lambda r: r.assign("batch.inputs", r["batch.inputs"] + 0.01), "shift", phase="batch", every="step")
+        return run
+
+    found = explained(make, steps=160)
+    assert (found.step, found.rows) == (150, []) and "hook flip changed the batch" in found.text

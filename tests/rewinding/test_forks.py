@@ -100,15 +100,15 @@ def test_an_edit_during_a_pause_comes_after_that_steps_hooks():
 def test_a_window_of_time_opens_at_the_recorded_step(options):
     def make(out, delay):
         run = small_run(
-            loss=lambda x, y: time.sleep(delay) or nn.functional.cross_entropy(x, y), out=out, engine="torch"
+            loss=lambda x, y: time.sleep(*delay) or nn.functional.cross_entropy(x, y), out=out, engine="torch"
         )
         run.add_hook(
             lambda r: r.assign("layers.0.bias", r["layers.0.bias"].detach() / 2), "shrink", every="1 step", **options
         )
         return run
 
-    (parent := make("parent", 0.002)).fit(steps=25)
-    (fork := make("fork", 0.0)).fit(resume="parent", at=1)
+    (parent := make("parent", [0.002])).fit(steps=25)
+    (fork := make("fork", [0.0])).fit(resume="parent", at=1)
     assert_same(fork, parent)
 
 
@@ -196,7 +196,7 @@ def test_wrong_arguments_are_refused():
     (parent := small_run(out="parent")).fit(steps=6)
     small_run(out="taken").fit(steps=1)
     for make, arguments, message in (
-        (lambda: small_run(out="a"), {"resume": "parent", "at": 7}, "steps from 0 to 6"),
+        (lambda: small_run(out="a"), {"resume": "parent", "at": 7}, "from 0 to 6"),
         (lambda: small_run(out="a"), {"resume": True, "at": 2}, "makes a fork"),
         (lambda: small_run(out="a"), {"resume": "nowhere"}, "not a run's folder"),
         (lambda: small_run(out="a", seed=5), {"resume": "parent", "at": 2}, "the seed was"),

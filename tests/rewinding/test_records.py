@@ -10,7 +10,7 @@ import torch
 from eventful import events, planted
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Script, assert_near, blobs, command, config, metrics, refused, small_run, watch
+from support import Script, assert_near, blobs, command, config, metrics, refused, small_run, start, watch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
@@ -201,3 +201,34 @@ def test_a_resume_notices_changed_code_in_the_loss_or_the_data(change, place):
     with refused(f"the code of {place} has changed", 'accept_changes = "code"'):
         small_run(**loss_and_data(change)).fit(steps=7, resume=True)
     assert small_run(**loss_and_data(change), accept_changes="code").fit(steps=7, resume=True)["run.step"] == 7
+
+
+def test_a_resume_notices_an_edited_constant_that_the_loss_reads(monkeypatch):
+    def scaled_by(factor):
+        return lambda x, y: F.cross_entropy(x, y, label_smoothing=SMOOTHING) * factor
+
+    small_run(loss=scaled_by(1), out="run").fit(steps=3)
+    small_run(loss=scaled_by(1), out="run").fit(steps=5, resume=True)
+    with refused("the code of the loss has changed"):
+        small_run(loss=scaled_by(20), out="run").fit(steps=7, resume=True)
+    monkeypatch.setitem(globals(), "SMOOTHING", 0.2)
+    with refused("the code of the loss has changed"):
+        small_run(loss=scaled_by(1), out="run").fit(steps=7, resume=True)
+
+
+SMOOTHING = 0.0
+
+
+def test_a_fork_goes_on_from_a_checkpoint_with_edited_code():
+    text = "import torch\ndef loss(x, y):\n    return torch.nn.functional.cross_entropy(x, y) * {}\n"
+    path = config()
+    source = Path(path).parent / "edited.py"
+    source.write_text(text.format(1))
+    command("fit", path, "--out", "run", "--set", "loss.type=edited.py:loss", "--set", "run.epochs=2")
+    source.write_text(text.format(20))
+    arguments = ("fork", "run", "--out", "fork", "--set", "run.epochs=3")
+    for extra, code in (((), 2), (("--set", "run.accept_changes=code"), 0)):
+        process = start(*arguments, *extra)
+        errors = process.communicate()[1]
+        assert process.returncode == code, errors
+    assert metrics("fork")[-1]["run.epoch"] == 3

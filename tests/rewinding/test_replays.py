@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from eventful import eventful, keep_only_first_checkpoint, make_eventful_run
-from support import assert_same, blobs, command, config, instruction_set, metrics, refused, small_run, weights
+from support import assert_same, blobs, command, config, instruction_set, metrics, mlp, refused, small_run, weights
 from torch import nn
 
-from trainer import BatchLoss, Hook, RunError
+from trainer import BatchLoss, Hook, RunError, Trainer
 from trainer.native import core
 
 
@@ -103,7 +103,7 @@ def test_without_the_record_of_every_step_it_goes_on_to_the_next_logged_loss():
 
 def test_wrong_steps_and_patterns_are_refused():
     (run := small_run(out="run")).fit(steps=5)
-    with refused("steps from 3 to 5"):
+    with refused("from 3 to 5"):
         run.replay(first=3, last=2)
     with refused("train.los"):
         run.replay(log="train.los")
@@ -145,3 +145,28 @@ def test_the_range_test_suggests_nothing_for_noise():
     nn.init.zeros_(network.weight), nn.init.zeros_(network.bias)
     assert small_run(network, data=data, batch_size=50).find_lr().suggestion is None
     assert json.loads(command("find-lr", config(), "--json").stdout)["suggestion"] > 0
+
+
+def test_an_iterator_that_a_replay_has_read_from_is_not_trained_on():
+    def make(out):
+        return small_run(data={"train": (blobs(10, seed) for seed in range(99))}, out=out)
+
+    (parent := make("run")).fit(steps=20)
+    run = make("other")
+    assert len(run.replay("run", 3, 3)) == 1
+    with refused("a replay has read from the training data's iterator"):
+        run.fit(steps=20)
+    with refused("resume=True"):
+        make("fork").fit(resume="run", at=7)
+    (fork := make("fork")).fit(steps=20, resume=True)
+    assert_same(fork, parent)
+
+
+def test_a_run_whose_torch_scheduler_has_ended_replays_itself():
+    network = mlp()
+    optimizer = torch.optim.AdamW(network.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=40)
+    (run := Trainer(network, optimizer, "cross_entropy", {"train": blobs()}, schedule=schedule, out="run")).fit(
+        steps=40
+    )
+    assert run.replay(first=10, last=10, log="train.loss")[0]["step"] == 10

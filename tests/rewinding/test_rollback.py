@@ -143,3 +143,18 @@ def test_two_workers_fork_explain_and_roll_back(on_two_workers, strategy):
         assert found["spike"][1] == 19
         if strategy != "merge":
             assert_near(found["spike"][0], lambda dtype: without_the_batch(dtype, 20, 1))
+
+
+def test_the_rate_is_not_lowered_for_what_a_hook_does_to_the_weights():
+    def make(out):
+        run = small_run(optimizer=lambda each: torch.optim.SGD(each, 0.2), data={"train": blobs(400)}, out=out)
+        run.add_hook(lambda r: r["layers.2.weight"].detach().neg_(), "negate", every="150 steps", times=1)
+        return run
+
+    (run := make("run")).add_hook(hooks.Rollback())
+    run.fit(steps=220)
+    (plain := make(None)).fit(steps=220)
+    assert_same(run, plain)
+    assert [each["is_accepted"] for each in run_journal.read_journal(Path("run")) if each["kind"] == "rollback"] == [
+        True
+    ]

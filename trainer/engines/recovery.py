@@ -13,6 +13,7 @@ from trainer.engines.spikes import first_level, spike_height
 from trainer.storage.run_journal import RunJournal
 
 _SHARE_UNDONE = 0.5  # of what the run has gained
+_STEPS_TO_RECOVER = 100
 
 
 class Recovery:
@@ -33,6 +34,11 @@ class Recovery:
     def may_go_back(self) -> bool:
         return bool(self.is_allowed and self.limit and self._journal.count("rollback") < self.limit())
 
+    def _is_accepted(self, step: int, loss: float) -> bool:
+        """Returns whether the step closely follows a spike for which a rollback has found no remedy."""
+        accepted = (each["trouble"] for each in self._journal.past if each.get("is_accepted"))
+        return math.isfinite(loss) and any(0 <= step - each < _STEPS_TO_RECOVER for each in accepted)
+
     def check_steps(self, checked_step: int, jump: float) -> None:
         """Raises a `TroubleError` on every worker if one has had a spike since that step, and the run may go back."""
         if not self.is_allowed:
@@ -45,7 +51,7 @@ class Recovery:
         first = first_level(np.array(log.first_losses))
         places = range(max(0, checked_step - before), len(losses))
         spikes = (place for place in places if spike_height(losses, place, first, jump, _SHARE_UNDONE))
-        place = next(spikes, None)
+        place = next((place for place in spikes if not self._is_accepted(before + place + 1, losses[place])), None)
         own = (math.inf, 0.0) if place is None else (before + place + 1, float(losses[place]))
         step, loss = min(self._workers.gather(own))
         if step == math.inf:

@@ -6,6 +6,7 @@ import inspect
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -78,10 +79,11 @@ def summarize_forward(module_type: type) -> ForwardSummary:
     return _summarize(module_type, _methods(module_type, "forward"))
 
 
-def code_fingerprint(value: Any, *methods: str) -> str:
+def code_fingerprint(value: Any, *methods: str, constants: tuple[type, ...] = ()) -> str:
     """Returns a checksum of the user's code behind a function, or else behind those of an object's `methods`.
 
-    It includes the plain defaults of their arguments. Without any code of the user's, it is "".
+    It includes the plain defaults of their arguments, and the outer variables that they only read, if those are of one
+    of the types `constants`. Without any code of the user's, it is "".
     """
     while isinstance(value, functools.partial):
         value = value.func
@@ -89,7 +91,22 @@ def code_fingerprint(value: Any, *methods: str) -> str:
     functions = _unwrapped_functions(value) or [function for name in methods for function in _methods(owner, name)]
     defaults = [each for function in functions if is_user_code(function) for each in function.__defaults__ or ()]
     fingerprint = _summarize(owner, functions).fingerprint
-    return fingerprint and checksum([fingerprint, [each for each in defaults if type(each) in (bool, int, float, str)]])
+    values = [each for each in defaults if type(each) in (bool, int, float, str)]
+    values += [each for each in _outer_values(list(filter(is_user_code, functions))) if type(each) in constants]
+    return fingerprint and checksum([fingerprint, values])
+
+
+def _outer_values(functions: list[FunctionType]) -> Iterator[Any]:
+    """Yields the values of the globals and the free variables that the functions read, and that none assigns."""
+    code = [(function, each) for function in functions for each in _instructions(function.__code__)]
+    assigned = {each.argval for _, each in code if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    for function, each in code:
+        if each.opname == "LOAD_GLOBAL" and each.argval not in assigned:
+            yield function.__globals__.get(each.argval)
+        elif each.opname == "LOAD_DEREF" and each.argval not in assigned:
+            cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+            with suppress(KeyError, ValueError):  # It is a local of the function, or has no value yet.
+                yield cells[each.argval].cell_contents
 
 
 def _summarize(module_type: type, functions: list[FunctionType]) -> ForwardSummary:

@@ -30,6 +30,7 @@ class Finding:
     is_unusual: bool = True  # False on a worker whose own part of the step was ordinary
     size: float = 0.0  # of this worker's loss or gradient
     changed_at: int | None = None  # the step after which a hook or an edit did the harm
+    changed_key: str = ""  # what it changed
     safe_share: float | None = None  # of the last update, which would have done none
 
 
@@ -85,7 +86,15 @@ class Investigation:
             return True
         if np.median([self._size([each]) for each in self._controls]) > limit:
             return False
-        return math.isinf(size) or self._size(self._batches, self._old_weights) > (self._usual.value + limit) / 2
+        if math.isinf(size) or self._has_huge_values():  # Earlier weights may have got a huge row right by chance.
+            return True
+        return self._size(self._batches, self._old_weights) > (self._usual.value + limit) / 2
+
+    def _has_huge_values(self) -> bool:
+        def largest(batches: list[Batch]) -> float:
+            return largest_value([(each.inputs, each.targets) for each in batches])
+
+        return largest(self._batches) > _OUTLIER * largest(self._controls)
 
     # Rows.
 
@@ -141,6 +150,7 @@ class Investigation:
         opening = "No row is to blame. " * meddling.is_inside_step
         finding.causes.append(f"{opening}{when}, {meddling.who} {meddling.text}.")
         finding.changed_at = meddling.step
+        finding.changed_key = meddling.key
         finding.blames_batch = meddling.is_inside_step
         if meddling.key.startswith(("layers.", "grads.")):
             finding.layer = f"layers.{meddling.key.partition('.')[2]}".rpartition(".")[0]

@@ -55,6 +55,8 @@ def describe_event(event: Event) -> str:
     changes = [f"set {key} = {value}" for key, value in event.get("values", {}).items()]
     if event.get("drops"):
         changes.append("left out the next step's batches")
+    if event.get("is_accepted"):
+        changes.append("changed nothing, since neither the batch nor the rate was at fault")
     if "rate_factor" in event:
         changes.append(f"multiplied the rate by {event['rate_factor']:.3g}")
     if event.get("rebuilt"):

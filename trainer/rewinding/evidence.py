@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainer.core.containers import find_nested, map_tensors
 from trainer.core.errors import TroubleError
+from trainer.core.fingerprints import fingerprint
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import RowBatcher
 from trainer.engines.spikes import Series
@@ -99,6 +100,7 @@ class _Collector:
         self._session = again.session
         self._registry = again.session.registry
         self._evidence = evidence
+        self._usual_augmentations: set[str] = set()  # the hooks that have changed the batches before the step
 
     def keep(self, registry: Registry) -> None:
         evidence = self._evidence
@@ -138,6 +140,7 @@ class _Collector:
         before = self._values(is_inside and is_last)
         weights = self._weights() if sees_weights else {}
         events = len(self._session.outputs.journal.past)
+        batch = self._batch_fingerprint(hook)
         # The trouble may first have shown in a hook, such as a validation of weights that are not finite.
         may_fail = is_last and not is_inside and self._session.workers.count == 1
         with suppress(Exception) if may_fail else nullcontext():
@@ -148,7 +151,18 @@ class _Collector:
             who = "a live edit" if "edit" in kinds else "a rollback" if "rollback" in kinds else "a resume"
         texts = _large_changes(before, self._values(is_inside and is_last))
         texts |= _moved_weights(weights, self._weights()) if sees_weights else {}
+        if batch != self._batch_fingerprint(hook):
+            if not is_last:
+                self._usual_augmentations.add(hook.name)
+            elif step and hook.name not in self._usual_augmentations and not texts:
+                texts["batch"] = "changed the batch, as it had in none of the steps just before"
         evidence.meddlings += [Meddling(step, who, key, text, is_inside) for key, text in texts.items()]
+
+    def _batch_fingerprint(self, hook: ScheduledHook) -> int | None:
+        if hook.options.phase != "batch":
+            return None
+        batch = self._registry.select("batch.{inputs,targets}")
+        return fingerprint([each for each in find_nested(batch, Tensor) if is_dense(each)])
 
     def _values(self, with_step_values: bool) -> dict[str, Any]:
         registry = self._registry

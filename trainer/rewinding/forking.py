@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from trainer.storage.folders import ORIGIN, origin_of
 from trainer.storage.headers import FORMAT, FROZEN, frozen_of, header_of
 from trainer.storage.migrations import first_format_in
 from trainer.storage.run_files import RunFiles, prune_frozen
-from trainer.storage.run_journal import read_journal
+from trainer.storage.run_journal import Event, read_journal
 from trainer.training.provenance import SOURCE
 from trainer.training.session import Session
 
@@ -105,6 +106,10 @@ def _write_origin(record: RecordedRun, at: int, folder: Path, out: Path, config:
     write_text(folder / ORIGIN, json.dumps(origin | {"parent": str(record.folder.resolve()), "step": at}))
 
 
+def _edited_values(events: Iterable[Event]) -> list[object]:
+    return [each["values"] for each in events if each["kind"] == "edit" and each.get("values")]
+
+
 def warn_if_astray(record: RecordedRun, at: int, out: Path) -> None:
     """Warns if a fork that has changed nothing has still left its parent's path."""
     events = read_journal(out)
@@ -112,6 +117,7 @@ def warn_if_astray(record: RecordedRun, at: int, out: Path) -> None:
     own = own[max((place for place, each in enumerate(own) if each["kind"] == "fork"), default=0) :]
     lengths = [each["length"] for each in events if "length" in each]
     is_changed = any(each.get("values") or each.get("rebuilt") for each in own) or lengths[-1:] != [record.length()]
+    is_changed |= _edited_values(events) != _edited_values(record.events)  # A setting may have kept an edit out.
     if not is_changed and (step := first_different_step(record, RecordedRun.read(out))):
         logger.warning(
             f"nothing was changed, but from step {step:,} on this run's losses are not those of {record.folder}"

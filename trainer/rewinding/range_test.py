@@ -46,7 +46,9 @@ class RateCurve:
             mark = "  <- near the suggestion" if self.suggestion and place == near else ""
             lines.append(f"{self.rates[place]:8.1e}  {loss:9.4g}  {bar}{mark}")
         if self.suggestion is None:
-            return "\n".join([*lines, "The loss did not fall at any of these rates; check the data and the loss."])
+            return "\n".join(
+                [*lines, "The loss did not fall by more than its noise; try more steps, or check the data."]
+            )
         return "\n".join([*lines, f"Suggested: lr = {self.suggestion:.2g}, a tenth of the rate with the lowest loss."])
 
 
@@ -90,5 +92,5 @@ def _curve_of(rates: list[float], losses: NDArray[np.float64], reach: int) -> Ra
     noise = (
         np.median(np.abs(np.diff(losses[max(0, best - 2 * reach) : best + 2 * reach + 2]))) if len(losses) > 1 else 0
     )
-    has_fallen = smoothed[best] < np.median(start) - 2 * max(start.std(), noise)
+    has_fallen = smoothed[best] < np.median(start) - 1.5 * max(start.std(), noise)
     return RateCurve(rates, smoothed.tolist(), float(f"{rates[best] / _SAFETY:.2g}") if has_fallen else None)

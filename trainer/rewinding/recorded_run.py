@@ -86,7 +86,7 @@ class RecordedRun:
 
     def check_step(self, name: str, step: int, lowest: int = 0, beyond: int = 0) -> None:
         if not lowest <= step <= self.last_step + beyond:
-            raise UsageError(f"{name} = {step}, but {self.folder} has the steps from {lowest} to {self.last_step:,}")
+            raise UsageError(f"{name} = {step}, but for {self.folder} it can be from {lowest} to {self.last_step:,}")
 
     def checkpoints_before(self, step: int) -> list[PastCheckpoint]:
         """Returns those from which the run can be taken to `step`, the nearest first. It raises if there is none."""

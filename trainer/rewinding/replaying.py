@@ -115,7 +115,7 @@ class Replay:
             "look for data, a hook or a loss that depends on the clock, on a file or on an unseeded generator"
         ]
         text = f"the replay of {self.record.folder} is not exact, so its numbers are not shown: {what}"
-        return RunError(f"{text}. {'; '.join(causes).capitalize()[:1]}{'; '.join(causes)[1:]}", *self._source_hint())
+        return RunError(f"{text}. Likely cause: {'; '.join(causes)}", *self._source_hint())
 
     def _known_causes(self) -> list[str]:
         session = self.session
@@ -145,7 +145,13 @@ class Replay:
 
     def _source_hint(self) -> tuple[str, ...]:
         folder = self.record.folder / provenance.SOURCE
-        return (f"The files that made the run are in {folder}",) if self._edited_sources() else ()
+        if not self._edited_sources():
+            return ()
+        steps = listed(dict.fromkeys(each.step for each in self.record.checkpoints), 30)
+        return (
+            f"The files that made the run are in {folder}",
+            f'With accept_changes = "code", edited code can go on from the steps that have a checkpoint: {steps}',
+        )
 
 
 @contextmanager
@@ -155,8 +161,10 @@ def replay_from(session: Session, record: RecordedRun, step: int, keeps_files: b
     It has the hooks that the recorded run had and that may matter. With `keeps_files`, it logs and saves as well.
     """
     point: RecordedPoint = on_first_worker(session.workers, lambda: point_before(record, step))
-    if session.registry["run.step"] or keeps_files:
+    if session.registry["run.step"]:
         check_repeatable(session, "going back")
+    train_set = session.prepared.sets["train"]
+    train_set.check_unspent()
     settings = point.checkpoint.state["settings"]
 
     def is_wanted(each: ScheduledHook) -> bool:
@@ -168,7 +176,10 @@ def replay_from(session: Session, record: RecordedRun, step: int, keeps_files: b
     with session.first_attributes.restored(), scratch_run(session, is_wanted, needs_all=True) as scratch:
         if not any(isinstance(each.hook, Metrics) for each in scratch.hooks):
             scratch.hooks.add(Metrics(), "metrics")
-        yield Replay(scratch, record, point)
+        try:
+            yield Replay(scratch, record, point)
+        finally:
+            train_set.is_spent = not train_set.is_repeatable
 
 
 def replay(

@@ -71,6 +71,8 @@ def _remedy_for(finding: Finding, record: RecordedRun) -> Event:
     event = {"kind": "rollback", "planned": True, "trouble": step}
     if finding.blames_batch:
         return event | {"step": step - 1, "drops": 1}
+    if finding.changed_at == step - 1 and not finding.changed_key.startswith("optimizer"):
+        return event | {"step": step - 1, "is_accepted": True}  # No update came between the change and the spike.
     earliest = max(record.stretch_start(step), record.checkpoints[0].step, finding.changed_at or 0)
     before = min(step - 1, max(earliest, step - 1 - _STEPS_BEFORE_ONSET))
     return event | {"step": before, "rate_factor": finding.safe_share or 0.1}

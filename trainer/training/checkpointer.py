@@ -250,7 +250,7 @@ class Checkpointer:
     ) -> Iterator[Mismatch]:
         """Yields each difference from an unbroken run that the user may have meant."""
         yield from code_mismatches(checkpoint, self._step.network)
-        for name in changed_code(checkpoint.state["code"], self.code):
+        for name in changed_code(checkpoint.state["code"], self._workers.broadcast(self.code)):  # It may read the rank.
             yield Mismatch("code", f"the code of {name} has changed")
         yield from saved_hooks.mismatches()
         if self._user_state and own["user"]:

@@ -31,6 +31,7 @@ from trainer.storage.atomic import write_text
 SOURCE = "source"
 _MOST_FILES = 500
 _LARGEST_FILE = 2**20  # characters
+_NUMBERS = (bool, int, float)
 _DATA_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
 
 
@@ -63,10 +64,12 @@ def _parts_of(value: Any, depth: int = 4) -> Iterator[Any]:
 def code_checksums(step: Step, train_set: Data) -> dict[str, str]:
     """Returns a checksum of the user's code in each loss and in the training data, by the words for it in messages."""
     found = {
-        f"the loss {each.name}".rstrip(): code_fingerprint(_loss_of(each), "forward", "__call__")
+        f"the loss {each.name}".rstrip(): code_fingerprint(_loss_of(each), "forward", "__call__", constants=_NUMBERS)
         for each in step.updates
     }
-    found["data.train"] = "".join(code_fingerprint(each, *_DATA_METHODS) for each in _parts_of(train_set))
+    # A whole number that the data reads is often the run's length, which may change.
+    parts = (code_fingerprint(each, *_DATA_METHODS, constants=(bool, float)) for each in _parts_of(train_set))
+    found["data.train"] = "".join(parts)
     return {name: f"{PYTHON_TAG} {text}" for name, text in found.items() if text}
 
 

@@ -170,6 +170,7 @@ class Session:
 
     def fit(self, length: RunLength, resume: bool | RecordedPoint, files: RunFiles | None) -> None:
         """Trains to that length in total. It goes on from a point as recorded, whatever is configured."""
+        self.prepared.sets["train"].check_unspent()
         if resume and files is None:
             raise UsageError("resume needs the run's folder; give the Trainer out=")
         with (

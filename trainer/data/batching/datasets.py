@@ -42,6 +42,7 @@ class Data:
     spec = InputSpec()
     needs_targets = True
     is_repeatable = True  # It is false for an iterator, which can be read only once.
+    is_spent = False  # True once a replay has read from an iterator
     old_digest: str | None = None  # its digest in an earlier format, if that differs
     _has_warned_of_rows = False
 
@@ -94,6 +95,13 @@ class Data:
     def is_random(self) -> bool:
         """True if loading a batch draws from the global generators, as random augmentation does."""
         return draws_in_background(lambda: next(self.batches(1)))
+
+    def check_unspent(self) -> None:
+        if self.is_spent:
+            raise UsageError(
+                "a replay has read from the training data's iterator, which cannot start again; build the Trainer "
+                "anew (a fork then goes on with resume=True), or give a list or a DataLoader"
+            )
 
     def source_rows(self, rows: Tensor) -> list[int]:
         """Returns the numbers that some of its rows have in its source."""
