@@ -38,9 +38,11 @@ def _tokenizer_of(config: Path) -> str | None:
     return str(spec.folder / name) if (spec.folder / name).is_dir() else name
 
 
-@click.command(short_help="Write a model as ONNX, a torch program or a Hugging Face folder.")
+@click.command(short_help="Write a model for ONNX, torch, Hugging Face or Lightning.")
 @click.argument("model", type=PATH)
-@click.option("--format", type=click.Choice(["onnx", "torch", "hf"]), required=True, help="torch is torch.export's.")
+@click.option(
+    "--format", type=click.Choice(["onnx", "torch", "hf", "lightning"]), required=True, help="torch is torch.export's."
+)
 @click.option("--out", type=PATH, required=True, metavar="PATH", help="The file to write; for hf, a new folder.")
 @config_option
 @click.option("--tokenizer", metavar="NAME", help="For hf.  [default: that of the model which was fine-tuned]")
@@ -48,15 +50,20 @@ def export(model: Path, format: Any, out: Path, config: Path | None, tokenizer: 
     """Write MODEL for serving.
 
     onnx and torch take raw values in batches of any size, and include the preprocessing and the link.
-    hf is a folder for from_pretrained, with its tokenizer.
+    hf is a folder for from_pretrained, with its tokenizer. lightning is a file for load_from_checkpoint.
     """
     if out.suffix == ".safetensors":
         raise click.BadParameter(f"{out} would be taken for a model; choose another name", param_hint="--out")
     from trainer.models.exporting import export_model
 
+    if format == "lightning" and not config:
+        from trainer.models.lightning_export import export_saved_module
+
+        export_saved_module(model, out)
+        return print_line(f"wrote {out}")
     loaded = load(model, config)
     example = None
-    if config and format != "hf" and not (loaded.input_shape or loaded.preprocess.sample_shape):
+    if config and format in ("onnx", "torch") and not (loaded.input_shape or loaded.preprocess.sample_shape):
         example = _example_inputs(config)
     if config and format == "hf" and not tokenizer:
         tokenizer = _tokenizer_of(config)

@@ -2,6 +2,7 @@
 
 ROLLBACK = -1100  # No other hook sees the step at which the run goes back.
 MERGE_WORKERS = -1000  # All other hooks see the merged network.
+LIGHTNING_STATE = -300  # Its other hooks find the batch counted, and the callbacks' state noted.
 LR_SCHEDULER = -200
 RESTORE_STOP = -200  # A trial that had ended is stopped again before any command is taken.
 CONTROL = -100  # A live edit reaches the other hooks of the same step.

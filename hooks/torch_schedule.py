@@ -35,7 +35,7 @@ class TorchSchedule(Hook):
         elif key is not None:
             raise UsageError("key is only for ReduceLROnPlateau")
         # A scheduler's state holds its arguments too, so loading that would silently undo a changed one.
-        self._initial_arguments = _arguments(scheduler.state_dict())
+        self._initial_arguments = plain_arguments(scheduler.state_dict())
         groups = scheduler.optimizer.param_groups
         self._first_rates = [(float(group["lr"]), float(group.get("initial_lr", group["lr"]))) for group in groups]
         self._needs_preview = False
@@ -133,11 +133,11 @@ def _check_mode(scheduler: ReduceLROnPlateau, key: str) -> None:
         )
 
 
-def _arguments(state: dict[str, Any]) -> dict[str, Any]:
+def plain_arguments(state: dict[str, Any]) -> dict[str, Any]:
     """Returns the plain values in a new scheduler's state, with those of the schedulers inside it."""
     found = {name: copy.copy(value) for name, value in state.items() if _is_plain(value)}
     for position, inner in enumerate(state.get("_schedulers", ())):
-        found |= {f"{position}.{name}": value for name, value in _arguments(inner).items()}
+        found |= {f"{position}.{name}": value for name, value in plain_arguments(inner).items()}
     return {name: value for name, value in found.items() if not name.endswith(("base_lrs", "_last_lr"))}
 
 

@@ -34,6 +34,7 @@ from trainer.hooks.merge_workers import MergeWorkers
 from trainer.hooks.signals import Signals, raise_if_signalled
 from trainer.hooks.tracking import Tracker
 from trainer.hooks.validation import Validation, validation_hook_name
+from trainer.lightning.job import LightningJob
 from trainer.networks.losses import set_balanced_weights
 from trainer.networks.objective import BatchLoss, Link
 from trainer.optim.schedules import Schedule
@@ -125,7 +126,8 @@ class Trainer:
             freeze(self.registry, as_patterns(self._options.frozen))
 
         self._set_names = list(prepared.sets)
-        self._validations: dict[str, Validation] = {}
+        self._validations: dict[str, Any] = {}
+        self._make_validation: Callable[[str, str, str, int | None], Any] = Validation
         self._additions = CellAdditions()  # what notebook cells have added, so that a cell can be run again
         self._has_metrics_hook = self._files is not None
         self._spec: RunSpec | None = None  # the config, if the run was made from one
@@ -166,6 +168,43 @@ class Trainer:
             spec = resume_spec_on_all_workers(spec, out, Workers.connect(distributed_options(spec).timeout))
         run, resolved = build(spec, cls, out)
         run._record_config(resolved)
+        return run
+
+    @classmethod
+    def from_lightning(
+        cls,
+        module: nn.Module,
+        train_loader: Any = None,
+        validation_loader: Any = None,
+        test_loader: Any = None,
+        *,
+        datamodule: Any = None,
+        callbacks: Any = (),
+        out: Path | str | None = None,
+        **options: Any,
+    ) -> "Trainer":
+        """Makes a run of an unchanged `LightningModule`, with its loaders or a `LightningDataModule`.
+
+        `options` are this class's own, and those of Lightning's `Trainer` that `docs/lightning.md` lists.
+        """
+        if datamodule is None and hasattr(train_loader, "train_dataloader"):
+            datamodule, train_loader = train_loader, None
+        if "_orig_mod" in getattr(module, "_modules", ()):
+            module, options = unwrap_module(module), options | {"compile": True}
+        loaders = {"train": train_loader, "val": validation_loader, "test": test_loader}
+        job = LightningJob(
+            module, loaders, datamodule, callbacks, options, None if out is None else local_path(out, "out")
+        )
+        run = cls(module, job.optimizers, job.loss, job.data, out=out, **job.options)  # type: ignore[arg-type]
+        job.connect(run._session.step)
+        for name in run._validations:
+            run.remove_hook(validation_hook_name(name))
+        run._validations = dict(job.validations())
+        run._make_validation = job.validation
+        scoring = {validation_hook_name(name): hook for name, hook in run._validations.items()}
+        for name, hook in (scoring | job.hooks()).items():
+            is_taken = name in run.registry["hooks"] or name in ("metrics", "autosave", "past", "control", "files")
+            run._session.hooks.add(hook, f"{name}_callback" if is_taken else name, default=name in scoring)
         return run
 
     def _record_config(self, spec: RunSpec) -> None:
@@ -237,7 +276,7 @@ class Trainer:
             raise UsageError("data is the name of a set; put the samples in the Trainer's own data, under that name")
         if data not in self._set_names:
             raise UsageError(f"data = {data!r} is no data set; {suggestion(data, self._set_names)}")
-        validation = Validation(name, data, network, batch_size)
+        validation = self._make_validation(name, data, network, batch_size)
         self._session.hooks.add(validation, validation_hook_name(name), default=True, **options)
         if name in self._validations:
             validation.take_scorers(self._validations[name])

@@ -13,6 +13,7 @@ from torch import nn
 from trainer.analysis.diagnostics import Diagnostics
 from trainer.data.batching.datasets import Data
 from trainer.distributed.workers import Workers
+from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import EvaluatedBatch, Evaluator
 from trainer.engines.recovery import Recovery
 from trainer.registry.typed_key import Key, typed_key
@@ -82,7 +83,9 @@ EVALUATE: Key[Evaluator] = typed_key("run.evaluate")
 DIAGNOSTICS: Key[Diagnostics] = typed_key("run.diagnostics")
 FINGERPRINT: Key[Callable[[nn.Module], int]] = typed_key("run.fingerprint")
 FIND_NON_FINITE: Key[Callable[[], str | None]] = typed_key("run.find_non_finite")
+LOSSES: Key[EpochLosses] = typed_key("run.losses")
 RECOVERY: Key[Recovery] = typed_key("run.recovery")
+HOOK_READS: Key[Callable[[str], tuple[str, ...]]] = typed_key("run.hook_reads")
 HOOK_TABLE: Key[Callable[[], list[dict[str, Any]]]] = typed_key("run.hook_table")
 
 

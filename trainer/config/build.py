@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from trainer.config.data_cache import cached
+from trainer.config.lightning import build_lightning
 from trainer.config.optimizers import build_losses, build_optimizers
 from trainer.config.sections import Run, SectionBuilder
 from trainer.config.sources import read_sources
@@ -56,6 +57,8 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
     """Returns the run, and a copy of the spec with absolute paths, which builds the same run from any folder."""
     builder = SectionBuilder(spec)
     tables = builder.tables
+    if "lightning" in tables:
+        return build_lightning(builder, spec, trainer, out), dataclasses.replace(spec, tables=tables)
     fitted = _adopt_model(builder, spec, spec.model) if spec.model else None
     Workers.connect(distributed_options(spec).timeout)
     with error_context(spec.name):

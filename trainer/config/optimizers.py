@@ -15,6 +15,7 @@ from trainer.core.errors import UsageError, error_context
 from trainer.core.names import listed, suggestion
 from trainer.networks.objective import BatchLoss
 from trainer.optim.groups import parameter_groups, parameters_matching
+from trainer.optim.phases import Phase
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tree import Registry
 
@@ -74,7 +75,7 @@ def build_optimizers(builder: SectionBuilder, network: nn.Module) -> dict[str, d
 
 
 def _assign_parameters(specs: dict[str, dict[str, Any]], network: nn.Module) -> dict[str, set[Tensor]]:
-    """Returns each optimizer's parameters. The one optimizer without `match` gets all that the others leave."""
+    """Returns each optimizer's parameters. One without `match` gets all that the others of its phase leave."""
     registry = Registry.of(network)
     paths = {parameter: f"layers.{name}" for name, parameter in network.named_parameters()}
     owned: dict[str, set[Tensor]] = {}
@@ -82,18 +83,29 @@ def _assign_parameters(specs: dict[str, dict[str, Any]], network: nn.Module) -> 
         with error_context(f"optimizers.{name}.match"):
             if patterns := as_patterns(spec.get("match", ())):
                 owned[name] = set(parameters_matching(registry, patterns))
-    for parameter, path in paths.items():
-        owners = [name for name, parameters in owned.items() if parameter in parameters]
-        if len(owners) > 1:
-            raise UsageError(f"{path} is matched by the optimizers {' and '.join(owners)}; leave it to one")
-    rest = set[Tensor](paths).difference(*owned.values())
-    without_match = [name for name in specs if name not in owned]
-    if len(without_match) > 1:
-        raise UsageError(f"the optimizers {' and '.join(without_match)} have no match; only one can take the rest")
-    idle = [path for parameter, path in paths.items() if parameter in rest and parameter.requires_grad]
-    if idle and not without_match:
+    phases = {}
+    for name, spec in specs.items():
+        with error_context(f"optimizers.{name}"):
+            phases[name] = Phase(spec.get("after"), spec.get("until"))
+    rivals = {
+        name: [other for other in specs if other != name and phases[name].overlaps(phases[other])] for name in specs
+    }
+    for name, other in [(each, rival) for each in specs for rival in rivals[each]]:
+        if name not in owned and other not in owned:
+            raise UsageError(f"the optimizers {name} and {other} have no match; only one can take the rest")
+        shared = owned.get(name, set()) & owned.get(other, set())
+        if path := next((path for parameter, path in paths.items() if parameter in shared), None):
+            raise UsageError(f"{path} is matched by the optimizers {name} and {other}; leave it to one")
+
+    owned |= {
+        name: set[Tensor](paths).difference(*(owned[other] for other in rivals[name]))
+        for name in specs
+        if name not in owned
+    }
+    taken = set[Tensor]().union(*owned.values())
+    if idle := [path for parameter, path in paths.items() if parameter not in taken and parameter.requires_grad]:
         raise UsageError(f"{listed(idle, 4)} would learn, but no optimizer matches it; match it, or list it in frozen")
-    return owned | dict.fromkeys(without_match, rest)
+    return owned
 
 
 def _build_optimizer(

@@ -71,6 +71,9 @@ class SectionBuilder:
 
     def custom_network(self) -> nn.Module | None:
         """Builds the `[network]`, or returns None if the config has `[[layers]]` instead."""
+        if "lightning" in self.tables:
+            with error_context("lightning.module"):
+                return self.make("network", self.tables["lightning"].get("module"))  # type: ignore[no-any-return]
         if ("network" in self.tables) == ("layers" in self.tables):
             raise UsageError("it needs either [[layers]] or a [network], and not both")
         if "network" not in self.tables:

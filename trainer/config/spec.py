@@ -34,6 +34,7 @@ TABLES = (
     "losses",
     "optimizers",
     "sweep",
+    "lightning",
 )
 LISTS = ("preprocess", "layers", "augment")
 

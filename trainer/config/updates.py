@@ -17,7 +17,7 @@ from trainer.networks.objective import BatchLoss, Objective
 from trainer.optim.optimizer import ScheduledOptimizer
 from trainer.scheduling.hook import Hook
 
-SETTINGS = ("loss", "every", "schedule", "clip_norm", "clip_value")
+SETTINGS = ("loss", "every", "after", "until", "schedule", "clip_norm", "clip_value")
 
 
 @dataclass
@@ -91,6 +91,8 @@ def plan_updates(optimizer: Any, losses: Mapping[str, Any], link: Any, **common:
                 factors, scheduler = as_schedule(table["schedule"], table["optimizer"])
             scheduled = ScheduledOptimizer(table["optimizer"], factors, name)
             scheduled.set_every(table.get("every", "1 step"))
+            scheduled.phase.set("after", table.get("after"))
+            scheduled.phase.set("until", table.get("until"))
             for kind in ("norm", "value"):
                 setattr(scheduled.clipping, kind, validated(f"clip_{kind}", table[f"clip_{kind}"], Positive | None))
             loss = table.get("loss", "" if "" in losses else name)

@@ -21,6 +21,7 @@ class InputSpec:
     takes_codes: bool = False  # whether a table's categories become codes, and not one-hot
     widens_halves: bool = False  # whether half-precision values become `dtype` too, as the network's weights did
     arguments: tuple[str, ...] = ()  # the names of all the arguments of `forward`
+    converts: bool = True  # False leaves a batch's arrays and types as the loader gave them
 
     @classmethod
     def of(cls, network: nn.Module, whole: bool, batch_size: int) -> "InputSpec":

@@ -37,6 +37,8 @@ class EpochLosses:
         self._pending: list[Tensor] = []  # the latest losses, still on an accelerator
         self._pending_norms: list[Tensor] = []  # and the squares of their norms
         self.parts: dict[str, Any] = {}  # the latest value of each named loss, and of each part that a loss returns
+        self._published: dict[str, float] = {}  # the values that hooks have given to keys under `train`
+        self._published_at = -1  # the step that those belong to
         self._entries = {
             "loss": Entry(lambda: self.at(self._steps_made("train.loss") - 1), clock="step"),
             "losses": Entry(self._all_losses, clock="step"),
@@ -106,7 +108,7 @@ class EpochLosses:
         return found
 
     def _measure(self, name: str) -> float:
-        if name in self.parts:  # The user's loss has a part of that name.
+        if name in self.parts or self._is_published(name):  # The user's loss has a part of that name.
             return self._part(name)
         position = self._steps_made(f"train.{name}") - 1
         return self.measures(self._counters.step, position)[name]
@@ -127,7 +129,18 @@ class EpochLosses:
         self.expect(parts)
         self.parts |= parts
 
+    def publish(self, step: int, values: Mapping[str, float]) -> None:
+        """Gives keys under `train` values that hold only for that step."""
+        self.expect(values)
+        self._published = (self._published if step == self._published_at else {}) | dict(values)
+        self._published_at = step
+
+    def _is_published(self, name: str) -> bool:
+        return name in self._published and self._published_at == self._counters.step
+
     def _part(self, name: str) -> float:
+        if self._is_published(name):
+            return self._published[name]
         if name not in self.parts:
             raise UnknownKeyError(f"train.{name} has no value until a step gives it one")
         return float(self.parts[name])
@@ -202,7 +215,8 @@ class EpochLosses:
         self.synchronise()
         made = self._counters.epoch_steps
         parts = {name: float(value) for name, value in self.parts.items()}
-        return {"losses": self._losses[:made], "norms": self._norms[:made], "sizes": self._sizes[:made], "parts": parts}
+        arrays = {"losses": self._losses[:made], "norms": self._norms[:made], "sizes": self._sizes[:made]}
+        return arrays | {"parts": parts, "published": (self._published_at, self._published)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses = state["losses"]
@@ -212,3 +226,4 @@ class EpochLosses:
         self._pending.clear()
         self._pending_norms.clear()
         self.record_parts(state["parts"])
+        self.publish(*state.get("published", (-1, {})))

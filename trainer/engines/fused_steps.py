@@ -147,6 +147,8 @@ class FusedSteps:
         fused = self._programs.get(min(left, self._batcher.batch_size))
         if not fused or self._has_failed or self._scheduled.period > 1 or self._calls.limit.pending_obstacle:
             return None
+        if self._scheduled.phase.is_limited:
+            return None
         if fused.replay.is_due or fused.memory is not self._calls.arena.memory:
             return None
         if not fused.optimizer:

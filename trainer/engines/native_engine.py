@@ -25,7 +25,7 @@ from trainer.native.tensors import UnsupportedError, is_eager
 from trainer.native.tracing.trace import ignore_module
 from trainer.networks.activations import capture_outputs, layers_matching
 from trainer.networks.loss_result import LossResult, as_number
-from trainer.networks.objective import BatchLoss
+from trainer.networks.objective import BatchLoss, SelfSteppingLoss
 
 ignore_module(__name__)
 
@@ -45,6 +45,8 @@ class NativeEngine(KernelEngine):
             raise UnsupportedError('"ddp" shares the gradients; strategy = "merge" would train natively, faster')
         if not is_eager() or torch._C._len_torch_function_stack():
             raise UnsupportedError("it runs under one of torch's modes, such as autocast")
+        if isinstance(step.updates[0].objective.loss, SelfSteppingLoss):
+            raise UnsupportedError("the module's own code runs the backward pass or the optimizer")
         self.calls = options.steps
         self.calls.begin_fit(options.limit("step"))
         if self.calls.limit.obstacle:

@@ -33,11 +33,11 @@ class Update:
     def parameters(self) -> list[Tensor]:
         return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters()]
 
-    def due_at(self, step: int) -> "Update":
-        """Returns this update with only the optimizers that are due at `step`, counted from 1."""
-        if len(self.optimizers) == 1 and step % self.optimizers[0].period == 0:
-            return self
-        due = tuple(each for each in self.optimizers if step % each.period == 0)
+    def due_at(self, step: int, epoch: int) -> "Update":
+        """Returns this update with only the optimizers that are due after so many finished steps and epochs."""
+        due = tuple(
+            each for each in self.optimizers if (step + 1) % each.period == 0 and each.phase.includes(step, epoch)
+        )
         return self if len(due) == len(self.optimizers) else Update(self.objective, due, self.name)
 
 

@@ -14,6 +14,7 @@ from trainer.native.planning.tasks import Call
 from trainer.native.program import Program
 from trainer.native.recording.places import Place, PlaceFinder
 from trainer.native.timing import Timer
+from trainer.networks.objective import SelfSteppingLoss
 
 _MOST_NAMES = 3  # of the operations that one fused loop stands for
 
@@ -58,6 +59,8 @@ def torch_operations(step: Step, batch: Batch, native_layers: set[nn.Module | No
     """Has torch make both passes of each loss, and returns the time of each operation outside `native_layers`."""
     with _OperationTimer(step.precision.device) as timer:
         for update in step.updates:
+            if isinstance(update.objective.loss, SelfSteppingLoss):
+                continue  # It would train.
             step.network.zero_grad()
             with step.precision.autocast():
                 loss = update.objective(step.network, batch.inputs, batch.targets).loss

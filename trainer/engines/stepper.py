@@ -16,6 +16,7 @@ from trainer.engines.step import Step
 from trainer.engines.step_recorder import StepRecorder
 from trainer.engines.updater import Updater
 from trainer.native.timing import timed
+from trainer.optim.phases import gap_error
 from trainer.scheduling.step_hooks import StepHooks
 
 
@@ -32,6 +33,7 @@ class Stepper:
         workers: Workers,
     ) -> None:
         self._updates = step.updates
+        self._phases = [each.phase for each in step.optimizers]
         self._batcher = batcher
         self._engine = engine
         self._updater = updater
@@ -63,9 +65,12 @@ class Stepper:
         if len(batches) < self._min_microbatches:
             batches = padded(batches, self._min_microbatches)
         own_samples = sum([batch.rows for batch in batches])
+        counters = self._recorder.counters
+        if not any(each.includes(counters.step, counters.epoch) for each in self._phases):
+            raise gap_error(f"step {counters.step + 1:,}")
         try:
             if len(self._updates) == 1:
-                update = self._updates[0].due_at(self._recorder.counters.step + 1)
+                update = self._updates[0].due_at(counters.step, counters.epoch)
                 loss = self._updater.run(update, batches, samples, own_samples, hooks)
             else:
                 loss = self._several_updates(batches, samples, own_samples, hooks)
@@ -79,15 +84,16 @@ class Stepper:
             self.synchronise()
 
     def _several_updates(self, batches: list[Batch], samples: int, own_samples: int, hooks: StepHooks | None) -> Any:
-        """Makes each update that has an optimizer due, and returns the sum of the latest value of every loss."""
-        number = self._recorder.counters.step + 1
+        """Makes each update that has an optimizer due, and returns the sum of the latest losses of this phase."""
+        now = (self._recorder.counters.step, self._recorder.counters.epoch)
         for update in self._updates:
-            due = update.due_at(number)
+            due = update.due_at(*now)
             if due.optimizers:
                 self._updater.run(due, batches, samples, own_samples, hooks)
                 hooks = hooks and hooks.after_batch()
         latest = self._recorder.losses.parts
-        return sum((latest.get(update.name, 0.0) for update in self._updates), 0.0)
+        current = [update for update in self._updates if any(each.phase.includes(*now) for each in update.optimizers)]
+        return sum((latest.get(update.name, 0.0) for update in current), 0.0)
 
     def drop_batches(self) -> None:
         """Passes over the next step's batches, as if the data did not have them."""

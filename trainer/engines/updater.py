@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.core.errors import TroubleError
 from trainer.data.batching.batch import Batch
 from trainer.distributed.workers import Workers
 from trainer.engines.accumulation import GradientAccumulator, MicrobatchWeights
@@ -28,6 +29,7 @@ from trainer.engines.replica_sync import ReplicaSync
 from trainer.engines.step import Step, Update
 from trainer.engines.step_recorder import StepRecorder
 from trainer.native.timing import timed
+from trainer.networks.objective import SelfSteppingLoss
 from trainer.scheduling.step_hooks import StepHooks
 
 
@@ -59,6 +61,8 @@ class Updater:
         `samples` counts the step's samples on all the workers, and `own_samples` those in `batches`.
         """
         self._recorder.values.loss_name = update.name or None
+        if isinstance(update.objective.loss, SelfSteppingLoss):
+            return self._run_self_stepping(update, update.objective.loss, batches, hooks)
         has_replicas = self._replicas.count > 1
 
         # Forward and backward.
@@ -99,6 +103,26 @@ class Updater:
             self._guard.check_gradients(update, engine, batches, float(squared_norm))
             engine.step_optimizers(update, optimizers_loss, closure, None)
         return value
+
+    def _run_self_stepping(
+        self, update: Update, loss: SelfSteppingLoss, batches: list[Batch], hooks: StepHooks | None
+    ) -> float:
+        total = 0.0
+        loss.squared_norm = None
+        try:
+            for batch in batches:
+                loss.is_last = batch is batches[-1]
+                result, detached_loss = self._phases.forward(update, batch, hooks)
+                total += detached_loss.item()
+                self._recorder.record_parts(update, total, result.parts)
+        finally:
+            loss.is_last = None
+        if not math.isfinite(total):
+            raise TroubleError(f"the loss is {total} at step {self._recorder.counters.step + 1}")
+        if loss.squared_norm is not None:
+            self._recorder.counters.has_learnt = True
+            self._recorder.record_gradients(loss.squared_norm)
+        return total
 
     def _compute_gradients(
         self, update: Update, batches: list[Batch], weights: MicrobatchWeights | None, hooks: StepHooks | None

@@ -77,7 +77,7 @@ class RunFactory:
     @property
     def may_share_state(self) -> bool:
         """True if user code makes the network, and so may give the same one to several runs."""
-        return not isinstance(self.source, RunSpec) or "network" in self.source.tables
+        return not isinstance(self.source, RunSpec) or not {"network", "lightning"}.isdisjoint(self.source.tables)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "RunFactory":
         return dataclasses.replace(self, settings={**self.settings, **settings})

@@ -19,6 +19,7 @@ from trainer.core.redaction import redact
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.models.ensemble import Ensemble
+from trainer.models.lightning_export import describe_lightning
 from trainer.models.model import Model
 from trainer.networks.description import describe_network, restore_trained_settings
 from trainer.networks.graph import Graph, specs_of
@@ -61,6 +62,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "threshold": registry.get("run.threshold"),
         "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layer_paths},
         "buffers": [name for name, _ in network.named_buffers()],
+        **describe_lightning(network),
     }
 
 
@@ -103,6 +105,7 @@ def save_model(
     header = describe_model(registry)
     if for_sharing:
         header["preprocess"] = _without_private_settings(header["preprocess"], registry.get("run.config"))
+        header.pop("lightning", None)  # Hyperparameters may be paths and passwords.
     write_tensors(path, weights, {KEY: json.dumps(header)}, frozen_names(network))
 
 

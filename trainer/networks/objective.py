@@ -76,6 +76,16 @@ class BatchLoss:
         self.function = function
 
 
+class SelfSteppingLoss(BatchLoss):
+    """A loss that runs the backward pass and the optimizers too, as under Lightning's manual optimization."""
+
+    def __init__(self, function: Callable[[nn.Module, Any], Any]) -> None:
+        super().__init__(function)
+        # This says whether the batch is its step's last. It is None while the loss is only being tried.
+        self.is_last: bool | None = None
+        self.squared_norm: float | None = None  # of the gradients that it has applied in this step
+
+
 def apply_link(outputs: Any, link: str, axis: int = -1) -> Any:
     """Applies a link, such as softmax, to turn `outputs` or their main tensor into predictions."""
     if not isinstance(outputs, Tensor):

@@ -11,6 +11,7 @@ from trainer.core.names import counted
 from trainer.optim.clipping import clip_gradients
 from trainer.optim.closures import reads_loss, step_with_closure
 from trainer.optim.fused_skip import can_skip_on_device, fused_with_skip
+from trainer.optim.phases import Phase
 from trainer.optim.schedules import Factor, Schedule
 from trainer.registry.learning_rates import LearningRates
 from trainer.registry.nodes import Entry
@@ -25,6 +26,7 @@ class ScheduledOptimizer:
         self.name = name
         self.optimizer = optimizer
         self.period = 1  # It is stepped once in this many steps.
+        self.phase = Phase()
         self.rates = LearningRates(optimizer)
         self.clipping = Clipping()
         self.schedule = schedule
@@ -32,7 +34,7 @@ class ScheduledOptimizer:
 
     def entries(self) -> dict[str, Any]:
         every = Entry(lambda: counted(self.period, "step"), self.set_every, str, lambda: ("setting",))
-        return {"every": every} | optimizer_entries(self.optimizer, self.rates, self.clipping)
+        return {"every": every} | self.phase.entries() | optimizer_entries(self.optimizer, self.rates, self.clipping)
 
     def set_every(self, text: str) -> None:
         size, unit, _ = interval(text, events=True)

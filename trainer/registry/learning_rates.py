@@ -1,5 +1,7 @@
 """The learning rates of a torch optimizer, as a base rate and the factors on it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +35,8 @@ class LearningRates:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._factor = 1.0
+        # With this, such a write is taken as a scheduler's, so the next one replaces it and edits of the base stay.
+        self.takes_writes_as_scheduled = False
         self._groups: list[GroupRate] = []
         first = optimizer.param_groups[0]
         self._base = float(first.get("initial_lr", first.get("lr", 0.0)))
@@ -67,6 +71,11 @@ class LearningRates:
     def _take_outside_write(self, group: dict[str, Any], rate: GroupRate) -> None:
         """Works out the base rate and the scales that explain a rate which other code has written."""
         written = float(group.get("lr", 0.0))
+        if self.takes_writes_as_scheduled and rate.scaled:
+            initial = rate.scheduled[1] if rate.scheduled else float(group.get("initial_lr", rate.scaled))
+            rate.scheduled = (written / (rate.scaled / initial if initial else 1) / (self._factor or 1), initial)
+            rate.current = written
+            return
         if rate.scheduled is None and not rate.has_scheduler and "initial_lr" in group:
             # A torch scheduler was made after the run, and has set its first rate.
             rate.has_scheduler = True
@@ -125,6 +134,24 @@ class LearningRates:
     def set_scheduled(self, index: int, scheduled: tuple[float, float] | None) -> None:
         self.group(index).scheduled = scheduled
         self._write_all()
+
+    @contextmanager
+    def as_scheduled(self) -> Iterator[None]:
+        """Has a torch scheduler that is stepped inside the block see its own rates, without edits of the base."""
+        self._sync_from_optimizer()
+        pairs = list(zip(self._optimizer.param_groups, self._groups, strict=False))
+        for group, rate in pairs:
+            initial = float(group.get("initial_lr", rate.scaled))
+            rate.scheduled = rate.scheduled or (initial, initial)
+            group["lr"] = rate.scheduled[0]
+        try:
+            yield
+        finally:
+            for group, rate in pairs:
+                assert rate.scheduled
+                rate.scheduled = (float(group["lr"]), rate.scheduled[1])
+                group["lr"] = rate.current
+            self._write_all()
 
     def state_dict(self) -> dict[str, Any]:
         self._sync_from_optimizer()

@@ -131,6 +131,11 @@ class HookList(Branch):
         """Returns the entries of `run.*` that describe the background hooks."""
         return {"late": Entry(self._delivered_results), "awaited_step": Entry(self._awaited_step)}
 
+    def reads_of(self, name: str) -> tuple[str, ...]:
+        """Returns the patterns that a hook reads, with those of its condition."""
+        self._hooks[name].reread_options()
+        return self._hooks[name].options.reads
+
     def _delivered_results(self) -> dict[str, BackgroundResult]:
         results = [each.job.delivered for each in self if each.job and each.job.delivered]
         return {path: result for result in results for path in result.values}

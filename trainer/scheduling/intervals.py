@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trainer.core.errors import UsageError
 from trainer.core.names import suggestion
 
-EVENTS = ("start", "resume", "pause", "idle", "continue", "write", "stop", "finish")
+EVENTS = ("start", "resume", "epoch start", "pause", "idle", "continue", "write", "stop", "finish")
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _FORM = re.compile(r"(\d{1,3}(?:,\d{3}){1,4}|\d[\d_]{0,18}(?:\.\d{1,9})?)?\s*([a-z]+)", re.ASCII)
 
@@ -23,12 +23,12 @@ class Interval(NamedTuple):
 def interval(text: object, events: bool = False) -> Interval:
     """Parses "50 steps", "1 epoch" or "30 s". With `events`, it also takes "stop" and the like."""
     examples = 'write it like "50 steps", "1 epoch" or "30 s"'
+    if events and isinstance(text, str) and (event := " ".join(text.lower().split())) in EVENTS:
+        return Interval(0, event, event)
     found = _FORM.fullmatch(text.strip().lower()[:100]) if isinstance(text, str) else None
     if not found or not isinstance(text, str):
         raise UsageError(f"{text!r:.60} is not an interval; {examples}")
     number, word = found.groups()
-    if events and number is None and word in EVENTS:
-        return Interval(0, word, word)
     count = float(re.sub("[,_]", "", number or "1"))
     unit = word if word in _SECONDS else word.removesuffix("s")
     if unit in _SECONDS:

@@ -48,7 +48,13 @@ class ScheduledHook:
 
     def follow_attributes(self, packer: Packer) -> None:
         """Starts to treat the attributes that change as the state of a user's hook that has no `state_dict`."""
-        if self.attributes is None and self.is_user_code and type(self.hook).state_dict is Hook.state_dict:
+        if self.attributes is not None:
+            return
+        if (
+            wrapped := getattr(self.hook, "_tracked", None)
+        ) is not None:  # The hook stands for an object of the user's.
+            self.attributes = AttributeTracker(wrapped, f"hooks.{self.name}", packer)
+        elif self.is_user_code and type(self.hook).state_dict is Hook.state_dict:
             self.attributes = AttributeTracker(self.hook, f"hooks.{self.name}", packer, _is_option_or_setting)
 
     def reread_options(self) -> None:

@@ -142,6 +142,7 @@ class Scheduler:
         self._inside_step = [hook for hook in self.order if hook.options.looks_inside_step]
         self._deadline = min((time for hook in self.order for time in hook.trigger.deadlines.values()), default=NEVER)
         self._watchers_of = watcher_lookup(self.order)
+        self._follows_epoch_starts = any("epoch start" in h.options.events | h.options.always for h in self.order)
 
     # What the loop calls.
 
@@ -156,6 +157,15 @@ class Scheduler:
         self._status.has_started = True
         self._status.phase = "update"
         self._run_event(event)
+
+    def announce_epoch(self) -> bool:
+        """Runs the hooks of "epoch start", unless they have run for this epoch. Returns whether it has."""
+        counters = self._counters
+        if not self._follows_epoch_starts or counters.mid_epoch or counters.has_announced_epoch:
+            return False
+        counters.has_announced_epoch = True
+        self._run_event("epoch start")
+        return True
 
     @property
     def is_stopping(self) -> bool:

@@ -21,6 +21,7 @@ class Counters:
     epoch_steps: int = 0  # made in this epoch
     epoch_samples: int = 0
     mid_epoch: bool = False
+    has_announced_epoch: bool = False  # whether the hooks of "epoch start" have run for this epoch
     train_seconds: float = 0.0
     total_steps: int | None = None
     total_epochs: int | None = None
@@ -53,6 +54,7 @@ class Counters:
 
     def end_epoch(self) -> None:
         self.epoch += 1
+        self.has_announced_epoch = False
         self.mid_epoch = False
 
     def entries(self) -> dict[str, Entry]:
@@ -69,6 +71,7 @@ class Counters:
             "epoch_steps": self.epoch_steps,
             "epoch_samples": self.epoch_samples,
             "mid_epoch": self.mid_epoch,
+            "has_announced_epoch": self.has_announced_epoch,
             "train_seconds": self.train_seconds,
             "has_learnt": self.has_learnt,
             "drops": self.drops,
@@ -82,6 +85,7 @@ class Counters:
         self.epoch_steps = state["epoch_steps"]
         self.epoch_samples = state["epoch_samples"]
         self.mid_epoch = state["mid_epoch"]
+        self.has_announced_epoch = state.get("has_announced_epoch", False)
         self.train_seconds = state["train_seconds"]
         self.has_learnt = state.get("has_learnt", self.step > 0)  # formats 1 and 2 do not say
         self.drops = state.get("drops", 0)

@@ -193,7 +193,9 @@ class Packer:
         return deque(values, maxlen) if kind == "deque" else _SEQUENCES[kind](values)
 
     def _unpack_mapping(self, current: Any, kind: str, items: list[list[Any]], factory: str | None) -> Any:
-        if type(current).__name__ != kind or type(current) not in _MAPPINGS.values():
+        # Such a class adds only methods to a dict, as that of Lightning's `hparams` does.
+        stores_as_dict = isinstance(current, dict) and type(current).__setitem__ is dict.__setitem__
+        if type(current).__name__ != kind or not (stores_as_dict or type(current) in _MAPPINGS.values()):
             if factory not in (None, *_FACTORIES):
                 raise UsageError("its defaultdict has a function of your own; make it before the run starts")
             current = defaultdict(_FACTORIES[factory]) if factory else _MAPPINGS.get(kind, dict)()

@@ -20,6 +20,8 @@ def train(
         if scheduler.is_paused:
             scheduler.wait_while_paused()
             continue
+        if not epoch_is_open and scheduler.announce_epoch():
+            continue  # A hook may have stopped or paused the run.
         began = perf_counter()
         if not epoch_is_open:
             stepper.begin_epoch()

@@ -37,7 +37,8 @@ _DATA_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call_
 
 def _loss_of(update: Any) -> Any:
     loss = update.objective.loss
-    return loss.function if isinstance(loss, BatchLoss) else loss
+    function = loss.function if isinstance(loss, BatchLoss) else loss
+    return getattr(function, "user_function", function)  # such as a Lightning module's `training_step`
 
 
 def _parts_of(value: Any, depth: int = 4) -> Iterator[Any]:
@@ -86,7 +87,7 @@ def user_objects(step: Step, sets: Iterable[Data], hooks: Iterable[Any]) -> list
     """Returns the objects of a run that may come from the user's own files."""
     found = [*step.network.modules(), *map(_loss_of, step.updates), *(each.optimizer for each in step.optimizers)]
     found += [part for data in sets for part in _parts_of(data)]
-    return found + [getattr(hook, "_function", hook) for hook in hooks]
+    return found + [getattr(hook, "_function", None) or getattr(hook, "callback", hook) for hook in hooks]
 
 
 def source_texts(objects: Iterable[Any]) -> dict[str, str]:

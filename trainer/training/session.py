@@ -36,6 +36,7 @@ from trainer.engines.step_recorder import StepRecorder
 from trainer.engines.step_values import StepValues, step_keys
 from trainer.engines.stepper import Stepper
 from trainer.engines.updater import Updater
+from trainer.optim.phases import check_phases
 from trainer.optim.state import create_state
 from trainer.optim.unfreezing import UnfrozenParameters
 from trainer.registry.nodes import Entry
@@ -142,7 +143,9 @@ class Session:
             "find_non_finite": self._non_finite,
             "diagnostics": Diagnostics(step, prepared.pipeline),
             "hook_table": self._hook_table,
+            "hook_reads": self.hooks.reads_of,
             "recovery": self.recovery,
+            "losses": self._losses,
             "fingerprint": step.strategy.fingerprint,
         }
         run = {
@@ -325,6 +328,7 @@ class Session:
                     self._apply_length(
                         RunLength.from_list(build_after(self.outputs.journal.past).get("length") or length.as_list())
                     )
+                check_phases([each.phase for each in self.step.optimizers], self._counters)
                 self._check_hooks(scheduler)
                 self._log_warnings(length)
                 if self.outputs.folder:

@@ -117,4 +117,4 @@ def _may_refer_to(registry: Registry, key: str, value: Any, path: str, configure
     key_parts = key.split(".")
     path_parts = path.split(".")
     has_same_ends = key_parts[0] == path_parts[0] and key_parts[-1] == path_parts[-1]
-    return has_same_ends or (key_parts[0] in ("network", "layers") and path_parts[0] == "layers")
+    return has_same_ends or (key_parts[0] in ("network", "layers", "lightning") and path_parts[0] == "layers")

@@ -191,9 +191,10 @@ def declare_loss_parts(
     unknown = [key.removeprefix("train.") for key in wanted if not nodes_of(registry, key)]
     if not unknown:
         return
-    if data.is_repeatable:
+    function = getattr(step.updates[0].objective.loss, "function", None)
+    if data.is_repeatable and not getattr(function, "has_late_parts", False):
         losses.expect(_loss_parts(step, data, batcher.batch_size))
-    else:  # Trying a batch would use it up, so the hooks are trusted.
+    else:  # Trying a batch would use it up or not show them all, so the hooks are trusted.
         losses.expect(name for name in unknown if name.isidentifier())
 
 

@@ -105,7 +105,8 @@ def as_batch(
             return value.to(spec.dtype) if is_converted else value
         return value if is_collection(value) else NotImplemented  # An object of the user's own stays as it is.
 
-    raw = map_nested(raw, convert)
+    if spec.converts:
+        raw = map_nested(raw, convert)
     if device.type != "cpu":
         raw = move_to_device(raw, device)
     inputs, targets = split_batch(raw, spec, needs_targets)
