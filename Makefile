@@ -14,7 +14,7 @@ test: .venv/built .venv/tools
 	$(BIN)/python -m compileall -q trainer cli hooks mergers scorers
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not long" $(ARGS)
 
-test-long: .venv/built .venv/tools
+test-long: .venv/built .venv/tools .venv/long-tools
 	$(BIN)/python -m compileall -q trainer cli hooks mergers scorers
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m long $(ARGS)
 
@@ -52,6 +52,10 @@ $(BIN)/python:
 
 .venv/tools: requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q -r $<
+	touch $@
+
+.venv/long-tools: tests/requirements-long.txt | .venv/tools
+	$(BIN)/pip install -q -c requirements-dev.txt -r $<
 	touch $@
 
 .venv/packaging: | $(BIN)/python

@@ -1,4 +1,4 @@
-"""Lightning modules as their authors wrote them: a small dense one, and three from published packages.
+"""Lightning modules as their authors wrote them: a small dense one, and five from published packages.
 
 Each function returns the module, the keywords for its data, and the arguments of Lightning's `Trainer`.
 With `exact`, nothing is drawn at random, so that two loops must give the same weights.
@@ -60,12 +60,14 @@ def _neuralforecast(kind, exact, **arguments):
     from neuralforecast.tsdataset import TimeSeriesDataModule, TimeSeriesDataset
 
     dataset = TimeSeriesDataset.from_df(series(4, 80) if exact else series(64, 300))[0]
-    steps = 12 if exact else 200
+    steps = 12 if exact else 100
     if exact:
         arguments |= {"windows_batch_size": None, "optimizer": torch.optim.SGD, "learning_rate": 0.01}
     module = getattr(models, kind)(h=7, input_size=28, max_steps=steps, **arguments)
     module.val_size = 7
-    data = TimeSeriesDataModule(dataset, batch_size=2 if exact else 32, shuffle_train=not exact)
+    data = TimeSeriesDataModule(
+        dataset, batch_size=arguments.get("n_series", 2 if exact else 32), shuffle_train=not exact
+    )
     return module, [data], {"max_steps": steps, "val_check_interval": steps // 2, "check_val_every_n_epoch": None}
 
 
@@ -76,6 +78,14 @@ def nhits(exact=False):
 def patchtst(exact=False):
     dropout = dict.fromkeys(("dropout", "fc_dropout"), 0.0) if exact else {}
     return _neuralforecast("PatchTST", exact, **dropout)
+
+
+def tsmixer(exact=False):
+    return _neuralforecast("TSMixer", exact, n_series=4 if exact else 64, **{"dropout": 0.0} if exact else {})
+
+
+def tcn(exact=False):
+    return _neuralforecast("TCN", exact)
 
 
 def tft(exact=False):
@@ -103,4 +113,4 @@ def tft(exact=False):
     return module, loaders, {"max_epochs": 2 if exact else 4, "gradient_clip_val": 0.1}
 
 
-JOBS = {"dense": dense, "nhits": nhits, "patchtst": patchtst, "tft": tft}
+JOBS = {"dense": dense, "nhits": nhits, "patchtst": patchtst, "tsmixer": tsmixer, "tcn": tcn, "tft": tft}

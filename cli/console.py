@@ -1,5 +1,6 @@
 """The options, logging, error handling and printing that all the commands share."""
 
+import functools
 import os
 import sys
 import traceback
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from trainer.core.errors import TrainerError, UsageError
-from trainer.core.paths import local_path
+from trainer.core.paths import is_url, local_path
 from trainer.core.text import printable, printable_lines
 from trainer.core.user_code import is_user_module
 
@@ -18,7 +19,11 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _LocalPath(click.Path):
-    """A path on this machine. An address such as s3://bucket is refused, and not taken for a folder."""
+    """A path on this machine. `locate` refuses an address such as s3://bucket, or gives the path of its local copy."""
+
+    def __init__(self, locate: Callable[[Any, str], Path]) -> None:
+        super().__init__(path_type=Path)
+        self._locate = locate
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if param is None:
@@ -27,10 +32,20 @@ class _LocalPath(click.Path):
             name = param.opts[0]
         else:
             name = param.human_readable_name
-        return super().convert(local_path(value, name), param, ctx)
+        return super().convert(self._locate(value, name), param, ctx)
 
 
-PATH = _LocalPath(path_type=Path)
+def _fetched(value: Any, name: str, is_model: bool) -> Path:
+    if not is_url(str(value)):
+        return local_path(value, name)
+    from trainer.storage.remote import fetched_path
+
+    return fetched_path(value, name, is_model)
+
+
+PATH = _LocalPath(local_path)
+RUN = _LocalPath(functools.partial(_fetched, is_model=False))  # or a config, which may be a run's own
+MODEL = _LocalPath(functools.partial(_fetched, is_model=True))
 set_option = click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Override one value of the config."
 )

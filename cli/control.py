@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, print_line, print_values
+from trainer.cli.console import RUN, print_line, print_values
 from trainer.core.errors import RunError, UsageError
 from trainer.storage.folders import is_alive, kind_of
 
-_run_argument = click.argument("run", type=PATH)
+_run_argument = click.argument("run", type=RUN)
 
 
 def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None:
@@ -26,6 +26,10 @@ def _ask(run: Path, command: str, argument: Any = None) -> dict[str, Any] | None
 def _ask_live(run: Path, command: str, argument: Any = None) -> dict[str, Any]:
     """Sends a command to the run and returns its reply. Raises if the run is not alive."""
     if (reply := _ask(run, command, argument)) is None:
+        from trainer.storage.remote import RemoteFolder
+
+        if remote := RemoteFolder.of(run):
+            raise RunError(f"{remote.address} is not being trained on this machine; give the command where it is")
         verb = "sweep" if kind_of(run) == "sweep" else "fit"
         resume_command = f"trainer {verb} {run}/config.toml --out {run} --resume"
         raise RunError(f"the run in {run} is not alive; go on with: {resume_command}")

@@ -106,7 +106,7 @@ def init(
     """Write DIR/config.toml for your own table, or else write an example there with its data and a sample hooks.py.
 
     EXAMPLE is digits (the default), iris, wdbc, recurrent, merging, maximise, fashion_mnist,
-    fashion_cnn, images, gpt, shakespeare, gan, vae, distillation, finetune, lora or sweep.
+    fashion_cnn, images, gpt, shakespeare, gan, vae, diffusion, lstm, ppo, pinn, distillation, finetune, lora or sweep.
     messy is only a table, to try --from on.
     """
     if (time is not None) + (group is not None) + shuffled > 1:

@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, print_line, print_table, print_values, set_option
+from trainer.cli.console import PATH, RUN, log_to_terminal, print_line, print_table, print_values, set_option
 from trainer.core.text import printable_lines
 
 _LONGEST_TABLE = 12
 
 
 @click.command(short_help="Show a config's layers, engine, hook order and registry keys.")
-@click.argument("config", type=PATH)
+@click.argument("config", type=RUN)
 @click.argument("pattern", required=False)
 @set_option
 def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> None:
@@ -39,7 +39,7 @@ def describe(config: Path, pattern: str | None, settings: tuple[str, ...]) -> No
 
 
 @click.command(short_help="Show where the time of a config's steps goes.")
-@click.argument("config", type=PATH)
+@click.argument("config", type=RUN)
 @set_option
 @click.option("--steps", type=click.IntRange(1), default=20, show_default=True, help="Steps to time, after a warm-up.")
 @click.option("--json", "as_json", is_flag=True, help="Print all the figures, in seconds.")
@@ -77,7 +77,7 @@ def profile(config: Path, settings: tuple[str, ...], steps: int, as_json: bool) 
 
 
 @click.command(short_help="Check the network's gradients; exit 1 on a failure.")
-@click.argument("config", type=PATH)
+@click.argument("config", type=RUN)
 @set_option
 @click.option("--rows", type=click.IntRange(1), default=4, show_default=True, help="Training rows to check on.")
 @click.option("--only", multiple=True, metavar="PATTERN", help="Check these parameters, and not all.")

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal
+from trainer.cli.console import RUN, log_to_terminal
 
 if TYPE_CHECKING:
     from trainer.models.model import Model
 
 config_option = click.option(
-    "--config", type=PATH, metavar="CONFIG", help="Needed if the network or a preprocessor is your own code."
+    "--config", type=RUN, metavar="CONFIG", help="Needed if the network or a preprocessor is your own code."
 )
 
 

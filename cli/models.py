@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, print_line, print_table
+from trainer.cli.console import MODEL, PATH, RUN, log_to_terminal, print_line, print_table
 from trainer.cli.loading import check_suffix, config_option, load
 from trainer.core.errors import error_context
 
@@ -39,7 +39,7 @@ def _tokenizer_of(config: Path) -> str | None:
 
 
 @click.command(short_help="Write a model for ONNX, torch, Hugging Face or Lightning.")
-@click.argument("model", type=PATH)
+@click.argument("model", type=MODEL)
 @click.option(
     "--format", type=click.Choice(["onnx", "torch", "hf", "lightning"]), required=True, help="torch is torch.export's."
 )
@@ -93,7 +93,7 @@ def _soup_members(config: Path, models: tuple[Path, ...], arguments: dict[str, A
 
 
 @click.command(short_help="Merge saved weights.")
-@click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
+@click.argument("models", nargs=-1, required=True, type=MODEL, metavar="MODEL...")
 @click.option(
     "--out", type=PATH, metavar="FILE", help="The .safetensors file to write; for Hugging Face folders, a new folder."
 )
@@ -106,12 +106,12 @@ def _soup_members(config: Path, models: tuple[Path, ...], arguments: dict[str, A
 @click.option(
     "--only", multiple=True, metavar="PATTERN", help="Merge these tensors, and keep the first model's others."
 )
-@click.option("--base", type=PATH, metavar="MODEL", help="What the models were fine-tuned from.")
+@click.option("--base", type=MODEL, metavar="MODEL", help="What the models were fine-tuned from.")
 @click.option("--align", is_flag=True, help="First match each model's hidden units to the first's.")
 @click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="An argument of the method, such as density=0.3."
 )
-@click.option("--config", type=PATH, metavar="CONFIG", help="For soup: the data and scorers that judge it.")
+@click.option("--config", type=RUN, metavar="CONFIG", help="For soup: the data and scorers that judge it.")
 @click.option("--allow-mismatch", is_flag=True, help="Merge models of other layers, labels, columns or preprocessing.")
 @click.option("--dry-run", is_flag=True, help="List each tensor's rule, and write nothing.")
 def merge(
@@ -188,7 +188,7 @@ def _parse_target(text: str, model: "Model") -> Any:
 
 
 @click.command(short_help="Find an input that gives a wanted output.")
-@click.argument("model", type=PATH)
+@click.argument("model", type=MODEL)
 @click.option(
     "--target",
     "targets",

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, print_line
+from trainer.cli.console import PATH, RUN, log_to_terminal, print_line
 
-_runs_argument = click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+_runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metavar="RUN...")
 
 
 @click.command(short_help="Follow and steer runs in a browser.")
@@ -18,6 +18,7 @@ def watch(runs: tuple[Path, ...], port: int) -> None:
 
     RUN is a run's folder, a sweep's, or a folder of runs such as runs. Only this computer can open the page.
     """
+    from trainer.storage.remote import follow_addresses
     from trainer.web.server import serve
 
     def announce(address: str) -> None:
@@ -25,6 +26,7 @@ def watch(runs: tuple[Path, ...], port: int) -> None:
         print_line("open that address in a browser; Ctrl-C ends the page, and leaves the runs alone", err=True)
 
     log_to_terminal("ERROR")
+    follow_addresses(runs)
     with suppress(KeyboardInterrupt):
         serve(runs, port, announce)
 

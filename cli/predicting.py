@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from trainer.cli.console import PATH, print_line, table_format
+from trainer.cli.console import MODEL, PATH, print_line, table_format
 from trainer.cli.loading import check_suffix, config_option, load
-from trainer.core.paths import local_path
+from trainer.storage.remote import fetched_path
 
 
 @click.command(short_help="Write a model's predictions for new data.", context_settings={"allow_extra_args": True})
-@click.argument("model", type=PATH)
+@click.argument("model", type=MODEL)
 @click.argument("input", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="FILE", help="The .csv, .tsv or .parquet file to write.")
-@click.option("--with", "others", type=PATH, multiple=True, metavar="MODEL...", help="Average with these models.")
+@click.option("--with", "others", type=MODEL, multiple=True, metavar="MODEL...", help="Average with these models.")
 @config_option
 @click.option("--id", "ids", multiple=True, metavar="COLUMN", help="Copy this column of INPUT into the result.")
 @click.option("--allow-shift", is_flag=True, help="Predict even if a whole column is empty, or seems in another unit.")
@@ -46,7 +46,7 @@ def predict(
     from trainer.models.ensemble import Ensemble
     from trainer.models.prediction_tables import write_predictions
 
-    paths = [model, *others, *(local_path(each, "--with") for each in extra_args)]
+    paths = [model, *others, *(fetched_path(each, "--with", is_model=True) for each in extra_args)]
     models = [load(path, config) for path in paths]
     for each in models:
         each.network.to(resolve_device(device, each.network))

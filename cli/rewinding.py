@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, set_option
+from trainer.cli.console import RUN, log_to_terminal, set_option
 from trainer.cli.workers import run_on_workers
 from trainer.core.errors import UsageError
 from trainer.core.launchers import rank_and_world_size
@@ -116,11 +116,11 @@ def _train_fork(address: str | None, record: "RecordedRun", step: int, out: Path
 
 
 @click.command(short_help="Start a new run from any step of another.")
-@click.argument("run", type=PATH)
+@click.argument("run", type=RUN)
 @click.option(
     "--at", type=click.IntRange(0), metavar="STEP", help="The last step that both share.  [default: RUN's last]"
 )
-@click.option("--out", type=PATH, required=True, metavar="DIR", help="The new run's folder.")
+@click.option("--out", type=RUN, required=True, metavar="DIR", help="The new run's folder.")
 @set_option
 def fork(run: Path, at: int | None, out: Path, settings: tuple[str, ...]) -> None:
     """Make a new run that is RUN up to a step, and train it on from there with the changes that --set gives.
@@ -153,7 +153,7 @@ def _replay(address: str | None, record: "RecordedRun", first: int, last: int, p
 
 
 @click.command(short_help="Make some steps of a run again, and print any values.")
-@click.argument("run", type=PATH)
+@click.argument("run", type=RUN)
 @click.argument("more", nargs=-1, metavar="")
 @click.option("--from", "first", type=click.IntRange(1), required=True, metavar="STEP", help="The first step to print.")
 @click.option("--to", "last", type=click.IntRange(1), metavar="STEP", help="The last.  [default: the same]")
@@ -184,7 +184,7 @@ def _explain(address: str | None, record: "RecordedRun", step: int, at: int | No
 
 
 @click.command(short_help="Say why a run failed, or why its loss jumped.")
-@click.argument("run", type=PATH)
+@click.argument("run", type=RUN)
 @click.option("--at", type=click.IntRange(1), metavar="STEP", help="[default: the failure, or else the worst spike]")
 @_json_option
 def explain(run: Path, at: int | None, as_json: bool) -> None:
@@ -197,7 +197,7 @@ def explain(run: Path, at: int | None, as_json: bool) -> None:
 
 
 @click.command(short_help="Say how two runs differ, and from which step on.")
-@click.argument("runs", type=PATH, nargs=2, metavar="RUN RUN")
+@click.argument("runs", type=RUN, nargs=2, metavar="RUN RUN")
 @_json_option
 def diff(runs: tuple[Path, Path], as_json: bool) -> None:
     """Compare the settings, edits, code, data and versions of two runs, and find the first step that differs."""
@@ -208,7 +208,7 @@ def diff(runs: tuple[Path, Path], as_json: bool) -> None:
 
 
 @click.command("find-lr", short_help="Try a range of learning rates, and suggest one.")
-@click.argument("config", type=PATH)
+@click.argument("config", type=RUN)
 @set_option
 @click.option("--lowest", type=click.FloatRange(0, min_open=True), default=1e-7, show_default=True, metavar="RATE")
 @click.option("--highest", type=click.FloatRange(0, min_open=True), default=10.0, show_default=True, metavar="RATE")

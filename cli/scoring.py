@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, print_values, set_option
+from trainer.cli.console import MODEL, RUN, log_to_terminal, print_values, set_option
 from trainer.core.errors import UsageError
 
 
 @click.command(short_help="Run a config's scorers on saved weights.")
-@click.argument("config", type=PATH)
-@click.argument("model", type=PATH)
+@click.argument("config", type=RUN)
+@click.argument("model", type=MODEL)
 @set_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -> None:
@@ -26,8 +26,8 @@ def score(config: Path, model: Path, settings: tuple[str, ...], as_json: bool) -
 
 
 @click.command(short_help="Show how much a model relies on each column.")
-@click.argument("config", type=PATH)
-@click.argument("model", type=PATH)
+@click.argument("config", type=RUN)
+@click.argument("model", type=MODEL)
 @set_option
 @click.option("--on", default="validation", show_default=True, metavar="SET", help="The config's set to measure on.")
 @click.option("--repeats", type=click.IntRange(1, 1000), default=3, show_default=True, help="Shuffles of each column.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, print_line, set_option
+from trainer.cli.console import RUN, log_to_terminal, print_line, set_option
 from trainer.cli.training import run_folder
 from trainer.core.text import printable, printable_lines
 from trainer.registry.formatting import format_value
@@ -115,8 +115,8 @@ def _print_best(summary: dict[str, Any], out: Path) -> None:
 
 
 @click.command(short_help="Search a config's settings.")
-@click.argument("config", type=PATH)
-@click.option("--out", type=PATH, metavar="DIR", help="The sweep's folder.  [default: the next of runs/001, ...]")
+@click.argument("config", type=RUN)
+@click.option("--out", type=RUN, metavar="DIR", help="The sweep's folder.  [default: the next of runs/001, ...]")
 @set_option
 @click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Train N trials at a time.")
 @click.option("--resume", is_flag=True, help="Go on with the sweep, or join it if it is running.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from trainer.cli.console import PATH, log_to_terminal, set_option
+from trainer.cli.console import RUN, log_to_terminal, set_option
 from trainer.cli.workers import run_on_workers
 from trainer.core.launchers import rank_and_world_size
 
@@ -73,8 +73,8 @@ def _train(address: str | None, path: Path, out: Path | None, settings: Sequence
 
 
 @click.command(short_help="Train the network that a config describes.")
-@click.argument("config", type=PATH)
-@click.option("--out", type=PATH, metavar="RUN", help="The run folder.  [default: the next of runs/001, runs/002, ...]")
+@click.argument("config", type=RUN)
+@click.option("--out", type=RUN, metavar="RUN", help="The run folder.  [default: the next of runs/001, runs/002, ...]")
 @set_option
 @click.option("--resume", is_flag=True, help="Go on from the newest checkpoint, or start afresh if there is none.")
 @click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Train in N local processes.")
@@ -82,7 +82,10 @@ def fit(config: Path, out: Path | None, settings: tuple[str, ...], resume: bool,
     """Train the network that CONFIG describes, into a new run folder. With folds, it trains a run for each.
 
     With --resume and no --out, it takes this config's newest run. A resume keeps the earlier --set values.
+    CONFIG may then also be the run itself.
     """
+    if resume and config.is_dir():
+        config /= "config.toml"
     if workers == 1:
         return _train(None, config, out, settings, resume)
     if rank_and_world_size()[1] > 1:

@@ -18,6 +18,7 @@ from trainer.hooks.stopping import EarlyStop, Stop
 from trainer.hooks.tensorboard import TensorBoard
 from trainer.hooks.threshold import Threshold
 from trainer.hooks.torch_schedule import TorchSchedule
+from trainer.hooks.wandb import WandB
 
 __all__ = [
     "EMA",
@@ -45,4 +46,5 @@ __all__ = [
     "Threshold",
     "Timing",
     "TorchSchedule",
+    "WandB",
 ]

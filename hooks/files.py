@@ -65,6 +65,7 @@ class Files(Hook):
             files.check_saved()
             registry[keys.METRICS].check_written()
             files.write_summary(summary_of(registry))
+            files.wait_for_uploads()
         else:
             files.begin()
             setup = {"config": registry[keys.CONFIG], "hooks": registry[keys.HOOK_TABLE]()}

@@ -18,7 +18,7 @@ import portalocker
 
 from trainer import Registry, UsageError, checked, keys, redact
 from trainer.hooks.tracker_sender import Connection, Status
-from trainer.hooks.tracking import Tracker
+from trainer.hooks.tracking import Tracker, run_name
 
 _ID_FILE = "mlflow-run.txt"
 _DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
@@ -52,6 +52,7 @@ class _MLflowRun(Connection):
         self._uri: str = uri or mlflow.get_tracking_uri()
         self._experiment = experiment
         self._config = config
+        self._name = run_name(registry)
         self._files = registry[keys.FILES]
         self._scheme = self._uri.partition(":")[0].partition("+")[0]
         self.is_remote = self._scheme in ("http", "https", "databricks", *_DATABASE_PORTS)
@@ -117,9 +118,7 @@ class _MLflowRun(Connection):
         experiment = self._client.get_experiment_by_name(self._experiment)
         assert experiment
         # Without a name, MLflow would draw one from Python's global generator.
-        folder = self._files.folder if self._files else Path(time.strftime("%Y%m%d-%H%M%S"))
-        name = folder.name if folder.is_absolute() or ".." in folder.parts else str(folder)
-        return str(self._client.create_run(experiment.experiment_id, run_name=name).info.run_id)
+        return str(self._client.create_run(experiment.experiment_id, run_name=self._name).info.run_id)
 
     def send_rows(self, rows: Sequence[dict[str, Any]]) -> None:
         from mlflow.entities import Metric
@@ -141,6 +140,20 @@ class _MLflowRun(Connection):
             self._client.log_batch(self._id, metrics)
             self._last_steps |= {metric.key: metric.step for metric in metrics}
 
+    def send_pictures(self, step: int, pictures: Mapping[str, list[Any]]) -> None:
+        for key, images in pictures.items():
+            for number, image in enumerate(images):
+                self._client.log_image(self._id, image, f"{_mlflow_name(key)}/{step:09d}-{number}.png")
+
+    def send_scores(self, scores: Mapping[str, float]) -> None:
+        """MLflow shows a metric's last value, so one that the end of the run has changed gets another name."""
+        from mlflow.entities import Metric
+
+        now = int(1000 * time.time())
+        last = self._client.get_run(self._id).data.metrics
+        changed = {name: value for key, value in scores.items() if last.get(name := _mlflow_name(key)) != value}
+        self._client.log_batch(self._id, [Metric(f"final.{name}", value, now, 0) for name, value in changed.items()])
+
     def send_file(self, path: Path) -> None:
         self._client.log_artifact(self._id, str(path))
 
@@ -159,10 +172,16 @@ class MLflow(Tracker):
     title = "MLflow"
 
     @checked
-    def __init__(self, uri: str | None = None, experiment: str | None = None, model: bool = True) -> None:
+    def __init__(
+        self,
+        uri: str | None = None,
+        experiment: str | None = None,
+        model: bool = True,
+        images: str | Sequence[str] = (),
+    ) -> None:
         if not find_spec("mlflow"):
             raise UsageError("this needs mlflow; run: pip install mlflow")
-        super().__init__(uri or os.environ.get("MLFLOW_TRACKING_URI"), model)
+        super().__init__(uri or os.environ.get("MLFLOW_TRACKING_URI"), model, images)
         self._experiment = experiment
 
     def _connect(self, registry: Registry, config: dict[str, Any]) -> Connection:

@@ -3,7 +3,7 @@
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,6 +35,14 @@ class Connection(ABC):
     @abstractmethod
     def send_rows(self, rows: Sequence[dict[str, Any]]) -> None:
         """Sends lines of metrics.jsonl, leaving out the values that the tracker has already."""
+
+    @abstractmethod
+    def send_pictures(self, step: int, pictures: Mapping[str, list[Any]]) -> None:
+        """Sends arrays of 8-bit pixels by their keys."""
+
+    @abstractmethod
+    def send_scores(self, scores: Mapping[str, float]) -> None:
+        """Sends the scores of the run's model, once the run has ended."""
 
     @abstractmethod
     def send_file(self, path: Path) -> None: ...

@@ -27,6 +27,7 @@ from trainer.storage.checksums import CHECKSUM_PLACEHOLDER, write_checksum
 from trainer.storage.folders import is_run
 from trainer.storage.headers import KEY, metadata_of
 from trainer.storage.output_files import PRODUCER, check_output
+from trainer.storage.remote import fetched_path
 from trainer.storage.streaming import StoredModel, StoredTensor, memory_of, start_writing_back, write_header
 
 _CHUNK_SIZE = 1 << 19  # elements: a few such chunks stay in the processor's cache
@@ -90,10 +91,10 @@ def merge_files(
     `progress` is called with the bytes written and their total. Models of other networks, labels, columns or
     preprocessing, and the factors of LoRA adapters, are refused unless `allow_mismatch`.
     """
-    paths = [local_path(path, "models") for path in models]
+    paths = [fetched_path(path, "models", is_model=True) for path in models]
     out = None if out is None else local_path(out, "out")
     opened = list(map(StoredModel, paths))
-    base_model = None if base is None else StoredModel(local_path(base, "base"))
+    base_model = None if base is None else StoredModel(fetched_path(base, "base", is_model=True))
     plan = _plan_files(merger, list(map(str, models)), opened, base_model, allow_mismatch)
     folders = [model.files[0].parent for model in opened]
     with ExitStack() as stack:

@@ -22,7 +22,6 @@ from trainer.core.construction import construct, instantiate
 from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, snake_case, suggestion
 from trainer.core.notebook import CellAdditions, current_cell
-from trainer.core.paths import local_path
 from trainer.data.input_spec import InputSpec
 from trainer.data.prepare import PreparedData, prepare
 from trainer.data.preprocessing.preprocessor import Preprocessor
@@ -50,6 +49,7 @@ from trainer.rewinding.replaying import on_first_worker, replay
 from trainer.rewinding.rollback import fit_with_rollbacks
 from trainer.scheduling.hook import Hook
 from trainer.storage.experiments import first_format
+from trainer.storage.remote import fetched_path
 from trainer.storage.run_files import RunFiles
 from trainer.training.builders import assemble_step, freeze, strategy_for
 from trainer.training.description import Description
@@ -94,7 +94,7 @@ class Trainer:
             raise UsageError(
                 f"a Trainer starts with an nn.Module and a torch optimizer, not a {type(network).__name__}"
             )
-        out = None if out is None else local_path(out, "out")
+        out = None if out is None else fetched_path(out, "out")
         has_seed = options.get("seed") is not None
         self._options: RunOptions = construct(RunOptions, options if has_seed else options | {"seed": 0}, None)
         with error_context("distributed"):
@@ -162,7 +162,7 @@ class Trainer:
 
         `overrides` are values by dotted key, or texts as `--set` takes them.
         """
-        out = None if out is None else local_path(out, "out")
+        out = None if out is None else fetched_path(out, "out")
         spec = read_spec(path, overrides)
         if out is not None and not current_cell():  # Outside a notebook, a run that `out` holds can only be resumed.
             spec = resume_spec_on_all_workers(spec, out, Workers.connect(distributed_options(spec).timeout))
@@ -193,7 +193,7 @@ class Trainer:
             module, options = unwrap_module(module), options | {"compile": True}
         loaders = {"train": train_loader, "val": validation_loader, "test": test_loader}
         job = LightningJob(
-            module, loaders, datamodule, callbacks, options, None if out is None else local_path(out, "out")
+            module, loaders, datamodule, callbacks, options, None if out is None else fetched_path(out, "out")
         )
         run = cls(module, job.optimizers, job.loss, job.data, out=out, **job.options)  # type: ignore[arg-type]
         job.connect(run._session.step)
@@ -321,7 +321,7 @@ class Trainer:
         """Returns the run that `fit` is to fork, if any."""
         if not isinstance(resume, bool | str | os.PathLike):
             raise UsageError(f"resume = {resume!r:.80} should be True, False, or the path of a run or a checkpoint")
-        path = None if isinstance(resume, bool) else local_path(resume, "resume")
+        path = None if isinstance(resume, bool) else fetched_path(resume, "resume")
         is_own = not path or (self._files and path.resolve() == self._files.folder.resolve())
         if is_own and at is not None:
             raise UsageError(

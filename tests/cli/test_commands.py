@@ -46,7 +46,7 @@ DOWNLOADS = [pytest.mark.pretrained, pytest.mark.long]
     [
         pytest.param(p.stem, marks=needs_fashion if "fashion" in p.stem else DOWNLOADS * (p.stem == "finetune"))
         for p in sorted(CONFIGS.glob("*.toml"))
-        if p.stem not in (*LOOPS, "shakespeare")  # which tests/recipes has
+        if p.stem not in (*LOOPS, "shakespeare", "ppo", "pinn", "lstm", "diffusion")  # which tests/recipes has
     ],
 )
 def test_each_example_trains(name):

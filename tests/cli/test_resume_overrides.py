@@ -84,13 +84,14 @@ def test_a_config_that_was_moved_and_edited_is_accepted_by_name():
     assert metrics("runs/001")[-1]["run.epoch"] == 3 and "accept_changes" not in stored()["run"]
 
 
-@pytest.mark.parametrize("out", ["s3://bucket/run", "memory://run", "https://example.org/run", ""])
+@pytest.mark.parametrize("out", ["nowhere://bucket/run", ""])
 def test_an_address_is_not_taken_for_a_folder(out):
     path = config()
     before = sorted(os.listdir())
-    with refused("out"):
+    with refused():
         small_run(out=out)
     command("fit", path, "--out", out, code=2)
+    command("report", ".", "--out", out, code=2)
     with refused():
         load_model(out)
     assert sorted(os.listdir()) == before

@@ -26,6 +26,12 @@ class Server(tracker_sender.Connection):
         self.threads.add(threading.current_thread())
         self.rows += rows
 
+    def send_pictures(self, step, pictures):
+        raise AssertionError("none were asked for")
+
+    def send_scores(self, scores):
+        self.scores = scores
+
     def send_file(self, path):
         self.files.append((path.name, path.stat().st_size > 0))
 

@@ -434,3 +434,14 @@ def test_the_bits_do_not_depend_on_the_threads(isa, rows):
             torch.manual_seed(0)
             results.append(passes(network, forward, x)[:2])
     torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+def test_the_place_of_an_extreme_is_torchs_among_ties_and_odd_values(isa, name, dim):
+    values = torch.tensor([math.nan, math.inf, -math.inf, 0, 1, 1, 2, 2, -3])
+    x = values[torch.randint(len(values), (5, 3, 19), generator=torch.Generator().manual_seed(0))]
+    x[1] = -math.inf
+    x[2] = x[2].nan_to_num(0.5)
+    network = Net(lambda m, x: getattr(x + 0, name)(dim) + getattr(x, name)(dim, True).sum())
+    assert natively(network)(x).equal(network(x)) and name not in str(operations_left_to_torch())

@@ -110,5 +110,5 @@ RELEASED = """
 Attention BatchNorm1d BatchNorm2d Checkpoint Control Conv1d Conv2d Dense EMA EarlyStop Elementwise Embedding Export
 FunctionHook GRU GlobalAvgPool GradientCheck Graph LSTM Log Maximise Merge MergeWorkers Metric MetricsFile Progress RNN
 Reshape RunFiles RunningMean SWA Signals Stop TensorBoard Timing TorchSchedule Validation
-Columns Importance MLflow Prune Set Threshold Past Rollback
+Columns Importance MLflow Prune Set Threshold Past Rollback WandB
 """

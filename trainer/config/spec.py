@@ -15,8 +15,8 @@ import tomli_w
 
 from trainer.core.errors import UsageError, error_context
 from trainer.core.names import match_spelling, suggestion
-from trainer.core.paths import local_path
 from trainer.storage.folders import is_run
+from trainer.storage.remote import fetched_path
 
 MAX_BYTES = 2**24
 MAX_DEPTH = 50
@@ -80,7 +80,7 @@ def read_spec(source: Path | str | Mapping[str, Any] | RunSpec, overrides: Overr
         tables = _normalize_section_names(copy.deepcopy(_check_depth(dict(source), "the config")), "the config")
         source = RunSpec(tables, "the config", Path.cwd(), original=tables)
     elif not isinstance(source, RunSpec):
-        path = local_path(source, "the config").resolve()
+        path = fetched_path(source, "the config").resolve()
         name = str(source)
         tables = _normalize_section_names(_check_depth(_read_toml(path, name), name), name)
         if is_run(path.parent):

@@ -119,6 +119,7 @@ TYPES: dict[str, dict[str, str]] = {
         "gradient_check": "trainer.hooks:GradientCheck",
         "tensorboard": "trainer.hooks:TensorBoard",
         "mlflow": "trainer.hooks:MLflow",
+        "wandb": "trainer.hooks:WandB",
         "prune": "trainer.hooks:Prune",
         "set": "trainer.hooks:Set",
         "threshold": "trainer.hooks:Threshold",

@@ -25,7 +25,7 @@ def local_path(given: object, name: str = "the path") -> Path:
     if is_url(text):
         scheme = re.split(r":[/\\]", text)[0]  # The rest may hold a password.
         raise UsageError(
-            f"{name} is an address ({scheme}://…), and only local files can be used; copy them to or from there "
+            f"{name} is an address ({scheme}://…), which only a run or a model can be; copy the file to or from there "
             f"yourself, or write ./{scheme}:/… for a local folder of that name"
         )
     path = Path(os.path.expanduser(text))

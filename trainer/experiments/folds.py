@@ -16,7 +16,6 @@ from trainer.config.data_cache import caching_data
 from trainer.config.spec import Overrides, as_toml
 from trainer.core.errors import UsageError, error_context
 from trainer.core.log import logger, only_new_warnings
-from trainer.core.paths import local_path
 from trainer.core.score_modes import usual_mode
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
 from trainer.experiments.out_of_fold import predict_held_out, write_out_of_fold
@@ -31,6 +30,7 @@ from trainer.registry.tree import Registry
 from trainer.storage.atomic import write_text
 from trainer.storage.experiments import STOP, SUMMARY, first_format, fold_name, refit_name
 from trainer.storage.folders import claim_folder
+from trainer.storage.remote import fetched_path
 from trainer.storage.run_files import RunFiles
 
 _MODE_OF_SIGN = {">": "max", "<": "min"}
@@ -47,7 +47,7 @@ def cross_validate(
 
     `config` is a config, or a function of `({"fold": n}, out)` that returns a `Trainer`, with folds counted from 1.
     """
-    out = local_path(out, "out")
+    out = fetched_path(out, "out")
     runs = RunFactory.of(config, overrides, folds, out if resume else None).in_folder(out)
     if not runs.folds:
         raise UsageError("there are no folds; give folds=5, or set folds under [data.validation]")

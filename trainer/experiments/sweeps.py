@@ -17,7 +17,6 @@ from trainer.core.errors import RunError, TrainerError, UsageError, error_contex
 from trainer.core.launchers import rank_and_world_size
 from trainer.core.log import logger, only_new_warnings, tee_log
 from trainer.core.names import listed
-from trainer.core.paths import local_path
 from trainer.distributed.launch import launch
 from trainer.experiments.journal import Journal
 from trainer.experiments.population import Population
@@ -30,6 +29,7 @@ from trainer.registry.formatting import flatten_config
 from trainer.storage.comparison import compare, without_folders
 from trainer.storage.experiments import STOP
 from trainer.storage.folders import claim_folder, origin_of
+from trainer.storage.remote import fetched_path
 from trainer.storage.run_files import RunFiles
 from trainer.storage.trials import JOURNAL
 
@@ -51,7 +51,7 @@ def sweep(
     `config` is a config, or a function of `(settings, out)` that returns a `Trainer`.
     """
     workers = max(1, validated("workers", workers, ProcessCount))
-    out = local_path(out, "out")
+    out = fetched_path(out, "out")
     return run_sweep(RunFactory.of(config, overrides, folds, out if resume else None), options, out, workers, resume)
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.core.devices import widest_float_dtype
 from trainer.core.errors import UsageError
 from trainer.distributed.workers import Workers
 from trainer.native.recording.recorder import unrecorded
@@ -138,7 +137,7 @@ class LoggedValues:
     def _add(self, series: Series, value: Tensor, batch_size: Any) -> None:
         if not series.totals:
             with unrecorded(), torch.inference_mode(False):
-                dtype = widest_float_dtype(value.device)
+                dtype = torch.promote_types(value.dtype, torch.float32)  # as in Lightning
                 series.totals = [
                     torch.full((), start, dtype=dtype, device=value.device) for start in (_STARTS[series.reduction], 0)
                 ]
@@ -210,7 +209,7 @@ class LoggedValues:
                 total.fill_(start)
         for fields in state["series"]:
             saved = Series(**fields)
-            saved.totals = [each.to(device, widest_float_dtype(device), copy=True) for each in saved.totals]
+            saved.totals = [each.to(device, copy=True) for each in saved.totals]
             series = self.context.series.setdefault((saved.method, saved.name + saved.suffix), saved)
             series.has_metric_values = saved.has_metric_values
             series.totals = series.totals or saved.totals

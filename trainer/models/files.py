@@ -31,6 +31,7 @@ from trainer.storage.encoding import decode, encode
 from trainer.storage.experiments import folds_of
 from trainer.storage.headers import FORMAT, KEY, header_of, translate_file_errors
 from trainer.storage.model_lookup import model_file
+from trainer.storage.remote import fetched_path
 from trainer.storage.tensors import fill_weights, read_tensors, weight_differences, write_tensors
 
 _MAX_SAMPLE_ELEMENTS = 2**28  # This limits any layer's output for one sample.
@@ -127,7 +128,7 @@ def load_weights(network: nn.Module, path: Path | str, allow_mismatch: bool = Fa
     """
     if not isinstance(network, nn.Module):
         raise UsageError(f"network = {network!r:.80} should be an instance of an nn.Module, and comes before the path")
-    file = model_file(local_path(path, "path"))
+    file = model_file(fetched_path(path, "path", is_model=True))
     weights = read_tensors(file)
     with error_context(str(path)):
         _load_checked_weights(unwrap_module(network), file, weights, allow_mismatch)
@@ -156,7 +157,7 @@ def _load(
 ) -> Model:
     if network is not None and not isinstance(network, nn.Module):
         raise UsageError(f"network = {network!r} should be an instance of an nn.Module")
-    path = local_path(path, "path")
+    path = fetched_path(path, "path", is_model=True)
     if folds := folds_of(path):
         members = [_load(fold, copy_of(network), copy.deepcopy(preprocess), allow_mismatch) for fold in folds]
         return Ensemble(members)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainer.core.errors import UsageError
-from trainer.core.paths import local_path
 from trainer.storage.folders import is_run, kind_of
 from trainer.storage.headers import checkpoint_folder_of
 from trainer.storage.metrics import read_metrics
 from trainer.storage.model_lookup import checkpoints_in
 from trainer.storage.past_checkpoints import PastCheckpoint, described_checkpoint, past_checkpoints
+from trainer.storage.remote import fetched_path
 from trainer.storage.run_journal import Event, build_after, read_journal
 from trainer.storage.step_log import StepRecords, padded_steps, read_steps
 
@@ -40,7 +40,7 @@ class RecordedRun:
     @classmethod
     def read(cls, path: Path | str) -> "RecordedRun":
         """Reads a run's folder, or the run of a checkpoint."""
-        path = local_path(path, "the run")
+        path = fetched_path(path, "the run")
         if path.is_file():
             return cls._of_checkpoint(path)
         if not is_run(path):

@@ -16,6 +16,8 @@ from trainer.storage.headers import FORMAT, MODEL
 from trainer.storage.leases import LEASE
 from trainer.storage.locks import Lock, is_held
 from trainer.storage.own_files import is_leftover, refuse_links, remove_leftovers, separate_hard_links
+from trainer.storage.remote import RemoteFolder
+from trainer.storage.uploads import uploading
 
 ORIGIN = "origin.json"
 LOCK = ".lock"
@@ -81,7 +83,7 @@ def is_alive(run: Path) -> bool:
 
 def move_run_aside(run: Path) -> None:
     """Renames the folder of an ended run to the next free name of run.1, run.2 and so on, and leaves an empty one."""
-    if is_run(run) and not is_alive(run):
+    if is_run(run) and not is_alive(run) and not RemoteFolder.of(run):
         run = run.resolve()
         names = (run.with_name(f"{run.name}.{number}") for number in itertools.count(1))
         aside = run.rename(next(name for name in names if not os.path.lexists(name)))
@@ -165,9 +167,11 @@ def claim_folder(
         raise UsageError(f"cannot write to {path}: {error.strerror}; choose another run folder") from None
     try:
         if not was_empty and not continues:
-            raise UsageError(f"{path} holds an earlier run; resume it (--resume, resume=True), or choose another")
+            place = getattr(RemoteFolder.of(path), "address", path)
+            raise UsageError(f"{place} holds an earlier run; resume it (--resume, resume=True), or choose another")
         _prepare_folder(path, kind, was_empty)
-        yield
+        with uploading(path, has_started):
+            yield
     except BaseException:
         if was_empty and not has_started():
             with suppress(OSError):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
-from trainer.core.paths import local_path
 from trainer.storage.checksums import verify_file
 from trainer.storage.experiments import best_trial_of, folds_of
 from trainer.storage.headers import MODEL, DamagedFileError, header_of, translate_file_errors
+from trainer.storage.remote import fetched_path
 
 _lookup_cache: ContextVar[dict[Path, Path] | None] = ContextVar("lookup_cache", default=None)
 
@@ -60,7 +60,7 @@ def caching_lookups() -> Iterator[None]:
 
 def model_file(path: Path | str) -> Path:
     """Returns the file itself, or a run folder's model, or its newest intact checkpoint if that is of a later step."""
-    path = local_path(path, "the model")
+    path = fetched_path(path, "the model", is_model=True)
     cache = _lookup_cache.get()
     if cache is None:
         return _find_model_file(path)

@@ -26,6 +26,8 @@ from trainer.storage.past_checkpoints import (
     room_for_past,
     thinned,
 )
+from trainer.storage.remote import RemoteFolder
+from trainer.storage.uploads import upload_all
 
 SETUP = "setup.json"
 DIAGNOSTICS = "diagnostics.json"
@@ -205,9 +207,10 @@ class RunFiles:
 
     def how_to_explain(self) -> str:
         """Returns a sentence that says how to find out what went wrong in this run."""
+        place = getattr(RemoteFolder.of(self.folder), "address", str(self.folder))
         if self.config is None:
-            return f"To find out why, call explain({str(self.folder)!r}) on this Trainer, or on one that is built alike"
-        return f"To find out why, run: trainer explain {shlex.quote(str(self.folder))}"
+            return f"To find out why, call explain({place!r}) on this Trainer, or on one that is built alike"
+        return f"To find out why, run: trainer explain {shlex.quote(place)}"
 
     def is_reconfigured(self) -> bool:
         """Returns whether the folder's run was made from another config than this one."""
@@ -216,6 +219,11 @@ class RunFiles:
 
     def write_summary(self, values: Mapping[str, Any]) -> None:
         write_text(self.folder / "summary.json", json.dumps(values, indent=2) + "\n")
+
+    def wait_for_uploads(self) -> None:
+        """Raises unless a remote folder has all that this one holds."""
+        if remote := RemoteFolder.of(self.folder):
+            upload_all(remote)
 
     def write_setup(self, values: Mapping[str, Any], resumed_at: int | None) -> None:
         """Writes setup.json with the steps at which the run resumed. Going back to a checkpoint drops later ones."""

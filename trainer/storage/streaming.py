@@ -62,7 +62,7 @@ class StoredTensor:
 
 def memory_of(tensor: Tensor) -> Any:
     """Returns a view of the bytes of a contiguous CPU tensor."""
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 class StoredModel:

@@ -21,6 +21,7 @@ from trainer.core.randomness import draws_in_background
 from trainer.data.batching.batch import Batch, as_batch, split_batch
 from trainer.data.input_spec import InputSpec
 from trainer.distributed.workers import Workers
+from trainer.storage.streaming import memory_of
 
 _MAX_RANGES = 4096  # A sample with more elements than this has one range for all of them.
 
@@ -163,7 +164,7 @@ def checksum(arrays: Iterable[Any]) -> str:
     total = 0
     for values in arrays:
         if isinstance(values, Tensor):
-            values = values.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+            values = memory_of(values.detach().cpu().contiguous())
         total = zlib.crc32(np.ascontiguousarray(values).data, total)
     return f"{total:08x}"
 

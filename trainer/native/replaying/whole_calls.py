@@ -131,7 +131,7 @@ class WholeCalls:
         if recording.impurity and not bind_filled_caches(recording):
             expected = None
         replay = Replay(recording, is_whole_step=self._is_training)
-        replay.pinned_gradients = pinned
+        replay.pinned_gradients = pinned if self._is_training else []  # Only training adds to gradients.
         program = self._replay_instead(recording, replay, signature, noise, expected)
         can_be_kept = not recording.impurity and program.plan is replay.plan
         return Outcome(replay.template, replay if can_be_kept else None, program)

@@ -8,7 +8,7 @@ import torch
 
 from trainer.native.graph import Node, View
 from trainer.native.planning.builder import Builder
-from trainer.native.planning.expressions import KINDS, LARGEST_EXACT, Value, require, where
+from trainer.native.planning.expressions import KINDS, LARGEST_EXACT, Value, positions, require, where
 from trainer.native.planning.rules.table import rule
 
 Axes = Sequence[int] | int | None
@@ -83,6 +83,23 @@ def extreme(builder: Builder, node: Node, x: View, dim: Any = None, keepdim: boo
     value = builder.load(x)
     require(value.kind == "float")
     builder.store(_result(builder, node, x, axes), builder.load(builder.max(value * sign, x, axes)) * sign)
+
+
+@rule("argmax", "argmin")
+def place_of_extreme(builder: Builder, node: Node, x: View, dim: int | None = None, keepdim: bool = False) -> None:
+    """Finds the first of equal values, or the first NaN, as torch does."""
+    require(x.rank > 0 and (dim is not None or x.rank == 1) and x.dtype is torch.float32)
+    axes = axes_of(x, dim)
+    size = x.shape[axes[0]]
+    require(size <= LARGEST_EXACT)
+    value = builder.load(x) * (1 if node.name == "argmax" else -1)
+    ranked = where(value.ne(value), -math.inf, value)
+    top = builder.load(builder.max(ranked, x, axes))
+    inner = x.rank - 1 - axes[0]
+    before_end = size - positions((size, *[1] * inner), (1, *[0] * inner)).to("float")
+    first_nan = builder.load(builder.max(where(value.ne(value), before_end, 0.0), x, axes))
+    first_top = builder.load(builder.max(where(value.eq(top), before_end, 0.0), x, axes))
+    builder.store(_result(builder, node, x, axes), (size - where(first_nan > 0, first_nan, first_top)).to("int"))
 
 
 @rule("any", "all", "_is_any_true", "_is_all_true")
