@@ -14,7 +14,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from browser import chromium, running, watching
 from support import command, until
 
-LAST_STEP = "document.querySelector('.js-plotly-plot')?.data?.[0].x.at(-1)"
+LOSSES = "document.querySelector('.chart:has(svg)')?.chart.figure.layers.find(each => each.key === 'train.loss')"
+LAST_STEP = f"{LOSSES}?.x.at(-1)"
 CLOCK = """
 import time
 def note(registry):
@@ -28,21 +29,21 @@ def long_history(browser):
     Path("long/origin.json").write_text(json.dumps({"format": 3, "config": None}))
     losses = np.random.default_rng(0).uniform(0.5, 1, 1_000_000)
     losses[654_321] = 40
+    np.stack([losses, losses], 1).astype("<f4").tofile("long/steps.bin")
     with open("long/metrics.jsonl", "w") as file:
-        for step, loss in enumerate(losses.tolist()):
+        for step, loss in enumerate(losses.tolist(), 1):
             row = {"run.step": step, "run.epoch": step // 1000, "train.loss": loss, "optimizer.current_lr": 1e-3 * loss}
             print(json.dumps(row | ({} if step % 1000 else {"scores.validation.loss": loss})), file=file)
     with watching("long") as (address, server), browser.new_page() as page:
         began = time.perf_counter()
         page.goto(address)
-        loaded = time.perf_counter() - began
         until(lambda: page.evaluate(LAST_STEP))
         seconds = time.perf_counter() - began
-        assert page.evaluate("Math.max(...document.querySelector('.js-plotly-plot').data[0].y)") == 40
+        assert page.evaluate(f"Math.max(...{LOSSES}.y)") == 40
         peak = int(Path(f"/proc/{server.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
         heap = page.evaluate("performance.memory.usedJSHeapSize") / 2**20
     size = Path("long/metrics.jsonl").stat().st_size / 2**20
-    yield [f"A million steps ({size:.0f} MiB) are drawn after", f"{seconds:.2f} s, {loaded:.2f} of them to load Plotly"]
+    yield [f"A million steps ({size:.0f} MiB) are drawn after", f"{seconds:.2f} s"]
     yield ["Memory", f"the server {peak:.0f} MiB, the page's scripts {heap:.0f} MiB"]
 
 

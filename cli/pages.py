@@ -16,7 +16,8 @@ _runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metav
 def watch(runs: tuple[Path, ...], port: int) -> None:
     """Serve a page with the curves, registry, hooks and model of each RUN, and print its address.
 
-    RUN is a run's folder, a sweep's, or a folder of runs such as runs. Only this computer can open the page.
+    RUN is a run's folder, a sweep's, or a folder of runs such as runs. If it does not exist yet, the page waits for it.
+    Only this computer can open the page.
     """
     from trainer.storage.remote import follow_addresses
     from trainer.web.server import serve

@@ -38,4 +38,8 @@ def importance(config: Path, model: Path, settings: tuple[str, ...], on: str, re
     from trainer.experiments.model_scoring import column_importance
 
     log_to_terminal("WARNING")
-    print_values(column_importance(read_spec(config, settings), model, on, repeats), as_json)
+    found = column_importance(read_spec(config, settings), model, on, repeats)
+    if as_json:
+        return print_values({name: mean for name, (mean, _) in found.items()}, as_json)
+    texts = {name: f"{mean:.5g}" + ("" if std is None else f" ± {std:.2g}") for name, (mean, std) in found.items()}
+    print_values(texts, as_json)

@@ -183,7 +183,7 @@ class Control(Hook):
                 logger.info(f"step {registry[keys.STEP]}: {command}, on request")
                 return registry.describe(registry.update(_SWITCHES[command]))
             case ["status", _]:
-                registry[keys.METRICS].flush(0, may_wait=True)
+                registry[keys.METRICS].flush_for_page()
                 return {path.partition(".")[2]: value for path, value in registry.plain(_STATUS).items()}
             case ["browse", [str(pattern), int(limit), int(bins)]] if 0 <= bins <= 1000:
                 return _browse(registry, pattern, limit, bins)

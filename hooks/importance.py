@@ -1,6 +1,7 @@
 """The hook that finds which columns the finished model relies on."""
 
 import json
+from statistics import fmean
 
 from pydantic import PositiveInt
 
@@ -26,11 +27,13 @@ class Importance(Hook):
             return
         # At the start, a call without repeats only checks that the data suits it.
         repeats = 0 if "start" in registry[keys.DUE] else self.repeats
-        importances = permutation_importance(registry, self._on, repeats)
-        if not importances:
+        rises = permutation_importance(registry, self._on, repeats, by_repeat=True)
+        if not rises:
             return
+        importances = {name: fmean(each) for name, each in rises.items()}
         top = [f"{name} ({value:.3g})" for name, value in list(importances.items())[:5]]
         logger.info(f"the loss rises most without {', '.join(top)}")
         if files := registry[keys.FILES]:
-            with files.writing("importance.json") as path:
-                path.write_text(json.dumps(importances, indent=2) + "\n")
+            for name, values in {"importance.json": importances, "importance_by_repeat.json": rises}.items():
+                with files.writing(name) as path:
+                    path.write_text(json.dumps(values, indent=2) + "\n")

@@ -49,6 +49,7 @@ BUILT_IN = {
     "threshold": hooks.Threshold,
     "importance": hooks.Importance,
     "mlflow": lambda: hooks.MLflow(f"sqlite:///{os.getcwd()}/mlflow.db"),
+    "wandb": lambda: hooks.WandB(mode="offline", model=False),
     "progress": hooks.Progress,
     "checkpoint": lambda: hooks.Checkpoint(keep=None).scheduled(when="new_min(scores.validation.loss)"),
     "merge": lambda: hooks.Merge([mlp(nn.Tanh(), nn.Dropout(), seed=5)]).scheduled(every="6 steps"),

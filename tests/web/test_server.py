@@ -29,7 +29,7 @@ def send(address, path="/", body=None, query=None, **headers):
 
 def ask(address, question, **body):
     """As the page does: again, until the run has answered."""
-    body |= {"id": uuid.uuid4().hex} if question == "command" else {}
+    body |= {"id": uuid.uuid4().hex} if question in ("command", "fork", "explain") else {}
     return until(
         lambda: "waiting" not in (found := json.loads(send(address, f"/api/{question}", json.dumps(body))[1])) and found
     )
@@ -63,9 +63,29 @@ def test_it_answers_only_its_own_page_and_only_about_its_own_folders():
         assert "not alive" in ask(address, "command", run="runs/001", command="pause")["error"]
 
 
+def test_a_fork_needs_the_token_and_takes_no_path_or_code():
+    command("fit", config(), "--set", "run.epochs=1"), small_run(out="runs/python").fit(steps=1)
+    good = {"run": "runs/001", "step": 3, "settings": {}}
+    with watching("runs") as (address, _):
+        body = json.dumps(good | {"id": "1"})
+        assert send(address, "/api/fork", body, "token=guess")[0] == 403
+        assert send(address, "/api/fork", body, Origin="http://other.example")[0] == 403
+        for change, message in [
+            ({"out": "elsewhere"}, "unexpected keyword"),
+            ({"run": "."}, "not among"),
+            ({"run": "runs/python"}, "has no config"),
+            ({"step": "3 --out x"}, "is not a step"),
+            ({"settings": {"hooks.stop.type": "mine.py:run"}}, "cannot be changed from the page"),
+            ({"settings": {"data.train.path": 1}}, "cannot be changed from the page"),
+            ({"settings": {"optimizer.lr": "{type='mine.py:run'}"}}, "should be a number"),
+        ]:
+            assert message in ask(address, "fork", **good | change)["error"]
+    assert sorted(os.listdir("runs")) == ["001", "python"]
+
+
 def test_a_wrong_folder_and_a_taken_port_are_named():
-    assert "not a run folder" in command("watch", ".", code=2).stderr
     command("fit", config(), "--set", "run.epochs=1")
+    assert "not a run folder" in command("watch", "data", code=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in command("watch", "runs", "--port", taken.getsockname()[1], code=2).stderr
 
@@ -87,11 +107,11 @@ def test_a_sharded_run_shows_whole_weights_and_saves_on_request():
     with running("fit", path, "--out", "run", "--workers", 2, *endless) as fit:
         until(Path("run/metrics.jsonl").exists)
         with watching("run") as (address, _):
-            until(lambda: ask(address, "model", run="run")["members"][0]["diagnostics"])
+            until(lambda: ask(address, "model", run="run")["sets"].get("validation", {}).get("reports"))
             ask(address, "command", run="run", command="pause")
             shown = ask(address, "registry", run="run", pattern="layers.out.weight")["values"]["layers.out.weight"]
             saved = ask(address, "command", run="run", command="save")["file"]
-            report = ask(address, "model", run="run")["members"][0]["diagnostics"]["validation"]
+            report = ask(address, "model", run="run")["sets"]["validation"]["reports"][0]
             ask(address, "command", run="run", command="stop")
         assert fit.wait(120) == 0
     assert shown["mean"] == pytest.approx(load_model(f"run/{saved}").network.out.weight.mean().item(), abs=1e-6)

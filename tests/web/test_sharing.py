@@ -49,7 +49,7 @@ def test_a_report_of_a_failed_run_has_no_secret_path_or_row():
     answers = json.loads(text)["answers"]
     assert list(answers) == ["run", "b/run"]
     assert "*** is refused by https://***@chat.invalid see …/log" in answers["run"]["status"]["reason"]
-    assert answers["run"]["curves"]["config"]["data.train.path"] == "…/iris.csv"
+    assert answers["run"]["curves"]["facts"]["settings"]["data.train.path"] == "…/iris.csv"
     assert "scores.validation.loss" in answers["run"]["curves"]["series"]
     with_data = saved_in("a/run", "--with-data")
     assert "Lovelace" in with_data and "K3Y-42" not in with_data
@@ -61,7 +61,7 @@ def test_pictures_and_exact_targets_are_in_a_report_only_on_request():
     small_run(nn.Sequential(nn.Flatten(), nn.Linear(36, 1)), loss=nn.MSELoss(), data=data, out="run").fit(steps=1)
 
     def figures(text):
-        return json.loads(text)["answers"]["run"]["model"]["members"][0]["diagnostics"]["validation"]
+        return json.loads(text)["answers"]["run"]["model"]["sets"]["validation"]["reports"][0]
 
     plain, whole = saved_in("run"), saved_in("run", "--with-data")
     assert "data:image" in whole and "data:image" not in plain

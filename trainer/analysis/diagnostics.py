@@ -21,6 +21,7 @@ from trainer.registry.formatting import format_value
 from trainer.scorers import Scorer, ScorerCollection
 from trainer.scorers.class_batch import ClassBatch, as_class_batch
 from trainer.scorers.collection import named_scores
+from trainer.scorers.scorer import RunThreshold
 from trainer.scorers.torchmetrics_adapter import TorchMetricsScorer
 
 _MAX_PICTURES = 24
@@ -160,6 +161,8 @@ class Diagnostics:
             if _is_built_in(latest.scorers[name]):
                 with suppress(*_UNKNOWN_OUTPUT_ERRORS):
                     scorer = latest.configure(copy.copy(latest.scorers[name]), weights)
+                    if isinstance(scorer.threshold, RunThreshold):  # It was tuned for the model's probabilities.
+                        scorer.threshold = Scorer.threshold
                     scorer.reset()
                     scorer.update(outputs if scorer.raw else predictions, targets)
                     scores.update(named_scores(name, scorer.compute()))

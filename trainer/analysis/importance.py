@@ -1,6 +1,8 @@
 """Permutation importance for the columns of a table, as they were before preprocessing."""
 
 from contextlib import closing
+from statistics import fmean
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -13,10 +15,23 @@ from trainer.registry.tree import Registry
 _MAX_ROWS = 10_000
 
 
-def permutation_importance(registry: Registry, on: str = "validation", repeats: int = 3) -> dict[str, float]:
+@overload
+def permutation_importance(registry: Registry, on: str = ..., repeats: int = ...) -> dict[str, float]: ...
+
+
+@overload
+def permutation_importance(
+    registry: Registry, on: str = ..., repeats: int = ..., *, by_repeat: Literal[True]
+) -> dict[str, list[float]]: ...
+
+
+def permutation_importance(
+    registry: Registry, on: str = "validation", repeats: int = 3, *, by_repeat: bool = False
+) -> dict[str, float] | dict[str, list[float]]:
     """Returns how much a run's loss on the set `on` rises when a column is shuffled, largest first.
 
-    All the features that were made from one column are shuffled together. With `repeats=0`, it only checks the data.
+    All the features that were made from one column are shuffled together. With `by_repeat`, a column has the rise
+    of each shuffle in the place of their mean. With `repeats=0`, it only checks the data.
     """
     data = registry[f"data.{on}.self"]
     pipeline = registry["preprocess.self"]
@@ -44,11 +59,12 @@ def permutation_importance(registry: Registry, on: str = "validation", repeats: 
     if not repeats:
         return {}
     baseline = loss(rows.inputs)
-    importance = dict.fromkeys(features, 0.0)
+    rises: dict[str, list[float]] = {name: [] for name in features}
     for _ in range(repeats):
         order = torch.randperm(rows.rows, generator=random).to(data.device)
         for name, positions in features.items():
             shuffled = rows.inputs.clone()
             shuffled[:, positions] = rows.inputs[:, positions][order]
-            importance[name] += (loss(shuffled) - baseline) / repeats
-    return dict(sorted(importance.items(), key=lambda item: -item[1]))
+            rises[name].append(loss(shuffled) - baseline)
+    rises = dict(sorted(rises.items(), key=lambda item: -fmean(item[1])))
+    return rises if by_repeat else {name: fmean(each) for name, each in rises.items()}

@@ -16,6 +16,7 @@ NORM_JUMP = 10
 _SHARE_UNDONE = 0.25  # of what a run has gained. A hard batch late in a run undoes less, however small the loss is.
 _LARGEST_NOISE = 1000  # times the usual loss
 _FARTHEST_ONSET = 2000  # steps
+_MOST_BLOCKS = 5000  # in which spikes are looked for
 
 
 class Usual(NamedTuple):
@@ -58,15 +59,41 @@ def spike_height(
     return height if height > max(usual.margin, least) else 0.0
 
 
-def worst_spike(losses: Series) -> int | None:
-    """Returns the place of the spike that is highest above the losses before it."""
+def find_spikes(losses: Series, most: int, start: int = 0, stop: int | None = None) -> list[int]:
+    """Returns the places of the spikes in a range, those first that are highest above the losses before them.
+
+    >>> find_spikes(np.array([1.0] * 60 + [9.0, 8.0] + [1.0] * 60 + [30.0]), 5)
+    [122, 60]
+    """
     first = first_level(losses)
-    known = np.nan_to_num(losses, nan=-np.inf, posinf=np.inf)
-    # Only the highest loss of a few neighbours can be the worst, so the others are not looked at.
-    starts = range(0, len(losses), max(1, len(losses) // 20_000))
-    places = [start + int(known[start : start + starts.step].argmax()) for start in starts]
-    heights = [spike_height(losses, place, first) for place in places]
-    return places[int(np.argmax(heights))] if any(heights) else None
+    places = _highest_of_neighbours(losses[start:stop]) + start
+    before = places[:, None] - np.arange(1, _WINDOW + 1)
+    windows = np.where((before >= 0) & np.isfinite(earlier := losses[before.clip(0)]), earlier, np.nan)
+    windows = np.sort(windows.astype(np.float64), 1)  # NaN comes last.
+    counts = np.isfinite(windows).sum(1, keepdims=True)
+    medians = np.take_along_axis(windows, np.hstack([(counts - 1) // 2, counts // 2]), 1).mean(1)
+    heights = np.where(np.isinf(losses[places]), np.inf, losses[places] - medians)
+    # A spike passes this quick test, which leaves few places for the whole one.
+    least = np.fmax(np.abs(medians), np.fmin(_SHARE_UNDONE * (first - medians), _LARGEST_NOISE * np.abs(medians)))
+    is_high = heights > np.nan_to_num(least)
+    found: list[int] = []
+    for place in places[is_high][np.argsort(-heights[is_high], kind="stable")].tolist():
+        if all(abs(place - other) > _WINDOW for other in found) and spike_height(losses, place, first):
+            found.append(place)
+        if len(found) == most:
+            break
+    return found
+
+
+def _highest_of_neighbours(losses: Series) -> NDArray[np.int64]:
+    """Cuts a long series into blocks, and returns the place of the highest loss in each."""
+    size = -(-len(losses) // _MOST_BLOCKS) or 1
+    blocks = np.fmax(np.pad(losses, (0, -len(losses) % size), constant_values=np.nan), -np.inf).reshape(-1, size)
+    return np.arange(0, len(losses), size) + blocks.argmax(1)  # type: ignore[no-any-return]
+
+
+def worst_spike(losses: Series) -> int | None:
+    return next(iter(find_spikes(losses, 1)), None)
 
 
 def stands_out(series: Series, place: int, jump: float) -> bool:

@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from trainer import keys
 from trainer.config.data_cache import caching_data
-from trainer.config.spec import Overrides, as_toml
+from trainer.config.spec import Overrides, RunSpec, as_toml, read_spec
 from trainer.core.errors import UsageError, error_context
 from trainer.core.log import logger, only_new_warnings
 from trainer.core.score_modes import usual_mode
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
+from trainer.experiments.model_scoring import judge_ensemble, unseen_validations
 from trainer.experiments.out_of_fold import predict_held_out, write_out_of_fold
 from trainer.experiments.refit_settings import best_length, mean_threshold, refit_settings
 from trainer.experiments.runs import RunFactory, RunSource, StoppedError, train_to_end
@@ -29,6 +29,7 @@ from trainer.registry.formatting import format_value, plain_values
 from trainer.registry.tree import Registry
 from trainer.storage.atomic import write_text
 from trainer.storage.experiments import STOP, SUMMARY, first_format, fold_name, refit_name
+from trainer.storage.fold_means import ENSEMBLE, STD, mean_scores
 from trainer.storage.folders import claim_folder
 from trainer.storage.remote import fetched_path
 from trainer.storage.run_files import RunFiles
@@ -69,7 +70,7 @@ def train_folds(
     on_fold_end: Callable[[CrossFit], None] | None = None,
     logs_scores: bool = False,
 ) -> dict[str, Any]:
-    """Trains the folds and their refits, and returns their summary. If a fold is pruned, returns that fold's summary.
+    """Trains the folds and their refits, and returns their summary. If one is pruned, that is of the folds so far.
 
     `prepare` gets each run before it trains, with its fold's number or -1 for a refit. `on_fold_end` is called
     after each fold. `seen_warnings` holds the warnings that have been logged, so that each shows only once.
@@ -112,7 +113,10 @@ def train_folds(
                     cross_fit.save(run_folder)
                     write_text(run_folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
                 summaries.append(workers.broadcast(summary))
-            if str(summary["run.stop_reason"]).startswith("pruned"):
+            if (reason := str(summaries[-1]["run.stop_reason"])).startswith("pruned"):
+                summary = _mean_summary(summaries, reason)
+                if is_rank_zero:
+                    files.write_summary(summary)
                 return summary
             if is_rank_zero:
                 predictions.append(predict_held_out(run.registry, name, fold, cross_fit))
@@ -135,11 +139,16 @@ def train_folds(
             if logs_scores:
                 logger.info(f"refit {number}/{len(refits)} on the rows of all the folds")
         summary = _mean_summary(summaries) | {"folds.count": count, "folds.refit": len(refits)}
+        members = map(refit_name, range(1, len(refits) + 1)) if refits else map(fold_name, range(1, count + 1))
+        with only_new_warnings(seen_warnings):
+            summary |= _judge_as_one_model(runs, run, [folder / each for each in members], files)
         if is_rank_zero:
             write_out_of_fold(predictions, folder)
-            write_text(folder / SUMMARY, json.dumps(summary, indent=2) + "\n")
+            files.write_summary(summary)
     if logs_scores:
         logger.info(f"mean of {count} folds  {_format_scores(summary)}")
+        if joint := {key.removeprefix(ENSEMBLE): value for key, value in summary.items() if key.startswith(ENSEMBLE)}:
+            logger.info(f"as one model  {_format_scores(joint)}")
         logger.info(f"run folder: {folder}, which predicts as one model")
     return summary
 
@@ -194,23 +203,24 @@ def _format_scores(summary: Mapping[str, Any]) -> str:
     parts = []
     for key, value in summary.items():
         if key.startswith("scores.") and isinstance(value, int | float):
-            std = summary.get(f"folds.std.{key}")
+            std = summary.get(STD + key)
             parts.append(f"{key.removeprefix('scores.')} {format_value(value)}" + (f" ± {std:.2g}" if std else ""))
     return "  ".join(parts)
 
 
-def _mean_summary(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Returns the mean of each number in the folds' summaries, and the standard deviation of each score."""
-    means, stds = {}, {}
-    for key in summaries[0]:
-        if not key.startswith(("scores.", "shared.", "train.")):
-            continue
-        try:
-            values = np.array([each.get(key) for each in summaries], dtype=float)  # None becomes NaN.
-        except (ValueError, TypeError):
-            continue
-        means[key] = values.mean(0).tolist()
-        if values.ndim == 1 and key.startswith("scores."):
-            stds[f"folds.std.{key}"] = float(values.std(ddof=1))
-    totals = {"run.train_seconds": sum(each["run.train_seconds"] for each in summaries), "run.stop_reason": "finished"}
-    return plain_values(totals | means | stds)
+def _mean_summary(summaries: Sequence[Mapping[str, Any]], stop_reason: str = "finished") -> dict[str, Any]:
+    seconds = sum(each["run.train_seconds"] for each in summaries)
+    return {"run.train_seconds": seconds, "run.stop_reason": stop_reason} | mean_scores(summaries)
+
+
+def _judge_as_one_model(runs: RunFactory, last: Trainer, members: list[Path], files: RunFiles) -> dict[str, Any]:
+    """Returns the saved model's scores on a test set, as `trainer score` gives them, and writes its figures."""
+    if not isinstance(runs.source, RunSpec) or last.registry[keys.WORKERS].count > 1 or not unseen_validations(last):
+        return {}
+    try:
+        scores, figures = judge_ensemble(read_spec(runs.source, runs.settings), members)
+    except UsageError as error:  # Not every network can be a member of an ensemble.
+        logger.info(f"the folds are not scored as one model: {error}")
+        return {}
+    files.write_diagnostics(figures)
+    return plain_values({ENSEMBLE + key: value for key, value in scores.items()})

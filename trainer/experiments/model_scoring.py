@@ -26,6 +26,7 @@ from trainer.models.model import Model
 from trainer.networks.forward_calls import call_network
 from trainer.networks.objective import apply_link
 from trainer.storage.experiments import best_trial_of, folds_of
+from trainer.storage.fold_means import mean_importance
 from trainer.storage.headers import MODEL, header_of
 from trainer.storage.model_lookup import model_file
 from trainer.storage.run_config import read_config_tables, run_config_of
@@ -99,33 +100,52 @@ def score_saved_model(spec: RunSpec, model: Path) -> dict[str, Any]:
     split = next((name for name in sets if is_split(sets[name])), None)
     if split and not find_folded_set(spec):
         raise UsageError(f"the folds were trained on the rows of data.{split}; score them with their own config")
-    runs = [_load_run(read_spec(spec, {"run.engine": "torch"}), fold) for fold in folds]
-    first = runs[0]
-    registry = first.registry
-    unseen = {}  # These are the validation runs on data that no fold was trained on, with the names of their sets.
-    for name, hook in dict(first._validations).items():
-        data = registry[f"data.{hook.data}.self"]
-        if hook.network == "network.self" and not data.fold and hook.data != "train":
-            unseen[name] = hook.data
+    runs = _load_members(spec, folds)
     held_out = folds_of(model, held_out=True)
     fold_runs = runs if held_out == folds else (_load_run(spec, fold) for fold in held_out)
     per_fold = [_fair_scores(run, fold) for run, fold in zip(fold_runs, held_out, strict=True)]
     scores = {key: np.mean([each[key] for each in per_fold], 0).tolist() for key in per_fold[0]}
-    for name, data in unseen.items():
+    return scores | _ensemble_scores(runs)
+
+
+def unseen_validations(run: Trainer) -> dict[str, str]:
+    """Returns a fold's validation runs on data that no fold is trained on, with the names of their sets."""
+    return {
+        name: hook.data
+        for name, hook in run._validations.items()
+        if hook.network == "network.self" and hook.data != "train" and not run.registry[f"data.{hook.data}.self"].fold
+    }
+
+
+def judge_ensemble(spec: RunSpec, members: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the scores of some runs as one model on the sets that none was trained on, and the page's figures."""
+    runs = _load_members(spec, members)
+    return _ensemble_scores(runs, with_figures=True), runs[0].registry["run.diagnostics"].compute()
+
+
+def _load_members(spec: RunSpec, members: Sequence[Path]) -> list[Trainer]:
+    return [_load_run(read_spec(spec, {"run.engine": "torch"}), each) for each in members]
+
+
+def _ensemble_scores(runs: Sequence[Trainer], with_figures: bool = False) -> dict[str, Any]:
+    first = runs[0]
+    registry = first.registry
+    scores: dict[str, Any] = {}
+    for name, data in unseen_validations(first).items():
         registry["shared.ensemble"] = mean = _EnsembleMean(runs, data)
         registry["run.threshold"] = mean.ensemble.threshold
         first.add_validation(name, data, "shared.ensemble", registry["run.batch_size"])
+        first._validations[name]._diagnostics = registry["run.diagnostics"] if with_figures else None
         first._validations[name].score(registry)
         scores |= registry.select(f"scores.{name}.**")
     return scores
 
 
-def column_importance(spec: RunSpec, model: Path, on: str, repeats: int) -> dict[str, float]:
-    """Returns each column's permutation importance, highest first. For folds, it is the mean over the folds."""
+def column_importance(spec: RunSpec, model: Path, on: str, repeats: int) -> dict[str, tuple[float, float | None]]:
+    """Returns each column's permutation importance and its standard deviation, over all the folds if there are any."""
     paths = folds_of(model, held_out=True) or [best_trial_of(model)]
-    per_fold = [permutation_importance(_load_run(spec, path).registry, on, repeats) for path in paths]
-    means = {name: float(np.mean([each[name] for each in per_fold])) for name in per_fold[0]}
-    return dict(sorted(means.items(), key=lambda item: -item[1]))
+    registries = (_load_run(spec, path).registry for path in paths)
+    return mean_importance([permutation_importance(each, on, repeats, by_repeat=True) for each in registries])
 
 
 class _EnsembleMean(nn.Module):

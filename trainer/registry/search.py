@@ -53,6 +53,8 @@ def no_match_error(root: Branch, pattern: str) -> UnknownKeyError:
         hint = f"* does not reach nested entries; did you mean {recursive}?"
     elif depth == 0 and parse(pattern).is_literal and (nested := find_nodes(root, f"*.{pattern[:99]}".rstrip("."))):
         hint = f"did you mean {nested[0][0]}?"
+    elif depth == 0 and pattern.isidentifier() and find_nodes(root, f"**.{pattern[:99]}"):
+        hint = f"did you mean **.{pattern}?"
     verb = "is no key" if parse(pattern).is_literal else "is no match for"
     return UnknownKeyError(f"there {verb} {pattern}; {hint}")
 

@@ -1,16 +1,25 @@
 """Says how two recorded runs differ. It trains nothing, and does not import torch."""
 
 import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from trainer.core.errors import UsageError
 from trainer.core.redaction import redact
 from trainer.registry.formatting import flatten_config
 from trainer.rewinding.recorded_run import RecordedRun
 from trainer.storage.comparison import MISSING, compare
+from trainer.storage.headers import EXTRA, MODEL, STATE, layout_of
+from trainer.storage.model_lookup import checkpoints_in
+from trainer.storage.past_checkpoints import past_path
 from trainer.storage.run_journal import Event, build_after
+from trainer.storage.step_log import StepRecords
 
 _MOST_SHOWN = 20  # lines of one kind
 Pairs = dict[str, list[Any]]  # the first run's value and the second's, with None for one that is not there
@@ -52,6 +61,10 @@ def _cut(lines: list[str]) -> list[str]:
 
 def describe_event(event: Event) -> str:
     who = {"edit": "a live edit", "resume": "a resume", "rollback": "a rollback"}.get(event["kind"])
+    return f"after step {event['step']:,}, {who or 'hook ' + str(event.get('hook'))} {describe_changes(event)}"
+
+
+def describe_changes(event: Event) -> str:
     changes = [f"set {key} = {value}" for key, value in event.get("values", {}).items()]
     if event.get("drops"):
         changes.append("left out the next step's batches")
@@ -63,13 +76,14 @@ def describe_event(event: Event) -> str:
         changes.append("built the run anew")
     if "new_length" in event:
         changes.append(f"set the length to {event['new_length']}")
-    return f"after step {event['step']:,}, {who or 'hook ' + str(event.get('hook'))} {' and '.join(changes)}"
+    return " and ".join(changes)
 
 
-def _edits_of(record: RecordedRun) -> list[Event]:
+def edits_of(events: Sequence[Event], last_step: int) -> list[Event]:
+    """Returns the events that have changed a run up to that step, with only the fields that say what changed."""
     edits = []
     length = None
-    for event in record.events:
+    for event in events:
         fields = ("kind", "step", "hook", "values", "drops", "rate_factor", "rebuilt")
         edit = {key: event[key] for key in fields if event.get(key) or key == "step"}
         if length not in (None, event.get("length", length)):
@@ -77,19 +91,24 @@ def _edits_of(record: RecordedRun) -> list[Event]:
             edit["new_length"] = " or ".join(f"{size:,} {unit}" for size, unit in limits if size is not None)
         length = event.get("length", length)
         is_change = edit.keys() & {"values", "drops", "rate_factor", "rebuilt", "new_length"}
-        if is_change and event["kind"] != "start" and event["step"] <= record.last_step:
+        if is_change and event["kind"] != "start" and event["step"] <= last_step:
             edits.append(edit)
     return edits
+
+
+def compare_steps(one: StepRecords, other: StepRecords) -> tuple[NDArray[np.bool_], list[int]]:
+    """Returns whether both know each step's loss, and a list with the first step that differs, if any does."""
+    first, second = one[: len(other)], other[: len(one)]
+    is_known = ~np.isnan(first) & ~np.isnan(second)
+    return is_known[:, 0], [int(each) + 1 for each in np.flatnonzero(((first != second) & is_known).any(1))[:1]]
 
 
 def first_different_step(one: RecordedRun, other: RecordedRun) -> int | None:
     """Returns the first step at which both have a loss or a gradient norm on record, and those differ."""
     count = min(one.last_step, other.last_step)
-    first, second = one.steps[:count], other.steps[:count]
-    is_known = ~np.isnan(first) & ~np.isnan(second)
-    steps = [int(each) + 1 for each in np.flatnonzero(((first != second) & is_known).any(1))[:1]]
+    is_known, steps = compare_steps(one.steps, other.steps)
     for step, loss in one.logged_losses.items():
-        if 0 < step <= count and not is_known[step - 1, 0] and other.logged_losses.get(step, loss) != loss:
+        if 0 < step <= count and not is_known[step - 1] and other.logged_losses.get(step, loss) != loss:
             steps.append(step)
     return min(steps, default=None)
 
@@ -99,30 +118,50 @@ def _pairs(both: list[dict[str, Any]], shared_only: bool = False) -> Pairs:
     return {each.key: [None if value is MISSING else value for value in each[1:]] for each in changes}
 
 
+def _weight_shapes(folder: Path) -> dict[str, str]:
+    """Returns the shapes that a saved model has, which tell apart the networks that no config describes."""
+    files = [folder / MODEL, *checkpoints_in(folder)[:1], past_path(folder, 0)]
+    for path in (each for each in files if each.is_file() and each.resolve().is_relative_to(folder.resolve())):
+        with suppress(UsageError):
+            entries = {name: each for name, each in layout_of(path)[1].items() if not name.startswith((STATE, EXTRA))}
+            return {f"the shape of layers.{name}": str(each["shape"]) for name, each in entries.items()}
+    return {}
+
+
+def facts_of(folder: Path, setup: Mapping[str, Any], events: Sequence[Event]) -> dict[str, dict[str, Any]]:
+    """Returns what a run was made from, in groups. A run of an earlier version lacks the groups that need a journal."""
+    config = setup.get("config", {})
+    facts = {"settings": flatten_config(redact(config))}
+    if "layers" not in config and (shapes := _weight_shapes(folder)):
+        facts["shapes"] = shapes
+    if build := build_after(events):
+        structure = build.get("structure", {}).items()
+        facts["parts"] = {
+            key: value for key, value in structure if key.startswith(("hook ", "the schedule", "workers"))
+        }
+        facts["code"] = {"commit": build.get("git"), **build.get("sources", {})}
+        facts["code"] |= {key: value for key, value in structure if key.startswith("the code of")}
+        facts["data"] = build.get("data", {})
+        facts["versions"] = build.get("versions", {}) | {"processor": build.get("processor")}
+    return facts
+
+
 def compare_runs(one: RecordedRun, other: RecordedRun) -> RunDifferences:
     runs = (one, other)
-    builds = [build_after(each.events) for each in runs]
-    both_say = all(builds)  # A run of an earlier version has no journal, so what it lacks is no difference.
-    settings = [flatten_config(redact(each.setup().get("config", {}))) for each in runs]
-    code: list[dict[str, Any]] = [{"commit": build.get("git"), **build.get("sources", {})} for build in builds]
-    for own_settings, own_code, build in zip(settings, code, builds, strict=True):
-        for key, value in build.get("structure", {}).items() if both_say else ():
-            if key.startswith("the code of"):
-                own_code[key] = value
-            elif key.startswith(("hook ", "the schedule", "workers")):
-                own_settings[key] = value
-    versions = [
-        build.get("versions", {}) | {key: build[key] for key in ("processor",) if key in build} for build in builds
-    ]
-    edits = [_edits_of(each) for each in runs]
+    facts = [facts_of(each.folder, each.setup(), each.events) for each in runs]
+    pairs = {
+        group: _pairs([each[group] for each in facts], shared_only=group == "versions")
+        for group in facts[0].keys() & facts[1].keys()
+    }
+    edits = [edits_of(each.events, each.last_step) for each in runs]
     texts = [{json.dumps(edit, sort_keys=True) for edit in each} for each in edits]
     return RunDifferences(
         runs=[str(each.folder) for each in runs],
-        settings=_pairs(settings),
+        settings=pairs["settings"] | pairs.get("parts", {}) | pairs.get("shapes", {}),
         edits=[[edit for edit in edits[at] if json.dumps(edit, sort_keys=True) not in texts[1 - at]] for at in (0, 1)],
-        code=_pairs(code) if both_say else {},
-        data=_pairs([build.get("data", {}) for build in builds], shared_only=not both_say),
-        versions=_pairs(versions, shared_only=True),
+        code=pairs.get("code", {}),
+        data=pairs.get("data", {}),
+        versions=pairs.get("versions", {}),
         first_step=first_different_step(one, other),
         compared_steps=min(one.last_step, other.last_step),
     )

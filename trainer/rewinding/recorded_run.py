@@ -16,7 +16,7 @@ from trainer.storage.model_lookup import checkpoints_in
 from trainer.storage.past_checkpoints import PastCheckpoint, described_checkpoint, past_checkpoints
 from trainer.storage.remote import fetched_path
 from trainer.storage.run_journal import Event, build_after, read_journal
-from trainer.storage.step_log import StepRecords, padded_steps, read_steps
+from trainer.storage.step_log import StepRecords, no_steps, padded_steps, read_steps
 
 
 class Stretch(NamedTuple):
@@ -72,7 +72,7 @@ class RecordedRun:
             run = cls.read(folder.parent)
             run.checkpoints = sorted({*run.checkpoints, named})
         else:
-            run = cls(path, [], [named], padded_steps(np.zeros((0, 2), np.float32), named.step), {}, {}, None)
+            run = cls(path, [], [named], padded_steps(no_steps(), named.step), {}, {}, None)
         run.named_step = named.step
         return run
 

@@ -7,7 +7,7 @@ Each way skips a line that is damaged or still being written, by the rule of `_p
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -23,13 +23,15 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Row = dict[str, Any]
-Columns = dict[str, "NDArray[np.float64]"]  # for each key, an array of shape [2, points]: its steps and its values
+# For each key, an array of shape [2, points] with its steps and its values. A value that was not finite is NaN.
+Columns = dict[str, "NDArray[np.float64]"]
 
 _FILE = "metrics.jsonl"
 _CHUNK_BYTES = 1 << 16
 _KEY = re.compile(rb'"(?:[^"\\]++|\\.)*+":')  # a key as JSON spells it, with its colon
 _MAX_KEYS = 500  # that are read as columns
 _MAX_CELLS = 4 << 20  # in one table that Polars parses
+_NOT_FINITE = -1.5e308  # It stands in for null, which Polars would not tell from a key that a line lacks.
 _MAX_EAGER_LINES = 64  # With more open lines than this, writing is throttled.
 
 
@@ -65,6 +67,12 @@ def rows_with_key(text: bytes, key: str) -> Iterator[Row]:
         row = _parse_row(text[start:end])
         if row and key in row:
             yield row
+
+
+def row_of_step(text: bytes, step: int) -> Row | None:
+    """Returns the row of that step among some whole lines, and parses no other line."""
+    found = re.search(rb'\{"run\.step": %d[,}].*' % step, text)
+    return _parse_row(found[0]) if found else None
 
 
 def _parse_row(line: bytes) -> Row | None:
@@ -113,7 +121,7 @@ class ColumnParser:
 
     def __init__(self) -> None:
         self._spellings: dict[str, bytes] = {"run.step": b'"run.step":'}  # each key as the file has it
-        self._irregular: set[str] = set()  # the keys that have had values which are not finite numbers
+        self._irregular: set[str] = set()  # the keys that have had values which are not numbers
 
     @property
     def is_full(self) -> bool:
@@ -121,7 +129,8 @@ class ColumnParser:
         return len(self._spellings) >= _MAX_KEYS
 
     def parse(self, text: bytes) -> Columns:
-        """Returns the steps and the finite values of each key in some whole lines."""
+        """Returns the steps and the numbers of each key in some whole lines."""
+        text = text.replace(b'": null', b'": %r' % _NOT_FINITE)
         self._learn_keys(text[: 1 << 14])
         columns = self._parse_known_keys(text)
         # Searching all the text for keys is slow, so it is done only if the known keys leave values unexplained.
@@ -165,9 +174,10 @@ class ColumnParser:
                 if column.null_count() == len(column):
                     continue
                 values = column.to_numpy()
-                is_finite = np.isfinite(values) & np.isfinite(steps)
-                if is_finite.any():
-                    columns[column.name] = np.stack([steps[is_finite], values[is_finite]])
+                is_logged = np.isfinite(values) & (steps >= 0)
+                if is_logged.any():
+                    values = np.where(values == _NOT_FINITE, np.nan, values)
+                    columns[column.name] = np.stack([steps[is_logged], values[is_logged]])
         return columns
 
 
@@ -193,6 +203,7 @@ class MetricsLog:
         self._bookmark = (-1, 0)  # a closed line's step, and the offset at which that line ends
         self._throttled_until = 0.0
         self._write_error: str | None = None  # why the last attempt to write failed
+        self.write_steps: Callable[[], None] | None = None  # It writes each step's loss, while the run trains.
 
     def write_into(self, run: Path | None) -> None:
         """Sets the run folder. With None, all rows stay in memory."""
@@ -230,6 +241,12 @@ class MetricsLog:
         began = monotonic()
         self._write(self._path, open_from)
         self._throttled_until = began + 50 * (monotonic() - began) if len(self._open) > _MAX_EAGER_LINES else 0.0
+
+    def flush_for_page(self) -> None:
+        """Writes all that the page draws: the rows, and each step's loss."""
+        self.flush(0, may_wait=True)
+        if self.write_steps:
+            self.write_steps()
 
     def check_written(self) -> None:
         """Raises a `SaveError` if lines are missing from the file, after one more attempt."""

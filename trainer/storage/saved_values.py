@@ -48,7 +48,9 @@ def last_values(
                 found[path] = _tensor_summary(file, stored_name, bins) if len(found) < most else None
     found |= {path: value for path, value in values.items() if matches(path)}
     if not found:
-        raise UsageError(f"no saved value matches {pattern}; {suggestion(pattern, known)}")
+        is_last_name = any(path.endswith(f".{pattern}") for path in known)
+        hint = f"did you mean **.{pattern}?" if is_last_name else suggestion(pattern, known)
+        raise UsageError(f"no saved value matches {pattern}; {hint}")
     return found
 
 

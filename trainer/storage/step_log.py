@@ -26,6 +26,10 @@ def read_steps(run: Path, first: int = 0, count: int | None = None) -> StepRecor
     return np.frombuffer(data, _TYPE, len(data) // _STEP_BYTES * 2).reshape(-1, 2).astype(np.float32)
 
 
+def no_steps() -> StepRecords:
+    return np.zeros((0, 2), np.float32)
+
+
 def padded_steps(values: StepRecords, count: int) -> StepRecords:
     """Returns exactly `count` steps, of which any further ones are not known."""
     return np.concatenate([values[:count], np.full((max(0, count - len(values)), 2), np.nan, np.float32)])

@@ -51,6 +51,7 @@ class TrialReader(BaseJournalBackend):
     def __init__(self, journal: Path) -> None:
         self._journal = journal
         self._ends = [0]  # the offset at which each line that has been read ends
+        self._last_line = b""  # It names the process that wrote it, so another sweep's journal does not have it.
         self._lock = threading.Lock()
         self._storage: JournalStorage | None = None
 
@@ -62,14 +63,23 @@ class TrialReader(BaseJournalBackend):
                 if not line.endswith(b"\n"):  # The sweep is still writing it.
                     continue
                 self._ends.append(self._ends[-1] + len(line))
+                self._last_line = line
                 yield json.loads(line)
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         raise PermissionError("this journal is open for reading")
 
+    def _is_replaced(self) -> bool:
+        with self._journal.open("rb") as file:
+            file.seek(max(0, self._ends[-1] - len(self._last_line)))
+            return file.read(len(self._last_line)) != self._last_line
+
     def trials(self) -> list[Trial]:
         try:
             with self._lock:
+                if self._is_replaced():
+                    self._ends = [0]
+                    self._storage = None
                 storage = self._storage = self._storage or JournalStorage(self)
                 if not storage.get_all_studies():
                     return []

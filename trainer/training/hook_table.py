@@ -1,13 +1,11 @@
 """The table of a run's hooks and their schedules, which `trainer describe` and `run.hook_table` show."""
 
-import math
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from time import monotonic
 from typing import Any
 
 from trainer.core.names import listed
+from trainer.scheduling.next_turn import describe_next_turn
 from trainer.scheduling.options import option
 from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.scheduling.scheduler import Scheduler
@@ -26,7 +24,7 @@ class HookTable:
         rows = []
         for hook in self._ordered_hooks():
             row: dict[str, Any] = dict(zip(("name", "type", "schedule", "writes"), hook_row(hook), strict=True))
-            row["next"] = _next_due(hook, self._counters)
+            row["next"] = describe_next_turn(hook, self._counters)
             row["seconds"] = hook.seconds
             rows.append(row)
         return rows
@@ -56,28 +54,3 @@ def hook_row(scheduled: ScheduledHook) -> tuple[str, ...]:
         parts.append("in the background")
     schedule = "; ".join(filter(None, parts)) if options.enabled else "disabled"
     return scheduled.name, type(scheduled.hook).__name__, schedule, listed(options.writes, 3)
-
-
-def _next_due(scheduled: ScheduledHook, counters: Counters) -> str:
-    """Says when a hook is next due. Its condition, if it has one, is only tested then."""
-    options = scheduled.options
-    trigger = scheduled.trigger
-    times = []
-    if trigger.may_fire_after(counters):
-        step = trigger.next_step(counters.step)
-        if step <= (counters.total_steps or sys.maxsize):
-            times.append(f"step {step:,}")
-        epoch = trigger.next_epoch(counters.epoch)
-        if epoch <= (counters.total_epochs or sys.maxsize):
-            times.append(f"the end of epoch {epoch:,}")
-        if trigger.deadlines:
-            seconds = math.ceil(min(trigger.deadlines.values()) - monotonic())
-            times.append(f"in {max(0, seconds):,} s")
-        if options.follows_writes and options.watched and not times:
-            times.append(f"when {listed(options.watched, 2)} is written")
-    if options.enabled and not times and {"stop", "finish"} & (options.events | options.always):
-        times.append("the end of the run")
-    if not times:
-        return "not again"
-    text = " or ".join(times)
-    return f"{text}, if its condition holds" if trigger.condition else text

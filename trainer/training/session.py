@@ -218,10 +218,13 @@ class Session:
     def _capture(self) -> CheckpointData:
         """Returns the state of the run, once the records that it refers to are on disk."""
         self._losses.synchronise()
-        self._losses.update_step_log()
-        self.step_log.flush()
+        self._write_steps()
         self.outputs.journal.flush(to_disk=True)
         return self._checkpointer.capture()
+
+    def _write_steps(self) -> None:
+        self._losses.update_step_log()
+        self.step_log.flush()
 
     @contextmanager
     def _keeping_records(self) -> Iterator[None]:
@@ -236,11 +239,12 @@ class Session:
             files.go_on_from(step, self._earlier_events)
             self.journaling.copy_sources()
         journal.write_into(folder)
+        self.registry[keys.METRICS].write_steps = self._write_steps
         try:
             yield
         finally:
-            self._losses.update_step_log()
-            self.step_log.flush()
+            self.registry[keys.METRICS].write_steps = None
+            self._write_steps()
             journal.flush()
 
     def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:

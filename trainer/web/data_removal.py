@@ -2,7 +2,7 @@
 
 import math
 
-from trainer.web.views import Json
+from trainer.web.folders import Json
 
 _CELLS = 40  # The grid has at most this many cells along each axis.
 _LEFT_OUT = "<left out of the report>"
@@ -25,16 +25,15 @@ def _figures_without_data(figures: Json) -> Json:
     return kept
 
 
-def _member_without_data(member: Json) -> Json:
-    diagnostics = {name: _figures_without_data(figures) for name, figures in member["diagnostics"].items()}
-    return member | {"pictures": [], "diagnostics": diagnostics}
-
-
 def model_without_data(model: Json) -> Json:
     """Removes the samples and exact residuals, and also the pictures that hooks saved, which often show samples."""
-    if "members" not in model:
+    if "sets" not in model:
         return model
-    return model | {"members": list(map(_member_without_data, model["members"]))}
+    sets = {
+        name: each | {"reports": list(map(_figures_without_data, each["reports"]))}
+        for name, each in model["sets"].items()
+    }
+    return model | {"sets": sets, "pictures": []}
 
 
 def registry_without_data(registry: Json) -> Json:

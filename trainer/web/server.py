@@ -4,7 +4,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from starlette.routing import Route
 from trainer.core.errors import TrainerError, UsageError
 from trainer.web.api import Api
 from trainer.web.folders import Folders
+from trainer.web.jobs import Jobs
 from trainer.web.page import page
 
 _HEADERS = {
@@ -31,8 +32,7 @@ _HEADERS = {
 _MAX_REQUEST_BYTES = 1 << 19
 
 
-def application(folders: Folders, token: str) -> Starlette:
-    api = Api(folders)
+def application(api: Api, token: str) -> Starlette:
     html = page().encode()
 
     def refusal(request: Request) -> Response | None:
@@ -71,8 +71,9 @@ def _read_ahead(folders: Folders) -> None:
 def serve(paths: Sequence[Path], port: int, announce: Callable[[str], Any]) -> None:
     """Serves the page until Ctrl-C. `announce` gets the address once it can be opened."""
     token = secrets.token_urlsafe(24)
-    folders = Folders(paths)
-    app = application(folders, token)
+    folders = Folders(paths, may_wait=True)
+    jobs = Jobs(folders)
+    app = application(Api(folders, jobs), token)
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -80,7 +81,7 @@ def serve(paths: Sequence[Path], port: int, announce: Callable[[str], Any]) -> N
     # Connections inherit this. asyncio would not set it, and each answer would then wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     threading.Thread(target=_read_ahead, args=(folders,), daemon=True).start()
-    with listener:
+    with listener, closing(jobs):
         announce(f"http://127.0.0.1:{listener.getsockname()[1]}/?token={token}")
         config = uvicorn.Config(app, log_level="error", ws="none", lifespan="off", timeout_graceful_shutdown=1)
         uvicorn.Server(config).run([listener])

@@ -1,21 +1,29 @@
-// The frame of the page: which run and view are open, the run's state and its controls, and the polling.
+// The frame of the page: which run and view are open, the run's state, and the polling.
+//
+// A view has `nodes`, `update()`, which fetches and shows, and `show()`. It is updated whenever the address or a
+// version of its runs' files has changed, and every `seconds` while a run is going.
 
 const VIEWS = { curves: CurvesView, model: ModelView, registry: RegistryView, hooks: HooksView, experiment: ExperimentView };
-const ALIVE = ["running", "paused", "busy", "starting"];
 const POLL_SECONDS = 0.5;
 const MOST_OVERLAID = 10;
+const isGoing = (state) => ["running", "paused", "busy", "starting", "alive"].includes(state);
 
-const REFIT = "This run trains on its validation rows too, so its validation scores flatter it. The folds' scores are the fair ones.";
+const REFIT = "This run trains on its validation rows too, so its validation scores flatter it. The folds’ scores are the fair ones.";
+const OFFLINE = "The server is not answering, so this is what it last sent. The run is not affected. Start trainer watch again, and open its new address.";
+const OLD_TOKEN = "This address has an old token, since trainer watch has been started again. Open the address that it printed last.";
 
-function noticeOf({ state, reason, waited }, kind) {
+function noticeOf({ state, reason, waited }, { kind, parent }) {
   const thing = { run: "run", sweep: "sweep", folds: "cross-validation" }[kind];
+  const goOn = parent ? "Resuming its experiment takes it up again." : "Go on with --resume.";
   return {
     busy: `The run has not answered for ${duration(Math.round(waited))}. It is in a long step or hook, or its process is suspended. Commands wait until it answers.`,
     starting: "The run is starting, or has no control hook. Until it listens, the page shows only its files.",
     alive: `The ${thing} was still going when this report was written.`,
-    dead: `The ${thing} is not alive and did not finish: its process was killed, or its machine went down. Go on with --resume.`,
-    failed: `The run failed: ${reason}`,
-    stopped: `The ${thing} was stopped${reason ? ` by ${reason}` : ""}. Go on with --resume.`,
+    dead: `The ${thing} is not alive and did not finish: its process was killed, or its machine went down. ${goOn}`,
+    interrupted: `The ${thing} was interrupted before its end. ${goOn}`,
+    failed: `The ${thing} failed: ${reason}`,
+    pruned: `The sweep ended this trial early, as it was behind the others${reason ? ` (${reason.replace("pruned: ", "")})` : ""}.`,
+    stopped: `The ${thing} was stopped${reason ? ` by ${reason}` : ""}. ${goOn}`,
     finished: reason && `The run ended early. ${reason}.`,
   }[state];
 }
@@ -23,20 +31,30 @@ function noticeOf({ state, reason, waited }, kind) {
 class Page {
   folders = [];
   statuses = {};
-  overlaid = [];
+  awaited = [];
+  usualOverlay = []; // the runs that are ticked until the user chooses
   colours = new Map();
-  isChosenByHand = false;
+  controls = new Controls(this);
+  outage = null; // why the server does not answer
 
   find = (name) => this.folders.find((each) => each.name === name);
   within = (name) => this.folders.filter((each) => each.parent === name);
   runsOf = (folder) => (folder.kind === "run" ? [folder.name] : this.within(folder.name).filter((each) => !each.is_refit).flatMap(this.runsOf));
-  isExperimentAlive = () => [...ALIVE, "alive"].includes(this.statuses[this.experiment().name]?.state);
 
-  get isAlive() {
-    return ALIVE.includes(this.statuses[this.current]?.state);
+  get state() {
+    if (this.outage) return "offline";
+    return this.find(this.current) ? (this.statuses[this.current]?.state ?? "") : "missing";
   }
 
-  // The open folder if it is an experiment, or else the one that it is in.
+  get showsSeveralRuns() {
+    return ["curves", "experiment"].includes(this.tab);
+  }
+
+  get overlaid() {
+    return address.get("runs") === null ? this.usualOverlay : present(address.all("runs")).slice(0, MOST_OVERLAID);
+  }
+
+  // Returns the open folder if it is an experiment, or else the one that it is in.
   experiment() {
     const folder = this.find(this.current);
     return folder?.kind === "run" ? this.find(folder.parent) : folder;
@@ -50,186 +68,214 @@ class Page {
 
   // A run keeps its colour for as long as it is shown.
   colourOf(name) {
-    for (const old of this.colours.keys()) if (!this.overlaid.includes(old)) this.colours.delete(old);
-    for (let number = 0; !this.colours.has(name); number++) {
-      if (![...this.colours.values()].includes(number)) this.colours.set(name, number);
+    const { colours, overlaid } = this;
+    for (const old of colours.keys()) if (!overlaid.includes(old)) colours.delete(old);
+    for (const each of overlaid) {
+      for (let number = 0; !colours.has(each); number++) if (![...colours.values()].includes(number)) colours.set(each, number);
     }
-    return colour(this.colours.get(name));
+    return colour(colours.get(name));
   }
 
-  // The runs that get a check box without being asked for.
+  // Returns the runs that get a check box without being asked for.
   offered() {
     const near = this.within(this.experiment()?.name ?? null).filter((each) => each.kind === "run").map((each) => each.name);
-    return unique([...(near.length <= 12 ? near : []), ...this.overlaid]);
+    return unique([...(near.length <= 20 ? near : []), ...this.overlaid]);
   }
 
-  async chooseOverlay() {
+  async chooseUsualOverlay() {
     const folder = this.find(this.current);
-    let chosen = this.runsOf(folder);
+    let chosen = this.runsOf(folder).slice(0, MOST_OVERLAID);
     if (folder.kind === "sweep") {
       const { leaders, trials } = await ask("experiment", { run: folder.name });
       const going = trials.filter((each) => each.state === "running").map((each) => each.run);
-      chosen = unique([...going, ...leaders]).map(this.find).filter(Boolean).flatMap(this.runsOf).slice(0, 5);
+      chosen = present(unique([...going, ...leaders]).map(this.find)).flatMap(this.runsOf).slice(0, 5);
     } else if (folder.kind === "run" && !folder.parent) {
-      const others = this.within(null).filter((each) => each.kind === "run").map((each) => each.name);
-      chosen = others.length <= MOST_OVERLAID ? others : chosen;
+      const all = this.within(null).filter((each) => each.kind === "run").map((each) => each.name);
+      const newest = all.filter((name) => name !== folder.name).slice(1 - MOST_OVERLAID);
+      chosen = all.filter((name) => name === folder.name || newest.includes(name));
     }
-    if (folder.name === this.current && !this.isChosenByHand) this.overlaid = chosen.slice(0, MOST_OVERLAID);
+    if (folder.name === this.current) this.usualOverlay = chosen;
   }
 
-  toggle(name) {
-    this.isChosenByHand = true;
-    this.overlaid = this.overlaid.includes(name) ? this.overlaid.filter((each) => each !== name) : [...this.overlaid, name];
-    this.view.show?.();
-    this.refresh();
+  toggle(name, box = {}) {
+    const runs = toggled(this.overlaid, name);
+    if (runs.length <= MOST_OVERLAID) return address.choose({ runs: runs.length ? runs : "" });
+    box.checked = false;
+    toast(`Up to ${MOST_OVERLAID} runs can be overlaid. Untick one first.`);
   }
 
-  open(run, tab = this.tab) {
-    location.hash = new URLSearchParams({ run, view: tab });
+  open(run, view = this.tab) {
+    const isAmong = run === this.current || this.overlaid.includes(run);
+    address.choose({ run, view, ...(!isAmong && { runs: null }) });
+  }
+
+  async openFork(run, parent) {
+    await this.poll();
+    address.choose({ run, view: "curves", runs: [parent, run], to: null });
   }
 
   tabs() {
-    const isRun = this.find(this.current).kind === "run";
-    return present(["curves", "model", isRun && ["registry", "hooks"], this.experiment() && "experiment"]);
+    const folder = this.find(this.current);
+    return folder ? present(["curves", "model", folder.kind === "run" && ["registry", "hooks"], this.experiment() && "experiment"]) : [];
   }
 
-  // The address says what is open, so that reloading and the back button work.
+  // Opens what the address names. A run that has gone stays named, so no command can reach another in its place.
   follow() {
-    const wanted = new URLSearchParams(location.hash.slice(1));
-    const run = (this.find(wanted.get("run")) ?? this.find(this.current) ?? this.within(null).at(-1)).name;
+    const run = address.get("run") ?? this.within(null).at(-1)?.name;
     const isOther = run !== this.current;
     this.current = run;
-    const usual = this.find(run).kind === "sweep" ? "experiment" : "curves";
-    const tab = this.tabs().includes(wanted.get("view")) ? wanted.get("view") : usual;
-    if (!isOther && tab === this.tab) return;
-    if (isOther && !this.overlaid.includes(run)) [this.isChosenByHand, this.overlaid] = [false, []];
-    [this.tab, this.view] = [tab, new VIEWS[tab](this)];
-    this.view.dueAt = 0;
-    byId("view").setAttribute("aria-labelledby", `tab-${tab}`);
-    fill(byId("view"), (this.note = element("p.quiet", { role: "status" }, "Loading…")), this.view.nodes);
+    if (run && address.get("run") === null) return address.choose({ run }, { replaces: true });
+    const usual = this.find(run)?.kind === "sweep" ? "experiment" : "curves";
+    const tab = [address.get("view"), usual].find((each) => this.tabs().includes(each));
+    if (isOther) this.usualOverlay = [];
+    if (isOther || tab !== this.tab) {
+      closeDialog();
+      this.tab = tab;
+      this.view = tab && new VIEWS[tab](this);
+      this.note = element("p.quiet", { role: "status" }, tab && "Loading…");
+      byId("view").setAttribute("aria-labelledby", `tab-${tab}`);
+      fill(byId("view"), this.note, this.view?.nodes);
+    }
     this.showFrame();
+  }
+
+  notice() {
+    const folder = this.find(this.current);
+    if (this.outage) return this.outage;
+    if (!this.current) return `Waiting for a run to begin in ${this.awaited.join(" or ")}.`;
+    if (!folder) return `${this.current} is not there. It may have been moved or deleted, and the page opens it if it comes back.`;
+    return noticeOf(this.statuses[this.current] ?? {}, folder) || (folder.is_refit && REFIT) || "";
+  }
+
+  facts() {
+    const status = this.statuses[this.current] ?? {};
+    const outOf = (name, total) => isNumber(status[name]) && `${name} ${shown(status[name])}${total ? ` of ${shown(total)}` : ""}`;
+    return present([
+      outOf("step", status.total_steps),
+      status.total_epochs && outOf("epoch", status.total_epochs),
+      "loss" in status && `loss ${measured(status.loss)}`,
+      status.engine && `${status.engine} engine`,
+      !saved && this.experiment()?.name === this.current && this.current && counted(this.within(this.current).length, "run"),
+      saved && `as of ${saved.written}`,
+    ]).join(" · ");
   }
 
   showFrame() {
-    const [status, folder, tabs] = [this.statuses[this.current] ?? {}, this.find(this.current), this.tabs()];
+    const { current, folders } = this;
+    const state = current || this.outage ? this.state : "waiting";
+    const { step, total_steps } = this.statuses[current] ?? {};
     const depth = (each) => (each.parent ? 1 + depth(this.find(each.parent)) : 0);
-    const label = (each) => (each.parent ? "\u2003".repeat(depth(each)) : "") + each.name;
-    refill(byId("run"), this.folders, () => this.folders.map((each) => new Option(label(each), each.name)));
-    byId("run").value = this.current;
-    refill(byId("tabs"), [tabs, this.tab], () => tabs.map((tab) => element("button", {
-      id: `tab-${tab}`, type: "button", role: "tab", "aria-selected": tab === this.tab, "aria-controls": "view", "data-id": tab,
-      tabIndex: tab === this.tab ? 0 : -1, onclick: () => this.open(this.current, tab),
-    }, tab[0].toUpperCase() + tab.slice(1))));
-    const state = this.isOffline ? "offline" : (status.state ?? "");
-    const outOf = (name, total) => isNumber(status[name]) && `${name} ${shown(status[name])}${total ? ` of ${shown(total)}` : ""}`;
-    const facts = [
-      outOf("step", status.total_steps), status.total_epochs && outOf("epoch", status.total_epochs), status.engine && `${status.engine} engine`,
-      folder.kind !== "run" && !saved && counted(this.within(folder.name).length, "run"), saved && `as of ${saved.written}`,
-    ];
-    const notice = this.isOffline ? "The server is not answering, so this is what it last sent. The run is not affected. Start trainer watch again, and open its new address." : noticeOf(status, folder.kind) || (folder.is_refit && REFIT);
-    const canSteer = !this.isOffline && this.isAlive && state !== "starting";
-    for (const [id, text] of Object.entries({ state, facts: present(facts).join(" · "), notice: notice || "", pause: status.paused ? "Continue" : "Pause" })) setText(byId(id), text);
+    const tab = (name) => button(name[0].toUpperCase() + name.slice(1), () => this.open(this.current, name), {
+      id: `tab-${name}`,
+      role: "tab",
+      "aria-selected": name === this.tab,
+      "aria-controls": "view",
+      tabIndex: name === this.tab ? 0 : -1,
+    });
+    refill(byId("run"), folders, () => folders.map((each) => new Option("\u2003".repeat(depth(each)) + each.name, each.name)));
+    byId("run").value = current;
+    byId("run").hidden = !folders.length;
+    refill(byId("tabs"), [this.tabs(), this.tab], () => this.tabs().map(tab));
+    for (const [id, text] of Object.entries({ state, facts: this.facts(), notice: this.notice() })) setText(byId(id), text);
     byId("state").dataset.state = byId("notice").dataset.state = state;
-    byId("notice").hidden = !notice;
-    byId("controls").hidden = !canSteer;
-    byId("pause").hidden = byId("save").hidden = folder.kind !== "run";
-    byId("progress").firstChild.style.width = this.isAlive && status.total_steps ? `${(100 * status.step) / status.total_steps}%` : 0;
-    document.title = `${this.current} · ${state} · trainer`;
+    byId("notice").hidden = !this.notice();
+    byId("progress").firstChild.style.width = isGoing(state) && total_steps ? `${(100 * step) / total_steps}%` : 0;
+    this.controls.show();
+    document.title = present([current, state, "trainer"]).join(" · ");
   }
 
-  // A view that costs the run time is asked seldom enough for that to stay under 0.5%.
+  // Returns the folders whose status is needed.
+  watched() {
+    return unique(present([this.current, this.experiment()?.name, this.tab === "curves" && this.overlaid]));
+  }
+
+  // While a run is going, a view that costs it time is asked seldom enough for that to stay under 0.5%.
   async updateView() {
     const { view, note } = this;
-    if (view.isUpdating || performance.now() < view.dueAt) return;
-    [view.isUpdating, view.dueAt] = [true, Infinity];
-    let [answer, problem] = [null, null];
+    if (!view || view.isUpdating || this.outage) return;
+    const statuses = this.watched().map((name) => this.statuses[name]);
+    const isChanging = statuses.some((each) => isGoing(each?.state));
+    const versions = statuses.map((each) => (view.seconds && isGoing(each?.state) ? "going" : each?.version));
+    const mark = JSON.stringify([location.hash, versions, this.showsSeveralRuns && this.folders]);
+    if (mark === view.mark && !(performance.now() >= view.dueAt)) return;
+    view.isUpdating = true;
+    view.mark = mark;
+    view.dueAt = Infinity;
+    let answer = null;
     try {
-      if (["curves", "experiment"].includes(this.tab) && !this.isChosenByHand) await this.chooseOverlay();
+      if (this.showsSeveralRuns && address.get("runs") === null) await this.chooseUsualOverlay();
+      if (this.watched().some((name) => this.find(name) && !this.statuses[name])) await this.fetchOverview();
       answer = await view.update();
+      view.hasShown ||= !answer?.waiting;
+      fill(note, !view.hasShown && "Waiting for the run to answer…");
     } catch (error) {
-      if (error instanceof Refusal) problem = element("span.error", {}, error.message);
-      else if (!this.isOffline) console.error(error);
+      if (error instanceof Refusal) fill(note, element("span.error", {}, error.message));
+      else if (await this.fetchOverview()) console.error(error);
+      else view.mark = null;
     }
-    view.hasShown ||= !answer?.waiting;
-    fill(note, problem ?? (!view.hasShown && "Waiting for the run to answer…"));
-    const isChanging = this.isAlive || !view.seconds || (this.experiment() && this.isExperimentAlive());
-    const rest = answer?.waiting ? 0 : isChanging ? Math.max(view.seconds ?? 0, 200 * (answer?.seconds ?? 0)) : Infinity;
     view.isUpdating = false;
-    if (view.dueAt) view.dueAt = performance.now() + 1000 * rest;
-    else this.updateView(); // it was refreshed meanwhile
+    if (answer?.waiting) view.dueAt = performance.now() + 100;
+    else if (isChanging) view.dueAt = performance.now() + 1000 * Math.max(view.seconds ?? 2, 200 * (answer?.seconds ?? 0));
+    this.updateView(); // Something may have changed meanwhile.
   }
 
   refresh() {
-    this.view.dueAt = 0;
+    if (this.view) this.view.mark = null;
     this.updateView();
   }
 
-  async poll() {
-    const before = this.statuses[this.current]?.state;
-    const runs = unique(present([this.current, this.experiment()?.name, this.tab === "curves" && this.overlaid]));
+  // Returns whether the server has answered. Of two answers that cross, the later question's holds.
+  async fetchOverview() {
+    const askedAt = performance.now();
     try {
-      const { folders, statuses } = await ask("overview", { runs });
-      [this.statuses, this.isOffline] = [statuses, false];
-      if (folders.length) this.folders = folders;
+      const { folders, statuses, awaited } = await ask("overview", { runs: this.watched() });
+      if (!(askedAt < this.askedAt)) Object.assign(this, { folders, statuses, awaited, askedAt, outage: null });
     } catch (error) {
       if (error instanceof Refusal) toast(error.message);
-      else this.isOffline = true;
+      else this.outage = error instanceof OldToken ? OLD_TOKEN : OFFLINE;
     }
-    if (!this.folders.length) return;
+    return !this.outage;
+  }
+
+  async poll() {
+    await this.fetchOverview();
     this.follow();
-    this.showFrame();
-    if (this.statuses[this.current]?.state !== before && ALIVE.includes(before) !== this.isAlive) this.view.dueAt = 0;
-    if (!this.isOffline) this.updateView();
-    if (!runs.includes(this.current)) await this.poll();
-  }
-
-  async command(name, said) {
-    try {
-      toast(said(await order(this.current, name)));
-    } catch (error) {
-      toast(error.message);
-    }
+    this.updateView();
   }
 }
 
-function setUpTheme(page) {
-  const dark = matchMedia("(prefers-color-scheme: dark)");
-  const use = (isDark) => {
-    document.documentElement.dataset.theme = isDark ? "dark" : "light";
-    if (page.view) page.view.show?.(), page.refresh();
-  };
-  dark.onchange = () => use(dark.matches);
-  byId("theme").onclick = () => use(document.documentElement.dataset.theme !== "dark");
-  use(dark.matches);
+function showTheme() {
+  const usual = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  document.documentElement.dataset.theme = address.get("theme") ?? usual;
 }
 
-function setUpControls(page) {
-  const at = (words) => (answer) => `${words} step ${shown(answer.step)}.`;
-  byId("run").onchange = (event) => page.open(event.target.value);
-  const once = (action) => (event) => event.detail > 1 || action(); // a double click is one command
-  byId("pause").onclick = once(() =>
-    byId("pause").textContent === "Pause" ? page.command("pause", at("Paused at")) : page.command("continue", at("Continuing from")),
-  );
-  byId("save").onclick = once(() => page.command("save", (answer) => `Saved ${answer.file}.`));
-  byId("stop").onclick = () => (setText(byId("question"), `Stop ${page.current}?`), byId("confirm").showModal());
-  byId("keep").onclick = () => byId("confirm").close();
-  byId("end").onclick = () => (byId("confirm").close(), page.command("stop", at("Stopped at")));
-  byId("tabs").onkeydown = (event) => {
-    const [tabs, now] = [[...byId("tabs").children], event.target];
-    const next = { ArrowRight: now.nextSibling ?? tabs[0], ArrowLeft: now.previousSibling ?? tabs.at(-1), Home: tabs[0], End: tabs.at(-1) }[event.key];
-    if (next) event.preventDefault(), next.focus(), next.click();
-  };
-  onhashchange = () => (page.follow(), page.updateView(), page.poll());
+function moveAmongTabs(event) {
+  const tabs = [...byId("tabs").children];
+  const now = event.target;
+  const next = { ArrowRight: now.nextSibling ?? tabs[0], ArrowLeft: now.previousSibling ?? tabs.at(-1), Home: tabs[0], End: tabs.at(-1) }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  next.focus();
+  next.click();
 }
 
 async function start() {
   const page = new Page();
-  byId("controls").hidden = true;
-  setUpTheme(page);
-  setUpControls(page);
+  showTheme();
+  matchMedia("(prefers-color-scheme: dark)").onchange = showTheme;
+  byId("theme").onclick = () => address.choose({ theme: document.documentElement.dataset.theme === "dark" ? "light" : "dark" }, { replaces: true });
+  byId("run").onchange = (event) => page.open(event.target.value);
+  byId("tabs").onkeydown = moveAmongTabs;
+  address.onchange = () => {
+    closeDialog();
+    showTheme();
+    page.follow();
+    page.view?.show();
+    page.poll();
+  };
   await page.poll();
   while (!saved) {
-    await pause(page.isOffline ? 2 : POLL_SECONDS);
+    await pause(page.outage ? 2 : POLL_SECONDS);
     if (!document.hidden) await page.poll();
   }
 }
