@@ -55,3 +55,16 @@ def engine(request):
 def isa(request):
     with instruction_set(request.param):
         yield request.param
+
+
+@pytest.fixture
+def wandb_client(monkeypatch, tmp_path):
+    """It keeps its files in the test's folder, and reaches no server."""
+    import wandb
+
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    yield
+    wandb.teardown()

@@ -217,3 +217,51 @@ def test_two_workers_train_as_one_with_twice_the_batch(tmp_path):
     assert last["scores.validation.count"] == 44
     assert last["scores.validation.val_loss"] == pytest.approx(float(trainer.callback_metrics["val_loss"]), 1e-4)
     assert last["train.train_loss_epoch"] == pytest.approx(float(trainer.callback_metrics["train_loss_epoch"]), 1e-4)
+
+
+class Averaging(lightning.Callback):
+    """As Lightning's own does, it saves its average as a checkpoint's weights, and not in its `state_dict`."""
+
+    def setup(self, trainer, module, stage):
+        self.average = {name: each.clone() for name, each in module.state_dict().items()}
+
+    def on_train_batch_end(self, trainer, module, *_):
+        for name, each in module.named_parameters():
+            self.average[name].lerp_(each.detach(), 0.1)
+
+    def on_train_end(self, trainer, module):
+        module.load_state_dict(self.average)
+
+    def state_dict(self):
+        return {"kind": "average"}
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["state_dict"] = dict(self.average)
+
+    def on_load_checkpoint(self, trainer, module, checkpoint):
+        self.average = {name: each.clone() for name, each in checkpoint["state_dict"].items()}
+
+
+def test_weights_that_a_callback_puts_into_a_checkpoint_survive_a_resume():
+    def averaged(out):
+        return Trainer.from_lightning(Classifier(), loader(), callbacks=[Averaging()], out=out, seed=0, max_epochs=3)
+
+    (whole := averaged("whole")).fit()
+    (run := averaged("run")).add_hook(lambda r: r.assign("run.stop_reason", "trainer stop"), every="10 steps", times=1)
+    run.fit()
+    (run := averaged("run")).fit(resume=True)
+    assert_same(run, whole)
+
+
+@pytest.mark.parametrize("options", [{"check_val_every_n_epoch": 2}, {"max_steps": 9}, {"val_check_interval": 4}])
+def test_a_closing_validation_does_not_choose_the_best_checkpoint(options):
+    options = {"max_epochs": 3, "accelerator": "cpu", "devices": 1} | options
+    theirs, ours = (callbacks.ModelCheckpoint(each, monitor="step", mode="max") for each in ("theirs", "ours"))
+    under_lightning(Classifier(), loader(), loader(44, 1), callbacks=[theirs], **options)
+    Trainer.from_lightning(Classifier(), loader(), loader(44, 1), callbacks=[ours], **options).fit()
+    assert Path(ours.best_model_path).name == Path(theirs.best_model_path).name != ""
+
+
+def test_pruning_is_refused_in_a_run_that_could_not_resume():
+    with refused("could not be resumed"):
+        Trainer.from_lightning(Classifier(), loader(), callbacks=[callbacks.ModelPruning("l1_unstructured")], out="run")

@@ -264,7 +264,7 @@ def overriding(**methods):
         (lambda: overriding(on_train_start=lambda self: self.trainer.fit_loop), {}, "self.trainer.fit_loop is not"),
         (lambda: overriding(on_train_start=lambda s: setattr(s.trainer, "min_epochs", 3)), {}, "trainer.min_epochs"),
         (lambda: overriding(setup=lambda self, stage: self.trainer.max_epochs), {}, "give from_lightning the same"),
-        (Classifier, {"accelerator": "cpu"}, "accelerator is not supported for a Lightning module; give device"),
+        (Classifier, {"devices": 4}, "devices is not supported for a Lightning module; give device"),
         (Classifier, {"reload_dataloaders_every_n_epochs": 1}, "reload_dataloaders_every_n_epochs is not supported"),
         (Classifier, {"callbacks": [lightning.pytorch.callbacks.Timer()]}, "callback Timer is not supported"),
         (Classifier, {"callbacks": [print]}, "instance of a Callback"),

@@ -11,19 +11,11 @@ from support import blobs, metrics, mlp, small_run
 
 from trainer import hooks, load_model
 
-pytestmark = [pytest.mark.xdist_group("wandb"), pytest.mark.filterwarnings("ignore")]
-
-
-@pytest.fixture(autouse=True)
-def client(monkeypatch, tmp_path):
-    import wandb
-
-    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    yield
-    wandb.teardown()
+pytestmark = [
+    pytest.mark.xdist_group("wandb"),
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("wandb_client"),
+]
 
 
 def records(kind):

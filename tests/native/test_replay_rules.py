@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 
 import pytest
 import torch
@@ -226,3 +227,9 @@ def test_a_wrong_kernel_is_caught_before_it_changes_a_weight(monkeypatch, log):
     monkeypatch.setitem(RULES, "tanh", RULES["sigmoid"])
     assert engine_of_both(functools.partial(run_of, lambda loss, *_: loss)) == "torch"
     assert "a native result differs from torch's" in log[0]
+
+
+def test_patterns_that_other_code_compiles_do_not_end_the_replays():
+    run = run_of(lambda loss, *_: loss * len(re.sub("a", "", "ab")))
+    run.add_hook(lambda registry: re.compile(f"step {registry['run.step']}"), every="1 step")
+    assert run.fit(steps=40)["run.engine"] == "native"

@@ -130,11 +130,14 @@ def test_wherever_the_uploads_are_cut_off_the_run_resumes_exactly_and_claims_no_
     assert 8 < changes < 29
 
 
-def test_what_an_outage_has_left_unsent_is_sent_by_a_resume_on_that_machine(address):
-    Store.left = 1
+@pytest.mark.parametrize("is_emptied", [False, True])
+def test_what_an_outage_has_left_unsent_is_sent_by_a_resume_on_that_machine(address, is_emptied):
+    Store.left = 4
     with pytest.raises(RunError, match="the store is down"):
         small_run(out=address).fit(steps=20)
     Store.left = None
+    if is_emptied:
+        shutil.rmtree("bucket/run")
     (run := small_run(out=address)).add_hook(lambda _: 1 / 0, every="1 step")
     run.fit(steps=20, resume=True)
     assert_same(load_model("bucket/run", mlp()).network, finished())

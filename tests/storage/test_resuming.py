@@ -85,8 +85,14 @@ class Noise(Hook):
         self._sum = state["sum"]
 
 
-@pytest.mark.parametrize("kind", catalogue.TYPES["hooks"])
-def test_every_built_in_hook_resumes_bit_for_bit(kind, engine):
+MARKS = {"wandb": [pytest.mark.long, pytest.mark.filterwarnings("ignore")]}
+
+
+@pytest.mark.parametrize("kind", [pytest.param(each, marks=MARKS.get(each, ())) for each in catalogue.TYPES["hooks"]])
+def test_every_built_in_hook_resumes_bit_for_bit(kind, engine, request):
+    if kind == "wandb":
+        request.getfixturevalue("wandb_client")
+
     def make(out):
         run = small_run(
             mlp(nn.Tanh(), nn.Dropout(), outputs=2 if kind == "threshold" else 3),

@@ -155,7 +155,7 @@ def _rate_monitor(callback: Any, log_every: int) -> Hook:
     return Log(f"optimizers.*.groups.*.{{{','.join(names)}}}", quiet=True).scheduled(every=every)
 
 
-def hooks_for(callbacks: Sequence[Any], log_every: int) -> dict[str, Hook]:
+def hooks_for(callbacks: Sequence[Any], log_every: int, has_folder: bool) -> dict[str, Hook]:
     """Returns a hook for each callback by name. As in Lightning, those that save come last."""
     hooks: dict[str, Hook] = {}
     for callback in callbacks:
@@ -166,6 +166,11 @@ def hooks_for(callbacks: Sequence[Any], log_every: int) -> dict[str, Hook]:
         is_stock = kind in classes
         if refused := sorted(classes & _REFUSED.keys()):
             raise UsageError(f"the callback {kind} is not supported; {_REFUSED[refused[0]]}")
+        if has_folder and "ModelPruning" in classes:
+            raise UsageError(
+                f"the callback {kind} replaces parameters in mid-run, so the run could not be resumed; "
+                "prune the module first with torch.nn.utils.prune, or give no out"
+            )
         if not is_stock and (replaced := classes & {"ProgressBar", "LearningRateMonitor"}):
             raise UsageError(f"the callback {kind} is not supported, since a hook of ours stands for {min(replaced)}")
         if "ProgressBar" in classes:

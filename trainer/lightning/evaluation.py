@@ -216,7 +216,10 @@ class LightningValidation(Hook):
             trainer.call_module("on_validation_model_zero_grad")
         sets = [registry[keys.data(self._data)]] if self._data else self._given.sets["val"]
         # The callbacks follow the run's own validation, and would take another's scores for those.
-        is_main = self._run == "validation" and registry[keys.PHASE] != "finish" and trainer.is_fitting
+        # They see no closing validation that Lightning would not make, unless it is the only one.
+        phase = registry[keys.PHASE]
+        is_extra = phase == "finish" or (phase == "stop" and self._scored is not None and not trainer.is_stopping)
+        is_main = self._run == "validation" and not is_extra and trainer.is_fitting
         with trainer.keeping_apart(not is_main):
             return self._evaluation.run(network, sets, "validate")
 

@@ -78,7 +78,7 @@ class LightningJob:
         trainer.use_folder(out)
         if datamodule is not None:
             datamodule.trainer = trainer
-        self._callback_hooks = hooks_for(self._all_callbacks(callbacks), loop_options.log_every_n_steps)
+        self._callback_hooks = hooks_for(self._all_callbacks(callbacks), loop_options.log_every_n_steps, bool(out))
         trainer.callback_hooks = [each for each in self._callback_hooks.values() if isinstance(each, CallbackHook)]
 
         built_for = trainer.length_reads = list[str]()

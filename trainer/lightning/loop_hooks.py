@@ -7,6 +7,8 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from torch import Tensor
+
 from trainer import keys
 from trainer.core.errors import UsageError
 from trainer.core.randomness import fork_rng
@@ -24,14 +26,9 @@ from trainer.scheduling.options import option
 from trainer.storage.encoding import encode
 
 _LIGHTNINGS_OWN = (
-    "epoch",
-    "global_step",
-    "pytorch-lightning_version",
-    "state_dict",
-    "hyper_parameters",
-    "hparams_name",
+    *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "hyper_parameters", "hparams_name"),
+    *("optimizer_states", "lr_schedulers", "callbacks"),
 )
-_LIGHTNINGS_OWN += ("optimizer_states", "lr_schedulers", "callbacks")  # type: ignore[assignment]
 
 
 def _stop_if_asked(trainer: StandInTrainer, registry: Registry, finished_epochs: int) -> None:
@@ -212,10 +209,7 @@ class LightningLoop(Hook):
         if not module.automatic_optimization:  # Its code may add up gradients over several steps.
             state["gradients"] = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
         if trainer.is_listened_to("on_load_checkpoint"):
-            added = {key: value for key, value in trainer.checkpoint().items() if key not in _LIGHTNINGS_OWN}
-            with suppress(UsageError):  # Objects are not saved. The attributes that hold them are followed anyway.
-                encode(added, {}, "the checkpoint")
-                state["added"] = added
+            state["added"] = _added_by_hooks(trainer.checkpoint(), module.state_dict())
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -237,6 +231,23 @@ class LightningLoop(Hook):
             parameter.grad = None if saved is None else saved.to(parameter.device, copy=True)
         if "added" in state:
             trainer.call("on_load_checkpoint", trainer.checkpoint(calls_hooks=False) | state["added"])
+
+
+def _added_by_hooks(checkpoint: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
+    """Returns what `on_save_checkpoint` has put into a checkpoint, which may be other weights, such as an average."""
+
+    def is_own(name: str, value: Any) -> bool:
+        own = weights.get(name)
+        return isinstance(value, Tensor) and isinstance(own, Tensor) and value.data_ptr() == own.data_ptr()
+
+    has_other_weights = not all(is_own(*each) for each in checkpoint.get("state_dict", {}).items())
+    added = {}
+    for key, value in checkpoint.items():
+        if key not in _LIGHTNINGS_OWN or (key == "state_dict" and has_other_weights):
+            with suppress(UsageError):  # Objects are not saved. The attributes that hold them are followed anyway.
+                encode(value, {}, "the checkpoint")
+                added[key] = value
+    return added
 
 
 def _activate(given: Given, trainer: StandInTrainer) -> None:

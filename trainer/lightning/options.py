@@ -14,13 +14,26 @@ from trainer.core.names import suggestion
 from trainer.training.options import RunOptions
 
 _Share = Annotated[float, Field(ge=0, le=1)]
-_RENAMED = {"max_epochs": "epochs", "max_steps": "steps", "accumulate_grad_batches": "accumulate"}
+_RENAMED = {
+    "max_epochs": "epochs",
+    "max_steps": "steps",
+    "accumulate_grad_batches": "accumulate",
+    "accelerator": "device",
+}
 _PRECISIONS = {"32": "float32", "32-true": "float32", "bf16": "bfloat16", "bf16-mixed": "bfloat16"}
 _PRECISIONS |= {"16": "float16", "16-mixed": "float16"}
 _OURS = ("clip_norm", "clip_value", "distributed", *(each.name for each in dataclasses.fields(RunOptions)))
+_HARMLESS = {  # These values ask for what happens anyway.
+    "devices": (1, "auto"),
+    "num_nodes": (1,),
+    "strategy": ("auto",),
+    "inference_mode": (True, False),
+    "enable_model_summary": (False,),
+    "reload_dataloaders_every_n_epochs": (0,),
+}
 _REFUSED = {
-    "accelerator": 'give device, such as "cuda"',
-    "devices": "give device, and for several start the program with torchrun",
+    "devices": 'give device, such as "cuda:1", and for several start the program with torchrun',
+    "reload_dataloaders_every_n_epochs": "give a loader that changes by itself when it is iterated again",
     "num_nodes": "start the program with torchrun or srun",
     "strategy": 'give distributed = {"strategy": ...}',
     "default_root_dir": "give out",
@@ -60,10 +73,12 @@ def split_options(given: Mapping[str, Any]) -> tuple[dict[str, Any], LoopOptions
         if name in _RENAMED and _RENAMED[name] in given:
             raise UsageError(f"{name} and {_RENAMED[name]} mean the same; give one")
         if name in _RENAMED:
-            ours[_RENAMED[name]] = None if value == -1 else value
+            ours[_RENAMED[name]] = None if value == -1 else "cuda" if value == "gpu" else value
+        elif name == "precision" and str(value).endswith("-true") and value not in _PRECISIONS:
+            raise UsageError(f'precision = {value!r} is not supported; use "bf16-mixed", "16-mixed" or "32-true"')
         elif name in _OURS:
             ours[name] = _PRECISIONS.get(str(value), value) if name == "precision" else value
-        elif name not in loop_names:
+        elif name not in loop_names and value not in _HARMLESS.get(name, ()):
             remedy = _REFUSED.get(name) or suggestion(name, [*_OURS, *_RENAMED, *loop_names])
             raise UsageError(f"{name} is not supported for a Lightning module; {remedy}")
     loop = {name: given[name] for name in loop_names if given.get(name) is not None}

@@ -111,7 +111,9 @@ class StandInTrainer:
     def __setattr__(self, name: str, value: Any) -> None:
         is_known = name in vars(self) or name == "should_stop" or "_is_complete" not in vars(self)
         if not is_known:
-            raise UnsupportedAttributeError(f"setting self.trainer.{name} is not supported; use a hook's settings")
+            raise UnsupportedAttributeError(
+                f"setting self.trainer.{name} is not supported, since no run would follow it"
+            )
         object.__setattr__(self, name, value)
 
     # Where the run is.

@@ -7,6 +7,8 @@ import hashlib
 import json
 import os
 import re
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -15,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trainer.core.errors import TrainerError, UsageError
+from trainer.core.log import logger
 from trainer.core.paths import is_url, local_path
 from trainer.storage.atomic import PARTIAL, atomic_write, write_text
 from trainer.storage.leases import LEASE
@@ -129,6 +132,12 @@ class RemoteFolder:
             is_unchanged = remote == {name: stamps[0] for name, stamps in known.items()}
             if is_unchanged and _ORIGIN in local and record.get("is_ahead"):  # A killed run has not sent it all.
                 return
+            unsent = [name for name in local if known.get(name, [0, 0])[1] != local[name]]
+            if record.get("is_ahead") and _ORIGIN in local and any(each.endswith(".safetensors") for each in unsent):
+                if not remote:  # This is the only copy, and a resume sends all of it.
+                    known.clear()
+                    return
+                self._keep_aside()
             record["is_ahead"] = False
             for name in (local.keys() | known.keys()) - remote.keys():
                 known.pop(name, None)
@@ -145,6 +154,11 @@ class RemoteFolder:
                     known[name] = [stamp, local_stamp((self.folder / name).stat())]
             for path in sorted(self.folder.rglob("*"), reverse=True) if not remote else ():
                 (Path.rmdir if path.is_dir() else Path.unlink)(path)
+
+    def _keep_aside(self) -> None:
+        aside = tempfile.mkdtemp(prefix="unsent-", dir=self.home)
+        shutil.copytree(self.folder, aside, dirs_exist_ok=True)
+        logger.warning(f"{self.address} has been changed elsewhere; what this machine had not sent is now in {aside}")
 
     @staticmethod
     def _download(system: Any, source: str, target: Path) -> None:

@@ -37,7 +37,9 @@ _IMPLICIT = frozenset(
     | {"forward", "backward", "setup_context", "keys"}
 )
 # Code in these modules sets the attributes anew for each call, so what an earlier call left in them does not matter.
+# Nor does it matter which patterns `re` has compiled.
 _SCRATCH = {
+    "re": frozenset({"_cache", "_cache2"}),
     "stable_baselines3.common.distributions": frozenset({"distribution", "gaussian_actions"}),
     "torch.nn.utils.parametrize": frozenset({"_cache"}),
     "torch.utils.hooks": frozenset({"next_id"}),
