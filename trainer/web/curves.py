@@ -46,8 +46,8 @@ def curves(folders: Folders, folder: Folder, first: float = -math.inf, last: flo
         "fork_settings": fork_settings(folder),
     }
     # A setting may be a date or an infinity, which JSON lacks.
-    described = json.loads(json.dumps(described, default=str), parse_constant=str)
-    return {"series": series, "is_cut": history.is_cut, "last_step": last_step} | described
+    plain: Json = json.loads(json.dumps(described, default=str), parse_constant=str)
+    return {"series": series, "is_cut": history.is_cut, "last_step": last_step} | plain
 
 
 def _mark(step: int, kind: str, text: str, **more: Any) -> Json:
