@@ -42,6 +42,7 @@ def test_a_spike_is_explained_and_forked_from_as_the_commands_do(page):
         page.get_by_label("optimizer.lr").fill("-1")
         press(page, "Start the fork")
         expect(page.get_by_role("alert")).to_contain_text("-1")
+        assert not list(Path().glob("*fork*"))
         page.get_by_label("optimizer.lr").fill("0.2")
         page.get_by_role("button", name="Start the fork").dblclick()
         expect(page.get_by_label("Run", exact=True)).to_have_value(re.compile("blown-fork-"))
@@ -55,6 +56,9 @@ def test_a_spike_is_explained_and_forked_from_as_the_commands_do(page):
         assert points(page, "loss", "train.loss", "blown")[100] == points(page, "loss", "train.loss", name)[100]
         expect(card(page, "Differences")).to_contain_text("Step 102 is the first")
         expect(card(page, "Events").get_by_role("row", name="◆")).to_contain_text("optimizer.lr = 0.2")
+        chart(page, "loss").press("End"), chart(page, "loss").press("Enter")
+        expect(dialog).to_contain_text(f"{name} at step")
+        press(page, "Close")
 
         tab(page, "Hooks")
         press(page, "Measure a step")

@@ -26,10 +26,10 @@ from trainer.hooks.validation import Validation, validation_hook_name
 from trainer.registry.tree import Registry
 from trainer.scorers import ScorerCollection
 from trainer.scorers.scorer import RunThreshold
+from trainer.storage.experiments import HALVES
 from trainer.storage.headers import metadata_of
 from trainer.storage.tensors import read_tensors, write_tensors
 
-HALVES = "halves.safetensors"  # In a fold's folder, it holds the weights that were best on each half.
 _BOTH = (0, 1)
 
 

@@ -73,7 +73,7 @@ def describe_changes(event: Event) -> str:
     if "rate_factor" in event:
         changes.append(f"multiplied the rate by {event['rate_factor']:.3g}")
     if event.get("rebuilt"):
-        changes.append("built the run anew")
+        changes.append("changed what the run is built from")
     if "new_length" in event:
         changes.append(f"set the length to {event['new_length']}")
     return " and ".join(changes)

@@ -9,6 +9,7 @@ from trainer.storage.folders import is_run, kind_of, origin_of
 from trainer.storage.headers import FORMAT, header_of
 from trainer.storage.migrations import first_format_in
 
+HALVES = "halves.safetensors"  # In a fold's folder, it holds the weights that were best on each half of its rows.
 SUMMARY = "summary.json"
 STOP = "stop"  # a file that asks the experiment's workers to stop
 

@@ -101,7 +101,7 @@ def _best(history: History, series: Json) -> list[Json]:
     marks = []
     for key in [key for key in series if key.startswith("shared.") and key.endswith(".best_step")]:
         if (step := history.lasts()[key][1]) is not None:
-            marks.append(_mark(int(step), "best", f"the best for hook {key.split('.')[1]}"))
+            marks.append(_mark(int(step), "best", f"the best score so far, which hooks.{key.split('.')[1]} follows"))
         del series[key]
         series.pop(key.removesuffix("_step"), None)
     if not marks and (lowest := history.lowest_step("scores.validation.loss")) is not None:

@@ -59,6 +59,7 @@ def _sweep(folder: Folder) -> Json:
         "goal": goal,
         "mode": mode,
         "best": best,
+        "fair_score": folder.json(SUMMARY).get("sweep.fair_score"),
         "is_log": is_log,
         "importance": setting_importance(trials, mode),
     }

@@ -10,6 +10,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,12 +30,14 @@ _MAX_KEPT = 200
 _SETTING = re.compile(r"(optimizers?|loss|losses|hooks)(\.[\w-]+)+|run\.(epochs|steps|batch_size)|layers\.[\w-]+\.p")
 
 
-def fork_settings(folder: Folder) -> dict[str, float] | None:
-    """Returns the settings that a fork from the page may change, or None for a run that has no config."""
+def fork_settings(folder: Folder) -> dict[str, float | None] | None:
+    """Returns the config's values that a fork from the page may change, or None for a run that has no config."""
     if not (tables := folder.toml("config.toml")):
         return None
     values = flatten_config(folder.json(SETUP).get("config", {})) | flatten_config(tables)
     found = {key: value for key, value in values.items() if _SETTING.fullmatch(key) and _is_number(value)}
+    if "optimizer" in tables:  # It is a usual remedy for a spike, so it is offered although the config lacks it.
+        found.setdefault("optimizer.clip_norm", None)
     return dict(sorted(found.items(), key=lambda item: not item[0].endswith(".lr")))
 
 
@@ -103,6 +106,8 @@ class Jobs:
         job = self._started(identifier, arguments, fork_of=folder)
         assert job.out
         if not job.is_running:
+            if job.process.returncode and not (job.out / SETUP).exists():  # A refused fork holds only copies.
+                shutil.rmtree(job.out, ignore_errors=True)
             job.output()
         elif not (job.out / SETUP).exists():  # It is written once the changes have been accepted.
             return None

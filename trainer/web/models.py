@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 
 from trainer.core.errors import UsageError
-from trainer.storage.experiments import SUMMARY
+from trainer.storage.experiments import HALVES, SUMMARY
 from trainer.storage.fold_means import ENSEMBLE, STD, mean_importance, mean_scores
 from trainer.storage.headers import MODEL, header_of
 from trainer.storage.run_files import DIAGNOSTICS
@@ -68,7 +68,10 @@ def _sets_of_run(run: Folder, diagnostics: Json | None) -> Json:
     scores = _by_set({key: value for key, (_, value) in lasts.items()} | summary)
     figures = [run.json(DIAGNOSTICS) if diagnostics is None else diagnostics]
     about = {"exported": summary.get("run.exported"), "has_failed": bool(summary.get("run.failure"))}
-    return {name: _set(name, each, figures, steps=steps.get(name, {}), **about) for name, each in scores.items()}
+    sets = {name: _set(name, each, figures, steps=steps.get(name, {}), **about) for name, each in scores.items()}
+    if "validation" in sets and run.file(HALVES):
+        sets["validation"]["is_cross_fitted"] = True
+    return sets
 
 
 def _sets_of_folds(folder: Folder, folds: list[Folder]) -> Json:

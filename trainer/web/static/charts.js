@@ -3,6 +3,7 @@
 // A figure is { x, y, layers, signs, onZoom, onKey }, where x and y are axes as scales.js describes them.
 // A layer is { kind, x, y, colour, … }, of the kind "line", "dots" or "bars". A null in y breaks a line.
 // Its `read(i)` gives the rows of a point's tip, or a promise of them, and its `pick(i)` is called on a click.
+// Of the points at one step, the keyboard goes to that of a layer that `isPreferred`.
 // A sign is { x, text, colour, hasRule, isLow, read, pick }, and stands above or below the plot.
 
 const colour = (number) => `var(--series-${number % 10})`;
@@ -132,7 +133,7 @@ class Chart {
     const isInView = (value) => !this.figure.x.range || (value >= x.range[0] && value <= x.range[1]);
     const y = (this.y = new Scale(this.figure.y, layers.flatMap((each) => each.y.filter((_, i) => isInView(each.x[i])))));
     const rows = y.ticks(Math.max(4, height / 55), Math.floor((0.4 * width) / LETTER_WIDTH));
-    const left = 12 + LETTER_WIDTH * Math.max(1, ...rows.map(([, text]) => text.length)) + (y.axis.title ? 18 : 0);
+    const left = 16 + LETTER_WIDTH * Math.max(1, ...rows.map(([, text]) => text.length)) + (y.axis.title ? 18 : 0);
     const top = signs.some((each) => !each.isLow) ? 12 + SIGN_HEIGHT : 12;
     const bottom = height - (x.axis.title ? 38 : 22);
     const right = width - 14;
@@ -160,7 +161,7 @@ class Chart {
     const places = layer.x.map((value, i) => (x.holds(value) && y.holds(layer.y[i]) ? [x.place(value), y.place(layer.y[i])] : null));
     places.forEach((place, i) => {
       if (!layer.read || !place || place[0] < box.left - 0.5 || place[0] > box.right + 0.5) return;
-      this.points.push({ x: layer.x[i], y: layer.y[i], place, read: () => layer.read(i), pick: layer.pick && (() => layer.pick(i)) });
+      this.points.push({ x: layer.x[i], y: layer.y[i], place, isPreferred: layer.isPreferred, read: () => layer.read(i), pick: layer.pick && (() => layer.pick(i)) });
     });
     return PAINTERS[layer.kind](layer, places, this);
   }
@@ -243,14 +244,22 @@ class Chart {
 
   typed(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    if (this.figure?.onKey?.(event)) return event.preventDefault();
+    if (this.figure?.onKey?.(event)) {
+      this.point(null);
+      return event.preventDefault();
+    }
     // The tip of a curve's point has all the values of its step, so one point stands for the step.
-    const stops = this.points.filter((each, i) => !this.figure.onZoom || each.x !== this.points[i - 1]?.x);
+    const preferred = new Map(this.points.toReversed().filter((each) => each.isPreferred).map((each) => [each.x, each]));
+    const firsts = this.points.filter((each, i) => each.x !== this.points[i - 1]?.x);
+    const stops = this.figure.onZoom ? firsts.map((each) => preferred.get(each.x) ?? each) : this.points;
+    const column = this.points.filter((each) => each.x === this.current?.x).sort((a, b) => a.place[1] - b.place[1]);
+    const vertical = { ArrowUp: -1, ArrowDown: 1 }[event.key];
     const now = stops.findIndex((each) => (this.figure.onZoom ? each.x === this.current?.x : each === this.current));
     const last = stops.length - 1;
     const far = Math.ceil(stops.length / 10);
     const next = { ArrowRight: now + 1, ArrowLeft: now < 0 ? last : now - 1, PageDown: now + far, PageUp: now - far, Home: 0, End: last }[event.key];
     if (next !== undefined) this.point(stops[clamp(next, 0, last)] ?? null);
+    else if (vertical && column.length) this.point(column[clamp(column.indexOf(this.current) + vertical, 0, column.length - 1)]);
     else if (event.key === "Enter") this.current?.pick?.();
     else if (event.key === "Escape") this.point(null);
     else return;

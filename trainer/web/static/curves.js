@@ -84,7 +84,7 @@ class CurvesView {
     return names.map((name) => {
       const answer = this.answers.get(name);
       const start = names.includes(answer.fork?.of) ? answer.fork.step : -1;
-      return { ...answer, name, start, title: page.titleOf(name), colour: page.colourOf(name), state: page.statuses[name]?.state };
+      return { ...answer, name, start, isCurrent: name === page.current, title: page.titleOf(name), colour: page.colourOf(name), state: page.statuses[name]?.state };
     });
   }
 
@@ -155,7 +155,7 @@ class CurvesView {
     const smoothing = +this.smoothing.value;
     const isLog = this.log.checked;
     const items = legendItems(lines, isOverlay);
-    const mark = JSON.stringify([this.range(), smoothing, isLog, items, lines.map((each) => [each.run.version, each.run.start])]);
+    const mark = JSON.stringify([this.range(), smoothing, isLog, items, lines.map((each) => [each.run.version, each.run.start, each.run.isCurrent])]);
     if (panel.mark === mark) return panel.node;
     panel.mark = mark;
     refill(panel.names, items, () => legend(items));

@@ -54,7 +54,7 @@ class ExperimentView {
   }
 
   trials() {
-    const { goal, mode, trials, best } = this.answer;
+    const { goal, mode, trials, best, fair_score } = this.answer;
     if (!trials.length) return card("No trials yet", "They appear as they start.");
     const column = (title, value) => ({ title, value, isNumber: trials.some((each) => isNumber(value(each))), cell: (each) => shown(value(each)) });
     const isPopulation = trials[0].lineage.round;
@@ -72,6 +72,7 @@ class ExperimentView {
     const note = [
       `The score is ${goal}; ${better(mode)}. ${states.join(", ")}.`,
       winner && [` The best${isPopulation ? " of the last round" : ""} is `, this.opener(winner), `, with ${shown(winner.score)}.`],
+      isNumber(fair_score) && ` The best of many scores is partly luck: on rows that did not choose it, expect ${shown(fair_score)}.`,
       trials.length > MOST_TRIAL_ROWS && ` The first ${MOST_TRIAL_ROWS} in this order are listed.`,
     ];
     const usual = isPopulation ? { title: "round", isDescending: true } : { title: "score", isDescending: mode === "max" };

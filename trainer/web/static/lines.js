@@ -96,6 +96,7 @@ function layersOf(line, smoothing, at) {
     ...points,
     width: line.opacity < 1 || line.is_thinned ? 1 : 2,
     opacity: isSmoothed ? 0.2 : line.opacity,
+    isPreferred: line.run.isCurrent,
     read: (i) => at(line.run, points.x[i]).read(),
     pick: (i) => at(line.run, points.x[i]).pick(),
   };

@@ -17,11 +17,12 @@ function scoresCard(name, set) {
   return wide(card(`Scores on ${name}`, sentences(whoseScores(set), whoseFigures(name, set)), element(".tiles", {}, tiles)));
 }
 
-function whoseScores({ folds, is_ensemble, exported, has_failed }) {
+function whoseScores({ folds, is_ensemble, is_cross_fitted, exported, has_failed }) {
   if (is_ensemble) return "These are of the saved model, which averages the folds’ predictions.";
   if (folds) return folds.length > 1 ? `The mean of ${folds.length} folds, and its standard deviation.` : "Only one fold has ended.";
   if (has_failed) return "The run failed, and these are the last scores that it had.";
-  return exported && `The model is ${exported}.`;
+  const fair = is_cross_fitted && "Each half of the rows is scored with the epoch and threshold that were best on the other half, so a fork or a curve may show a better score.";
+  return sentences(exported && `The model is ${exported}.`, fair);
 }
 
 function whoseFigures(name, { reports, folds, steps = {} }) {

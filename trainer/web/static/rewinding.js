@@ -62,19 +62,25 @@ function howToGoBack(run, explained, step) {
 function forkDialog(page, run, step) {
   const field = (label, more) => element("input", { type: "text", inputMode: "decimal", "aria-label": label, autocomplete: "off", ...more });
   const at = field("Last shared step", { value: step });
-  const fields = Object.entries(run.fork_settings).map(([key, value]) => [key, field(key, { placeholder: String(value) })]);
+  const fields = Object.entries(run.fork_settings).map(([key, value]) => [key, field(key, { placeholder: "unchanged" }), value]);
   const problem = element("p.error", { role: "alert" });
   const start = element("button.primary", {}, "Start the fork");
   const entry = (name, input) => element("label.entry", {}, name, input);
+  const named = (key, value) => element("span", {}, keyText(key), value !== null && quiet(` ${value} in the config`));
+  const cancel = button("Cancel", closeDialog, { autofocus: true });
+  const showStarting = (isStarting) => {
+    start.disabled = isStarting;
+    start.textContent = isStarting ? "Starting…" : "Start the fork";
+    cancel.textContent = isStarting ? "Close" : "Cancel"; // Once it starts, a fork is stopped like any run.
+  };
   const form = element("form.stack", {},
-    quiet("This starts a new run, which runs the config and the code that it names on the server’s machine. Leave a field empty to keep its setting."),
-    element(".scroll", {}, entry("Last shared step", at), fields.map(([key, input]) => entry(keyText(key), input))),
+    quiet("This starts a new run, which runs the config and the code that it names on the server’s machine. An empty field keeps the value that the run has at that step, which a hook or an edit may have changed."),
+    element(".scroll", {}, entry("Last shared step", at), fields.map(([key, input, value]) => entry(named(key, value), input))),
     problem,
-    element(".actions", {}, button("Cancel", closeDialog, { autofocus: true }), start));
+    element(".actions", {}, cancel, start));
   form.onsubmit = async (event) => {
     event.preventDefault();
-    start.disabled = true;
-    start.textContent = "Starting…";
+    showStarting(true);
     problem.textContent = "";
     try {
       const typed = fields.filter(([, input]) => input.value.trim()).map(([key, input]) => [key, typedNumber(key, input.value)]);
@@ -84,8 +90,7 @@ function forkDialog(page, run, step) {
     } catch (error) {
       if (form.isConnected && byId("dialog").open) problem.textContent = error.message;
       else toast(`The fork did not start: ${error.message}`);
-      start.disabled = false;
-      start.textContent = "Start the fork";
+      showStarting(false);
     }
   };
   showDialog(`Fork ${run.title}?`, form);

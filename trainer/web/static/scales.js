@@ -63,6 +63,6 @@ class Scale {
     if (names) return shortened(names, longestName).map((name, i) => [i, name]);
     const [low, high] = this.range.map(this.backward);
     const values = ticks ?? (isLog ? logValues(low, high, count) : roundValues(low, high, count, isWhole ? 1 : 0));
-    return values.map((value) => [value, tickText(value)]);
+    return values.map((value) => [value, tickText(ticks ? Number(value.toPrecision(4)) : value)]);
   }
 }
