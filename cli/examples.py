@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,15 @@ def _copy_example(example: str, folder: Path) -> None:
     click.echo(f"next: trainer {'sweep' if example == 'sweep' else 'fit'} {shlex.quote(str(folder / 'config.toml'))}")
 
 
+def _levels(context: click.Context, option: click.Parameter, given: str | None) -> list[float]:
+    """Returns the levels of `--quantiles` in rising order."""
+    with suppress(ValueError):
+        levels = [] if given is None else sorted(set(map(float, given.split(","))))
+        if all(0 < level < 1 for level in levels):
+            return levels
+    raise click.BadParameter(f"{given!r} should be numbers between 0 and 1 with commas, such as 0.1,0.5,0.9")
+
+
 @click.command(short_help="Write a config: for your own table, or an example.")
 @click.argument("arguments", nargs=-1, required=True, metavar="[EXAMPLE] DIR")
 @click.option("--from", "table", type=PATH, metavar="TABLE", help="Write the config for this table.")
@@ -91,6 +101,10 @@ def _copy_example(example: str, folder: Path) -> None:
 @click.option("--group", metavar="COLUMN", help="If you will predict new customers, say: the column that names them.")
 @click.option("--shuffled", is_flag=True, help="Split at random, although there is a date or a repeated identifier.")
 @click.option("--task", type=click.Choice(["classification", "regression"]), help="[default: from the target's values]")
+@click.option("--text", multiple=True, metavar="COLUMN", help="Read this column as prose. Repeatable.")
+@click.option(
+    "--quantiles", metavar="LEVELS", callback=_levels, help="Predict these, such as 0.1,0.5,0.9, and not the mean."
+)
 @table_format
 def init(
     arguments: tuple[str, ...],
@@ -101,6 +115,8 @@ def init(
     group: str | None,
     shuffled: bool,
     task: Any,
+    text: tuple[str, ...],
+    quantiles: list[float],
     **format: Any,
 ) -> None:
     """Write DIR/config.toml for your own table, or else write an example there with its data and a sample hooks.py.
@@ -118,10 +134,10 @@ def init(
         split_by = ("group", group)
     folder = local_path(arguments[-1], "the folder")
     has_format = any(value is not None for value in format.values())
-    if table or targets or ignore or split_by or shuffled or task or has_format:
+    if table or targets or ignore or split_by or shuffled or task or text or quantiles or has_format:
         if not (table and targets and len(arguments) == 1):
             raise click.UsageError("for your own table, give --from TABLE, --target COLUMN and a folder")
-        return _write_table_config(table, folder, targets, ignore, task, split_by, shuffled, format)
+        return _write_table_config(table, folder, targets, ignore, task, split_by, shuffled, text, quantiles, format)
     if len(arguments) > 2:
         raise click.UsageError("give a folder, with at most an example's name before it")
     example = arguments[0] if len(arguments) == 2 else "digits"

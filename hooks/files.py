@@ -68,6 +68,9 @@ class Files(Hook):
             files.wait_for_uploads()
         else:
             files.begin()
+            if seen := getattr(registry[keys.data("train")], "seen", None):
+                with files.writing(seen.FILE) as path:
+                    seen.write(path)
             setup = {"config": registry[keys.CONFIG], "hooks": registry[keys.HOOK_TABLE]()}
             resumed_at = registry[keys.STEP] if "resume" in registry[keys.DUE] else None
             files.write_setup(setup | registry.plain("run.{total_steps,total_epochs,engine}"), resumed_at)

@@ -19,10 +19,12 @@ from trainer.data.conversion import is_frame
 from trainer.data.long_numbers import long_columns
 from trainer.data.schema import Column, Schema
 from trainer.data.source import Source
+from trainer.data.sparse_rows import SparseRows
 from trainer.data.splitting.copies import find_copies
 from trainer.data.splitting.keys import split_keys
 from trainer.data.survey.split_choice import SplitChoice
 from trainer.data.survey.surveyor import Surveyor
+from trainer.data.survey.target_survey import is_skewed
 from trainer.data.tables.reader import FrameReader
 from trainer.experiments.cross_fitting import CrossFit
 from trainer.experiments.refit_settings import best_length, mean_threshold, refit_settings
@@ -34,12 +36,14 @@ from trainer.models.ensemble import Ensemble
 from trainer.models.model import Model
 
 try:
+    from scipy import sparse
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils import check_random_state, multiclass, validation
 except ImportError as error:
     raise ImportError("trainer.estimators needs scikit-learn; run: pip install scikit-learn") from error
 
 __all__ = ["Classifier", "Regressor"]
+_MOST_DENSE_COLUMNS = 1000  # A wider sparse matrix goes into an embedding bag.
 _MIN_ROWS_FOR_FOLDS = 100  # With fewer distinct rows than this, a fold would lack whole cases.
 
 
@@ -84,6 +88,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
         return tags
 
     def _validate(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
@@ -94,14 +99,19 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 return X
             return X, validation.check_X_y(np.zeros((len(X), 1)), found[1], **options)[1]
         return validation.validate_data(
-            self, X, y, ensure_all_finite="allow-nan", dtype=[np.float64, np.float32], **options
+            self, X, y, accept_sparse="csr", ensure_all_finite="allow-nan", dtype=[np.float64, np.float32], **options
         )
 
     def _read_features(self, X: Any, groups: Any) -> tuple[Source, SplitChoice | None]:
         """Returns the features, and the groups or times that folds are cut by."""
         split = None
         if groups is not None and not (isinstance(groups, str) and is_frame(X)):
-            split = SplitChoice("group", "groups", split_keys("group", groups, None, len(X)))
+            split = SplitChoice("group", "groups", split_keys("group", groups, None, X.shape[0]))
+        self._sparse_rows = None
+        if sparse.issparse(X) and X.shape[1] > _MOST_DENSE_COLUMNS and self.module is None:
+            self._sparse_rows = SparseRows(X)
+            return Source(self._sparse_rows(X).reshape(X.shape[0], -1), None), split
+        X = X.toarray() if sparse.issparse(X) else X
         if isinstance(X, np.ndarray):
             columns = [Column(str(position)) for position in range(X.shape[1])]
             long = tuple(map(str, long_columns(X))) if X.dtype == np.float64 else ()
@@ -114,7 +124,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         )
         if survey.split and survey.split.is_guessed:
             logger.info(f"{survey.split.describe()}; to choose for yourself, give groups or shuffled=True")
-        if left_out := [f"{each.name} ({each.role})" for each in survey.findings if not each.column]:
+        if self.module is not None:  # It has no embedding bag.
+            survey.keys["ignore"] = [*survey.keys.get("ignore", ()), *survey.keys.pop("text", ())]
+        ignored = survey.keys.get("ignore", ())
+        if left_out := [
+            f"{each.name} ({each.role})" for each in survey.findings if not each.column or each.name in ignored
+        ]:
             logger.warning(f"left out the columns {listed(left_out)}")
         categorical = [name for name in X.columns if str(X[name].dtype).lower().startswith(("categor", "enum"))]
         keys = survey.keys | {"categories": [*survey.keys.get("categories", ()), *categorical], "unknown": "zeros"}
@@ -132,9 +147,18 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         with only_new_warnings(seen_warnings):
             source, split = self._read_features(X, groups)
         source, split, has_folds = self._training_rows(source, y, weights, split)
-        assert source.schema
-        source.schema.labels = None if kind == "numbers" else self.classes_.tolist()
-        problem = TableProblem(len(source.inputs), source.schema.columns, outputs, kind, split)
+        if source.schema:
+            source.schema.labels = None if kind == "numbers" else self.classes_.tolist()
+        else:
+            source.inputs = source.inputs.reshape(len(source.inputs), 2, -1)
+        # A module, or a loss of the user's choice, gives the target itself and not its logarithm.
+        has_own_output = self.module is not None or any(
+            key.partition(".")[0] in ("loss", "preprocess") for key in self.overrides or ()
+        )
+        has_tail = kind == "numbers" and not has_own_output and is_skewed(y[weights > 0], weights[weights > 0])
+        problem = TableProblem(
+            len(source.inputs), source.schema.columns if source.schema else (), outputs, kind, split, has_tail
+        )
         self._train(read_spec(self._config_tables(source, problem, has_folds), self.overrides or {}), seen_warnings)
         return self
 
@@ -223,8 +247,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         seed = int(state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31))
         given = {"epochs": self.epochs, "batch_size": self.batch_size, "seed": seed}
         tables["run"] |= {key: value for key, value in given.items() if value is not None}
-        if self.lr is not None:
-            tables["optimizer"]["lr"] = self.lr
+        optimizers = tables["optimizers"]
+        for table in optimizers.values() if self.lr is not None else ():
+            table["lr"] = self.lr
+        if self._sparse_rows:
+            tables["layers"][0] |= {"type": "embedding_bag", "count": self._sparse_rows.count}
+            tables["preprocess"] = [step for step in tables["preprocess"] if step.get("on") == "targets"]
+        if self.layers is not None or self.module is not None:  # Muon's settings are for the recipe's own layers.
+            tables["optimizer"] = tables.pop("optimizers")["adamw"] | {"lr": self.lr or 0.006, "weight_decay": 0.01}
         if self.layers is not None:
             tables["layers"][2:-1] = [dict(layer) for layer in self.layers]  # These are the recipe's hidden layers.
         if self.module is not None:  # A module gets one input for each number, whatever the fold.
@@ -240,7 +270,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         validation.check_is_fitted(self)
         X = self._validate(X, reset=False)
         schema = self.model_.preprocess.schema
-        if not hasattr(self, "feature_names_in_"):
+        if sparse.issparse(X) and not self._sparse_rows:
+            X = X.toarray()
+        if self._sparse_rows:
+            X = self._sparse_rows(X)
+        elif not hasattr(self, "feature_names_in_"):
             X = np.asarray(X, np.float64)
         elif isinstance(X, np.ndarray) and schema:
             X = pl.DataFrame(X, list(self.feature_names_in_), orient="row")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from trainer.config.data_cache import cached
+from trainer.config.earlier_model import EarlierModel, StartOptions
 from trainer.config.lightning import build_lightning
 from trainer.config.optimizers import build_losses, build_optimizers
 from trainer.config.sections import Run, SectionBuilder
@@ -28,8 +29,7 @@ from trainer.data.schema import Schema
 from trainer.data.source import Source
 from trainer.data.splitting.splits import Split
 from trainer.distributed.workers import Workers
-from trainer.models.ensemble import Ensemble
-from trainer.models.files import describe_model, load_model, load_weights
+from trainer.models.files import describe_model, ensemble_of_folds, load_model, load_weights
 from trainer.models.model import Model
 from trainer.networks.initialisers import apply_rules, check_copied_weights
 from trainer.networks.weight_compatibility import mismatch_error, name_mismatches, network_mismatches, output_names
@@ -66,9 +66,19 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             options: RunOptions = construct(RunOptions, tables.get("run", {}), None)
         with fork_rng(options.seed):
             loss, link = build_losses(builder)
+            earlier = _earlier_model(builder, options.seed or 0)
             network, prepared = _build_network_and_data(
-                builder, named_losses(loss), options, fitted, _format_1_pipeline(out), first_format(spec.model or out)
+                builder,
+                named_losses(loss),
+                options,
+                fitted,
+                _format_1_pipeline(out),
+                first_format(spec.model or out),
+                earlier,
             )
+            if earlier and not fitted:
+                with error_context("start"):
+                    earlier.fill(network, prepared.pipeline)
             copies = apply_rules(network, tables.get("initialisers", {}), spec.folder)
             with error_context("frozen"):
                 freeze(Registry.of(network), as_patterns(options.frozen))
@@ -87,6 +97,8 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
             }
             run = trainer(network, optimizers, loss, prepared, **arguments)
             builder.attach(run)
+            if earlier:
+                earlier.check_outputs(run.registry)
         if not (out and checkpoints_in(Path(out))):  # A resumed run takes its weights from a checkpoint.
             for copy in copies:
                 check_copied_weights(copy, unwrap_module(network), describe_model(run.registry))
@@ -96,6 +108,14 @@ def build(spec: RunSpec, trainer: Callable[..., _Run], out: Path | str | None) -
         _check_outputs(run.registry, spec, spec.model)
         run.registry["run.threshold"] = (header_of(model_file(spec.model)) or {}).get("threshold")
     return run, dataclasses.replace(spec, tables=tables)
+
+
+def _earlier_model(builder: SectionBuilder, seed: int) -> EarlierModel | None:
+    if "start" not in builder.tables:
+        return None
+    with error_context("start"):
+        options = construct(StartOptions, builder.tables["start"], builder.folder)
+        return EarlierModel(options, builder.tables.get("data", {}), seed, builder.preprocessors())
 
 
 def _format_1_pipeline(out: Path | str | None) -> Pipeline | None:
@@ -114,6 +134,7 @@ def _build_network_and_data(
     fitted: Pipeline | None,
     format_1_pipeline: Pipeline | None,
     first_format: int,
+    earlier: EarlierModel | None,
 ) -> tuple[nn.Module, PreparedData]:
     """Builds the network and prepares the data, in the order that the config needs.
 
@@ -134,14 +155,20 @@ def _build_network_and_data(
         )
     else:
         inputs = InputSpec.of(network, is_whole, options.batch_size)
+    start, seen = (earlier.pipeline, earlier.seen) if earlier else (None, None)
+    known = fitted or format_1_pipeline
     sources = read_sources(
-        builder.tables.get("data", {}), builder.folder, loss, fitted or format_1_pipeline, first_format
+        builder.tables.get("data", {}), builder.folder, loss, known, first_format, start.schema if start else None
     )
     steps = fitted or builder.preprocessors()
 
     def is_cacheable(prepared: PreparedData) -> bool:
         is_in_memory = all(isinstance(data, ArrayData) for data in prepared.sets.values())
-        return not fitted and is_in_memory and all(isinstance(source, Source | Split) for source in sources.values())
+        return (
+            not (fitted or earlier)
+            and is_in_memory
+            and all(isinstance(source, Source | Split) for source in sources.values())
+        )
 
     depends_on = (
         builder.tables["data"],
@@ -155,12 +182,17 @@ def _build_network_and_data(
         first_format,
         options.device,
         fitted,
+        earlier,
     )
     prepared = cached(
-        "prepared", {}, lambda: prepare(sources, steps, inputs, options.seed, first_format), depends_on, is_cacheable
+        "prepared",
+        {},
+        lambda: prepare(sources, steps, inputs, options.seed, first_format, start, seen),
+        depends_on,
+        is_cacheable,
     )
     if network is None:
-        network = builder.graph(prepared.sets["train"].first_shape(), prepared.pipeline.codes)
+        network = builder.graph(prepared.sets["train"].first_shape(), prepared.pipeline.codes, prepared.pipeline.bags)
     return network, prepared
 
 
@@ -223,7 +255,7 @@ def load_model_with_config(spec: RunSpec, model: Path, trainer: Callable[..., Ru
     The config's data is read only if the model cannot be built without it.
     """
     if folds := folds_of(model):
-        return Ensemble([load_model_with_config(spec, fold, trainer) for fold in folds])
+        return ensemble_of_folds([load_model_with_config(spec, fold, trainer) for fold in folds], model)
     spec = one_fold(spec)
     builder = SectionBuilder(spec)
     header = header_of(model_file(model))
@@ -231,7 +263,8 @@ def load_model_with_config(spec: RunSpec, model: Path, trainer: Callable[..., Ru
         network = builder.custom_network()
         custom = builder.preprocessors()
         if header and header["input_shape"] and not header["layers"] and network is None:
-            network = builder.graph(tuple(header["input_shape"]), decode(header["preprocess"], {}).get("codes"))
+            state = decode(header["preprocess"], {})
+            network = builder.graph(tuple(header["input_shape"]), state.get("codes"), state.get("bags"))
     if header and (network is not None or header["layers"]):
         loaded = load_model(model, network, custom, allow_mismatch=True)
         if network is not None:

@@ -10,6 +10,7 @@ import tomlkit
 from tomlkit.items import Array
 
 from trainer.config.recipe import TableProblem, add_recipe, commented_table
+from trainer.core.errors import UsageError
 from trainer.core.names import counted
 from trainer.core.text import printable
 from trainer.data.survey.findings import Survey, Task
@@ -21,6 +22,7 @@ from trainer.data.tables.reader import TableReader
 
 _COMMENTS = {
     "categories": "codes, although they look like numbers",
+    "text": "prose, which is read as words",
     "missing": "among numbers and dates, these mean a gap",
     "missing_target": "rows without a target are left out",
     "positive": "the label that precision, recall and the threshold are about",
@@ -47,6 +49,8 @@ def config_for_table(
     task: Task | None,
     split_by: tuple[SplitKind, str] | None,
     shuffled: bool,
+    text: Sequence[str],
+    quantiles: Sequence[float],
     format: dict[str, Any],
 ) -> tuple[str, Survey]:
     """Returns the text of a config in `folder`, and what was found in the table."""
@@ -55,7 +59,10 @@ def config_for_table(
         file = TableReader(path, **format).open(())
         if _lacks_header(file) and int(targets[0]) <= len(file.names):
             format["header"] = False
-    table = TableReader(path, **format)
+    if quantiles and (len(targets) > 1 or task == "classification"):
+        raise UsageError("--quantiles are for one target that is a number")
+    task = "regression" if quantiles else task
+    table = TableReader(path, text=list(text), **format)
     survey = Surveyor(table, table.open(targets)).survey(targets, ignore, task, split_by, shuffled)
     names = [each.name for each in survey.findings if each.role == "target"]
     relative = os.path.relpath(path.resolve(), folder.resolve())
@@ -63,7 +70,7 @@ def config_for_table(
         "path": relative if relative.count("..") <= 2 else str(path.resolve()),
         "target": names if len(names) > 1 else names[0],
     }
-    problem = _problem_of(survey, len(names))
+    problem = _problem_of(survey, len(names), quantiles)
 
     config = tomlkit.document()
     title = f"Predicts {', '.join(names)} from {counted(survey.rows, 'row')} of {path.name}."
@@ -100,11 +107,11 @@ def _train_table(keys: dict[str, Any], survey: Survey) -> tomlkit.items.Table:
     return table
 
 
-def _problem_of(survey: Survey, target_count: int) -> TableProblem:
+def _problem_of(survey: Survey, target_count: int, quantiles: Sequence[float]) -> TableProblem:
     if survey.labels:
         kind = "binary" if len(survey.labels) == 2 else "classes"
         outputs = len(survey.labels)
     else:
         kind = "labels" if survey.is_multi_label else "numbers"
         outputs = target_count
-    return TableProblem(survey.rows, survey.columns, outputs, kind, survey.split)
+    return TableProblem(survey.rows, survey.columns, outputs, kind, survey.split, survey.is_skewed, quantiles)

@@ -84,12 +84,13 @@ class SectionBuilder:
                 raise UsageError(f"its type gave a {type(network).__name__}, not an nn.Module")
         return network
 
-    def graph(self, shape: tuple[int, ...] | None, codes: list[int] | None) -> Graph:
-        """Builds the `[[layers]]` for samples of `shape`. `codes` has the number of categories of each coded column."""
+    def graph(self, shape: tuple[int, ...] | None, codes: list[int] | None, bags: list[list[int]] | None) -> Graph:
+        """Builds the `[[layers]]` for samples of `shape`. `codes` and `bags` are those of the `Pipeline`."""
         if shape is None:
             raise UsageError("[[layers]] take one tensor as input; for several, write a [network]")
         layers = self.tables["layers"]
-        counts = {"counts": codes} if codes else {}  # They differ from fold to fold, so the config does not keep them.
+        # They differ from fold to fold, so the config does not keep them.
+        counts = {name: value for name, value in {"counts": codes, "bags": bags}.items() if value}
         with_counts = [counts | layer if layer.get("type") == "columns" else layer for layer in layers]
         graph = Graph(with_counts, shape, folder=self.folder)
         for spec, resolved in zip(layers, resolved_layers(graph), strict=True):

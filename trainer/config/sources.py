@@ -19,6 +19,7 @@ from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.schema import Schema
 from trainer.data.source import Source
 from trainer.data.splitting.splits import Split, is_split
+from trainer.networks.losses import Quantile
 from trainer.storage.headers import FORMAT
 
 _KINDS = ("path", "images", "inputs", "type", "split", "folds")
@@ -48,13 +49,22 @@ def _target_kind(loss: Any) -> Any:
         return "classes"
     if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss):
         return "binary"
-    return "numbers" if isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.PoissonNLLLoss) else "any"
+    is_regression = isinstance(loss, nn.MSELoss | nn.L1Loss | nn.HuberLoss | nn.PoissonNLLLoss | Quantile)
+    return "numbers" if is_regression else "any"
 
 
 def read_sources(
-    tables: dict[str, Any], config_folder: Path, loss: Any, fitted: Pipeline | None, first_format: int = FORMAT
+    tables: dict[str, Any],
+    config_folder: Path,
+    loss: Any,
+    fitted: Pipeline | None,
+    first_format: int = FORMAT,
+    earlier: Schema | None = None,
 ) -> dict[str, Any]:
-    """Returns the `data` argument of the `Trainer`. A `folder` key says where the sets' files are."""
+    """Returns the `data` argument of the `Trainer`. A `folder` key says where the sets' files are.
+
+    `earlier` is the schema of the model that the run starts from.
+    """
     folder = config_folder
     first_format = min(first_format, fitted.first_format if fitted else FORMAT)
     if isinstance(tables.get("folder"), str):
@@ -74,10 +84,18 @@ def read_sources(
             if "type" in spec:
                 make = functools.partial(_build_custom_data, spec, config_folder)
             elif "path" in spec:
-                known = (fitted and fitted.schema) or getattr(train, "schema", None)
+                known = (fitted and fitted.schema) or getattr(train, "schema", None) or earlier
                 columns = {} if train else split_columns
                 make = functools.partial(
-                    _read_table, spec, folder, _target_kind(loss), tables["train"], known, columns, first_format
+                    _read_table,
+                    spec,
+                    folder,
+                    _target_kind(loss),
+                    tables["train"],
+                    known,
+                    columns,
+                    first_format,
+                    known is earlier,
                 )
             elif "images" in spec:
                 labels = (fitted and fitted.labels) or getattr(train, "labels", None)
@@ -116,6 +134,7 @@ def _read_table(
     known: Schema | None,
     split_columns: dict[str, str],
     first_format: int,
+    extends: bool,
 ) -> Source:
     """Reads a table. It inherits the keys that it lacks from `train_spec`, which is `[data.train]`."""
     from trainer.data.tables.reader import TableReader  # Polars is slow to import.
@@ -128,7 +147,9 @@ def _read_table(
     if lacks_weights and _has_column(spec, folder, train_spec["weights"]):
         spec["weights"] = train_spec["weights"]
     table: TableReader = construct(TableReader, spec, folder)
-    return table.read(target_kind, known, list(split_columns.values()), split_columns.get("group"), first_format)
+    return table.read(
+        target_kind, known, list(split_columns.values()), split_columns.get("group"), first_format, extends
+    )
 
 
 def _inherit(spec: dict[str, Any], train_spec: dict[str, Any], keys: tuple[str, ...]) -> None:

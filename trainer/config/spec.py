@@ -25,6 +25,7 @@ TABLES = (
     "data",
     "network",
     "initialisers",
+    "start",
     "loss",
     "optimizer",
     "scorers",

@@ -18,9 +18,10 @@ from trainer.data.input_spec import InputSpec
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.data.preprocessing.rearrangements import Shuffle
+from trainer.data.seen_rows import SeenRows
 from trainer.data.source import Source
 from trainer.data.source_splitting import split_source
-from trainer.data.splitting.splits import Split, is_split
+from trainer.data.splitting.splits import Split, is_split, shared_split_key
 from trainer.data.user_data import as_source, row_count
 from trainer.storage.headers import FORMAT
 
@@ -39,24 +40,29 @@ def prepare(
     spec: InputSpec,
     seed: int,
     first_format: int = FORMAT,
+    earlier: Pipeline | None = None,
+    seen: SeenRows | None = None,
 ) -> PreparedData:
     """Splits the data, and fits `steps` on the training rows unless they are a saved model's fitted `Pipeline`.
 
-    `first_format` is the format that the run was begun in; see old_formats.py.
+    `first_format` is the format that the run was begun in; see old_formats.py. A run that starts from a model gives
+    that model's pipeline as `earlier`, and the rows that it has `seen`.
     """
     sources, splits = _read_sources(given, spec.batch_size, first_format)
     train = sources["train"]
 
     rows: dict[str, Tensor] = {}  # A set that is not in here has all the rows of its source.
     halves: dict[str, Tensor] = {}
+    own = _hashes_of(train, splits)
     if splits:
-        rows, halves = split_source(train, given["train"], splits, seed, first_format)
+        is_seen = torch.from_numpy(seen.among(own)) if seen and own else None
+        rows, halves = split_source(train, given["train"], splits, seed, first_format, is_seen)
 
     if isinstance(steps, Pipeline):
         pipeline = steps
         to_fit = None
     else:
-        pipeline = Pipeline(getattr(train, "schema", None), first_format)
+        pipeline = Pipeline(getattr(train, "schema", None), first_format, earlier)
         to_fit = steps
     if not pipeline.labels:
         pipeline.labels = train.labels if isinstance(train, Source) else None
@@ -72,7 +78,16 @@ def prepare(
             data.fold = splits[name].fold
             data.halves = halves[name]
         sets[name] = data
+    sets["train"].seen = seen.joined(own) if seen and own else own
     return PreparedData(sets, pipeline)
+
+
+def _hashes_of(train: Source | Data, splits: Mapping[str, Split]) -> SeenRows | None:
+    """Returns those of a table from a file or a config, which are what a later run can start from."""
+    if not (isinstance(train, Source) and train.schema and train.targets is not None):
+        return None
+    kind, key = shared_split_key(splits) or ("", None)
+    return SeenRows.of(train, key if kind == "group" and isinstance(key, str) and train.carried else None)
 
 
 def _read_sources(

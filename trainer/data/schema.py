@@ -11,6 +11,7 @@ from trainer.storage.headers import FORMAT
 
 # What pandas reads as missing. A file and its data frame must agree, so among categories these and a gap are one value.
 NA_VALUES = frozenset({"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "-NaN", "-nan", "None"})
+TOKEN_HASHES = 2**20  # A token of prose is a whole number below this.
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Column:
     is_flag: bool = False  # A flag is 0 or 1, and is not scaled.
     made_of: str = ""  # the table's column, if that has another name
     zone: str = ""  # the time zone of the training times, if they had one; see tables/time_zones.py
+    slots: int = 0  # how many tokens are kept of each cell, if it holds prose; see tables/prose.py
+    is_token: bool = False  # whether it is the feature for one of those slots
 
     @property
     def is_number(self) -> bool:
-        return self.categories is None and not self.codes and not self.is_flag
+        return self.categories is None and not (self.codes or self.is_flag or self.slots or self.is_token)
 
     @functools.cached_property
     def absent(self) -> int | None:
@@ -47,6 +50,12 @@ class Column:
     def source_name(self) -> str:
         """Returns the name of the table's column that this feature comes from."""
         return self.made_of or self.name
+
+    @functools.cached_property
+    def features(self) -> list["Column"]:
+        """Returns what it becomes in a `Source`: a feature for each part of a date or slot of a text, or itself."""
+        tokens = [self.derive(f".token_{slot + 1}", is_token=True) for slot in range(self.slots)]
+        return tokens or [self.derive(f".{part}") for part in self.parts] or [self]
 
     def derive(self, suffix: str, **details: Any) -> "Column":
         """Returns the description of a new feature that is made of this one."""
@@ -80,11 +89,8 @@ class Schema:
 
     @property
     def features(self) -> list[Column]:
-        """Returns the columns of a `Source`'s inputs, in which each date has become several features."""
-        features: list[Column] = []
-        for column in self.columns:
-            features += [column.derive(f".{part}") for part in column.parts] or [column]
-        return features
+        """Returns the columns of a `Source`'s inputs."""
+        return [feature for column in self.columns for feature in column.features]
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"columns": [column.state_dict() for column in self.columns]}

@@ -20,16 +20,16 @@ from trainer.data.old_formats import rules_for
 from trainer.data.source import Source
 from trainer.data.splitting.copies import RowIds, find_copies
 from trainer.data.splitting.dataset_copies import find_dataset_copies
-from trainer.data.splitting.splits import Split, assign_halves, select, shared_split_key, split_rows
+from trainer.data.splitting.splits import Split, assign_halves, select, shared_split_key, split_new_rows, split_rows
 from trainer.data.user_data import inputs_and_targets, row_count
 
 
 def split_source(
-    train: Source | Data, given: Any, splits: Mapping[str, Split], seed: int, first_format: int
+    train: Source | Data, given: Any, splits: Mapping[str, Split], seed: int, first_format: int, is_seen: Tensor | None
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Returns the rows of each set and, for those that are split off, the half that each of their rows is in.
 
-    `given` is the training data as the user gave it.
+    `given` is the training data as the user gave it. `is_seen` marks the rows that an earlier model was trained on.
     """
     kind, key = shared_split_key(splits) or ("", None)
     keys = _read_keys(kind, key, train, given, splits) if kind else None
@@ -40,7 +40,10 @@ def split_source(
     if size and wants_copies_together and rules_for(first_format).keeps_copies_together:
         with error_context("data.train"):
             copies = _copies(train)
-    rows = split_rows(size, splits, seed, classes, keys, copies)
+    if is_seen is None:
+        rows = split_rows(size, splits, seed, classes, keys, copies)
+    else:
+        rows = split_new_rows(is_seen, splits, seed, classes, keys, copies)
 
     inseparable = copies if keys is None else keys
     halves = {}

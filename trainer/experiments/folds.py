@@ -18,17 +18,18 @@ from trainer.core.log import logger, only_new_warnings
 from trainer.core.score_modes import usual_mode
 from trainer.experiments.cross_fitting import CrossFit, validation_for_key
 from trainer.experiments.model_scoring import judge_ensemble, unseen_validations
-from trainer.experiments.out_of_fold import predict_held_out, write_out_of_fold
+from trainer.experiments.out_of_fold import calibrate, predict_held_out, write_out_of_fold
 from trainer.experiments.refit_settings import best_length, mean_threshold, refit_settings
 from trainer.experiments.runs import RunFactory, RunSource, StoppedError, train_to_end
 from trainer.experiments.shared_state import make_and_detect_reuse
 from trainer.facade import Trainer
 from trainer.hooks.scheduled_settings import Set
 from trainer.hooks.stopping import Stop
+from trainer.models.quantiles import Quantiles
 from trainer.registry.formatting import format_value, plain_values
 from trainer.registry.tree import Registry
 from trainer.storage.atomic import write_text
-from trainer.storage.experiments import STOP, SUMMARY, first_format, fold_name, refit_name
+from trainer.storage.experiments import QUANTILE_SHIFTS, STOP, SUMMARY, first_format, fold_name, refit_name
 from trainer.storage.fold_means import ENSEMBLE, STD, mean_scores
 from trainer.storage.folders import claim_folder
 from trainer.storage.remote import fetched_path
@@ -143,6 +144,8 @@ def train_folds(
         with only_new_warnings(seen_warnings):
             summary |= _judge_as_one_model(runs, run, [folder / each for each in members], files)
         if is_rank_zero:
+            if quantiles := Quantiles.of(run.registry):
+                predictions, summary[QUANTILE_SHIFTS] = calibrate(predictions, quantiles)
             write_out_of_fold(predictions, folder)
             files.write_summary(summary)
     if logs_scores:

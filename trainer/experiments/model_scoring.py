@@ -171,8 +171,10 @@ class _EnsembleMean(nn.Module):
             values.append(member._restore_targets(apply_link(outputs, member.link, member.class_axis)))
         mean = ensemble._mean(values)
         # Scorers apply the link themselves, so the mean is turned back into raw outputs.
+        if ensemble.link in ("none", "rate"):
+            mean = ensemble.preprocess.targets(mean)
         if ensemble.link == "none":
-            return ensemble.preprocess.targets(mean)  # type: ignore[no-any-return]
+            return mean
         if ensemble.link == "sigmoid":
             return mean.logit(1e-7)
         return mean.clamp(min=torch.finfo(mean.dtype).tiny).log()

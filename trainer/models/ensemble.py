@@ -42,6 +42,7 @@ class Ensemble(Model):
             input_shape=first.input_shape,
             input_range=first.input_range,
             threshold=_mean_threshold(members),
+            quantiles=first.quantiles,
         )
 
     def _weighted_members(self) -> list[tuple[Model, float]]:
@@ -72,6 +73,8 @@ class Ensemble(Model):
         def source_for(member: Model) -> Any:
             return next(each for each, reader in zip(sources, readers, strict=True) if _read_alike(member, reader))
 
+        if (values := self._predict_long_table(sources[0])) is not None:
+            return values
         return self._mean([member._predict_source(source_for(member)) for member, _ in self._weighted_members()])
 
     def _predict_file(
@@ -168,6 +171,8 @@ def _describe_targets(model: Model) -> str:
     if model.labels:
         return f"the labels {listed(sorted(map(str, model.labels)), 1000)}"
     kind = "numbers" if model.link in ("none", "rate") else "probabilities"
+    if model.quantiles:
+        kind = f"the quantiles {listed(model.quantiles.levels, 1000)}"
     if schema and schema.targets:
         return f"{kind} for {listed(map(normalize_name, schema.targets), 1000)}"
     return kind

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any, get_args
 
@@ -21,6 +22,7 @@ from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.models.ensemble import Ensemble
 from trainer.models.lightning_export import describe_lightning
 from trainer.models.model import Model
+from trainer.models.quantiles import Quantiles
 from trainer.networks.description import describe_network, restore_trained_settings
 from trainer.networks.graph import Graph, specs_of
 from trainer.networks.objective import Link
@@ -28,7 +30,7 @@ from trainer.networks.weight_compatibility import MAX_LAYERS, build_meta_graph, 
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 from trainer.storage.encoding import decode, encode
-from trainer.storage.experiments import folds_of
+from trainer.storage.experiments import folds_of, quantile_shifts_of
 from trainer.storage.headers import FORMAT, KEY, header_of, translate_file_errors
 from trainer.storage.model_lookup import model_file
 from trainer.storage.remote import fetched_path
@@ -64,6 +66,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layer_paths},
         "buffers": [name for name, _ in network.named_buffers()],
         **describe_lightning(network),
+        **({"quantiles": vars(quantiles)} if (quantiles := Quantiles.of(registry)) else {}),
     }
 
 
@@ -160,7 +163,7 @@ def _load(
     path = fetched_path(path, "path", is_model=True)
     if folds := folds_of(path):
         members = [_load(fold, copy_of(network), copy.deepcopy(preprocess), allow_mismatch) for fold in folds]
-        return Ensemble(members)
+        return ensemble_of_folds(members, path)
     file = model_file(path)
     header = header_of(file)
     weights = read_tensors(file)
@@ -185,7 +188,16 @@ def _load(
             input_shape=shape,
             input_range=decode(header["input_range"], {}),
             threshold=None if header.get("threshold") is None else float(header["threshold"]),
+            quantiles=Quantiles.from_state(header["quantiles"]) if "quantiles" in header else None,
         )
+
+
+def ensemble_of_folds(members: Sequence[Model], folder: Path) -> Ensemble:
+    """Returns the models of a folder of folds as one, with the calibration that the folds' held-out rows gave."""
+    for member in members:
+        if member.quantiles:
+            member.quantiles = replace(member.quantiles, shifts=quantile_shifts_of(folder))
+    return Ensemble(members)
 
 
 def _rebuild_network(header: dict[str, Any] | None, weights: dict[str, Tensor]) -> nn.Module:

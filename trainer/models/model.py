@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,13 @@ from trainer.data.input_spec import InputSpec
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.source import Source
 from trainer.data.user_data import as_source, read_frame
+from trainer.models.quantiles import Quantiles
+from trainer.models.table_calls import TableCalls
 from trainer.native.finite import count_non_finite
 from trainer.native.replaying.inference import InferenceCalls
 from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
+from trainer.networks.graph import specs_of
 from trainer.networks.objective import apply_link
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
@@ -64,6 +67,8 @@ class Model:
     input_shape: tuple[int, ...] | None = None  # This is the shape of one sample, as the network takes it.
     input_range: tuple[Tensor, Tensor] | None = None
     threshold: float | None = None  # Above this probability, the second of two labels is predicted.
+    quantiles: Quantiles | None = None  # what the outputs are, if it was trained with the `quantile` loss
+    _table_calls: TableCalls = field(default_factory=TableCalls, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, registry: Registry, network: str = "network.self") -> "Model":
@@ -77,6 +82,7 @@ class Model:
             input_shape=registry.get("data.train.shape"),
             input_range=registry.get("data.train.range"),
             threshold=registry.get("run.threshold"),
+            quantiles=Quantiles.of(registry),
         )
 
     def read(self, path: Path | str, carry: Sequence[str] = (), **format: Any) -> Source:
@@ -158,7 +164,42 @@ class Model:
 
         A table in which a whole column has gone empty or changed its unit is refused, unless `allow_shift` is true.
         """
-        return self._to_predictions(self._predict_values(inputs, format, allow_shift))
+        values = None
+        if not format and isinstance(inputs, Mapping | list) and self._takes_table_calls():
+            values = self._table_calls.for_records(self._predict_rows, self.preprocess, inputs)
+        return self._to_predictions(self._predict_values(inputs, format, allow_shift) if values is None else values)
+
+    @functools.cached_property
+    def _is_built_in_table_model(self) -> bool:
+        """True if all its parts are ours, so that they draw no random numbers, and read a table in the same way."""
+        schema = self.preprocess.schema
+        if not (schema and schema.is_typed and self.preprocess.raw_range):
+            return False
+        return all(
+            part.preprocess.schema == schema
+            and part.preprocess.is_built_in
+            and "inputs" not in part.preprocess.long
+            and specs_of(part.network) is not None
+            for part, _ in self._weighted_members()
+        )
+
+    def _takes_table_calls(self) -> bool:
+        first = next(self.network.parameters(), None) if self._is_built_in_table_model else None
+        return first is not None and first.is_cpu and first.dtype is torch.float32
+
+    def _predict_rows(self, features: Tensor) -> Tensor:
+        """Returns the values for a table's raw features, with no checks."""
+        values = []
+        for part, _ in self._weighted_members():
+            with eval_mode(part.network):
+                outputs = part.network(part.preprocess.inputs(features))
+            values.append(part._restore_targets(apply_link(outputs, part.link, part.class_axis)))
+        return self._mean(values)
+
+    def _predict_long_table(self, data: Source | Data) -> Tensor | None:
+        if not (isinstance(data, Source) and self._takes_table_calls()):
+            return None
+        return self._table_calls.for_source(self._predict_rows, self.preprocess, data)
 
     def _used_categories(self) -> dict[str, list[int]]:
         """Returns, for each column of text, the positions of the values that the model tells from an unseen one."""
@@ -181,6 +222,8 @@ class Model:
 
     def _predict_source(self, data: Source | Data) -> Tensor:
         """Returns the predicted values for data that has been read, in the targets' own units."""
+        if (values := self._predict_long_table(data)) is not None:
+            return values
         results: list[Tensor] = []
         calls = InferenceCalls(_BATCHES_BEFORE_NATIVE)
         with torch.no_grad(), eval_mode(self.network), fork_rng():
@@ -207,7 +250,10 @@ class Model:
 
     def _restore_targets(self, values: Tensor) -> Tensor:
         """Undoes the preprocessing of the targets, unless `values` are the probabilities of classes."""
-        return values if self._are_class_probabilities(values) else self.preprocess.restore_targets(values)
+        if self._are_class_probabilities(values):
+            return values
+        values = self.preprocess.restore_targets(values)
+        return self.quantiles.apply(values) if self.quantiles else values
 
     def _to_predictions(self, values: Tensor) -> Predictions:
         """Returns `values` as `Predictions`, with the predicted labels if the model is a classifier."""
@@ -301,6 +347,8 @@ class Model:
         empty = None
         if isinstance(inputs, Tensor):
             inputs = self.preprocess.inputs(inputs, source.schema)
+            if inputs.ndim > 1 and inputs.stride(-1) != 1 and self.preprocess.named():
+                inputs = inputs.contiguous()  # The user's network may take a view of them.
             if source.empty is not None:  # An empty row goes in as zeros, and its result is made NaN below.
                 is_unfilled = inputs.flatten(1).isnan().any(1) | source.empty_rows_are_padding
                 empty = torch.from_numpy(source.empty[start : start + len(inputs)]) & is_unfilled

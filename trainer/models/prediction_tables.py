@@ -75,7 +75,9 @@ def _holds_predictions(carry: Sequence[str], path: Path) -> bool:
                 names = next(csv.reader(file, delimiter=_separator(path)), [])
     except (pl.exceptions.PolarsError, UnicodeError, csv.Error):
         return False
-    is_predicted = [name == "prediction" or name.startswith(("prediction_", "probability_")) for name in names]
+    is_predicted = [
+        name == "prediction" or name.startswith(("prediction_", "probability_", "quantile_")) for name in names
+    ]
     if not any(is_predicted):
         return False
     # The columns before the predictions are identifiers, which this call or an earlier one has copied from the input.
@@ -108,17 +110,19 @@ def _carried_columns(source: Source) -> list[pl.Series]:
 
 
 def prediction_columns(model: Model, predictions: Predictions) -> list[pl.Series]:
-    """Returns a classifier's columns `prediction` and `probability_<label>`, or else `prediction_<target>`."""
+    """Returns a classifier's columns `prediction` and `probability_<label>`, or those for numbers or quantiles."""
     needs_float64 = any("targets" in part.preprocess.long for part, _ in model._weighted_members())
     tensor = predictions.values if needs_float64 else predictions.values.float()
     values = tensor.reshape(len(tensor), -1).numpy()
     width = values.shape[1]
     schema = model.preprocess.schema
+    if model.quantiles and len(names := model.quantiles.names) == width:
+        return [pl.Series(name, column, nan_to_null=True) for name, column in zip(names, values.T, strict=True)]
     if predictions.labels is None:
-        names: Any = schema.targets if schema and len(schema.targets) == width else range(width)
+        targets: Any = schema.targets if schema and len(schema.targets) == width else range(width)
         return [
             pl.Series(f"prediction_{name}" if width > 1 else "prediction", values[:, i], nan_to_null=True)
-            for i, name in enumerate(names)
+            for i, name in enumerate(targets)
         ]
     if predictions.values.ndim > 2:
         raise UsageError("the network labels each time step, which a table cannot hold; use trainer.load_model")

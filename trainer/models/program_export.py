@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import json
 import logging
 import math
 import warnings
@@ -22,6 +21,8 @@ from trainer.core.log import logger
 from trainer.core.modules import copy_of
 from trainer.data.batching.batch import as_batch
 from trainer.data.input_spec import InputSpec
+from trainer.data.preprocessing.vocabulary import Vocabulary
+from trainer.data.schema import Column
 from trainer.models.model import Model
 from trainer.models.program_checks import (
     Probe,
@@ -32,7 +33,8 @@ from trainer.models.program_checks import (
     with_rows,
 )
 from trainer.models.program_files import is_exported, write_onnx, write_torch
-from trainer.models.program_module import ProgramModule, columns_by_input, input_dtype
+from trainer.models.program_metadata import metadata_of
+from trainer.models.program_module import ProgramModule, input_dtype
 from trainer.storage.atomic import atomic_write
 from trainer.storage.output_files import check_output
 
@@ -75,11 +77,27 @@ def _made_up_table(model: Model) -> Tensor | None:
     is_category = torch.tensor([not column.is_number for column in schema.features])
     has_integer_range = (low % 1 == 0) & (high % 1 == 0)
     rows = torch.where(is_category | has_integer_range, rows.round(), rows)
+    position = 0
+    for column in schema.columns:  # Random tokens would all be unknown, and test nothing.
+        if column.slots:
+            known = _known_tokens(model, column)
+            rows[:, position : position + column.slots] = known[(_uniform_rows(column.slots) * len(known)).long()]
+        position += len(column.features)
     try:
         model.predict(rows)
     except UsageError:  # Numbers that are one-hot encoded take only the values that training saw.
         return None
     return rows
+
+
+def _known_tokens(model: Model, column: Column) -> Tensor:
+    """Returns the tokens of a text column that the model has a code for, and the 0 of an empty slot."""
+    found = [torch.zeros(1)]
+    for step in model.preprocess.named().values():
+        if isinstance(step, Vocabulary):
+            texts = dict.fromkeys(each.source_name for each in step.columns)
+            found += [hashes for name, hashes in zip(texts, step.hashes, strict=True) if name == column.name]
+    return torch.cat(found)
 
 
 def _made_up_samples(model: Model, are_integers: bool) -> Tensor:
@@ -108,24 +126,6 @@ def _silence_exporters() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-
-
-def _metadata(model: Model) -> dict[str, str]:
-    """Returns what a user of the file needs to know of its inputs and outputs, with each value as JSON."""
-    columns = columns_by_input(model)
-    used = model._used_categories()
-    categories = {}
-    for column in columns.get("categories", ()):
-        names = column.categories or ()
-        categories[column.name] = [names[position] for position in used[column.name]]
-    metadata = {
-        "labels": model.labels,
-        "threshold": model.threshold,
-        "columns": [column.name for column in columns.get("inputs", ())],
-        "categories": categories,
-        "dates": [column.name for column in columns.get("dates", ())],
-    }
-    return {key: json.dumps(value) for key, value in metadata.items() if value}
 
 
 def _in_float32(model: Model) -> Model:
@@ -165,7 +165,7 @@ def _trace(program: ProgramModule, inputs: dict[str, Tensor], has_any_length: bo
     shapes = []
     for name, tensor in inputs.items():
         dynamic_axes = {0: Dim.DYNAMIC}
-        if has_any_length and is_tokens(tensor) and name != "categories":
+        if has_any_length and is_tokens(tensor) and name not in ("categories", "texts"):
             dynamic_axes[1] = Dim.AUTO
         shapes.append(dynamic_axes)
     return torch.export.export(program, tuple(inputs.values()), dynamic_shapes=(tuple(shapes),), strict=False)
@@ -181,7 +181,7 @@ def _write_and_check(
     if has_any_length and not has_free_length(traced) and any(map(is_tokens, find_nested(raw, Tensor))):
         return Probe(raw, "rows of another length", is_other_length=True), math.inf
     write = write_onnx if format == "onnx" else write_torch
-    run = write(traced, list(given), _metadata(model), path)
+    run = write(traced, list(given), metadata_of(model), path)
 
     def predicted(rows: Any) -> Tensor:
         rows = program.with_made_up_dates(rows)

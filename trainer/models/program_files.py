@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
 
 from trainer.core.containers import map_tensors
 from trainer.core.errors import UsageError, import_extra
@@ -88,7 +89,8 @@ def write_onnx(program: ExportedProgram, names: list[str], metadata: dict[str, s
         raise UsageError("an ONNX file holds up to 1.5 GiB of weights; use --format torch or hf")
     _remove_private_data(program)
     limits = _length_limits(program)
-    onnx_program: Any = torch.onnx.export(program, input_names=names, output_names=["predictions"], verbose=False)
+    outputs = ["predictions", "probabilities"][: len(program.graph_signature.user_outputs)]
+    onnx_program: Any = torch.onnx.export(program, input_names=names, output_names=outputs, verbose=False)
     for node in onnx_program.model.graph.all_nodes():
         node.metadata_props.clear()
     _enforce_limits(onnx_program.model.graph, limits)
@@ -112,4 +114,4 @@ def write_torch(program: ExportedProgram, names: list[str], metadata: dict[str, 
         path.write_bytes(buffer.getvalue())
     with path.open("rb") as file:
         module = torch.export.load(file).module()
-    return lambda given: module(*(given[name] for name in names))
+    return lambda given: tree_leaves(module(*(given[name] for name in names)))[0]

@@ -24,13 +24,21 @@ def input_dtype(model: Model) -> torch.dtype:
     return torch.float64 if has_long_inputs else torch.float32
 
 
+def has_one_probability(model: Model) -> bool:
+    """True for a table's classifier of two labels whose network has one output. Its file has a second output."""
+    schema = model.preprocess.schema
+    return bool(schema and model.link == "sigmoid" and len(model.labels or ()) == 2 and len(schema.targets) < 2)
+
+
 def columns_by_input(model: Model) -> dict[str, list[Column]]:
     """Returns a table's columns, grouped by the name of the program's input that holds them."""
-    groups: dict[str, list[Column]] = {"inputs": [], "categories": [], "dates": []}
+    groups: dict[str, list[Column]] = {"inputs": [], "categories": [], "dates": [], "texts": []}
     schema = model.preprocess.schema
     for column in schema.columns if schema else ():
         if column.parts:
             groups["dates"].append(column)
+        elif column.slots:
+            groups["texts"].append(column)
         elif column.is_number:
             groups["inputs"].append(column)
         else:
@@ -41,8 +49,8 @@ def columns_by_input(model: Model) -> dict[str, list[Column]]:
 class ProgramModule(nn.Module):
     """A module that computes a model's predictions from raw values, in operations that can be traced.
 
-    A table's numeric columns are the input `inputs`, the codes of its text columns are `categories`, and its dates
-    are `dates`.
+    A table's numeric columns are the input `inputs`, the codes of its text columns are `categories`, its dates are
+    `dates`, and the tokens of its prose are `texts`.
     """
 
     def __init__(self, model: Model, example: Any) -> None:
@@ -76,7 +84,7 @@ class ProgramModule(nn.Module):
         index_of = {name: index for index, name in enumerate(self._feature_names())}
 
         def select(group: str) -> Tensor:
-            return features[:, [index_of[column.name] for column in self._columns[group]]]
+            return features[:, [index_of[each.name] for column in self._columns[group] for each in column.features]]
 
         inputs = {}
         if "inputs" in self._columns:
@@ -86,6 +94,8 @@ class ProgramModule(nn.Module):
         if "dates" in self._columns:
             starts = torch.tensor([column.start for column in self._columns["dates"]], dtype=torch.float64)
             inputs["dates"] = starts + _SECONDS_BETWEEN_MADE_UP_DATES * torch.arange(len(features))[:, None]
+        if "texts" in self._columns:
+            inputs["texts"] = select("texts").nan_to_num(0).long()
         return inputs
 
     def _feature_names(self) -> list[str]:
@@ -112,8 +122,7 @@ class ProgramModule(nn.Module):
         schema = self._model.preprocess.schema
         if not schema or "dates" not in self._columns:
             return raw
-        # A date has one feature for each of its parts, and any other column has one feature.
-        is_date = torch.tensor([bool(column.parts) for column in schema.columns for _ in column.parts or [""]])
+        is_date = torch.tensor([bool(column.parts) for column in schema.columns for _ in column.features])
         made_up = self._assemble_features(list(self.named_inputs(raw).values()))
         return torch.where(is_date, made_up.to(raw), raw)
 
@@ -131,6 +140,9 @@ class ProgramModule(nn.Module):
         for position, column in enumerate(self._columns.get("dates", ())):
             blocks.append(date_features(given["dates"][:, position], column.parts, column.start))
             names += [f"{column.name}.{part}" for part in column.parts]
+        if "texts" in given:
+            blocks.append(given["texts"])
+            names += [each.name for column in self._columns["texts"] for each in column.features]
         features = torch.cat([block.to(input_dtype(self._model)) for block in blocks], 1)
         index_of = {name: index for index, name in enumerate(names)}
         return features[:, [index_of[name] for name in self._feature_names()]]
@@ -151,7 +163,7 @@ class ProgramModule(nn.Module):
             return values
         return member.preprocess.inputs(features)
 
-    def forward(self, *values: Tensor) -> Tensor:
+    def forward(self, *values: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         features = self._assemble_features(values) if self._columns else values[0]
         predictions = []
         for member, network in zip(self._members, self.networks, strict=True):
@@ -159,4 +171,8 @@ class ProgramModule(nn.Module):
             inputs = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, inputs)
             outputs = call_network(network, inputs)
             predictions.append(member._restore_targets(apply_link(outputs, member.link, member.class_axis)))
-        return self._model._mean(predictions)
+        mean = self._model._mean(predictions)
+        if not has_one_probability(self._model):
+            return mean
+        second = mean.reshape(-1, 1)
+        return mean, torch.cat([1 - second, second], 1)

@@ -75,6 +75,7 @@ class DType(enum.Enum):
     int32 = 3
     uint8 = 4
     boolean = 5
+    float64 = 6
 
 class View:
     @overload

@@ -170,11 +170,13 @@ def _dry_run(module: nn.Module, value: Tensor) -> Tensor:
 
 
 def _sizes_in(spec: dict[str, Any]) -> list[int]:
-    """Returns the integers in a layer's table, made positive. The `counts` of a `columns` layer make one size."""
+    """Returns the integers in a layer's table, made positive. The `counts` or `bags` of `columns` make one size."""
     values = []
     for key, value in spec.items():
         if key == "counts" and isinstance(value, list) and all(type(item) is int for item in value):
             values.append(sum(value))
+        elif key == "bags" and isinstance(value, list):
+            values.append(sum(bag[-1] for bag in value if isinstance(bag, list) and bag and type(bag[-1]) is int))
         elif isinstance(value, list | tuple):
             values.extend(value)
         else:

@@ -1,6 +1,5 @@
 """The built-in layer types: functions that build a torch module from the shape of one sample of its input."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -17,7 +16,7 @@ Activation = Literal["none", "relu", "leaky_relu", "sigmoid", "tanh", "gelu", "s
 Window = Count | tuple[Count, ...]
 Padding = Natural | tuple[Natural, ...]
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": torch.relu,
     "leaky_relu": functional.leaky_relu,
@@ -34,13 +33,13 @@ class Dense(nn.Linear):
     state_id = "Dense"
 
     def __init__(self, in_features: int, out_features: int, activation: Activation = "none", bias: bool = True) -> None:
-        if activation not in _ACTIVATIONS:
-            raise UsageError(f"activation = {activation!r} should be one of {', '.join(_ACTIVATIONS)}")
+        if activation not in ACTIVATIONS:
+            raise UsageError(f"activation = {activation!r} should be one of {', '.join(ACTIVATIONS)}")
         super().__init__(in_features, out_features, bias)
         self.activation = activation
 
     def forward(self, input: Tensor) -> Tensor:
-        return _ACTIVATIONS[self.activation](functional.linear(input, self.weight, self.bias))
+        return ACTIVATIONS[self.activation](functional.linear(input, self.weight, self.bias))
 
 
 class _Activated(nn.Module):
@@ -50,7 +49,7 @@ class _Activated(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         output = super().forward(input)  # Nothing else refers to this tensor, so ReLU can work in place.
-        return output.relu_() if self.activation == "relu" else _ACTIVATIONS[self.activation](output)
+        return output.relu_() if self.activation == "relu" else ACTIVATIONS[self.activation](output)
 
     def with_activation(self, activation: str) -> nn.Module:
         self.activation = activation
@@ -78,33 +77,6 @@ class Embedding(nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.long())  # A table's integers arrive as floats.
-
-
-class Columns(nn.Module):
-    """A layer that passes a table's numeric columns through, followed by an embedding of each categorical column."""
-
-    state_id = "Columns"
-
-    def __init__(self, counts: Sequence[int], size: int) -> None:
-        super().__init__()
-        self._numbers = [column for column, count in enumerate(counts) if not count]
-        self._codes = [column for column, count in enumerate(counts) if count]
-        if not self._codes:
-            return
-        # All columns share one embedding matrix, in which each has its own range of rows.
-        *starts, total_rows = itertools.accumulate(filter(None, counts), initial=0)
-        weight = torch.empty(total_rows, size)
-        if not weight.is_meta:  # Arithmetic on the meta device takes seconds to import.
-            weight.normal_().mul_(0.1)
-            weight[starts] = 0  # Code 0 is an unseen value, which should contribute nothing.
-        self.weight = nn.Parameter(weight)
-        self.starts = nn.Buffer(torch.tensor(starts, dtype=torch.float32))
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self._codes:
-            return input
-        embedded = functional.embedding((input[:, self._codes] + self.starts).long(), self.weight).flatten(1)
-        return torch.cat([input[:, self._numbers], embedded], 1) if self._numbers else embedded
 
 
 class Elementwise(nn.Module):
@@ -180,7 +152,7 @@ class GlobalAvgPool(nn.Module):
         return input.mean(self.axes)
 
 
-def _require_shape(input_shape: Shape, *forms: str) -> None:
+def require_shape(input_shape: Shape, *forms: str) -> None:
     """Raises unless samples have as many axes as one of the `forms`, such as "channels, length"."""
     if len(input_shape) not in [form.count(",") + 1 for form in forms]:
         wanted = " or ".join(f"({form})" for form in forms)
@@ -189,7 +161,7 @@ def _require_shape(input_shape: Shape, *forms: str) -> None:
 
 def dense(input_shape: Shape, size: Count, activation: Activation = "none", bias: bool = True) -> nn.Module:
     if not input_shape:
-        _require_shape(input_shape, "features")
+        require_shape(input_shape, "features")
     return Dense(input_shape[-1], size, activation, bias)
 
 
@@ -217,7 +189,7 @@ def _convolution_factory(layer_type: Any, form: str) -> Callable[..., nn.Module]
         bias: bool = True,
         activation: Activation = "none",
     ) -> nn.Module:
-        _require_shape(input_shape, form)
+        require_shape(input_shape, form)
         layer: _Activated = layer_type(input_shape[0], channels, kernel, stride, padding, dilation, groups, bias)
         return layer.with_activation(activation)
 
@@ -226,7 +198,7 @@ def _convolution_factory(layer_type: Any, form: str) -> Callable[..., nn.Module]
 
 def _pooling_factory(type_1d: type[nn.Module], type_2d: type[nn.Module]) -> Callable[..., nn.Module]:
     def make(input_shape: Shape, kernel: Window = 2, stride: Window | None = None, padding: Padding = 0) -> nn.Module:
-        _require_shape(input_shape, "channels, length", "channels, height, width")
+        require_shape(input_shape, "channels, length", "channels, height, width")
         layer_type = type_1d if len(input_shape) == 2 else type_2d
         return layer_type(kernel, stride, padding)
 
@@ -241,7 +213,7 @@ def _recurrent_factory(layer_type: Any) -> Callable[..., nn.Module]:
         bidirectional: bool = False,
         output: Literal["all", "last"] = "all",
     ) -> nn.Module:
-        _require_shape(input_shape, "time, features")
+        require_shape(input_shape, "time, features")
         layer: _Recurrent = layer_type(input_shape[1], size, layers, batch_first=True, bidirectional=bidirectional)
         layer.output = output
         return layer
@@ -259,14 +231,14 @@ lstm = _recurrent_factory(LSTM)
 
 
 def global_avg_pool(input_shape: Shape, over: Literal["space", "time"] = "space") -> nn.Module:
-    _require_shape(input_shape, "channels, length", "channels, height, width")
+    require_shape(input_shape, "channels, length", "channels, height, width")
     return GlobalAvgPool((1,) if over == "time" else tuple(range(2, len(input_shape) + 1)))
 
 
 def batch_norm(
     input_shape: Shape, momentum: Proportion = 0.1, eps: Positive = 1e-5, activation: Activation = "none"
 ) -> nn.Module:
-    _require_shape(input_shape, "features", "channels, length", "channels, height, width")
+    require_shape(input_shape, "features", "channels, length", "channels, height, width")
     layer_type = BatchNorm2d if len(input_shape) == 3 else BatchNorm1d
     return layer_type(input_shape[0], eps, momentum).with_activation(activation)
 
@@ -279,22 +251,12 @@ def embedding(count: Count, size: Count) -> nn.Module:
     return Embedding(count, size)
 
 
-def columns(input_shape: Shape, size: Count = 8, counts: Sequence[Natural] = ()) -> nn.Module:
-    """Builds a `Columns` layer. A config fills in `counts`: how many codes each column has, or 0 for a number."""
-    _require_shape(input_shape, "features")
-    if counts and (len(counts) != input_shape[0] or sum(counts) >= 2**24):
-        raise UsageError(
-            f"it takes the table's {len(counts)} columns, with under 2^24 codes in all; make it the first layer"
-        )
-    return Columns(counts, size)
-
-
 def elementwise(input_shape: Shape) -> nn.Module:
     return Elementwise(input_shape)
 
 
 def attention(input_shape: Shape, heads: Count = 1, dropout: Proportion = 0.0, causal: bool = False) -> nn.Module:
-    _require_shape(input_shape, "time, features")
+    require_shape(input_shape, "time, features")
     if input_shape[1] % heads:
         raise UsageError(f"heads = {heads} does not divide the {input_shape[1]} features")
     layer = Attention(input_shape[1], heads, dropout, batch_first=True)

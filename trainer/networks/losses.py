@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from trainer.core.arguments import NonNegative, Positive, Proportion, checked
 from trainer.core.errors import UsageError
-
-_POINTWISE = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
 
 class CrossEntropy(nn.CrossEntropyLoss):
@@ -80,6 +79,46 @@ class Huber(nn.HuberLoss):
         super().__init__(delta=delta)
 
 
+class Poisson(nn.PoissonNLLLoss):
+    """The Poisson deviance, for counts and other amounts from 0 up. The network gives the logarithm of their mean."""
+
+    def __init__(self) -> None:  # The signature is the config schema, so it leaves out torch's arguments.
+        super().__init__()
+
+    def forward(self, log_input: Tensor, target: Tensor) -> Tensor:
+        # The second term does not depend on the network. With it, a perfect prediction has a loss of 0.
+        losses = log_input.exp() - target * log_input + (target * target.clamp(min=1e-30).log() - target)
+        return _reduced(losses, self.reduction)
+
+
+class Quantile(nn.Module):
+    """The pinball loss, for one target and a network that has an output for each of the `quantiles`."""
+
+    reduction = "mean"
+    _levels: Tensor
+
+    @checked
+    def __init__(self, quantiles: Sequence[Annotated[float, Field(gt=0, lt=1)]] = (0.1, 0.5, 0.9)) -> None:
+        super().__init__()
+        if not quantiles or list(quantiles) != sorted(set(quantiles)):
+            raise UsageError(f"quantiles = {list(quantiles)} should rise from one to the next, as in [0.1, 0.5, 0.9]")
+        self._quantiles = tuple(quantiles)
+        self.register_buffer("_levels", torch.tensor(quantiles), persistent=False)
+
+    @property
+    def quantiles(self) -> tuple[float, ...]:
+        return self._quantiles
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        errors = target - input
+        return _reduced(errors * self._levels + torch.relu(-errors), self.reduction)
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+_POINTWISE = (nn.MSELoss, nn.BCEWithLogitsLoss, nn.BCELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, Poisson, Quantile)
 # Exactly these types take weights for samples. A subclass may give a pair of targets a meaning of its own.
 _TAKES_SAMPLE_WEIGHTS = (
     nn.CrossEntropyLoss,
@@ -200,6 +239,13 @@ def conform_targets(loss: Any, outputs: Any, targets: Any) -> Any:
             )
     elif not isinstance(loss, _POINTWISE):
         return targets
+    if isinstance(loss, Quantile):
+        if outputs.shape[-1:] != (len(loss.quantiles),) or _squeezed(targets.shape) != _squeezed(outputs.shape[:-1]):
+            raise UsageError(
+                f"it needs one target and an output for each of {len(loss.quantiles)} quantiles, but the shapes are "
+                f"{tuple(targets.shape[1:])} and {tuple(outputs.shape[1:])}; change the last layer's size"
+            )
+        targets = targets.reshape(*outputs.shape[:-1], 1).expand_as(outputs)
     if targets.shape != outputs.shape:
         if _squeezed(targets.shape) != _squeezed(outputs.shape):
             raise UsageError(

@@ -122,6 +122,6 @@ def check_target_range(loss: Any, targets: Any) -> None:
     if is_poisson:
         raise UsageError(
             f"a Poisson loss needs counts from 0 up, {found}, so the loss has no minimum; "
-            'give it the counts themselves, without preprocessing that has on = "targets"'
+            'give it the counts themselves, and set centre = false in a standardise that has on = "targets"'
         )
     raise UsageError(f"SoftMarginLoss learns nothing from a target of 0, {found}; make the labels -1 and 1")

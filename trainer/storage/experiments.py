@@ -1,6 +1,7 @@
 """Finds the runs in a folder of folds or of a sweep's trials, without torch."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from trainer.storage.headers import FORMAT, header_of
 from trainer.storage.migrations import first_format_in
 
 HALVES = "halves.safetensors"  # In a fold's folder, it holds the weights that were best on each half of its rows.
+QUANTILE_SHIFTS = "folds.quantile_shifts"  # a key of the summary
 SUMMARY = "summary.json"
 STOP = "stop"  # a file that asks the experiment's workers to stop
 
@@ -22,7 +24,7 @@ def refit_name(number: int | str) -> str:
     return f"refit-{number}"
 
 
-def _summary_value(folder: Path, key: str, problem: str, kind: type = int) -> Any:
+def _summary_value(folder: Path, key: str, problem: str, kind: Callable[[Any], Any] = int) -> Any:
     """Returns a value of the folder's summary as a `kind`, or raises an error that says the folder has `problem`."""
     try:
         return kind(json.loads((folder / SUMMARY).read_bytes())[key])
@@ -51,6 +53,16 @@ def folds_of(path: Path, held_out: bool = False) -> list[Path]:
     if refits and not held_out:
         return [path / refit_name(number + 1) for number in range(min(refits, 100))]
     return [path / fold_name(number + 1) for number in range(min(folds, 1000))]
+
+
+def quantile_shifts_of(path: Path) -> list[float]:
+    """Returns the calibration of a folder of folds that predicts quantiles."""
+
+    def numbers(values: Any) -> list[float]:
+        return list(map(float, values))
+
+    shifts: list[float] = _summary_value(best_trial_of(path), QUANTILE_SHIFTS, "no calibration", numbers)
+    return shifts
 
 
 def runs_in(folder: Path) -> list[Path]:

@@ -20,6 +20,7 @@ from trainer.core.names import listed
 from trainer.core.randomness import draws_in_background
 from trainer.data.batching.batch import Batch, as_batch, split_batch
 from trainer.data.input_spec import InputSpec
+from trainer.data.seen_rows import SeenRows
 from trainer.distributed.workers import Workers
 from trainer.storage.streaming import memory_of
 
@@ -33,6 +34,7 @@ class Data:
     labels: list[Any] | None = None
     rows: Tensor | None = None  # the rows of its source that it has, after a split or a shuffle
     kept: Any = None  # the table's rows that its source has, if some were dropped
+    seen: SeenRows | None = None  # the rows of the training table, and of those that the run's first weights saw
     fold: int | str | None = None  # the fold that it is, counted from 1; or "all" if it is trained on too
     halves: Tensor | None = None  # 0 or 1 for each row of a set that was split off; see `assign_halves`
     # A DataLoader's own choices, which stand in for the run's.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainer.core.arguments import checked
 from trainer.core.errors import UsageError
+from trainer.core.feature_layout import join_features, take_features
 from trainer.data.preprocessing.preprocessor import Features, Preprocessor, subsample
 from trainer.data.schema import Column
 
@@ -47,7 +48,7 @@ class Bins(Preprocessor):
 
     def _ramps(self, values: Tensor) -> Tensor:
         sources = [position for position, count in enumerate(self.ramps) for _ in range(count)]
-        return ((values[:, sources] - self.starts) / self.widths).clamp(0, 1)
+        return ((take_features(values, sources) - self.starts) / self.widths).clamp(0, 1)
 
     def transform(self, values: Tensor) -> Tensor:
         if not sum(self.ramps):
@@ -57,7 +58,7 @@ class Bins(Preprocessor):
         for feature, count in enumerate(self.ramps):
             order += [feature, *range(first_ramp, first_ramp + count)]
             first_ramp += count
-        return torch.cat([values, self._ramps(values)], 1)[:, order]
+        return take_features(join_features([values, self._ramps(values)]), order)
 
     def inverse(self, values: Tensor) -> Tensor:
         widths = [1 + count for count in self.ramps]

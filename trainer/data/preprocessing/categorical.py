@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainer.core.arguments import Count, Natural, checked
 from trainer.core.errors import UsageError
+from trainer.core.feature_layout import take_features
 from trainer.core.log import logger
 from trainer.core.names import counted, listed
 from trainer.data.preprocessing.preprocessor import Features, On, Preprocessor, as_floating
@@ -20,6 +21,8 @@ class Codes(Preprocessor):
 
     Being missing is a value. Those in fewer than `min_count` training rows, and unseen ones, share the code 0.
     """
+
+    one_hot: Sequence[bool] = ()  # Once it has been extended, this says which columns are one-hot.
 
     @checked
     def __init__(self, min_count: Count = 2, max_one_hot: Natural = 0, features: Features = None) -> None:
@@ -47,6 +50,25 @@ class Codes(Preprocessor):
         if rare:
             logger.info(f"values in fewer than {self.min_count} training rows are taken as one: {listed(rare)}")
 
+    def _extend(self, values: Tensor) -> None:
+        self.one_hot = [bool(self._one_hot_codes(position)) for position in range(len(self.counts))]
+        tables = []
+        for column, feature, old in zip(
+            self.columns, values.T, self.table.split([n + 2 for n in self.sizes]), strict=True
+        ):
+            is_kept = self._code_table(column, feature)[0] > 0
+            table = torch.cat([old[:-2], old.new_zeros(len(is_kept) - len(old)), old[-2:]]).long()
+            is_new = is_kept & (table == 0)
+            if column.absent is not None:
+                is_new[column.absent] = False
+            table += (is_new.cumsum(0) + table.max()) * is_new
+            if column.absent is not None:
+                table[column.absent] = table[-2]
+            tables.append(table)
+        self.counts = [int(table.max()) + 1 for table in tables]
+        self.table = torch.cat(tables).int()
+        self.sizes = [len(table) - 2 for table in tables]
+
     def _code_table(self, column: Column, feature: Tensor) -> tuple[Tensor, int]:
         """Returns the code for each slot, and the number of rows whose value is too rare for a code of its own.
 
@@ -66,14 +88,14 @@ class Codes(Preprocessor):
     def transform(self, values: Tensor) -> Tensor:
         sizes = torch.tensor(self.sizes)
         slots = torch.where(values != values, sizes, torch.where(values < sizes, values, sizes + 1)).long()
-        codes = self.table[slots + (sizes + 2).cumsum(0) - (sizes + 2)].float()
+        codes = self.table.float()[slots + (sizes + 2).cumsum(0) - (sizes + 2)]
         sources = []  # for each output, the feature that it is made of
         flagged = []  # for each output, the code that it is the flag of, or -1 if it is the code itself
         for position in range(len(self.counts)):
             for code in self._one_hot_codes(position) or [-1]:
                 sources.append(position)
                 flagged.append(float(code))
-        codes = codes[:, sources]
+        codes = take_features(codes, sources)
         wanted = torch.tensor(flagged)
         return torch.where(wanted < 0, codes, (codes == wanted).float())
 
@@ -85,7 +107,8 @@ class Codes(Preprocessor):
 
     def _one_hot_codes(self, position: int) -> range:
         """Returns the codes that each get a column, or none if the feature has too many to be one-hot."""
-        return range(1, self.counts[position]) if self.counts[position] <= self.max_one_hot + 1 else range(0)
+        is_one_hot = self.one_hot[position] if self.one_hot else self.counts[position] <= self.max_one_hot + 1
+        return range(1, self.counts[position]) if is_one_hot else range(0)
 
     def outputs(self, position: int) -> list[Column]:
         column = self.columns[position]
@@ -122,6 +145,11 @@ class OneHot(Preprocessor):
 
     def fit(self, values: Tensor) -> None:
         self.known = [self._known_values(values[..., i], c) for i, c in enumerate(self.columns)]
+
+    def _extend(self, values: Tensor) -> None:
+        for position, (column, known) in enumerate(zip(self.columns, self.known, strict=True)):
+            old = {"", *known}
+            known += [each for each in self._known_values(values[..., position], column) if each not in old]
 
     def _known_values(self, values: Tensor, column: Column) -> list[Any]:
         if self.values is not None:

@@ -1,5 +1,7 @@
 """One preprocessor of a pipeline, with the features that it applies to: how it is fitted, applied and saved."""
 
+import copy
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from trainer.core import catalogue
 from trainer.core.errors import UsageError
+from trainer.core.feature_layout import join_features, take_features
 from trainer.core.log import logger
 from trainer.core.names import snake_case, state_id
 from trainer.data.column_patterns import select_columns
@@ -67,9 +70,12 @@ class FittedStep:
         def positions(layout: list[range], features: list[int]) -> list[int]:
             return [position for feature in features for position in layout[feature]]
 
-        result = function(values[..., positions(source, self.chosen)])
-        joined = torch.cat([result, values[..., positions(source, others)]], -1)
-        return joined[..., np.argsort(positions(destination, self.chosen + others)).tolist()]
+        chosen = take_features(values, positions(source, self.chosen))
+        result = function(_copy_for(self.preprocessor, chosen))
+        # Each feature of the output is taken from the result, or from the values that follow it.
+        places = [*range(result.shape[-1]), *(result.shape[-1] + each for each in positions(source, others))]
+        order = np.array(places)[np.argsort(positions(destination, self.chosen + others))]
+        return take_features(join_features([result, values]), order.tolist())
 
     def _output_positions(self) -> list[range]:
         """Returns, for each feature, the positions of what has been made of it after this step."""
@@ -120,9 +126,15 @@ def _pop_custom(custom: list[Preprocessor], wanted_id: str) -> Preprocessor:
 
 
 def fit_step(
-    preprocessor: Preprocessor, values: Any, columns: list[Column] | None, is_typed: bool
+    preprocessor: Preprocessor,
+    values: Any,
+    columns: list[Column] | None,
+    is_typed: bool,
+    earlier: list[FittedStep] | None,
 ) -> tuple[FittedStep | None, Tensor, list[Column] | None]:
     """Fits a preprocessor on `values`, whose features `columns` describe if they are known.
+
+    If an earlier model's steps are given, the first of those is taken out, and goes on in the preprocessor's place.
 
     Returns the step, or None if it has no feature to work on; the values after it; and their columns.
     """
@@ -143,10 +155,13 @@ def fit_step(
         logger.warning("one_hot does nothing, as no column is text; to encode numbers, list them in its features")
         return None, values, columns
 
+    if earlier is not None:
+        preprocessor = _take_earlier(earlier, preprocessor, [columns[i] for i in chosen])
     preprocessor.columns = [columns[i] for i in chosen]
     step = FittedStep(preprocessor, chosen, len(columns), [])
     features_last = _copy_for(preprocessor, table).movedim(axis, -1)
-    preprocessor.fit(features_last if step.takes_all else features_last[..., chosen])
+    learn = preprocessor.fit if earlier is None else preprocessor._extend
+    learn(features_last if step.takes_all else features_last[..., chosen])
     outputs = {feature: preprocessor.outputs(position) for position, feature in enumerate(chosen)}
     step.widths = [len(each) for each in outputs.values()]
 
@@ -156,16 +171,36 @@ def fit_step(
     return step, _without_added_axis(result, values), new_columns if has_those_columns else None
 
 
+def _take_earlier(earlier: list[FittedStep], wanted: Preprocessor, columns: list[Column]) -> Preprocessor:
+    """Returns the next of an earlier model's preprocessors, and raises unless it is the one that is wanted."""
+    found = copy.deepcopy(earlier.pop(0).preprocessor) if earlier else None
+    if found is None or type(found) is not type(wanted):
+        raise UsageError("the model that it starts from has no such step here; keep its [[preprocess]] steps")
+    for name in inspect.signature(type(wanted)).parameters:
+        was, now = (np.asarray(getattr(each, name, None), object).tolist() for each in (found, wanted))
+        if was != now:
+            raise UsageError(f"the model that it starts from has {name} = {was!r}, and not {now!r}; keep that")
+    if [column.name for column in found.columns] != [column.name for column in columns]:
+        raise UsageError(
+            "it was fitted on other columns, as it is if new categories reach it as one-hot; "
+            "put it before that step and train from the beginning"
+        )
+    return found
+
+
 def _choose_features(preprocessor: Preprocessor, columns: list[Column]) -> list[int]:
     """Returns the positions of the features that the preprocessor works on, and raises if it cannot take one."""
     if isinstance(preprocessor, Rearrangement):
         chosen = list(range(len(columns)))
-        refused = [column for column in columns if column.categories]
+        refused = [column for column in columns if column.categories or column.is_token]
     elif preprocessor.features is None:
         return [i for i, column in enumerate(columns) if preprocessor.takes(column, columns)]
     else:
         chosen = select_columns(preprocessor.features, [column.name for column in columns])
-        refused = [columns[i] for i in chosen if columns[i].categories and not preprocessor.takes(columns[i], columns)]
+        refused = [columns[i] for i in chosen if columns[i].categories or columns[i].is_token]
+        refused = [column for column in refused if not preprocessor.takes(column, columns)]
+    if refused and refused[0].is_token:
+        raise UsageError(f"column {refused[0].source_name} is prose; leave it out of this step")
     if refused:
         raise UsageError(f"column {refused[0].name} is text; put one_hot before this")
     return chosen
@@ -184,7 +219,11 @@ def _is_idle_one_hot(preprocessor: Preprocessor, columns: list[Column]) -> bool:
 
 def _copy_for(preprocessor: Preprocessor, values: Tensor) -> Tensor:
     """Copies the values for a user's preprocessor, which may work in place while other runs share the data."""
-    return values if type(preprocessor).__module__.startswith("trainer.") else values.clone()
+    return (
+        values
+        if type(preprocessor).__module__.startswith("trainer.")
+        else values.clone(memory_format=torch.contiguous_format)
+    )
 
 
 def _with_feature_axis(values: Tensor) -> Tensor:

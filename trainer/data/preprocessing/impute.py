@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainer.core.arguments import checked
 from trainer.core.errors import UsageError
+from trainer.core.feature_layout import join_features, take_features
 from trainer.data.preprocessing.preprocessor import Features, Preprocessor, as_floating
 from trainer.data.schema import Column
 
@@ -36,7 +37,7 @@ class Impute(Preprocessor):
         self.indicator = indicator
 
     def takes(self, column: Column, among: Sequence[Column]) -> bool:
-        return not (self.indicator and column.categories is not None)
+        return not column.is_token and not (self.indicator and column.categories is not None)
 
     def fit(self, values: Tensor) -> None:
         rows = as_floating(values).reshape(-1, values.shape[-1])
@@ -63,14 +64,14 @@ class Impute(Preprocessor):
         filled = torch.where(is_missing, self.fill.to(values), values)
         if not self.flagged:
             return filled
-        flags = is_missing[..., list(self.flagged)].to(filled.dtype)
+        flags = take_features(is_missing, self.flagged).to(filled.dtype)
         flag_positions = {feature: len(self.columns) + number for number, feature in enumerate(self.flagged)}
         order = []  # Each flag goes right after its feature.
         for feature in range(len(self.columns)):
             order.append(feature)
             if feature in flag_positions:
                 order.append(flag_positions[feature])
-        return torch.cat([filled, flags], -1)[..., order]
+        return take_features(join_features([filled, flags]), order)
 
     def inverse(self, values: Tensor) -> Tensor:
         kept = [i + sum(each < i for each in self.flagged) for i in range(len(self.columns))]

@@ -24,18 +24,23 @@ from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.data.preprocessing.profiles import Profile, feature_ranges, profiles_of
 from trainer.data.preprocessing.rearrangements import Rearrangement, Shuffle
 from trainer.data.preprocessing.shift_check import ShiftCheck
+from trainer.data.preprocessing.vocabulary import Vocabulary
 from trainer.data.schema import Column, Schema
 from trainer.data.tables.spellings import with_lookalikes
 from trainer.storage.headers import FORMAT
 
-_OPTIONAL_STATE = ("labels", "raw_range", "profile", "made_of", "codes")  # attributes that are stored only if set
+_OPTIONAL_STATE = ("labels", "raw_range", "profile", "made_of", "codes", "bags")  # These are stored only if set.
 
 
 class Pipeline:
     """The fitted preprocessing of a run or a saved model, as `preprocess.self`."""
 
-    def __init__(self, schema: Schema | None = None, first_format: int = FORMAT) -> None:
+    def __init__(
+        self, schema: Schema | None = None, first_format: int = FORMAT, earlier: "Pipeline | None" = None
+    ) -> None:
+        """With an `earlier` one, `fit` keeps what that has learnt, and only adds new categories and tokens."""
         self.schema = schema
+        self._earlier_steps = None if earlier is None else list(earlier._steps)
         self.first_format = first_format  # the format that its run was begun in; see old_formats.py
         self.long: list[str] = []  # the sides, "inputs" and "targets", that are preprocessed in float64
         self.sample_shape: tuple[int, ...] | None = None  # the shape of one input, before preprocessing
@@ -43,9 +48,10 @@ class Pipeline:
         self.raw_range: list[list[float]] | None = None  # a table's lowest and highest values, before preprocessing
         self.profile: list[list[float]] | None = None  # more about each of those features; see shift_check.py
         self.made_of: list[str] | None = None  # the column behind each final feature, while they can be told apart
-        self.codes: list[int] | None = (
-            None  # the number of codes of each final feature, for a network that takes_codes them
-        )
+        # For a network that takes codes, these are the arguments `counts` and `bags` of its `columns` layer.
+        self.codes: list[int] | None = None
+        self.bags: list[list[int]] | None = None
+        self.target_range: tuple[float, float] | None = None  # that of a single target, which only `fit` knows
         self._steps: list[FittedStep] = []
         self._used_categories: dict[str, list[int]] | None = None
 
@@ -56,6 +62,10 @@ class Pipeline:
             repeats = sum(name.startswith(step.name) for name in found)
             found[f"{step.name}_{repeats + 1}" if repeats else step.name] = step.preprocessor
         return found
+
+    @property
+    def is_built_in(self) -> bool:
+        return all(type(step.preprocessor).__module__.startswith("trainer.") for step in self._steps)
 
     def find_long_numbers(
         self, inputs: Any, targets: Any, preprocessors: Sequence[Preprocessor], spec: InputSpec
@@ -132,6 +142,8 @@ class Pipeline:
             self.raw_range = feature_ranges(inputs)
             self.profile = profiles_of(inputs, schema.features)
         targets, weights = _split_weights(targets)
+        if isinstance(targets, Tensor) and targets.is_floating_point() and targets.numel() == len(inputs):
+            self.target_range = (float(targets.detach().min()), float(targets.detach().max()))
         values = {"inputs": self._upcast("inputs", inputs), "targets": self._upcast("targets", targets)}
         columns = {"inputs": schema.features if schema else None, "targets": None}
 
@@ -140,7 +152,9 @@ class Pipeline:
             with error_context(f"preprocess {snake_case(type(preprocessor).__name__)}"):
                 if isinstance(preprocessor, Bins):
                     preprocessor._targets = values["targets"]
-                step, values[side], columns[side] = fit_step(preprocessor, values[side], columns[side], is_typed)
+                earlier = self._earlier_steps
+                found = fit_step(preprocessor, values[side], columns[side], is_typed, earlier)
+                step, values[side], columns[side] = found
                 if isinstance(preprocessor, Bins):
                     del preprocessor._targets
             if step:
@@ -153,11 +167,23 @@ class Pipeline:
                 fit_next(preprocessor)
         if schema and any(column.categories for column in columns["inputs"] or ()):
             fit_next(Codes() if takes_codes else OneHot(unknown="zeros" if schema.unknown == "zeros" else "error"))
-
-        final_columns = columns["inputs"] or []
-        self.made_of = [column.source_name for column in final_columns] or None
-        self.codes = [column.codes for column in final_columns] if takes_codes else None
+        if texts := [column.source_name for column in columns["inputs"] or () if column.is_token]:
+            if not takes_codes:
+                raise UsageError(f'column {texts[0]} is prose; begin the network with a layer of type = "columns"')
+            fit_next(Vocabulary())
+        if self._earlier_steps:
+            raise UsageError(f"the model that it starts from has the step {self._earlier_steps[0].name}; keep it")
+        self._describe_features(columns["inputs"] or [], takes_codes)
         return values["inputs"], _join_weights(values["targets"], weights)
+
+    def _describe_features(self, columns: list[Column], takes_codes: bool) -> None:
+        self.made_of = [column.source_name for column in columns] or None
+        self.codes = [0 if column.is_token else column.codes for column in columns] if takes_codes else None
+        bags: dict[str, list[int]] = {}
+        for position, column in enumerate(columns):
+            if column.is_token:
+                bags.setdefault(column.source_name, [position, 0, column.codes])[1] = position + 1
+        self.bags = list(bags.values()) or None
 
     def inputs(self, values: Tensor, schema: Schema | None = None) -> Tensor:
         """Returns inputs as the network takes them. `schema` is that of the table which they came from."""

@@ -27,6 +27,9 @@ class Preprocessor:
     def fit(self, values: Tensor) -> None:
         """Learns what `transform` needs."""
 
+    def _extend(self, values: Tensor) -> None:
+        """Takes in a later table, for a run that starts from this one's model. What it gave so far must stay."""
+
     def transform(self, values: Tensor) -> Tensor:
         """Returns the values as the network should get them."""
         raise NotImplementedError

@@ -11,6 +11,7 @@ from trainer.core.arguments import Positive, checked
 from trainer.core.devices import to_float64_device
 from trainer.core.errors import UsageError
 from trainer.data.preprocessing.preprocessor import Features, On, Preprocessor, as_floating, subsample
+from trainer.native.tensors import is_eager
 
 _CHUNK_SIZE = 1 << 22  # elements whose statistics are taken at a time, in float64
 
@@ -85,10 +86,21 @@ class Normalise(Preprocessor):
 
 
 class Standardise(Preprocessor):
-    """Gives zero mean and unit standard deviation."""
+    """Gives zero mean and unit standard deviation. Without `centre`, it only divides, by the root mean square."""
+
+    centre = True
 
     @checked
-    def __init__(self, per_feature: bool = True, features: Features = None, on: On = "inputs", axis: int = -1) -> None:
+    def __init__(
+        self,
+        per_feature: bool = True,
+        features: Features = None,
+        on: On = "inputs",
+        axis: int = -1,
+        centre: bool = True,
+    ) -> None:
+        if not centre:  # It is saved only then, so that a run of an earlier version has the same settings.
+            self.centre = centre
         self.per_feature = per_feature
         self.features = features
         self.on = on
@@ -96,7 +108,8 @@ class Standardise(Preprocessor):
 
     def fit(self, values: Tensor) -> None:
         parts = _row_chunks(values, self.per_feature)
-        self.mean, count = _mean(parts)
+        mean, count = _mean(parts)
+        self.mean = mean * self.centre
         squares = torch.stack([(part - self.mean).square_().nansum(0) for part in parts]).sum(0)
         deviation = (squares / count).sqrt()
         self.deviation = torch.where(deviation <= 1e-12 * self.mean.abs(), 1, deviation)
@@ -138,8 +151,9 @@ class Robust(Preprocessor):
 
     def transform(self, values: Tensor) -> Tensor:
         scaled: Tensor = ((values - self._centre(values)) / self.scale.float()).clamp(-1e15, 1e15)
-        # In float32 the root's last bit depends on the processor, and a run's data must not, or it could not be moved.
-        return scaled / to_float64_device(1 + (scaled / self.clip).square()).double().sqrt().to(scaled)
+        squares = 1 + (scaled / self.clip).square()
+        # The last bit of torch's float32 root depends on the processor, and a run's data must not.
+        return scaled / (to_float64_device(squares).double() if is_eager() else squares).sqrt().to(scaled)
 
     def inverse(self, values: Tensor) -> Tensor:
         scaled: Tensor = values / (1 - (values / self.clip).square()).clamp(min=1e-6).sqrt()

@@ -73,10 +73,15 @@ class ShiftCheck:
             else:
                 found.update((later[i].categories or ())[int(code)] for code in codes)
 
+    def usual_ranges(self) -> list[tuple[float, float]]:
+        """Returns, for each feature, the two values beyond which one is an outlier."""
+        margins = [_FAR * (each.high - each.low) if each.high > each.low else math.inf for each in self._profiles]
+        return [(each.low - margin, each.high + margin) for each, margin in zip(self._profiles, margins, strict=True)]
+
     def _note_outliers(self, values: NDArray[Any], source: Source) -> None:
         low, high = np.array([(each.low, each.high) for each in self._profiles]).T
-        margin = np.where(high > low, _FAR * (high - low), np.inf)
-        is_far = (np.fmin.reduce(values) < low - margin) | (np.fmax.reduce(values) > high + margin)
+        lowest, highest = np.array(self.usual_ranges()).T
+        is_far = (np.fmin.reduce(values) < lowest) | (np.fmax.reduce(values) > highest)
         for i in np.flatnonzero(is_far):
             column = self._features[i]
             if column.is_number and not column.made_of and column.name not in self._outliers:

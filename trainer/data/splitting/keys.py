@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 from trainer.core.errors import UsageError
 from trainer.core.names import normalize_name
 from trainer.data.source import Source
-from trainer.data.tables.cells import cell_location, first_true, missing_to_null, null_where, strip_text, with_name
+from trainer.data.tables.cells import (
+    cell_location,
+    first_true,
+    missing_to_null,
+    null_where,
+    strip_text,
+    to_text,
+    with_name,
+)
 from trainer.data.tables.dates import are_dates, parse_times
 from trainer.data.tables.files.frames import as_series
 from trainer.data.tables.numbers import are_plain_numbers, parse_numbers
@@ -41,6 +49,12 @@ def split_keys(kind: str, given: Any, source: Any, size: int, allows_missing: bo
         column = column.to_frame("key").with_row_index().select(pl.col("index").min().over("key")).to_series()
     ranks = column.set(is_missing, None).rank("dense").cast(pl.Int64)
     return (ranks.fill_null(0) - 1).to_numpy(writable=True)
+
+
+def group_names(given: Any, source: Source) -> tuple[list[str], NDArray[np.int64]]:
+    """Returns the different groups as text, and each row's position among them."""
+    column = to_text(_key_column("group", given, source, len(source.inputs))).fill_null("")
+    return column.unique().sort().to_list(), (column.rank("dense").cast(pl.Int64) - 1).to_numpy()
 
 
 def _key_column(kind: str, given: Any, source: Source, size: int) -> pl.Series:

@@ -128,6 +128,33 @@ def split_rows(
     return {name: each.sort().values for name, each in rows.items()}
 
 
+def split_new_rows(
+    is_seen: Tensor,
+    splits: Mapping[str, Split],
+    seed: int,
+    classes: Tensor | None,
+    keys: Tensor | None,
+    copies: Tensor | None,
+) -> dict[str, Tensor]:
+    """Does what `split_rows` does, but only trains on the rows that are seen, and on their copies and groups."""
+    kind, _ = shared_split_key(splits) or ("", None)
+    if copies is not None:
+        is_seen = torch.isin(copies, copies[is_seen])
+    if keys is not None and kind == "group":
+        is_seen = is_seen | torch.isin(keys, keys[is_seen & (keys >= 0)])
+    new = (~is_seen).nonzero().flatten()
+    if not len(new):
+        raise UsageError(
+            f"the model that it starts from has seen every {'group' if kind == 'group' else 'row'}, so none is left "
+            "to score on; add new ones, or train from the beginning"
+        )
+    if keys is not None:  # They are numbered from 0 again.
+        keys = torch.cat([keys.new_full((1,), -1), keys[new]]).unique(return_inverse=True)[1][1:] - 1
+    positions = split_rows(len(new), splits, seed, select(classes, new), keys, select(copies, new))
+    rows = {name: new[each] for name, each in positions.items()}
+    return rows | {"train": torch.cat([rows["train"], is_seen.nonzero().flatten()]).sort().values}
+
+
 def select(values: Tensor | None, rows: Tensor) -> Tensor | None:
     """Returns `values[rows]`, or None if there are no values."""
     return None if values is None else values[rows]

@@ -1,4 +1,4 @@
-"""Decides what each column of a new table is: a number, an amount, a date, a category, or nothing to learn from."""
+"""Decides what each column of a new table is: a number, an amount, a date, a category, prose, or of no use."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,7 @@ import polars as pl
 
 from trainer.core.errors import UsageError
 from trainer.core.names import counted, listed
+from trainer.data.schema import Column
 from trainer.data.survey.findings import Finding
 from trainer.data.tables.cells import null_where, present_values, to_text
 from trainer.data.tables.columns import FEW_ROWS, ColumnReader
@@ -18,6 +19,8 @@ from trainer.data.tables.selection import PANDAS_INDEX
 
 _NAMES_A_CODE = re.compile(r"(?i:(?:^|[\W_])(?:id|code|zip|zipcode|postcode|key))$|[a-z]I[dD]$|^[A-Z]+ID$")
 _MAX_ODD_TEXTS = 20  # So many different texts among numbers or dates are taken as missing.
+_WORD = r"[\u3040-\u9fff]{1,3}|[^\s\u3040-\u9fff]+"  # Chinese and Japanese have no spaces.
+_WORDS_IN_PROSE = 3  # in the mean cell. Text that often repeats itself needs twice as many.
 
 
 class ColumnClassifier:
@@ -96,9 +99,12 @@ class ColumnClassifier:
     def _as_categories(self, name: str, column: pl.Series, present: pl.Series, are_codes: bool) -> Finding:
         """Returns a category, unless most rows have a value of their own. With `are_codes`, the cells are numbers."""
         distinct = present.n_unique()
-        if len(present) > FEW_ROWS and distinct > max(FEW_ROWS, len(present) / 2):
-            is_prose = column.dtype == pl.String and present.str.count_matches(r"\S+").sum() >= 3 * len(present)
-            return Finding(name, "free text" if is_prose else "identifier", f"{distinct:,} different values")
+        words = present.str.count_matches(_WORD).sum() / len(present) if column.dtype == pl.String else 0
+        is_varied = len(present) > FEW_ROWS and distinct > max(FEW_ROWS, len(present) / 2)
+        if (is_varied and words >= _WORDS_IN_PROSE) or (distinct > 5 * FEW_ROWS and words >= 2 * _WORDS_IN_PROSE):
+            return as_text(name, distinct)
+        if is_varied:
+            return Finding(name, "identifier", f"{distinct:,} different values")
         must_be_listed = are_codes or column.dtype.is_numeric() or self._passes_for_numbers(column, present)
         if must_be_listed:
             self.categorical.append(name)
@@ -126,6 +132,11 @@ class ColumnClassifier:
         self.missing += texts
         note = f"{listed(map(repr, texts), 3)} taken as missing in {counted(len(odd), 'row')}"
         return null_where(column, to_text(column).is_in(texts)), note
+
+
+def as_text(name: str, distinct: int) -> Finding:
+    """Returns the finding for a column of prose. How many slots it gets is decided only when it is read."""
+    return Finding(name, "text", f"{distinct:,} different values", Column(name, slots=1))
 
 
 def _join_notes(*notes: str) -> str:

@@ -29,6 +29,8 @@ class Survey:
     keys: dict[str, Any] = field(default_factory=dict)  # for `[data.train]`
     labels: list[Any] | None = None
     is_multi_label: bool = False
+    is_skewed: bool = False  # whether the target is an amount from 0 up with a long tail
+    other_task: Task | None = None  # what a target of a few whole numbers might also be
     split: SplitChoice | None = None
 
     @property

@@ -15,7 +15,7 @@ from trainer.data.column_patterns import select_columns
 from trainer.data.schema import Schema
 from trainer.data.source import Source
 from trainer.data.splitting.keys import split_keys
-from trainer.data.survey.column_roles import ColumnClassifier
+from trainer.data.survey.column_roles import ColumnClassifier, as_text
 from trainer.data.survey.findings import Finding, Survey, Task
 from trainer.data.survey.leaks import find_leaks
 from trainer.data.survey.split_choice import SplitChoice, SplitKind, guess_split
@@ -25,6 +25,7 @@ from trainer.data.tables.cells import has_uncomputed_formula, holds_scalars, nor
 from trainer.data.tables.columns import FEW_ROWS, ColumnReader
 from trainer.data.tables.files.table_file import TableFile, has_semicolons
 from trainer.data.tables.numbers import strip_units
+from trainer.data.tables.options import as_list
 from trainer.data.tables.reader import TableReader
 
 
@@ -39,6 +40,7 @@ class Surveyor:
         self._names = table.names_in(file)
         self._problems: list[str] = []
         self._missing: list[str] = []  # the texts that are taken as gaps
+        self._prose: list[int] = []  # the columns that the user has called text
         self._raw = file.read(text_columns=range(len(self._names)), exact_columns=())
         if not self._raw or not all(isinstance(each, pl.Series) and len(each) for each in self._raw):
             raise UsageError(f"{table.path} has no rows, or is not a table of single values")
@@ -60,12 +62,15 @@ class Surveyor:
         """
         target_positions = self._select(targets)
         ignored = self._select(ignore)
+        self._prose = self._select(as_list(self._table.options.text))
+        if both := set(self._prose) & {*target_positions, *ignored}:
+            self._problems.append(f"--text: {self._names[min(both)]} is also the target, or ignored; choose one")
         split_positions = self._select([split_by[1]]) if split_by else []
         survey = Survey(self._row_count)
         with only_new_warnings(set(), is_silent=True):
             columns = self._readable_columns(ignored)
             self._check_total_labels(columns.values())
-            reader = self._column_reader([column for i, column in columns.items() if i not in ignored])
+            reader = self._column_reader([column for i, column in columns.items() if i not in ignored + self._prose])
             target = self._survey_targets(survey, columns, target_positions, task, reader)
             categorical = self._classify_columns(survey, columns, target_positions, ignored, reader)
             rows = target.rows if target else np.arange(self._row_count)
@@ -86,6 +91,7 @@ class Surveyor:
         keys = {
             "ignore": left_out,
             "categories": [name for name in categorical if name not in left_out],
+            "text": [column.name for column in survey.columns if column.slots],
             "missing": sorted(set(self._missing)),
         }
         survey.keys |= {key: value for key, value in keys.items() if value}
@@ -170,6 +176,8 @@ class Surveyor:
                 finding = Finding(name, "ignored")
             elif position not in columns:
                 finding = Finding(name, "not single values")
+            elif position in self._prose:
+                finding = as_text(name, columns[position].n_unique())
             else:
                 finding = classifier.classify(name, columns[position], is_unnamed=not self._file.names[position])
             survey.findings.append(finding)

@@ -6,7 +6,7 @@ from trainer.core.errors import UsageError
 from trainer.data.source import RowLocator
 
 UNCOMPUTED = "#FORMULA in "  # With a cell's name, it stands for a formula that a workbook has no result for.
-_MISSING_WORDS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n", "<na>", "#na", "nat"]
+MISSING_WORDS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n", "<na>", "#na", "nat"]
 
 
 def with_name(column: pl.Series, name: str) -> pl.Series:
@@ -44,7 +44,7 @@ def strip_text(column: pl.Series) -> pl.Series:
 
 def missing_to_null(text: pl.Series) -> pl.Series:
     """Replaces the usual words for a missing value, such as `NA` and `?`, with null."""
-    return null_where(text, text.str.to_lowercase().is_in(_MISSING_WORDS))
+    return null_where(text, text.str.to_lowercase().is_in(MISSING_WORDS))
 
 
 def present_values(column: pl.Series) -> pl.Series:

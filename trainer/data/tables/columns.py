@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
 import polars as pl
 
 from trainer.core.errors import UsageError
@@ -22,6 +23,7 @@ from trainer.data.tables.numbers import (
     parse_plain_numbers,
     strip_units,
 )
+from trainer.data.tables.prose import read_tokens, slots_for
 from trainer.data.tables.time_zones import on_training_clock
 from trainer.storage.headers import FORMAT
 
@@ -89,6 +91,10 @@ class ColumnReader:
         if not is_categorical and (values := self.read_numbers(column, required=known is not None)) is not None:
             return [values], self._describe_numbers(column, values, known)
         return self._read_categories(column, name, is_categorical, known)
+
+    def read_prose(self, column: pl.Series, known: Column | None) -> tuple[list[pl.Series], Column]:
+        known = known or Column(column_name(column), slots=slots_for(column))
+        return [pl.Series(each) for each in np.ascontiguousarray(read_tokens(column, known.slots).T)], known
 
     def read_numbers(self, column: pl.Series, required: bool) -> pl.Series | None:
         """Returns the column as numbers, or None if it is text. A percentage is its fraction, as in a spreadsheet."""
@@ -167,7 +173,9 @@ class ColumnReader:
         )
         if known is None:
             if not is_categorical and len(categories) == len(column) > FEW_ROWS:
-                raise UsageError(f"column {name} is text that differs in every row; list it in ignore")
+                raise UsageError(
+                    f"column {name} is text that differs in every row; list it in ignore or, if it is prose, in text"
+                )
             return [codes], Column(name, categories)
         known_count = len(known.categories or ())
         if len(categories) > known_count:
@@ -210,6 +218,7 @@ def names_by_type(columns: Sequence[Column]) -> Mapping[str, list[str]]:
     """Returns the columns that are not plain numbers, by what they were read as, for the log."""
     return {
         "categories": [f"{each.name} ({len(each.categories):,})" for each in columns if each.categories],
+        "text": [each.name for each in columns if each.slots],
         "dates": [each.name for each in columns if each.parts],
         "amounts": [f"{each.name} ({each.unit})" for each in columns if each.unit],
     }

@@ -136,6 +136,11 @@ def parse_times(column: pl.Series, place: RowLocator, day_first: bool | None) ->
         zone = getattr(column.dtype, "time_zone", None) or ""
         return Times(seconds, column.is_not_null() & bool(zone), zone), day_first
 
+    if 2 * len(firsts := column.arg_unique()) < len(column):  # Each different text is parsed only once.
+        times, day_first = parse_times(column[firsts], lambda row: place(firsts[row]), day_first)
+        rows = column.replace_strict(column[firsts], pl.int_range(len(firsts), eager=True))
+        return Times(times.seconds[rows], times.has_zone[rows], times.zone), day_first
+
     def cell(row: int) -> str:
         return f"{cell_location(place, row, column)}: {column[row]!r:.60}"
 

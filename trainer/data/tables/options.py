@@ -19,6 +19,7 @@ class ColumnOptions:
     features: Names | None
     ignore: list[str]
     categories: Names
+    text: Names
     weights: str | None
     missing: tuple[str, ...]
     drops_unlabelled: bool  # whether rows without a target are left out

@@ -21,7 +21,7 @@ from trainer.data.tables.files.records import RecordFile
 from trainer.data.tables.files.table_file import FileOptions, InMemoryTable, TableFile
 from trainer.data.tables.files.units_row import is_row_of_units
 from trainer.data.tables.options import ColumnOptions, Names, as_list
-from trainer.data.tables.selection import ColumnSelection, select_table_columns
+from trainer.data.tables.selection import ColumnSelection, refuse_new_columns, select_table_columns
 from trainer.data.tables.source_builder import SourceBuilder
 from trainer.data.tables.targets import TargetKind
 from trainer.data.tables.time_zones import checked_zone
@@ -53,6 +53,7 @@ class TableReader:
         positive: Any = None,
         multiline: bool = False,
         time_zone: str | None = None,
+        text: Names = (),
     ) -> None:
         if time_zone:
             checked_zone(time_zone)
@@ -67,6 +68,7 @@ class TableReader:
             features=features,
             ignore=as_list(ignore),
             categories=categories,
+            text=text,
             weights=weights,
             missing=tuple(as_list(missing)),
             drops_unlabelled=missing_target == "drop",
@@ -93,11 +95,13 @@ class TableReader:
         carry: Names = (),
         group: str | None = None,
         first_format: int = FORMAT,
+        extends: bool = False,
     ) -> Source:
         """Returns the whole table. Without `targets`, which says what the loss takes, only features are read.
 
         With `known`, the columns are matched to the training table's by name, and read by its rules. The columns in
-        `carry` are passed on unread, and `group` is the one that the rows will be split by.
+        `carry` are passed on unread, and `group` is the one that the rows will be split by. A table that
+        `extends` the known one will be trained on, so its new categories are expected.
         """
         if targets is None:
             return concatenate_chunks(list(self.chunks(known, carry, first_format)))
@@ -111,7 +115,11 @@ class TableReader:
             builder.file.has_units = False
         raw = builder.file.read(_text_columns(builder.selection, known), _exact_columns(builder.selection, known))
         source = builder.build(raw, 0, targets, known)
-        reader.warn_of_unseen_categories(self.path.name)
+        if extends and known and source.schema:
+            refuse_new_columns(builder.selection, self.options, known, group)
+            source.schema.missing = tuple(dict.fromkeys((*known.missing, *self.options.missing)))
+        else:
+            reader.warn_of_unseen_categories(self.path.name)
         return source
 
     def chunks(self, known: Schema | None, carry: Names = (), first_format: int = FORMAT) -> Iterator[Source]:
@@ -179,7 +187,12 @@ class FrameReader(TableReader):
 def _text_columns(selection: ColumnSelection, known: Schema | None) -> list[int]:
     """Returns the positions of the columns whose spelling matters, so that the file must not parse them as numbers."""
     has_text_labels = known and known.labels and isinstance(known.labels[0], str)
-    return [*selection.categorical, *selection.carried, *(selection.targets if has_text_labels else ())]
+    return [
+        *selection.categorical,
+        *selection.prose,
+        *selection.carried,
+        *(selection.targets if has_text_labels else ()),
+    ]
 
 
 def _exact_columns(selection: ColumnSelection, known: Schema | None) -> list[int]:

@@ -22,6 +22,7 @@ class ColumnSelection:
     targets: list[int]
     weights: list[int]  # at most one
     categorical: set[int]  # These are read as categories, whatever they look like.
+    prose: set[int]
     carried: list[int]  # These are passed on unread, in `Source.carried`.
 
 
@@ -34,12 +35,29 @@ def select_table_columns(
     if known:
         _check_has_columns(names, known)
     categorical = set(select_columns(options.categories, names))
+    prose = set(select_columns(options.text, names))
+    if both := prose & categorical:
+        raise UsageError(f"column {names[min(both)]} is listed in both text and categories; keep one")
     if known:
         features = _known_features(names, known)
         categorical = {i for i, column in zip(features, known.columns, strict=True) if column.categories is not None}
+        prose = {i for i, column in zip(features, known.columns, strict=True) if column.slots}
     else:
         features = _chosen_features(names, options, group, excluded={*targets, *weights})
-    return ColumnSelection(names, features, targets, weights, categorical, select_columns(carry, names))
+    return ColumnSelection(names, features, targets, weights, categorical, prose, select_columns(carry, names))
+
+
+def refuse_new_columns(selection: ColumnSelection, options: ColumnOptions, known: Schema, group: str | None) -> None:
+    """Raises if the options ask for other features or targets than an earlier model has."""
+    names = selection.names
+    asked = _chosen_features(names, options, group, excluded={*selection.targets, *selection.weights})
+    if other := [names[position] for position in sorted(set(asked) ^ set(selection.features))]:
+        raise UsageError(
+            f"the model that it starts from differs in the columns {listed(other)}; "
+            "list in ignore those that it lacks and no others, or train from the beginning"
+        )
+    if [normalize_name(names[each]) for each in selection.targets] != list(map(normalize_name, known.targets)):
+        raise UsageError(f"the model that it starts from predicts {listed(known.targets)}; keep that target")
 
 
 def _check_has_columns(names: list[str], known: Schema) -> None:

@@ -129,14 +129,18 @@ class SourceBuilder:
         if not selection.features:
             raise UsageError("no column is left as a feature; check features, ignore and delimiter")
         used = selection.features + selection.targets + selection.weights
-        maybe_numbers = [columns[i] for i in used if i not in selection.categorical]
+        maybe_numbers = [columns[i] for i in used if i not in selection.categorical | selection.prose]
         self.reader.begin_chunk(place, maybe_numbers, suspects_commas=has_semicolons(self.file))
 
         features: list[pl.Series] = []
         descriptions: list[Column] = []
         for number, position in enumerate(selection.features):
             trained = known.columns[number] if known else None
-            made, description = self.reader.read_feature(columns[position], position in selection.categorical, trained)
+            column = columns[position]
+            if position in selection.prose:
+                made, description = self.reader.read_prose(column, trained)
+            else:
+                made, description = self.reader.read_feature(column, position in selection.categorical, trained)
             features += made
             descriptions.append(description)
 

@@ -26,6 +26,11 @@ def canonical_number(text: str) -> str | None:
     return found and "".join(part or "" for part in found.groups())
 
 
+def spelling_keys(text: str) -> set[str]:
+    """Returns the forms by which a text may be taken for another."""
+    return {_caseless(text), canonical_number(text) or _caseless(text)}
+
+
 def _group_by_caseless(values: Iterable[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for value in values:

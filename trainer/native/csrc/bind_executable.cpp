@@ -112,6 +112,7 @@ class Executable {
 void bind_executable(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("float32", DType::float32).value("bfloat16", DType::bfloat16).value("int64", DType::int64)
+      .value("float64", DType::float64)
       .value("int32", DType::int32).value("uint8", DType::uint8).value("boolean", DType::boolean);
 #define TRAINER_NAME(name) #name,
   m.attr("OPCODES") = std::vector<std::string>{TRAINER_OPCODES(TRAINER_NAME)};

@@ -10,10 +10,11 @@ namespace trainer {
 
 using Index = std::int64_t;
 
-enum class DType { float32, bfloat16, int64, int32, uint8, boolean };
+enum class DType { float32, bfloat16, int64, int32, uint8, boolean, float64 };  // float64 is only read, as float32.
 
 constexpr Index size_of(DType dtype) {
-  return dtype == DType::int64 ? 8 : dtype == DType::float32 || dtype == DType::int32 ? 4 : dtype == DType::bfloat16 ? 2 : 1;
+  if (dtype == DType::int64 || dtype == DType::float64) return 8;
+  return dtype == DType::float32 || dtype == DType::int32 ? 4 : dtype == DType::bfloat16 ? 2 : 1;
 }
 
 // A tensor in one of the program's buffers. The offset and the strides count elements, and none is negative.

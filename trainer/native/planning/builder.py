@@ -253,7 +253,7 @@ class Builder:
 
 
 def _loaded(view: View) -> Value:
-    return Value("load", KINDS.get(view.dtype, "int"), source=view)
+    return Value("load", KINDS.get(view.dtype, "float" if view.dtype.is_floating_point else "int"), source=view)
 
 
 def _elements_read(view: View) -> int:

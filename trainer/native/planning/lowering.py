@@ -44,6 +44,8 @@ def _apply_rule(builder: Builder, node: Node) -> None:
     dtypes = (*KINDS, torch.uint8) if name in _HAVE_WORKSPACE else tuple(KINDS)
     require(all(view.dtype in dtypes for view in views_in(node.outputs)))
     dtypes += _ONLY_COPIED if name == "_to_copy" else ()
+    if name == "_to_copy" and all(view.dtype is torch.float32 for view in views_in(node.outputs)):
+        dtypes += (torch.float64,)
     require(all(view.dtype in dtypes for view in views_in((node.args, node.kwargs))))
     for view in node.mutated:
         builder.prepare_to_change(view, needs_recorded=node.op == DROPOUT_MASK)

@@ -68,13 +68,16 @@ class RecordFile:
             self._first_line = units.next_line
             self.has_units = False
             logger.info(f"{self._location(units)} holds units, and is left out")
-        return _without_blank_rows(self._read_all(text_columns, exact_columns)).get_columns()
+        return without_blank_rows(self._read_all(text_columns, exact_columns)).get_columns()
 
     def chunks(self) -> Iterator[list[pl.Series]]:
         if self.has_units:
             logger.info(f"{self._location(self._sample[0])} holds units, so it gets no prediction")
         self._counts_blank_rows = True
-        return (frame.get_columns() for frame in self._frames(self._records_to_predict()))
+        return (frame.get_columns() for frame in self._frames_to_predict())
+
+    def _frames_to_predict(self) -> Iterator[pl.DataFrame]:
+        return self._frames(self._records_to_predict())
 
     def place(self, row: int) -> str:
         records = self._data_records(with_blanks=self._counts_blank_rows)
@@ -138,7 +141,7 @@ class RecordFile:
             yield pl.DataFrame(chunk, schema, orient="row")
 
 
-def _without_blank_rows(frame: pl.DataFrame) -> pl.DataFrame:
+def without_blank_rows(frame: pl.DataFrame) -> pl.DataFrame:
     if not all(column.has_nulls() or column.dtype == pl.String for column in frame):
         return frame
     is_blank = []

@@ -29,6 +29,7 @@ void load_block(const Context& context, const View& view, Index first, Index cou
     case DType::float32: return read_strided(view, context.data(view), first, count, floats, same);
     case DType::bfloat16:
       return read_strided(view, context.data<std::uint16_t>(view), first, count, floats, [](auto x) { return from_bfloat16(x); });
+    case DType::float64: return read_strided(view, context.data<double>(view), first, count, floats, [](double x) { return float(x); });
     case DType::boolean: return read_strided(view, context.data<std::uint8_t>(view), first, count, floats, same);
     case DType::int64: return read_strided(view, context.data<Index>(view), first, count, integers, same);
     case DType::int32: return read_strided(view, context.data<std::int32_t>(view), first, count, integers, same);
@@ -49,6 +50,7 @@ void store_block(const Context& context, const View& view, Index first, Index co
     case DType::int64: return write_strided(view, integers, first, count, context.data<Index>(view), same);
     case DType::int32: return write_strided(view, integers, first, count, context.data<std::int32_t>(view), same);
     case DType::uint8: return write_strided(view, integers, first, count, context.data<std::uint8_t>(view), same);
+    case DType::float64: return write_strided(view, floats, first, count, context.data<double>(view), same);
   }
 }
 

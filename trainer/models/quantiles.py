@@ -1,0 +1,63 @@
+"""Turns the outputs of a network that was trained with the `quantile` loss into quantiles that can be relied on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.networks.losses import Quantile
+from trainer.registry.tree import Registry
+
+_LARGEST_SHIFT = 1e3  # More comes only from intervals of no width, which no shift can mend.
+
+
+@dataclass(frozen=True)
+class Quantiles:
+    """`low` and `high` are the ends of the training targets, and `shifts` are in units of a row's interval."""
+
+    levels: Sequence[float]
+    low: float | None = None
+    high: float | None = None
+    shifts: Sequence[float] | None = None
+
+    @classmethod
+    def of(cls, registry: Registry) -> "Quantiles | None":
+        if not isinstance(loss := registry.get("loss.self"), Quantile):
+            return None
+        low, high = getattr(registry.get("preprocess.self"), "target_range", None) or (None, None)
+        return cls(loss.quantiles, low, high)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Quantiles":
+        low, high = (None if state[end] is None else float(state[end]) for end in ("low", "high"))
+        return cls(tuple(map(float, state["levels"])), low, high)
+
+    @property
+    def names(self) -> list[str]:
+        return [f"quantile_{level}" for level in self.levels]
+
+    def apply(self, values: Tensor) -> Tensor:
+        """Returns the quantiles on the last axis calibrated, in rising order, and within the targets' bounds."""
+        values = values.sort(-1).values
+        if self.shifts:
+            values = (values + values.new_tensor(self.shifts) * _widths(values)).sort(-1).values
+        return values if self.low is None else values.clamp(self.low, self.high)
+
+    def calibrated(self, values: Tensor, targets: Tensor, weights: Tensor) -> "Quantiles":
+        """Returns those for which the right share of some held-out `targets` lies below each of the `values`."""
+        values = values.double().sort(-1).values
+        errors = (targets[:, None] - values) / _widths(values).clamp(min=1e-30)
+        shifts = []
+        for level, column in zip(self.levels, errors.T, strict=True):
+            column, order = column.sort()
+            shares = weights[order].double().cumsum(0) / weights.sum()
+            shift = float(column[min(len(column) - 1, int(torch.searchsorted(shares, level)))])
+            shifts.append(shift if abs(shift) < _LARGEST_SHIFT or len(self.levels) == 1 else 0.0)
+        return replace(self, shifts=shifts)
+
+
+def _widths(values: Tensor) -> Tensor:
+    """Returns each row's interval. A single quantile has none, so it is shifted in the target's own unit."""
+    return values[..., -1:] - values[..., :1] if values.shape[-1] > 1 else torch.ones_like(values)
