@@ -38,6 +38,11 @@ class TableProblem:
         return self.is_skewed and not self.quantiles
 
     @property
+    def is_wide(self) -> bool:
+        """True for a classifier with so few rows for its columns that it would soon know them by heart."""
+        return self.kind != "numbers" and self.rows < 10 * len(self.columns) and 100 <= self.rows <= 8000
+
+    @property
     def has_text(self) -> bool:
         return any(column.slots for column in self.columns)
 
@@ -67,6 +72,8 @@ def add_recipe(config: tomlkit.TOMLDocument, problem: TableProblem) -> None:
     train_rows = problem.rows if problem.is_by_time else problem.rows * (folds - 1) // folds
     is_large = train_rows > 8000
     epochs, batch_size = _epochs_and_batch_size(train_rows, is_large)
+    if problem.is_wide:
+        epochs = math.ceil(epochs / 2)
     config["run"] = {"epochs": epochs, "batch_size": batch_size, "seed": 0}
     if problem.has_validation:
         _add_validation(config, problem, folds, epochs)
@@ -150,6 +157,10 @@ def _layers(problem: TableProblem, is_large: bool) -> AoT:
 
     add(name="columns", type="columns", size=8)
     add("A learnt scale for each feature turns the useless ones down.", name="scale", type="elementwise")
+    if problem.is_wide:
+        add(
+            "With few rows for so many columns, it must not rely on any one.", name="scale_drop", type="dropout", p=0.25
+        )
     size = 64 if problem.outputs <= 10 and problem.rows <= 100_000 else 128
     for name in _hidden_layers(is_large):
         add(name=name, type="dense", size=size, activation="silu" if is_large else "gelu")
@@ -185,7 +196,7 @@ def _optimizers(problem: TableProblem, is_large: bool) -> Table:
     muon = commented_table(
         type="muon",
         match=[f"layers.{name}.weight" for name in _hidden_layers(is_large)],
-        lr=0.012 if is_large else 0.015,
+        lr=0.012 if is_large else 0.005 if problem.is_wide else 0.015,
         weight_decay=0.2 if is_large else 1.0,
         momentum=0.9 if is_large else 0.85,
         ns_steps=5 if is_large else 3,
@@ -200,7 +211,7 @@ def _optimizers(problem: TableProblem, is_large: bool) -> Table:
     )
     adamw.add(tomlkit.key(["groups", "scale"]), scale_group)
     if problem.has_text:
-        adamw.add(tomlkit.key(["groups", "text"]), _inline_table(match="layers.columns.texts.**", lr_scale=1))
+        adamw.add(tomlkit.key(["groups", "text"]), _inline_table(match="layers.columns.texts.**", weight_decay=5.0))
     tables = tomlkit.table(is_super_table=True)
     tables.update(adamw=adamw, muon=muon)
     return tables

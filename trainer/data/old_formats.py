@@ -13,6 +13,7 @@ class Rules:
 
     categories_keep_case: bool = True  # If not, letter case never tells two categories apart.
     reads_compact_dates: bool = True  # If not, 20240131 is a number.
+    sees_seasons_early: bool = True  # If not, dates have a season only if they span a year, and not two thirds of one.
     converts_time_zones: bool = True  # If not, times with and without a zone are mixed as they are.
     keeps_long_numbers: bool = True  # If not, all numbers are rounded to float32 as they are read.
     refuses_doubtful_cells: bool = True  # If not, a word that may stand for a gap becomes a category or a label.

@@ -209,7 +209,8 @@ class ColumnReader:
         seconds = torch.from_numpy(values.cast(pl.Float64).to_numpy(writable=True))
         if known is None:
             start = float(seconds.nan_to_num(torch.inf).min()) if values.count() else 0.0
-            known = Column(name, parts=informative_parts(seconds), start=start, day_first=day_first, zone=zone)
+            parts = informative_parts(seconds, 240 if self.rules.sees_seasons_early else 360)
+            known = Column(name, parts=parts, start=start, day_first=day_first, zone=zone)
         features = date_features(seconds, known.parts, known.start)
         return [pl.Series(each) for each in features.T.numpy()], known
 

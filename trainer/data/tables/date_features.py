@@ -11,14 +11,14 @@ _DAY = 86400  # seconds
 _YEAR = 365.2425  # days
 
 
-def informative_parts(seconds: Tensor) -> tuple[str, ...]:
-    """Returns the features worth making of these dates: a cycle only if they go round it, and none that is constant."""
+def informative_parts(seconds: Tensor, days_for_seasons: float) -> tuple[str, ...]:
+    """Returns the features worth making of these dates: a cycle only if they cover enough of it, and no constant."""
     present = seconds[~seconds.isnan()]
     days = float(present.max() - present.min()) / _DAY if len(present) else 0
     is_covered = {
         "years": days >= 1,
-        "season_sin": days > 360,
-        "season_cos": days > 360,
+        "season_sin": days > days_for_seasons,
+        "season_cos": days > days_for_seasons,
         "day": days > 58,
         "weekday": days > 12,
         "hour": True,
