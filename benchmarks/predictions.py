@@ -20,7 +20,7 @@ import trainer
 from trainer.models.prediction_tables import write_predictions
 
 ROWS = 400_000
-RECORDS = 500
+RECORDS = 5000
 
 
 def seconds_of(call, *arguments):

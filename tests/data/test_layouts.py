@@ -79,7 +79,7 @@ def test_the_pieces_of_a_wide_table_do_not_grow_in_number_with_its_columns():
         Path("t.csv").write_text(
             "\n".join([",".join(f"x{n}" for n in range(columns)), *["1" + ",1" * (columns - 1)] * 300])
         )
-        return len(list(TableReader(Path("t.csv")).open(()).chunks()))
+        return len(list(TableReader(Path("t.csv")).open(()).chunks(())))
 
     assert pieces(3000) == pieces(300)
 

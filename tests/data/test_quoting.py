@@ -34,7 +34,7 @@ def test_what_the_csv_module_writes_is_read_back(texts, delimiter, quoting, line
         writer.writerows([["x", "y", "z"], *rows])
     wanted = cells_of(zip(*rows, strict=True))
     assert cells_of(TableReader(Path("t.csv")).open(["y"]).read(range(3), ())) == wanted
-    (piece,) = TableReader(Path("t.csv")).open(["y"]).chunks()
+    (piece,) = TableReader(Path("t.csv")).open(["y"]).chunks(())
     assert cells_of(piece) == wanted
 
 

@@ -62,7 +62,7 @@ class EarlierModel:
             )
 
     def fill(self, network: nn.Module, pipeline: Pipeline) -> None:
-        """Gives the network the earlier one's weights. What is new adds nothing, so it predicts just as that did."""
+        """Gives the network the earlier one's weights. New categories and tokens begin by adding nothing."""
         if differences := _differences(self._model.network, network):
             raise UsageError(
                 f"{self._path} has other layers than the config: {listed(differences, 3)}; keep them alike"

@@ -6,7 +6,7 @@ model then takes its ordinary way.
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from trainer.native.replaying.inference import InferenceCalls
 if TYPE_CHECKING:
     from trainer.data.tables.plain_records import PlainRecords
 
-_ELEMENTS_PER_BATCH = 2**18  # of the network's input, so that a batch stays in the processor's cache
+_ELEMENTS_PER_BATCH = 2**19  # of the network's input, so that a batch stays in the processor's cache
 _FEWEST_ROWS = 8192  # With fewer, the recording takes longer than it saves.
 
 
@@ -64,7 +64,8 @@ class TableCalls:
         return self._predict(predict, rows, min(1024, 2 ** max(5, int(math.log2(_ELEMENTS_PER_BATCH / width)))))
 
     def _predict(self, predict: Callable[[Tensor], Tensor], rows: NDArray[np.float32], size: int) -> Tensor | None:
-        batches: Sequence[Tensor] = torch.from_numpy(np.resize(rows, (-(-len(rows) // size), size, rows.shape[1])))  # type: ignore[assignment]
+        # The first rows fill the last batch up, so that one recording serves all.
+        batches = torch.from_numpy(np.resize(rows, (math.ceil(len(rows) / size), size, rows.shape[1])))
         roots = {"the model": predict}
         try:
             with self._lock, torch.no_grad():

@@ -159,6 +159,9 @@ def _build_module(spec: dict[str, Any], shape: Shape, folder: Path | None) -> nn
 
 def _dry_run(module: nn.Module, value: Tensor) -> Tensor:
     """Returns the module's output for `value` without changing its state, and raises unless that is one tensor."""
+    # Arithmetic on the meta device takes seconds to import, which the commonest layers spare a model's loading.
+    if value.is_meta and (output_shape := getattr(module, "_output_shape", None)):
+        return value.new_empty(len(value), *output_shape(tuple(value.shape[1:])))
     try:
         with torch.no_grad(), eval_mode(module):
             output = module(value)

@@ -41,6 +41,9 @@ class Dense(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](functional.linear(input, self.weight, self.bias))
 
+    def _output_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], self.out_features)
+
 
 class _Activated(nn.Module):
     """A mixin that applies `activation` to the output of a torch layer."""
@@ -91,6 +94,9 @@ class Elementwise(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return torch.addcmul(self.bias, input, self.weight)
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return shape
 
 
 class _Recurrent(nn.Module):

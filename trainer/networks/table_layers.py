@@ -48,6 +48,7 @@ class Columns(nn.Module):
         self._numbers = [slice(run[0], run[-1] + 1) for is_number, each in runs if is_number and (run := list(each))]
         self._codes = [column for column, count in enumerate(counts) if count]
         self._bags = [slice(start, stop) for start, stop, _ in bags]
+        self._width = sum(are_numbers) + size * (len(self._codes) + len(bags))
         if bags:
             self.texts = nn.ModuleList(EmbeddingBag(count, size) for _, _, count in bags)
         if not self._codes:
@@ -60,6 +61,9 @@ class Columns(nn.Module):
             weight[starts] = 0  # Code 0 is an unseen value, which should contribute nothing.
         self.weight = nn.Parameter(weight)
         self.starts = nn.Buffer(torch.tensor(starts, dtype=torch.float32))
+
+    def _output_shape(self, shape: Shape) -> Shape:
+        return (self._width,) if self._codes or self._bags else shape
 
     @torch.no_grad()
     def extend(self, earlier: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainer.core.arguments import checked
 from trainer.core.errors import UsageError
-from trainer.core.feature_layout import join_features, take_features
+from trainer.core.feature_layout import FeatureBlocks, take_features
 from trainer.data.preprocessing.preprocessor import Features, Preprocessor, subsample
 from trainer.data.schema import Column
 
@@ -51,14 +51,18 @@ class Bins(Preprocessor):
         return ((take_features(values, sources) - self.starts) / self.widths).clamp(0, 1)
 
     def transform(self, values: Tensor) -> Tensor:
-        if not sum(self.ramps):
-            return values
-        order = []  # Each feature's ramps go right after it.
-        first_ramp = len(self.ramps)
-        for feature, count in enumerate(self.ramps):
-            order += [feature, *range(first_ramp, first_ramp + count)]
-            first_ramp += count
-        return take_features(join_features([values, self._ramps(values)]), order)
+        return self._in_blocks(values).take()
+
+    def _in_blocks(self, values: Tensor) -> FeatureBlocks:
+        blocks = FeatureBlocks(values)
+        if ramps := sum(self.ramps):
+            order = []  # Each feature's ramps go right after it.
+            first_ramp = 0
+            for feature, count in enumerate(self.ramps):
+                order += [ramps + feature, *range(first_ramp, first_ramp + count)]
+                first_ramp += count
+            blocks.rearrange(FeatureBlocks(self._ramps(values)), range(len(self.ramps)), order)
+        return blocks
 
     def inverse(self, values: Tensor) -> Tensor:
         widths = [1 + count for count in self.ramps]

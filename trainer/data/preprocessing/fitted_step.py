@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from trainer.core import catalogue
 from trainer.core.errors import UsageError
-from trainer.core.feature_layout import join_features, take_features
+from trainer.core.feature_layout import FeatureBlocks
 from trainer.core.log import logger
 from trainer.core.names import snake_case, state_id
 from trainer.data.column_patterns import select_columns
+from trainer.data.preprocessing.bins import Bins
 from trainer.data.preprocessing.categorical import OneHot
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.data.preprocessing.rearrangements import Rearrangement
@@ -57,11 +58,13 @@ class FittedStep:
         if isinstance(preprocessor, Rearrangement):
             return function(values)
         values = values.movedim(preprocessor.axis, -1)
-        result = function(values) if self.takes_all else self._apply_to_chosen(function, values, is_inverse)
-        return result.movedim(-1, preprocessor.axis)
+        if self.takes_all:
+            return function(values).movedim(-1, preprocessor.axis)
+        self.apply_in(blocks := FeatureBlocks(values), is_inverse)
+        return blocks.take().movedim(-1, preprocessor.axis)
 
-    def _apply_to_chosen(self, function: Callable[[Tensor], Tensor], values: Tensor, is_inverse: bool) -> Tensor:
-        """Applies `function` to the chosen features on the last axis, and puts its results among the others."""
+    def apply_in(self, blocks: FeatureBlocks, is_inverse: bool = False) -> None:
+        """Applies the preprocessor to the chosen features, and puts its results among the others."""
         before = [range(feature, feature + 1) for feature in range(self.width)]
         after = self._output_positions()
         source, destination = (after, before) if is_inverse else (before, after)
@@ -70,12 +73,14 @@ class FittedStep:
         def positions(layout: list[range], features: list[int]) -> list[int]:
             return [position for feature in features for position in layout[feature]]
 
-        chosen = take_features(values, positions(source, self.chosen))
-        result = function(_copy_for(self.preprocessor, chosen))
-        # Each feature of the output is taken from the result, or from the values that follow it.
-        places = [*range(result.shape[-1]), *(result.shape[-1] + each for each in positions(source, others))]
-        order = np.array(places)[np.argsort(positions(destination, self.chosen + others))]
-        return take_features(join_features([result, values]), order.tolist())
+        preprocessor = self.preprocessor
+        chosen = _copy_for(preprocessor, blocks.take(positions(source, self.chosen)))
+        if type(preprocessor) is Bins and not is_inverse:  # Its result is by far the widest.
+            result = preprocessor._in_blocks(chosen)
+        else:
+            result = FeatureBlocks(preprocessor.inverse(chosen) if is_inverse else preprocessor.transform(chosen))
+        order = np.argsort(positions(destination, self.chosen + others)).tolist()
+        blocks.rearrange(result, positions(source, others), order)
 
     def _output_positions(self) -> list[range]:
         """Returns, for each feature, the positions of what has been made of it after this step."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.core.containers import map_tensors
 from trainer.core.devices import to_float64_device
 from trainer.core.errors import UsageError, error_context
+from trainer.core.feature_layout import FeatureBlocks
 from trainer.core.names import snake_case
 from trainer.data.input_spec import InputSpec
 from trainer.data.long_numbers import column_lost_in_float32, long_columns
@@ -192,14 +193,18 @@ class Pipeline:
         values = self._upcast("inputs", values)
         # A later table may have more categories than training's, and a step needs its list to read the positions.
         later = {column.name: column for column in schema.columns if column.categories} if schema else {}
+        blocks = None  # From one step on some of a table's features to the next, they are not put together.
         for step in self._steps_on("inputs"):
             trained = step.preprocessor.columns
             step.preprocessor.columns = [later.get(each.name, each) if each.categories else each for each in trained]
             try:
-                values = step.transform(values)
+                if values.ndim == 2 and not step.takes_all:
+                    step.apply_in(blocks := blocks or FeatureBlocks(values))
+                else:
+                    values, blocks = step.transform(blocks.take() if blocks else values), None
             finally:
                 step.preprocessor.columns = trained
-        return values
+        return blocks.take() if blocks else values
 
     def _check_shape(self, values: Tensor) -> None:
         """Raises if the samples' shape is not training's. Axes without features, such as time, may differ."""

@@ -4,6 +4,7 @@ It must give just what that reader gives. So wherever there is anything to decid
 """
 
 import datetime
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -106,7 +107,12 @@ class PlainRecords:
                 seconds = (datetime.datetime.fromisoformat(text) - _EPOCH).total_seconds()
             except ValueError:
                 raise _NotPlainError from None
-        return date_features(torch.tensor([seconds], dtype=torch.float64), column.parts, column.start)[0].tolist()
+        return _features_of_date(seconds, column.parts, column.start)
+
+
+@functools.lru_cache(4096)
+def _features_of_date(seconds: float, parts: tuple[str, ...], start: float) -> list[float]:
+    return date_features(torch.tensor([seconds], dtype=torch.float64), parts, start)[0].tolist()
 
 
 def _tokens(column: Column, value: Any) -> list[float]:

@@ -128,7 +128,7 @@ class TableReader:
         builder = self._source_builder(reader, [], known, carry, None)
         file = builder.file
         start = 0
-        for raw in file.chunks():
+        for raw in file.chunks(_number_columns(builder.selection, known)):
             if known and not start and not isinstance(file, RecordFile) and _starts_with_units(raw):
                 raise UsageError(f"{file.place(0)} holds units, and not a record; remove it")
             source = builder.build(raw, start, None, known)
@@ -193,6 +193,12 @@ def _text_columns(selection: ColumnSelection, known: Schema | None) -> list[int]
         *selection.carried,
         *(selection.targets if has_text_labels else ()),
     ]
+
+
+def _number_columns(selection: ColumnSelection, known: Schema | None) -> list[int]:
+    """Returns the positions of the columns that were bare numbers in training, and whose spelling does not matter."""
+    columns = zip(selection.features, known.columns if known else (), strict=False)
+    return [i for i, each in columns if each.is_number and not (each.parts or each.unit or i in selection.carried)]
 
 
 def _exact_columns(selection: ColumnSelection, known: Schema | None) -> list[int]:

@@ -14,7 +14,6 @@ import math
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,9 @@ from trainer.core.errors import UsageError
 from trainer.core.names import counted, normalize_name
 from trainer.data.long_numbers import FLOAT32_WHOLE
 from trainer.data.tables.files.quoting import are_whole_rows, is_number, is_unclosed
-from trainer.data.tables.files.records import SAMPLED_RECORDS, Record, RecordFile, without_blank_rows
+from trainer.data.tables.files.records import SAMPLED_RECORDS, Record, RecordFile
 from trainer.data.tables.files.table_file import FileOptions, rows_per_chunk
+from trainer.data.tables.files.tidy_blocks import blocks_of_lines, tidy_frame
 
 _DELIMITERS = ",;\t|"
 _LEADING_ZERO = re.compile(r"\s*0\d")
@@ -145,47 +145,25 @@ class DelimitedFile(RecordFile):
         has_odd_quoting = any(column.str.contains('[\r\n"]').any() for column in frame if column.dtype == pl.String)
         return None if has_short_row or has_odd_quoting else frame
 
-    def _frames_to_predict(self) -> Iterator[pl.DataFrame]:
+    def _frames_to_predict(self, number_columns: Collection[int]) -> Iterator[pl.DataFrame]:
         """Polars reads blocks of lines for as long as they are tidy, and `csv` reads the rest."""
         done = 0
         if not self.has_units and self.delimiter != " " and self._suits_polars():
-            opener: Any = gzip.open if self._path.suffix.lower() == ".gz" else open
-            with suppress(OSError, EOFError, zlib.error), opener(self._path, "rb") as file:
-                lines = itertools.islice(file, self._first_line - 1, None)
-                rows = _CHUNKS_IN_A_BLOCK * rows_per_chunk(len(self.names))
-                while block := b"".join(itertools.islice(lines, rows)):
-                    is_last = not file.peek(1)
-                    if (frame := self._tidy_frame(block.rstrip(b"\r\n") + b"\n" if is_last else block)) is None:
-                        break
-                    yield frame
-                    done += len(frame)
-                    if is_last:
-                        return
+            schema = self._text_schema()
+            if self._options.decimal != "," and self.delimiter != ";":
+                schema |= dict.fromkeys(map(str, number_columns), pl.Float64)
+            line = sum(len(text) for each in self._sample for text in each.raw_lines) / max(1, len(self._sample))
+            size = int(line * _CHUNKS_IN_A_BLOCK * rows_per_chunk(len(self.names)))
+            for block, is_last in blocks_of_lines(self._path, self._first_line - 1, size):
+                if (frame := tidy_frame(block, self.delimiter, schema)) is None:
+                    schema = self._text_schema()
+                if frame is None and (frame := tidy_frame(block, self.delimiter, schema)) is None:
+                    break
+                yield frame
+                done += len(frame)
+                if is_last:
+                    return
         yield from self._frames(itertools.islice(self._records_to_predict(), done, None))
-
-    def _tidy_frame(self, block: bytes) -> pl.DataFrame | None:
-        """Returns the cells of some whole lines just as `csv` would, or None unless each is plainly one full row."""
-        delimiter = self.delimiter.encode()
-        has_quotes = b'"' in block
-        if b"\0" in block or (b"\r" in block and block.count(b"\r") != block.count(b"\r\n")):
-            return None
-        try:
-            frame = pl.read_csv(block, has_header=False, schema=self._text_schema(), separator=self.delimiter)
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
-            return None
-        frame = frame.fill_null("")
-        separators = block.count(delimiter)
-        if has_quotes:
-            if b'" ' in block or frame.select(pl.any_horizontal(pl.all().str.contains('"', literal=True).any())).item():
-                return None
-            quoted = pl.all().str.count_matches(self.delimiter, literal=True).sum()
-            separators -= frame.select(pl.sum_horizontal(quoted)).item()
-        if len(frame) != block.count(b"\n") or separators != len(frame) * (frame.width - 1):
-            return None
-        if b" " in block:
-            frame = frame.select(pl.all().str.strip_chars_start(" "))
-        maybe_blank = frame.filter(pl.first().str.strip_chars() == "")
-        return frame if len(without_blank_rows(maybe_blank)) == len(maybe_blank) else None
 
     def _checked_cells(self, record: Record) -> list[str]:
         if len(record.raw_lines) > 1:

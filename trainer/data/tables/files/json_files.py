@@ -41,9 +41,9 @@ class JsonLinesFile:
                 yield record
 
     def read(self, text_columns: Collection[int], exact_columns: Collection[int]) -> list[Any]:
-        return [_concatenate(parts) for parts in zip(*self.chunks(), strict=True)]
+        return [_concatenate(parts) for parts in zip(*self.chunks(()), strict=True)]
 
-    def chunks(self) -> Iterator[list[Any]]:
+    def chunks(self, number_columns: Collection[int]) -> Iterator[list[Any]]:
         records = self._records()
         while chunk := list(itertools.islice(records, rows_per_chunk(len(self.names)))):
             yield [as_series([record.get(name) for record in chunk]) for name in self.names]

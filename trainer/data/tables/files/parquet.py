@@ -68,7 +68,7 @@ class ParquetFile:
         with translate_read_errors(self._path):
             return list(map(_from_pandas_type, self._scan.collect()))
 
-    def chunks(self) -> Iterator[list[Any]]:
+    def chunks(self, number_columns: Collection[int]) -> Iterator[list[Any]]:
         size = rows_per_chunk(len(self.names))
         with translate_read_errors(self._path):
             rows = self._scan.select(pl.len()).collect().item()

@@ -70,13 +70,13 @@ class RecordFile:
             logger.info(f"{self._location(units)} holds units, and is left out")
         return without_blank_rows(self._read_all(text_columns, exact_columns)).get_columns()
 
-    def chunks(self) -> Iterator[list[pl.Series]]:
+    def chunks(self, number_columns: Collection[int]) -> Iterator[list[pl.Series]]:
         if self.has_units:
             logger.info(f"{self._location(self._sample[0])} holds units, so it gets no prediction")
         self._counts_blank_rows = True
-        return (frame.get_columns() for frame in self._frames_to_predict())
+        return (frame.get_columns() for frame in self._frames_to_predict(number_columns))
 
-    def _frames_to_predict(self) -> Iterator[pl.DataFrame]:
+    def _frames_to_predict(self, number_columns: Collection[int]) -> Iterator[pl.DataFrame]:
         return self._frames(self._records_to_predict())
 
     def place(self, row: int) -> str:

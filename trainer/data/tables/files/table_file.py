@@ -43,8 +43,11 @@ class TableFile(Protocol):
         A format that parses numbers leaves the `text_columns` as text, and never rounds the `exact_columns` to float32.
         """
 
-    def chunks(self) -> Iterator[list[Any]]:
-        """Yields the raw columns of some rows at a time, with every row that a prediction is wanted for."""
+    def chunks(self, number_columns: Collection[int]) -> Iterator[list[Any]]:
+        """Yields the raw columns of some rows at a time, with every row that a prediction is wanted for.
+
+        A format that holds text may give the `number_columns` as float64, where all their cells are plain numbers.
+        """
 
     def place(self, row: int) -> str:
         """Names a row of whatever was last read, counted from the table's first, for an error message."""
@@ -61,7 +64,7 @@ class InMemoryTable:
     def read(self, text_columns: Collection[int], exact_columns: Collection[int]) -> list[Any]:
         return self.columns
 
-    def chunks(self) -> Iterator[list[Any]]:
+    def chunks(self, number_columns: Collection[int]) -> Iterator[list[Any]]:
         yield self.columns
 
     def place(self, row: int) -> str:
