@@ -29,7 +29,8 @@ from trainer.scheduling.intervals import EVENTS
 from trainer.training.options import DistributedOptions, RunOptions
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-DOWNLOADS = [pytest.mark.pretrained, pytest.mark.long]
+MARKS = dict.fromkeys(("tables", "exporting"), pytest.mark.long)
+MARKS["finetuning"] = [pytest.mark.pretrained, pytest.mark.long]
 QUOTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(page.read_text() for page in PAGES)))))
 
 
@@ -72,9 +73,7 @@ def run_line(line, stack):
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize(
-    "page", [pytest.param(p, id=p.name, marks=DOWNLOADS * (p.stem == "finetuning")) for p in PAGES]
-)
+@pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=MARKS.get(p.stem, ())) for p in PAGES])
 def test_the_samples_run(page):
     text, names = page.read_text(), {"__name__": "sample"}
     if not re.search(r"^trainer init demo\b", text, re.MULTILINE):

@@ -98,6 +98,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             if isinstance(y, str):
                 return X
             return X, validation.check_X_y(np.zeros((len(X), 1)), found[1], **options)[1]
+        if getattr(X, "ndim", 2) == 1 and hasattr(X, "to_frame"):
+            raise ValueError("X is one column; give it as a data frame, such as X.to_frame()")
         return validation.validate_data(
             self, X, y, accept_sparse="csr", ensure_all_finite="allow-nan", dtype=[np.float64, np.float32], **options
         )

@@ -95,6 +95,7 @@ def test_the_resolved_config_reproduces_the_run_from_anywhere():
         "model.safetensors",
         "origin.json",
         "past",
+        "seen_rows.npz",
         "setup.json",
         "source",
         "steps.bin",

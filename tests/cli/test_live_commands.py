@@ -17,6 +17,7 @@ from trainer.storage.checkpoints import newest_checkpoint
 from trainer.web import live
 from trainer.web.api import Api
 from trainer.web.folders import Folders
+from trainer.web.jobs import Jobs
 
 RUN = Path("run")
 
@@ -107,7 +108,7 @@ def answer_of(api, identifier, text):
 
 def test_an_edit_that_the_page_repeats_does_not_overwrite_a_newer_one():
     def conversation():
-        api = Api(Folders([RUN]))
+        api = Api(folders := Folders([RUN]), Jobs(folders))
         return [answer_of(api, *edit) for edit in (("a", "0.5"), ("b", "0.25"), ("a", "0.5"))]
 
     assert while_training(run := small_run(out=RUN), conversation) == [0.5, 0.25, 0.5]
@@ -118,7 +119,7 @@ def test_an_edit_that_the_page_has_given_up_on_is_never_applied():
     clock, seen = itertools.count(time.monotonic(), 1.0), []
 
     def busy(registry):
-        api = Api(Folders([RUN]))
+        api = Api(folders := Folders([RUN]), Jobs(folders))
         with mock.patch.object(live, "monotonic", lambda: next(clock)):
             arguments = {"id": "a", "run": "run", "command": "set", "key": "optimizer.lr", "text": "0.5"}
             seen.append(api.handle("command", arguments))

@@ -33,7 +33,7 @@ ROWS = 24
 def assert_refused_or_trainable(path):
     """`trainer init --from` may refuse a table, but a config that it does write must make a run."""
     try:
-        text, _ = config_for_table(Path(path), Path(), ["y"], [], None, None, False, {})
+        text, _ = config_for_table(Path(path), Path(), ["y"], [], None, None, False, [], [], {})
     except UsageError:
         return
     Trainer.from_config(one_fold(read_spec(tomllib.loads(text))))
@@ -77,7 +77,7 @@ def test_an_infinite_target_is_refused_before_a_config_is_written(cell):
     targets = [cell if n == 2 else n / 7 for n in range(ROWS)]
     Path("t.csv").write_text("a,y\n" + "".join(f"{n % 5},{y}\n" for n, y in enumerate(targets)))
     with refused("line 4, column y", "infinite"):
-        config_for_table(Path("t.csv"), Path(), ["y"], [], None, None, False, {})
+        config_for_table(Path("t.csv"), Path(), ["y"], [], None, None, False, [], [], {})
 
 
 def _sound(suffix):

@@ -72,6 +72,7 @@ def history(folder):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", MODULES)
 def test_resumes_and_forks_end_in_the_same_bits(kind):
     whole, expected = make(kind, "whole")
@@ -179,6 +180,7 @@ class Data(lightning.LightningDataModule):
 """
 
 
+@pytest.mark.long
 def test_the_commands_take_a_config():
     Path("config.toml").write_text(CONFIG)
     Path("data.py").write_text(DATA)

@@ -44,7 +44,7 @@ class Tracked(Tracker):
     every = "1 step"
 
     def __init__(self, server):
-        super().__init__("https://ada:PA55@tracker.example", sends_model=True)
+        super().__init__("https://ada:PA55@tracker.example", sends_model=True, images=())
         self._server = server
 
     def _connect(self, registry, config):

@@ -106,6 +106,7 @@ def test_run_folders_align_merge_score_and_load():
     assert load_model("m.safetensors").labels == list(range(10))
 
 
+@pytest.mark.long
 @pytest.mark.pretrained
 def test_a_sharded_hugging_face_model_loads_again():
     from transformers import AutoModelForCausalLM

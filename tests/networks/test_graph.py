@@ -20,6 +20,7 @@ LAYERS = {
     "global_avg_pool": ({}, IMAGE, (2,)),
     "batch_norm": ({"activation": "tanh"}, IMAGE, IMAGE),
     "embedding": ({"count": 5, "size": 2}, VECTOR, (4, 2)),
+    "embedding_bag": ({"count": 5, "size": 2}, VECTOR, (2,)),
     "rnn": ({"size": 2}, SEQUENCE, (3, 2)),
     "gru": ({"size": 2, "output": "last", "bidirectional": True}, SEQUENCE, (4,)),
     "lstm": ({"size": 2, "layers": 2, "output": "last"}, SEQUENCE, (2,)),
@@ -31,7 +32,7 @@ LAYERS = {
 def test_each_layer_type_has_its_shape_sound_gradients_and_a_file(kind):
     arguments, before, after = LAYERS.get(kind, ({}, VECTOR, VECTOR))
     graph = Graph([{"name": "it", "type": kind, **arguments}], before)
-    x = torch.randint(5, (3, *before)) if kind == "embedding" else torch.randn(3, *before)
+    x = torch.randint(5, (3, *before)) if kind.startswith("embedding") else torch.randn(3, *before)
     assert graph.shapes == {"it": (before, after)} and graph(x).shape == (3, *after)
     assert check_gradients(graph, x).passed
     save_model(type(small_run().registry).of(graph), "it.safetensors")

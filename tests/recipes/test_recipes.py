@@ -67,6 +67,7 @@ def test_the_gpt_learns_more_than_how_often_each_byte_occurs():
     assert final_score("perplexity") < 0.8 * unigram_perplexity
 
 
+@pytest.mark.long
 def test_shakespeare_reaches_nanogpts_loss_without_seeing_ahead():
     example("shakespeare")
     command("fit", "demo/config.toml")

@@ -68,7 +68,11 @@ def served(format, **inputs):
     if format == "onnx":
         return torch.from_numpy(onnxruntime.InferenceSession("out.onnx").run(None, inputs)[0])
     with open("out.torch", "rb") as file:
-        return torch.export.load(file).module()(*map(torch.from_numpy, inputs.values()))
+        outputs = torch.export.load(file).module()(*map(torch.from_numpy, inputs.values()))
+    if isinstance(outputs, tuple):
+        assert torch.equal(outputs[1], torch.cat([1 - outputs[0], outputs[0]], 1))
+        return outputs[0]
+    return outputs
 
 
 @pytest.mark.parametrize("format", ["onnx", "torch"])

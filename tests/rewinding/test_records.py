@@ -219,6 +219,7 @@ def test_a_resume_notices_an_edited_constant_that_the_loss_reads(monkeypatch):
 SMOOTHING = 0.0
 
 
+@pytest.mark.long
 def test_a_fork_goes_on_from_a_checkpoint_with_edited_code():
     text = "import torch\ndef loss(x, y):\n    return torch.nn.functional.cross_entropy(x, y) * {}\n"
     path = config()

@@ -132,6 +132,7 @@ def on_two_workers(tmp_path_factory):
     return on_workers(2, eventful.work, tmp_path_factory.mktemp("eventful"))
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("eventful")
 @pytest.mark.parametrize("strategy", [name for name in eventful.STRATEGIES if name != "fsdp" or HAS_FSDP])
 def test_two_workers_fork_explain_and_roll_back(on_two_workers, strategy):

@@ -101,6 +101,7 @@ def test_the_address_holds_what_the_folder_does(address):
     assert own == sent and "checkpoints/mine-000000018.safetensors" in sent
 
 
+@pytest.mark.long
 def test_wherever_the_uploads_are_cut_off_the_run_resumes_exactly_and_claims_no_success(address, machine):
     def make():
         run = small_run(out=address)

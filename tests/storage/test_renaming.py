@@ -94,12 +94,13 @@ def test_a_renamed_preprocessor_is_known_by_its_state_id():
 
 def test_the_ids_of_our_own_classes_are_the_released_ones():
     from trainer.hooks import TorchSchedule, export, merge_workers
-    from trainer.networks import layers
+    from trainer.networks import layers, table_layers
     from trainer.scheduling.hook import FunctionHook
 
     defaults = small_run(out="unused").registry["hooks"].values()
     kinds = {catalogue.built_in("hooks", name) for name in catalogue.TYPES["hooks"]} | set(map(type, defaults))
     kinds |= {TorchSchedule, FunctionHook, export.Export, merge_workers.MergeWorkers, Graph}
+    kinds |= {table_layers.Columns, table_layers.EmbeddingBag}
     kinds |= {kind for kind in vars(layers).values() if getattr(kind, "__module__", "") == layers.__name__}
     ids = [vars(kind).get("state_id") for kind in kinds if isinstance(kind, type) and kind.__name__[0] != "_"]
     assert sorted(ids, key=str) == sorted(RELEASED.split())
@@ -110,5 +111,5 @@ RELEASED = """
 Attention BatchNorm1d BatchNorm2d Checkpoint Control Conv1d Conv2d Dense EMA EarlyStop Elementwise Embedding Export
 FunctionHook GRU GlobalAvgPool GradientCheck Graph LSTM Log Maximise Merge MergeWorkers Metric MetricsFile Progress RNN
 Reshape RunFiles RunningMean SWA Signals Stop TensorBoard Timing TorchSchedule Validation
-Columns Importance MLflow Prune Set Threshold Past Rollback WandB
+Columns Importance MLflow Prune Set Threshold Past Rollback WandB EmbeddingBag
 """

@@ -13,6 +13,7 @@ from table_models import from_recipe
 
 from trainer import export_model, load_model
 from trainer.models.ensemble import Ensemble
+from trainer.models.quantiles import Quantiles
 from trainer.networks.losses import Poisson, Quantile
 from trainer.preprocessors import Log
 
@@ -117,3 +118,20 @@ def test_levels_that_are_no_shares_are_refused(levels):
         in command("init", "--from", "t.csv", "--target", "y", "--quantiles", levels, "job", code=2).stderr
     )
     assert not Path("job").exists()
+
+
+def test_past_drift_widens_an_interval_and_does_not_move_it():
+    values = torch.tensor([-1.0, 0, 1]).expand(1000, 3)
+    targets = torch.linspace(0, 5, 1000)
+    quantiles = Quantiles((0.1, 0.5, 0.9))
+    for are_later, wanted in ((False, [0.5, 2.5, 4.5]), (True, [-4, 0, 4])):
+        found = quantiles.calibrated(values, targets, torch.ones(1000), are_later).apply(values[0])
+        assert found.tolist() == pytest.approx(wanted, abs=0.01)
+
+
+def test_a_model_is_not_scored_as_if_it_had_another_loss_or_positive_label():
+    quick = ["run.epochs=1", "run.engine=torch"]
+    from_recipe(stays(300, 0), settings=quick)
+    from_recipe(stays(300, 0).assign(y=lambda each: np.where(each.y > 0, "yes", "no")), name="two", settings=quick)
+    for job, change, reason in (("job", "loss.type=huber", "logarithms"), ("two", "data.train.positive=no", "'yes'")):
+        assert reason in command("score", f"{job}/run/config.toml", f"{job}/run", "--set", change, code=2).stderr

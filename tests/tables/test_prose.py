@@ -41,6 +41,7 @@ def test_any_text_gives_different_tokens_that_float32_can_hold(text, slots):
     assert all(0 < each < 2**20 for each in tokens)
 
 
+@pytest.mark.long
 def test_prose_is_found_and_learnt_and_an_export_gives_the_same():
     model = from_recipe(labelled(500), "--shuffled", settings=QUICK)
     test = labelled(200, seed=1)
@@ -99,3 +100,8 @@ def test_the_values_of_a_wide_sparse_matrix_count():
     regressor = Regressor(folds=2).fit(x[:500], 3 * amounts[:500])
     assert regressor.score(x[500:], 3 * amounts[500:]) > 0.9
     np.testing.assert_allclose(regressor.predict(x[500:].toarray()), regressor.predict(x[500:]))
+
+
+@pytest.mark.parametrize(("one", "other"), [("बुरा", "बारी"), ("ดี", "ดู"), ("👍", "👎"), ("好", "坏")])
+def test_words_that_differ_in_a_mark_or_a_sign_have_different_tokens(one, other):
+    assert tokens_of(one, 1) != tokens_of(other, 1)

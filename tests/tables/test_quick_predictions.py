@@ -160,5 +160,7 @@ def test_records_and_long_files_are_predicted_natively_and_as_torch_does():
     model.members[1].network.first.activation = "relu"
     model.network.train()
     torch.testing.assert_close(model.predict(records[0]).values, model.predict(frame).values[:1])
+    cut = records[0] | {"review": "awful \ud83d"}
+    torch.testing.assert_close(model.predict([cut] * 10).values[:1], model.predict(cut).values)
     with refused("is not a date"):
         model.predict(records[0] | {"day": "2024-02-31"})

@@ -78,6 +78,7 @@ def test_what_the_old_model_cannot_go_on_with_is_refused(old):
         (old, "run.seed=0", "has seen every row"),
         (new.assign(extra=np.arange(100)), "run.seed=0", "differs in the columns extra"),
         (new.drop(columns="town"), "run.seed=0", "lacks the training data's column 'town'"),
+        (new.assign(size=new["size"] * 1000), "run.seed=0", "size seems to be in another unit"),
         (new, "layers.first.size=32", "layers.first.size was 64"),
         (new, "preprocess.bins.count=4", "count = 16"),
         (new.assign(y=1.0), "loss.type=poisson", "Poisson|kind of loss"),

@@ -47,6 +47,7 @@ def long_rows(count=30_000):
         yield {"run.step": step, "train.loss": random.uniform(0, 1)} | (scores if step % 3 == 0 else {})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_long", [False, True])
 def test_a_tip_is_the_logged_line_of_the_step_in_its_heading(page, is_long):
     if is_long:
@@ -176,6 +177,7 @@ def test_it_waits_for_a_run_and_a_typed_zoom_follows_it(page):
         until(lambda: shown_steps() == [900, 1200])
 
 
+@pytest.mark.long
 def test_smoothing_ignores_the_zoom_and_choices_survive_a_reload_and_back(page):
     written_run("runs/a", long_rows())
     written_run("runs/b", ({"run.step": step, "train.loss": step - 2} for step in range(1, 6)))

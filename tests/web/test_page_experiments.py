@@ -36,6 +36,7 @@ def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
+@pytest.mark.long
 def test_trials_are_sorted_and_folds_and_families_are_drawn(page):
     short = ("sweep", config(RATES), "--set", "run.epochs=2")
     command(*short, "--out", "folded", "--set", "data.validation={folds=3}")
@@ -58,6 +59,7 @@ def test_trials_are_sorted_and_folds_and_families_are_drawn(page):
     expect(page.get_by_label("Run", exact=True)).to_have_value("family/member-03-round-002")
 
 
+@pytest.mark.long
 def test_a_sweep_says_what_mattered_and_shows_its_failed_trials(page):
     space = '"hooks.stop.patience" = { low = 50, high = 90 }\n[hooks.fail]\ntype = "mine.py:fail"'
     settings = ("--set=run.epochs=2", "--set=sweep.trials=16", "--set=sweep.method=random")
@@ -88,6 +90,7 @@ def test_settings_that_are_noise_seldom_stand_out_even_when_a_search_narrows_the
     assert "e" in clear(False, lambda each, random: (each["e"] == "1") + 0.1 * random.normal(), 0)
 
 
+@pytest.mark.long
 def test_a_watched_sweep_ends_with_its_winner_and_another_takes_its_place(page):
     grid = '[sweep]\nmethod = "grid"\n[sweep.space]\n"optimizer.lr" = { choices = [1e-4, 1e-3, 1e-2] }'
     arguments = ("sweep", config(grid), "--out", "sweep", "--set", "run.epochs=2")
@@ -104,6 +107,7 @@ def test_a_watched_sweep_ends_with_its_winner_and_another_takes_its_place(page):
             assert sorted(map(float, shown)) == rates
 
 
+@pytest.mark.long
 def test_a_pruned_trial_has_the_mean_of_its_folds(page):
     prune = 'def prune(registry):\n    if str(registry["run.folder"]).endswith("2/fold-2"):\n'
     prune += '        registry["run.stop_reason"] = "pruned: 2 is behind 1"'

@@ -49,6 +49,7 @@ def hold_the_run():
     until(Path("held").exists)
 
 
+@pytest.mark.long
 def test_a_live_run_is_followed_and_steered(page):
     state = page.locator("#state")
     with running("fit", config(SLOW + LATER, mine=HOOKS), "--out", "run", *ENDLESS), watching("run") as (address, _):

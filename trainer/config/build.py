@@ -155,10 +155,15 @@ def _build_network_and_data(
         )
     else:
         inputs = InputSpec.of(network, is_whole, options.batch_size)
-    start, seen = (earlier.pipeline, earlier.seen) if earlier else (None, None)
+    start = earlier.start if earlier else None
     known = fitted or format_1_pipeline
     sources = read_sources(
-        builder.tables.get("data", {}), builder.folder, loss, known, first_format, start.schema if start else None
+        builder.tables.get("data", {}),
+        builder.folder,
+        loss,
+        known,
+        first_format,
+        start.pipeline.schema if start else None,
     )
     steps = fitted or builder.preprocessors()
 
@@ -187,7 +192,7 @@ def _build_network_and_data(
     prepared = cached(
         "prepared",
         {},
-        lambda: prepare(sources, steps, inputs, options.seed, first_format, start, seen),
+        lambda: prepare(sources, steps, inputs, options.seed, first_format, start),
         depends_on,
         is_cacheable,
     )
@@ -236,7 +241,10 @@ def _check_outputs(registry: Registry, spec: RunSpec, model: Path) -> None:
     if not (header := header_of(file)):
         return
     with translate_file_errors(file):
-        found = name_mismatches(output_names(header), output_names(describe_model(registry)))
+        now = describe_model(registry)
+        found = name_mismatches(output_names(header), output_names(now))
+        if (were := _kind_of_outputs(header)) != (are := _kind_of_outputs(now)) and header["format"] > 2:
+            found.append(f"its outputs are {were}, and the config's loss takes them for {are}")
         trained = (decode(header["preprocess"], {})["schema"] or {}).get("targets", [])
     # The config's target is read as the model's whatever its name, so the check above cannot see a changed one.
     asked = spec.tables["data"]["train"].get("target", [])
@@ -247,6 +255,12 @@ def _check_outputs(registry: Registry, spec: RunSpec, model: Path) -> None:
             found.append(f"the target was {listed(trained)} and is now {name}")
     if found:
         raise UsageError(f"{model} was trained to predict something else than {spec.name} asks: {found[0]}")
+
+
+def _kind_of_outputs(header: dict[str, Any]) -> str:
+    if "quantiles" in header:
+        return f"the quantiles {listed(header['quantiles']['levels'], 1000)}"
+    return "logarithms" if header["link"] == "rate" else "plain values"
 
 
 def load_model_with_config(spec: RunSpec, model: Path, trainer: Callable[..., Run]) -> Model:

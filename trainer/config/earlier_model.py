@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.core.names import listed
+from trainer.data.prepare import Start
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.data.seen_rows import SeenRows
@@ -34,6 +35,7 @@ class StartOptions:
 
     model: Path
     all_rows_are_new: bool = False
+    allow_shift: bool = False
 
 
 class EarlierModel:
@@ -52,17 +54,18 @@ class EarlierModel:
         folder = model_file(runs[position]).parent
         file = (folder.parent if folder.name == "checkpoints" else folder) / SeenRows.FILE
         if file.is_file():
-            self.seen = SeenRows.read(file)
+            seen = SeenRows.read(file)
         elif options.all_rows_are_new or not splits:
-            self.seen = SeenRows(np.zeros(0, np.uint64), np.zeros(0, np.uint64))
+            seen = SeenRows(np.zeros(0, np.uint64), np.zeros(0, np.uint64))
         else:
             raise UsageError(
                 f"{self._path} has no {SeenRows.FILE}, so the rows that it was trained on cannot be kept out of the "
                 "scores; give a table of only new rows, and set all_rows_are_new = true"
             )
+        self.start = Start(self.pipeline, seen, options.allow_shift)
 
     def fill(self, network: nn.Module, pipeline: Pipeline) -> None:
-        """Gives the network the earlier one's weights. New categories and tokens begin by adding nothing."""
+        """Gives the network the earlier one's weights. New categories and tokens begin as unseen ones."""
         if differences := _differences(self._model.network, network):
             raise UsageError(
                 f"{self._path} has other layers than the config: {listed(differences, 3)}; keep them alike"

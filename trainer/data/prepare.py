@@ -1,7 +1,7 @@
 """Turns what the user gave as `data` into data sets: split, preprocessed and checked."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainer.core.construction import construct
 from trainer.core.errors import UsageError, error_context
+from trainer.core.log import logger
 from trainer.core.names import check_name, suggestion
 from trainer.core.randomness import make_generator
 from trainer.data.array_preparation import prepare_arrays
@@ -34,19 +35,36 @@ class PreparedData:
     pipeline: Pipeline
 
 
+@dataclass(frozen=True)
+class Start:
+    """What the data of a run needs to know of the model that the run starts from."""
+
+    pipeline: Pipeline
+    seen: SeenRows
+    allow_shift: bool
+
+    def find_seen_rows(self, table: Source, hashes: SeenRows) -> Tensor:
+        """Returns which rows the model has seen, and raises if a column of the others is no longer what it was."""
+        is_seen = self.seen.among(hashes)
+        (new,) = (~is_seen).nonzero()
+        logger.info(f"{len(new):,} of the {len(is_seen):,} rows are new to the model, and only those can be scored")
+        if len(new) and (check := self.pipeline.shift_check()):
+            check.update(replace(table, inputs=table.inputs[new], place=lambda row: table.place(int(new[row]))))
+            check.verify("the new part of data.train", self.allow_shift, "set allow_shift = true under [start]")
+        return torch.from_numpy(is_seen)
+
+
 def prepare(
     given: Mapping[str, Any],
     steps: Sequence[Preprocessor] | Pipeline,
     spec: InputSpec,
     seed: int,
     first_format: int = FORMAT,
-    earlier: Pipeline | None = None,
-    seen: SeenRows | None = None,
+    start: Start | None = None,
 ) -> PreparedData:
     """Splits the data, and fits `steps` on the training rows unless they are a saved model's fitted `Pipeline`.
 
-    `first_format` is the format that the run was begun in; see old_formats.py. A run that starts from a model gives
-    that model's pipeline as `earlier`, and the rows that it has `seen`.
+    `first_format` is the format that the run was begun in; see old_formats.py.
     """
     sources, splits = _read_sources(given, spec.batch_size, first_format)
     train = sources["train"]
@@ -54,15 +72,15 @@ def prepare(
     rows: dict[str, Tensor] = {}  # A set that is not in here has all the rows of its source.
     halves: dict[str, Tensor] = {}
     own = _hashes_of(train, splits)
+    is_seen = start.find_seen_rows(train, own) if start and own and isinstance(train, Source) else None
     if splits:
-        is_seen = torch.from_numpy(seen.among(own)) if seen and own else None
         rows, halves = split_source(train, given["train"], splits, seed, first_format, is_seen)
 
     if isinstance(steps, Pipeline):
         pipeline = steps
         to_fit = None
     else:
-        pipeline = Pipeline(getattr(train, "schema", None), first_format, earlier)
+        pipeline = Pipeline(getattr(train, "schema", None), first_format, start.pipeline if start else None)
         to_fit = steps
     if not pipeline.labels:
         pipeline.labels = train.labels if isinstance(train, Source) else None
@@ -77,8 +95,9 @@ def prepare(
         if name in splits:
             data.fold = splits[name].fold
             data.halves = halves[name]
+            data.is_later = any(split.time is not None for split in splits.values())
         sets[name] = data
-    sets["train"].seen = seen.joined(own) if seen and own else own
+    sets["train"].seen = start.seen.joined(own) if start and own else own
     return PreparedData(sets, pipeline)
 
 

@@ -80,7 +80,8 @@ def _cell_hashes(values: NDArray[Any], categories: Sequence[str] | None) -> Hash
         bits: Hashes = np.nan_to_num(values.astype(np.float64) + 0, nan=1e300).view(np.uint64)
         return bits
     table = _text_hashes(["" if name in NA_VALUES else name for name in (*categories, "")])
-    return table[np.nan_to_num(values, nan=len(categories)).astype(np.int64)]
+    positions: NDArray[np.int64] = np.nan_to_num(values, nan=len(categories)).astype(np.int64)
+    return table[positions]
 
 
 def _group_hashes(group: Any, table: Source) -> Hashes:

@@ -145,7 +145,8 @@ def train_folds(
             summary |= _judge_as_one_model(runs, run, [folder / each for each in members], files)
         if is_rank_zero:
             if quantiles := Quantiles.of(run.registry):
-                predictions, summary[QUANTILE_SHIFTS] = calibrate(predictions, quantiles)
+                are_later = bool(name) and run.registry[f"data.{name}.self"].is_later
+                predictions, summary[QUANTILE_SHIFTS] = calibrate(predictions, quantiles, are_later)
             write_out_of_fold(predictions, folder)
             files.write_summary(summary)
     if logs_scores:

@@ -66,7 +66,7 @@ def _prediction_frame(model: Model, batches: Any, rows: Any, fold: int) -> Any:
     return pl.DataFrame([pl.Series("row", rows + 1), pl.Series("fold", [fold] * len(rows)), *columns])
 
 
-def calibrate(frames: Sequence[Any], quantiles: Quantiles) -> tuple[list[Any], list[float]]:
+def calibrate(frames: Sequence[Any], quantiles: Quantiles, are_later: bool) -> tuple[list[Any], list[float]]:
     """Returns the folds' quantiles after calibration on all their rows, and the shifts that this took."""
     import polars as pl
 
@@ -74,7 +74,8 @@ def calibrate(frames: Sequence[Any], quantiles: Quantiles) -> tuple[list[Any], l
         return list(frames), []
     frame = pl.concat(frames, how="vertical_relaxed")
     values, truth = (torch.from_numpy(frame[list(each)].to_numpy(writable=True)) for each in (quantiles.names, _TRUTH))
-    quantiles = quantiles.calibrated(values, truth[:, 0], truth[:, 1])
+    quantiles = quantiles.calibrated(values, truth[:, 0], truth[:, 1], are_later)
+    logger.info(f"the quantiles are calibrated on the {len(frame):,} rows that the folds held out")
     columns = map(pl.Series, quantiles.names, quantiles.apply(values).T.numpy())
     return [frame.drop(_TRUTH).with_columns(columns)], list(quantiles.shifts or ())
 

@@ -45,17 +45,29 @@ class Quantiles:
             values = (values + values.new_tensor(self.shifts) * _widths(values)).sort(-1).values
         return values if self.low is None else values.clamp(self.low, self.high)
 
-    def calibrated(self, values: Tensor, targets: Tensor, weights: Tensor) -> "Quantiles":
-        """Returns those for which the right share of some held-out `targets` lies below each of the `values`."""
+    def calibrated(self, values: Tensor, targets: Tensor, weights: Tensor, are_later: bool) -> "Quantiles":
+        """Returns those for which the right share of some held-out `targets` lies below each of the `values`.
+
+        If the rows `are_later` than the training rows, the side on which they miss is the drift of their time, which
+        says nothing of the next. The interval then only widens or narrows.
+        """
         values = values.double().sort(-1).values
         errors = (targets[:, None] - values) / _widths(values).clamp(min=1e-30)
-        shifts = []
-        for level, column in zip(self.levels, errors.T, strict=True):
-            column, order = column.sort()
-            shares = weights[order].double().cumsum(0) / weights.sum()
-            shift = float(column[min(len(column) - 1, int(torch.searchsorted(shares, level)))])
-            shifts.append(shift if abs(shift) < _LARGEST_SHIFT or len(self.levels) == 1 else 0.0)
-        return replace(self, shifts=shifts)
+        first, last = self.levels[0], self.levels[-1]
+        if not are_later:
+            shifts = [_quantile(each, weights, level) for level, each in zip(self.levels, errors.T, strict=True)]
+        elif first < last:
+            margin = _quantile(torch.maximum(-errors[:, 0], errors[:, -1]), weights, last - first)
+            shifts = [margin * (2 * (level - first) / (last - first) - 1) for level in self.levels]
+        else:
+            shifts = [0.0]
+        return replace(self, shifts=[each if abs(each) < _LARGEST_SHIFT or first == last else 0.0 for each in shifts])
+
+
+def _quantile(values: Tensor, weights: Tensor, level: float) -> float:
+    values, order = values.sort()
+    shares = weights[order].double().cumsum(0) / weights.sum()
+    return float(values[min(len(values) - 1, int(torch.searchsorted(shares, level)))])
 
 
 def _widths(values: Tensor) -> Tensor:

@@ -67,16 +67,17 @@ class Columns(nn.Module):
 
     @torch.no_grad()
     def extend(self, earlier: Any) -> None:
-        """Takes the vectors of a layer that knew only the first codes of each column. The other codes' become 0."""
+        """Takes the vectors of a layer that knew only the first codes of each column. New ones begin as unseen ones."""
         for parameter in self.parameters():
             parameter.zero_()
         for number in range(len(self._bags)):
             vectors = earlier.texts[number].weight
             self.get_parameter(f"texts.{number}.weight")[: len(vectors)] = vectors
         if self._codes:
-            by_column = earlier.weight.tensor_split(earlier.starts[1:].long())
-            for start, vectors in zip(self.starts.long().tolist(), by_column, strict=True):
-                self.weight[start : start + len(vectors)] = vectors
+            old, new = (each.weight.tensor_split(each.starts[1:].long()) for each in (earlier, self))
+            for known, vectors in zip(old, new, strict=True):
+                vectors[: len(known)] = known
+                vectors[len(known) :] = known[0]
 
     def forward(self, input: Tensor) -> Tensor:
         if not self._codes and not self._bags:

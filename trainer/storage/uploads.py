@@ -36,6 +36,8 @@ class TakenOverError(SaveError):
 
 def _rank(name: str) -> tuple[int, int]:
     """Returns a file's place in the order of uploads."""
+    if name.endswith("origin.json"):  # Without it, the address would look like someone else's folder.
+        return -1, name.count("/")
     if name.endswith("summary.json"):
         return 4, -name.count("/")
     if found := _STEP.search(name):

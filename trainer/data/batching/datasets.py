@@ -36,6 +36,7 @@ class Data:
     kept: Any = None  # the table's rows that its source has, if some were dropped
     seen: SeenRows | None = None  # the rows of the training table, and of those that the run's first weights saw
     fold: int | str | None = None  # the fold that it is, counted from 1; or "all" if it is trained on too
+    is_later = False  # whether it was split off by time
     halves: Tensor | None = None  # 0 or 1 for each row of a set that was split off; see `assign_halves`
     # A DataLoader's own choices, which stand in for the run's.
     batch_size: int | None = None

@@ -19,6 +19,7 @@ from trainer.data.source import Source
 
 _SAMPLE_SIZE = 1000  # rows of a file that are kept for the judgement
 _FEW_CATEGORIES = 12
+_REMEDY = "give --allow-shift (in Python, allow_shift=True)"
 _FAR = 5  # A value is an outlier if it lies this many times the training range beyond either of its ends.
 
 
@@ -91,13 +92,13 @@ class ShiftCheck:
                     f"{column.name} is {values[row, i]:g}{place} (training had {low[i]:g} to {high[i]:g})"
                 )
 
-    def verify(self, table: str, allow_shift: bool) -> None:
+    def verify(self, table: str, allow_shift: bool, remedy: str = _REMEDY) -> None:
         """Raises if a column is no longer what it was, unless `allow_shift`, and warns of outliers."""
         if not allow_shift and (faults := list(self._faults().values())):
             more = [f"and {len(faults) - 10:,} more columns"] if len(faults) > 10 else []
             raise UsageError(
                 f"{table} is not like the training data, so its predictions would be wrong. Mend it or, if it is as "
-                "you mean it, give --allow-shift (in Python, allow_shift=True):",
+                f"you mean it, {remedy}:",
                 *faults[:10],
                 *more,
             )

@@ -19,7 +19,8 @@ from trainer.data.tables.selection import PANDAS_INDEX
 
 _NAMES_A_CODE = re.compile(r"(?i:(?:^|[\W_])(?:id|code|zip|zipcode|postcode|key))$|[a-z]I[dD]$|^[A-Z]+ID$")
 _MAX_ODD_TEXTS = 20  # So many different texts among numbers or dates are taken as missing.
-_WORD = r"[\u3040-\u9fff]{1,3}|[^\s\u3040-\u9fff]+"  # Chinese and Japanese have no spaces.
+# Chinese, Japanese, Thai and Lao have no spaces.
+_WORD = r"[\u3040-\u9fff]{1,3}|[\u0e00-\u0eff]{1,6}|[^\s\u3040-\u9fff\u0e00-\u0eff]+"
 _WORDS_IN_PROSE = 3  # in the mean cell. Text that often repeats itself needs twice as many.
 
 

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from trainer.data.schema import TOKEN_HASHES
 from trainer.data.tables.cells import missing_to_null, to_text
 
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-WORD = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+"
+_ALONE = r"\u3040-\u9fff\u2600-\u27bf\U0001f300-\U0001faff"  # Each Chinese or Japanese character or emoji is a word.
+# Python takes the vowel marks of Hebrew, Arabic and the scripts of South Asia for no part of a word.
+_MARKS = r"\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u0900-\u0963\u0966-\u0eff\u0f71-\u1049\u1780-\u17d3"
+WORD = rf"[{_ALONE}]|(?:[^\W{_ALONE}]|[{_MARKS}])+"
 _WORD = re.compile(WORD)
 _MOST_CHARACTERS = 20_000  # of one cell
 _MOST_SLOTS = 384

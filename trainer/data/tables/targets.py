@@ -74,7 +74,9 @@ def read_targets(
     else:
         codes, labels = _encode_number_labels(column, numbers, labels, reader.place)
     _check_labels(column, codes, labels, kind, positive, reader.place)
-    if positive is not None and known is None and _positive_position(positive, labels) == 0:
+    if positive is not None and _positive_position(positive, labels) == 0:
+        if known is not None:
+            raise UsageError(f"positive = {positive!r}, but it was {labels[1]!r} in training; keep that")
         codes = 1 - codes
         labels = labels[::-1]
     return codes.cast(pl.Int64).to_numpy(writable=True), labels

@@ -39,7 +39,9 @@ def _series_of_objects(items: list[Any]) -> pl.Series:
         if kinds and all(issubclass(kind, int | np.integer) for kind in kinds):
             return pl.Series([None if item is None else int(item) for item in items], dtype=pl.Int64)
         return pl.Series([None if item is None else float(item) for item in items], dtype=pl.Float64)
-    return pl.Series([None if item is None else str(item) for item in items], dtype=pl.String)
+    return pl.Series(
+        [None if item is None else str(item).encode(errors="replace").decode() for item in items], dtype=pl.String
+    )
 
 
 def columns_of(table: Any) -> tuple[list[str], list[pl.Series]]:
