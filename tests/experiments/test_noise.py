@@ -145,7 +145,7 @@ def test_each_kind_of_data_in_a_config(kind):
 
 
 FLAGS = {"time": ["--time", "day"], "group": ["--group", "shop"], "shuffled": ["--shuffled"], "no flag": []}
-OTHER_OPTIONS = {"arguments", "table", "targets", "ignore", "task"}
+OTHER_OPTIONS = {"arguments", "table", "targets", "ignore", "task", "text", "quantiles"}
 OTHER_OPTIONS |= {option.name for option in table_format(lambda: None).__click_params__}
 
 

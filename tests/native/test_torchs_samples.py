@@ -61,6 +61,9 @@ def assert_replays(replay, arena, tensors, expected, name, tolerance, may_fail=F
     program = replay.run(arena, tensors, Noise())
     if program or not may_fail:
         options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True, "msg": lambda text: f"{name}: {text}"}
+        # Where large terms cancel, torch's own rounding of one of them to bfloat16 is what is left.
+        halves = [each.nan_to_num(0, 0, 0).abs() for each in expected if each.dtype is torch.bfloat16 and each.numel()]
+        options["atol"] += max((float(each.max()) for each in halves), default=0) / 256
         torch.testing.assert_close(program and program.results(), expected, **options)
 
 

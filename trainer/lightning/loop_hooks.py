@@ -7,9 +7,10 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer import keys
+from trainer.core.containers import find_nested
 from trainer.core.errors import UsageError
 from trainer.core.randomness import fork_rng
 from trainer.hooks import priorities
@@ -209,7 +210,7 @@ class LightningLoop(Hook):
         if not module.automatic_optimization:  # Its code may add up gradients over several steps.
             state["gradients"] = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
         if trainer.is_listened_to("on_load_checkpoint"):
-            state["added"] = _added_by_hooks(trainer.checkpoint(), module.state_dict())
+            state["added"], state["is_whole"] = _added_by_hooks(trainer.checkpoint(), module.state_dict())
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -230,24 +231,26 @@ class LightningLoop(Hook):
             saved = state["gradients"].get(name)
             parameter.grad = None if saved is None else saved.to(parameter.device, copy=True)
         if "added" in state:
-            trainer.call("on_load_checkpoint", trainer.checkpoint(calls_hooks=False) | state["added"])
+            # The hooks add the objects that could not be saved again, from the resumed module.
+            trainer.call("on_load_checkpoint", trainer.checkpoint(calls_hooks=not state["is_whole"]) | state["added"])
 
 
-def _added_by_hooks(checkpoint: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
-    """Returns what `on_save_checkpoint` has put into a checkpoint, which may be other weights, such as an average."""
+def _added_by_hooks(checkpoint: dict[str, Any], weights: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Returns what `on_save_checkpoint` has put into a checkpoint, such as averaged weights, and if that is all."""
 
     def is_own(name: str, value: Any) -> bool:
         own = weights.get(name)
         return isinstance(value, Tensor) and isinstance(own, Tensor) and value.data_ptr() == own.data_ptr()
 
     has_other_weights = not all(is_own(*each) for each in checkpoint.get("state_dict", {}).items())
+    names = [key for key in checkpoint if key not in _LIGHTNINGS_OWN or (key == "state_dict" and has_other_weights)]
     added = {}
-    for key, value in checkpoint.items():
-        if key not in _LIGHTNINGS_OWN or (key == "state_dict" and has_other_weights):
-            with suppress(UsageError):  # Objects are not saved. The attributes that hold them are followed anyway.
-                encode(value, {}, "the checkpoint")
-                added[key] = value
-    return added
+    for name in names:
+        with suppress(UsageError):  # Objects are not saved. The attributes that hold them are followed anyway.
+            encode(checkpoint[name], {}, "the checkpoint")
+            if not any(True for _ in find_nested(checkpoint[name], nn.Module)):
+                added[name] = checkpoint[name]
+    return added, len(added) == len(names)
 
 
 def _activate(given: Given, trainer: StandInTrainer) -> None:

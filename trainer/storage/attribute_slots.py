@@ -52,7 +52,7 @@ class SlotFinder:
         """Returns the parts of a value that is tracked part by part, or None for one that is saved whole."""
         if type(value) in SCALARS or (self._is_known(value) and not is_owner):
             return None
-        if type(value) in (list, tuple, dict):
+        if type(value) in (list, tuple) or type(value) is dict or (isinstance(value, dict) and not is_owner):
             return self._container_slots(value)
         if isinstance(value, functools.partial):
             return {"function": AttributeSlot(value.func, None), **item_slots(value.keywords, value.keywords)}
@@ -86,7 +86,7 @@ class SlotFinder:
         return id(value) in self._packer.names
 
     def _container_slots(self, container: Any) -> dict[Any, AttributeSlot] | None:
-        keys = list(container) if type(container) is dict else range(len(container))
+        keys = list(container) if isinstance(container, dict) else range(len(container))
         if len(keys) > MAX_ITEMS or any(type(key) not in (str, int) for key in keys):
             return None
         return item_slots(container, keys) if any(self.is_object(container[key]) for key in keys) else None

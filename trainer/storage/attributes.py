@@ -94,7 +94,7 @@ class AttributeTracker:
         """Returns what must stay the same for a value's parts to be comparable: its type, keys or function name."""
         if inspect.isroutine(value):
             return self._signature(value)
-        return type(value), list(parts) if type(value) in (list, tuple, dict) else None
+        return type(value), list(parts) if isinstance(value, dict) or type(value) in (list, tuple) else None
 
     def find(self, keys: AttributeKeys) -> AttributeSlot | None:
         """Returns the slot at `keys`, which may be an attribute that is not there yet, or None if it has no holder."""
