@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -61,6 +62,8 @@ class _WandbRun(Connection):
     def open(self) -> None:
         import wandb
 
+        # An offline run's folder is named by the second, so a resume within that second would replace it.
+        time.sleep(min(1, max(0, int(self._state.get("opened", 0)) + 1 - time.time())))
         self._run = wandb.init(
             id=self._state["id"],
             resume="allow" if self.is_remote else None,
@@ -70,6 +73,7 @@ class _WandbRun(Connection):
             settings=wandb.Settings(**_SETTINGS),  # type: ignore[arg-type]
             **self._arguments,
         )
+        self._state["opened"] = time.time()
         if self.is_remote:  # A killed run's last values may never have left its machine.
             self._state["step"] = self._run.step - 1
         self._save_state()

@@ -250,7 +250,8 @@ PURE = {
 
 
 @pytest.mark.parametrize("name", PURE)
-def test_what_only_looks_impure_is_pure(name):
+def test_what_only_looks_impure_is_pure(name, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # Importing Lightning sets it.
     effect = PURE[name]
     trace = settled(lambda m: (effect(m), 1)[1], Net())
     assert (trace.impurity, trace.guards.changed()) == (None, None)

@@ -35,7 +35,9 @@ _LIGHTNINGS_OWN = (
 def _stop_if_asked(trainer: StandInTrainer, registry: Registry, finished_epochs: int) -> None:
     may_stop = finished_epochs >= (trainer.min_epochs or 0) and registry[keys.STOP_REASON] is None
     if trainer.is_stopping and may_stop:
-        reasons = (getattr(each, "stopping_reason_message", None) for each in trainer.early_stopping_callbacks)
+        stoppers = trainer.early_stopping_callbacks
+        reasons = [getattr(each, "stopping_reason_message", None) for each in stoppers]  # Lightning 2.5 has none.
+        reasons += [f"{each.monitor} did not improve" for each in stoppers if each.wait_count >= each.patience]
         registry[keys.STOP_REASON] = next(filter(None, reasons), "trainer.should_stop was set")
 
 
