@@ -27,8 +27,8 @@ class SeenRows:
     groups: Hashes
 
     @classmethod
-    def of(cls, table: Source, group: Any) -> "SeenRows":
-        """Returns the hashes of a table, in its order. `group` is a column's name, a value for each row, or None."""
+    def of(cls, table: Source, group: str | None) -> "SeenRows":
+        """Returns the hashes of a table, in its order. `group` is the column that its rows are split by, if any."""
         assert table.schema
         hashes = np.zeros(len(table.inputs), np.uint64)
         targets = np.asarray(table.targets).reshape(len(hashes), -1)
@@ -84,7 +84,7 @@ def _cell_hashes(values: NDArray[Any], categories: Sequence[str] | None) -> Hash
     return table[positions]
 
 
-def _group_hashes(group: Any, table: Source) -> Hashes:
+def _group_hashes(group: str, table: Source) -> Hashes:
     from trainer.data.splitting.keys import group_names  # Polars takes a while to import.
 
     names, rows = group_names(group, table)

@@ -54,13 +54,13 @@ class FittedStep:
         """Transforms values that have a feature axis, or undoes that."""
         preprocessor = self.preprocessor
         function = preprocessor.inverse if is_inverse else preprocessor.transform
-        values = _copy_for(preprocessor, values)
         if isinstance(preprocessor, Rearrangement):
-            return function(values)
-        values = values.movedim(preprocessor.axis, -1)
+            return function(_copy_for(preprocessor, values))
         if self.takes_all:
-            return function(values).movedim(-1, preprocessor.axis)
-        self.apply_in(blocks := FeatureBlocks(values), is_inverse)
+            features_last = _copy_for(preprocessor, values).movedim(preprocessor.axis, -1)
+            return function(features_last).movedim(-1, preprocessor.axis)
+        blocks = FeatureBlocks(values.movedim(preprocessor.axis, -1))
+        self.apply_in(blocks, is_inverse)
         return blocks.take().movedim(-1, preprocessor.axis)
 
     def apply_in(self, blocks: FeatureBlocks, is_inverse: bool = False) -> None:
@@ -222,13 +222,13 @@ def _is_idle_one_hot(preprocessor: Preprocessor, columns: list[Column]) -> bool:
     return preprocessor._is_typed and preprocessor.unknown == "zeros" and has_defaults
 
 
+def is_built_in(preprocessor: Preprocessor) -> bool:
+    return type(preprocessor).__module__.startswith("trainer.")
+
+
 def _copy_for(preprocessor: Preprocessor, values: Tensor) -> Tensor:
     """Copies the values for a user's preprocessor, which may work in place while other runs share the data."""
-    return (
-        values
-        if type(preprocessor).__module__.startswith("trainer.")
-        else values.clone(memory_format=torch.contiguous_format)
-    )
+    return values if is_built_in(preprocessor) else values.clone(memory_format=torch.contiguous_format)
 
 
 def _with_feature_axis(values: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from trainer.data.long_numbers import column_lost_in_float32, long_columns
 from trainer.data.old_formats import rules_for, upgrade_pipeline_state
 from trainer.data.preprocessing.bins import Bins
 from trainer.data.preprocessing.categorical import Codes, OneHot
-from trainer.data.preprocessing.fitted_step import FittedStep, fit_step
+from trainer.data.preprocessing.fitted_step import FittedStep, fit_step, is_built_in
 from trainer.data.preprocessing.impute import Impute
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.data.preprocessing.profiles import Profile, feature_ranges, profiles_of
@@ -66,7 +66,7 @@ class Pipeline:
 
     @property
     def is_built_in(self) -> bool:
-        return all(type(step.preprocessor).__module__.startswith("trainer.") for step in self._steps)
+        return all(is_built_in(step.preprocessor) for step in self._steps)
 
     def find_long_numbers(
         self, inputs: Any, targets: Any, preprocessors: Sequence[Preprocessor], spec: InputSpec
