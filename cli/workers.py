@@ -1,6 +1,5 @@
 """Runs a command's work in this process, or in each of several workers."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,19 +20,22 @@ def run_on_workers(count: int, work: Callable[..., None], *arguments: Any) -> in
 def _worker(address: str, work: Callable[..., None], *arguments: Any) -> int:
     """Works in one of several processes, and returns its exit code. An error that all share is printed once."""
     from trainer.core.errors import TrainerError, UsageError
-    from trainer.distributed.launch import should_report_error
-    from trainer.distributed.workers import LostWorkerError
+    from trainer.distributed.launch import JobReports
+
+    reports = JobReports.at(address)
+    unprinted_code = 0
 
     def reporting() -> None:
+        nonlocal unprinted_code
         try:
             work(address, *arguments)
         except TrainerError as error:
-            if not should_report_error(address, None if isinstance(error, LostWorkerError) else str(error)):
-                sys.exit(2 if isinstance(error, UsageError) else 1)
-            raise
+            if reports.claim_error(error):
+                raise
+            unprinted_code = 2 if isinstance(error, UsageError) else 1
         except Exception as error:
-            should_report_error(address, str(error))
+            reports.claim_error(error)
             error.add_note(f"on worker {rank_and_world_size()[0]}")
             raise
 
-    return run_and_report_errors(reporting)
+    return run_and_report_errors(reporting) or unprinted_code

@@ -102,7 +102,8 @@ def fail(registry):
 def test_the_second_workers_error_is_shown_and_not_that_the_first_lost_touch():
     job = start("fit", config('[hooks.fail]\ntype="mine.py:fail"\nscope="worker"', mine=FAILING), "--workers", 2)
     text = job.communicate(timeout=200)[1]
-    assert job.returncode == 2 and text.count(": the second host has no such file") == 1 and "lost touch" not in text
+    assert job.returncode == 2, text
+    assert text.count(": the second host has no such file") == 1 and "lost touch" not in text
 
 
 def test_a_global_hooks_change_to_the_optimizers_state_reaches_every_worker(both):
