@@ -210,14 +210,14 @@ def diff(runs: tuple[Path, Path], as_json: bool) -> None:
 @click.command("find-lr", short_help="Try a range of learning rates, and suggest one.")
 @click.argument("config", type=RUN)
 @set_option
-@click.option("--lowest", type=click.FloatRange(0, min_open=True), default=1e-7, show_default=True, metavar="RATE")
-@click.option("--highest", type=click.FloatRange(0, min_open=True), default=10.0, show_default=True, metavar="RATE")
+@click.option("--low", type=click.FloatRange(0, min_open=True), default=1e-7, show_default=True, metavar="RATE")
+@click.option("--high", type=click.FloatRange(0, min_open=True), default=10.0, show_default=True, metavar="RATE")
 @click.option("--steps", type=click.IntRange(10), default=200, show_default=True, metavar="N")
 @_json_option
-def find_lr(config: Path, settings: tuple[str, ...], lowest: float, highest: float, steps: int, as_json: bool) -> None:
+def find_lr(config: Path, settings: tuple[str, ...], low: float, high: float, steps: int, as_json: bool) -> None:
     """Train CONFIG with a rate that rises in each step, and print the loss at each rate. Nothing is written."""
     from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
 
     log_to_terminal("WARNING")
-    _print(Trainer.from_config(one_fold(read_spec(config, settings))).find_lr(lowest, highest, steps), as_json)
+    _print(Trainer.from_config(one_fold(read_spec(config, settings))).find_lr(low, high, steps), as_json)

@@ -31,7 +31,17 @@ def signature(function):
 
 
 def surface():
-    for name in ("", ".hooks", ".scorers", ".mergers", ".preprocessors", ".ops", ".experiments", ".estimators"):
+    for name in (
+        "",
+        ".hooks",
+        ".scorers",
+        ".mergers",
+        ".preprocessors",
+        ".ops",
+        ".experiments",
+        ".estimators",
+        ".keys",
+    ):
         module = importlib.import_module("trainer" + name)
         for item in module.__all__:
             thing = getattr(module, item)
@@ -68,7 +78,7 @@ def surface():
         yield from (f"{kind} {name}" for name in names)
     registry = small_run(out="unused", precision="float16").registry
     keys = registry.select("{run.*,loss.*,data.train.*,hooks.*,optimizer.{self,lr,current_lr,clip_*},*.self}")
-    yield from (f"registry {path}" for path in keys)
+    yield from (f"registry {path}" for path in keys if "._" not in path)
     for name, command in main.commands.items():
         yield f"command {name} " + " ".join(p.name.upper() for p in command.params if isinstance(p, click.Argument))
         yield from (f"flag {name} {p.opts[0]}" for p in command.params if isinstance(p, click.Option))

@@ -134,7 +134,7 @@ def test_every_type_option_and_key_is_in_the_reference():
     }
     wanted |= {word for command in main.commands for word in command.split("-")}
     wanted |= {*OPTIONS, *" ".join(EVENTS).split(), *trainer.__all__}
-    wanted |= {path.split(".")[1] for path in small_run().registry.select("{run,train,loss}.*")}
+    wanted |= {path.split(".")[1] for path in small_run().registry.select("{run,train,loss}.*") if "._" not in path}
     assert wanted - QUOTED <= {"args", "kwargs", "tensor", "each", "settings", "model", "module"}
 
 

@@ -366,10 +366,10 @@ class Trainer:
         """Says how two runs differ, and from which step on. Given one, it compares this one's own with that."""
         return compare_runs(*map(self._recorded, (None, run) if other is None else (run, other)))
 
-    def find_lr(self, lowest: float = 1e-7, highest: float = 10.0, steps: int = 200) -> RateCurve:
+    def find_lr(self, low: float = 1e-7, high: float = 10.0, steps: int = 200) -> RateCurve:
         """Tries ever higher rates and leaves no trace. The result has the `rates`, `losses` and a `suggestion`."""
-        lowest, highest = validated("lowest", lowest, Positive), validated("highest", highest, Positive)
-        return find_lr(self._session, lowest, highest, validated("steps", steps, Count))
+        low, high = validated("low", low, Positive), validated("high", high, Positive)
+        return find_lr(self._session, low, high, validated("steps", steps, Count))
 
     def history(self) -> "polars.DataFrame":
         """Returns the logged values: a row for each logged step, and a column for each key."""

@@ -70,7 +70,6 @@ SWEEP: Key[SweepInfo | None] = typed_key("run.sweep")
 FOLDER: Key[Path | None] = typed_key("run.folder")
 FILES: Key[RunFiles | None] = typed_key("run.files")
 METRICS: Key[MetricsLog] = typed_key("run.metrics")
-JOURNAL: Key[RunJournal] = typed_key("run.journal")
 SAVES: Key[list[Callable[[StateToSave], None]]] = typed_key("run.saves")
 LOGGED: Key[dict[str, Any]] = typed_key("run.logged")
 EDITED: Key[list[str]] = typed_key("run.edited")
@@ -81,14 +80,55 @@ THRESHOLD: Key[float | None] = typed_key("run.threshold")
 WORKERS: Key[Workers] = typed_key("run.workers")
 EVALUATE: Key[Evaluator] = typed_key("run.evaluate")
 DIAGNOSTICS: Key[Diagnostics] = typed_key("run.diagnostics")
-FINGERPRINT: Key[Callable[[nn.Module], int]] = typed_key("run.fingerprint")
 FIND_NON_FINITE: Key[Callable[[], str | None]] = typed_key("run.find_non_finite")
-LOSSES: Key[EpochLosses] = typed_key("run.losses")
-RECOVERY: Key[Recovery] = typed_key("run.recovery")
-HOOK_READS: Key[Callable[[str], tuple[str, ...]]] = typed_key("run.hook_reads")
 HOOK_TABLE: Key[Callable[[], list[dict[str, Any]]]] = typed_key("run.hook_table")
+
+# Private: only the built-in hooks use these, and they may change in any release
+JOURNAL: Key[RunJournal] = typed_key("run._journal")
+RECOVERY: Key[Recovery] = typed_key("run._recovery")
+LOSSES: Key[EpochLosses] = typed_key("run._losses")
+HOOK_READS: Key[Callable[[str], tuple[str, ...]]] = typed_key("run._hook_reads")
+FINGERPRINT: Key[Callable[[nn.Module], int]] = typed_key("run._fingerprint")
 
 
 def data(name: str) -> Key[Data]:
     """Returns the key of the data set called `name`, such as "train"."""
     return typed_key(f"data.{name}.self")
+
+
+__all__ = [
+    "AWAITED_STEP",
+    "BATCH_SIZE",
+    "CONDITION_KEYS",
+    "CONFIG",
+    "DIAGNOSTICS",
+    "DUE",
+    "EDITED",
+    "EPOCH",
+    "EVALUATE",
+    "EXPORTED",
+    "FAILURE",
+    "FILES",
+    "FIND_NON_FINITE",
+    "FOLDER",
+    "HOOKS",
+    "HOOK_TABLE",
+    "LATE",
+    "LOGGED",
+    "METRICS",
+    "NETWORK",
+    "OWN_SAMPLES",
+    "PAUSED",
+    "PHASE",
+    "SAMPLES",
+    "SAVES",
+    "STEP",
+    "STOP_REASON",
+    "SWEEP",
+    "THRESHOLD",
+    "TOTAL_EPOCHS",
+    "TOTAL_STEPS",
+    "TRAIN_SECONDS",
+    "WORKERS",
+    "data",
+]

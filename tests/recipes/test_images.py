@@ -169,7 +169,7 @@ def test_a_training_switch_that_does_more_than_augment_is_left_on():
             x, y = super().__getitem__(row)
             return (x, y) if self.training else x
 
-    run = small_run(data={"train": Unlabelled(*blobs()), "validation": 0.2}, allow="augmented_validation")
+    run = small_run(data={"train": Unlabelled(*blobs()), "validation": 0.2}, allow_augmented_validation=True)
     assert run.fit(epochs=1)["scores.validation.loss"] > 0 and run.registry["data.validation.self"].dataset.training
 
 

@@ -132,7 +132,7 @@ def test_the_range_test_suggests_a_rate_that_trains_and_writes_nothing():
 
     run = make(1e-5, out="run", schedule={"type": "warmup", "warmup": "1000 steps"})
     before = weights(run)
-    curve = run.find_lr(highest=1000)
+    curve = run.find_lr(high=1000)
     assert_same(run, before)
     assert run.registry["optimizer.lr"] == 1e-5 and not Path("run").exists() and len(curve.rates) < 200
     final = {factor: make(curve.suggestion * factor).fit(epochs=2)["train.epoch_loss"] for factor in (0.01, 1, 1000)}

@@ -96,9 +96,9 @@ def test_validation_rows_that_would_be_augmented_are_refused_unless_that_is_the_
             return X[row] + torch.randn(6), Y[row]
 
     data = {"train": Noisy(), "validation": 0.2}
-    with refused("data.validation", 'allow = "augmented_validation"'):
+    with refused("data.validation", "allow_augmented_validation = true"):
         small_run(data=data).fit(epochs=1)
-    assert small_run(data=data, allow="augmented_validation").fit(epochs=1)["run.samples"] == 40
+    assert small_run(data=data, allow_augmented_validation=True).fit(epochs=1)["run.samples"] == 40
 
 
 def test_a_hook_whose_window_is_empty_is_refused():

@@ -17,7 +17,7 @@ _STEPS_TO_RECOVER = 100
 
 
 class Recovery:
-    """The value of `run.recovery`."""
+    """The value of `run._recovery`."""
 
     def __init__(
         self, losses: EpochLosses, journal: RunJournal, workers: Workers, gather_weights: Callable[[], None]

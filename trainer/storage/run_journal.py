@@ -63,7 +63,7 @@ def planned_configuration(planned: Iterable[Event], step: int) -> dict[str, Any]
 
 
 class RunJournal:
-    """The value of `run.journal`: the events that have happened, and those that are planned."""
+    """The value of `run._journal`: the events that have happened, and those that are planned."""
 
     def __init__(self) -> None:
         self.past: list[Event] = []

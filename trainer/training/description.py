@@ -139,7 +139,7 @@ def _key_rows(registry: Registry, network: nn.Module) -> list[tuple[str, str]]:
     optimizer_keys = registry.select("optimizers.**")
     groups = defaultdict(list)
     for path in [*registry.select("**"), *nodes_of(registry, "train.*"), *step_keys(network).select("**")]:
-        if path not in settings and path not in optimizer_keys:
+        if path not in settings and path not in optimizer_keys and not path.startswith("run._"):
             top, _, rest = path.partition(".")
             groups[top].append(rest)
     groups["optimizers"] = [f"{name}.<as optimizer>" for name in registry["optimizers"]]

@@ -17,7 +17,6 @@ from trainer.storage.headers import header_of
 from trainer.storage.model_lookup import checkpoints_in
 
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
-Allowance = Literal["augmented_validation"]  # what a run refuses, unless the user says that it is meant
 
 
 @dataclass
@@ -38,13 +37,10 @@ class RunOptions:
     shuffle: bool | None = None
     drop_last: bool | None = None
     frozen: str | Sequence[str] = ()
-    allow: Allowance | Sequence[Allowance] = ()
+    allow_augmented_validation: bool = False
     accept_changes: str | Sequence[str] = ()
     tf32: bool | None = None
     deterministic: bool | None = None
-
-    def allows(self, what: Allowance) -> bool:
-        return what == self.allow if isinstance(self.allow, str) else what in self.allow
 
 
 @dataclass

@@ -45,7 +45,7 @@ class Outputs:
             "folder": Entry.attribute(self, "folder"),
             "files": Entry.attribute(self, "files"),
             "metrics": Entry.attribute(self, "metrics"),
-            "journal": Entry.attribute(self, "journal"),
+            "_journal": Entry.attribute(self, "journal"),
             # An entry that is given a type can be written.
             "exported": Entry.attribute(self, "exported", str | None),
             "edited": Entry.attribute(self, "edited", list[str]),

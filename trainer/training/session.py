@@ -143,10 +143,10 @@ class Session:
             "find_non_finite": self._non_finite,
             "diagnostics": Diagnostics(step, prepared.pipeline),
             "hook_table": self._hook_table,
-            "hook_reads": self.hooks.reads_of,
-            "recovery": self.recovery,
-            "losses": self._losses,
-            "fingerprint": step.strategy.fingerprint,
+            "_hook_reads": self.hooks.reads_of,
+            "_recovery": self.recovery,
+            "_losses": self._losses,
+            "_fingerprint": step.strategy.fingerprint,
         }
         run = {
             **self._counters.entries(),
@@ -497,7 +497,7 @@ class Session:
             )
             scheduler.check()
             check_hook_intervals(self.hooks, self.prepared.sets["train"], self._counters)
-            if not self.options.allows("augmented_validation"):
+            if not self.options.allow_augmented_validation:
                 check_unaugmented(self.prepared.sets)
 
     def _log_warnings(self, length: RunLength) -> None:

@@ -141,7 +141,7 @@ def check_unaugmented(sets: Mapping[str, Data]) -> None:
             raise UsageError(
                 f"data.{name} is split from a data set that draws random numbers, so it would be augmented too. "
                 "Give it a data set of its own, or augment only while the data set's attribute training is true. "
-                'If the randomness is part of the task, set allow = "augmented_validation"'
+                "If the randomness is part of the task, set allow_augmented_validation = true"
             )
 
 
