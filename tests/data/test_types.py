@@ -341,3 +341,19 @@ def test_robust_scaling_has_the_same_bits_on_every_processor():
     scaled = (values.numpy() - step.median.float().numpy()) / step.scale.float().numpy()
     # numpy's root is IEEE's, where torch's is the maths library's.
     np.testing.assert_array_equal(step.transform(values), scaled / np.sqrt(1 + np.square(scaled / np.float32(3))))
+
+
+@pytest.mark.parametrize("cell", ["30 kg", "$30", "30 €"])
+def test_an_amount_is_refused_where_training_had_bare_numbers(cell):
+    model = linear("p,y\n" + "10,1\n40,2\n" * 5)
+    with refused("column p", cell, "which had bare numbers; write it that way"):
+        model.predict({"p": cell})
+
+
+@pytest.mark.parametrize("written", [(1, 0), (1.0, 0.0), ("1", "0"), ("1.0", "0.0")])
+def test_one_and_zero_are_true_and_false(written, log):
+    model = linear("c,y\n" + "True,1\nFalse,2\nNA,3\n" * 5)
+    wanted = model.predict({"c": [True, False]}).values
+    assert model.predict({"c": list(written)}).values.equal(wanted) and not wanted[0].equal(wanted[1])
+    torch.testing.assert_close(model.predict([{"c": each} for each in written]).values, wanted)
+    assert "training did not" not in " ".join(log)

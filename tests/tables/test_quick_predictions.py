@@ -77,6 +77,29 @@ def test_a_plain_record_is_read_as_a_table_is(record):
         np.testing.assert_array_equal(rows, FrameReader(record).read(None, SCHEMA).inputs)
 
 
+PLAIN_RECORDS = st.fixed_dictionaries(
+    {
+        "number": st.floats(-1e9, 1e9) | st.sampled_from([None, "", 3, 1.234, 1e-7, "2.5", "1200", np.float64(0.1)]),
+        "share": st.none(),
+        "kind": st.sampled_from(["a", "Bee", "007", "new", "New", "NA", "", None]),
+        "when": st.sampled_from(
+            [None, "2024-03-04", "2024-03-04 05:06", datetime.date(1999, 1, 2), datetime.datetime(2030, 1, 2, 3)]
+        ),
+        "note": st.sampled_from([None, "", "12", "Good tea.", " \x1f", "\x1cna", "..."]),
+        "flag": st.sampled_from(["true", "false", "false", None, "1", "0.0"]),
+    }
+)
+
+
+@given(st.lists(PLAIN_RECORDS, min_size=1, max_size=3))
+def test_plain_records_of_mixed_types_are_read_as_a_table_is(records):
+    schema = Schema([*SCHEMA.columns, Column("flag", ("false", "true"))])
+    if (rows := PlainRecords(schema, [(-np.inf, np.inf)] * len(schema.features)).read(records)) is not None:
+        wanted = FrameReader(records).read(None, schema).inputs
+        wanted[:, 2] = wanted[:, 2].clip(max=len(schema.columns[2].categories))  # All unseen values are alike.
+        np.testing.assert_array_equal(rows, wanted)
+
+
 def test_ordinary_values_are_plain():
     record = {"number": 3, "share": None, "kind": "new", "when": datetime.date(2024, 5, 6), "note": "Fine.", "id": 5}
     assert PlainRecords(SCHEMA, [(-9, 9)] * len(SCHEMA.features)).read([record])[0, 0] == 3

@@ -17,6 +17,7 @@ class Rules:
     converts_time_zones: bool = True  # If not, times with and without a zone are mixed as they are.
     keeps_long_numbers: bool = True  # If not, all numbers are rounded to float32 as they are read.
     refuses_doubtful_cells: bool = True  # If not, a word that may stand for a gap becomes a category or a label.
+    refuses_new_units: bool = True  # If not, `5 kg` is 5 in a later table although training had bare numbers.
     skips_units_row: bool = True  # If not, a row of units is data.
     reads_hidden_cells: bool = True  # If not, a workbook's errors, uncomputed formulas and merged cells are gaps.
     keeps_copies_together: bool = True  # If not, a split takes no notice of copies of a row.

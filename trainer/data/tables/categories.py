@@ -9,7 +9,7 @@ from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.data.schema import NA_VALUES
 from trainer.data.tables.cells import column_name, to_text
-from trainer.data.tables.spellings import canonical_number, clean_spellings, known_spellings
+from trainer.data.tables.spellings import NUMBER_OF_TRUTH, canonical_number, clean_spellings, known_spellings
 
 MAX_CATEGORIES = 2_000_000
 
@@ -93,13 +93,16 @@ def _merge_similar(column: pl.Series, rows: dict[str, int], keeps_case: bool) ->
 
 
 def _match_known(column: pl.Series, values: Collection[str], known: Sequence[str], keeps_case: bool) -> dict[str, str]:
-    """Returns the spelling that each value of a later table is read as."""
+    """Returns the spelling that each value of a later table is read as. 1 and 0 may stand for true and false."""
     found = known_spellings(values, known, keeps_case)
     known_by_number: dict[str | None, list[str]] = {}
     for value in filter(None, known):
         known_by_number.setdefault(canonical_number(value), []).append(value)
+    for value in known_by_number.pop(None, ()):
+        if number := NUMBER_OF_TRUTH.get(value.lower()):
+            known_by_number.setdefault(number, [value])
     for value in values:
-        alike = known_by_number.get(canonical_number(value) or "", [])
+        alike = known_by_number.get(canonical_number(value), [])
         if len(alike) > 1:
             raise UsageError(
                 f"column {column_name(column)}: {value} may be {alike[0]!r} or {alike[1]!r}; give it as text"

@@ -148,14 +148,14 @@ class ColumnReader:
 
         Bare numbers are taken to be in it, unless it is a percentage and they are too large to be fractions.
         """
-        if not trained_unit and unit != "%":
+        if not (trained_unit or unit == "%" or self.rules.refuses_new_units):
             return
         lost_percent_sign = not unit and trained_unit == "%"
         is_wrong = values.abs() > 1 if lost_percent_sign else self._strip_units(column).has_unit
         if is_wrong is None or (row := first_true(is_wrong)) is None:
             return
         expected = f"amounts in {trained_unit}" if trained_unit else "bare numbers"
-        hint = "" if trained_unit else f", which is {values[row]:g} if they were fractions"
+        hint = f", which is {values[row]:g} if they were fractions" if unit == "%" and not trained_unit else ""
         raise UsageError(
             f"{cell_location(self.place, row, column)}: {column[row]!r:.60} is not as in training, "
             f"which had {expected}; write it that way{hint}"

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 _ANSWERS = frozenset({"yes", "no", "true", "false"})  # which mean the same in any letter case
+NUMBER_OF_TRUTH = {"true": "1", "false": "0"}
 
 
 def normalize_spelling(text: str) -> str:
@@ -26,9 +27,14 @@ def canonical_number(text: str) -> str | None:
     return found and "".join(part or "" for part in found.groups())
 
 
+def _loosest_form(text: str) -> str:
+    """Returns the number that a text stands for, or else its caseless form."""
+    return canonical_number(text) or NUMBER_OF_TRUTH.get(form := _caseless(text), form)
+
+
 def spelling_keys(text: str) -> set[str]:
     """Returns the forms by which a text may be taken for another."""
-    return {_caseless(text), canonical_number(text) or _caseless(text)}
+    return {_caseless(text), _loosest_form(text)}
 
 
 def _group_by_caseless(values: Iterable[str]) -> dict[str, list[str]]:
@@ -78,6 +84,6 @@ def with_lookalikes(values: Sequence[str], used: Collection[int]) -> list[int]:
     """Returns the positions `used`, and those of values that would be mistaken for one of them if they were unknown."""
     if len(used) == len(values):
         return list(range(len(values)))
-    keys = [canonical_number(value) or _caseless(value) for value in values]
+    keys = list(map(_loosest_form, values))
     taken = {keys[position] for position in used}
     return [position for position, key in enumerate(keys) if values[position] and key in taken]
