@@ -15,11 +15,12 @@ from support import assert_same, blobs, mlp, refused, small_run, watch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from trainer import Preprocessor, UsageError, load_model
+from trainer import Preprocessor, UsageError, export_model, load_model
 from trainer.data import array_preparation
 from trainer.data.array_files import read_array
 from trainer.data.input_spec import InputSpec
 from trainer.data.prepare import prepare
+from trainer.models.model import Model
 from trainer.preprocessors import Impute, Normalise, OneHot, Permute, Shuffle, Standardise
 from trainer.scorers import Accuracy
 
@@ -247,3 +248,16 @@ def test_a_network_that_returns_a_tuple_trains_on_float64_samples_scores_and_pre
     assert load_model("b", Both(*mlp())).predict(X).labels == load_model("a").predict(X).labels
     with refused("one sample"):
         load_model("a").predict(X[0])
+
+
+class InPairs(nn.Linear):
+    def forward(self, rows):
+        return super().forward(rows.view(-1, 2)).view(-1, 6)
+
+
+def test_a_network_may_view_its_preprocessed_rows_also_in_an_export():
+    x, y = torch.randn(20, 4), torch.arange(20) % 6
+    run = small_run(InPairs(2, 3), data={"train": (x, y)}, preprocess=[Standardise(features=[0, 2])])
+    run.fit(steps=2)
+    export_model(model := Model.of(run.registry), "m.pt2", "torch")
+    torch.testing.assert_close(torch.export.load("m.pt2").module()(x), model.predict(x).values)

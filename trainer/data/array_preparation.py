@@ -114,8 +114,8 @@ class _RowPreprocessing:
         else:
             x = self.pipeline.inputs(x, self.schema)
             y = self.pipeline.targets(y)
-        if isinstance(x, Tensor) and x.ndim > 1 and x.stride(-1) != 1 and self.pipeline.named():
-            x = x.contiguous()  # Preprocessing keeps features together, but batches are made of rows.
+        if isinstance(x, Tensor):
+            x = self.pipeline.as_rows(x)
         x = self.pipeline.downcast("inputs", x, self.spec.dtype, checks=to_fit is not None)
         y = self.pipeline.downcast("targets", y, self.spec.dtype, checks=to_fit is not None)
         return x, y

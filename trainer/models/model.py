@@ -346,9 +346,7 @@ class Model:
         """Preprocesses a batch, runs the network and applies the link. Raises if a prediction is not finite."""
         empty = None
         if isinstance(inputs, Tensor):
-            inputs = self.preprocess.inputs(inputs, source.schema)
-            if inputs.ndim > 1 and inputs.stride(-1) != 1 and self.preprocess.named():
-                inputs = inputs.contiguous()  # The user's network may take a view of them.
+            inputs = self.preprocess.as_rows(self.preprocess.inputs(inputs, source.schema))
             if source.empty is not None:  # An empty row goes in as zeros, and its result is made NaN below.
                 is_unfilled = inputs.flatten(1).isnan().any(1) | source.empty_rows_are_padding
                 empty = torch.from_numpy(source.empty[start : start + len(inputs)]) & is_unfilled

@@ -61,6 +61,7 @@ class ProgramModule(nn.Module):
         self.networks.cpu().float().eval().requires_grad_(False)
         if any(member.preprocess.schema != model.preprocess.schema for member in self._members):
             raise UsageError("the models read their columns differently, so they cannot be one program; export each")
+        self._takes_any_layout = model._is_built_in_table_model
         columns = columns_by_input(model)
         # A table of only numbers is one plain tensor, which needs no assembling.
         self._columns = {} if set(columns) == {"inputs"} else columns
@@ -161,7 +162,8 @@ class ProgramModule(nn.Module):
             return dict(zip(self._keys, values, strict=True))
         if len(values) > 1 and not self._columns:
             return values
-        return member.preprocess.inputs(features)
+        inputs = member.preprocess.inputs(features)
+        return inputs if self._takes_any_layout else member.preprocess.as_rows(inputs)
 
     def forward(self, *values: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         features = self._assemble_features(values) if self._columns else values[0]

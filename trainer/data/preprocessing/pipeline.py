@@ -206,6 +206,11 @@ class Pipeline:
                 step.preprocessor.columns = trained
         return blocks.take() if blocks else values
 
+    def as_rows(self, values: Tensor) -> Tensor:
+        """Lays preprocessed inputs out row by row, as a user's network may need. The steps keep features together."""
+        is_by_feature = self._steps and values.ndim > 1 and (torch.compiler.is_exporting() or values.stride(-1) != 1)
+        return values.contiguous() if is_by_feature else values
+
     def _check_shape(self, values: Tensor) -> None:
         """Raises if the samples' shape is not training's. Axes without features, such as time, may differ."""
         shape = self.sample_shape or ()
