@@ -227,6 +227,14 @@ def test_the_command_follows_resumes_that_built_the_run_anew():
     assert [json.loads(line)["run.batch_size"] for line in lines.splitlines()][2:5] == [16, 7, 7]
 
 
+def test_a_fork_that_repeats_its_parents_rebuild_has_no_edit_of_its_own():
+    path = config()
+    command("fit", path, "--out", "parent", "--set", "run.steps=6")
+    command("fit", path, "--out", "parent", "--resume", "--set", "run.steps=9", "--set", "run.batch_size=7")
+    command("fork", "parent", "--at", 3, "--out", "fork")
+    assert json.loads(command("diff", "parent", "fork", "--json").stdout)["edits"] == [[], []]
+
+
 def test_the_command_makes_what_a_resume_with_those_changes_does():
     path = config()
     changes = ("--set", "optimizer.lr=0.1", "--set", "run.batch_size=5", "--set", "run.steps=33")

@@ -83,9 +83,13 @@ def edits_of(events: Sequence[Event], last_step: int) -> list[Event]:
     """Returns the events that have changed a run up to that step, with only the fields that say what changed."""
     edits = []
     length = None
+    # A fork that is built anew where its parent was has an event of its own for that, and then the parent's.
+    last_rebuilds = {event["step"]: event for event in events if event.get("rebuilt")}
     for event in events:
-        fields = ("kind", "step", "hook", "values", "drops", "rate_factor", "rebuilt")
+        fields = ("kind", "step", "hook", "values", "drops", "rate_factor")
         edit = {key: event[key] for key in fields if event.get(key) or key == "step"}
+        if last_rebuilds.get(event["step"]) is event:
+            edit["rebuilt"] = True
         if length not in (None, event.get("length", length)):
             limits = zip(event["length"], ("steps", "epochs"), strict=True)
             edit["new_length"] = " or ".join(f"{size:,} {unit}" for size, unit in limits if size is not None)

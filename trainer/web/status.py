@@ -1,9 +1,13 @@
 """Says which folders there are, and how far each has come."""
 
+import re
+
 from trainer.storage.experiments import STOP, SUMMARY, refit_name
 from trainer.storage.folders import is_alive
 from trainer.storage.run_files import SETUP
 from trainer.web.folders import Folder, Folders, Json
+
+_MANY_ROWS = re.compile(r"\b(rows \d+(?:, \d+){7})(?:, \d+)+(?: and \d+ more)?")  # The run's log has the rest.
 
 
 def listing(folders: Folders) -> list[Json]:
@@ -44,7 +48,8 @@ def status(folder: Folder) -> Json:
     values = folder.json(SETUP) | {key: value for key, (_, value) in folder.history().lasts().items()} | summary
     if not summary and folder.folds():
         summary = folder.folds()[-1].json(SUMMARY)
-    reason = summary.get("run.failure") or summary.get("run.stop_reason")
+    failure = _MANY_ROWS.sub(r"\1 and others", str(summary.get("run.failure") or ""))
+    reason = failure or summary.get("run.stop_reason")
     if reason == "finished" or state == "alive":
         reason = None
     names = ("step", "epoch", "total_steps", "total_epochs", "engine", "train_seconds")
