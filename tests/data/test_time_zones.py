@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import command, refused, small_run
 
-from trainer import load_model
+from trainer import UsageError, load_model
 from trainer.data.tables.reader import FrameReader, TableReader
-from trainer.data.tables.time_zones import Times, on_training_clock
+from trainer.data.tables.time_zones import Times, checked_zone, on_training_clock
 
 ZONE = "America/Los_Angeles"
 # Across the change to summer time, without the hour that it leaves out.
@@ -71,6 +71,21 @@ def test_a_local_time_becomes_the_moment_that_python_gives(local, zone):
     seconds = pl.Series([local.replace(tzinfo=dt.UTC).timestamp()])
     found = on_training_clock(Times(seconds, pl.Series([False]), ""), zone, None, str)[0]
     assert found in [local.replace(tzinfo=ZoneInfo(zone), fold=fold).timestamp() for fold in (0, 1)]
+
+
+@given(
+    st.builds("{}{:02}{}".format, st.sampled_from("+-"), st.integers(0, 25), st.sampled_from(["", ":30", "45", ":60"]))
+    | st.sampled_from([ZONE, "UTC", "Etc/GMT+5", "Europe/Dublin", "Europe", "Europe/", "GMT+1", "Z"]),
+    st.integers(10**8, 17 * 10**8),
+)
+def test_any_zone_is_refused_or_shows_the_time_that_python_does(zone, seconds):
+    try:
+        checked_zone(zone)
+    except UsageError:
+        return
+    info = dt.datetime.fromisoformat(f"2000-01-01T00:00{zone}").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
+    found = on_training_clock(Times(pl.Series([float(seconds)]), pl.Series([True]), "UTC"), "", zone, str)[0]
+    assert found == dt.datetime.fromtimestamp(seconds, info).replace(tzinfo=dt.UTC).timestamp()
 
 
 def test_the_commands_take_a_zone():

@@ -7,8 +7,12 @@ import numpy as np
 import openpyxl
 import pytest
 import xlsxwriter
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import command, refused
+from xlsxwriter.utility import xl_rowcol_to_cell
 
+from trainer.data.tables.cells import UNCOMPUTED
 from trainer.data.tables.reader import TableReader
 
 
@@ -122,3 +126,27 @@ def test_a_cell_of_several_lines_does_not_shift_the_numbers_of_rows():
     with refused("t.xlsx, row 5, column x"):
         values(path, ignore="note")
     assert values(path, skip=1, ignore=["note"], categories="x") == {"x": ["1", "2", "oops"]}
+
+
+RESULTS = st.sampled_from([7, -2.5, "north", "a<b", "#DIV/0!", "#N/A", ""])
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    st.lists(st.tuples(RESULTS, st.booleans(), st.sampled_from([0, 1])), min_size=1, max_size=5),
+    st.sampled_from([0, 3]),
+    st.sampled_from([0, 25, 51]),
+)
+def test_any_formula_gives_its_result_or_names_its_cell(cells, top, left):
+    wanted = [[], []]
+    with xlsxwriter.Workbook("t.xlsx", {"in_memory": True}) as book:
+        (sheet := book.add_worksheet()).write_row(top, left, ["a", "b"])
+        for row, (result, is_formula, side) in enumerate(cells, top + 1):
+            sheet.write(row, left + 1 - side, 1)
+            wanted[1 - side].append("1")
+            if is_formula or result == "":
+                sheet.write_formula(row, left + side, "=Z99", None, result)
+            else:
+                sheet.write(row, left + side, result)
+            wanted[side].append(str(result) or UNCOMPUTED + xl_rowcol_to_cell(row, left + side))
+    assert [each.to_list() for each in TableReader(Path("t.xlsx")).open(["a"]).read((), ())[left:]] == wanted

@@ -1,6 +1,7 @@
 """What a run keeps by default: its peaks, every step's loss, checkpoints of its past, and what made it."""
 
 import functools
+import json
 import subprocess
 from pathlib import Path
 
@@ -233,3 +234,10 @@ def test_a_fork_goes_on_from_a_checkpoint_with_edited_code():
         errors = process.communicate()[1]
         assert process.returncode == code, errors
     assert metrics("fork")[-1]["run.epoch"] == 3
+
+
+@given(st.lists(st.integers(0, 9) | st.sampled_from([np.inf, np.nan, None, "", [1], {}]), max_size=5))
+def test_any_step_in_a_journal_is_a_whole_number_or_a_lost_event(steps):
+    Path("journal.jsonl").write_text("".join(json.dumps({"kind": "edit", "step": each}) + "\n" for each in steps))
+    for event, step in zip(read_journal(Path()), steps, strict=True):
+        assert event["kind"] == ("edit" if type(step) is int else "lost") and type(event["step"]) is int

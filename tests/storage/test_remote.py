@@ -10,10 +10,13 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import assert_same, command, config, metrics, mlp, refused, small_run, start, until
 
-from trainer import RunError, hooks, load_model
+from trainer import RunError, UsageError, hooks, load_model
 from trainer.storage import uploads
+from trainer.storage.remote import RemoteFolder, fetched_path
 
 
 @pytest.fixture(autouse=True)
@@ -175,6 +178,40 @@ def test_what_cannot_be_used_is_refused_before_step_1(address):
             "hunter2"
             not in command("fit", config() if "me:" in secret else "config.toml", "--out", secret, code=2).output
         )
+
+
+@given(st.lists(st.sampled_from(["/", "/", "run", "é", ".", " ", "?", "u:p@"]), max_size=5).map("".join))
+def test_any_address_is_refused_or_stays_in_its_store(rest):
+    try:
+        folder = fetched_path(f"memory://{rest}")
+    except UsageError:
+        return
+    with RemoteFolder.of(folder).connected() as (system, _):
+        assert system.protocol == "memory"
+
+
+FILES = ["metrics.jsonl", "summary.json", "a/b.txt", *(f"checkpoints/autosave-{n:09}.safetensors" for n in (1, 2))]
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(st.lists(st.dictionaries(st.sampled_from(FILES), st.booleans(), max_size=4), min_size=1, max_size=3))
+def test_another_machine_gets_just_the_files_that_were_last_sent(machine, monkeypatch, rounds):
+    def files_in(folder):
+        return {path.relative_to(folder): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    machine("first")
+    sender = RemoteFolder(f"memory://{uuid.uuid4().hex}/run")
+    machine("second")
+    for number, changes in enumerate(rounds):
+        for name, is_there in (changes | {"origin.json": True}).items():
+            (path := sender.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(name + "+" * number)
+            if not is_there:
+                path.unlink()
+        uploads.upload(sender)
+        assert files_in(fetched_path(sender.address)) == files_in(sender.folder)
+    fsspec.filesystem("memory").rm(sender.address, recursive=True)
 
 
 def test_the_commands_take_an_address(address, machine):

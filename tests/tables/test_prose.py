@@ -1,6 +1,7 @@
 """Columns of prose, and sparse matrices."""
 
 import json
+import unicodedata
 import zlib
 
 import numpy as np
@@ -39,6 +40,19 @@ def test_any_text_gives_different_tokens_that_float32_can_hold(text, slots):
     tokens = tokens_of(text, slots)
     assert len(set(tokens)) == len(tokens) <= slots
     assert all(0 < each < 2**20 for each in tokens)
+
+
+WORDS = st.sampled_from(["a", "tea", "teas", "x_1", "café", "straße", "हिन्दी", "茶", "🙂"])
+
+
+@given(st.lists(st.tuples(WORDS, st.sampled_from([" ", ", ", "\n", "'", "\u00a0"])), max_size=6), st.integers(1, 40))
+def test_a_text_has_the_tokens_of_the_words_that_it_was_made_of(pieces, slots):
+    words = [word.casefold() for word, _ in pieces]
+    pairs = [f"{words[at]} {words[at + 1]}" for at in range(len(words) - 1)]
+    parts = ["#" + f"<{word}>"[at : at + 4] for word in words for at in range(len(word) - 1)]
+    wanted = [1 + zlib.crc32(each.encode()) % (2**20 - 1) for each in dict.fromkeys(words + pairs + parts)]
+    text = unicodedata.normalize("NFD", "".join(word.upper() + gap for word, gap in pieces))
+    assert tokens_of(text, slots) == wanted[:slots]
 
 
 @pytest.mark.long

@@ -149,7 +149,7 @@ class RemoteFolder:
                 if is_model and _is_only_for_training(name, remote):
                     (self.folder / name).unlink(missing_ok=True)
                     continue
-                with suppress(FileNotFoundError):  # A live run has pruned it.
+                with suppress(_FileGoneError, FileNotFoundError):  # A live run has pruned it.
                     self._download(system, f"{root}/{name}", self.folder / name)
                     known[name] = [stamp, local_stamp((self.folder / name).stat())]
             for path in sorted(self.folder.rglob("*"), reverse=True) if not remote else ():
@@ -162,15 +162,11 @@ class RemoteFolder:
 
     @staticmethod
     def _download(system: Any, source: str, target: Path) -> None:
-        missing = None
-        with suppress(_Missing), atomic_write(target) as partial:
+        with atomic_write(target) as partial:
             try:
                 system.get_file(source, str(partial))
-            except FileNotFoundError as error:
-                missing = error
-                raise _Missing from None
-        if missing:
-            raise missing
+            except FileNotFoundError:
+                raise _FileGoneError(source) from None
 
     def pull_file(self) -> None:
         """Does the same for an address of one file."""
@@ -181,8 +177,8 @@ class RemoteFolder:
                 record["file"] = stamp
 
 
-class _Missing(Exception):
-    """It passes through `atomic_write`, which would take an `OSError` for a full disk."""
+class _FileGoneError(Exception):
+    """A listed file has been deleted. It is no `OSError`, which `atomic_write` would take for a full disk."""
 
 
 def _is_only_for_training(name: str, remote: dict[str, str]) -> bool:
@@ -198,6 +194,8 @@ def _checked_address(text: str, name: str) -> str:
             f"{name} is an address with a password or a query in it, which would be shown and saved; leave that out, "
             "and give it in the store's own environment variables, or in fsspec's, such as FSSPEC_SFTP_PASSWORD"
         )
+    if "://" not in address:  # fsspec would take what is left of `s3://` for a local folder.
+        raise UsageError(f"{name} is the address {text}, which names no folder; give one such as s3://bucket/run")
     return address
 
 

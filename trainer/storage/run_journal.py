@@ -27,7 +27,7 @@ def read_journal(run: Path) -> list[Event]:
             try:
                 event = json.loads(line)
                 events.append(event | {"kind": str(event["kind"]), "step": int(event["step"])})
-            except (ValueError, LookupError, TypeError, RecursionError):
+            except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
                 events.append({"kind": "lost", "step": events[-1]["step"] if events else 0})
     return events
 

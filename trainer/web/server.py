@@ -53,7 +53,7 @@ def application(api: Api, token: str) -> Starlette:
                 raise UsageError(f"a request should be a JSON object of up to {_MAX_REQUEST_BYTES >> 10} KiB")
             reply = await run_in_threadpool(api.handle, request.path_params["endpoint"], await request.json())
             return JSONResponse(reply, headers=_HEADERS)
-        except (TrainerError, OSError, ValueError, TypeError, RecursionError) as error:
+        except (TrainerError, OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
             return JSONResponse({"error": str(error).encode(errors="replace").decode()}, headers=_HEADERS)
 
     routes = [Route("/", serve_page), Route("/api/{endpoint}", serve_api, methods=["POST"])]
