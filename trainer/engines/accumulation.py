@@ -54,6 +54,10 @@ class MicrobatchWeights:
         """True if the first factor is known to be 1 without waiting for a device."""
         return isinstance(self._planned[0], float) and self._planned[0] == 1
 
+    def expected(self, position: int) -> tuple[Any, float]:
+        """Returns a micro-batch's factor if its loss returns no weight, and otherwise the factor for a weight of 1."""
+        return self._planned[position], self._replicas.count / self._samples if self._batches[position].rows else 0.0
+
     def factor(self, position: int, returned_weight: Any) -> Any:
         """Returns the factor for a micro-batch, given the weight that its loss returned, or None.
 
@@ -94,6 +98,7 @@ class GradientAccumulator:
         for position, batch in enumerate(batches):
             is_last = position == len(batches) - 1
             with nullcontext() if is_last else self._engine.current.no_sync():
+                self._engine.current.expect_factor(*weights.expected(position))
                 result, detached_loss = self._phases.forward(update, batch, hooks if batch.rows else None)
                 if len(batches) == 1 and weights.first_is_one and result.weight is None:
                     # This is the usual step of several workers, which has nothing to weight or to sum.

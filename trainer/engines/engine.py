@@ -51,6 +51,10 @@ class Engine(Protocol):
         """Returns the context for each micro-batch but the last, in which workers do not exchange gradients."""
         return nullcontext()
 
+    def expect_factor(self, planned: Any, per_weight: float) -> None:
+        """Announces the factor on the next loss: `per_weight` times the weight that it returns, or else `planned`."""
+        return None
+
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[LossResult, dict[str, Tensor]]:
@@ -67,6 +71,7 @@ class Engine(Protocol):
 
     def expose_gradients(self) -> None:
         """Sees to it that hooks may keep or change each parameter's `grad` before `step_optimizers`."""
+        return None
 
     def gradients_by_parameter(self, update: Update) -> dict[Tensor, Tensor]:
         return {p: grad for each in update.optimizers for p in each.parameters() if (grad := p.grad) is not None}

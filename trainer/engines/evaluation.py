@@ -156,18 +156,12 @@ class Evaluator:
         result = calls(evaluate, objective.roots(network), arguments, update.name) if calls else evaluate(arguments)
         if result.weight is None:
             result.weight = result.label_count
-        weight: Any = None
-        if result.weight is None:
-            weight = map_tensors(to_float64_device, objective.weight(batch))
-        if (
-            widest_float_dtype(self._precision.device) is not torch.float64
-        ):  # Scores are summed in float64, which it lacks.
+        weight = map_tensors(to_float64_device, objective.weight(batch) if result.weight is None else result.weight)
+        if widest_float_dtype(self._precision.device) is not torch.float64:  # Scores are summed in float64.
             result = LossResult(
                 **{f.name: map_tensors(to_float64_device, getattr(result, f.name)) for f in fields(LossResult)}
             )
             batch = Batch(batch.inputs, map_tensors(to_float64_device, batch.targets), batch.rows)
-        if result.weight is not None:
-            weight = result.weight
 
         is_summed = objective.is_summed and result.weight is None
         total = result.loss.double() if is_summed else _sum_from_mean(result.loss, weight)

@@ -55,6 +55,7 @@ class NativeEngine(KernelEngine):
         self._fused = FusedSteps(step, batcher, self.calls) if isinstance(batcher, RowBatcher) else None
         self._outcome: Outcome | None = None  # of the last forward pass, unless torch made it
         self._loss = torch.empty(0)  # what that pass returned
+        self._factors: Tensor | None = None  # what `expect_factor` was given, if the step has several micro-batches
         self._wanted: list[Tensor] = []  # the parameters whose gradients it has
         self._borrowed: BorrowedGradients | None = None
         self._borrowed_from: tuple[object, ...] = ()  # the program, and the arena's memory at the time
@@ -81,19 +82,26 @@ class NativeEngine(KernelEngine):
 
     def zero_grad(self) -> None:
         self._catch_up()
+        self._factors = None
         self._spare_kept_gradients()
         super().zero_grad()
         if self._borrowed:
             self._borrowed.note_cleared()
+
+    def expect_factor(self, planned: Any, per_weight: float) -> None:
+        """The backward pass starts from it, since a gradient hook or a custom `backward` need not be linear."""
+        self._factors = torch.tensor([planned, per_weight], dtype=torch.float64)
 
     def forward(
         self, update: Update, batch: Batch, step: int, activations: Sequence[str]
     ) -> tuple[LossResult, dict[str, Tensor]]:
         self._catch_up()
         objective = update.objective
-        arguments = (batch.inputs, None if isinstance(objective.loss, BatchLoss) else batch.targets)
+        targets = None if isinstance(objective.loss, BatchLoss) else batch.targets
+        arguments = (batch.inputs, targets) if self._factors is None else (batch.inputs, targets, self._factors)
         counts_labels = self._counts_labels(objective, batch)
-        optimizers = [each.name for each in update.optimizers] if len(self._step.updates) > 1 else ()
+        has_other_losses = len(self._step.updates) > 1
+        optimizers = [each.name for each in update.optimizers] if has_other_losses else ()
         signature = Signature(arguments, (update.name, *optimizers, counts_labels, batch.rows), "the batch")
         if any(each.requires_grad for each in signature.inputs):
             raise UnsupportedError("a tensor of the batch needs a gradient")
@@ -103,25 +111,23 @@ class NativeEngine(KernelEngine):
             return super().forward(update, batch, step, activations)
 
         # With several losses, nothing sees the gradients of another's parameters.
-        self._wanted = update.parameters() if len(self._step.updates) > 1 else self._parameters
+        self._wanted = update.parameters() if has_other_losses else self._parameters
         layers = layers_matching(self._step.network, activations)
         roots = objective.roots(self._step.network) | {"the layers": layers}
-        passes = self._passes(update, counts_labels, layers)
-        function = Function(passes, roots, (self._parameter_ids, *layers), self._parameters, self._has_fresh_batches)
+        passes = self._passes(update, batch, counts_labels, layers)
+        key = (self._parameter_ids, tuple(map(id, self._wanted)) if has_other_losses else (), *layers)
+        function = Function(passes, roots, key, self._parameters, self._has_fresh_batches)
         outcome = self._outcome = self.calls(function, arguments, signature, noise, step)
         self.is_confirmed |= outcome.replay is not None
         if self._fused and self._fused.is_possible and not activations:
             self.may_fuse = self._fused.offer(outcome, signature, self.native_optimizer(self._step.optimizers[0]))
 
-        self._loss = outcome.copy("loss").detach().requires_grad_()
-        weight = as_number(outcome.borrow("weight"))
-        result = LossResult(
-            self._loss, None, weight=weight, parts=_parts_of(outcome), label_count=outcome.copy("label_count")
-        )
-        return self._weighed(result, batch, counts_labels), outcome.copy("activations") if activations else {}
+        self._loss = outcome.copy("loss").detach()
+        result = LossResult(self._loss, None, weight=as_number(outcome.borrow("weight")), parts=_parts_of(outcome))
+        return result, outcome.copy("activations") if activations else {}
 
     def _passes(
-        self, update: Update, counts_labels: bool, layers: dict[str, nn.Module]
+        self, update: Update, batch: Batch, counts_labels: bool, layers: dict[str, nn.Module]
     ) -> Callable[[Any], dict[str, Any]]:
         """Returns the function that is recorded: the user's loss, and torch's backward pass."""
         step = self._step
@@ -134,14 +140,16 @@ class NativeEngine(KernelEngine):
             try:
                 with step.precision.autocast(), capture_outputs(layers, {}) as kept:
                     result = update.objective(step.network, arguments[0], arguments[1], counts_labels)
+                with unrecorded():
+                    self._weighed(result, batch, counts_labels)
                 if result.loss.requires_grad:  # It does not if a hook has frozen everything.
-                    run_backward([result.loss], [torch.ones_like(result.loss)])
+                    run_backward([result.loss], [_gradient_of_loss(result, *arguments[2:])])
                 with unrecorded():
                     gradients = [parameter.grad for parameter in wanted]
             finally:
                 with unrecorded():
                     swap_gradients(parameters, earlier)
-            values = {name: getattr(result, name) for name in ("loss", "outputs", "weight", "parts", "label_count")}
+            values = {name: getattr(result, name) for name in ("loss", "outputs", "weight", "parts")}
             return values | {"gradients": gradients, "activations": kept}
 
         return passes
@@ -151,15 +159,13 @@ class NativeEngine(KernelEngine):
             return super().backward(loss)
         if loss is self._loss:  # This is the step's only batch.
             return self._borrow_gradients(self._outcome)
-        gradients = self._outcome.borrow_list("gradients")
-        factor = float(torch.autograd.grad(loss, self._loss)[0])
-        for parameter, gradient in zip(self._wanted, gradients, strict=True):
+        for parameter, gradient in zip(self._wanted, self._outcome.borrow_list("gradients"), strict=True):
             if gradient is None:
                 continue
             if parameter.grad is None:
-                parameter.grad = gradient * factor
+                parameter.grad = gradient.clone()
             else:
-                parameter.grad.add_(gradient, alpha=factor)
+                parameter.grad.add_(gradient)
         return None
 
     def _borrow_gradients(self, outcome: Outcome) -> None:
@@ -216,6 +222,14 @@ class NativeEngine(KernelEngine):
         if self._copies_gradients:
             self.expose_gradients()
         return count, _parts_of(prepared.outcome) if prepared.replay.template["parts"] and not has_failed else {}
+
+
+def _gradient_of_loss(result: LossResult, factors: Tensor | None = None) -> Tensor:
+    if factors is None:
+        return torch.ones_like(result.loss)
+    planned, per_weight = factors.to(torch.promote_types(result.loss.dtype, torch.float32))
+    factor: Tensor = planned if result.weight is None else per_weight * result.weight
+    return factor.to(result.loss.dtype)
 
 
 def _parts_of(outcome: Outcome) -> dict[str, Any]:

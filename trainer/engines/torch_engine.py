@@ -113,9 +113,6 @@ class TorchEngine(Engine):
         if loss.requires_grad:  # It does not if a hook has frozen everything.
             loss.backward()
 
-    def expose_gradients(self) -> None:
-        """Does nothing, since autograd has put the gradients in `grad`."""
-
     def step_optimizers(self, update: Update, loss: Tensor, closure: Callable[[], Tensor], skip: Tensor | None) -> None:
         for optimizer in update.optimizers:
             optimizer.step(loss, closure, skip)
