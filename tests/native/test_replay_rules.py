@@ -1,18 +1,23 @@
 """A replay must be the step that Python would have made. There is a section for each way in which it could differ."""
 
+import collections
 import functools
 import random
 import re
+import types
 
 import pytest
 import torch
+from forwards import Net
 from support import assert_same, blobs, mlp, small_run, weights
 from torch.nn import functional as F
 
-from trainer import BatchLoss, RunError
+from trainer import BatchLoss, RunError, Trainer
+from trainer.native.optimizers import has_step_hook
 from trainer.native.planning import plan
 from trainer.native.planning.rules import RULES
 from trainer.native.replaying import replay
+from trainer.ops import accelerate
 
 SGD = functools.partial(torch.optim.SGD, lr=0.05)
 
@@ -114,10 +119,11 @@ def test_the_registry_may_be_read_by_the_loss():
     engine_of_both(make)
 
 
-def test_a_tensor_that_no_optimizer_trains_collects_its_gradient():
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_tensor_that_no_optimizer_trains_collects_its_gradient(accumulate):
     def gradient(engine):
         scale = torch.ones((), requires_grad=True)
-        run = run_of(lambda loss, y, batch: loss * scale, engine)
+        run = run_of(lambda loss, y, batch: loss * scale, engine, accumulate=accumulate)
         run.add_hook(lambda _: setattr(scale, "grad", None), every="5 steps", times=1)
         assert run.fit(steps=9)["run.engine"] == engine
         return scale.grad
@@ -132,6 +138,171 @@ def test_a_tensor_that_is_both_the_batch_and_a_global_is_not_taken_for_the_batch
     def make(engine):
         loss = BatchLoss(lambda network, batch: F.cross_entropy(network(batch[0] - batches[0][0] + x[:10]), batch[1]))
         return small_run(None, SGD, loss, {"train": batches}, engine=engine)
+
+    assert engine_of_both(make) == "native"
+
+
+# Batches that are more than their separate tensors.
+
+
+def run_on(make_batch, loss, engine):
+    """Trains on `make_batch(number, x, y)` for each of six batches."""
+    x, y = blobs(60)
+    batches = [make_batch(number, *rows) for number, rows in enumerate(zip(x.split(10), y.split(10), strict=True))]
+    return small_run(None, SGD, BatchLoss(loss), {"train": batches}, engine=engine)
+
+
+@pytest.mark.parametrize(("kind", "scale"), [(list, float), (dict, torch.tensor), (collections.UserDict, bool)])
+@pytest.mark.parametrize("is_read", [True, False])
+def test_an_attribute_of_a_list_or_a_mapping_is_not_taken_from_the_first_batch(kind, scale, is_read):
+    batch_type = type("Batch", (kind,), {})
+
+    def make_batch(number, x, y):
+        batch = batch_type([x, y] if kind is list else {0: x, 1: y})
+        batch.scale = scale(number % 2)
+        return batch
+
+    def loss(network, batch):
+        mean = F.cross_entropy(network(batch[0]), batch[1])
+        if is_read:
+            return mean * (2 if batch.scale else 1)
+        return mean
+
+    assert (engine_of_both(functools.partial(run_on, make_batch, loss), 6) == "native") != is_read
+
+
+def test_an_attribute_that_only_later_batches_have_is_read():
+    def make_batch(number, x, y):
+        batch = collections.UserDict(x=x, y=y)
+        if number > 2:
+            batch.scale = 3.0
+        return batch
+
+    def loss(network, batch):
+        return F.cross_entropy(network(batch["x"]), batch["y"]) * getattr(batch, "scale", 1.0)
+
+    engine_of_both(functools.partial(run_on, make_batch, loss), 6)
+
+
+def test_a_tensor_in_an_attribute_of_a_results_list_is_not_taken_from_the_recording():
+    result_type = type("Result", (list,), {})
+
+    def forward(m, x):
+        result = result_type([m.layers(x)])
+        result.scale = x.abs().mean()
+        return result
+
+    network = accelerate(Net(forward, layers=mlp()))
+    for x in torch.randn(3, 4, 6):
+        torch.testing.assert_close(network(x).scale, x.abs().mean())
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_change_to_a_tensor_reaches_another_that_shares_its_memory(first):
+    def make_batch(number, x, y):
+        x = x.clone()
+        return x, x[:] if number >= first else x.clone(), y.clone()
+
+    def loss(network, batch):
+        return F.cross_entropy(network(batch[0].neg_() + batch[1]), batch[2])
+
+    engine_of_both(functools.partial(run_on, make_batch, loss), 6)
+
+
+def test_labels_may_be_bytes():
+    loss = lambda network, batch: F.cross_entropy(network(batch[0]), batch[1].byte())  # noqa: E731
+    assert engine_of_both(functools.partial(run_on, lambda _, x, y: (x, y), loss)) == "native"
+
+
+# Backward passes that are not linear, and so must start from the micro-batch's own factor.
+
+
+class ClippedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.01, 0.01)
+
+
+@pytest.mark.parametrize("weight", [None, lambda y: 7, lambda y: 1 + y.sum()])
+@pytest.mark.parametrize("by_hook", [True, False])
+def test_accumulated_gradients_are_clipped_after_they_are_weighted(by_hook, weight):
+    def loss(network, batch):
+        outputs = network(batch[0])
+        mean = F.cross_entropy(outputs if by_hook else ClippedGradient.apply(outputs), batch[1])
+        return {"loss": mean, "weight": weight and weight(batch[1])}
+
+    def make(engine):
+        network = mlp()
+        if by_hook:
+            network[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        return small_run(network, SGD, BatchLoss(loss), {"train": blobs(70)}, engine=engine, accumulate=3)
+
+    assert engine_of_both(make, steps=6) == "native"
+
+
+# Changes to an optimizer that leave its dicts as they were.
+
+
+def test_betas_in_a_list_may_be_changed_in_place():
+    def make(engine):
+        betas = [0.9, 0.99]
+        run = small_run(optimizer=lambda given: torch.optim.Adam([{"params": given, "betas": betas}]), engine=engine)
+        run.add_hook(lambda _: betas.__setitem__(0, 0.1), every="3 steps", times=1)
+        return run
+
+    assert engine_of_both(make) == "native"
+
+
+def test_rows_that_are_cut_off_a_parameter_leave_the_gradients_norm():
+    def make(engine):
+        network = mlp()
+        table = network.table = torch.nn.Parameter(torch.randn(400, 3))
+        run = run_of(lambda loss, y, batch: loss + (y * table[:3].sum(0)).mean(), engine, network)
+        run.registry["optimizer.clip_norm"] = 0.1
+        run.add_hook(lambda _: setattr(table, "data", table.data[:3]), every="3 steps", times=1)
+        return run
+
+    assert engine_of_both(make) == "native"
+
+
+@pytest.mark.parametrize("is_outermost", [True, False])
+def test_a_wrapper_of_the_optimizers_step_is_not_taken_for_a_schedulers(is_outermost):
+    def make(engine):
+        run = small_run(network := mlp(), SGD, engine=engine)
+        optimizer = run.registry["optimizer.self"]
+
+        def step(*_):
+            torch.optim.SGD.step(optimizer)
+            network[0].weight.data.clamp_(-0.1, 0.1)
+
+        if not is_outermost:
+            optimizer.step = types.MethodType(step, optimizer)
+        torch.optim.lr_scheduler.StepLR(optimizer, 100)
+        if is_outermost:
+            optimizer.step = functools.wraps(optimizer.step)(step)
+        return run
+
+    engine_of_both(make)
+
+
+def test_a_scheduler_alone_leaves_the_update_to_the_kernels():
+    optimizer = SGD(mlp().parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    assert not has_step_hook(optimizer)
+
+
+def test_one_of_several_optimizers_may_get_the_networks_last_parameter():
+    def make(engine):
+        network = mlp()
+        optimizers = {"a": SGD(network[0].parameters()), "b": SGD([network[-1].weight])}
+        loss = BatchLoss(lambda network, batch: F.cross_entropy(network(batch[0]), batch[1]))
+        run = Trainer(network, optimizers, {"a": loss, "b": loss}, {"train": blobs()}, batch_size=10, engine=engine)
+        run.add_hook(lambda _: optimizers["b"].add_param_group({"params": network[-1].bias}), every="3 steps", times=1)
+        return run
 
     assert engine_of_both(make) == "native"
 

@@ -27,7 +27,9 @@ def step_hooks(optimizer: Optimizer) -> list[dict[Any, Any]]:
 
 def has_step_hook(optimizer: Optimizer) -> bool:
     step = vars(optimizer).get("step")
-    return any(step_hooks(optimizer)) or bool(step and not hasattr(step, "_wrapped_by_lr_sched"))
+    # A scheduler's wrapper changes nothing, but `functools.wraps` hands its mark on to any other.
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    return any(step_hooks(optimizer)) or bool(step and not is_schedulers)
 
 
 def _settings(optimizer: Optimizer, group: dict[str, Any]) -> core.Group:
@@ -120,11 +122,14 @@ class NativeOptimizer:
             checks.add_call(Tensor.data_ptr, (tensor,))
         for parameter in self.parameters:
             checks.add_call(Tensor.stride, (parameter,))
+            checks.add_call(Tensor.numel, (parameter,))
         for parameter in self._frozen:
             checks.add_attribute(Tensor.requires_grad, parameter)
         checks.add_items(iter, self._optimizer.param_groups)
         for group in self._optimizer.param_groups:
-            checks.add_items(iter, group["params"])
+            for value in group.values():
+                if isinstance(value, list):  # These are its parameters, and may be its betas.
+                    checks.add_items(iter, value)
         return checks
 
     def is_current(self, clip_norm: float | None, clip_value: float | None) -> bool:

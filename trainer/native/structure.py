@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.core.containers import children_of, find_nested, map_nested
+from trainer.core.containers import children_of, find_nested, instance_attributes, map_nested
 from trainer.native.tensors import UnsupportedError, is_plain
 
 _PLAIN = (type(None), int, str, bytes, enum.Enum, type, torch.dtype, torch.device, torch.Size, torch.memory_format)
@@ -38,7 +38,10 @@ def describe(value: Any, tensors: list[Tensor], depth: int = 0) -> Hashable:
         return (kind.__name__, repr(value))
     if depth > _DEEPEST or not _shows_its_state(value) or len(children := children_of(value)) > _MOST_ITEMS:
         raise UnsupportedError(f"a {kind.__name__}")
-    return (kind, *[(key, describe(child, tensors, depth + 1)) for key, child in children.items()])
+    attributes = () if kind in (tuple, list, dict) else getattr(value, "__dict__", ())  # A mapping may have some too.
+    items = [(key, describe(child, tensors, depth + 1)) for key, child in children.items()]
+    described: tuple[Any, ...] = (kind, *attributes, *items)
+    return described
 
 
 def _shows_its_state(value: Any) -> bool:
@@ -72,6 +75,13 @@ def take_tensors(value: Any, tensors: list[Tensor]) -> Any:
         return Slot(places[id(each)])
 
     return map_nested(value, replace)
+
+
+def hides_tensors(template: Any) -> bool:
+    """Returns whether `take_tensors` has left a tensor behind, in an attribute of a list or a mapping."""
+    if isinstance(template, list | tuple | Mapping) and [*find_nested(instance_attributes(template), Tensor)]:
+        return True
+    return not isinstance(template, _PLAIN) and any(map(hides_tensors, children_of(template).values()))
 
 
 def put_tensors(template: Any, tensor_at: Callable[[int], Tensor]) -> Any:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+import torch
+
 from trainer.native.graph import Graph, View, views_in
 
 
@@ -55,7 +57,7 @@ def _head_of(graph: Graph, uses: _Uses, loss: int) -> Head | None:
     is_unseen = uses.readers[logits.buffer] == {softmax} and all(
         _needs_only_counted_rows(graph, uses, head, place) for place in uses.readers[scores.buffer] - {loss}
     )
-    return head if can_wait and are_labels_kept and is_unseen else None
+    return head if can_wait and are_labels_kept and is_unseen and labels.dtype is torch.int64 else None
 
 
 def _needs_only_counted_rows(graph: Graph, uses: _Uses, head: Head, place: int) -> bool:

@@ -51,8 +51,9 @@ class Plan:
         written = dict.fromkeys(view for task in builder.tasks for view in task.writes)
         externals = set(graph.externals)
         saving, undoing = _backups(builder, [view for view in written if can_undo and view.buffer in externals])
-        self.changed_buffers = {view.buffer for view in written}
-        changed_inputs = [view for view in graph.inputs if view.buffer in self.changed_buffers]
+        changed_buffers = {view.buffer for view in written}
+        self.changed_inputs = {place: view for place, view in enumerate(graph.inputs) if view.buffer in changed_buffers}
+        changed_inputs = list(self.changed_inputs.values())
         lasting = externals | {view.buffer for view in (*self.results, *changed_inputs)}
         second = _scheduled(second, lasting)
         first = _scheduled(first, lasting | _buffers_read(second))

@@ -16,7 +16,7 @@ from trainer.native.program import Bindings
 from trainer.native.recording.hidden_reads import ChangedByRecording, HiddenReads
 from trainer.native.recording.memory import is_strided
 from trainer.native.recording.recorder import Recorder, unrecorded
-from trainer.native.structure import describe, distinct, take_tensors
+from trainer.native.structure import describe, distinct, hides_tensors, take_tensors
 from trainer.native.tensors import UnsupportedError
 from trainer.native.tracing.trace import PythonTrace, ignore_module
 
@@ -129,6 +129,9 @@ def record(
         recording.impurity = trace.impurity or ""
         recording.changed_arguments = trace.changed_arguments
         recording.changed = trace.guards.changed
+        for owner, name, value in trace.argument_attributes:
+            if isinstance(owner, list | tuple | Mapping) and not _holds_only_items(owner, name, value):
+                recorder.refuse(f"it reads {name}, which is an attribute of a {type(owner).__name__} and not an item")
     if recording.changed_arguments:
         _write_back(containers, {id(copy): original for original, copy in zip(inputs, recording.inputs, strict=False)})
     if not all(each.is_cpu and is_strided(each) for each in recording.results):
@@ -155,6 +158,17 @@ def _take_results(recording: Recording) -> None:
         return
     recording.template = take_tensors(recording.value, recording.results)
     assert len(recording.results) == len(distinct(found))
+    if hides_tensors(recording.template):
+        recording.recorder.refuse("its result holds a list or a mapping with a tensor among its attributes")
+
+
+def _holds_only_items(container: Any, name: str, attribute: Any) -> bool:
+    """Returns whether an attribute is the item of that name, or holds all the items. A replay is given only those."""
+    items = children_of(container)
+    if name in items:
+        return items[name] is attribute
+    is_collection = isinstance(attribute, list | tuple | Mapping)
+    return is_collection and [*map(id, children_of(attribute).values())] == [*map(id, items.values())]
 
 
 def _paired_containers(original: Any, copy: Any) -> Iterator[tuple[Any, Any]]:

@@ -85,9 +85,8 @@ class Replay:
 
     def keep_changed_inputs(self, program: Program, inputs: Sequence[Tensor]) -> None:
         """Does to the caller's tensors what the pass has done to its copies of them."""
-        for view, tensor in zip(self.graph.inputs, inputs, strict=True):
-            if view.buffer in self.plan.changed_buffers:
-                tensor.detach().copy_(program.tensor(view))
+        for place, view in self.plan.changed_inputs.items():
+            inputs[place].detach().copy_(program.tensor(view))
 
     def count_passes(self, count: int) -> None:
         self.count += count
@@ -110,6 +109,10 @@ class Signature:
     def name(self) -> str:
         """Returns a text that is the same in any process."""
         return _name_of(self.structure)
+
+    def shares_memory(self) -> bool:
+        """Returns whether a change to one input may reach another. A program has a separate copy of each."""
+        return len({each.untyped_storage()._cdata for each in self.inputs}) < len(self.inputs)
 
 
 _name_of = functools.lru_cache(maxsize=4096)(digest_of)

@@ -51,13 +51,9 @@ def _first_difference(old: Replay, new: Recording) -> tuple[int, str]:
     is_same = (
         not new.obstacle and len(new.graph.nodes) == len(old.graph.nodes) and new.graph.results == old.graph.results
     )
-    if is_same and _plain(new.template) == _plain(old.template):
+    if is_same and describe(new.template, []) == describe(old.template, []):
         return -1, ""
     return len(old.graph.nodes), new.obstacle or "it ends in other operations or results"
-
-
-def _plain(template: object) -> object:
-    return describe(template, [])
 
 
 def _other_values(old: Replay, new: Recording, node: Node) -> str:

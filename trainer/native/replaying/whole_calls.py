@@ -20,6 +20,7 @@ from trainer.native.structure import put_tensors
 from trainer.native.tensors import UnsupportedError
 from trainer.native.timing import is_timing
 
+_SHARED_MEMORY = "it changes a tensor of a batch whose tensors share memory"
 _WORTH_TRIMMING = 8 << 20  # bytes
 FAULT = "a native result differs from torch's, which is a fault of ours that we would like to hear of"
 
@@ -93,6 +94,8 @@ class WholeCalls:
         own_noise = noise if self._is_training else None
         record_with = functools.partial(record, function.call, arguments, inputs=signature.inputs)
         for replay in self._cache.current(key):
+            if replay.plan.changed_inputs and signature.shares_memory():
+                continue
             if replay.is_due and not passes_review(replay, own_noise, functools.partial(record_with, None)):
                 self._cache.drop(replay)
                 self.limit.excuse(signature.name, replay.digest)
@@ -143,13 +146,15 @@ class WholeCalls:
         """Adds what the trace cannot know to the recording's verdict. Returns the gradients that must stay in place."""
         if recording.changed_arguments and not function.may_change_arguments:
             recording.recorder.refuse("it changes the batch's list or dict")
-        storages = {each.untyped_storage()._cdata for each in signature.inputs}
-        if len(storages) < len(signature.inputs) and any(each._version for each in recording.inputs):
-            recording.recorder.refuse("it changes a tensor of a batch whose tensors share memory")
         own = set(function.own_leaves)
         pinned = [(leaf, gradient) for leaf, gradient in recording.recorder.memory.leaves.items() if leaf not in own]
         if any(leaf.grad is not gradient for leaf, gradient in pinned):
             recording.impurity = recording.impurity or "it leaves a new gradient in a tensor that no optimizer trains"
+        if any(each._version for each in recording.inputs) and signature.shares_memory():
+            if not (recording.impurity or recording.obstacle or recording.changed_arguments):  # It can be run again.
+                recording.take_back()
+                raise UnsupportedError(_SHARED_MEMORY)
+            recording.recorder.refuse(_SHARED_MEMORY)
         return pinned
 
     def _replay_instead(

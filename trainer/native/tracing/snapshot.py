@@ -188,6 +188,14 @@ class Snapshot:
                 if not _is_bookkeeping(subject, name):
                     yield Change(join(subject.path, str(name)).rstrip("."), id(subject.table), name, number)
 
+    def attributes_read(self) -> Iterator[tuple[Any, str, Any]]:
+        """Yields each attribute that the code may have read, as its owner, its name and its first value."""
+        for node in self.nodes.values():
+            for space in node.namespaces:
+                for name, value in space.before.items():
+                    if space.is_whole or name in space.names or name in self._loose_names:
+                        yield node.value, name, value
+
     def guards(self) -> Guards:
         guards = Guards()
         for space in self._namespaces.values():

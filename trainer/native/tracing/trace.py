@@ -45,6 +45,7 @@ class PythonTrace:
     def __init__(self, roots: Mapping[str, Any], arguments: Any = None) -> None:
         self.impurity: str | None = None
         self.changed_arguments = False
+        self.argument_attributes: list[tuple[Any, str, Any]] = []  # those that it has read of the arguments' objects
         self.guards = Guards()
         self._reads = Reads(roots, arguments)
         self._pause = _Pause(self)
@@ -94,6 +95,7 @@ class PythonTrace:
             with torch._C.DisableTorchFunction():
                 self.impurity = reads.impurity or reads.side_effect()
                 self.changed_arguments = reads.has_opaque_arguments or any(reads.arguments.changes())
+                self.argument_attributes = list(reads.arguments.attributes_read())
                 self.guards = Guards() if self._has_given_up else reads.state.guards()
         finally:
             reads.close()
