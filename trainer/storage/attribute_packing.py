@@ -23,6 +23,7 @@ from trainer.core.modules import copy_of
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
 from trainer.core.user_code import is_user_code
 from trainer.storage.encoding import encode
+from trainer.storage.environments import is_part_of_environment
 from trainer.storage.tensors import weight_differences
 
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -38,7 +39,7 @@ def is_resource(value: Any) -> bool:
     """Returns whether a value is code or a handle, such as a file, a progress bar or a part of ours, and not state."""
     if inspect.isroutine(value) or isinstance(value, type | ModuleType | io.IOBase | logging.Logger):
         return True
-    if inspect.isgenerator(value) or is_user_code(type(value)):
+    if inspect.isgenerator(value) or is_user_code(type(value)) or is_part_of_environment(value):
         return False
     is_handle = any(callable(getattr(type(value), name, None)) for name in _HANDLE_METHODS)
     return is_handle or (type(value).__module__.startswith("trainer.") and not isinstance(value, nn.Module))

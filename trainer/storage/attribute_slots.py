@@ -17,6 +17,7 @@ from trainer.core.randomness import GENERATOR_TYPES
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict
 from trainer.storage.bytecode import caches_of, variables_of
+from trainer.storage.environments import has_hidden_state, is_part_of_environment
 
 MAX_ITEMS = 256  # A list or dict of objects is followed item by item only up to this length.
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -71,12 +72,14 @@ class SlotFinder:
         }
 
     def is_object(self, value: Any) -> bool:
-        """Returns whether a value is a module, a function, or an object of the user's or of the owner's package."""
+        """Returns whether a value is a module, a function, an environment, or of the user's or the owner's package."""
         kind = type(value)
         if kind in SCALARS or isinstance(value, Tensor | tuple | dict | list | type) or self._is_known(value):
             return False
         if isinstance(value, nn.Module | SimpleNamespace | functools.partial) or inspect.isroutine(value):
             return True
+        if is_part_of_environment(value):
+            return not has_hidden_state(value)
         package = kind.__module__.partition(".")[0]
         is_of_owners_package = package == self._package and package not in ("torch", "trainer", "builtins")
         return (is_user_code(kind) or is_of_owners_package) and bool(fields_of(value))
@@ -109,6 +112,7 @@ class SlotFinder:
 
         def is_state(name: str, value: Any) -> bool:
             is_mutable = isinstance(value, _MUTABLE) or has_state_dict(value) or self.is_object(value)
+            is_mutable = is_mutable or is_part_of_environment(value)
             return name in assigned or (name in read and is_mutable and not isinstance(value, io.IOBase))
 
         slots = item_slots(vars(function), list(vars(function)))

@@ -25,6 +25,7 @@ from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
 from trainer.storage.attribute_slots import MAX_ITEMS, AttributeSlot, SlotFinder, is_scalar_or_generator, item_slots
 from trainer.storage.encoding import is_dense
+from trainer.storage.environments import is_part_of_environment
 
 AttributeKeys = tuple[str | int, ...]  # the names and indices that lead from the owner to an attribute
 _MAX_BYTES_READ = 2**22  # of a tensor, to tell whether it has changed
@@ -166,6 +167,8 @@ class AttributeTracker:
             return _iterator_signature(value)
         if self._finder.is_object(value):
             return type(value), self._signature(fields_of(value), depth - 1)
+        if is_part_of_environment(value):  # Its state is hidden, so it is taken to change all the time.
+            return object()
         if isinstance(value, np.generic | bytes | complex | os.PathLike):
             return repr(value)
         if is_data_frame(value):
