@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from trainer import BestValue, Hook, Registry, UsageError, checked, keys, usual_mode
+from trainer import BestValue, Hook, Registry, RunError, UsageError, checked, keys, usual_mode
 from trainer.hooks.export import Export, cpu_copy
 from trainer.hooks.validation import scored_network
 
@@ -114,6 +114,8 @@ class EarlyStop(Hook):
         if "resume" not in registry[keys.DUE] and self._key in registry:
             self._observe(registry)
         if self._record.waited >= self.patience and registry[keys.STOP_REASON] is None:
+            if self._record.best is None:
+                raise RunError(f"{self._key} has never been a number, so there is no best step to stop at")
             registry[keys.STOP_REASON] = f"{self.name}: {self._key} has not improved since step {self._best_step}"
 
     def _observe(self, registry: Registry) -> None:

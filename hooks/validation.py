@@ -114,7 +114,7 @@ class Validation(Hook):
         self._extend_schedule()
         # Only a run with a folder has a page to show them on.
         self._diagnostics = registry[keys.DIAGNOSTICS] if registry[keys.FILES] else None
-        self.reads = (self._network, f"data.{self._data}.self", keys.EVALUATE, keys.FINGERPRINT)
+        self.reads = (self._network, f"data.{self._data}.self", "run.evaluate", "run._fingerprint")
         if registry[keys.WORKERS].count > 1 and not self.background:
             for name in self._scorers:
                 if type(self._scorers[name]).merge is Scorer.merge:

@@ -101,7 +101,7 @@ def test_workers_need_neither_process_groups_nor_nccl(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     monkeypatch.delattr(os, "setpgrp")
     with pytest.raises(SystemExit, match="7"):
-        launch._run_worker(0, 2, torch.get_num_threads(), "", lambda _: 7)
+        launch._run_worker(0, 2, torch.get_num_threads(), launch.JobReports(Path()), False, lambda _: 7)
     backends = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)

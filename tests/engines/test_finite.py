@@ -114,9 +114,9 @@ def test_a_data_sets_bad_row_is_named_in_its_own_numbering():
 
 def test_a_validation_loss_that_is_not_finite_is_pointed_out_once(log):
     x, y = blobs()[0], torch.zeros(50, 3)
-    (missing := y.clone())[44] = math.nan
-    small_run(loss=nn.MSELoss(), data={"train": (x, y), "validation": (x, missing)}).fit(epochs=2)
-    assert sum("validation loss is not finite for row 44 " in line for line in log) == 1
+    (huge := y.clone())[44] = 1e30
+    small_run(loss=nn.MSELoss(), data={"train": (x, y), "validation": (x, huge)}).fit(epochs=2)
+    assert sum("validation loss is not finite for rows " in line and "44" in line for line in log) == 1
 
 
 def test_a_prediction_that_is_not_finite_is_an_error():

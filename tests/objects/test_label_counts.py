@@ -78,3 +78,20 @@ def test_counting_labels_leaves_a_compiled_step_in_one_graph(monkeypatch):
     found = trained(loss, batch_size=8, accumulate=3, compile=True)[:2]
     assert graphs and all({"embedding", "linear", "cross_entropy"} <= calls for calls in graphs)
     torch.testing.assert_close(found, trained(loss, batch_size=24, engine="torch")[:2], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda outputs, targets: functional.cross_entropy(outputs, targets, torch.tensor([1.0, 5.0, 0.2])),
+        functools.partial(functional.cross_entropy, ignore_index=1),
+        lambda outputs, targets: sum(functional.cross_entropy(k * outputs, targets, ignore_index=1) for k in (1, 2)),
+    ],
+    ids=["class weights", "an ignored class", "two cross-entropies"],
+)
+def test_so_do_batches_with_one_label_for_each_row(loss):
+    found = []
+    for options in ({"batch_size": 10, "accumulate": 5}, {"batch_size": 50}):
+        run = small_run(optimizer=lambda p: torch.optim.SGD(p, 0.1), loss=loss, shuffle=False, **options)
+        found.append((run.fit(epochs=3)["scores.validation.loss"], weights(run)))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)

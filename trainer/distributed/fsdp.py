@@ -111,7 +111,6 @@ class FullySharded(Strategy):
 
     def evaluate_in_lockstep(
         self,
-        network: nn.Module,
         batches: Iterator[_Batch],
         filler: Callable[[], _Batch],
         work: Callable[[_Batch], _Result],
@@ -121,7 +120,6 @@ class FullySharded(Strategy):
         The workers fetch each layer together. So one that has no batches left works on a `filler` meanwhile.
         """
         assert self.shards
-        self.replicas.broadcast_tensors(network.buffers())
         while self.on_any_rank((batch := next(batches, None)) is not None):
             with self.replicas.translate_errors():
                 result = self.shards.evaluate(functools.partial(work, filler() if batch is None else batch))

@@ -23,11 +23,10 @@ from trainer.engines.diagnosis import non_finite_rows
 from trainer.engines.step import Step, Update
 from trainer.native.replaying.inference import InferenceCalls
 from trainer.native.tracing.trace import ignore_module
-from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import is_standard_loss, split_weights
-from trainer.networks.objective import apply_link
+from trainer.networks.objective import apply_link, inspecting
 
 ignore_module(__name__)
 
@@ -89,6 +88,7 @@ class Evaluator:
         sharding = None
         if workers and isinstance(self._strategy, FullySharded) and self._strategy.has_sharded_weights(network):
             sharding = self._strategy
+            sharding.replicas.broadcast_tensors(network.buffers())
         size = data.batch_size or batch_size or self._batch_size
         is_short = (data.size or math.inf) < _FEWEST_BATCHES * size
         calls = None if sharding or is_short else self._native_calls(network)
@@ -96,9 +96,8 @@ class Evaluator:
         def evaluate(batch: Batch) -> list[EvaluatedBatch]:
             return [self._evaluate_loss(update, network, batch, calls) for update in self._updates]
 
-        with fork_rng(self._seed), torch.no_grad(), eval_mode(network), self._context(), ExitStack() as stack:
-            for update in self._updates:
-                stack.enter_context(update.objective.preserving_buffers())
+        unchanged = inspecting(network, [update.objective for update in self._updates])
+        with fork_rng(self._seed), torch.no_grad(), unchanged, self._context(), ExitStack() as stack:
             if calls:
                 calls.begin_pass()
                 stack.callback(calls.end_pass)
@@ -106,7 +105,7 @@ class Evaluator:
             if calls and not batch_size and isinstance(data, ArrayData) and self._has_standard_losses():
                 batches = self._growing_batches(network, data, workers or Workers(), calls)
             if sharding:
-                results = sharding.evaluate_in_lockstep(network, batches, lambda: next(data.batches(1)), evaluate)
+                results = sharding.evaluate_in_lockstep(batches, lambda: next(data.batches(1)), evaluate)
             else:
                 results = ((batch, evaluate(batch)) for batch in batches)
             rows_before = 0
@@ -199,11 +198,13 @@ class Evaluator:
         return combined
 
     def _report_non_finite(self, batch: Batch, outputs: Any, place: str) -> None:
-        """Raises if the outputs are NaN. If only the loss is not finite, it warns once."""
+        """Raises if the outputs are NaN, or the targets not finite. If only the loss is not finite, it warns once."""
         if (main := main_output(outputs)) is not None and main.isnan().any():
             has_bad_inputs = len(non_finite_rows(batch.inputs, batch.rows))
             cause = "their inputs are not finite; mend the data" if has_bad_inputs else "try a lower lr"
             raise RunError(f"the network's outputs are NaN for {place}: {cause}")
+        if len(non_finite_rows(batch.targets, batch.rows)):
+            raise RunError(f"the validation loss is not finite for {place}, and nor are their targets; mend the data")
         if not self._has_warned:
             self._has_warned = True
             logger.warning(f"the validation loss is not finite for {place}, and so neither is its score")

@@ -1,12 +1,13 @@
 """What one training step consists of. `stepper.py` and `updater.py` carry it out."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from trainer.distributed.strategies import Strategy
-from trainer.networks.objective import Objective
+from trainer.networks.objective import Objective, inspecting
 from trainer.optim.optimizer import ScheduledOptimizer
 
 _AUTOCAST_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -54,3 +55,7 @@ class Step:
     @property
     def optimizers(self) -> list[ScheduledOptimizer]:
         return [optimizer for update in self.updates for optimizer in update.optimizers]
+
+    def inspecting(self) -> AbstractContextManager[None]:
+        """Returns the context for passes that only look at the network and the losses."""
+        return inspecting(self.network, [update.objective for update in self.updates])

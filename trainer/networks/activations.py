@@ -65,9 +65,12 @@ def capture_activations(network: nn.Module, patterns: Iterable[str]) -> Abstract
 def eval_mode(network: nn.Module) -> Iterator[None]:
     """Puts the network in evaluation mode, and restores each submodule's own mode on exit."""
     modes = [(module, module.training) for module in network.modules()]
+    was_training = network.training
     try:
         network.eval()
         yield
     finally:
+        if was_training:
+            network.train()  # A layer may undo in `train` what it has done in `eval`, such as folding in an adapter.
         for module, mode in modes:
             module.training = mode

@@ -12,9 +12,9 @@ from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import label_weights
 
 
-def has_several_labels(batch: Any) -> bool:
-    """Returns whether a batch may have several labels for each row, as tokens and pixels do."""
-    return any(each.ndim > 1 and not each.is_floating_point() for each in find_nested(batch, Tensor, depth=3))
+def may_have_labels(batch: Any) -> bool:
+    """Returns whether a batch has whole numbers, of which a cross-entropy may ignore some or weigh them by class."""
+    return any(each.ndim and not each.is_floating_point() for each in find_nested(batch, Tensor, depth=3))
 
 
 def _divisor_of_mean(
@@ -53,8 +53,9 @@ class _LabelCounter(ObserverMode):
 
 
 def with_label_count(loss: Callable[[], LossResult]) -> LossResult:
-    """Returns the result of `loss()`. If that took one mean cross-entropy, its `label_count` is that mean's divisor."""
+    """Returns the result of `loss()`. Its `label_count` is the average divisor of its mean cross-entropies."""
     with _LabelCounter() as counter:
         result = loss()
-    result.label_count = counter.counts[0] if len(counter.counts) == 1 else None
+    counts = counter.counts
+    result.label_count = sum(counts) / len(counts) if len(counts) > 1 else next(iter(counts), None)
     return result

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Literal, get_args
 
 import torch
@@ -16,10 +16,12 @@ from trainer.core.errors import UsageError
 from trainer.core.labels import check_labels
 from trainer.core.modules import preserve_buffers
 from trainer.core.randomness import in_background_thread
+from trainer.core.weight_snapshots import preserve_weights
 from trainer.data.batching.batch import Batch
 from trainer.native.tracing.trace import ignore_module
+from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import LogitsFallback, call_network
-from trainer.networks.label_counts import has_several_labels, with_label_count
+from trainer.networks.label_counts import may_have_labels, with_label_count
 from trainer.networks.language_models import LanguageModelSupport
 from trainer.networks.loss_result import LossResult, parse_loss_result
 from trainer.networks.losses import (
@@ -159,8 +161,8 @@ class Objective:
         return result
 
     def may_count_labels(self, inputs: Any, targets: Any) -> bool:
-        """Returns whether the loss is the user's own, and its mean may be over more than the batch's rows."""
-        return not (self._is_standard or self.takes_labels or self.is_summed) and has_several_labels([inputs, targets])
+        """Returns whether the loss is the user's own, and its mean may be over other things than the batch's rows."""
+        return not (self._is_standard or self.takes_labels or self.is_summed) and may_have_labels([inputs, targets])
 
     def _run_batch_loss(self, network: nn.Module, batch: Any, counts_labels: bool = False) -> LossResult:
         if counts_labels:
@@ -256,12 +258,42 @@ class Objective:
         """Returns whichever of the loss itself and a `BatchLoss`'s function are modules."""
         return [each for each in (self.loss, getattr(self.loss, "function", None)) if isinstance(each, nn.Module)]
 
+    def held_modules(self) -> list[nn.Module]:
+        """Returns the modules that the user's loss is or refers to, such as a teacher in a global variable."""
+        if self._is_standard:
+            return []
+        function = self.loss.function if isinstance(self.loss, BatchLoss) else self.loss
+        held = [function, getattr(function, "__self__", None)]
+        if isinstance(function, functools.partial):
+            held += [*function.args, *function.keywords.values()]
+            function = function.func
+        if inspect.isfunction(function):
+            for cell in function.__closure__ or ():
+                with suppress(ValueError):  # The variable has no value yet.
+                    held.append(cell.cell_contents)
+            held += map(function.__globals__.get, function.__code__.co_names)
+        elif not isinstance(function, nn.Module):
+            held += getattr(function, "__dict__", {}).values()
+        return [each for each in held if isinstance(each, nn.Module)]
+
     def preserving_buffers(self) -> AbstractContextManager[None]:
         """Returns a context in which calls leave the buffers of the loss, such as running statistics, unchanged."""
         # A background thread must not swap the buffers, because training is using them.
         if self._is_standard or in_background_thread():
             return nullcontext()
         return preserve_buffers(*self.modules())
+
+
+@contextmanager
+def inspecting(network: nn.Module, objectives: Iterable[Objective]) -> Iterator[None]:
+    """Has the network in evaluation mode, and undoes what the block does to its weights and to those of the losses."""
+    with ExitStack() as stack:
+        held = []
+        for objective in objectives:
+            stack.enter_context(objective.preserving_buffers())
+            held += [] if in_background_thread() else objective.held_modules()  # There, training is using them.
+        with preserve_weights(network, *held), eval_mode(network):
+            yield
 
 
 def _link_of(loss: Any, given: str | None) -> str:

@@ -17,7 +17,6 @@ from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step
 from trainer.engines.step_values import step_keys
 from trainer.native import core
-from trainer.networks.activations import eval_mode
 from trainer.networks.graph import Graph
 from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.scheduled_hook import ScheduledHook
@@ -92,7 +91,7 @@ def _layer_shapes(step: Step, data: Data) -> dict[str, Any]:
 
     handles = [each.register_forward_hook(functools.partial(record, name)) for name, each in network.named_modules()]
     # The pass may fail if it takes a batch hook to make the batch fit the network.
-    with suppress(RuntimeError), torch.no_grad(), eval_mode(network), step.precision.autocast():
+    with suppress(RuntimeError), torch.no_grad(), step.inspecting(), step.precision.autocast():
         batch = next(data.batches(1))
         for update in step.updates:
             update.objective.evaluate(network, batch.inputs, batch.targets)

@@ -12,7 +12,7 @@ from trainer.core.log import logger
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.datasets import Data
 from trainer.engines.step import PrecisionPolicy, Update
-from trainer.networks.activations import eval_mode
+from trainer.networks.objective import inspecting
 
 
 def widen_half_weights(
@@ -42,11 +42,10 @@ def needs_autocast(network: nn.Module, updates: Sequence[Update], data: Data, ha
     """Returns whether the widened network runs only under autocast, as when its code makes 16-bit tensors itself."""
 
     def runs_under(context: AbstractContextManager[object]) -> bool:
-        with fork_rng(), eval_mode(network), context, suppress(RuntimeError):
+        with fork_rng(), inspecting(network, [each.objective for each in updates]), context, suppress(RuntimeError):
             batch = next(data.batches(2))
             for update in updates:
-                with update.objective.preserving_buffers():
-                    update.objective.evaluate(network, batch.inputs, batch.targets)
+                update.objective.evaluate(network, batch.inputs, batch.targets)
             return True
         return False
 

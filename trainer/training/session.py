@@ -414,6 +414,11 @@ class Session:
         # Inside a network that is in training mode, a layer that the user has put in evaluation mode stays so.
         if not network.training:
             enter_training_mode(network)
+        elif not self._status.has_started:
+            kept = [each for each in network.modules() if not each.training]
+            enter_training_mode(network)  # Its own `train` may do more than set the flags.
+            for layer in kept:
+                layer.training = False
         if not self._status.has_started:
             # A pretrained part is in evaluation mode only because `from_pretrained` leaves it so.
             for part in network.modules():

@@ -18,10 +18,9 @@ from trainer.data.batching.datasets import ArrayData, Data, MemoryMappedData
 from trainer.data.batching.map_style import MapStyleData
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.step import PrecisionPolicy, Step
-from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 from trainer.networks.losses import conform_targets, is_standard_loss, split_weights
-from trainer.networks.objective import BatchLoss, Objective
+from trainer.networks.objective import BatchLoss, Objective, inspecting
 from trainer.networks.target_checks import check_target_range
 from trainer.registry.tree import Registry, nodes_of
 from trainer.scheduling.scheduled_hook import ScheduledHook
@@ -47,13 +46,18 @@ def _try_first_rows(
     for name, data in sets.items():
         if not isinstance(data, ArrayData | MemoryMappedData) or isinstance(objective.loss, BatchLoss):
             continue
-        with error_context(f"data.{name}"), fork_rng(), torch.no_grad(), eval_mode(network), precision.autocast():
+        with (
+            error_context(f"data.{name}"),
+            fork_rng(),
+            torch.no_grad(),
+            inspecting(network, [objective]),
+            precision.autocast(),
+        ):
             batch = next(data.batches(min(2, batch_size)))
             try:
                 outputs = call_network(network, batch.inputs)
                 _check_targets(objective, data, batch, main_output(outputs), is_train=name == "train")
-                with objective.preserving_buffers():
-                    objective.from_outputs(outputs, batch.targets)
+                objective.from_outputs(outputs, batch.targets)
             except (RuntimeError, IndexError, ValueError) as error:
                 if isinstance(error, TrainerError):
                     raise
@@ -119,7 +123,7 @@ def _check_last_batch(network: nn.Module, objective: Objective, precision: Preci
         stack.enter_context(fork_rng())
         if not norms or (batch := batcher.batch_of_one()) is None:
             return
-        for context in (torch.no_grad(), eval_mode(network), objective.preserving_buffers(), precision.autocast()):
+        for context in (torch.no_grad(), inspecting(network, [objective]), precision.autocast()):
             stack.enter_context(context)
         for module in norms:
             stack.enter_context(module.register_forward_pre_hook(check_input))
@@ -201,9 +205,8 @@ def declare_loss_parts(
 def _loss_parts(step: Step, data: Data, batch_size: int) -> list[str]:
     """Returns the names of the further numbers that the losses return for the first batch."""
     names: list[str] = []
-    with fork_rng(), eval_mode(step.network), step.precision.autocast():
+    with fork_rng(), step.inspecting(), step.precision.autocast():
         batch = next(data.batches(batch_size))
         for update in step.updates:
-            with update.objective.preserving_buffers():
-                names += update.objective.evaluate(step.network, batch.inputs, batch.targets).parts
+            names += update.objective.evaluate(step.network, batch.inputs, batch.targets).parts
     return names
