@@ -74,20 +74,19 @@ def play(agent: Agent, size: int, generator: torch.Generator, discount: float, s
 class Play(Hook):
     """Fills the training set with a new rollout before every `epochs` epochs, and scores the episodes in it."""
 
-    every = ("epoch start", "resume")
+    every = "epoch start"
     writes = "scores.play.return"
 
     def __init__(self, epochs: int = 10, discount: float = 0.99, smoothing: float = 0.95) -> None:
         self.epochs = epochs
         self.discount = discount
         self.smoothing = smoothing
-        self.rollout: list[Tensor] = []  # Checkpoints hold it, as they do any attribute that changes.
 
     def invoke(self, registry: Registry) -> None:
-        buffer = registry["data.train.self"].dataset
-        if "epoch start" in registry["run.due"] and registry["run.epoch"] % self.epochs == 0:
-            agent = registry["network.self"]
-            self.rollout, episodes = play(agent, len(buffer), self.generator, self.discount, self.smoothing)
-            registry["scores.play.return"] = sum(episodes) / len(episodes)
-        for room, values in zip(buffer.tensors, self.rollout, strict=False):
+        if registry["run.epoch"] % self.epochs:
+            return
+        buffer = registry["data.train.self"].dataset  # Checkpoints hold it, since it changes.
+        rollout, episodes = play(registry["network.self"], len(buffer), self.generator, self.discount, self.smoothing)
+        registry["scores.play.return"] = sum(episodes) / len(episodes)
+        for room, values in zip(buffer.tensors, rollout, strict=True):
             room.copy_(values)

@@ -45,7 +45,15 @@ def move_state(optimizer: Optimizer) -> None:
 
 def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Loads a copy of `saved`, whose tensors are row-major if they come from a file."""
+    groups = optimizer.param_groups
     optimizer.load_state_dict(copy.deepcopy(saved))
+    # Torch makes new groups, but the user's code may still hold the old ones, and write a rate into them.
+    if groups is not optimizer.param_groups:
+        for old, new in zip(groups, optimizer.param_groups, strict=True):
+            if old is not new:
+                old.clear()
+                old.update(new)
+        optimizer.param_groups = groups
     _match_layouts(optimizer)
 
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,8 +11,9 @@ from types import CellType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
 from trainer.core.randomness import GENERATOR_TYPES
 from trainer.core.user_code import is_user_code
@@ -20,6 +22,8 @@ from trainer.storage.bytecode import caches_of, variables_of
 from trainer.storage.environments import has_hidden_state, is_part_of_environment
 
 MAX_ITEMS = 256  # A list or dict of objects is followed item by item only up to this length.
+_MODEST_BYTES = 2**26
+_MODEST_ITEMS = 2**21
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATOR_TYPES)
 
@@ -40,6 +44,24 @@ def item_slots(container: Any, keys: Any) -> dict[Any, AttributeSlot]:
 
 def is_scalar_or_generator(value: Any) -> bool:
     return type(value) in SCALARS or isinstance(value, GENERATOR_TYPES)
+
+
+def is_modest(value: Any) -> bool:
+    """Returns whether a value is a scalar, a generator, or plain data that is small enough to check in each epoch."""
+    return _share_of_modest_size(value) <= 1
+
+
+def _share_of_modest_size(value: Any, depth: int = 3) -> float:
+    """A list is judged by its first item, unless it is short."""
+    if is_scalar_or_generator(value) or isinstance(value, np.generic):
+        return 1 / _MODEST_ITEMS
+    if type(value) in (Tensor, np.ndarray) and getattr(value, "layout", torch.strided) is torch.strided:
+        return max(float(value.nbytes) / _MODEST_BYTES, 1 / MAX_ITEMS**2)
+    if type(value) not in (list, tuple, deque) or not depth:
+        return math.inf
+    if len(value) <= MAX_ITEMS:
+        return sum(_share_of_modest_size(item, depth - 1) for item in value)
+    return len(value) * _share_of_modest_size(value[0], depth - 1)
 
 
 class SlotFinder:
@@ -63,6 +85,8 @@ class SlotFinder:
             return self._function_slots(value) if is_user_code(value) else None
         if isinstance(value, nn.Module):
             return self._module_slots(value)
+        if type(value) is TensorDataset:
+            return item_slots(tuple(value.tensors), range(len(value.tensors)))
         if not is_owner and (not self.is_object(value) or has_state_dict(value)):
             return None
         fields = self._dataset_fields(value) if isinstance(value, Dataset) else fields_of(value)

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import operator
 import os
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -23,7 +24,7 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
-from trainer.storage.attribute_slots import MAX_ITEMS, AttributeSlot, SlotFinder, is_scalar_or_generator, item_slots
+from trainer.storage.attribute_slots import MAX_ITEMS, AttributeSlot, SlotFinder, item_slots
 from trainer.storage.encoding import is_dense
 from trainer.storage.environments import is_part_of_environment
 
@@ -37,7 +38,7 @@ class AttributeTracker:
     """Tracks the attributes of one `owner`, and of the user's objects that it holds.
 
     The attributes of a function are the variables that it uses. Those for which `is_saved_elsewhere(keys, value)` is
-    true are skipped. With `only_small`, nothing but numbers, text and random generators is tracked.
+    true are skipped. Of the others, only values that it `follows` are tracked.
     """
 
     def __init__(
@@ -46,19 +47,22 @@ class AttributeTracker:
         name: str,
         packer: Packer,
         is_saved_elsewhere: Callable[[AttributeKeys, Any], bool] = lambda keys, value: False,
-        only_small: bool = False,
+        follows: Callable[[Any], bool] = lambda value: True,
     ) -> None:
         self._owner = owner
         self._name = name
         self._packer = packer
         self._is_saved_elsewhere = is_saved_elsewhere
-        self._only_small = only_small
+        self._follows = follows
         self._finder = SlotFinder(owner, packer)
         self._structures: dict[AttributeKeys, tuple[Any, Any]] = {}  # of the values that are tracked part by part
         self._initial_signatures: dict[AttributeKeys, Any] = {}
         self._initial_values: dict[AttributeKeys, Any] = {}  # packed, for the values that are cheap to keep
+        self._initial_tensors: weakref.WeakValueDictionary[AttributeKeys, Tensor] = weakref.WeakValueDictionary()
         for keys, slot in self.leaves(record_structure=True):
             self._initial_signatures[keys] = self._signature(slot.value)
+            if isinstance(slot.value, Tensor):
+                self._initial_tensors[keys] = slot.value
             if _is_cheap_to_keep(slot.value):
                 self._initial_values[keys] = packer.pack(slot.value, name)
 
@@ -81,7 +85,7 @@ class AttributeTracker:
             if parts is not None and record_structure:
                 self._structures[keys] = self._structure(value, parts)
             if parts is None or self._structures.get(keys) != self._structure(value, parts):
-                if keys and (not self._only_small or is_scalar_or_generator(value)):
+                if keys and self._follows(value):
                     yield keys, slot
             elif id(value) not in seen:
                 seen.add(id(value))
@@ -212,7 +216,9 @@ class AttributeTracker:
     def _pack(self, keys: AttributeKeys, value: Any) -> Any:
         if keys in self._initial_signatures and has_state_dict(value) and not isinstance(value, nn.Module):
             return ["state_dict", self._packer.pack(value.state_dict(), self.path_of(keys))]
-        return self._packer.pack(value, self.path_of(keys))
+        packed = self._packer.pack(value, self.path_of(keys))
+        # Others may share a tensor that has only been changed in place, as a hook does a data set's labels.
+        return ["in_place", packed] if value is not None and self._initial_tensors.get(keys) is value else packed
 
     def _unpack(self, packed: Any, slot: AttributeSlot) -> None:
         if isinstance(packed, list) and packed[0] == "state_dict":
@@ -220,13 +226,15 @@ class AttributeTracker:
                 raise UsageError("it had a state_dict, and has none now")
             slot.value.load_state_dict(self._packer.unpack(packed[1]))
             return
-        value = self._packer.unpack(packed, slot.value)
+        is_in_place = isinstance(packed, list) and packed[0] == "in_place"
+        value = self._packer.unpack(packed[1] if is_in_place else packed, slot.value)
         if value is slot.value:  # It has been filled in place.
             return
-        if slot.assign:
-            slot.assign(value)
-        elif isinstance(slot.value, Tensor) and slot.value.shape == getattr(value, "shape", None):
+        fits = isinstance(slot.value, Tensor) and slot.value.shape == getattr(value, "shape", None)
+        if fits and (not slot.assign or (is_in_place and is_dense(value) and 0 not in slot.value.stride())):
             slot.value.detach().copy_(value)
+        elif slot.assign:
+            slot.assign(value)
         else:
             raise UsageError("it is in a tuple beside objects; keep it in an attribute of its own")
 

@@ -5,19 +5,21 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.user_code import is_user_code
-from trainer.data.batching.map_style import MapStyleData
+from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
 from trainer.networks.objective import BatchLoss
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.attribute_packing import NETWORK, Packer
-from trainer.storage.attributes import AttributeTracker
+from trainer.storage.attribute_slots import is_modest, is_scalar_or_generator
+from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.comparison import without_folders
 from trainer.training.constant_tensors import constants_of, restore_constants, saved_constants, unrestorable_constants
 from trainer.training.resume_checks import Mismatch
@@ -47,7 +49,9 @@ def load_external_tensors(step: Step, saved: list[Tensor]) -> None:
 
 def user_attributes(step: Step, registry: Registry) -> list[AttributeTracker]:
     """Returns the attributes of the user's own layers, losses and data sets."""
-    return list(_attributes_by_path(step, registry, _packer_for(step), skip_library_layers=True).values())
+    trackers = list(_attributes_by_path(step, registry, _packer_for(step), for_snapshot=True).values())
+    train = registry["data.train.self"]
+    return trackers + (train.attributes.trackers if isinstance(train, StreamData) else [])
 
 
 def _is_library_object(value: Any) -> bool:
@@ -66,13 +70,16 @@ def _packer_for(step: Step) -> Packer:
 
 
 def _attributes_by_path(
-    step: Step, registry: Registry, packer: Packer, skip_library_layers: bool = False
+    step: Step, registry: Registry, packer: Packer, for_snapshot: bool = False
 ) -> dict[str, AttributeTracker]:
-    """Returns the attributes of each layer, loss and `Dataset`, by its path in the registry."""
+    """Returns the attributes of each layer, loss, optimizer, `Dataset` and `collate_fn`, by its path.
+
+    A snapshot leaves out the layers of libraries, and the arrays of data sets.
+    """
     found = {}
     for name, module in step.network.named_modules():
         path = f"layers.{name}".rstrip(".")
-        if not skip_library_layers or is_user_code(type(module)):
+        if not for_snapshot or is_user_code(type(module)):
             found[path] = AttributeTracker(module, path, packer)
     for update in step.updates:
         path = f"losses.{update.name}" if update.name else "loss"
@@ -80,11 +87,25 @@ def _attributes_by_path(
         owner = loss.function if isinstance(loss, BatchLoss) else loss
         if not _is_library_object(owner):
             found[path] = AttributeTracker(owner, path, packer)
+    for each in step.optimizers:
+        if not _is_library_object(each.optimizer):
+            path = f"optimizers.{each.name}"
+            found[path] = AttributeTracker(each.optimizer, path, packer, _is_torchs_field, is_scalar_or_generator)
+    # Copying a data set's arrays would slow down each trial of the network, which does not change them.
+    follows = is_scalar_or_generator if for_snapshot else is_modest
     for key, data in registry.select("data.*.self").items():
         path = key.removesuffix(".self")
-        if isinstance(data, MapStyleData):
-            found[path] = AttributeTracker(data.dataset, path, packer, only_small=True)
+        dataset, collate = data.user_objects()
+        if dataset is not None:
+            found[path] = AttributeTracker(dataset, path, packer, follows=follows)
+        if collate not in (None, default_collate):
+            found[f"{path}.collate_fn"] = AttributeTracker(collate, f"{path}.collate_fn", packer, follows=follows)
     return found
+
+
+def _is_torchs_field(keys: AttributeKeys, _: Any) -> bool:
+    """True for an optimizer's attribute that its `state_dict` holds, or that a scheduler has put there."""
+    return keys[0] in ("defaults", "state", "param_groups", "step", "_opt_called")
 
 
 class UserState:
@@ -132,7 +153,8 @@ class UserState:
             logger.info(f"resuming with the values of {listed(restored)} that the weights were trained with")
 
     def _constants(self) -> dict[str, Tensor]:
-        return constants_of(self._owners.values(), lambda value: id(value) in self._packer.names)
+        owners = [owner for path, owner in self._owners.items() if not path.startswith("data.")]
+        return constants_of(owners, lambda value: id(value) in self._packer.names)
 
     def _unedited_constants(self, saved: Mapping[str, Any]) -> dict[str, Tensor]:
         """Returns the constants, except those of a network or a loss whose config has been edited since `saved`."""

@@ -37,6 +37,7 @@ class Batch:
     # Only a stream's first two batches have these, which show whether a resumed stream has started again.
     checksums: list[tuple[int, int]] | None = None  # the size and checksum of each part
     is_random: bool = False  # whether making it drew from the global generators
+    raw: Any = None  # a stream's batch as it was yielded
 
 
 def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[Any, Any]:

@@ -100,6 +100,10 @@ class Data:
         """True if loading a batch draws from the global generators, as random augmentation does."""
         return draws_in_background(lambda: next(self.batches(1)))
 
+    def user_objects(self) -> tuple[Any, Any]:
+        """Returns the user's map-style `Dataset` and `collate_fn` behind it. Either may be None."""
+        return None, None
+
     def check_unspent(self) -> None:
         if self.is_spent:
             raise UsageError(
@@ -108,8 +112,10 @@ class Data:
             )
 
     def source_rows(self, rows: Tensor) -> list[int]:
-        """Returns the numbers that some of its rows have in its source."""
-        return (rows.cpu() if self.rows is None else self.rows[rows.cpu()]).tolist()
+        """Returns the numbers that some of its rows have in its source, counting those that were dropped too."""
+        numbers = (rows.cpu() if self.rows is None else self.rows[rows.cpu()]).numpy()
+        found: list[int] = (numbers if self.kept is None else self.kept[numbers]).tolist()
+        return found
 
     def place(self, rows: Tensor) -> str:
         """Names some of its rows by their numbers in its source."""

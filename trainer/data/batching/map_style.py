@@ -28,8 +28,12 @@ class _SeededBatches(Dataset[Any]):
 
     @functools.cached_property
     def _generators(self) -> list[Any]:
-        found = AttributeTracker(self.dataset, "data", Packer({}), only_small=True).leaves()
-        return [slot.value for _, slot in found if isinstance(slot.value, GENERATOR_TYPES)]
+        def is_generator(value: Any) -> bool:
+            return isinstance(value, GENERATOR_TYPES)
+
+        owners = [self.dataset] if self._collate is default_collate else [self.dataset, self._collate]
+        trackers = [AttributeTracker(each, "data", Packer({}), follows=is_generator) for each in owners]
+        return [slot.value for each in trackers for _, slot in each.leaves()]
 
     def __getitem__(self, order: tuple[int, list[int]]) -> Any:
         seed, rows = order
@@ -107,6 +111,9 @@ class MapStyleData(IndexedData):
         self.labels = list(classes) if isinstance(classes, Sequence) else None
         self._idle_loaders: list[DataLoader[Any]] = []  # kept for their persistent workers
         self._dataset_marks: dict[Any, Any] | None = None  # its attributes when those workers were started
+
+    def user_objects(self) -> tuple[Any, Any]:
+        return self.dataset, self.collate
 
     def _first_batch(self, seed: int) -> Batch:
         return next(self.load([torch.arange(min(self.size, 8))], seed))

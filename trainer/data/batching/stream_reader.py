@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from trainer.core.containers import find_nested
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted
 from trainer.core.randomness import derive_seed
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import batch_order
-from trainer.data.batching.streams import StreamData
+from trainer.data.batching.streams import StreamData, checksums_of
 from trainer.storage.encoding import encode
 
 _Position = dict[str, Any] | None
@@ -42,6 +43,8 @@ class StreamReader:
         self._after_first: _Position = None  # its state after the epoch's first batch
         self._state_moves = False  # whether that state has been seen to change from one batch to the next
         self._checksums: list[list[tuple[int, int]]] = []  # of the epoch's first two batches
+        self._last_raw: Any = None  # the last batch that was handed out, as the source yielded it
+        self._first_attributes: list[Any] = []  # those of the source's parts when this epoch began
         self._saved: dict[str, Any] | None = None  # the place to go on from, while no epoch is open
         self._has_format_1_order = False  # Format 1 shuffled the rows itself, even for a loader with a generator.
         self._has_refused_state = False
@@ -60,6 +63,9 @@ class StreamReader:
             self._has_format_1_order = False
         self._data.set_generator_states(saved.get("generators") or [])
         self._generators = self._data.generator_states()
+        if offset:
+            self._data.attributes.restore(saved.get("first_attributes"))
+        self._first_attributes = self._data.attributes.state()
         position = saved.get("position") if self._data.has_state else None
         if position and offset and not position.get("is_start"):
             self._resume_at(position, epoch, saved)
@@ -72,6 +78,7 @@ class StreamReader:
             self._batches = self._from_start(epoch)
         if offset and not self._has_format_1_order:
             self._find_place(epoch, offset, saved)
+            self._data.attributes.restore(saved.get("attributes"))
 
     def _resume_at(self, position: dict[str, Any], epoch: int, saved: dict[str, Any]) -> None:
         """Goes on from a state of the source's own, which holds its place within the epoch."""
@@ -103,6 +110,12 @@ class StreamReader:
         taken = saved.get("taken")
         if before and _has_restarted(before, self.peek(1)):
             self._replay(taken, samples, saved.get("is_format_1", False))
+            if not set(saved.get("last", ())) <= set(checksums_of(self._last_raw)):
+                logger.warning(
+                    "the training data's batches came out otherwise in the replay, as they do if they depend on the "
+                    "network. If one batch leads to the next, those from here on are not an unbroken run's; give the "
+                    "data a state_dict and a load_state_dict"
+                )
             return
         if before or not self._data.is_repeatable:
             logger.warning(
@@ -144,11 +157,14 @@ class StreamReader:
         del self._peeked[: len(batches)]
         self._before_peeked = None
         self.taken += len(batches)
+        if batches:
+            self._last_raw = batches[-1].raw
         return batches
 
     def end_epoch(self) -> None:
         """Closes the epoch, so that a checkpoint from here on holds what the next one will begin with."""
         self._batches = None
+        self._last_raw = None
         self._generators = self._data.generator_states()
         self._is_over = False
 
@@ -175,6 +191,9 @@ class StreamReader:
             "start": self._start,
             "generators": self._generators,
             "checksums": self._checksums,
+            "last": checksums_of(_unchanged_parts(self._last_raw)),
+            "first_attributes": self._first_attributes if self._batches else None,
+            "attributes": self._data.attributes.state(),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -206,6 +225,13 @@ class StreamReader:
         checksums = [] if taken is None else state.get("checksums", [])
         self._saved = {"is_format_1": not state} | state | {"taken": taken, "checksums": checksums}
         self._data.set_generator_states(state.get("generators") or [])
+        if state.get("first_attributes") is None:  # No epoch is open, so hooks may change them before the next.
+            self._data.attributes.restore(state.get("attributes"))
+
+
+def _unchanged_parts(raw: Any) -> list[Tensor]:
+    """Returns the tensors of a batch that nothing has written to, and so are as the source made them."""
+    return [each for each in find_nested(raw, Tensor) if not each.is_inference() and not each._version]
 
 
 def _has_restarted(before: list[list[tuple[int, int]]], first: list[Batch]) -> bool:

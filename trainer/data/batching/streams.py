@@ -41,6 +41,7 @@ from trainer.data.batching.loaders import (
     wait_for_pinned_uploads,
 )
 from trainer.data.batching.map_style import MapStyleData
+from trainer.data.batching.stream_attributes import StreamAttributes
 from trainer.distributed.workers import Workers
 
 _LOADER_OPTIONS = (
@@ -107,13 +108,22 @@ class StreamData(Data):
         self.has_workers = any(loader.num_workers for loader in self._loaders)
         is_map_style = type(source) is DataLoader and not isinstance(source.dataset, IterableDataset)
         self.has_exact_length = self.length is not None and (is_map_style or type(source) is list)
-        self._generators = _generators_in([part for each in (source, *self._loaders) for part in loader_parts(each)])
+        parts = [part for each in (source, *self._loaders) for part in loader_parts(each)]
+        parts += [loader.collate_fn for loader in self._loaders]
+        self._generators = _generators_in(parts)
         # A data set's own state moves only where it is read, which with loader processes is not here.
         owners = [source]
         if type(source) is DataLoader and isinstance(source.dataset, IterableDataset) and not source.num_workers:
             owners.append(source.dataset)
         self._stateful: Any = next(filter(_is_stateful, owners), None)
         self.has_state = self._stateful is not None
+        self.attributes = StreamAttributes(parts if self.is_repeatable and not self.has_state else ())
+
+    def user_objects(self) -> tuple[Any, Any]:
+        loader = self.source
+        if not isinstance(loader, DataLoader):
+            return None, None
+        return None if isinstance(loader.dataset, IterableDataset) else loader.dataset, None
 
     @property
     def as_map_style(self) -> MapStyleData | None:
@@ -200,8 +210,9 @@ class StreamData(Data):
             if raw is None:
                 raise UsageError(f"batch {index + 1} of the data is None; leave it out, or yield a batch")
             batch = self._batch(raw, next(counts, None))
+            batch.raw = raw
             if index < 2:
-                batch.checksums = _checksums(raw)
+                batch.checksums = checksums_of(raw)
                 batch.is_random = is_random
             if self._may_reuse_buffers():
                 wait_for_pinned_uploads(raw, self.device)
@@ -253,7 +264,7 @@ def _next_batch(batches: Iterator[Any], seed: int, checks_randomness: bool) -> t
         return raw, checks_randomness and has_drawn(seed)
 
 
-def _checksums(raw: Any) -> list[tuple[int, int]]:
+def checksums_of(raw: Any) -> list[tuple[int, int]]:
     """Returns the size in bytes and the checksum of each tensor, array and text in a batch."""
     found = []
     for part in find_nested(raw, (Tensor, np.ndarray, str)):

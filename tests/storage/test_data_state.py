@@ -1,0 +1,147 @@
+"""State that samplers, collate functions, data sets and optimizers keep in attributes survives a resume."""
+
+import numpy as np
+import pytest
+import torch
+from support import assert_resumes, blobs, mlp, small_run
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler, default_collate
+
+X, Y = blobs()
+
+
+class Buckets:
+    """It shuffles its own lists in place, so each epoch's order follows from the last."""
+
+    def __init__(self):
+        self.bins = [list(range(first, first + 10)) for first in range(0, 50, 10)]
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        np.random.shuffle(self.bins)
+        for each in self.bins:
+            np.random.shuffle(each)
+            yield each[:8]
+
+
+class Counting:
+    def __init__(self):
+        self.epoch = 0
+
+    def __len__(self):
+        return 50
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(np.random.default_rng(self.epoch).permutation(50).tolist())
+
+
+class InMemory:
+    def __init__(self):
+        self.tensors = (X, Y)
+
+    def __iter__(self):
+        order = torch.randperm(50)
+        self.tensors = [each[order] for each in self.tensors]
+        return zip(*(each.split(10) for each in self.tensors), strict=True)
+
+
+class Masking:
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, samples):
+        inputs, targets = default_collate(samples)
+        return inputs * (torch.rand(inputs.shape, generator=self.generator) > 0.3), targets
+
+
+SOURCES = {
+    "lists shuffled in place": lambda: DataLoader(TensorDataset(X, Y), batch_sampler=Buckets()),
+    "a count of epochs": lambda: DataLoader(TensorDataset(X, Y), 10, sampler=Counting()),
+    "tensors shuffled again and again": InMemory,
+    "a collate function's generator": lambda: DataLoader(TensorDataset(X, Y), 10, collate_fn=Masking()),
+    "the same, in a stream": lambda: DataLoader(TensorDataset(X, Y), 10, sampler=Counting(), collate_fn=Masking()),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_source_with_state_resumes_exactly_inside_an_epoch_and_at_its_end(name, log):
+    assert_resumes(lambda out: small_run(data={"train": SOURCES[name]()}, out=out), breaks=(3, 5, 12), epochs=4)
+    assert not any("unbroken" in line for line in log)
+
+
+class Labelled(Dataset):
+    def __init__(self):
+        self.labels = Y.tolist()
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, row):
+        return X[row], self.labels[row]
+
+
+def reweighted():
+    sampler = WeightedRandomSampler(torch.ones(50), 50)
+    return DataLoader(TensorDataset(X, Y), 10, sampler=sampler), lambda r: sampler.weights[: 10 * r["run.epoch"]].mul_(
+        0.1
+    )
+
+
+def relabelled_tensor():
+    labels = Y.clone()
+    return TensorDataset(X, labels), lambda r: labels[:: r["run.epoch"] + 1].copy_(
+        labels[:: r["run.epoch"] + 1].roll(1)
+    )
+
+
+def relabelled_list():
+    rows = Labelled()
+    return rows, lambda r: setattr(r["data.train.self"].dataset, "labels", rows.labels[1:] + rows.labels[:1])
+
+
+@pytest.mark.parametrize("job", [reweighted, relabelled_tensor, relabelled_list])
+def test_what_a_hook_has_written_into_the_data_is_there_after_a_resume(job):
+    def make(out):
+        data, change = job()
+        (run := small_run(data={"train": data}, out=out)).add_hook(change, "change")
+        return run
+
+    assert_resumes(make, epochs=4)
+
+
+def test_an_optimizers_own_count_of_steps_goes_on():
+    class Warming(torch.optim.SGD):
+        def __init__(self, parameters):
+            super().__init__(parameters, 0.1)
+            self.steps = 0
+
+        def step(self):
+            self.steps += 1
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad.mul_(self.steps / 20)
+            super().step()
+
+    assert_resumes(lambda out: small_run(optimizer=Warming, out=out), epochs=4)
+
+
+def test_a_parameter_group_that_a_hook_holds_is_still_the_optimizers():
+    def make(out):
+        group = (run := small_run(out=out)).registry["optimizer.self"].param_groups[0]
+        run.add_hook(lambda r: group.update(weight_decay=r["run.step"] / 10), "decay", every="1 step")
+        return run
+
+    assert_resumes(make, epochs=4)
+
+
+def test_a_replay_that_cannot_give_the_stream_its_history_back_says_so(log):
+    def played(network):
+        buffer = list(torch.randn(8, 6))  # as a warm-up, which does not depend on the network
+        while True:
+            yield torch.stack(buffer[-8:]), Y[:8]
+            buffer.append(network(buffer[-1]).detach().repeat(2))
+
+    for steps in (12, 14):
+        small_run(network := mlp(), data={"train": played(network)}, out="run").fit(steps=steps, resume=True)
+    assert sum("came out otherwise in the replay" in line for line in log) == 1
