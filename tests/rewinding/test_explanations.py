@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from eventful import planted, send, with_huge_row
@@ -54,12 +55,15 @@ def test_a_huge_target_that_wrecks_the_weights_is_traced_from_the_failure():
     assert (found.step, found.rows) == (42, [415, 411]) and "targets reach" in found.text
 
 
-def test_rows_are_numbered_as_in_the_table_and_the_failure_names_the_command():
+@pytest.mark.parametrize("unlabelled", [0, 9])
+def test_rows_are_numbered_as_in_the_table_and_the_failure_names_the_command(unlabelled):
     path = config()
     lines = Path("data/iris.csv").read_text().splitlines()
     lines[1 + 77] = "1e30,1e30,-1e30," + lines[1 + 77].split(",", 3)[3]
+    lines[1 : 1 + unlabelled] = ["1,2,3,4,"] * unlabelled
     Path("data/iris.csv").write_text("\n".join(lines))
     settings = ("preprocess=[]", "optimizer.type=sgd", "run.batch_size=4", "layers.0.activation=leaky_relu")
+    settings += ("data.train.missing_target=drop", "data.validation.split=0.05")
     failed = command("fit", path, "--out", "run", *(f"--set={each}" for each in settings), code=1)
     assert failed.stderr.strip().endswith("trainer explain run")
     assert json.loads(command("explain", "run", "--json").stdout)["rows"] == [77]
@@ -271,3 +275,18 @@ def test_a_hook_that_spoils_one_batch_is_named_and_not_its_rows():
 
     found = explained(make, steps=160)
     assert (found.step, found.rows) == (150, []) and "hook flip changed the batch" in found.text
+
+
+@pytest.mark.parametrize("decay", [lambda step: np.float64(1e-9 * (100 + step)), lambda step: 1e-9 * (step % 2)])
+def test_a_hook_that_follows_a_schedule_of_its_own_does_not_get_the_batch_blamed(decay):
+    x = torch.randn(400, 6)
+
+    def make(out):
+        schedule = {"type": "warmup", "warmup": "300 steps"}
+        run = small_run(mlp(nn.ReLU()), sgd(3.0), nn.MSELoss(), {"train": (x, x[:, :3])}, out=out, schedule=schedule)
+        group = run.registry["optimizer.self"].param_groups[0]
+        run.add_hook(lambda r: group.update(weight_decay=decay(r["run.step"])), "decay", every="1 step", phase="batch")
+        return run
+
+    text = explained(make, fails=True, steps=400).text
+    assert "skip such a batch" not in text and ("lower rate" in text or decay(0) == 0)

@@ -227,10 +227,11 @@ def test_the_command_follows_resumes_that_built_the_run_anew():
     assert [json.loads(line)["run.batch_size"] for line in lines.splitlines()][2:5] == [16, 7, 7]
 
 
-def test_a_fork_that_repeats_its_parents_rebuild_has_no_edit_of_its_own():
+@pytest.mark.parametrize("change", ["run.batch_size=7", "optimizer.lr=0.02"])
+def test_a_fork_that_repeats_its_parents_resume_has_no_edit_of_its_own(change):
     path = config()
     command("fit", path, "--out", "parent", "--set", "run.steps=6")
-    command("fit", path, "--out", "parent", "--resume", "--set", "run.steps=9", "--set", "run.batch_size=7")
+    command("fit", path, "--out", "parent", "--resume", "--set", "run.steps=9", "--set", change)
     command("fork", "parent", "--at", 3, "--out", "fork")
     assert json.loads(command("diff", "parent", "fork", "--json").stdout)["edits"] == [[], []]
 

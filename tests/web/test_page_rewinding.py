@@ -84,3 +84,22 @@ def test_a_run_made_in_python_names_the_calls(page):
         chart(page, "loss").press("Home"), chart(page, "loss").press("Enter")
         expect(page.get_by_role("dialog")).to_contain_text('trainer.fit(resume="run", at=5)')
         expect(page.get_by_role("button", name="Fork…")).to_have_count(0)
+
+
+@pytest.mark.long
+def test_a_fork_is_offered_from_before_the_bad_row_and_not_from_where_the_damage_showed(page):
+    path = config()
+    lines = Path("data/iris.csv").read_text().splitlines()
+    lines[1 + 77] = "1e30,1e30,-1e30," + lines[1 + 77].split(",", 3)[3]
+    Path("data/iris.csv").write_text("\n".join(lines))
+    settings = ("preprocess=[]", "optimizer.type=sgd", "run.batch_size=4", "layers.0.activation=leaky_relu")
+    command("fit", path, "--out", "run", *(f"--set={each}" for each in settings), code=1)
+    onset = json.loads(command("explain", "run", "--json").stdout)["step"]
+    with watching("run") as (address, _):
+        page.goto(address)
+        step, height = max(points(page, "loss", "spikes").items())
+        point_at(page, "loss", step, height), page.mouse.down(), page.mouse.up()
+        press(page, "Explain this step")
+        expect(page.get_by_role("dialog")).to_contain_text("row 77")
+        press(page, "Fork…")
+        expect(page.get_by_label("Last shared step")).to_have_value(str(onset - 1))

@@ -247,7 +247,7 @@ def _results(model: Model, targets: _Targets, search: _Search, desired_cost: flo
     """Returns the best inputs in the user's units, each judged by what the network makes of it in that form."""
     best = search.best
     restored = model.preprocess.restore_inputs(best.cpu())
-    round_trip = model.preprocess.inputs(restored).to(best)
+    round_trip = model.preprocess.as_rows(model.preprocess.inputs(restored)).to(best)
     if not torch.allclose(round_trip, best, atol=1e-4, rtol=1e-4):  # Restoring rounds one-hot columns, for example.
         best = round_trip
     costs = targets.costs(best.clone()).tolist()

@@ -218,7 +218,9 @@ def write_program(model: Model, path: Path, format: str, example: Any) -> None:
                     ". If forward takes other inputs than the training data's, export it from Python: "
                     "export_model(network, path, format, example=batch)"
                 )
-            raise RunError(f"torch cannot export this network for any batch size: {reason:.300}{hint}") from error
+            raise RunError(
+                f"torch cannot export this network as a program that takes any batch size: {reason:.300}{hint}"
+            ) from error
         if failure:
             probe, size = failure
             raise RunError(

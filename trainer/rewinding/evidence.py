@@ -1,6 +1,7 @@
 """Replays a run up to a step that went wrong, and keeps what is needed to find out why."""
 
 import math
+import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -156,7 +157,9 @@ class _Collector:
                 self._usual_augmentations.add(hook.name)
             elif step and hook.name not in self._usual_augmentations and not texts:
                 texts["batch"] = "changed the batch, as it had in none of the steps just before"
-        evidence.meddlings += [Meddling(step, who, key, text, is_inside) for key, text in texts.items()]
+        for key, text in texts.items():
+            is_setting = key.startswith(("optimizer", "loss"))  # It outlasts the step, so the batch is not at fault.
+            evidence.meddlings.append(Meddling(step, who, key, text, is_inside and not is_setting))
 
     def _batch_fingerprint(self, hook: ScheduledHook) -> int | None:
         if hook.options.phase != "batch":
@@ -177,7 +180,7 @@ class _Collector:
 def _large_changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
     texts = {}
     for key, old, new in compare(before, after, shared_only=True):
-        if type(old) not in (int, float) or type(new) not in (int, float):
+        if not all(isinstance(each, numbers.Real) and not isinstance(each, bool) for each in (old, new)):
             texts[key] = f"changed {key} from {old} to {new}"
         elif key.startswith(("batch.", "grads.")):
             if not new <= 5 * _LARGE_FACTOR * old:

@@ -16,7 +16,7 @@ from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.comparison import compare
 from trainer.storage.encoding import is_dense
-from trainer.storage.run_journal import Event, build_after
+from trainer.storage.run_journal import Event, build_after, planned_configuration
 from trainer.training import provenance
 from trainer.training.checkpointer import ResumeChanges
 from trainer.training.length import RunLength
@@ -71,9 +71,9 @@ class Journaling:
         is_fork = bool(journal.past) and journal.past[-1]["kind"] == "fork"
         build = self._build(config)
         differences = compare(earlier.get("structure", {}), build["structure"])
-        is_rebuilt = not {self._plain_path(each.key) for each in differences} <= set(
-            map(self._plain_path, changes.settings)
-        )
+        # A fork is built with its parent's last config, whose settings its planned resumes have yet to make.
+        followed = {*changes.settings, *planned_configuration(journal.planned, self._registry[keys.STEP])}
+        is_rebuilt = not {self._plain_path(each.key) for each in differences} <= set(map(self._plain_path, followed))
         is_rebuilt = is_rebuilt or has_other_tensors or build["processor"] != earlier.get("processor")
         length_now = self._length_in_force(length, earlier)
         own_keys = set(map(self._plain_path, {*changes.settings, *(changes.overridden if is_fork else ())}))

@@ -31,8 +31,8 @@ function stepDialog(page, run, step) {
     fill(findings, quiet("Replaying the run up to this step…"));
     if (!explanations.has(key)) explanations.set(key, order("explain", { run: run.name, step: explained }));
     try {
-      const { text } = await explanations.get(key);
-      forkAt = Number(text.match(/trainer fork .* --at (\d+)/)?.[1] ?? step);
+      const { text, step: onset } = await explanations.get(key);
+      forkAt = Number(text.match(/trainer fork .* --at (\d+)/)?.[1] ?? (onset ? onset - 1 : step));
       fill(findings, text.replace(/To go on from before it:\n.*/, `To go on from before it, fork at step ${shown(forkAt)}.`).split("\n\n").map((each) => element("p", {}, each)));
     } catch (error) {
       explanations.delete(key);
