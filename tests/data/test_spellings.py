@@ -21,6 +21,7 @@ DAYS = pd.date_range("2023-11-20", periods=90)
     ("rows", "wanted"),
     [
         ({"AA": 200, "Aa": 300, "aa": 40}, ["AA", "Aa", "aa"]),
+        ({"AA": 970, "Aa": 30}, ["AA", "Aa"]),
         ({"mW": 4, "MW": 4}, ["MW", "mW"]),
         ({"Paris": 500, "paris": 6, "PARIS": 1}, ["Paris"]),
         ({"Paris": 3, "paris": 1}, ["Paris"]),

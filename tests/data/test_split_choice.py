@@ -25,7 +25,7 @@ def init(*flags, code=0, **columns):
 
 def split():
     table = tomllib.loads(Path("job/config.toml").read_text())["data"]["validation"]
-    return {key: table[key] for key in ("time", "group", "missing") if key in table}
+    return {key: table[key] for key in ("time", "group", "missing_split") if key in table}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,10 @@ def split():
     [
         ({"day": DAYS}, {"time": "day"}),
         ({"day": DAYS.dt.strftime("%Y%m%d")}, {"time": "day"}),
-        ({"day": DAYS.dt.strftime("%d/%m/%Y").mask(ROWS % 50 == 0, "unknown")}, {"time": "day", "missing": "train"}),
+        (
+            {"day": DAYS.dt.strftime("%d/%m/%Y").mask(ROWS % 50 == 0, "unknown")},
+            {"time": "day", "missing_split": "train"},
+        ),
         ({"built": DAYS[SHUFFLED].to_numpy(), "sold": DAYS}, {"time": "sold"}),
         ({"day": DAYS, "customer_id": ROWS // 3}, {"time": "day"}),
         ({"route_id": ROWS // 4}, {"group": "route_id"}),
@@ -41,7 +44,7 @@ def split():
         ({"subject": ROWS // 10}, {"group": "subject"}),
         ({"batch": [f"B-{row // 3:03d}" for row in ROWS]}, {"group": "batch"}),
         ({"who": [f"{row % 200}@example.org" for row in ROWS]}, {"group": "who"}),
-        ({"user_id": pd.Series(ROWS // 3).mask(ROWS % 50 == 0)}, {"group": "user_id", "missing": "train"}),
+        ({"user_id": pd.Series(ROWS // 3).mask(ROWS % 50 == 0)}, {"group": "user_id", "missing_split": "train"}),
         ({"date_of_birth": DAYS}, {}),
         ({"cancelled": DAYS.mask(ROWS % 3 > 0)}, {}),
         ({"clock": [f"{row % 24}:{row % 60:02d}" for row in ROWS]}, {}),

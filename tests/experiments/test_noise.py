@@ -40,7 +40,11 @@ SPLITS = {
     "fold": {"folds": 2, "fold": 2},
     "group": {"folds": 2, "fold": 1, "group": GROUPS},
     "time": {"split": 0.5, "time": TIMES},
-    "missing": {"split": 0.5, "group": np.where(np.arange(3 * ROWS) % 4, ORIGINAL, np.nan), "missing": "train"},
+    "missing_split": {
+        "split": 0.5,
+        "group": np.where(np.arange(3 * ROWS) % 4, ORIGINAL, np.nan),
+        "missing_split": "train",
+    },
     "copies": {"split": 0.4, "copies": "together"},
     "refit": {"folds": 2, "fold": 1, "refit": 1},
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from sklearn.preprocessing import RobustScaler
 from support import blobs, command, config, metrics, mlp, refused, small_run, watch
 from torch import nn
@@ -15,6 +16,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from trainer import Hook, RunError, Trainer, hooks, load_model
+from trainer.data.images.image_folders import read_labelled_images
 from trainer.preprocessors import Robust
 
 X, Y = blobs()
@@ -165,3 +167,28 @@ def test_a_validation_loader_that_drops_its_last_batch_is_still_scored_whole():
     data = {"train": (X, Y), "validation": DataLoader(TensorDataset(X, Y), 16, shuffle=True, drop_last=True)}
     found = small_run(network := mlp(), data=data).validate()["scores.validation.loss"]
     assert found == pytest.approx(functional.cross_entropy(network(X), Y).item())
+
+
+def test_a_validation_target_that_is_nan_fails_the_run():
+    targets = X[:, :3].clone()
+    targets[44] = math.nan
+    run = small_run(loss=nn.MSELoss(), data={"train": (X, X[:, :3]), "validation": TensorDataset(X, targets)})
+    with pytest.raises(RunError, match=r"row 44 .* their targets"):
+        run.fit(epochs=1)
+
+
+def test_early_stopping_on_a_score_that_is_never_a_number_is_no_success():
+    run = small_run()
+    run.add_hook(lambda registry: registry.__setitem__("shared.error", math.nan), "gaps", writes="shared.error")
+    run.add_hook(hooks.EarlyStop("shared.error", patience=2, mode="min"))
+    with pytest.raises(RunError, match="never been a number"):
+        run.fit(epochs=5)
+
+
+def test_a_picture_is_read_whatever_its_name_ends_in():
+    for label in ("cat", "dog"):
+        Path("pictures", label).mkdir(parents=True)
+        Path("pictures", label, "notes.txt").write_text("P1 is the first")
+        for name in ("a.jpg", "b", "c.jpe", "d.jpg_large"):
+            Image.new("RGB", (4, 4)).save(Path("pictures", label, name), "JPEG")
+    assert len(read_labelled_images(Path("pictures"), 4).targets) == 8

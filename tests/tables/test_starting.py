@@ -65,6 +65,18 @@ def test_it_begins_as_the_old_model_learns_new_categories_and_is_scored_only_on_
     assert pd.read_csv("third/out_of_fold.csv").row.min() == len(old) + 1
 
 
+def test_old_rows_that_were_brought_up_to_date_are_not_scored_unless_they_are_said_to_be_new():
+    def noise(rows, seed):
+        return pd.DataFrame(np.random.default_rng(seed).normal(size=(rows, 6)).round(2), columns=[*"abcdey"])
+
+    from_recipe(old := noise(150, 0), settings=COMMON)
+    both = pd.concat([old.assign(a=old.a + 0.1), noise(100, 1)])
+    go_on(both)
+    assert sorted(pd.read_csv("next/out_of_fold.csv").row) == list(range(151, 251))
+    go_on(both, "start.all_rows_are_new=true", out="all")
+    assert len(pd.read_csv("all/out_of_fold.csv")) == 250
+
+
 def test_groups_that_the_old_model_saw_are_not_scored():
     frame = month(400, 0).assign(buyer=np.arange(400) % 80)
     from_recipe(frame[:40], "--group", "buyer", settings=COMMON)

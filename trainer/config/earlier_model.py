@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -56,13 +55,13 @@ class EarlierModel:
         if file.is_file():
             seen = SeenRows.read(file)
         elif options.all_rows_are_new or not splits:
-            seen = SeenRows(np.zeros(0, np.uint64), np.zeros(0, np.uint64))
+            seen = SeenRows()
         else:
             raise UsageError(
                 f"{self._path} has no {SeenRows.FILE}, so the rows that it was trained on cannot be kept out of the "
                 "scores; give a table of only new rows, and set all_rows_are_new = true"
             )
-        self.start = Start(self.pipeline, seen, options.allow_shift)
+        self.start = Start(self.pipeline, seen, options.allow_shift, options.all_rows_are_new)
 
     def fill(self, network: nn.Module, pipeline: Pipeline) -> None:
         """Gives the network the earlier one's weights. New categories and tokens begin as unseen ones."""

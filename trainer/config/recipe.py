@@ -111,7 +111,7 @@ def _add_validation(config: tomlkit.TOMLDocument, problem: TableProblem, folds: 
     if problem.split:
         keys[problem.split.kind] = problem.split.column
         if problem.split.missing:
-            keys["missing"] = "train"
+            keys["missing_split"] = "train"
         split_comment = "The rows of a group stay in one fold. The model is the mean of the folds."
     if problem.is_by_time:
         keys["refit"] = 4

@@ -24,6 +24,7 @@ class Rules:
     keeps_bit_depth: bool = True  # If not, images are cut to 8 bits.
     drafts_jpegs: bool = True  # If not, a JPEG is decoded at its full size.
     refuses_unsupported_images: bool = True  # If not, they are left out with a warning.
+    finds_unnamed_images: bool = True  # If not, only a file's suffix says whether it is a picture.
 
 
 _CURRENT_RULES = Rules()

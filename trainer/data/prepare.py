@@ -19,7 +19,7 @@ from trainer.data.input_spec import InputSpec
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.preprocessing.preprocessor import Preprocessor
 from trainer.data.preprocessing.rearrangements import Shuffle
-from trainer.data.seen_rows import SeenRows
+from trainer.data.seen_rows import SeenRows, TableHashes
 from trainer.data.source import Source
 from trainer.data.source_splitting import split_source
 from trainer.data.splitting.splits import Split, is_split, shared_split_key
@@ -42,10 +42,14 @@ class Start:
     pipeline: Pipeline
     seen: SeenRows
     allow_shift: bool
+    all_rows_are_new: bool
 
-    def find_seen_rows(self, table: Source, hashes: SeenRows) -> Tensor:
-        """Returns which rows the model has seen, and raises if a column of the others is no longer what it was."""
-        is_seen = self.seen.among(hashes)
+    def find_seen_rows(self, table: Source, hashes: TableHashes, is_by_time: bool) -> Tensor:
+        """Returns which rows the model has seen, and raises if a column of the others is no longer what it was.
+
+        A row that is nearly an old one counts as seen, unless a split by time says that such rows are to come.
+        """
+        is_seen = self.seen.among(hashes, finds_changed_rows=not (is_by_time or self.all_rows_are_new))
         (new,) = (~is_seen).nonzero()
         logger.info(f"{len(new):,} of the {len(is_seen):,} rows are new to the model, and only those can be scored")
         if len(new) and (check := self.pipeline.shift_check()):
@@ -72,7 +76,8 @@ def prepare(
     rows: dict[str, Tensor] = {}  # A set that is not in here has all the rows of its source.
     halves: dict[str, Tensor] = {}
     own = _hashes_of(train, splits)
-    is_seen = start.find_seen_rows(train, own) if start and own and isinstance(train, Source) else None
+    is_by_time = any(split.time is not None for split in splits.values())
+    is_seen = start.find_seen_rows(train, own, is_by_time) if start and own and isinstance(train, Source) else None
     if splits:
         rows, halves = split_source(train, given["train"], splits, seed, first_format, is_seen)
 
@@ -95,18 +100,18 @@ def prepare(
         if name in splits:
             data.fold = splits[name].fold
             data.halves = halves[name]
-            data.is_later = any(split.time is not None for split in splits.values())
+            data.is_later = is_by_time
         sets[name] = data
-    sets["train"].seen = start.seen.joined(own) if start and own else own
+    sets["train"].seen = (start.seen if start else SeenRows()).joined(own) if own else None
     return PreparedData(sets, pipeline)
 
 
-def _hashes_of(train: Source | Data, splits: Mapping[str, Split]) -> SeenRows | None:
+def _hashes_of(train: Source | Data, splits: Mapping[str, Split]) -> TableHashes | None:
     """Returns those of a table from a file or a config, which are what a later run can start from."""
     if not (isinstance(train, Source) and train.schema and train.targets is not None):
         return None
     kind, key = shared_split_key(splits) or ("", None)
-    return SeenRows.of(train, key if kind == "group" and isinstance(key, str) and train.carried else None)
+    return TableHashes.of(train, key if kind == "group" and isinstance(key, str) and train.carried else None)
 
 
 def _read_sources(

@@ -59,7 +59,7 @@ def _read_keys(kind: str, key: Any, train: Source | Data, given: Any, splits: Ma
 
     if isinstance(key, str) and isinstance(given, tuple) and is_frame(given[0]) and key in given[0].columns:
         key = given[0][key]
-    allows_missing = any(split.missing == "train" for split in splits.values())
+    allows_missing = any(split.missing_split == "train" for split in splits.values())
     return torch.from_numpy(split_keys(kind, key, train, row_count(train), allows_missing))
 
 

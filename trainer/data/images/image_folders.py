@@ -10,7 +10,7 @@ from pydantic import Field
 from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import counted, listed, normalize_name, suggestion
-from trainer.data.images.lazy_images import LazyImages
+from trainer.data.images.lazy_images import LazyImages, is_picture
 from trainer.data.old_formats import rules_for
 from trainer.data.source import Source
 from trainer.storage.headers import FORMAT
@@ -67,11 +67,18 @@ def _pictures_in(folder: Path, first_format: int) -> list[Path]:
             f"{folder} has {counted(len(unsupported), 'picture')} in a format that is not read, "
             f"such as {unsupported[0]}; save each as PNG or TIFF, or move them away"
         )
-    if others := [file.relative_to(folder) for file in files if file.suffix.lower() not in SUFFIXES]:
+    looks_inside = rules_for(first_format).finds_unnamed_images
+    is_kept = {file: file.suffix.lower() in SUFFIXES or (looks_inside and _is_unnamed_picture(file)) for file in files}
+    if others := [file.relative_to(folder) for file in files if not is_kept[file]]:
         logger.warning(f"{folder}: leaving out {counted(len(others), 'file')} of other kinds: {listed(others, 3)}")
     if len(others) == len(files):
         raise UsageError(f"{folder} holds no pictures; they end in {', '.join(SUFFIXES)}")
-    return [file for file in files if file.suffix.lower() in SUFFIXES]
+    return [file for file in files if is_kept[file]]
+
+
+def _is_unnamed_picture(file: Path) -> bool:
+    """True for a picture whose name does not say so, as after a download. A raw file may look like a TIFF."""
+    return file.suffix.lower() not in _UNSUPPORTED and file.is_file() and is_picture(file)
 
 
 def read_unlabelled_images(path: Path, shape: tuple[int, ...], first_format: int = FORMAT) -> Source:

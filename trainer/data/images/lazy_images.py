@@ -22,6 +22,18 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")  # None 
 _MAX_CACHED_FLOATS = 2**29  # values of pictures with more than 8 bits, which take four bytes each
 
 
+def is_picture(path: Path) -> bool:
+    """Returns whether a file begins as one of the formats that are read. Nothing is decoded."""
+    Image.init()
+    try:
+        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]):
+            return True
+    except Image.DecompressionBombError:  # Reading it gives the message.
+        return True
+    except (OSError, ValueError):
+        return False
+
+
 def _decode(path: Path, shape: tuple[int, int, int], rules: Rules) -> tuple[NDArray[Any], bool]:
     """Returns a picture as [channel, height, width], and whether the file itself holds floating point.
 

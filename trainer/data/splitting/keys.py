@@ -43,7 +43,7 @@ def split_keys(kind: str, given: Any, source: Any, size: int, allows_missing: bo
     if (row := first_true(is_missing)) is not None and (not allows_missing or is_missing.all()):
         raise UsageError(
             f"{cell_location(source.place, row, column)}: the {kind} is missing; "
-            f'fill it in, or set missing = "train" beside {kind} to train on such rows and never score them'
+            f'fill it in, or set missing_split = "train" beside {kind} to train on such rows and never score them'
         )
     if kind == "group":  # The order of first appearance is the same whether groups are read as numbers or as text.
         column = column.to_frame("key").with_row_index().select(pl.col("index").min().over("key")).to_series()

@@ -22,8 +22,9 @@ Folds = Annotated[int, pydantic.Field(ge=2, le=1000)]
 class Split:
     """A share of `train`, or one of its folds. It is drawn with the run's seed unless it has its own.
 
-    `group` and `time` are a column's name, or a value for each row. With `missing = "train"`, rows that have no such
-    value are only trained on. Copies of a row stay on one side, unless `copies` says that equal rows are `"separate"`.
+    `group` and `time` are a column's name, or a value for each row. With `missing_split = "train"`, rows that have no
+    such value are only trained on. Copies of a row stay on one side, unless `copies` says that equal rows are
+    `"separate"`.
     """
 
     split: float | None = None
@@ -33,7 +34,7 @@ class Split:
     group: Any = None
     time: Any = None
     refit: Annotated[int, pydantic.Field(ge=0, le=100)] = 0
-    missing: Literal["error", "train"] = "error"
+    missing_split: Literal["error", "train"] = "error"
     copies: Literal["together", "separate"] = "together"
 
     def __post_init__(self) -> None:
@@ -146,7 +147,8 @@ def split_new_rows(
     if not len(new):
         raise UsageError(
             f"the model that it starts from has seen every {'group' if kind == 'group' else 'row'}, so none is left "
-            "to score on; add new ones, or train from the beginning"
+            "to score on; add new ones, or train from the beginning. If they only resemble old rows, set "
+            "all_rows_are_new = true"
         )
     if keys is not None:  # They are numbered from 0 again.
         keys = torch.cat([keys.new_full((1,), -1), keys[new]]).unique(return_inverse=True)[1][1:] - 1

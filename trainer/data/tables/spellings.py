@@ -49,6 +49,7 @@ def clean_spellings(rows: Mapping[str, int], keeps_case: bool) -> dict[str, str]
 
     With `keeps_case`, spellings that differ in letter case stay apart if each is common, as the genotypes `AA` and `Aa`
     are. A common one has more rows than the square root of them all: a share that falls as the evidence grows.
+    In a code of one or two letters, case is so often meant that three rows are enough.
     """
     clean: dict[str, str] = {}
     for key, group in _group_by_caseless(rows).items():
@@ -57,7 +58,7 @@ def clean_spellings(rows: Mapping[str, int], keeps_case: bool) -> dict[str, str]
             for value in group:
                 forms.setdefault(normalize_spelling(value), []).append(value)
         counts = [sum(rows[value] for value in form) for form in forms.values()]
-        has_common_variants = sum(count > 2 and count**2 > sum(counts) for count in counts) > 1
+        has_common_variants = sum(count > 2 and (len(key) <= 2 or count**2 > sum(counts)) for count in counts) > 1
         for same in forms.values() if has_common_variants else [group]:
             clean |= dict.fromkeys(same, same[0])
     return clean
