@@ -63,14 +63,15 @@ class Column:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"name": self.name, "categories": self.categories}
-        for each in dataclasses.fields(self):
-            if each.name not in state and getattr(self, each.name) != each.default:
-                state[each.name] = getattr(self, each.name)
-        return state
+        values = vars(self)
+        return state | {name: values[name] for name, default in _COLUMN_DEFAULTS.items() if values[name] != default}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Column":
         return cls(**state)
+
+
+_COLUMN_DEFAULTS = {each.name: each.default for each in dataclasses.fields(Column)}
 
 
 @dataclass

@@ -24,6 +24,7 @@ from trainer.engines.step import Step, Update
 from trainer.native.replaying.inference import InferenceCalls
 from trainer.native.tracing.trace import ignore_module
 from trainer.networks.forward_calls import call_network
+from trainer.networks.graph import values_per_sample
 from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import is_standard_loss, split_weights
 from trainer.networks.objective import apply_link, inspecting
@@ -136,6 +137,10 @@ class Evaluator:
         """Yields two batches of the run's size, and then larger ones if those show that the scores stay the same."""
         rows = torch.arange(data.size).tensor_split(workers.count)[workers.rank]
         size = data.batch_size or self._batch_size
+        values = values_per_sample(network)
+        if values and 0 < len(rows) <= min(_LARGEST_BATCH, _LARGEST_BATCH_BYTES // (4 * values)):
+            yield from data.load([rows], 0)  # Nothing has to be shown, and a short pass is mostly overhead.
+            return
         first, rest = rows[: 2 * size], rows[2 * size :]
         yield from data.load(first.split(size) if len(first) else (), 0)
         if len(rest) > size and calls.last_bytes and _treats_samples_alone(network, data, first):

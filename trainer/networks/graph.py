@@ -134,6 +134,20 @@ class Graph(nn.Module):
             tensor.copy_(staged)
 
 
+def values_per_sample(network: nn.Module) -> int | None:
+    """Returns how many values a sample's activations have, if the network is a `Graph` of only built-in layers.
+
+    In evaluation mode such a network is known to treat each sample alone, and to have no side effects.
+    """
+    if type(network) is not Graph or not all(catalogue.is_built_in("layers", spec["type"]) for spec in network._specs):
+        return None
+    for module in network.modules():
+        is_built_in = type(module).__module__.startswith(("trainer.networks.", "torch.nn."))
+        if not is_built_in or module._forward_hooks or module._forward_pre_hooks:
+            return None
+    return sum(math.prod(shape) for shapes in network._shapes.values() for shape in shapes)
+
+
 def _check_can_combine(wire: _Wire, inputs: list[Tensor]) -> None:
     """Raises unless the shapes of a node's inputs agree. For "concat", their numbers of features may differ."""
     shapes = [tuple(value.shape[1:]) for value in inputs]

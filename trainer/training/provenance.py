@@ -168,8 +168,9 @@ def git_commit(paths: Iterable[str]) -> str | None:
 def library_versions() -> dict[str, str]:
     """Returns the versions of Python, of this package and of the libraries that have been imported."""
     found = {"python": platform.python_version(), "hooktrainer": _own_version()}
-    for name, module in sorted(sys.modules.copy().items()):
-        if "." not in name and name not in sys.stdlib_module_names and isinstance(module, ModuleType):
+    modules = sys.modules.copy()
+    for name in sorted({name for name in modules if "." not in name} - sys.stdlib_module_names):
+        if isinstance(module := modules[name], ModuleType):
             version = ModuleType.__getattribute__(module, "__dict__").get("__version__")
             if isinstance(version, str):
                 found[name] = str(version)
