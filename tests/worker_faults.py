@@ -1,5 +1,6 @@
 """What two workers do with awkward data and objects. It is run by `distributed/test_faults.py`."""
 
+import contextlib
 import os
 import pickle
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from trainer import TrainerError, copy_of, hooks
+from trainer.distributed import shared_memory
+from trainer.distributed.shared_memory import SharedAverage
 from trainer.distributed.workers import Workers
 from trainer.mergers import recompute_statistics
 
@@ -177,6 +180,31 @@ def failure(loss):
         return type(error).__name__, all(each.isfinite().all() for each in weights(run).values())
 
 
+def embedded(batch_size=5, sparse=False):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Embedding(9, 5, sparse=sparse), nn.Flatten(), nn.Linear(30, 3))
+    data = {"train": (X.abs().mul(3).long().clamp(max=8), Y)}
+    (run := small_run(network, sgd, data=data, batch_size=batch_size)).fit(epochs=1)
+    return weights(run)
+
+
+def exchanges():
+    """Returns the weights, and whether shared memory was used, for each way in which gradients can travel."""
+    ways = {
+        "in pieces": mock.patch.object(shared_memory, "_SLOT_BYTES", 72),
+        "sparse": contextlib.nullcontext(),
+        "another host": mock.patch.object(os, "readlink", os.readlink if os.environ["RANK"] == "0" else str),
+    }
+    found = {}
+    for name, patch in ways.items():
+        waits = mock.patch.object(
+            SharedAverage, "_wait_for_all", autospec=True, side_effect=SharedAverage._wait_for_all
+        )
+        with patch, waits as waited:
+            found[name] = embedded(sparse=name == "sparse"), waited.called
+    return found
+
+
 def work(address, folder):
     os.chdir(folder)
     logger.remove()
@@ -196,6 +224,7 @@ def work(address, folder):
     results["meddled"] = {strategy: meddled(strategy) for strategy in ("ddp", "merge", *["fsdp"] * HAS_FSDP)}
     results["ragged"], results["strided"] = ragged(), workers.gather(torch.arange(5.0)[None][:, 2])
     results["moments"], results["tokens"] = with_moments_reset(), padded_tokens()
+    results["exchanges"] = exchanges()
     results["own error"] = failure(timed_out)
     Path(f"2-{rank}.results").write_bytes(pickle.dumps(results))
     workers.leave()

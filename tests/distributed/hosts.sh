@@ -33,7 +33,9 @@ on_both() { # the arguments of torchrun; fails if either host does
   local jobs=() status=0
   port=$((port + 1))
   for host in 0 1; do
-    ip netns exec "$net-$host" env GLOO_SOCKET_IFNAME=eth0 OMP_NUM_THREADS=1 TORCH_CPP_LOG_LEVEL=ERROR \
+    # Hosts that could see the processes of each other would share their gradients through memory.
+    ip netns exec "$net-$host" unshare --pid --fork --mount-proc \
+      env GLOO_SOCKET_IFNAME=eth0 OMP_NUM_THREADS=1 TORCH_CPP_LOG_LEVEL=ERROR \
       "$python" -m torch.distributed.run --nnodes 2 --node-rank $host --master-addr 10.77.0.10 --master-port $port \
       "$@" 2> "host$host.log" &
     jobs+=($!)

@@ -114,3 +114,11 @@ def test_a_global_hooks_change_to_the_optimizers_state_reaches_every_worker(both
 def test_an_own_loss_over_padded_tokens_is_that_of_one_large_batch(both):
     for each in both:
         torch.testing.assert_close(each["tokens"], jobs.padded_tokens(batch_size=10))
+
+
+@pytest.mark.parametrize("way", ["in pieces", "sparse", "another host"])
+def test_gradients_are_those_of_one_large_batch_however_they_travel(both, way):
+    for each in both:
+        found, used_shared_memory = each["exchanges"][way]
+        torch.testing.assert_close(found, jobs.embedded(batch_size=10))
+        assert used_shared_memory == (way != "another host")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.core.fingerprints import fingerprint
+from trainer.distributed.shared_memory import SharedAverage
 from trainer.distributed.workers import Workers
 
 
@@ -73,7 +74,7 @@ class DataParallel(Strategy):
     def __init__(self, workers: Workers, find_unused_parameters: bool) -> None:
         self.replicas = workers
         self._find_unused = find_unused_parameters
-        self._wrappers: dict[tuple[tuple[int, bool], ...], nn.Module] = {}  # at most one
+        self._wrappers: dict[tuple[tuple[int, bool], ...], nn.parallel.DistributedDataParallel] = {}  # at most one
 
     @contextmanager
     def training(self, network: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
@@ -94,6 +95,8 @@ class DataParallel(Strategy):
                 self._wrappers[key] = nn.parallel.DistributedDataParallel(
                     module, find_unused_parameters=self._find_unused
                 )
+            if all(each.is_cpu for each in module.parameters()) and (shared := SharedAverage.connect(self.replicas)):
+                self._wrappers[key].register_comm_hook(shared, SharedAverage.average)
         return self._wrappers[key]
 
     def no_sync(self, wrapped: Any) -> AbstractContextManager[None]:
