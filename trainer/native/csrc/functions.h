@@ -6,65 +6,56 @@
 namespace trainer::TRAINER_ISA {
 
 // Writes e^x * 2^Shift as power * (1 + rest), with `power` a power of two. Needs x <= 80, or less with a shift.
-template <int Shift = 0, class V>
-TRAINER_INLINE void split_exponential(V x, V& power, V& rest) {
-  using T = Lane<V>;
-  using Bits = Vec<std::make_unsigned_t<Int<T>>>;
-  constexpr bool single = sizeof(T) == 4;
-  constexpr int mantissa = single ? 23 : 52, bias = (single ? 127 : 1023) + Shift, degree = single ? 7 : 13;
-  constexpr T rounder = T(1.5) * T(Index{1} << mantissa);
+template <int Shift = 0>
+TRAINER_INLINE void split_exponential(Floats x, Floats& power, Floats& rest) {
+  using Bits = Vec<std::uint32_t>;
+  constexpr int mantissa = 23, bias = 127 + Shift, degree = 7;
+  constexpr float rounder = float(1.5) * float(Index{1} << mantissa);
   constexpr double ln2_high = 355.0 / 512, ln2_low = -2.1219444005469058e-4;
   // At the floor the exponent field is 0, so `power` is exactly 0.
-  x = at_least(x, splat(T(-bias * 0.6931471805599453)));
-  V shifted = multiply_add(x, splat(T(1.4426950408889634)), splat(rounder));
-  V n = shifted - rounder;
-  V r = multiply_add(n, splat(T(-ln2_low)), multiply_add(n, splat(T(-ln2_high)), x));
+  x = at_least(x, splat(float(-bias * 0.6931471805599453)));
+  Floats shifted = multiply_add(x, splat(float(1.4426950408889634)), splat(rounder));
+  Floats n = shifted - rounder;
+  Floats r = multiply_add(n, splat(float(-ln2_low)), multiply_add(n, splat(float(-ln2_high)), x));
   double coefficient = 1;
   for (int k = 2; k <= degree; ++k) coefficient /= k;
-  V series = splat(T(coefficient));
+  Floats series = splat(float(coefficient));
 #pragma GCC unroll 16
-  for (int k = degree; k > 1; --k) series = multiply_add(series, r, splat(T(coefficient *= k)));
+  for (int k = degree; k > 1; --k) series = multiply_add(series, r, splat(float(coefficient *= k)));
   rest = series * r;
-  power = (V)(((Bits)shifted + bias) << mantissa);
+  power = (Floats)(((Bits)shifted + bias) << mantissa);
 }
 
-template <class V>
-TRAINER_INLINE V exp_nonpositive(V x) {
-  V power, rest;
+TRAINER_INLINE Floats exp_nonpositive(Floats x) {
+  Floats power, rest;
   split_exponential(x, power, rest);
   return multiply_add(power, rest, power);
 }
 
-template <class V>
-TRAINER_INLINE V sigmoid(V x) {
-  V e = exp_nonpositive(-magnitude(x));
-  return (x > 0 ? V{} + 1 : e) / (e + 1);
+TRAINER_INLINE Floats sigmoid(Floats x) {
+  Floats e = exp_nonpositive(-magnitude(x));
+  return (x > 0 ? Floats{} + 1 : e) / (e + 1);
 }
 
-template <class V>
-TRAINER_INLINE V hyperbolic_tangent(V x) {
-  V power, rest;
+TRAINER_INLINE Floats hyperbolic_tangent(Floats x) {
+  Floats power, rest;
   split_exponential(-2 * magnitude(x), power, rest);
-  V less_one = multiply_add(power, rest, power - 1);  // keeps its precision near 0
-  V t = less_one / (less_one + 2);
+  Floats less_one = multiply_add(power, rest, power - 1);  // keeps its precision near 0
+  Floats t = less_one / (less_one + 2);
   return x > 0 ? -t : t;
 }
 
 // The normal distribution function and its density, to 1e-7 (Abramowitz and Stegun 26.2.17).
-template <class V>
-TRAINER_INLINE V normal_cdf(V x, V& density) {
-  using T = Lane<V>;
-  density = exp_nonpositive(x * x * T(-0.5)) * T(0.3989422804014327);
-  V t = 1 / multiply_add(magnitude(x), splat(T(0.2316419)), splat(T(1)));
-  V series = splat(T(1.330274429));
+TRAINER_INLINE Floats normal_cdf(Floats x, Floats& density) {
+  density = exp_nonpositive(x * x * float(-0.5)) * float(0.3989422804014327);
+  Floats t = 1 / multiply_add(magnitude(x), splat(float(0.2316419)), splat(float(1)));
+  Floats series = splat(float(1.330274429));
   for (double c : {-1.821255978, 1.781477937, -0.356563782, 0.319381530})
-    series = multiply_add(series, t, splat(T(c)));
-  V tail = density * series * t;
+    series = multiply_add(series, t, splat(float(c)));
+  Floats tail = density * series * t;
   return x > 0 ? 1 - tail : tail;
 }
 
-// The rest have float32's precision only.
-using Floats = Vec<float>;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // As `exp_nonpositive`, but it goes on through the subnormal numbers where that one gives zero.

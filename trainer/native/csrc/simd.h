@@ -37,6 +37,8 @@ template <class T> using Int = std::conditional_t<sizeof(T) == 4, std::int32_t, 
 template <class T> constexpr Index kLanes = TRAINER_BYTES / sizeof(T);
 template <class T> using Mask = Vec<Int<T>>;
 template <class V> using Lane = std::decay_t<decltype(V{}[0])>;
+using Floats = Vec<float>;
+constexpr Index kWidth = kLanes<float>;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }

@@ -16,7 +16,6 @@
 
 namespace trainer::TRAINER_ISA::attention {
 
-constexpr Index kWidth = kLanes<float>;
 constexpr Index kPanel = 2 * kWidth;  // queries that go through the keys together, and the grain at which causality saves work
 
 // c = a @ b, or c += a @ b, where the columns of b are adjacent.

@@ -4,8 +4,6 @@
 namespace trainer::TRAINER_ISA {
 namespace {
 
-constexpr Index kWidth = kLanes<float>;
-
 // As `multiply` with N columns, each a panel of its own, but with the vectors along the terms. These must come in whole
 // vectors, and be neighbours in both operands.
 template <int N>

@@ -4,8 +4,6 @@
 namespace trainer::TRAINER_ISA {
 namespace {
 
-constexpr Index kWidth = kLanes<float>;
-
 // The place may lie beyond the tensor, so it is not reached by a pointer's arithmetic.
 TRAINER_INLINE void prefetch(const float* from, Index distance) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + distance * sizeof(float)));

@@ -4,8 +4,6 @@
 namespace trainer::TRAINER_ISA {
 namespace {
 
-constexpr Index kWidth = kLanes<float>;
-
 // As `multiply` with one column and `c` as the addend, but with the vectors along the rows, which must be neighbours in
 // both `a` and `c`.
 void add_column(const Tile& tile, Index rows) {

@@ -4,8 +4,6 @@
 namespace trainer::TRAINER_ISA {
 namespace {
 
-using Floats = Vec<float>;
-
 constexpr Index kBoxPixels = 1024;
 
 // The packed weight is [slot][channel], and each tap is a run of one term, with `a` in the source and `b` in the weight.

@@ -9,9 +9,8 @@
 namespace trainer::TRAINER_ISA {
 namespace {
 
-using Floats = Vec<float>;
 using Method = MatmulPlan::Method;
-constexpr Index kWidth = kLanes<float>, kBand = MatmulPlan::kBand;
+constexpr Index kBand = MatmulPlan::kBand;
 
 // c[i * c_row + j] is the dot product of row i of `a` and column j of `b`, whose terms are adjacent.
 void multiply_by_dots(Matrix a, Matrix b, Index rows, Index columns, Index terms, float* c, Index c_row) {

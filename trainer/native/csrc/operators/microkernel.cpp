@@ -6,9 +6,6 @@
 namespace trainer::TRAINER_ISA {
 namespace {
 
-using Floats = Vec<float>;
-constexpr Index kWidth = kLanes<float>;
-
 #define TRAINER_UNROLL(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; ++index)
 
 // Steps to the next row. Hiding the pointer stops the compiler from keeping every row's address on the stack.

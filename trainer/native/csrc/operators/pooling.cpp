@@ -11,7 +11,6 @@
 namespace trainer::TRAINER_ISA {
 namespace {
 
-using Floats = Vec<float>;
 using Ints = Vec<std::int32_t>;
 typedef std::int64_t Longs __attribute__((vector_size(2 * TRAINER_BYTES)));
 

@@ -10,9 +10,6 @@
 
 namespace trainer::TRAINER_ISA::winograd {
 
-using Floats = Vec<float>;
-constexpr Index kWidth = kLanes<float>;
-
 template <int Rows, int Columns>
 struct Coefficients {
   static constexpr int kRows = Rows, kColumns = Columns;
