@@ -8,7 +8,7 @@ from support import small_run, weights
 from torch import nn
 from torch.nn import functional
 
-from trainer import BatchLoss
+from trainer import BatchLoss, Trainer
 
 generator = torch.Generator().manual_seed(0)
 TOKENS = torch.randint(1, 7, (24, 10), generator=generator)
@@ -95,3 +95,39 @@ def test_so_do_batches_with_one_label_for_each_row(loss):
         run = small_run(optimizer=lambda p: torch.optim.SGD(p, 0.1), loss=loss, shuffle=False, **options)
         found.append((run.fit(epochs=3)["scores.validation.loss"], weights(run)))
     torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+
+
+def test_a_batch_loss_that_says_it_is_a_sum_is_added_up():
+    def summed(network, batch, reduction):
+        return functional.cross_entropy(network(batch[0]), batch[1], reduction=reduction)
+
+    found = []
+    for options in ({"batch_size": 10, "accumulate": 5}, {"batch_size": 50}):
+        loss = BatchLoss(functools.partial(summed, reduction="sum"))
+        run = small_run(optimizer=lambda p: torch.optim.SGD(p, 0.01), loss=loss, shuffle=False, **options)
+        found.append((run.fit(epochs=3)["scores.validation.loss"], weights(run)))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["an attribute", "an item", "with its graph"])
+def test_a_tensor_that_one_loss_leaves_for_the_next_is_that_of_the_same_batch(form):
+    def trained(**options):
+        torch.manual_seed(0)
+        network = nn.ModuleDict({"critic": nn.Linear(2, 1), "maker": nn.Linear(2, 2)})
+        kept = {} if form == "an item" else None
+
+        def critic(network, batch):
+            fakes = network["maker"](batch[0])
+            (vars(network) if kept is None else kept)["fakes"] = fakes if form == "with its graph" else fakes.detach()
+            return network["critic"](fakes.detach() * batch[1]).square().mean()
+
+        def maker(network, batch):
+            fakes = (vars(network) if kept is None else kept)["fakes"]
+            return (network["critic"](fakes * batch[1]) + network["maker"](batch[1])).square().mean()
+
+        optimizers = {name: torch.optim.SGD(network[name].parameters(), 0.1) for name in network}
+        losses = {"critic": BatchLoss(critic), "maker": BatchLoss(maker)}
+        Trainer(network, optimizers, losses, {"train": tuple(torch.randn(2, 12, 2))}, shuffle=False, **options).fit(3)
+        return network.state_dict()
+
+    torch.testing.assert_close(trained(batch_size=2, accumulate=3), trained(batch_size=6))

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from support import assert_same, blobs, mlp, small_run
+from support import assert_resumes, assert_same, blobs, mlp, small_run
 from torch import nn
 from torch.nn import functional
 
@@ -132,3 +132,44 @@ def test_a_layer_that_sets_itself_up_on_its_first_batch_does_so_on_a_training_ba
     early.validate()
     early.fit(epochs=1), plain.fit(epochs=1)
     assert_same(early.registry["network.self"].state_dict(), plain.registry["network.self"].state_dict())
+
+
+class Pooled:
+    """A loss that mixes in earlier outputs, as CycleGAN's does, and collects those of validation for a hook."""
+
+    def __init__(self):
+        self.pool, self.calls, self.trend, self.validated = [], 0, torch.zeros(3), []
+
+    def __call__(self, outputs, targets):
+        if not torch.is_grad_enabled():
+            self.validated.append(len(outputs))
+        self.pool.append(outputs.detach().mean(0))
+        self.calls += 1
+        self.trend.lerp_(self.pool[len(self.pool) // 2], 1 / self.calls)
+        return functional.cross_entropy(outputs + self.trend.clone(), targets)
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+def test_nor_the_attributes_that_training_changes_while_its_own_are_kept(engine):
+    torch.testing.assert_close(validated(mlp(), loss := Pooled(), engine=engine), by_hand(mlp(), Pooled()))
+    assert loss.calls == 15 and sum(loss.validated) == 50 * 5  # three epochs, and two calls of `validate`
+
+
+def test_nor_does_the_trial_before_step_1_reach_an_attribute_of_one_of_torchs_modules():
+    def counting(network, batch):
+        network.calls += 1
+        return functional.cross_entropy(network(batch[0]), batch[1])
+
+    (network := mlp()).calls = 0
+    validated(network, BatchLoss(counting))
+    assert network.calls == 15
+
+
+def test_which_attributes_are_trainings_is_known_after_a_resume():
+    def make(out):
+        data = {"train": (X, Y), "validation": (X + 3, Y), "test": (X - 3, Y)}
+        run = small_run(loss=(loss := Pooled()), data=data, out=out)
+        run.add_hook(lambda r: r.__setitem__("shared.rows", sum(loss.validated)), "rows", reads="scores.**")
+        return run
+
+    assert_resumes(make, breaks=(5, 10), epochs=4)

@@ -69,7 +69,10 @@ def _optimizer_tables(optimizer: Any) -> dict[str, dict[str, Any]]:
         tables[check_name(name, "an optimizer")] = table
         if not isinstance(table.get("optimizer"), Optimizer):
             found = type(table.get("optimizer")).__name__
-            raise UsageError(f"a Trainer needs a torch optimizer, or a dict of them by name, not {found}")
+            raise UsageError(
+                f"a Trainer needs a torch optimizer, or a dict of them by name, not {found}. If that only sets the "
+                "rate of one that it wraps, give the inner one, and the rule as schedule="
+            )
         if unknown := [key for key in table if key not in ("optimizer", *SETTINGS)]:
             raise UsageError(f"optimizer {name}: unknown key {unknown[0]!r}; {suggestion(unknown[0], SETTINGS)}")
     if len({id(table["optimizer"]) for table in tables.values()}) < len(tables):

@@ -167,7 +167,7 @@ class FullySharded(Strategy):
             )
 
         self._deferred = []
-        return [map_nested(state, defer) for state in super().saved_state(optimizers)]
+        return [map_nested(each.state_dict(), defer) for each in optimizers]
 
     def load_state(self, network: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """Loads an optimizer's whole state, and keeps only this worker's shard of each tensor."""

@@ -44,9 +44,6 @@ class Strategy:
         """Returns a number that changes with the network's weights and buffers, however they are spread."""
         return fingerprint([*network.parameters(), *network.buffers()])
 
-    def saved_state(self, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
-        return [optimizer.state_dict() for optimizer in optimizers]
-
     def wrap(self, module: nn.Module) -> nn.Module:
         """Returns the module that a step calls. It is wrapped again whenever a parameter is frozen or unfrozen."""
         return module

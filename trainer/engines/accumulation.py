@@ -10,6 +10,7 @@ from trainer.core.devices import widest_float_dtype
 from trainer.core.errors import UsageError
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
+from trainer.engines.handover import Handover
 from trainer.engines.hook_phases import HookPhases
 from trainer.engines.loss_scaling import LossScale
 from trainer.engines.replica_sync import ReplicaSync
@@ -82,7 +83,15 @@ class MicrobatchWeights:
 
 
 class GradientAccumulator:
-    def __init__(self, engine: ActiveEngine, phases: HookPhases, replicas: ReplicaSync, scale: LossScale) -> None:
+    def __init__(
+        self,
+        engine: ActiveEngine,
+        phases: HookPhases,
+        replicas: ReplicaSync,
+        scale: LossScale,
+        handover: Handover | None,
+    ) -> None:
+        self._handover = handover
         self._engine = engine
         self._phases = phases
         self._replicas = replicas
@@ -99,7 +108,8 @@ class GradientAccumulator:
             is_last = position == len(batches) - 1
             with nullcontext() if is_last else self._engine.current.no_sync():
                 self._engine.current.expect_factor(*weights.expected(position))
-                result, detached_loss = self._phases.forward(update, batch, hooks if batch.rows else None)
+                with self._handover.around(position) if self._handover else nullcontext():
+                    result, detached_loss = self._phases.forward(update, batch, hooks if batch.rows else None)
                 if len(batches) == 1 and weights.first_is_one and result.weight is None:
                     # This is the usual step of several workers, which has nothing to weight or to sum.
                     self._engine.current.backward(self._scale.scaled(result.loss))

@@ -63,7 +63,7 @@ class Evaluator:
         self._pipeline = pipeline
         self._batch_size = batch_size
         self._seed = seed
-        self._context: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.context: Callable[[], AbstractContextManager[None]] = nullcontext  # Each pass is made in a new one.
         self._has_warned = False
         self._may_be_native = (
             engine != "torch" and step.precision.device.type == "cpu" and step.precision.name != "float16"
@@ -74,11 +74,11 @@ class Evaluator:
     @contextmanager
     def inside(self, context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
         """Makes each pass inside a new `context()`, for as long as this context lasts."""
-        self._context = context
+        earlier, self.context = self.context, context
         try:
             yield
         finally:
-            self._context = nullcontext
+            self.context = earlier
 
     def __call__(
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
@@ -98,7 +98,8 @@ class Evaluator:
             return [self._evaluate_loss(update, network, batch, calls) for update in self._updates]
 
         unchanged = inspecting(network, [update.objective for update in self._updates])
-        with fork_rng(self._seed), torch.no_grad(), unchanged, self._context(), ExitStack() as stack:
+        context = nullcontext() if in_background_thread() else self.context()  # There, training goes on meanwhile.
+        with fork_rng(self._seed), torch.no_grad(), context, unchanged, ExitStack() as stack:
             if calls:
                 calls.begin_pass()
                 stack.callback(calls.end_pass)

@@ -86,6 +86,8 @@ class Stepper:
     def _several_updates(self, batches: list[Batch], samples: int, own_samples: int, hooks: StepHooks | None) -> Any:
         """Makes each update that has an optimizer due, and returns the sum of the latest losses of this phase."""
         now = (self._recorder.counters.step, self._recorder.counters.epoch)
+        if self._updater.handover:
+            self._updater.handover.clear()
         for update in self._updates:
             due = update.due_at(*now)
             if due.optimizers:

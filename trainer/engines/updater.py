@@ -4,6 +4,7 @@ Whatever a plain step does not need has a file of its own:
 
     hook_phases.py      hooks that run inside the step
     accumulation.py     several micro-batches
+    handover.py         several micro-batches and several losses
     replica_sync.py     several workers
     loss_scaling.py     loss scaling for float16
     guard.py            NaN and infinity, which a GPU reports late
@@ -23,6 +24,7 @@ from trainer.engines.accumulation import GradientAccumulator, MicrobatchWeights
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.gradient_flow import GradientFlowCheck
 from trainer.engines.guard import FiniteGuard
+from trainer.engines.handover import Handover
 from trainer.engines.hook_phases import HookPhases
 from trainer.engines.loss_scaling import LossScale
 from trainer.engines.replica_sync import ReplicaSync
@@ -44,15 +46,17 @@ class Updater:
         scale: LossScale,
         guard: FiniteGuard,
         workers: Workers,
+        handover: Handover | None,
     ) -> None:
         self._step = step
         self._engine = engine
         self._recorder = recorder
         self._scale = scale
         self._guard = guard
+        self.handover = handover
         self._phases = HookPhases(step, engine, recorder.values)
         self._replicas = ReplicaSync(step)
-        self._accumulator = GradientAccumulator(engine, self._phases, self._replicas, scale)
+        self._accumulator = GradientAccumulator(engine, self._phases, self._replicas, scale, handover)
         self._gradient_flow = GradientFlowCheck(step, recorder.counters, warns=workers.rank == 0)
 
     def run(self, update: Update, batches: list[Batch], samples: int, own_samples: int, hooks: StepHooks | None) -> Any:

@@ -45,7 +45,8 @@ def as_number(value: Any) -> Any:
 def _checked_scalar(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.ndim:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise UsageError(f"the loss must be a tensor of one number, not {found}; take its mean")
+        remedy = "take its mean" if isinstance(loss, Tensor) else 'to log more, return {"loss": loss, "name": value}'
+        raise UsageError(f"the loss must be a tensor of one number, not {found}; {remedy}")
     return loss
 
 

@@ -114,7 +114,8 @@ class Objective:
         )
         self.link = _link_of(self.loss, link)
         self.class_axis = class_axis(self.loss)
-        self.is_summed = _loss_option(self.loss, "reduction", "mean") == "sum"
+        function = self.loss.function if isinstance(self.loss, BatchLoss) else self.loss
+        self.is_summed = _loss_option(function, "reduction", "mean") == "sum"
         self.ignore_index: int = _loss_option(self.loss, "ignore_index", -100)
         self.takes_labels = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
         # If this is true, `weight` always gives the number of rows in a batch.

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
+from trainer.core.containers import map_tensors
 from trainer.distributed.dtensors import is_dtensor
 from trainer.distributed.sharded_parameter import ShardedParameter
 from trainer.native.optimizers import state_of
+
+_LEFT_OUT = "hooktrainer_left_out"
 
 
 def create_state(optimizer: Optimizer) -> None:
@@ -43,23 +46,66 @@ def move_state(optimizer: Optimizer) -> None:
     _match_layouts(optimizer)
 
 
+def with_inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """Returns the optimizer and those that it wraps, as SAM and Lookahead do."""
+    found = [optimizer]
+    for each in found:  # The list grows.
+        for value in vars(each).values():
+            items = value if isinstance(value, list | tuple) else [value]
+            found += [item for item in items if isinstance(item, Optimizer) and item not in found]
+    return found
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_to_save(optimizer: Optimizer) -> dict[str, Any]:
+    """Returns its `state_dict`, and the parameters' state that this leaves out, as a wrapper's often does."""
+    saved = optimizer.state_dict()
+    optimizers = with_inner_optimizers(optimizer)
+    if len(optimizers) == 1:
+        return saved
+    listed = set(map(id, saved.get("state", {}).values()))
+    left_out = []
+    for each in optimizers:
+        states = (getattr(each, "state", {}).get(parameter) for parameter in _parameters_of(each))
+        left_out.append({place: state for place, state in enumerate(states) if state and id(state) not in listed})
+    return saved | {_LEFT_OUT: left_out}
+
+
 def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Loads a copy of `saved`, whose tensors are row-major if they come from a file."""
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(copy.deepcopy(saved))
+    """Loads a copy of what `state_to_save` returned, whose tensors are row-major if they come from a file."""
+    saved = copy.deepcopy(saved)
+    left_out = saved.pop(_LEFT_OUT, ())
+    optimizers = with_inner_optimizers(optimizer)
+    old_groups = {each: each.param_groups for each in optimizers if "param_groups" in vars(each)}
+    for each in optimizers if left_out else ():
+        getattr(each, "state", {}).clear()
+    optimizer.load_state_dict(saved)
     # Torch makes new groups, but the user's code may still hold the old ones, and write a rate into them.
-    if groups is not optimizer.param_groups:
-        for old, new in zip(groups, optimizer.param_groups, strict=True):
+    for each, groups in old_groups.items():
+        for old, new in zip(groups, each.param_groups, strict=True):
             if old is not new:
                 old.clear()
                 old.update(new)
-        optimizer.param_groups = groups
-    _match_layouts(optimizer)
+        each.param_groups = groups
+    for each, states in zip(optimizers, left_out, strict=False):
+        parameters = _parameters_of(each)
+        for place, state in states.items():
+            each.state[parameters[place]] = _beside(parameters[place], state)
+    for each in optimizers:
+        _match_layouts(each)
+
+
+def _beside(parameter: Tensor, state: Any) -> Any:
+    """Moves a parameter's state to its device, except for counts, which torch keeps on the CPU."""
+    return map_tensors(lambda each: each.to(parameter.device) if each.ndim else each, state)
 
 
 def _match_layouts(optimizer: Optimizer) -> None:
     """Lays each state tensor out in memory as its parameter is, which fused kernels assume."""
-    for parameter, state in optimizer.state.items():
+    for parameter, state in getattr(optimizer, "state", {}).items():
         for key, value in state.items():
             is_like_parameter = isinstance(value, Tensor) and value.ndim > 1 and value.shape == parameter.shape
             is_plain = is_like_parameter and value.layout is torch.strided and not is_dtensor(value)

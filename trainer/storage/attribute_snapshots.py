@@ -20,10 +20,19 @@ _MAX_COPIED_BYTES = 2**26
 class AttributeSnapshot:
     """The attributes at one moment. It holds their own objects, so it also restores what no checkpoint could."""
 
-    def __init__(self, attributes: AttributeTracker, max_bytes: int = _MAX_COPIED_BYTES) -> None:
-        """The content of a tensor or an array of over `max_bytes` is not kept."""
+    def __init__(
+        self,
+        attributes: AttributeTracker,
+        max_bytes: int = _MAX_COPIED_BYTES,
+        only: Container[AttributeKeys] | None = None,
+    ) -> None:
+        """It has all attributes or `only` some. The content of a tensor or an array of over `max_bytes` is not kept."""
         self._attributes = attributes
-        self._saved = {keys: (slot.value, _copy_content(slot.value, max_bytes)) for keys, slot in attributes.leaves()}
+        self._saved = {
+            keys: (slot.value, _copy_content(slot.value, max_bytes))
+            for keys, slot in attributes.leaves()
+            if only is None or keys in only
+        }
 
     def restore(self, only: Container[AttributeKeys] | None = None) -> None:
         """Restores all attributes or `only` some, and removes new ones. A file or another handle stays as it is."""

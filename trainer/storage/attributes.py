@@ -12,7 +12,7 @@ import os
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Container, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class AttributeTracker:
     """Tracks the attributes of one `owner`, and of the user's objects that it holds.
 
     The attributes of a function are the variables that it uses. Those for which `is_saved_elsewhere(keys, value)` is
-    true are skipped. Of the others, only values that it `follows` are tracked.
+    true are skipped. If `follows` is given, only the values for which it is true are tracked.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class AttributeTracker:
         name: str,
         packer: Packer,
         is_saved_elsewhere: Callable[[AttributeKeys, Any], bool] = lambda keys, value: False,
-        follows: Callable[[Any], bool] = lambda value: True,
+        follows: Callable[[Any], bool] | None = None,
     ) -> None:
         self._owner = owner
         self._name = name
@@ -85,7 +85,7 @@ class AttributeTracker:
             if parts is not None and record_structure:
                 self._structures[keys] = self._structure(value, parts)
             if parts is None or self._structures.get(keys) != self._structure(value, parts):
-                if keys and self._follows(value):
+                if keys and (self._follows is None or self._follows(value)):
                     yield keys, slot
             elif id(value) not in seen:
                 seen.add(id(value))
@@ -138,7 +138,12 @@ class AttributeTracker:
 
     def changed(self) -> set[AttributeKeys]:
         """Returns the attributes that are not as they were when the run started."""
-        return {keys for keys, slot in self.leaves() if self._has_changed(keys, slot.value)}
+        return set(self.changed_signatures(skip=()))
+
+    def changed_signatures(self, skip: Container[AttributeKeys]) -> dict[AttributeKeys, Any]:
+        """Returns the signatures of the attributes that are not as they were when the run started."""
+        found = ((keys, self._signature(slot.value)) for keys, slot in self.leaves() if keys not in skip)
+        return {keys: now for keys, now in found if self._initial_signatures.get(keys, _ABSENT) != now}
 
     def unchanged(self) -> Iterator[tuple[AttributeKeys, AttributeSlot]]:
         """Yields the attributes that are as they were when the run started."""

@@ -16,7 +16,7 @@ from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
 from trainer.models.files import describe_model, frozen_names
 from trainer.networks.description import remember_initial_settings
-from trainer.optim.state import load_state
+from trainer.optim.state import load_state, state_to_save
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import hook_named_in_errors
 from trainer.scheduling.hook_list import HookList
@@ -75,21 +75,22 @@ class Checkpointer:
         self._workers = workers
         self._configuration = configuration
         self._stateful = stateful
-        self._user_state: UserState | None = None
+        self.user_state: UserState | None = None
         self._row_checks: dict[str, DatasetFingerprint] | None = None
         self._disabled_hook_states: dict[str, dict[str, Any]] = {}  # carried from one checkpoint to the next
         self._reported_unsaved: set[str] = set()
         self._first_step = 0
         self.code = code_checksums(step, registry[keys.data("train")])
 
-    def record_initial_state(self) -> None:
+    def record_initial_state(self) -> UserState:
         """Records the settings, attributes and data rows that are new since the last call, to see later changes."""
         self._configuration.record_settings()
         remember_initial_settings(self._step.network)
-        self._user_state = self._user_state or UserState(self._step, self._registry, self._hooks)
-        self._user_state.track_hooks()
+        self.user_state = self.user_state or UserState(self._step, self._registry, self._hooks)
+        self.user_state.track_hooks()
         if self._row_checks is None and self._registry["run.folder"]:  # A run without a folder is never resumed.
             self._row_checks = dataset_fingerprints(self._registry.select("data.*.self"))
+        return self.user_state
 
     def check_saveable(self) -> None:
         """Raises if a checkpoint could not hold some state, so that the run fails before it trains."""
@@ -98,7 +99,7 @@ class Checkpointer:
                 with hook_named_in_errors(each.name, "saving its state"):
                     encode(each.hook.state_dict(), {}, "state_dict()")
         encode(self._registry.select("{shared,scores}.**"), {}, "the registry")
-        encode([each.optimizer.state_dict() for each in self._step.optimizers], {}, "the optimizer's state")
+        encode([state_to_save(each.optimizer) for each in self._step.optimizers], {}, "the optimizer's state")
         encode(external_tensors(self._step), {}, "the loss's state")
         split_state(self._step.network.state_dict())
         encode(describe_model(self._registry), None, "the model's description")
@@ -158,7 +159,7 @@ class Checkpointer:
         state["outside"] = external_tensors(self._step)
         saveable_hooks = {name: each for name, each in hook_states.items() if can_save(f"hooks.{name}", each)}
         state["hooks"] = self._disabled_hook_states | saveable_hooks
-        state["user"] = self._user_state.state_dict() if self._user_state else None
+        state["user"] = self.user_state.state_dict() if self.user_state else None
         state["rows"] = {path: check.state_dict(has_trained) for path, check in (self._row_checks or {}).items()}
         values = shared_values(self._registry)
         state["values"] = [(parts, value) for parts, value in values if can_save(".".join(parts), value)]
@@ -166,7 +167,11 @@ class Checkpointer:
         state["on_device"] = paths_on_accelerator(state["values"])
 
         strategy = self._step.strategy
-        optimizer_states = strategy.saved_state([each.optimizer for each in self._step.optimizers])
+        optimizers = [each.optimizer for each in self._step.optimizers]
+        if isinstance(strategy, FullySharded):
+            optimizer_states = strategy.saved_state(optimizers)
+        else:
+            optimizer_states = list(map(state_to_save, optimizers))
         is_first = self._workers.rank == 0
         if is_first or strategy.replicas.count == 1:  # Workers that share gradients have the first one's weights.
             state["optimizers"] = optimizer_states
@@ -253,8 +258,8 @@ class Checkpointer:
         for name in changed_code(checkpoint.state["code"], self._workers.broadcast(self.code)):  # It may read the rank.
             yield Mismatch("code", f"the code of {name} has changed")
         yield from saved_hooks.mismatches()
-        if self._user_state and own["user"]:
-            yield from self._user_state.mismatches(own["user"])
+        if self.user_state and own["user"]:
+            yield from self.user_state.mismatches(own["user"])
         enabled = {each.name for each in self._hooks if each.options.enabled}
         for path in own["unsaved"]:
             hook = _hook_in(path)
@@ -288,8 +293,8 @@ class Checkpointer:
         restore_shared_values(self._registry, own["values"], self._step.network, own["on_device"])
         if (threshold := header.get("threshold")) is not None:
             self._registry["run.threshold"] = threshold
-        if self._user_state and own["user"]:
-            self._user_state.load_state_dict(own["user"], is_accepted)
+        if self.user_state and own["user"]:
+            self.user_state.load_state_dict(own["user"], is_accepted)
 
 
 def _hook_in(path: str) -> str | None:

@@ -15,6 +15,7 @@ from trainer.core.randomness import fork_rng
 from trainer.data.batching.datasets import Data
 from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
+from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.storage.attribute_snapshots import preserve_attributes
@@ -132,15 +133,20 @@ def _preserving_structure(step: Step, tensors: list[Tensor]) -> Iterator[None]:
 def _preserving_optimizer(scheduled: Any, tensors: list[Tensor]) -> Iterator[None]:
     """Has the block work on a copy of the optimizer's state."""
     optimizer = scheduled.optimizer
-    state = optimizer.state
+    attributes = {each: dict(vars(each)) for each in with_inner_optimizers(optimizer)}
     groups = [(group, dict(group), list(group["params"])) for group in optimizer.param_groups]
     before = (scheduled.period, scheduled.factor, dataclasses.asdict(scheduled.clipping))
     rates = copy.deepcopy(scheduled.rates.state_dict())
-    optimizer.state = copy.deepcopy(state, {id(each): each for each in tensors})
+    shared = {id(each): each for each in (*tensors, *attributes)}
+    for each, values in attributes.items():
+        for name, value in values.items():
+            if isinstance(value, dict | list | Tensor) and name != "param_groups" and "_hooks" not in name:
+                vars(each)[name] = copy.deepcopy(value, shared)
     try:
         yield
     finally:
-        optimizer.state = state
+        for each, values in attributes.items():
+            vars(each).update(values)
         optimizer.param_groups[:] = [group for group, _, _ in groups]
         scheduled.rates.load_state_dict(rates)
         for group, settings, members in groups:

@@ -26,6 +26,7 @@ from trainer.engines.diagnosis import FiniteWeights
 from trainer.engines.epoch_losses import EpochLosses
 from trainer.engines.evaluation import Evaluator
 from trainer.engines.guard import FiniteGuard
+from trainer.engines.handover import Handover
 from trainer.engines.logged_steps import SHORT_EPOCH
 from trainer.engines.loss_curve import LossCurveLogger
 from trainer.engines.loss_scaling import LossScale
@@ -473,7 +474,7 @@ class Session:
         """Takes up the random state of the last `fit`, and notes what later changes will be told by."""
         if self._rng_state:
             set_state(self._rng_state)
-        self._checkpointer.record_initial_state()
+        self.registry[keys.EVALUATE].context = self._checkpointer.record_initial_state().training_attributes.preserved
         if self.outputs.folder:
             self.first_attributes.record_new()
 
@@ -524,7 +525,10 @@ class Session:
         logs_curve = self.workers.rank == 0 and not is_short
         recorder = StepRecorder(self.step, self._counters, self._losses, self._values, curve if logs_curve else None)
         engine = ActiveEngine(self.step, self.batcher, self._engine_choice, phases, self._counters, self._unfrozen)
-        updater = Updater(self.step, engine, recorder, self._scale, guard, self.workers)
+        state = self._checkpointer.user_state
+        may_hand_over = len(self.step.updates) > 1 and self.batcher.accumulate > 1
+        handover = Handover(state.in_passes.values()) if state and may_hand_over else None
+        updater = Updater(self.step, engine, recorder, self._scale, guard, self.workers, handover)
         stepper = Stepper(self.step, self.batcher, engine, updater, recorder, self.workers)
         if self.workers.count > self.step.strategy.replicas.count:
             recovery = self.recovery

@@ -1,10 +1,12 @@
 """Saves what the user's network, losses, data sets and hooks keep outside their `state_dict`."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from trainer.core.errors import UsageError
@@ -15,6 +17,7 @@ from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
 from trainer.networks.objective import BatchLoss
+from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.attribute_packing import NETWORK, Packer
@@ -23,9 +26,11 @@ from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.comparison import without_folders
 from trainer.training.constant_tensors import constants_of, restore_constants, saved_constants, unrestorable_constants
 from trainer.training.resume_checks import Mismatch
+from trainer.training.training_attributes import TrainingAttributes
 
 # For the paths that start with each key, these are the tables of a config that make the objects there.
 _CONFIG_TABLES = {"layers": ("network", "layers", "initialisers"), "loss": ("loss", "losses")}
+_CONTAINERS = (nn.Module, nn.ModuleDict, nn.ModuleList, nn.Sequential)  # Users keep attributes of their own on these.
 
 
 def external_tensors(step: Step) -> list[Tensor]:
@@ -79,7 +84,7 @@ def _attributes_by_path(
     found = {}
     for name, module in step.network.named_modules():
         path = f"layers.{name}".rstrip(".")
-        if not for_snapshot or is_user_code(type(module)):
+        if not for_snapshot or module is step.network or type(module) in _CONTAINERS or is_user_code(type(module)):
             found[path] = AttributeTracker(module, path, packer)
     for update in step.updates:
         path = f"losses.{update.name}" if update.name else "loss"
@@ -87,12 +92,15 @@ def _attributes_by_path(
         owner = loss.function if isinstance(loss, BatchLoss) else loss
         if not _is_library_object(owner):
             found[path] = AttributeTracker(owner, path, packer)
-    for each in step.optimizers:
-        if not _is_library_object(each.optimizer):
-            path = f"optimizers.{each.name}"
-            found[path] = AttributeTracker(each.optimizer, path, packer, _is_torchs_field, is_scalar_or_generator)
-    # Copying a data set's arrays would slow down each trial of the network, which does not change them.
+    # Copying the arrays of a data set or an optimizer would slow down each trial of the network, which changes none.
     follows = is_scalar_or_generator if for_snapshot else is_modest
+    for each in step.optimizers:
+        for position, optimizer in enumerate(with_inner_optimizers(each.optimizer)):
+            if not _is_library_object(optimizer):
+                path = f"optimizers.{each.name}" + f".inner_{position}" * bool(position)
+                follows_all = is_user_code(type(optimizer)) and not for_snapshot
+                is_elsewhere = functools.partial(_is_optimizers_own, each.optimizer)
+                found[path] = AttributeTracker(optimizer, path, packer, is_elsewhere, None if follows_all else follows)
     for key, data in registry.select("data.*.self").items():
         path = key.removesuffix(".self")
         dataset, collate = data.user_objects()
@@ -103,9 +111,12 @@ def _attributes_by_path(
     return found
 
 
-def _is_torchs_field(keys: AttributeKeys, _: Any) -> bool:
-    """True for an optimizer's attribute that its `state_dict` holds, or that a scheduler has put there."""
-    return keys[0] in ("defaults", "state", "param_groups", "step", "_opt_called")
+def _is_optimizers_own(optimizer: Optimizer, keys: AttributeKeys, value: Any) -> bool:
+    """True for an attribute that `state_to_save` covers, or that torch has put there."""
+    name = str(keys[0])
+    if name in ("defaults", "param_groups", "step", "_opt_called") or name.startswith("_optimizer_"):
+        return True
+    return any(value is each or value is getattr(each, "state", each) for each in with_inner_optimizers(optimizer))
 
 
 class UserState:
@@ -119,6 +130,9 @@ class UserState:
         self._registry = registry
         self._packer = _packer_for(step)
         self._owners = _attributes_by_path(step, registry, self._packer)
+        # These are the layers and the losses, whose code runs in a pass.
+        self.in_passes = {path: each for path, each in self._owners.items() if path.startswith(("layers", "loss"))}
+        self.training_attributes = TrainingAttributes(self.in_passes)
 
     def track_hooks(self) -> None:
         """Starts to track the attributes of the hooks that have been set up since the last call."""
@@ -130,6 +144,7 @@ class UserState:
         states = {path: owner.state_dict() for path, owner in self._owners.items()}
         return {
             "attributes": {path: state for path, state in states.items() if state["changed"] or state["lost"]},
+            "of_training": self.training_attributes.state_dict(),
             "constants": saved_constants(self._constants()),
             "configs": self._config_checksums(),
         }
@@ -149,12 +164,12 @@ class UserState:
         constants = {path: each for path, each in self._unedited_constants(saved).items() if not is_accepted(path)}
         for path, owner in self._owners.items():
             owner.load_state_dict(saved["attributes"].get(path, {"changed": []}), is_accepted)
+        self.training_attributes.load_state_dict(saved.get("of_training", {}))
         if restored := restore_constants(constants, saved["constants"]):
             logger.info(f"resuming with the values of {listed(restored)} that the weights were trained with")
 
     def _constants(self) -> dict[str, Tensor]:
-        owners = [owner for path, owner in self._owners.items() if not path.startswith("data.")]
-        return constants_of(owners, lambda value: id(value) in self._packer.names)
+        return constants_of(self.in_passes.values(), lambda value: id(value) in self._packer.names)
 
     def _unedited_constants(self, saved: Mapping[str, Any]) -> dict[str, Tensor]:
         """Returns the constants, except those of a network or a loss whose config has been edited since `saved`."""
