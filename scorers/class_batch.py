@@ -24,11 +24,20 @@ class ClassBatch:
     weights: Tensor  # [row]
     multi_hot: Tensor | None = None  # [row, class], boolean; set if the targets may be multi-label
     has_one_label: Tensor | None = None  # [row], boolean; set together with `multi_hot`
+    is_known: Tensor | None = None  # [row, class], boolean; set together with `multi_hot`
     out_of_range: Tensor | None = None  # the number of labels that are no class; set on an accelerator
 
     @property
     def predicted_multi_hot(self) -> Tensor:
-        return self.predictions > 0.5
+        """It is false where the target is not known, as `multi_hot` is."""
+        predicted = self.predictions > 0.5
+        return predicted if self.is_known is None else predicted & self.is_known
+
+    @property
+    def label_weights(self) -> Tensor:
+        """Returns [row, class]: the weight of each row, or 0 where its target for that class is not known."""
+        weights = self.weights[:, None].expand_as(self.predictions)
+        return weights if self.is_known is None else weights * self.is_known
 
     def predicted_classes(self, threshold: float) -> Tensor:
         """Returns the predicted class of each row. `threshold` applies only if there are two classes."""
@@ -77,28 +86,38 @@ def as_class_batch(predictions: Tensor, targets: Tensor, scorer: Scorer) -> Clas
     rows = predictions.movedim(axis, -1).reshape(-1, width)
     weights = row_weights(scorer, len(rows), rows)
     if width > 1 and targets.shape == predictions.shape:
-        return _from_target_columns(rows, targets.movedim(axis, -1).reshape(-1, width).double(), weights, scorer.link)
+        return _from_target_columns(rows, targets.movedim(axis, -1).reshape(-1, width).double(), weights, scorer)
     if targets.numel() != len(rows):
         raise UsageError(
             f"predictions of shape {tuple(predictions.shape)} do not go with targets of shape "
             f"{tuple(targets.shape)}; if the classes are not on axis {axis}, set class_axis"
         )
-    if targets.is_floating_point() and not bool((targets == targets.round()).all()):
-        raise UsageError("the targets are not classes; to score numbers, use mae, rmse or r2")
+    if targets.is_floating_point():
+        targets = targets.masked_fill(targets.isnan(), -100)
+        if not bool((targets == targets.round()).all()):
+            raise UsageError("the targets are not classes; to score numbers, use mae, rmse or r2")
     if width == 1:
         rows = torch.cat([1 - rows, rows], 1)
     return _from_labels(rows, targets.flatten().long(), weights, scorer.ignore_index)
 
 
-def _from_target_columns(predictions: Tensor, targets: Tensor, weights: Tensor, link: str) -> ClassBatch:
-    """Returns the batch for targets of [row, class], which may be one-hot, soft or multi-label."""
-    if link in ("softmax", "exp"):
+def _from_target_columns(predictions: Tensor, targets: Tensor, weights: Tensor, scorer: Scorer) -> ClassBatch:
+    """Returns the batch for targets of [row, class], which may be one-hot, soft or multi-label.
+
+    A target that is NaN, -100 or the `ignore_index` is not known.
+    """
+    is_known = ~targets.isnan() & (targets != -100)
+    if scorer.ignore_index not in (0, 1):
+        is_known &= targets != scorer.ignore_index
+    targets = targets.masked_fill(~is_known, 0)
+    if scorer.link in ("softmax", "exp"):
         kept = targets.any(1)  # A row of zeros adds nothing to the loss.
         return ClassBatch(predictions[kept], targets[kept].argmax(1), weights[kept])
     multi_hot = targets > 0.5
     is_distribution = ((targets.sum(1) - 1).abs() < 1e-2) & (targets >= 0).all(1)
-    has_one_label = (multi_hot.sum(1) == 1) | is_distribution
-    return ClassBatch(predictions, targets.argmax(1), weights, multi_hot, has_one_label)
+    is_scored = is_known.any(1)
+    has_one_label = ((multi_hot.sum(1) == 1) | is_distribution) & is_known.all(1) | ~is_scored
+    return ClassBatch(predictions, targets.argmax(1), weights * is_scored, multi_hot, has_one_label, is_known)
 
 
 def _from_labels(predictions: Tensor, labels: Tensor, weights: Tensor, ignore_index: int) -> ClassBatch:

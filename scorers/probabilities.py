@@ -64,28 +64,27 @@ class _RankingScorer(SummingScorer):
     def compute(self) -> float:
         if not any(len(batch.labels) for batch in self._batches):
             return math.nan
-        weights = torch.cat([batch.weights for batch in self._batches])
         areas = []
-        for scores, is_positive in self._one_against_rest():
+        for scores, is_positive, weights in self._one_against_rest():
             _, true_positives, false_positives = threshold_counts(scores, is_positive, weights)
             areas.append(self._area(true_positives, false_positives))
         return float(torch.stack(areas).mean())
 
-    def _one_against_rest(self) -> list[tuple[Tensor, Tensor]]:
-        """Returns, for each class to be scored, every row's prediction for it and whether the row belongs to it."""
+    def _one_against_rest(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Returns, for each class to be scored, each row's prediction, whether it is of that class, and its weight."""
 
         def concatenated(field: str) -> Tensor:
             return torch.cat([getattr(batch, field) for batch in self._batches])
 
         rows = concatenated("predictions")
         if is_multi_label(self._totals, needs_probabilities=False):
-            return list(zip(rows.T, concatenated("multi_hot").T, strict=True))
+            return list(zip(rows.T, concatenated("multi_hot").T, concatenated("label_weights").T, strict=True))
         are_logits = ((rows < 0) | (rows > 1)).any() and not rows.sum(1).allclose(rows.new_ones(()), atol=1e-2)
         if are_logits:
             rows = rows.double().softmax(1)  # A class's logit ranks the rows only relative to the other logits.
         labels = concatenated("labels")
         classes = [1] if rows.shape[1] == 2 else labels.unique().tolist()
-        return [(rows[:, c], labels == c) for c in classes]
+        return [(rows[:, c], labels == c, concatenated("weights")) for c in classes]
 
 
 class RocAuc(_RankingScorer):
@@ -125,7 +124,7 @@ class _ScoringRule(SummingScorer):
         )
         if batch.multi_hot is not None:
             errors = self._errors(_as_two_classes(rows), _as_two_classes(batch.multi_hot.double()))
-            self._add(multi=(errors.mean(1) * batch.weights).sum())
+            self._add(multi=(errors * batch.label_weights).sum(), multi_count=batch.label_weights.sum())
         self._add(outside=((rows < 0) | (rows > 1)).sum())
 
     def compute(self) -> float:
@@ -136,7 +135,9 @@ class _ScoringRule(SummingScorer):
             raise UsageError(
                 'it needs probabilities; if the outputs are logits, give the loss a link such as "softmax"'
             )
-        return float(totals["multi" if is_multi_label(totals) else "single"] / totals["count"])
+        if is_multi_label(totals):
+            return float(totals["multi"] / totals["multi_count"])
+        return float(totals["single"] / totals["count"])
 
 
 class LogLoss(_ScoringRule):

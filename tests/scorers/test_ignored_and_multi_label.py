@@ -139,3 +139,23 @@ def test_perplexity_uses_sample_weights():
     repeated = scorers.Perplexity()
     repeated.update(logits.repeat_interleave(repeats, 0), labels.repeat_interleave(repeats, 0))
     assert weighted.compute() == pytest.approx(repeated.compute())
+
+
+@pytest.mark.parametrize("mark", [float("nan"), -100])
+def test_a_label_that_is_not_known_counts_in_no_multi_label_score(mark):
+    generator = torch.Generator().manual_seed(0)
+    truth = torch.rand(80, 3, generator=generator) < 0.5
+    shares = (truth + 2 * torch.rand(80, 3, generator=generator)).double() / 3
+    is_known = torch.rand(80, 3, generator=generator) < 0.6
+    columns = [(truth[known, c], shares[known, c]) for c, known in enumerate(is_known.T)]
+    is_right = ((shares > 0.5) == truth) | ~is_known
+    wanted = {
+        scorers.RocAuc: sum(sk.roc_auc_score(*each) for each in columns) / 3,
+        scorers.AveragePrecision: sum(sk.average_precision_score(*each) for each in columns) / 3,
+        scorers.F1: sum(sk.f1_score(labels, values > 0.5) for labels, values in columns) / 3,
+        scorers.LogLoss: sk.log_loss(truth[is_known], shares[is_known]),
+        scorers.Accuracy: is_right.all(1)[is_known.any(1)].double().mean().item(),
+    }
+    for kind, value in wanted.items():
+        (scorer := kind()).update(shares, truth.double().masked_fill(~is_known, mark))
+        assert scorer.compute() == pytest.approx(value), kind

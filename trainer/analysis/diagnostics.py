@@ -107,7 +107,8 @@ class Diagnostics:
             return {}
         predictions = rows["predictions"]
         targets = rows["targets"]
-        has_soft_targets = targets.shape == predictions.shape and not ((targets == 0) | (targets == 1)).all()
+        is_hard = (targets == 0) | (targets == 1) | (targets == -100) | targets.isnan()
+        has_soft_targets = targets.shape == predictions.shape and not is_hard.all()
         is_regression = latest.link in ("none", "rate") and targets.numel() == predictions.numel()
         if is_regression or (has_soft_targets and latest.link == "sigmoid"):
             figures, constant = self._regression_figures(rows)
@@ -139,7 +140,7 @@ class Diagnostics:
         else:
             counts = batch.weights.double() @ batch.multi_hot.double()
         outputs = rows["predictions"].shape[1]  # A single output stands for the second of two classes.
-        frequencies = (counts / batch.weights.sum())[-outputs:]
+        frequencies = (counts / batch.label_weights.sum(0))[-outputs:]
         labels = latest.labels if latest.labels and len(latest.labels) == classes else self._target_names(classes)
         figures = class_figures(batch, labels, latest.threshold_or_half, are_probabilities=latest.link != "none")
         return figures, frequencies

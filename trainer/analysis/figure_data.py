@@ -58,7 +58,7 @@ def _calibration(batch: ClassBatch) -> dict[str, Any]:
         kind = "each"
         probabilities = batch.predictions.flatten()
         outcomes = batch.multi_hot.flatten()
-        weights = weights.repeat_interleave(classes)
+        weights = batch.label_weights.flatten()
     elif classes == 2:
         kind = "each"
         probabilities = batch.predictions[:, 1]
@@ -102,7 +102,7 @@ def class_figures(
     else:
         by_frequency = is_positive.sum(0).sort(descending=True, stable=True).indices
         plotted = sorted(by_frequency[:_MAX_CURVES].tolist())
-    curves = [_curve(labels[c], batch.predictions[:, c], is_positive[:, c], batch.weights) for c in plotted]
+    curves = [_curve(labels[c], batch.predictions[:, c], is_positive[:, c], batch.label_weights[:, c]) for c in plotted]
     figures["curves"] = [curve for curve in curves if curve]
     if are_probabilities:
         figures["calibration"] = _calibration(batch)
