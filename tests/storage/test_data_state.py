@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_resumes, blobs, mlp, small_run
+from support import assert_resumes, blobs, mlp, refused, small_run
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler, default_collate
+
+from trainer import load_model
 
 X, Y = blobs()
 
@@ -145,3 +147,65 @@ def test_a_replay_that_cannot_give_the_stream_its_history_back_says_so(log):
     for steps in (12, 14):
         small_run(network := mlp(), data={"train": played(network)}, out="run").fit(steps=steps, resume=True)
     assert sum("came out otherwise in the replay" in line for line in log) == 1
+
+
+class Cycle:
+    """Its attribute has the name of a hook's option."""
+
+    def __init__(self):
+        self.phase = 0
+
+    def advance(self, registry):
+        self.phase += 1
+        registry["optimizer.lr"] = 0.1 / self.phase
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda cycle: lambda registry: cycle.advance(registry),
+        lambda cycle: lambda registry, held=cycle: held.advance(registry),
+        lambda cycle: lambda registry, *, held=cycle: held.advance(registry),
+        lambda cycle: cycle.advance,
+    ],
+    ids=["closure", "default", "keyword", "method"],
+)
+def test_an_object_that_a_function_hook_holds_goes_on_however_it_is_held(holding):
+    def make(out):
+        (run := small_run(out=out)).add_hook(holding(Cycle()), "cycle", every="1 step")
+        return run
+
+    assert_resumes(make, breaks=(7,), epochs=3)
+
+
+def test_a_hooks_mask_that_each_start_draws_anew_is_the_first_ones():
+    seeds = iter([0, 0, 1, 2, 3])
+
+    def make(out):
+        mask = torch.rand(9, 6, generator=torch.Generator().manual_seed(next(seeds))) < 0.5
+        run = small_run(out=out)
+        run.add_hook(lambda r: r["layers.0.weight"].data.mul_(mask), "prune", every="1 step")
+        return run
+
+    assert_resumes(make, breaks=(7,), epochs=3)
+
+
+class Masked(torch.nn.Linear):
+    def __init__(self, seed, is_buffer):
+        super().__init__(6, 3)
+        mask = (torch.rand(3, 6, generator=torch.Generator().manual_seed(seed)) < 0.5).float()
+        if is_buffer:
+            self.register_buffer("mask", mask, persistent=False)
+        else:
+            self.mask = mask
+
+    def forward(self, inputs):
+        return torch.nn.functional.linear(inputs, self.weight * self.mask, self.bias)
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_model_is_not_loaded_beside_another_mask_than_it_was_trained_with(is_buffer):
+    small_run(trained := Masked(0, is_buffer), out="run").fit(epochs=1)
+    torch.testing.assert_close(load_model("run", Masked(0, is_buffer)).predict(X).values, trained(X).softmax(1))
+    with refused("layers.mask has other values", "make it a buffer"):
+        load_model("run", Masked(1, is_buffer))

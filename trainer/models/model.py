@@ -361,9 +361,8 @@ class Model:
             outputs = calls(functools.partial(call_network, self.network), {"the network": self.network}, inputs)
         except RuntimeError as error:
             shapes = listed(tuple(tensor.shape[1:]) for tensor in find_nested(inputs, Tensor))
-            raise UsageError(
-                f"samples of shape {shapes} do not fit the network, which was trained on {self.input_shape}: {error}"
-            ) from error
+            trained = f", which was trained on {self.input_shape}" if self.input_shape else ""
+            raise UsageError(f"samples of shape {shapes} do not fit the network{trained}: {error}") from error
         values: Tensor = apply_link(outputs, self.link, self.class_axis).cpu()
         if count_non_finite(values):
             is_bad_row = (~values.isfinite()).reshape(len(values), -1).any(1)

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from trainer.core.redaction import redact
@@ -19,6 +20,7 @@ from trainer.core.user_code import is_user_code
 from trainer.networks.bytecode import PYTHON_TAG, checksum, summarize_forward
 from trainer.networks.graph import INPUT, Graph, wiring_of
 from trainer.networks.layers import Dense
+from trainer.storage.encoding import is_dense
 
 Description = dict[str, dict[str, Any]]  # It maps each layer's path in the registry to its entry.
 
@@ -31,13 +33,14 @@ _TRAINING_ONLY_NAMES = re.compile(
 )
 _DROPOUT_RATE_NAMES = ("p", "rate", "prob", "probability", "keep_prob")
 _MAX_ITEMS = 16
+_SKETCHED_VALUES = 2**14
 _initial_settings = weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]()
 
 
 class Difference(NamedTuple):
     """One way in which a layer is not as it was. A `function` is a setting such as `self.act = F.relu`."""
 
-    what: Literal["kind", "wiring", "code", "function", "setting"]
+    what: Literal["kind", "wiring", "code", "function", "setting", "tensor"]
     path: str
     text: str
 
@@ -69,6 +72,27 @@ def _settings(module: nn.Module) -> dict[str, Any]:
         elif _is_simple(value) and (not isinstance(value, str) or redact({name: value}) == {name: value}):
             found[name] = list(value) if isinstance(value, tuple) else value
     return found
+
+
+def _unsaved_tensors(module: nn.Module) -> dict[str, list[Any]]:
+    """Returns the shape and a sketch of each tensor that the forward pass reads, and that the `state_dict` lacks."""
+    module_type: type = type(module)
+    forward = summarize_forward(module_type)
+    held = vars(module) | {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+    found = {}
+    for name in sorted(held.keys() & forward.reads - forward.writes):
+        is_derived = any(name + end in module._parameters for end in ("_orig", "_g"))  # as by pruning or weight norm
+        is_plain = type(tensor := held[name]) is Tensor and is_dense(tensor) and not tensor.is_meta
+        if is_plain and not (is_derived or tensor.is_complex() or _TRAINING_ONLY_NAMES.search(name.lower())):
+            found[name] = [list(tensor.shape), *_sketch(tensor)]
+    return found
+
+
+def _sketch(tensor: Tensor) -> list[float]:
+    """Returns the norm and two projections of some of the values, which other rounding barely moves."""
+    values = tensor.detach().reshape(-1)[:: 1 + tensor.numel() // _SKETCHED_VALUES].cpu().double().nan_to_num(7, 8, -9)
+    places = torch.arange(1, len(values) + 1, dtype=torch.float64).square()
+    return [float(values.norm()), float(values @ places.sin()), float(values @ places.cos())]
 
 
 def names_function(setting: Any) -> bool:
@@ -105,6 +129,7 @@ def _describe_layer(module: nn.Module) -> dict[str, Any]:
     if is_user_code(kind):
         fingerprint = summarize_forward(kind).fingerprint
         entry["code"] = [PYTHON_TAG, fingerprint]
+        entry["tensors"] = _unsaved_tensors(module)
         if not fingerprint:  # It inherits `forward`, as a Sequential with only a constructor of its own does.
             entry["inherits"] = next(base.__name__ for base in kind.__mro__ if not is_user_code(base))
     elif package not in ("torch", "trainer"):
@@ -134,7 +159,7 @@ def remember_initial_settings(network: nn.Module) -> None:
 
 
 def describe_network(network: nn.Module) -> Description:
-    """Returns each layer's `kind` and, where it has them, its `settings`, `wiring`, `code`, `inherits` and `library`.
+    """Returns each layer's `kind`, and any `settings`, `tensors`, `wiring`, `code`, `inherits` and `library`.
 
     `initial` has the first value of each setting that has changed in training.
     """
@@ -179,6 +204,12 @@ def _layer_differences(path: str, was: Mapping[str, Any], now: Mapping[str, Any]
         if has_changed and name not in was.get("initial", ()):
             text = f"{path}.{name} was {before} and is now {value}"
             yield Difference("function" if names_function(before) else "setting", path, text)
+    for name, (shape, norm, *projections) in was.get("tensors", {}).items():
+        new_shape, *sketch = now.get("tensors", {}).get(name, [None])
+        pairs = zip((norm, *projections), sketch, strict=False)
+        if new_shape == shape and any(abs(old - new) > 0.01 * norm + 1e-6 for old, new in pairs):
+            text = f"{path}.{name} has other values than in training (make it a buffer, so that it is saved)"
+            yield Difference("tensor", path, text)
 
 
 def network_differences(was: Description, now: Description, only: Collection[str] | None = None) -> list[Difference]:

@@ -21,7 +21,7 @@ _LIVE_OPTIONS = ("every", "after", "until", "times", "when", "enabled")
 def _is_option_or_setting(keys: AttributeKeys, value: Any) -> bool:
     """Returns whether an attribute is checkpointed as an option or a setting, and so is not part of the state."""
     name = str(keys[0])
-    is_option = name in (*RESERVED, "_overrides") or (name == "_function" and keys[-1] in OPTIONS)
+    is_option = name in (*RESERVED, "_overrides") or (name == "_function" and len(keys) == 2 and keys[1] in OPTIONS)
     return is_option or (len(keys) == 1 and name[0] != "_" and is_plain(value))
 
 

@@ -130,16 +130,23 @@ class SlotFinder:
         return fields
 
     def _function_slots(self, function: Any) -> dict[str, AttributeSlot]:
-        """Returns a function's own attributes, the outer variables that it assigns, and mutable ones that it reads."""
+        """Returns a function's attributes, the outer variables that it assigns, and mutable ones and defaults."""
         code = function.__code__
         assigned, read = variables_of(code)
 
+        def is_mutable(value: Any) -> bool:
+            has_parts = has_state_dict(value) or self.is_object(value) or is_part_of_environment(value)
+            return (has_parts or isinstance(value, _MUTABLE)) and not isinstance(value, io.IOBase)
+
         def is_state(name: str, value: Any) -> bool:
-            is_mutable = isinstance(value, _MUTABLE) or has_state_dict(value) or self.is_object(value)
-            is_mutable = is_mutable or is_part_of_environment(value)
-            return name in assigned or (name in read and is_mutable and not isinstance(value, io.IOBase))
+            return name in assigned or (name in read and is_mutable(value))
 
         slots = item_slots(vars(function), list(vars(function)))
+        arguments = code.co_varnames[: code.co_argcount]
+        defaults = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
+        for name, value in (defaults | (function.__kwdefaults__ or {})).items():
+            if is_mutable(value):  # It is restored in place.
+                slots[name] = AttributeSlot(value, None)
         cells: dict[str, CellType] = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         module = function.__globals__
         global_names = ((assigned | read) & module.keys()).difference(cells, code.co_cellvars)

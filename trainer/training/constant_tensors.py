@@ -1,7 +1,7 @@
-"""Saves the tensors that a layer or a loss keeps in plain attributes, and that training leaves alone.
+"""Saves the tensors that a layer, a loss or a hook keeps in plain attributes, and that training leaves alone.
 
 The resuming program makes them anew, and they differ if it draws them at random or if the user has edited them.
-A small tensor of the network is saved whole and restored. Of any other, a sample is saved, to detect a difference.
+A small one of the network or a hook is saved whole and restored. Of any other, a sample shows a difference.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -66,7 +66,7 @@ def _can_share_memory(array: np.ndarray[Any, Any]) -> bool:
 
 
 def _is_saved_whole(path: str, tensor: Tensor) -> bool:
-    return path.startswith("layers") and tensor.nbytes <= _MAX_WHOLE_BYTES
+    return path.startswith(("layers", "hooks")) and tensor.nbytes <= _MAX_WHOLE_BYTES
 
 
 def _values_to_save(path: str, tensor: Tensor) -> Tensor:

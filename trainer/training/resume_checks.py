@@ -36,7 +36,7 @@ def check_same_run(
 ) -> None:
     """Raises if the run differs from the checkpoint's in its weights' shapes, layers, facts or fixed settings."""
     found = weight_differences(checkpoint.weights, network.state_dict())
-    found += [each.text for each in _layer_differences(checkpoint, network) if each.what != "code"]
+    found += [each.text for each in _layer_differences(checkpoint, network) if each.what not in ("code", "tensor")]
     saved_facts = _saved_facts(checkpoint, registry)
     fact_changes = compare(saved_facts, configuration.facts(), shared_only=True, normalize=without_folders)
     found += [change.describe() for change in fact_changes]

@@ -29,7 +29,11 @@ from trainer.training.resume_checks import Mismatch
 from trainer.training.training_attributes import TrainingAttributes
 
 # For the paths that start with each key, these are the tables of a config that make the objects there.
-_CONFIG_TABLES = {"layers": ("network", "layers", "initialisers"), "loss": ("loss", "losses")}
+_CONFIG_TABLES = {
+    "layers": ("network", "layers", "initialisers"),
+    "loss": ("loss", "losses"),
+    "hooks": ("hooks", "augment"),
+}
 _CONTAINERS = (nn.Module, nn.ModuleDict, nn.ModuleList, nn.Sequential)  # Users keep attributes of their own on these.
 
 
@@ -169,11 +173,14 @@ class UserState:
             logger.info(f"resuming with the values of {listed(restored)} that the weights were trained with")
 
     def _constants(self) -> dict[str, Tensor]:
-        return constants_of(self.in_passes.values(), lambda value: id(value) in self._packer.names)
+        of_hooks = [each.attributes for each in self._hooks if each.attributes and not each.options.is_passive]
+        return constants_of([*self.in_passes.values(), *of_hooks], lambda value: id(value) in self._packer.names)
 
     def _unedited_constants(self, saved: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Returns the constants, except those of a network or a loss whose config has been edited since `saved`."""
-        edited = tuple(prefix for prefix, now in self._config_checksums().items() if saved["configs"][prefix] != now)
+        """Returns the constants, except those of a part whose config has been edited since `saved`."""
+        edited = tuple(
+            prefix for prefix, now in self._config_checksums().items() if saved["configs"].get(prefix) != now
+        )
         return {path: tensor for path, tensor in self._constants().items() if not path.startswith(edited)}
 
     def _config_checksums(self) -> dict[str, str]:

@@ -129,7 +129,7 @@ class Data:
             self._has_warned_of_rows = True
             logger.warning(
                 f"the rows of a {type(raw).__name__} batch cannot be counted: {batch.doubt}. Each such batch counts "
-                "as one row in means and in run.samples; to weigh them, return a weight from the loss"
+                "as one row in run.samples and, unless the loss counts labels or returns a weight, in means"
             )
         return batch
 
