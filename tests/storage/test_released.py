@@ -86,3 +86,28 @@ def test_a_version_2_folder_stopped_in_mid_epoch_ends_as_it_would_have(name):
     assert any("resuming from" in path.read_text() for path in Path(name).rglob("log.txt"))
     command("predict", name, "shops.csv", "--out", "found.csv")
     assert_frame_equal(pl.read_csv("found.csv"), pl.read_csv(f"{name}.csv"), rel_tol=1e-3, abs_tol=1e-4)
+
+
+def assert_predicts_as_released(run, name):
+    command("predict", run, "flats.csv", "--out", "found.csv")
+    assert_frame_equal(pl.read_csv("found.csv"), pl.read_csv(f"{name}.csv"), rel_tol=1e-3, abs_tol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("name", ["prose", "sweep", "journalled", "ported"])
+def test_a_version_3_folder_stopped_in_mid_epoch_ends_as_it_would_have(name):
+    shutil.copytree(ROOT / "tests/fixtures/version_3", ".", dirs_exist_ok=True)
+    command("report", name, "--out", "page.html")
+    command("sweep" if name == "sweep" else "fit", f"{name}.toml", "--out", name, "--resume")
+    assert any("resuming from" in path.read_text() for path in Path(name).rglob("log.txt"))
+    if name == "ported":
+        found, released = load_file("ported/model.safetensors"), load_file("ported.safetensors")
+        torch.testing.assert_close(found, released, rtol=1e-3, atol=1e-4)
+    else:
+        assert_predicts_as_released(name, name)
+
+
+def test_a_fork_of_a_version_3_run_repeats_its_journal():
+    shutil.copytree(ROOT / "tests/fixtures/version_3", ".", dirs_exist_ok=True)
+    command("fork", "journalled", "--at", 0, "--out", "fork")
+    assert_predicts_as_released("fork", "journalled")
