@@ -1,5 +1,6 @@
 """Turns Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 into an orderly stop."""
 
+import os
 import signal
 import threading
 from typing import Any
@@ -24,7 +25,13 @@ class Signals(Hook):
     def setup(self, registry: Registry) -> None:
         self._previous_handlers: dict[signal.Signals, Any] = {}
 
+        process = os.getpid()
+
         def handle(number: int, _: object) -> None:
+            if os.getpid() != process:  # The user's code has forked, and the child must not outlive the signal.
+                signal.signal(number, self._previous_handlers[signal.Signals(number)])
+                signal.raise_signal(number)
+                return
             if number == signal.SIGINT and is_signalled(registry):
                 raise KeyboardInterrupt("a second Ctrl-C")
             registry[keys.STOP_REASON] = signal.Signals(number).name

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from trainer import Hook, Registry, UsageError, checked, intervals, keys
+from trainer.hooks.optimizer_modes import optimizers_with_modes
 from trainer.hooks.signals import is_signalled
 from trainer.scorers import Scorer, ScorerCollection
 
@@ -50,6 +51,7 @@ class Validation(Hook):
         # The loss's settings at the last scoring. It is None while some scores come from a checkpoint, whose loss and
         # scorers may have differed.
         self._scored_loss_settings: dict[str, Any] | None = {}
+        self._switched: list[Any] = []  # the optimizers whose `eval` moves the network to the weights to score
         self._diagnostics: keys.ModelDiagnostics | None = None
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # `every` as given, and with the scorers' intervals
 
@@ -125,6 +127,9 @@ class Validation(Hook):
         with closing(batches), warnings.catch_warnings(action="ignore"):
             self._scorers.score(itertools.islice(batches, 1))
             self.writes = tuple(f"scores.{self._run}.{key}" for key in self._scorers.compute())
+        self._switched = optimizers_with_modes(registry) if self._network == "network.self" else []
+        if self.background and self._switched:
+            raise UsageError("the optimizer's eval() must give it the weights to score; set background = false")
         if self.background and data.is_random():
             raise UsageError("its data draws random numbers, which would change training; set background = false")
 
@@ -156,6 +161,8 @@ class Validation(Hook):
 
     def score(self, registry: Registry, names: Iterable[str] | None = None) -> None:
         """Runs the named scorers, or all, and publishes their results."""
+        for optimizer in self._switched:
+            optimizer.eval()
         chosen = self._scorers.only(self._scorers if names is None else names)
         network = registry[self._network]
         workers = registry[keys.WORKERS]

@@ -30,6 +30,7 @@ from trainer.hooks import Checkpoint, Past, Progress
 from trainer.hooks.control import Control
 from trainer.hooks.files import Files, Metrics, summary_of
 from trainer.hooks.merge_workers import MergeWorkers
+from trainer.hooks.optimizer_modes import OptimizerModes, optimizers_with_modes
 from trainer.hooks.signals import Signals, raise_if_signalled
 from trainer.hooks.tracking import Tracker
 from trainer.hooks.validation import Validation, validation_hook_name
@@ -138,6 +139,8 @@ class Trainer:
         defaults: dict[str, Hook] = {"signals": Signals(), **schedulers}
         if distribution.strategy == "merge":
             defaults["merge_workers"] = _merge_workers_hook(distribution)
+        if optimizers_with_modes(self.registry):
+            defaults["optimizer_modes"] = OptimizerModes()
         defaults["progress"] = Progress()
         if self._files:
             autosave = Checkpoint(keep=3).scheduled(every=("3 min", "write", "stop"), reads=("run.edited",))

@@ -1,8 +1,11 @@
 """Smaller rules of the manual: formulas, limits and the ways in which a run ends."""
 
 import math
+import multiprocessing
 import signal
 import sys
+import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -192,3 +195,21 @@ def test_a_picture_is_read_whatever_its_name_ends_in():
         for name in ("a.jpg", "b", "c.jpe", "d.jpg_large"):
             Image.new("RGB", (4, 4)).save(Path("pictures", label, name), "JPEG")
     assert len(read_labelled_images(Path("pictures"), 4).targets) == 8
+
+
+def test_a_process_that_is_forked_during_a_fit_still_ends_on_sigterm():
+    children = []
+
+    def fork(registry):
+        with warnings.catch_warnings(action="ignore"):  # Python warns of forking beside threads.
+            children.append(multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,)))
+            children[0].start()
+
+    (run := small_run()).add_hook(fork, every="start")
+    run.fit(epochs=1)
+    for _ in range(120):  # A signal that comes before Python is ready in the child is lost.
+        children[0].terminate(), children[0].join(0.5)
+        if not children[0].is_alive():
+            break
+    children[0].kill(), children[0].join()
+    assert children[0].exitcode == -signal.SIGTERM

@@ -58,7 +58,25 @@ class Masking:
         return inputs * (torch.rand(inputs.shape, generator=self.generator) > 0.3), targets
 
 
+class ReadingOn:
+    """Each epoch takes five batches from a generator that lasts."""
+
+    def __init__(self, is_lazy):
+        self.source = None if is_lazy else self.batches()
+
+    def batches(self):
+        generator = np.random.default_rng(0)
+        while True:
+            yield X[rows := generator.integers(50, size=8)], Y[rows]
+
+    def __iter__(self):
+        self.source = self.source or self.batches()
+        return (next(self.source) for _ in range(5))
+
+
 SOURCES = {
+    "a generator that outlasts the epochs": lambda: ReadingOn(is_lazy=False),
+    "the same, made in the first": lambda: ReadingOn(is_lazy=True),
     "lists shuffled in place": lambda: DataLoader(TensorDataset(X, Y), batch_sampler=Buckets()),
     "a count of epochs": lambda: DataLoader(TensorDataset(X, Y), 10, sampler=Counting()),
     "tensors shuffled again and again": InMemory,
@@ -69,7 +87,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_source_with_state_resumes_exactly_inside_an_epoch_and_at_its_end(name, log):
-    assert_resumes(lambda out: small_run(data={"train": SOURCES[name]()}, out=out), breaks=(3, 5, 12), epochs=4)
+    assert_resumes(lambda out: small_run(data={"train": SOURCES[name]()}, out=out), breaks=(3, 5, 7, 10, 12), epochs=4)
     assert not any("unbroken" in line for line in log)
 
 
@@ -209,3 +227,13 @@ def test_a_model_is_not_loaded_beside_another_mask_than_it_was_trained_with(is_b
     torch.testing.assert_close(load_model("run", Masked(0, is_buffer)).predict(X).values, trained(X).softmax(1))
     with refused("layers.mask has other values", "make it a buffer"):
         load_model("run", Masked(1, is_buffer))
+
+
+def test_an_iterator_that_each_epoch_makes_anew_costs_no_replay_of_earlier_epochs(log):
+    class Anew:
+        def __iter__(self):
+            self.batches = zip(X.split(10), Y.split(10), strict=True)
+            return self.batches
+
+    assert_resumes(lambda out: small_run(data={"train": Anew()}, out=out), breaks=(12, 15), epochs=4)
+    assert not any("reads on" in line for line in log)

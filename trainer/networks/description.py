@@ -78,7 +78,9 @@ def _unsaved_tensors(module: nn.Module) -> dict[str, list[Any]]:
     """Returns the shape and a sketch of each tensor that the forward pass reads, and that the `state_dict` lacks."""
     module_type: type = type(module)
     forward = summarize_forward(module_type)
-    held = vars(module) | {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+    held: dict[str, Any] = vars(module) | {
+        name: module._buffers.get(name) for name in module._non_persistent_buffers_set
+    }
     found = {}
     for name in sorted(held.keys() & forward.reads - forward.writes):
         is_derived = any(name + end in module._parameters for end in ("_orig", "_g"))  # as by pruning or weight norm

@@ -1,6 +1,7 @@
 """Reads a stream one batch at a time, and finds the place in it at which a run was stopped."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,12 +22,17 @@ from trainer.storage.encoding import encode
 
 _Position = dict[str, Any] | None
 _MIN_TELLING_BYTES = 32  # A smaller part of a batch may well be the same in another batch by chance.
+_OTHER_BATCHES = (
+    "the training data does not begin as it did, and has no state_dict that holds its place, "
+    "so the batches from here on are not those of an unbroken run"
+)
 
 
 class StreamReader:
     """Reads a stream's batches for training, and keeps its place in them.
 
     A resumed run goes on from the source's `state_dict` if that tracks the batches, and else replays the epoch.
+    If the source reads on from one epoch to the next, from an iterator or a queue, the earlier epochs are replayed too.
     """
 
     def __init__(self, data: StreamData, batch_size: int, seed: int) -> None:
@@ -45,6 +51,10 @@ class StreamReader:
         self._checksums: list[list[tuple[int, int]]] = []  # of the epoch's first two batches
         self._last_raw: Any = None  # the last batch that was handed out, as the source yielded it
         self._first_attributes: list[Any] = []  # those of the source's parts when this epoch began
+        self._readers: list[Any] | None = None  # the source's iterators and queues when this epoch began, if not first
+        self._reads_on = False  # whether one of those has outlasted an epoch
+        self._may_read_on = False  # whether that is so, or cannot be ruled out yet
+        self._very_first: list[list[tuple[int, int]]] = []  # the checksums of the first epoch's first two batches
         self._saved: dict[str, Any] | None = None  # the place to go on from, while no epoch is open
         self._has_format_1_order = False  # Format 1 shuffled the rows itself, even for a loader with a generator.
         self._has_refused_state = False
@@ -61,6 +71,10 @@ class StreamReader:
         self._is_over = False
         if not offset:
             self._has_format_1_order = False
+        if epoch and saved.get("replays_epochs"):
+            self._replay_epochs(epoch)
+            self._data.attributes.restore(None if offset else saved["attributes"])
+        self._readers = self._data.attributes.readers() if epoch else None
         self._data.set_generator_states(saved.get("generators") or [])
         self._generators = self._data.generator_states()
         if offset:
@@ -79,6 +93,15 @@ class StreamReader:
         if offset and not self._has_format_1_order:
             self._find_place(epoch, offset, saved)
             self._data.attributes.restore(saved.get("attributes"))
+
+    def _replay_epochs(self, count: int) -> None:
+        """Reads and drops whole epochs, unless the source has moved on by itself."""
+        batches = itertools.chain.from_iterable(map(self._from_start, range(count)))
+        if not _has_restarted(self._very_first, list(itertools.islice(batches, 1))):
+            logger.warning(_OTHER_BATCHES)
+            return
+        logger.info(f"replaying {counted(count, 'epoch')} of the training data, which reads on from one to the next")
+        deque(batches, maxlen=0)
 
     def _resume_at(self, position: dict[str, Any], epoch: int, saved: dict[str, Any]) -> None:
         """Goes on from a state of the source's own, which holds its place within the epoch."""
@@ -118,10 +141,7 @@ class StreamReader:
                 )
             return
         if before or not self._data.is_repeatable:
-            logger.warning(
-                "the training data does not begin as it did, and has no state_dict that holds its place, "
-                "so the batches from here on are not those of an unbroken run"
-            )
+            logger.warning(_OTHER_BATCHES)
         if self._data.is_repeatable:
             self._replay(taken, samples, saved.get("is_format_1", False))
             return
@@ -165,6 +185,13 @@ class StreamReader:
         """Closes the epoch, so that a checkpoint from here on holds what the next one will begin with."""
         self._batches = None
         self._last_raw = None
+        held = self._data.attributes.readers()
+        if self._readers is None:  # The first epoch may have made a lasting reader, or one for itself alone.
+            self._very_first = self._very_first or self._checksums
+            self._may_read_on = bool(held)
+        else:
+            self._reads_on |= any(each is other for each in held for other in self._readers)
+            self._may_read_on = self._reads_on
         self._generators = self._data.generator_states()
         self._is_over = False
 
@@ -214,6 +241,8 @@ class StreamReader:
             "batch_size": self._batch_size,
             "our_order": self._has_format_1_order,
             "state_moves": self._state_moves,
+            "reads_on": [self._reads_on, self._may_read_on],
+            "very_first": self._very_first,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -224,6 +253,11 @@ class StreamReader:
         taken = state["taken"] if state.get("batch_size") == self._batch_size else None
         checksums = [] if taken is None else state.get("checksums", [])
         self._saved = {"is_format_1": not state} | state | {"taken": taken, "checksums": checksums}
+        self._reads_on, self._may_read_on = state.get("reads_on", (False, False))
+        self._very_first = state.get("very_first", [])
+        self._saved["replays_epochs"] = self._may_read_on and bool(self._very_first)
+        if self._saved["replays_epochs"]:  # That starts from the source as it was made.
+            return
         self._data.set_generator_states(state.get("generators") or [])
         if state.get("first_attributes") is None:  # No epoch is open, so hooks may change them before the next.
             self._data.attributes.restore(state.get("attributes"))
