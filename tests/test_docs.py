@@ -30,6 +30,7 @@ from trainer.training.options import DistributedOptions, RunOptions
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 MARKS = dict.fromkeys(("tables", "exporting"), pytest.mark.long)
+MARKS |= {page: [pytest.mark.long, pytest.mark.versions] for page in ("recipes", "experiments")}
 MARKS["finetuning"] = [pytest.mark.pretrained, pytest.mark.long]
 QUOTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(page.read_text() for page in PAGES)))))
 

@@ -27,4 +27,4 @@ lenient=(-W ignore::DeprecationWarning -W ignore::FutureWarning -W ignore::pytes
 unset PYTHONDONTWRITEBYTECODE
 tests=$PWD/tests
 cd "$folder"  # so that no process imports the checkout in place of the wheel
-exec venv/bin/pytest -q -n auto --maxprocesses 4 -m "not long" "${lenient[@]}" "$@" "$tests"
+exec venv/bin/pytest -q -n auto --maxprocesses 4 -m "not long or versions" "${lenient[@]}" "$@" "$tests"

@@ -65,6 +65,8 @@ def linear(text, data="", steps="", loss="squared_error", size=1, epochs=50):
     return load_model(out)
 
 
+@pytest.mark.long
+@pytest.mark.versions
 def test_a_messy_table_gives_a_good_model_in_two_commands_and_one_result_in_every_form(log):
     as_typed(customers(900)).to_csv("t.csv", index=False)
     shown = command("init", "--from", "t.csv", "--target", "left", "job").stdout

@@ -7,7 +7,7 @@ from forks import on_workers
 from safetensors.torch import load_file
 from support import assert_near, assert_same, needs_fsdp
 
-pytestmark = [pytest.mark.xdist_group("sharded jobs"), needs_fsdp]
+pytestmark = [pytest.mark.xdist_group("sharded jobs"), needs_fsdp, pytest.mark.long, pytest.mark.versions]
 
 
 @pytest.fixture(scope="module")

@@ -202,6 +202,8 @@ SLOW = {"optimizer.lr": {"low": 1e-5, "high": 1e-3, "log": True}, "layers.drop.p
 
 
 @pytest.mark.parametrize("every", ["2 epochs", "25 steps"])
+@pytest.mark.long
+@pytest.mark.versions
 def test_the_schedule_of_a_populations_winner_reproduces_it(every):
     space = SLOW | {"layers.hidden.size": {"choices": [8, 16]}}
     options = {"method": "population", "every": every, "replace": 0.5, "space": space, "trials": 6}

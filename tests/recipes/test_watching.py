@@ -85,6 +85,8 @@ def test_a_script_gets_tidy_lines_unless_it_has_set_loguru_up():
     assert "INFO    finished, at step 5" in Path("run/log.txt").read_text()
 
 
+@pytest.mark.long
+@pytest.mark.versions
 def test_in_jupyter_there_is_one_bar_and_cells_can_be_run_again():
     manager, client = start_new_kernel(cwd=str(Path.cwd()))
 

@@ -209,7 +209,11 @@ def data(own):
 
 @pytest.mark.parametrize(
     ("number", "own", "workers"),
-    [(signal.SIGTERM, "true", 1), (signal.SIGHUP, "false", 2), (signal.SIGUSR1, "false", 1)],
+    [
+        (signal.SIGTERM, "true", 1),
+        pytest.param(signal.SIGHUP, "false", 2, marks=pytest.mark.long),
+        (signal.SIGUSR1, "false", 1),
+    ],
 )
 def test_a_signal_to_every_process_of_the_job_saves(number, own, workers):
     Path("mine.py").write_text(LOADER)

@@ -77,6 +77,8 @@ def waits(rows, seed):
     return pd.DataFrame(x).add_prefix("x").assign(y=random.exponential(0.05 + x[:, 0]))
 
 
+@pytest.mark.long
+@pytest.mark.versions
 def test_quantiles_are_ordered_bounded_and_calibrated_although_the_networks_overfit():
     train, test = waits(2000, 0), waits(6000, 1)
     overfit = [

@@ -41,6 +41,8 @@ def old():
     return frame
 
 
+@pytest.mark.long
+@pytest.mark.versions
 def test_it_begins_as_the_old_model_learns_new_categories_and_is_scored_only_on_new_rows(old):
     new = month(500, 1, towns="abcd", products=24)
     both = pd.concat([old, new]).sample(frac=1, random_state=0).reset_index(drop=True)
