@@ -1,31 +1,11 @@
 """How a job of local workers ends, whichever of them is first and however its process then goes down."""
 
-import multiprocessing.util
-import os
-import signal
-import time
-
 import pytest
 from forks import forked_workers
+from worker_endings import work
 
-from trainer import UsageError
 from trainer.cli.workers import run_on_workers
 from trainer.core.errors import RunError
-from trainer.distributed.workers import LostWorkerError
-
-
-def work(address, *plans):
-    for action in plans[int(os.environ["RANK"])].split():
-        if action == "wait":
-            time.sleep(1)
-        elif action == "crash-at-exit":
-            multiprocessing.util.Finalize(None, os.kill, (os.getpid(), signal.SIGKILL), exitpriority=0)
-        elif action == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
-        elif action == "mistake":
-            raise UsageError("no such file")
-        elif action == "lose":
-            raise LostWorkerError("lost touch", "connection closed")
 
 
 def ending(*plans):

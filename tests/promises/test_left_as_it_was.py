@@ -1,5 +1,6 @@
 """What the manual says is left alone, or put back afterwards."""
 
+import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -161,7 +162,8 @@ def test_the_model_is_complete_without_the_file_of_frozen_weights():
 
 def test_a_run_opens_no_port():
     def listening():
-        return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+        own = (each for each in psutil.net_connections() if each.pid == os.getpid())
+        return {each.laddr for each in own if each.status == psutil.CONN_LISTEN}
 
     before, seen = listening(), []
     (run := small_run(out="run")).add_hook(lambda _: seen.append(listening()))
