@@ -47,6 +47,11 @@ def preserve_buffers(*modules: nn.Module) -> Iterator[None]:
             module._buffers[name] = buffer
 
 
+def is_derived_weight(module: nn.Module, name: str) -> bool:
+    """Returns whether pruning or weight norm computes that attribute, from `<name>_orig` or `<name>_g`."""
+    return any(name + end in module._parameters for end in ("_orig", "_g"))
+
+
 def set_statistics_frozen(layer: nn.Module, is_frozen: bool) -> None:
     """Puts a batch norm in evaluation mode, where its running statistics stay as they are, or takes it out again."""
     if isinstance(layer, _NormBase) and layer.track_running_stats:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from trainer.core.modules import is_derived_weight
 from trainer.core.redaction import redact
 from trainer.core.user_code import is_user_code
 from trainer.networks.bytecode import PYTHON_TAG, checksum, summarize_forward
@@ -83,7 +84,7 @@ def _unsaved_tensors(module: nn.Module) -> dict[str, list[Any]]:
     }
     found = {}
     for name in sorted(held.keys() & forward.reads - forward.writes):
-        is_derived = any(name + end in module._parameters for end in ("_orig", "_g"))  # as by pruning or weight norm
+        is_derived = is_derived_weight(module, name)
         is_plain = type(tensor := held[name]) is Tensor and is_dense(tensor) and not tensor.is_meta
         if is_plain and not (is_derived or tensor.is_complex() or _TRAINING_ONLY_NAMES.search(name.lower())):
             found[name] = [list(tensor.shape), *_sketch(tensor)]

@@ -114,8 +114,7 @@ class Objective:
         )
         self.link = _link_of(self.loss, link)
         self.class_axis = class_axis(self.loss)
-        function = self.loss.function if isinstance(self.loss, BatchLoss) else self.loss
-        self.is_summed = _loss_option(function, "reduction", "mean") == "sum"
+        self.is_summed = _loss_option(self.function, "reduction", "mean") == "sum"
         self.ignore_index: int = _loss_option(self.loss, "ignore_index", -100)
         self.takes_labels = isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
         # If this is true, `weight` always gives the number of rows in a batch.
@@ -126,6 +125,11 @@ class Objective:
         self._checks_broadcasting = True  # This ends when the user's loss has been seen not to broadcast its targets.
         self._language_models = LanguageModelSupport()
         self._takes_gradients = False  # This turns True when the loss is seen to call autograd itself.
+
+    @property
+    def function(self) -> Any:
+        """Returns the callable that computes the loss, which for a `BatchLoss` is the one that it wraps."""
+        return self.loss.function if isinstance(self.loss, BatchLoss) else self.loss
 
     def __call__(self, network: nn.Module, inputs: Any, targets: Any, counts_labels: bool = False) -> LossResult:
         """Runs the forward pass and the loss.
@@ -251,7 +255,7 @@ class Objective:
 
     def roots(self, network: Any) -> dict[str, Any]:
         """Returns, by the names that messages use, the objects from which all the user's code of a pass starts."""
-        loss = self.loss.function if isinstance(self.loss, BatchLoss) else self.loss
+        loss = self.function
         model = self._language_models.find_model(network)  # It gets a hook during the pass.
         return {"the network": network, "the loss": loss, "the language model": model, "our functions": _READ_THE_LOSS}
 
@@ -263,7 +267,7 @@ class Objective:
         """Returns the modules that the user's loss is or refers to, such as a teacher in a global variable."""
         if self._is_standard:
             return []
-        function = self.loss.function if isinstance(self.loss, BatchLoss) else self.loss
+        function = self.function
         held = [function, getattr(function, "__self__", None)]
         if isinstance(function, functools.partial):
             held += [*function.args, *function.keywords.values()]

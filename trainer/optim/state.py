@@ -93,12 +93,12 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for each, states in zip(optimizers, left_out, strict=False):
         parameters = _parameters_of(each)
         for place, state in states.items():
-            each.state[parameters[place]] = _beside(parameters[place], state)
+            each.state[parameters[place]] = _on_device_of(parameters[place], state)
     for each in optimizers:
         _match_layouts(each)
 
 
-def _beside(parameter: Tensor, state: Any) -> Any:
+def _on_device_of(parameter: Tensor, state: Any) -> Any:
     """Moves a parameter's state to its device, except for counts, which torch keeps on the CPU."""
     return map_tensors(lambda each: each.to(parameter.device) if each.ndim else each, state)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
+from trainer.core.modules import is_derived_weight
 from trainer.core.randomness import GENERATOR_TYPES
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict
@@ -162,9 +163,7 @@ class SlotFinder:
         names = [name for name in fields if name not in _MODULE_FIELDS and name != "forward"]
         if type(module).__module__.startswith(("torch.", "trainer.")):  # Its private fields are not the user's.
             names = [name for name in names if name[0] != "_"]
-        # Pruning and weight norm compute such an attribute from the parameter `<name>_orig` or `<name>_g`.
-        derived = {name for name in names if any(name + end in module._parameters for end in ("_orig", "_g"))}
-        slots = item_slots(fields, [name for name in names if name not in derived])
+        slots = item_slots(fields, [name for name in names if not is_derived_weight(module, name)])
         for table in (module._buffers, module._parameters, module._modules):
             slots |= item_slots(table, [name for name in table if not self._is_known(table[name])])
         return slots

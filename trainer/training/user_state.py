@@ -16,7 +16,6 @@ from trainer.core.user_code import is_user_code
 from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
-from trainer.networks.objective import BatchLoss
 from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
@@ -92,8 +91,7 @@ def _attributes_by_path(
             found[path] = AttributeTracker(module, path, packer)
     for update in step.updates:
         path = f"losses.{update.name}" if update.name else "loss"
-        loss = update.objective.loss
-        owner = loss.function if isinstance(loss, BatchLoss) else loss
+        owner = update.objective.function
         if not _is_library_object(owner):
             found[path] = AttributeTracker(owner, path, packer)
     # Copying the arrays of a data set or an optimizer would slow down each trial of the network, which changes none.
