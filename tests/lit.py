@@ -227,5 +227,5 @@ def both(make, data=lambda: (loader(), loader(44, 1)), callbacks=list, engine="n
     run.fit()
     assert_close(module, theirs)
     assert_close(found.rows, expected.rows)
-    assert engine in (None, run.registry["run.engine"]), run._session._engine_choice.reason
+    assert engine in (None, run.registry["run.engine"]), run._session.engine_choice.reason
     return run, theirs

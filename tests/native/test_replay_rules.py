@@ -99,7 +99,7 @@ def test_what_the_run_changes_without_a_hook_is_followed(key):
         schedule = lambda done, _: 1.0 if done < 7 else 0.5  # noqa: E731
         run = run_of(lambda loss, y, batch: loss * (1 + found["read"]()), engine, rows=200, schedule=schedule)
         group = run.registry["optimizer.self"].param_groups[0]
-        counters = run._session._counters
+        counters = run._session.counters
         reads = {
             "run.step": lambda: counters.step / 9,
             "run.epoch": lambda: counters.epoch,

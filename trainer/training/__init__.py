@@ -1,1 +1,1 @@
-"""The loop (start at `loop.py`), the stages before step 1 (`session.py`), and checkpoints."""
+"""The loop (start at `loop.py`), the stages before step 1 (`startup.py`), and checkpoints."""
