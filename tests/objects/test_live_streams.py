@@ -10,7 +10,7 @@ from support import assert_resumes, assert_same, blobs, mlp, refused, small_run,
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from trainer import hooks
+from trainer import UsageError, hooks
 
 X, Y = blobs()
 BATCHES = list(zip(X.split(10), Y.split(10), strict=True))
@@ -141,20 +141,46 @@ def made_by_the_network(network):
     ],
 )
 def test_a_resumed_generator_draws_the_unbroken_runs_batches(stream, log):
+    accepted = "data.train" if "network" in stream.__name__ else ()
+
     def make(out):
-        return small_run(network := mlp(), data={"train": stream(network)}, out=out)
+        return small_run(network := mlp(), data={"train": stream(network)}, out=out, accept_changes=accepted)
 
     assert_resumes(make, breaks=(1, 7, 13), steps=17)
     assert any("does not begin as it did" in line for line in log) == (stream is made_by_the_network)
 
 
-def test_an_iterator_that_has_moved_on_by_itself_loses_no_batch(log):
-    queue, used = ((X[row : row + 10], Y[row : row + 10]) for row in range(40)), []
-    for steps in (3, 6):
-        run = small_run(data={"train": queue}, out="run")
+class Feed:
+    """Each epoch is the next four batches of an iterator."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return itertools.islice(self.batches, 4)
+
+
+@pytest.mark.parametrize(("wrap", "stop"), [(iter, 3), (Feed, 3), (Feed, 4), (Feed, 6), (Feed, 8)])
+def test_a_source_that_has_moved_on_by_itself_is_refused_or_loses_no_batch(wrap, stop, log):
+    used = []
+
+    def fit(source, steps, **options):
+        run = small_run(data={"train": wrap(source)}, out="run", **options)
         run.add_hook(lambda r: used.append(r["batch.inputs"][0]), "used", every="1 step", phase="batch")
         run.fit(steps=steps, resume=True)
-    assert torch.stack(used).equal(X[:6])
+
+    def rows_from(first):
+        return ((X[row : row + 10], Y[row : row + 10]) for row in range(first, 40))
+
+    fit(rows_from(0), stop)
+    with pytest.raises(UsageError, match='does not begin as it did.*accept_changes = "data.train"'):
+        fit(rows_from(20), 14)
+    assert len(used) == stop
+    fit(rows_from(20), 14, accept_changes="data.train")
+    rows = [int((row == X).all(1).nonzero()) for row in used]
+    assert rows[:stop] == list(range(stop))
+    assert rows[stop:] == list(range(20, 34 - stop))
+    assert sum("may not be those of an unbroken run" in line for line in log) == 1
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])

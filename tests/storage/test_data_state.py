@@ -1,12 +1,15 @@
 """State that samplers, collate functions, data sets and optimizers keep in attributes survives a resume."""
 
+import secrets
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from support import assert_resumes, blobs, mlp, refused, small_run
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler, default_collate
 
-from trainer import load_model
+from trainer import UsageError, load_model
 
 X, Y = blobs()
 
@@ -155,16 +158,42 @@ def test_a_parameter_group_that_a_hook_holds_is_still_the_optimizers():
     assert_resumes(make, epochs=4)
 
 
-def test_a_replay_that_cannot_give_the_stream_its_history_back_says_so(log):
+def test_a_replay_that_cannot_give_the_stream_its_history_back_is_refused(log):
     def played(network):
         buffer = list(torch.randn(8, 6))  # as a warm-up, which does not depend on the network
         while True:
             yield torch.stack(buffer[-8:]), Y[:8]
             buffer.append(network(buffer[-1]).detach().repeat(2))
 
-    for steps in (12, 14):
-        small_run(network := mlp(), data={"train": played(network)}, out="run").fit(steps=steps, resume=True)
+    def fit(steps, **options):
+        run = small_run(network := mlp(), data={"train": played(network)}, out="run", **options)
+        return run.fit(steps=steps, resume=True)
+
+    fit(12)
+    saved = {path: path.read_bytes() for path in Path("run").rglob("*.safetensors")}
+    with pytest.raises(UsageError, match='came out otherwise in the replay.*accept_changes = "data.train"'):
+        fit(14)
+    assert saved and {path: path.read_bytes() for path in saved} == saved
+    log.clear()
+    fit(14, accept_changes="data.train")
     assert sum("came out otherwise in the replay" in line for line in log) == 1
+
+
+def test_a_loader_whose_augmentation_has_no_seed_resumes_at_its_next_samples():
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, row):
+            return torch.randn(6, generator=torch.Generator().manual_seed(secrets.randbits(32))), Y[row]
+
+    seen = []
+    for steps in (3, 6):
+        loader = torch.utils.data.DataLoader(Noisy(), 8, sampler=list(range(48)))
+        run = small_run(data={"train": loader}, out="run")
+        run.add_hook(lambda r: seen.append(r["batch.targets"].clone()), "seen", every="1 step", phase="batch")
+        run.fit(steps=steps, resume=True)
+    assert torch.cat(seen).equal(Y[:48])
 
 
 class Cycle:

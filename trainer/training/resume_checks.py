@@ -63,6 +63,11 @@ def check_accepted(mismatches: Iterable[Mismatch], configuration: Configuration)
     )
 
 
+def check_data_accepted(configuration: Configuration, difference: str) -> None:
+    """Raises unless the training data may differ from the checkpoint's."""
+    check_accepted([Mismatch("data.train", difference)], configuration)
+
+
 def code_mismatches(checkpoint: CheckpointData, network: nn.Module) -> Iterator[Mismatch]:
     """Yields a mismatch for each layer whose forward code has been edited."""
     for difference in _layer_differences(checkpoint, network):

@@ -1,5 +1,6 @@
 """The stages that precede step 1 of each `fit`: the checks, the hooks' setup and a resume."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -39,6 +40,7 @@ from trainer.training.length import RunLength
 from trainer.training.parts import RunParts
 from trainer.training.planned_events import PlannedEvents
 from trainer.training.recorded_point import RecordedPoint, newest_point
+from trainer.training.resume_checks import check_data_accepted
 from trainer.training.startup_checks import check_hook_intervals, check_step, check_unaugmented, declare_loss_parts
 from trainer.training.startup_warnings import has_trainable_parameters, hook_warnings, network_warnings
 from trainer.training.user_state import external_tensors
@@ -248,6 +250,8 @@ class Startup:
         checkpoint = point.checkpoint
         run.outputs.journal.go_to(point.events, checkpoint.header.get("events", 0))
         changes = run.checkpointer.restore(checkpoint, as_recorded)
+        # A replay checks each of its losses instead, and a rollback is to go on with whatever batches there are.
+        run.batcher.check_place_with(None if as_recorded else functools.partial(check_data_accepted, run.configuration))
         run.unfrozen.track_frozen()
         run.earlier_steps = point.steps
         run.status.has_started = True

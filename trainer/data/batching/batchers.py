@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -51,6 +51,9 @@ class Batcher:
     def begin(self, epoch: int, offset: int) -> None:
         """Starts an epoch, or goes on with one of which `offset` samples have been used."""
         raise NotImplementedError
+
+    def check_place_with(self, check: Callable[[str], None] | None) -> None:
+        """Has the next `begin` call `check`, which may raise, with the reason if it cannot find the saved place."""
 
     def fetch(self) -> bool:
         """Gets the next step's batches ready, and returns False if the epoch turns out to have no more."""

@@ -1,6 +1,7 @@
 """Hands out a stream's batches, step by step."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,6 +57,9 @@ class StreamBatcher(Batcher):
         self._steps = math.ceil(self._reader.taken / self._batches_per_step)
         if offset and self.data.is_sharded:  # A short shard may have ended some steps ago.
             self._steps = max(self._workers.gather(self._steps))
+
+    def check_place_with(self, check: Callable[[str], None] | None) -> None:
+        self._reader.check_mismatch = check
 
     def fetch(self) -> bool:
         if self.ready:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,10 @@ from trainer.storage.encoding import encode
 
 _Position = dict[str, Any] | None
 _MIN_TELLING_BYTES = 32  # A smaller part of a batch may well be the same in another batch by chance.
-_OTHER_BATCHES = (
-    "the training data does not begin as it did, and has no state_dict that holds its place, "
-    "so the batches from here on are not those of an unbroken run"
+_OTHER_START = "the training data does not begin as it did, and has no state_dict that holds its place"
+_OTHER_REPLAY = (
+    "the training data's batches came out otherwise in the replay, as they do if they depend on the network, "
+    "and it has no state_dict that holds its place"
 )
 
 
@@ -58,21 +59,30 @@ class StreamReader:
         self._saved: dict[str, Any] | None = None  # the place to go on from, while no epoch is open
         self._has_format_1_order = False  # Format 1 shuffled the rows itself, even for a loader with a generator.
         self._has_refused_state = False
+        self.check_mismatch: Callable[[str], None] | None = None  # raises, unless the next `begin` may lose the place
 
     def begin(self, epoch: int, offset: int) -> None:
         """Starts an epoch, or goes on with one of which `offset` samples have been used."""
-        if offset and self._batches:
-            return
-        saved = self._saved or {}
-        self._saved = None
+        if not (offset and self._batches):
+            self._open(epoch, offset, self._saved or {})
+            self._saved = None
+            self.check_mismatch = None
+
+    def _report_mismatch(self, text: str) -> None:
+        if self.check_mismatch:
+            self.check_mismatch(text)
+        logger.warning(f"{text}, so the batches from here on may not be those of an unbroken run")
+
+    def _open(self, epoch: int, offset: int, saved: dict[str, Any]) -> None:
         self._peeked = []
         self._checksums = []
         self.taken = 0
         self._is_over = False
         if not offset:
             self._has_format_1_order = False
+        has_moved_on = False
         if epoch and saved.get("replays_epochs"):
-            self._replay_epochs(epoch)
+            has_moved_on = not self._replay_epochs(epoch)
             self._data.attributes.restore(None if offset else saved["attributes"])
         self._readers = self._data.attributes.readers() if epoch else None
         self._data.set_generator_states(saved.get("generators") or [])
@@ -91,17 +101,23 @@ class StreamReader:
         if position and not self.peek(1):  # Its state was that of an epoch's end.
             self._batches = self._from_start(epoch)
         if offset and not self._has_format_1_order:
-            self._find_place(epoch, offset, saved)
+            if has_moved_on:
+                self._read_on(epoch, saved)
+            else:
+                self._find_place(epoch, offset, saved)
             self._data.attributes.restore(saved.get("attributes"))
 
-    def _replay_epochs(self, count: int) -> None:
-        """Reads and drops whole epochs, unless the source has moved on by itself."""
+    def _replay_epochs(self, count: int) -> bool:
+        """Reads and drops whole epochs. Returns False, and keeps what it has read, if the source has moved on."""
         batches = itertools.chain.from_iterable(map(self._from_start, range(count)))
-        if not _has_restarted(self._very_first, list(itertools.islice(batches, 1))):
-            logger.warning(_OTHER_BATCHES)
-            return
+        first = list(itertools.islice(batches, 1))
+        if not _has_restarted(self._very_first, first):
+            self._report_mismatch(_OTHER_START)
+            self._peeked = first
+            return False
         logger.info(f"replaying {counted(count, 'epoch')} of the training data, which reads on from one to the next")
         deque(batches, maxlen=0)
+        return True
 
     def _resume_at(self, position: dict[str, Any], epoch: int, saved: dict[str, Any]) -> None:
         """Goes on from a state of the source's own, which holds its place within the epoch."""
@@ -133,22 +149,28 @@ class StreamReader:
         taken = saved.get("taken")
         if before and _has_restarted(before, self.peek(1)):
             self._replay(taken, samples, saved.get("is_format_1", False))
-            if not set(saved.get("last", ())) <= set(checksums_of(self._last_raw)):
-                logger.warning(
-                    "the training data's batches came out otherwise in the replay, as they do if they depend on the "
-                    "network. If one batch leads to the next, those from here on are not an unbroken run's; give the "
-                    "data a state_dict and a load_state_dict"
-                )
+            if not self._has_replayed(set(saved.get("last", ()))):
+                self._report_mismatch(_OTHER_REPLAY)
             return
         if before or not self._data.is_repeatable:
-            logger.warning(_OTHER_BATCHES)
-        if self._data.is_repeatable:
+            self._report_mismatch(_OTHER_START)
+        if self._data.is_repeatable and not (before and self._data.attributes.readers()):
             self._replay(taken, samples, saved.get("is_format_1", False))
-            return
+        else:
+            self._read_on(epoch, saved)
+
+    def _has_replayed(self, last: set[tuple[int, int]]) -> bool:
+        """True if the replay has ended in the batch that had the checksums `last`."""
+        same = last & set(checksums_of(self._last_raw))
+        # Samples that are fetched by index do not lead to one another, so it is enough that they are the same ones.
+        return same == last or (self._data.has_exact_length and any(size >= _MIN_TELLING_BYTES for size, _ in same))
+
+    def _read_on(self, epoch: int, saved: dict[str, Any]) -> None:
+        """Goes on from wherever the source is, so that none of its batches is dropped."""
         # A random batch that was drawn for the comparison had the first batch's seed, and is drawn again.
         self._peeked = [batch for batch in self._peeked if not batch.is_random]
-        self.taken = taken or 0
-        self._checksums = before or []
+        self.taken = saved.get("taken") or 0
+        self._checksums = saved.get("checksums") or []
         self._batches = self._data.epoch(epoch, self._seed, self.taken + len(self._peeked))
 
     def _replay(self, batches: int | None, samples: int, is_format_1: bool) -> None:
