@@ -129,6 +129,56 @@ def carried(first=None, **options):
     return with_hook(lambda _: setattr(carry, "hidden", first), loss=BatchLoss(carry), shuffle=False, **options)
 
 
+CLASSES = """
+from torch import nn
+
+calls = 0
+
+class Counting(nn.Module):
+    count = 0
+
+    def forward(self, x):
+        Counting.count += self.training
+        return x * (1 + Counting.count / 10)
+
+class CountingGlobally(nn.Module):
+    def forward(self, x):
+        global calls
+        calls += self.training
+        return x * (1 + calls / 10)
+
+class Tempered(nn.Module):
+    temperature = 1.0
+
+    def forward(self, x):
+        return x / self.temperature
+
+class Inheriting(Tempered):
+    pass
+
+def cool(registry):
+    Tempered.temperature *= 0.8
+"""
+
+
+def classes_of_a_new_process():
+    exec(CLASSES, vars(script := types.ModuleType(__name__)))
+    return script
+
+
+def counter_of_a_class(**options):
+    return small_run(mlp(classes_of_a_new_process().Counting()), **options)
+
+
+def global_that_a_layer_assigns(**options):
+    return small_run(mlp(classes_of_a_new_process().CountingGlobally()), **options)
+
+
+def class_attribute_that_a_hook_sets(**options):
+    script = classes_of_a_new_process()
+    return with_hook(script.cool, network=mlp(script.Inheriting()), **options)
+
+
 JOBS = {
     "a list in a closure": list_in_a_closure,
     "the globals of a script": globals_of_a_script,
@@ -141,6 +191,9 @@ JOBS = {
     "a curriculum": curriculum,
     "a state that validation changes too": carried,
     "one that starts as a number": lambda **options: carried(0.0, **options),
+    "a counter of a class": counter_of_a_class,
+    "a global that a layer assigns": global_that_a_layer_assigns,
+    "a class attribute that a hook sets": class_attribute_that_a_hook_sets,
 }
 
 

@@ -8,7 +8,6 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import GradBucket
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 
 from trainer.distributed.workers import Workers
@@ -47,6 +46,8 @@ class SharedAverage:
     def average(self, bucket: GradBucket) -> Future[Tensor]:
         """Each worker adds up its own part of all the workers' values, in the order of their ranks."""
         if bucket.buffer().is_sparse:
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
             return allreduce_hook(torch.distributed.group.WORLD, bucket)  # type: ignore[arg-type]
         rank, count = self._workers.rank, self._workers.count
         slots = self._slots.view(bucket.buffer().dtype)

@@ -13,6 +13,7 @@ from trainer.optim.closures import reads_loss, step_with_closure
 from trainer.optim.fused_skip import can_skip_on_device, fused_with_skip
 from trainer.optim.phases import Phase
 from trainer.optim.schedules import Factor, Schedule
+from trainer.optim.state import parameters_of
 from trainer.registry.learning_rates import LearningRates
 from trainer.registry.nodes import Entry
 from trainer.registry.optimizers import Clipping, optimizer_entries
@@ -43,7 +44,7 @@ class ScheduledOptimizer:
         self.period = int(size)
 
     def parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return parameters_of(self.optimizer)
 
     def set_length(self, total_steps: int | None, steps_per_epoch: int | None) -> None:
         self.factor = self.schedule.for_length(total_steps, steps_per_epoch) if self.schedule else None

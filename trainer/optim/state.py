@@ -56,7 +56,7 @@ def with_inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     return found
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -69,7 +69,7 @@ def state_to_save(optimizer: Optimizer) -> dict[str, Any]:
     listed = set(map(id, saved.get("state", {}).values()))
     left_out = []
     for each in optimizers:
-        states = (getattr(each, "state", {}).get(parameter) for parameter in _parameters_of(each))
+        states = (getattr(each, "state", {}).get(parameter) for parameter in parameters_of(each))
         left_out.append({place: state for place, state in enumerate(states) if state and id(state) not in listed})
     return saved | {_LEFT_OUT: left_out}
 
@@ -91,7 +91,7 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
                 old.update(new)
         each.param_groups = groups
     for each, states in zip(optimizers, left_out, strict=False):
-        parameters = _parameters_of(each)
+        parameters = parameters_of(each)
         for place, state in states.items():
             each.state[parameters[place]] = _on_device_of(parameters[place], state)
     for each in optimizers:

@@ -65,6 +65,38 @@ def _share_of_modest_size(value: Any, depth: int = 3) -> float:
     return len(value) * _share_of_modest_size(value[0], depth - 1)
 
 
+def _class_slots(kind: type) -> dict[str, AttributeSlot]:
+    """Returns the numbers and generators that a class's objects share: its own, and globals that its methods assign.
+
+    Flags and handles in such places usually say what this process has set up, so they are left alone.
+    """
+
+    def is_state(value: Any) -> bool:
+        return type(value) in (int, float) or isinstance(value, GENERATOR_TYPES)
+
+    slots = {}
+    for owner, assigned_globals in _user_classes(kind):
+        for name, value in vars(owner).items():
+            if not name.startswith("__") and is_state(value):
+                slots[f"__class__.{name}"] = AttributeSlot(value, functools.partial(setattr, owner, name))
+        for name, module in assigned_globals.items():
+            if is_state(module.get(name)):
+                slots[f"__globals__.{name}"] = item_slots(module, [name])[name]
+    return slots
+
+
+@functools.lru_cache(maxsize=256)
+def _user_classes(kind: type) -> list[tuple[type, dict[str, dict[str, Any]]]]:
+    """Returns the user's classes among a class's bases, the nearest last, with the globals that each one assigns."""
+    found = []
+    for owner in filter(is_user_code, reversed(kind.__mro__)):
+        methods = (inspect.unwrap(each) for each in vars(owner).values() if inspect.isroutine(each))
+        functions = [each for each in methods if inspect.isfunction(each)]
+        names = {name: each.__globals__ for each in functions for name in sorted(variables_of(each.__code__).assigned)}
+        found.append((owner, names))
+    return found
+
+
 class SlotFinder:
     """Decides which of the values that one `owner` holds are tracked part by part, and finds their parts."""
 
@@ -85,16 +117,17 @@ class SlotFinder:
         if inspect.isfunction(value):
             return self._function_slots(value) if is_user_code(value) else None
         if isinstance(value, nn.Module):
-            return self._module_slots(value)
+            return self._module_slots(value) | _class_slots(type(value))
         if type(value) is TensorDataset:
             return item_slots(tuple(value.tensors), range(len(value.tensors)))
         if not is_owner and (not self.is_object(value) or has_state_dict(value)):
             return None
         fields = self._dataset_fields(value) if isinstance(value, Dataset) else fields_of(value)
-        return {
+        slots = {
             name: AttributeSlot(item, functools.partial(object.__setattr__, value, name))
             for name, item in fields.items()
         }
+        return slots | _class_slots(type(value))
 
     def is_object(self, value: Any) -> bool:
         """Returns whether a value is a module, a function, an environment, or of the user's or the owner's package."""
