@@ -84,7 +84,7 @@ class Evaluator:
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
     ) -> Generator[EvaluatedBatch, None, None]:
         """Yields the results of each batch, in evaluation mode. Close the iterator if you leave it early."""
-        if not data.is_repeatable:
+        if data.is_iterator:
             raise UsageError("its data is an iterator, which can be read only once; give a list or a DataLoader")
         sharding = None
         if workers and isinstance(self._strategy, FullySharded) and self._strategy.has_sharded_weights(network):

@@ -161,8 +161,6 @@ def replay_from(session: Session, record: RecordedRun, step: int, keeps_files: b
     It has the hooks that the recorded run had and that may matter. With `keeps_files`, it logs and saves as well.
     """
     point: RecordedPoint = on_first_worker(session.workers, lambda: point_before(record, step))
-    if session.registry["run.step"]:
-        check_repeatable(session, "going back")
     train_set = session.prepared.sets["train"]
     train_set.check_unspent()
     settings = point.checkpoint.state["settings"]
@@ -174,12 +172,15 @@ def replay_from(session: Session, record: RecordedRun, step: int, keeps_files: b
         return is_needed and f"hooks.{each.name}.enabled" in settings
 
     with session.first_attributes.restored(), scratch_run(session, is_wanted, needs_all=True) as scratch:
+        if session.registry["run.step"]:
+            check_repeatable(session, "going back")
+        is_used_up = not train_set.is_repeatable
         if not any(isinstance(each.hook, Metrics) for each in scratch.hooks):
             scratch.hooks.add(Metrics(), "metrics")
         try:
             yield Replay(scratch, record, point)
         finally:
-            train_set.is_spent = not train_set.is_repeatable
+            train_set.is_spent = is_used_up
 
 
 def replay(

@@ -4,7 +4,7 @@ import functools
 import inspect
 import io
 import math
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CellType, SimpleNamespace
@@ -26,6 +26,7 @@ MAX_ITEMS = 256  # A list or dict of objects is followed item by item only up to
 _MODEST_BYTES = 2**26
 _MODEST_ITEMS = 2**21
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
+_PLAIN_CONTAINERS = (list, tuple, deque, set, dict, defaultdict, OrderedDict, Counter)
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATOR_TYPES)
 
 
@@ -52,17 +53,23 @@ def is_modest(value: Any) -> bool:
     return _share_of_modest_size(value) <= 1
 
 
-def _share_of_modest_size(value: Any, depth: int = 3) -> float:
-    """A list is judged by its first item, unless it is short."""
+def _share_of_modest_size(value: Any, depth: int = 4) -> float:
+    """A container is judged by its first item, unless it is short."""
     if is_scalar_or_generator(value) or isinstance(value, np.generic):
         return 1 / _MODEST_ITEMS
     if type(value) in (Tensor, np.ndarray) and getattr(value, "layout", torch.strided) is torch.strided:
         return max(float(value.nbytes) / _MODEST_BYTES, 1 / MAX_ITEMS**2)
-    if type(value) not in (list, tuple, deque) or not depth:
+    if type(value) not in _PLAIN_CONTAINERS or not depth:
         return math.inf
-    if len(value) <= MAX_ITEMS:
-        return sum(_share_of_modest_size(item, depth - 1) for item in value)
-    return len(value) * _share_of_modest_size(value[0], depth - 1)
+    items = value.values() if isinstance(value, dict) else value
+    if len(items) <= MAX_ITEMS:
+        return sum(_share_of_modest_size(item, depth - 1) for item in items)
+    return len(items) * _share_of_modest_size(next(iter(items)), depth - 1)
+
+
+def _plain_key(key: Any) -> Any:
+    """Returns a NumPy integer or string, as labels often are, as the Python value that finds the same item."""
+    return key.item() if isinstance(key, np.integer | np.str_) else key
 
 
 def _class_slots(kind: type) -> dict[str, AttributeSlot]:
@@ -147,8 +154,10 @@ class SlotFinder:
         return id(value) in self._packer.names
 
     def _container_slots(self, container: Any) -> dict[Any, AttributeSlot] | None:
-        keys = list(container) if isinstance(container, dict) else range(len(container))
-        if len(keys) > MAX_ITEMS or any(type(key) not in (str, int) for key in keys):
+        if len(container) > MAX_ITEMS:
+            return None
+        keys = range(len(container)) if not isinstance(container, dict) else list(map(_plain_key, container))
+        if any(type(key) not in (str, int) for key in keys):
             return None
         return item_slots(container, keys) if any(self.is_object(container[key]) for key in keys) else None
 

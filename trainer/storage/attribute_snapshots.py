@@ -2,19 +2,20 @@
 
 import copy
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
-from trainer.storage.attribute_packing import is_resource
+from trainer.storage.attribute_packing import SCALARS, has_state_dict, is_resource
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.encoding import is_dense
 
 _MAX_COPIED_BYTES = 2**26
+_MAX_ENTERED_ITEMS = 2**16
 
 
 class AttributeSnapshot:
@@ -25,11 +26,15 @@ class AttributeSnapshot:
         attributes: AttributeTracker,
         max_bytes: int = _MAX_COPIED_BYTES,
         only: Container[AttributeKeys] | None = None,
+        is_thorough: bool = False,
     ) -> None:
-        """It has all attributes or `only` some. The content of a tensor or an array of over `max_bytes` is not kept."""
+        """It has all attributes or `only` some. The content of a tensor or an array of over `max_bytes` is not kept.
+
+        Only if it `is_thorough` does it have that of parameters, such as a teacher's, and objects' `state_dict`.
+        """
         self._attributes = attributes
         self._saved = {
-            keys: (slot.value, _copy_content(slot.value, max_bytes))
+            keys: (slot.value, _copy_contents(slot.value, max_bytes, is_thorough, attributes.is_known))
             for keys, slot in attributes.leaves()
             if only is None or keys in only
         }
@@ -43,26 +48,26 @@ class AttributeSnapshot:
             if keys not in self._saved:
                 self._attributes.remove(keys)
                 continue
-            value, content = self._saved[keys]
+            value, contents = self._saved[keys]
             if slot.value is not value and slot.assign:
                 slot.assign(value)
-            if content is not None:
-                _restore_content(value, content)
+            for part, content in contents:
+                _restore_content(part, content)
 
     def was_reset(self, keys: AttributeKeys) -> bool:
         """Returns whether the attribute has been given a new value, or has lost items, since the snapshot."""
         slot = self._attributes.find(keys)
         if keys not in self._saved or slot is None:
             return False
-        value, content = self._saved[keys]
-        has_lost_items = isinstance(value, list | dict | set | deque) and len(value) < len(content)
+        value, contents = self._saved[keys]
+        has_lost_items = isinstance(value, list | dict | set | deque) and len(value) < len(contents[0][1])
         return slot.value is not value or has_lost_items
 
 
 @contextmanager
-def preserve_attributes(owners: Iterable[AttributeTracker]) -> Iterator[None]:
+def preserve_attributes(owners: Iterable[AttributeTracker], is_thorough: bool = False) -> Iterator[None]:
     """Undoes whatever the block does to those attributes."""
-    snapshots = [AttributeSnapshot(each) for each in owners]
+    snapshots = [AttributeSnapshot(each, is_thorough=is_thorough) for each in owners]
     try:
         yield
     finally:
@@ -70,24 +75,47 @@ def preserve_attributes(owners: Iterable[AttributeTracker]) -> Iterator[None]:
             snapshot.restore()
 
 
-def _copy_content(value: Any, max_bytes: int) -> Any:
-    """Returns a copy of the content of a value that can be changed in place, or None."""
-    if isinstance(value, list | dict | set | deque):
-        return copy.copy(value)
-    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= max_bytes:
-        return value.copy()
-    if type(value) is Tensor and is_dense(value) and not value.is_meta and value.nbytes <= max_bytes:
-        return None if value.is_inference() else (value.detach().clone(), value._version)
-    return get_generator_state(value) if isinstance(value, GENERATOR_TYPES) else None
+def _copy_contents(
+    value: Any, max_bytes: int, is_thorough: bool, is_known: Callable[[Any], bool]
+) -> list[tuple[Any, Any]]:
+    """Returns a value and its parts, as far as they can be changed in place, each with a copy of its content."""
+    contents: list[tuple[Any, Any]] = []
+    pending = [value]
+    seen = set()
+    while pending:
+        part = pending.pop()
+        if type(part) in SCALARS or id(part) in seen or is_known(part):
+            continue
+        seen.add(id(part))
+        if isinstance(part, list | dict | set | deque):
+            contents.append((part, copy.copy(part)))
+        elif isinstance(part, GENERATOR_TYPES):
+            contents.append((part, get_generator_state(part)))
+        elif is_thorough and has_state_dict(part):
+            contents.append((part, copy.deepcopy(part.state_dict())))
+        elif is_thorough and type(part) is nn.Parameter and _has_plain_memory(part):
+            contents.append((part, part.detach().clone()))
+        elif _has_plain_memory(part) and not isinstance(part, nn.Parameter) and part.nbytes <= max_bytes:
+            max_bytes -= part.nbytes
+            contents.append((part, part.detach().clone() if isinstance(part, Tensor) else part.copy()))
+        if isinstance(part, list | tuple | dict | deque) and len(part) <= _MAX_ENTERED_ITEMS:
+            pending += part.values() if isinstance(part, dict) else part
+    return contents
+
+
+def _has_plain_memory(value: Any) -> bool:
+    if type(value) in (Tensor, nn.Parameter):
+        return is_dense(value) and not (value.is_meta or value.is_inference() or 0 in value.stride())
+    return type(value) is np.ndarray and value.flags.writeable
 
 
 def _restore_content(value: Any, content: Any) -> None:
     if isinstance(value, GENERATOR_TYPES):
         set_generator_state(value, content)
     elif isinstance(value, Tensor):
-        saved, version = content
-        if value._version != version and value.shape == saved.shape:
-            value.detach().copy_(saved)
+        # Neither a write through `data` nor this one is counted in the tensor's version.
+        if value.shape == content.shape and not (value.is_cpu and content.is_cpu and value.equal(content)):
+            value.data.copy_(content)
     elif isinstance(value, np.ndarray):
         value[...] = content
     elif isinstance(value, dict):
@@ -97,6 +125,8 @@ def _restore_content(value: Any, content: Any) -> None:
     elif isinstance(value, set):
         value.clear()
         value.update(content)
-    else:
+    elif isinstance(value, list | deque):
         value.clear()
         value.extend(content)
+    else:
+        value.load_state_dict(content)

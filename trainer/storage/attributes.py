@@ -70,6 +70,10 @@ class AttributeTracker:
         """Returns the dotted path by which messages and `accept_changes` name an attribute."""
         return ".".join([self._name, *(str(key) for key in keys if key != "_function")])
 
+    def is_known(self, value: Any) -> bool:
+        """Returns whether a value is one of the run's own objects, such as its network or an optimizer."""
+        return id(value) in self._packer.names
+
     # Walking from the owner to its attributes.
 
     def leaves(self, record_structure: bool = False) -> Iterator[tuple[AttributeKeys, AttributeSlot]]:

@@ -85,13 +85,15 @@ def _layer_shapes(step: Step, data: Data) -> dict[str, Any]:
     if isinstance(network, Graph):
         return network.shapes
     shapes: dict[str, Any] = {}
+    if not data.is_repeatable:
+        return shapes
 
     def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         shapes[name] = [_sample_shape(inputs), _sample_shape(output)]
 
     handles = [each.register_forward_hook(functools.partial(record, name)) for name, each in network.named_modules()]
-    # The pass may fail if it takes a batch hook to make the batch fit the network.
-    with suppress(RuntimeError), torch.no_grad(), step.inspecting(), step.precision.autocast():
+    # The pass may fail if it takes a batch hook, or training mode, to make the batch fit the network.
+    with suppress(Exception), torch.no_grad(), step.inspecting(), step.precision.autocast():
         batch = next(data.batches(1))
         for update in step.updates:
             update.objective.evaluate(network, batch.inputs, batch.targets)

@@ -11,6 +11,7 @@ from trainer.analysis.diagnostics import Diagnostics
 from trainer.core.errors import error_context
 from trainer.core.notebook import Cell
 from trainer.core.randomness import lock_global_generators
+from trainer.data.batching.streams import StreamData
 from trainer.data.prepare import PreparedData
 from trainer.distributed.workers import Workers
 from trainer.engines.choice import EngineChoice
@@ -54,6 +55,9 @@ class RunParts:
             for name, data in prepared.sets.items():
                 with error_context(f"data.{name}"):
                     data.compare(workers)
+        for name, data in prepared.sets.items():
+            if isinstance(data, StreamData):
+                data.is_only_scored = name != "train"
 
         self.batcher = batcher_for(prepared.sets["train"], options, workers)
         self.counters = Counters()

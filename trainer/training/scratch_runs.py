@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,10 +20,11 @@ from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.storage.attribute_snapshots import preserve_attributes
+from trainer.storage.attributes import AttributeTracker
 from trainer.storage.run_files import RunFiles
 from trainer.training.session import Session
 from trainer.training.settings import apply_settings, settings_of
-from trainer.training.user_state import external_tensors, user_attributes
+from trainer.training.user_state import external_tensors, user_attributes, variables_of_functions
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -40,7 +42,9 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     shared = [*step.network.modules(), *step.network.parameters(), *step.network.buffers(), *external_tensors(step)]
     shared += [*(each.optimizer for each in step.optimizers), *session.prepared.sets.values()]
     copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}
+    functions = []  # A copy of a hook shares its function, and so the variables of that.
     for scheduled in filter(is_wanted, session.hooks):
+        functions += filter(inspect.isfunction, vars(scheduled.hook).values())
         try:
             made = dict(copies)
             hook = copy.deepcopy(scheduled.hook, made)
@@ -52,13 +56,16 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
             vars(hook)["_overrides"] = dict(vars(hook).get("_overrides", {}))
         vars(hook).pop("name", None)
         scratch.hooks.add(hook, scheduled.name)
-    with _preserving_run(step, session.registry, session.prepared.sets):
+    trackers = [*user_attributes(step, session.registry), *variables_of_functions(step, functions)]
+    with _preserving_run(step, session.registry, session.prepared.sets, trackers):
         yield scratch
 
 
 def check_repeatable(session: Session, what: str) -> None:
     if not session.prepared.sets["train"].is_repeatable:
-        raise UsageError(f"{what} would use up the training data's iterator; give a list or a DataLoader")
+        raise UsageError(
+            f"{what} would use up an iterator that the training data is or holds; give a list or a DataLoader"
+        )
 
 
 @contextmanager
@@ -68,7 +75,9 @@ def scratch_folder() -> Iterator[RunFiles]:
 
 
 @contextmanager
-def _preserving_run(step: Step, registry: Registry, sets: Mapping[str, Data]) -> Iterator[None]:
+def _preserving_run(
+    step: Step, registry: Registry, sets: Mapping[str, Data], trackers: list[AttributeTracker]
+) -> Iterator[None]:
     """Takes back what steps and hooks do to the user's network, losses, optimizers and data."""
     network = step.network
     settings = settings_of(registry)
@@ -80,7 +89,7 @@ def _preserving_run(step: Step, registry: Registry, sets: Mapping[str, Data]) ->
     ]
     with ExitStack() as stack:
         stack.enter_context(fork_rng())
-        stack.enter_context(preserve_attributes(user_attributes(step, registry)))
+        stack.enter_context(preserve_attributes(trackers, is_thorough=True))
         for scheduled in step.optimizers:
             stack.enter_context(_preserving_optimizer(scheduled, tensors))
         for each in tensors:

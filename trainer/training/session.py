@@ -16,6 +16,7 @@ from trainer.distributed.workers import LostWorkerError
 from trainer.engines.spikes import describe_relapse
 from trainer.engines.stepper import Stepper
 from trainer.scheduling.scheduler import Scheduler, Witness
+from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.folders import claim_folder, move_run_aside
 from trainer.storage.run_files import RunFiles
 from trainer.storage.run_journal import build_after
@@ -80,7 +81,10 @@ class Session(RunParts):
 
     def describe(self, steps: float, epochs: float, pattern: str | None) -> Description:
         """Goes through all that precedes step 1, and returns what would run."""
-        with Startup(self).started(RunLength(steps, epochs), resume=False, will_train=False) as (scheduler, stepper):
+        with (
+            Startup(self).started(RunLength(steps, epochs), resume=False, will_train=False) as (scheduler, stepper),
+            preserve_attributes(self.user_attributes()),
+        ):
             stepper.dry_run()
             return describe(self.step, self.prepared.sets, self.engine_choice, scheduler.order, self.registry, pattern)
 

@@ -165,11 +165,11 @@ def _check_epoch_interval(hook: ScheduledHook, data: Data, counters: Counters) -
     """Raises if a hook is scheduled in epochs, and needs ends of epochs that the data does not make known."""
     options = hook.options
     in_epochs = [each for each in options.every if each.unit == "epochs"]
-    has_enough_data = data.is_repeatable or (counters.total_steps or 0) <= (counters.steps_per_epoch or 0)
+    has_enough_data = not data.is_iterator or (counters.total_steps or 0) <= (counters.steps_per_epoch or 0)
     if not in_epochs or (counters.steps_per_epoch is not None and has_enough_data):
         return
     remedy = 'schedule it in steps, such as every = "100 steps"'
-    if data.is_repeatable:
+    if not data.is_iterator:
         remedy = f"give the data a __len__, or {remedy}"
     if options.phase != "update":
         raise UsageError(
@@ -177,7 +177,7 @@ def _check_epoch_interval(hook: ScheduledHook, data: Data, counters: Counters) -
             f"without a length; {remedy}"
         )
     runs_only_by_epoch = len(in_epochs) == len(options.every) and not options.always
-    if runs_only_by_epoch and not data.is_repeatable and counters.total_epochs is None:
+    if runs_only_by_epoch and data.is_iterator and counters.total_epochs is None:
         raise UsageError(
             f"hook {hook.name} runs every {in_epochs[0].text}, but an iterator is all one epoch, "
             f"so it would not run during training; {remedy}"

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.user_code import is_user_code
+from trainer.data.batching.stream_attributes import is_saved_elsewhere
 from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
@@ -58,8 +59,14 @@ def load_external_tensors(step: Step, saved: list[Tensor]) -> None:
 def user_attributes(step: Step, registry: Registry) -> list[AttributeTracker]:
     """Returns the attributes of the user's own layers, losses and data sets."""
     trackers = list(_attributes_by_path(step, registry, _packer_for(step), for_snapshot=True).values())
-    train = registry["data.train.self"]
-    return trackers + (train.attributes.trackers if isinstance(train, StreamData) else [])
+    streams = [data for data in registry.select("data.*.self").values() if isinstance(data, StreamData)]
+    return trackers + [each for data in streams for each in data.attributes.for_snapshots]
+
+
+def variables_of_functions(step: Step, functions: Iterable[Callable[..., Any]]) -> list[AttributeTracker]:
+    """Returns the outer variables of those functions that are the user's."""
+    packer = _packer_for(step)
+    return [AttributeTracker(each, "hooks", packer) for each in functions if is_user_code(each)]
 
 
 def _is_library_object(value: Any) -> bool:
@@ -110,6 +117,10 @@ def _attributes_by_path(
             found[path] = AttributeTracker(dataset, path, packer, follows=follows)
         if collate not in (None, default_collate):
             found[f"{path}.collate_fn"] = AttributeTracker(collate, f"{path}.collate_fn", packer, follows=follows)
+        if isinstance(data, StreamData) and data.is_only_scored and not for_snapshot:
+            for position, part in enumerate(data.attributes.parts):
+                name = f"{path}.part_{position}"
+                found[name] = AttributeTracker(part, name, packer, is_saved_elsewhere, follows)
     return found
 
 

@@ -45,7 +45,7 @@ class Data:
     device = torch.device("cpu")
     spec = InputSpec()
     needs_targets = True
-    is_repeatable = True  # It is false for an iterator, which can be read only once.
+    is_iterator = False  # whether it can be read only once
     is_spent = False  # True once a replay has read from an iterator
     old_digest: str | None = None  # its digest in an earlier format, if that differs
     _has_warned_of_rows = False
@@ -104,11 +104,16 @@ class Data:
         """Returns the user's map-style `Dataset` and `collate_fn` behind it. Either may be None."""
         return None, None
 
+    @property
+    def is_repeatable(self) -> bool:
+        """True if a batch can be read without taking it from training, as it would be from an iterator."""
+        return True
+
     def check_unspent(self) -> None:
         if self.is_spent:
             raise UsageError(
-                "a replay has read from the training data's iterator, which cannot start again; build the Trainer "
-                "anew (a fork then goes on with resume=True), or give a list or a DataLoader"
+                "a replay has read from an iterator that the training data is or holds, and that cannot start again; "
+                "build the Trainer anew (a fork then goes on with resume=True), or give a list or a DataLoader"
             )
 
     def source_rows(self, rows: Tensor) -> list[int]:

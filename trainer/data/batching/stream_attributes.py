@@ -1,6 +1,9 @@
 """Saves what a user's samplers and iterables keep in attributes, such as a list that each epoch shuffles in place."""
 
 import copy
+import inspect
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,35 +16,54 @@ from trainer.storage.attribute_slots import is_modest
 from trainer.storage.attributes import AttributeTracker
 
 
-def _is_saved_elsewhere(_: Any, value: Any) -> bool:
+def is_saved_elsewhere(_: Any, value: Any) -> bool:
     return isinstance(value, nn.Module | Dataset) and not isinstance(value, IterableDataset)
+
+
+def _readers_in(value: Any) -> list[Any]:
+    """Returns the iterators and queues that a value is, or that it lists, as a sampler may one for each class."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    return list(itertools.takewhile(_is_reader, items))
 
 
 def _is_reader(value: Any) -> bool:
     return isinstance(value, Iterator) or callable(getattr(type(value), "get_nowait", None))
 
 
+def _is_used_up(reader: Any) -> bool:
+    if inspect.isgenerator(reader):
+        return inspect.getgeneratorstate(reader) == inspect.GEN_CLOSED
+    return type(reader).__module__ == "builtins" and operator.length_hint(reader, 1) == 0
+
+
 def _tracker(part: Any, follows: Callable[[Any], bool]) -> AttributeTracker:
-    return AttributeTracker(part, "data.train", Packer({}), _is_saved_elsewhere, follows)
+    return AttributeTracker(part, "data.train", Packer({}), is_saved_elsewhere, follows)
 
 
 class StreamAttributes:
     """The attributes of a stream's `parts` that have changed since the run was built."""
 
     def __init__(self, parts: Iterable[Any]) -> None:
-        unique = {id(part): part for part in parts if not _is_saved_elsewhere((), part)}.values()
-        own = [part for part in unique if isinstance(part, Sampler) or is_user_code(type(part))]
-        self.trackers = [_tracker(part, is_modest) for part in own]
-        self._reader_trackers = [_tracker(part, _is_reader) for part in own]
+        unique = {id(part): part for part in parts if not is_saved_elsewhere((), part)}.values()
+        self.parts = [part for part in unique if isinstance(part, Sampler) or is_user_code(type(part))]
+        self._trackers = [_tracker(part, is_modest) for part in self.parts]
+        # Within a process, an attribute can also be given back the reader that it had.
+        self.for_snapshots = [
+            _tracker(part, lambda each: is_modest(each) or bool(_readers_in(each))) for part in self.parts
+        ]
 
     def readers(self) -> list[Any]:
         """Returns the iterators and queues that the parts hold, whose places no checkpoint can."""
-        return [slot.value for each in self._reader_trackers for _, slot in each.leaves()]
+        values = (slot.value for each in self.for_snapshots for _, slot in each.leaves())
+        return [reader for value in values for reader in _readers_in(value)]
+
+    def has_open_reader(self) -> bool:
+        return not all(map(_is_used_up, self.readers()))
 
     def state(self) -> list[dict[str, Any]]:
         """Returns a copy, which later changes leave as it is."""
-        return copy.deepcopy([each.state_dict() for each in self.trackers])
+        return copy.deepcopy([each.state_dict() for each in self._trackers])
 
     def restore(self, state: list[dict[str, Any]] | None) -> None:
-        for tracker, saved in zip(self.trackers, copy.deepcopy(state or []), strict=False):
+        for tracker, saved in zip(self._trackers, copy.deepcopy(state or []), strict=False):
             tracker.load_state_dict(saved)

@@ -152,9 +152,9 @@ class StreamReader:
             if not self._has_replayed(set(saved.get("last", ()))):
                 self._report_mismatch(_OTHER_REPLAY)
             return
-        if before or not self._data.is_repeatable:
+        if before or self._data.is_iterator:
             self._report_mismatch(_OTHER_START)
-        if self._data.is_repeatable and not (before and self._data.attributes.readers()):
+        if self._data.is_repeatable or not (before or self._data.is_iterator):
             self._replay(taken, samples, saved.get("is_format_1", False))
         else:
             self._read_on(epoch, saved)
@@ -219,14 +219,14 @@ class StreamReader:
 
     def close(self) -> None:
         """Ends loader processes. Any other source stays open, so that a further `fit` simply reads on."""
-        if self._batches and self._data.is_repeatable and self._data.has_workers:
+        if self._batches and not self._data.is_iterator and self._data.has_workers:
             self._saved = self._checkpoint()
             self._batches = None
 
     def _position(self) -> _Position:
         """Returns the source's state if it says which batch comes next, and else the state to replay the epoch from."""
         now = self._before_peeked if self._peeked else self._data.position()
-        is_a_place = self._state_moves or not self._data.is_repeatable
+        is_a_place = self._state_moves or self._data.is_iterator
         if self._batches is None or (now and is_a_place and (self._is_over or not _are_equal_states(now, self._start))):
             return now
         return self._start and self._start | {"is_start": True}

@@ -29,6 +29,7 @@ from trainer.core.randomness import (
     fork_rng,
     get_generator_state,
     has_drawn,
+    in_background_thread,
     set_generator_state,
 )
 from trainer.data.batching.batch import Batch
@@ -43,6 +44,7 @@ from trainer.data.batching.loaders import (
 from trainer.data.batching.map_style import MapStyleData
 from trainer.data.batching.stream_attributes import StreamAttributes
 from trainer.distributed.workers import Workers
+from trainer.storage.attribute_snapshots import preserve_attributes
 
 _LOADER_OPTIONS = (
     "num_workers",
@@ -94,11 +96,12 @@ class StreamData(Data):
     """An iterable of batches, whose order and sizes are its own."""
 
     _map_style: MapStyleData | None = None
+    is_only_scored = False  # whether its attributes, such as a sampler's cursor, go on from one pass to the next
     is_sharded = False  # whether each worker gets other batches from it already
 
     def __init__(self, source: Iterable[Any]) -> None:
         self.source = source
-        self.is_repeatable = not isinstance(source, Iterator)
+        self.is_iterator = isinstance(source, Iterator)
         try:
             self.length = len(source) if isinstance(source, Sized) else None  # in batches
         except TypeError:  # a DataLoader of a data set that has no length
@@ -117,7 +120,11 @@ class StreamData(Data):
             owners.append(source.dataset)
         self._stateful: Any = next(filter(_is_stateful, owners), None)
         self.has_state = self._stateful is not None
-        self.attributes = StreamAttributes(parts if self.is_repeatable and not self.has_state else ())
+        self.attributes = StreamAttributes(() if self.is_iterator or self.has_state else parts)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not (self.is_iterator or self.attributes.has_open_reader())
 
     def user_objects(self) -> tuple[Any, Any]:
         loader = self.source
@@ -135,8 +142,8 @@ class StreamData(Data):
         return data
 
     def compare(self, workers: Workers) -> None:
-        """Finds out whether each worker gets other batches. An iterator is left to its batcher, as it cannot be read
-        ahead.
+        """Finds out whether each worker gets other batches. One that cannot be read ahead is left to its
+        batcher.
         """
         if not self.is_repeatable or self.as_map_style:
             return
@@ -226,17 +233,19 @@ class StreamData(Data):
         return not isinstance(self.source, list)
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:
-        """Yields the batches outside training, and leaves the epoch and the user's generators as they were."""
+        """Yields the batches outside training, and leaves its generators, and what training uses, as they were."""
         if self.as_map_style:
             yield from self.as_map_style.batches(size, workers)
             return
         workers = workers or Workers()
         states = self.generator_states()
         batch = None
+        preserved = [] if self.is_only_scored or in_background_thread() else self.attributes.for_snapshots
         try:
-            for index, batch in enumerate(self._read(0, 0, 0)):
-                if self.is_sharded or index % workers.count == workers.rank:
-                    yield batch
+            with preserve_attributes(preserved):
+                for index, batch in enumerate(self._read(0, 0, 0)):
+                    if self.is_sharded or index % workers.count == workers.rank:
+                        yield batch
         finally:
             self.set_generator_states(states)
         if batch is None:

@@ -1,0 +1,188 @@
+"""Samplers and iterables that keep their place in attributes give the batches that a hand-written loop would get."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same, blobs, mlp, refused, small_run
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+from trainer import BatchLoss
+
+X, Y = blobs()
+ROWS = TensorDataset(X, Y)
+
+
+class Cursor:
+    def __init__(self):
+        self.place = 0
+
+
+class Balanced:
+    """Takes two rows of each class in turn, and turns a class's rows round when it has used them all."""
+
+    def __init__(self):
+        self.rows = {label: np.flatnonzero(Y.numpy() == label) for label in np.unique(Y.numpy())}
+        self.used = dict.fromkeys(self.rows, 0)
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        for _ in range(4):
+            yield [int(self.next_of(label)) for label in self.rows for _ in range(2)]
+
+    def next_of(self, label):
+        if self.used[label] == len(self.rows[label]):
+            self.used[label] = 0
+            self.rows[label][:] = np.roll(self.rows[label], 3)
+        self.used[label] += 1
+        return self.rows[label][self.used[label] - 1]
+
+
+class WithObjects(Balanced):
+    def __init__(self):
+        super().__init__()
+        self.cursors = {label: Cursor() for label in self.rows}
+
+    def next_of(self, label):
+        self.cursors[label].place += 1
+        return self.rows[label][self.cursors[label].place % len(self.rows[label])]
+
+
+class WithASet(Balanced):
+    def __init__(self):
+        super().__init__()
+        self.taken = set()
+
+    def next_of(self, label):
+        if self.taken.issuperset(self.rows[label].tolist()):
+            self.taken.difference_update(self.rows[label].tolist())
+        self.taken.add(row := min(set(self.rows[label].tolist()) - self.taken))
+        return row
+
+
+class WithIterators(Balanced):
+    def __init__(self):
+        super().__init__()
+        self.cycles = {label: itertools.cycle(rows.tolist()) for label, rows in self.rows.items()}
+
+    def next_of(self, label):
+        return next(self.cycles[label])
+
+
+class WithLateIterators(Balanced):
+    def __init__(self):
+        super().__init__()
+        self.cycles = None
+
+    def next_of(self, label):
+        self.cycles = self.cycles or {label: itertools.cycle(rows.tolist()) for label, rows in self.rows.items()}
+        return next(self.cycles[label])
+
+
+REPEATABLE = [Balanced, WithObjects, WithASet, WithLateIterators]
+
+
+def run_on(sampler, **options):
+    return small_run(data={"train": DataLoader(ROWS, batch_sampler=sampler())}, engine="torch", **options)
+
+
+def by_hand(sampler, epochs):
+    network, loader = mlp(), DataLoader(ROWS, batch_sampler=sampler())
+    optimizer = torch.optim.Adam(network.parameters(), 0.01)
+    for _ in range(epochs):
+        for inputs, targets in loader:
+            optimizer.zero_grad(), functional.cross_entropy(network(inputs), targets).backward(), optimizer.step()
+    return network
+
+
+@pytest.mark.parametrize("sampler", [*REPEATABLE, WithIterators])
+def test_a_run_that_is_described_stopped_and_resumed_has_the_hand_written_loops_batches(sampler):
+    (again := run_on(sampler)).describe()
+    for steps in (3, 4, 10, 12, 20):
+        again.fit(steps=steps)
+        (resumed := run_on(sampler, out="run")).fit(steps=steps, resume=True)
+    assert_same(again, by_hand(sampler, 5))
+    assert_same(resumed, again)
+
+
+@pytest.mark.parametrize("sampler", REPEATABLE)
+def test_a_profile_a_replay_and_a_fork_leave_the_sampler_as_it_was(sampler):
+    (run := run_on(sampler, out="run")).profile(steps=3)
+    run.fit(steps=10)
+    assert len(run.replay(first=6, last=7)) == 2
+    run.fit(steps=20)
+    assert_same(run, by_hand(sampler, 5))
+    (fork := run_on(sampler, out="fork")).fit(steps=20, resume="run", at=6)
+    assert_same(fork, run)
+
+
+def test_scoring_the_training_set_leaves_its_sampler_as_it_was():
+    (run := run_on(Balanced)).add_validation("train", every="3 steps")
+    run.fit(epochs=5)
+    assert_same(run, by_hand(Balanced, 5))
+
+
+def test_what_would_use_up_an_iterator_inside_the_data_is_refused():
+    run = run_on(WithIterators, out="run")
+    for trial in (run.profile, run.find_lr):
+        with refused("would use up an iterator that the training data is or holds"):
+            trial()
+    run.fit(steps=20)
+    with refused("build the Trainer anew"):
+        run_on(WithIterators, out="fork").fit(steps=20, resume="run", at=6)
+    (fork := run_on(WithIterators, out="fork")).fit(steps=20, resume=True)
+    assert_same(fork, by_hand(WithIterators, 5))
+
+
+def test_describe_takes_no_batch_from_an_iterator():
+    batches = iter(list(zip(X.split(10), Y.split(10), strict=True)))
+    small_run(data={"train": batches}).describe()
+    assert next(batches)[0].equal(X[:10])
+
+
+def test_describe_takes_a_loss_whose_training_batches_do_not_fit_its_evaluation():
+    def loss(network, batch):
+        inputs, targets = batch[0] if network.training else batch
+        return functional.cross_entropy(network(inputs), targets)
+
+    assert small_run(loss=BatchLoss(loss), data={"train": [((X, Y), X)]}, engine="torch").describe().layers
+
+
+@pytest.mark.parametrize("sampler", [Balanced, WithObjects])
+def test_a_validation_sampler_goes_on_from_pass_to_pass_across_a_resume(sampler):
+    def make(out):
+        return small_run(data={"train": (X, Y), "validation": DataLoader(ROWS, batch_sampler=sampler())}, out=out)
+
+    whole = (run := make("whole")).fit(epochs=3)["scores.validation.loss"]
+    make("run").fit(epochs=2)
+    assert make("run").fit(epochs=3, resume=True)["scores.validation.loss"] == whole
+    passes = sampler()
+    third = [list(itertools.chain(*passes)) for _ in range(3)][-1]
+    assert whole == pytest.approx(functional.cross_entropy(run.registry["network.self"](X[third]), Y[third]).item())
+
+
+@pytest.mark.parametrize("trial", ["profile", "replay"])
+def test_what_a_function_hook_changes_in_a_trial_is_taken_back(trial):
+    def trained(tries):
+        run = small_run(network := mlp(), out=f"run_{tries}")
+        average, sums = copy.deepcopy(network), [torch.zeros_like(each) for each in network.parameters()]
+        scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(mlp().parameters(), 0.1), 3)
+
+        def follow(registry):
+            for mean, total, weight in zip(average.parameters(), sums, network.parameters(), strict=True):
+                mean.data.lerp_(weight.data, 0.1), total.add_(weight.data)
+            scheduler.optimizer.step(), scheduler.step()
+
+        run.add_hook(follow, every="1 step")
+        run.fit(steps=6)
+        if tries:
+            run.profile(steps=3) if trial == "profile" else run.replay(first=2, last=3)
+        run.fit(steps=10)
+        return average.state_dict(), sums, scheduler.last_epoch
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
