@@ -42,7 +42,7 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     shared = [*step.network.modules(), *step.network.parameters(), *step.network.buffers(), *external_tensors(step)]
     shared += [*(each.optimizer for each in step.optimizers), *session.prepared.sets.values()]
     copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}
-    functions = []  # A copy of a hook shares its function, and so the variables of that.
+    functions: list[Callable[..., Any]] = []  # A copy of a hook shares its function, and so the variables of that.
     for scheduled in filter(is_wanted, session.hooks):
         functions += filter(inspect.isfunction, vars(scheduled.hook).values())
         try:
