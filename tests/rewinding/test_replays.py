@@ -154,7 +154,7 @@ def test_an_iterator_that_a_replay_has_read_from_is_not_trained_on():
     (parent := make("run")).fit(steps=20)
     run = make("other")
     assert len(run.replay("run", 3, 3)) == 1
-    with refused("a replay has read from the training data's iterator"):
+    with refused("a replay has read from an iterator"):
         run.fit(steps=20)
     with refused("resume=True"):
         make("fork").fit(resume="run", at=7)

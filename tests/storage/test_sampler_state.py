@@ -5,12 +5,14 @@ import itertools
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from support import assert_same, blobs, mlp, refused, small_run
+from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from trainer import BatchLoss
+from trainer import BatchLoss, Hook
 
 X, Y = blobs()
 ROWS = TensorDataset(X, Y)
@@ -186,3 +188,88 @@ def test_what_a_function_hook_changes_in_a_trial_is_taken_back(trial):
         return average.state_dict(), sums, scheduler.last_epoch
 
     torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
+
+
+class Resampling(Dataset):
+    """Draws other targets for each epoch, from NumPy's global generator and from its own."""
+
+    def __init__(self):
+        self.chance, self.targets, self.level = np.random.default_rng(0), Y.tolist(), 0
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        return X[row] * (1 + self.level), self.targets[row]
+
+    def resample(self):
+        self.targets = ((np.random.randint(3, size=len(X)) + self.chance.integers(3, size=len(X))) % 3).tolist()
+        self.level += 1
+
+
+class ResamplingByItself(Resampling):
+    def set_epoch(self, epoch):
+        self.resample()
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: DataLoader(rows, 10, sampler=range(len(X)))])
+def test_set_epoch_has_its_effect_once_however_often_the_epoch_is_resumed(wrap):
+    def make(out=None):
+        return small_run(data={"train": wrap(rows := ResamplingByItself())}, out=out), rows
+
+    (whole, _), (again, _) = make(), make()
+    whole.fit(steps=18)
+    for steps in (2, 5, 7, 8, 18):
+        again.fit(steps=steps)
+        resumed, rows = make("run")
+        resumed.fit(steps=steps, resume=True)
+    assert rows.level == 4
+    assert_same(resumed, whole)
+    assert_same(again, whole)
+
+
+def test_a_hook_that_holds_the_data_set_and_a_layers_tensor_can_be_replayed_and_profiled():
+    class Scaling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.ones(3)
+
+        def forward(self, x):
+            return x * self.scale
+
+    class Holding(Hook):
+        every = "epoch start"
+
+        def __init__(self, rows, scale):
+            self.rows, self.scale = rows, scale
+
+        def invoke(self, registry):
+            self.rows.resample()
+            self.scale.mul_(1.1)
+
+    def make(out):
+        network = nn.Sequential(mlp(), scaling := Scaling())
+        (run := small_run(network, data={"train": (rows := Resampling())}, out=out)).add_hook(
+            Holding(rows, scaling.scale)
+        )
+        return run
+
+    (whole := make("whole")).fit(steps=18)
+    (run := make("run")).profile(steps=8)
+    run.fit(steps=13)
+    assert len(run.replay(first=2, last=12)) == 11
+    run.fit(steps=18)
+    assert_same(run, whole)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_profile_leaves_a_dict_whose_copy_shares_its_items_as_it_was(changes):
+    seen = scipy.sparse.dok_matrix((9, 9))
+    seen[1, 2] = 3
+
+    def note(registry):
+        seen[0, 0] = seen[1, 2] if changes else 0
+
+    (run := small_run()).add_hook(note, every="1 step")
+    run.profile(steps=3)
+    assert dict(seen.items()) == {(1, 2): 3}

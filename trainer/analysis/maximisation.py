@@ -227,7 +227,7 @@ def maximise(
         raise UsageError("the shape of an input is not known; give input_shape")
     if any(isinstance(module, nn.Embedding) for module in network.modules()):
         raise UsageError("the network embeds whole numbers, which have no gradient to follow")
-    like = next(network.parameters(), torch.zeros(()))
+    like = next(iter(network.parameters()), torch.zeros(()))
     dtype = torch.promote_types(like.dtype, torch.float32)
     network.to(dtype)
     zeros = torch.zeros(1, *shape, dtype=dtype, device=like.device)

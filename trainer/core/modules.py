@@ -47,6 +47,11 @@ def preserve_buffers(*modules: nn.Module) -> Iterator[None]:
             module._buffers[name] = buffer
 
 
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Returns a module's parameters without its layers'. A user's own `parameters` may take no `recurse`."""
+    return list(nn.Module.parameters(module, recurse=False))
+
+
 def is_derived_weight(module: nn.Module, name: str) -> bool:
     """Returns whether pruning or weight norm computes that attribute, from `<name>_orig` or `<name>_g`."""
     return any(name + end in module._parameters for end in ("_orig", "_g"))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.errors import UsageError, error_context
+from trainer.core.modules import own_parameters
 from trainer.registry.tree import Registry
 
 _MAX_SHARE = 1 / 8  # A module with more than this share of the network's elements is split into its children.
@@ -64,7 +65,7 @@ def units_of(network: nn.Module, patterns: Sequence[str] | None) -> dict[nn.Modu
 
     def visit(module: nn.Module, unit: nn.Module | None) -> None:
         unit = module if unit is None and module in found else unit
-        for parameter in module.parameters(recurse=False):
+        for parameter in own_parameters(module):
             owners[parameter].add(unit)
         for child in module.children():
             visit(child, unit)

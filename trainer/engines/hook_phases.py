@@ -1,12 +1,20 @@
 """Runs the hooks of the `batch`, `loss` and `gradients` phases, and takes over what they change."""
 
-from torch import Tensor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from trainer.core.errors import UsageError
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
+from trainer.engines.borrowed_gradients import swap_gradients
 from trainer.engines.step import Step, Update
 from trainer.engines.step_values import StepValues
 from trainer.networks.loss_result import LossResult
+from trainer.networks.objective import SelfSteppingLoss
 from trainer.scheduling.step_hooks import StepHooks
 
 
@@ -15,15 +23,35 @@ class HookPhases:
         self._step = step
         self._engine = engine
         self._values = values
+        self._has_run: set[str] = set()  # the names of the losses that have made a pass
+
+    def _refusing_steps(self) -> AbstractContextManager[Any]:
+        """Returns a context in which a step of one of the run's optimizers is an error."""
+
+        def refuse(optimizer: Optimizer, *_: Any) -> None:
+            if any(optimizer is each.optimizer for each in self._step.optimizers):
+                raise UsageError(
+                    "the network or the loss calls the optimizer's step(), so each update would be made twice, and "
+                    "validation would train; return the loss, and leave backward() and step() to the Trainer"
+                )
+
+        return register_optimizer_step_pre_hook(refuse)
 
     def forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> tuple[LossResult, Tensor]:
         """Runs the `batch` phase, the forward pass and the `loss` phase. Returns the result and its detached loss."""
         values = self._values.batch = {"inputs": batch.inputs, "targets": batch.targets}
-        if hooks:
+        steps_itself = isinstance(update.objective.loss, SelfSteppingLoss)
+        if hooks and "batch" in hooks.phases:
+            # Whatever gradients these hooks take or clear for their own ends stay out of the update.
+            parameters = [] if steps_itself else list(update.parameters())
+            accumulated = swap_gradients(parameters, [None] * len(parameters))
             hooks.fire("batch")
+            swap_gradients(parameters, accumulated)
             batch.inputs = values["inputs"]
             batch.targets = values["targets"]
-        result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
+        with nullcontext() if steps_itself or update.name in self._has_run else self._refusing_steps():
+            result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
+        self._has_run.add(update.name)
         self._values.fetch = self._engine.current.last_batch_value
         if result.outputs is not None:
             values["outputs"] = result.outputs

@@ -184,7 +184,7 @@ class Model:
         )
 
     def _takes_table_calls(self) -> bool:
-        first = next(self.network.parameters(), None) if self._is_built_in_table_model else None
+        first = next(iter(self.network.parameters()), None) if self._is_built_in_table_model else None
         return first is not None and first.is_cpu and first.dtype is torch.float32
 
     def _predict_rows(self, features: Tensor) -> Tensor:
@@ -353,7 +353,7 @@ class Model:
                 inputs = inputs.index_fill(0, empty.nonzero().flatten(), 0)
             if source.inputs is not None:
                 check_finite(inputs, source, torch.arange(start, start + len(inputs)), "input", source.inputs)
-        first = next(self.network.parameters(), None)
+        first = next(iter(self.network.parameters()), None)
         if first is not None:
             inputs = map_tensors(lambda t: t.to(first.dtype) if t.is_floating_point() else t, inputs)
             inputs = move_to_device(inputs, first.device)

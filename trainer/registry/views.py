@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainer.core.arguments import Proportion, type_hints_of
 from trainer.core.errors import UsageError
-from trainer.core.modules import set_statistics_frozen
+from trainer.core.modules import own_parameters, set_statistics_frozen
 from trainer.core.names import normalize_name
 from trainer.registry.nodes import Branch, Entry, Link, RegistryNode, is_plain, kind_like
 
@@ -116,7 +116,7 @@ def freeze_layer(layer: nn.Module, frozen: bool) -> None:
     """Freezes or thaws a layer. A frozen one also keeps the running statistics of its batch norms."""
     layer_was_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
     for module in layer.modules():
-        first = next(module.parameters(recurse=False), None)
+        first = next(iter(own_parameters(module)), None)
         was_frozen = layer_was_frozen if first is None else not first.requires_grad
         if frozen or was_frozen:
             set_statistics_frozen(module, frozen)

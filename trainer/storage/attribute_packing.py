@@ -165,7 +165,7 @@ class Packer:
         if isinstance(current, nn.Parameter) and current.shape == tensor.shape:  # An optimizer may hold it.
             current.detach().copy_(tensor)
             return current
-        if not is_cpu and (first := next(self._known[NETWORK].parameters(), None)) is not None:
+        if not is_cpu and (first := next(iter(self._known[NETWORK].parameters()), None)) is not None:
             tensor = tensor.to(current.device if isinstance(current, Tensor) else first.device)
         return tensor.clone().requires_grad_(requires_grad)
 

@@ -1,6 +1,8 @@
 """Restores the attributes of a user's object to an earlier state, within one process."""
 
 import copy
+import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -30,7 +32,7 @@ class AttributeSnapshot:
     ) -> None:
         """It has all attributes or `only` some. The content of a tensor or an array of over `max_bytes` is not kept.
 
-        Only if it `is_thorough` does it have that of parameters, such as a teacher's, and objects' `state_dict`.
+        Only if it `is_thorough` does it have that of parameters and modules, such as a teacher's.
         """
         self._attributes = attributes
         self._saved = {
@@ -60,7 +62,7 @@ class AttributeSnapshot:
         if keys not in self._saved or slot is None:
             return False
         value, contents = self._saved[keys]
-        has_lost_items = isinstance(value, list | dict | set | deque) and len(value) < len(contents[0][1])
+        has_lost_items = isinstance(value, list | dict | set | deque) and len(_items_of(value)) < len(contents[0][1])
         return slot.value is not value or has_lost_items
 
 
@@ -88,10 +90,10 @@ def _copy_contents(
             continue
         seen.add(id(part))
         if isinstance(part, list | dict | set | deque):
-            contents.append((part, copy.copy(part)))
+            contents.append((part, _items_of(part)))
         elif isinstance(part, GENERATOR_TYPES):
             contents.append((part, get_generator_state(part)))
-        elif is_thorough and has_state_dict(part):
+        elif has_state_dict(part) and (is_thorough or not isinstance(part, nn.Module)):
             contents.append((part, copy.deepcopy(part.state_dict())))
         elif is_thorough and type(part) is nn.Parameter and _has_plain_memory(part):
             contents.append((part, part.detach().clone()))
@@ -101,6 +103,25 @@ def _copy_contents(
         if isinstance(part, list | tuple | dict | deque) and len(part) <= _MAX_ENTERED_ITEMS:
             pending += part.values() if isinstance(part, dict) else part
     return contents
+
+
+def _items_of(container: Any) -> list[Any]:
+    """Returns the items, or a dict's keys and values in turn. A subclass's own copy might share them with it."""
+    return list(itertools.chain.from_iterable(container.items()) if isinstance(container, dict) else container)
+
+
+def _restore_items(container: Any, items: list[Any]) -> None:
+    now = _items_of(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in zip(items[::2], items[1::2], strict=True):  # A Counter's `update` would add to the items.
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
 
 
 def _has_plain_memory(value: Any) -> bool:
@@ -118,15 +139,7 @@ def _restore_content(value: Any, content: Any) -> None:
             value.data.copy_(content)
     elif isinstance(value, np.ndarray):
         value[...] = content
-    elif isinstance(value, dict):
-        value.clear()
-        for key, item in content.items():  # A Counter's `update` would add to the items.
-            value[key] = item
-    elif isinstance(value, set):
-        value.clear()
-        value.update(content)
-    elif isinstance(value, list | deque):
-        value.clear()
-        value.extend(content)
+    elif isinstance(value, list | dict | set | deque):
+        _restore_items(value, content)
     else:
         value.load_state_dict(content)

@@ -127,6 +127,10 @@ class AttributeTracker:
             return AttributeSlot(None, functools.partial(setattr, holder, last))
         return None
 
+    def holders(self) -> list[Any]:
+        """Returns the owner, and the objects inside it that are tracked part by part."""
+        return [self._owner, *(slot.value for keys in self._structures if (slot := self.find(keys)))]
+
     def remove(self, keys: AttributeKeys) -> None:
         """Deletes an object's attribute."""
         holder_slot = self.find(keys[:-1])

@@ -8,7 +8,7 @@ from torch import nn
 
 from trainer.core.devices import resolve_device
 from trainer.core.errors import UsageError
-from trainer.core.modules import set_statistics_frozen
+from trainer.core.modules import own_parameters, set_statistics_frozen
 from trainer.core.randomness import track_device_generator
 from trainer.data.batching.batchers import Batcher, RowBatcher
 from trainer.data.batching.datasets import Data, IndexedData
@@ -104,6 +104,6 @@ def freeze(registry: Registry, patterns: Sequence[str]) -> None:
         if isinstance(match, nn.Module):
             freeze_layer(match, True)
     for layer in registry["network.self"].modules():
-        own = set(layer.parameters(recurse=False))
+        own = set(own_parameters(layer))
         if own and own <= frozen:
             set_statistics_frozen(layer, True)

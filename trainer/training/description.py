@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trainer.core.containers import main_output
+from trainer.core.modules import own_parameters
 from trainer.core.names import listed
 from trainer.data.batching.datasets import Data
 from trainer.engines.choice import EngineChoice
@@ -125,7 +126,7 @@ def _layer_rows(network: nn.Module, shapes: Mapping[str, Any]) -> list[tuple[str
 
 def _is_listed(module: nn.Module) -> bool:
     """Returns whether a module gets a row: it has no children, or has parameters of its own."""
-    return not module._modules or next(module.parameters(recurse=False), None) is not None
+    return not module._modules or bool(own_parameters(module))
 
 
 def _parameter_count(module: nn.Module) -> str:

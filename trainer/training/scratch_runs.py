@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from trainer.core.errors import UsageError
@@ -27,6 +28,7 @@ from trainer.training.settings import apply_settings, settings_of
 from trainer.training.user_state import external_tensors, user_attributes, variables_of_functions
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_RESTORED = (Tensor, np.ndarray, list, dict, set)
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -41,6 +43,9 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     scratch = session.without_hooks()
     shared = [*step.network.modules(), *step.network.parameters(), *step.network.buffers(), *external_tensors(step)]
     shared += [*(each.optimizer for each in step.optimizers), *session.prepared.sets.values()]
+    trackers = user_attributes(step, session.registry, has_all_data=True)
+    for each in trackers:  # A hook that holds the data set, or a tensor of a layer's, must still reach the real one.
+        shared += [*each.holders(), *(slot.value for _, slot in each.leaves() if isinstance(slot.value, _RESTORED))]
     copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}
     functions: list[Callable[..., Any]] = []  # A copy of a hook shares its function, and so the variables of that.
     for scheduled in filter(is_wanted, session.hooks):
@@ -56,7 +61,7 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
             vars(hook)["_overrides"] = dict(vars(hook).get("_overrides", {}))
         vars(hook).pop("name", None)
         scratch.hooks.add(hook, scheduled.name)
-    trackers = [*user_attributes(step, session.registry), *variables_of_functions(step, functions)]
+    trackers += variables_of_functions(step, functions)
     with _preserving_run(step, session.registry, session.prepared.sets, trackers):
         yield scratch
 

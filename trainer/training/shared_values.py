@@ -80,7 +80,7 @@ def _loaded_module(path: str, saved: SavedModule, current: Any, network: nn.Modu
 
 
 def _on_device_of(network: nn.Module, value: Any) -> Any:
-    parameter = next(network.parameters(), None)
+    parameter = next(iter(network.parameters()), None)
     if parameter is None:
         return value
     return map_tensors(lambda tensor: tensor.to(parameter.device), value)

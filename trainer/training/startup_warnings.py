@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from trainer.core.modules import own_parameters
 from trainer.core.names import listed
 from trainer.networks.graph import specs_of
 from trainer.networks.weight_compatibility import MAX_LAYERS
@@ -22,7 +23,7 @@ def has_trainable_parameters(module: nn.Module) -> bool:
 
 
 def network_warnings(network: nn.Module, is_saved: bool) -> Iterator[str]:
-    """Yields warnings about layers in the wrong mode, and about a network too large for a model file to describe."""
+    """Yields warnings about layers in the wrong mode, and about what a model file cannot hold."""
     if in_evaluation_mode := list(_trainable_in_evaluation_mode(network, "layers")):
         yield (
             f"{listed(in_evaluation_mode, 4)} learns in evaluation mode, so its dropout and batch statistics are off; "
@@ -33,6 +34,11 @@ def network_warnings(network: nn.Module, is_saved: bool) -> Iterator[str]:
             f"{listed(norms, 4)} needs no gradients but is in training mode, so its running statistics will move, "
             "as in any torch loop; to hold them, list it in frozen"
         )
+    if is_saved and (loose := list(_learnt_attributes(network))):
+        yield (
+            f"{listed(loose, 4)} needs gradients but is no parameter, so checkpoints will hold it and the model file "
+            "will not; make it an nn.Parameter"
+        )
     if is_saved and (count := len(specs_of(network) or ())) > MAX_LAYERS:
         yield (
             f"the network has {count:,} layers and a model may list {MAX_LAYERS:,}, so loading it will need "
@@ -40,11 +46,19 @@ def network_warnings(network: nn.Module, is_saved: bool) -> Iterator[str]:
         )
 
 
+def _learnt_attributes(network: nn.Module) -> Iterator[str]:
+    """Yields the paths of the plain tensors that can learn, which a `state_dict` leaves out."""
+    for path, module in network.named_modules(prefix="layers"):
+        for name, value in vars(module).items():
+            if type(value) is Tensor and value.requires_grad and value.is_leaf:
+                yield f"{path}.{name}"
+
+
 def _trainable_in_evaluation_mode(module: nn.Module, path: str) -> Iterator[str]:
     """Yields the paths of the outermost modules that are in evaluation mode and have trainable parameters in it."""
     if not module.training:
         parts = [each for each in module.modules() if not each.training]
-        if any(parameter.requires_grad for part in parts for parameter in part.parameters(recurse=False)):
+        if any(parameter.requires_grad for part in parts for parameter in own_parameters(part)):
             yield path
             return
     for name, child in module.named_children():

@@ -56,9 +56,13 @@ def load_external_tensors(step: Step, saved: list[Tensor]) -> None:
         tensor.detach().copy_(value)
 
 
-def user_attributes(step: Step, registry: Registry) -> list[AttributeTracker]:
-    """Returns the attributes of the user's own layers, losses and data sets."""
-    trackers = list(_attributes_by_path(step, registry, _packer_for(step), for_snapshot=True).values())
+def user_attributes(step: Step, registry: Registry, has_all_data: bool = False) -> list[AttributeTracker]:
+    """Returns the attributes of the user's own layers, losses and data sets, the last one's arrays only if asked."""
+    packer = _packer_for(step)
+    trackers = list(_attributes_by_path(step, registry, packer, for_snapshot=True).values())
+    for data in registry.select("data.*.self").values() if has_all_data else ():
+        dataset, _ = data.user_objects()
+        trackers += [] if dataset is None else [AttributeTracker(dataset, "data", packer)]
     streams = [data for data in registry.select("data.*.self").values() if isinstance(data, StreamData)]
     return trackers + [each for data in streams for each in data.attributes.for_snapshots]
 

@@ -150,7 +150,7 @@ class RowBatcher(Batcher):
 
     def begin(self, epoch: int, offset: int) -> None:
         size = self.data.size
-        self.data.set_epoch(epoch)
+        self.data.set_epoch(epoch, self._seed, is_repeated=offset > 0)
         # A resumed run with a larger batch may find less than one left; it takes that.
         self._order = self._order_of(epoch)[offset:][: self._samples_after(offset) or size]
         if isinstance(self.data, ArrayData):

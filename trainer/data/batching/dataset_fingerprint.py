@@ -156,7 +156,7 @@ class DatasetFingerprint:
         """
         with fork_rng(row):
             try:
-                propagate_epoch(self._copy, 0)
+                propagate_epoch(self._copy, 0, 0)
                 sample = self._copy[row]
             except Exception:  # Training reports the error, if it meets it too.
                 return None

@@ -163,7 +163,7 @@ class IndexedData(Data):
         """Returns where some of its rows lie in those arrays."""
         return rows
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, seed: int, is_repeated: bool) -> None:
         """Tells the user's data set that an epoch of training begins."""
 
     def batches(self, size: int, workers: Workers | None = None) -> Iterator[Batch]:

@@ -5,17 +5,22 @@ import multiprocessing
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.core.containers import children_of, find_nested
+from trainer.core.randomness import derive_seed, fork_rng
 from trainer.core.signals import STOP_SIGNALS
+from trainer.storage.attribute_packing import Packer
+from trainer.storage.attribute_slots import is_modest
+from trainer.storage.attribute_snapshots import preserve_attributes
+from trainer.storage.attributes import AttributeTracker
 
 _shielded: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
 # If the garbage collector took a persistent iterator's queues along with it, its workers would never hear that
@@ -44,11 +49,25 @@ def loaders_in(source: Any) -> list[DataLoader[Any]]:
     return [each for each in found if isinstance(each, DataLoader)]
 
 
-def propagate_epoch(source: Any, epoch: int) -> None:
-    """Calls `set_epoch` on each part of a loader that has it, such as a `DistributedSampler`."""
-    for part in {id(part): part for part in loader_parts(source)}.values():
-        if callable(set_epoch := getattr(part, "set_epoch", None)):
-            set_epoch(epoch)
+def propagate_epoch(source: Any, epoch: int, seed: int, is_repeated: bool = False, rewound: Sequence[Any] = ()) -> None:
+    """Calls `set_epoch` on each part of a loader that has it, such as a `DistributedSampler`.
+
+    If the epoch has begun before, the call `is_repeated` only to make again what no checkpoint holds. So it gets the
+    same random numbers, and what it does to a data set's saved attributes is undone, except to the generators that
+    have been `rewound` to the epoch's start.
+    """
+    unique = {id(part): part for part in loader_parts(source)}.values()
+    if parts := [part for part in unique if callable(getattr(part, "set_epoch", None))]:
+        with fork_rng(derive_seed(seed, "set_epoch", epoch)), preserve_datasets(parts if is_repeated else (), rewound):
+            for part in parts:
+                part.set_epoch(epoch)
+
+
+def preserve_datasets(parts: Iterable[Any], skipped: Sequence[Any] = ()) -> AbstractContextManager[None]:
+    """Returns a context that undoes changes to what a checkpoint holds of the map-style data sets among `parts`."""
+    datasets = [each for each in parts if hasattr(each, "__getitem__") and not isinstance(each, IterableDataset)]
+    packer = Packer({str(position): each for position, each in enumerate(skipped)})  # What it knows is left alone.
+    return preserve_attributes([AttributeTracker(each, "data", packer, follows=is_modest) for each in datasets])
 
 
 def _init_shielded_worker(init_worker: Callable[[int], None] | None, number: int) -> None:

@@ -141,8 +141,8 @@ class MapStyleData(IndexedData):
         """True if a sample differs from one seed to another."""
         return not _are_equal(self._first_batch(0).inputs, self._first_batch(1).inputs)
 
-    def set_epoch(self, epoch: int) -> None:
-        propagate_epoch(self.dataset, epoch)
+    def set_epoch(self, epoch: int, seed: int, is_repeated: bool) -> None:
+        propagate_epoch(self.dataset, epoch, seed, is_repeated)
 
     def _new_loader(self, seed: int) -> DataLoader[Any]:
         start: Any = functools.partial(_init_worker, self.loader.get("worker_init_fn"))

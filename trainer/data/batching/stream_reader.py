@@ -17,6 +17,7 @@ from trainer.core.names import counted
 from trainer.core.randomness import derive_seed
 from trainer.data.batching.batch import Batch
 from trainer.data.batching.batchers import batch_order
+from trainer.data.batching.loaders import loader_parts, preserve_datasets
 from trainer.data.batching.streams import StreamData, checksums_of
 from trainer.storage.encoding import encode
 
@@ -82,7 +83,8 @@ class StreamReader:
             self._has_format_1_order = False
         has_moved_on = False
         if epoch and saved.get("replays_epochs"):
-            has_moved_on = not self._replay_epochs(epoch)
+            with preserve_datasets(loader_parts(self._data.source)):
+                has_moved_on = not self._replay_epochs(epoch)
             self._data.attributes.restore(None if offset else saved["attributes"])
         self._readers = self._data.attributes.readers() if epoch else None
         self._data.set_generator_states(saved.get("generators") or [])
@@ -97,9 +99,11 @@ class StreamReader:
         if position:
             self._data.restore(position)
         self._start = self._data.position()
-        self._batches = self._format_1_batches(epoch, offset) if self._has_format_1_order else self._from_start(epoch)
+        self._batches = (
+            self._format_1_batches(epoch, offset) if self._has_format_1_order else self._from_start(epoch, offset)
+        )
         if position and not self.peek(1):  # Its state was that of an epoch's end.
-            self._batches = self._from_start(epoch)
+            self._batches = self._from_start(epoch, offset)
         if offset and not self._has_format_1_order:
             if has_moved_on:
                 self._read_on(epoch, saved)
@@ -132,15 +136,15 @@ class StreamReader:
         else:
             self._batches = self._data.epoch(epoch, self._seed, self.taken, position)
 
-    def _from_start(self, epoch: int) -> Iterator[Batch]:
-        return self._data.epoch(epoch, self._seed)
+    def _from_start(self, epoch: int, offset: int = 0) -> Iterator[Batch]:
+        return self._data.epoch(epoch, self._seed, is_repeated=offset > 0)
 
     def _format_1_batches(self, epoch: int, offset: int) -> Iterator[Batch]:
         """Returns the rest of an epoch that format 1 began, in the order that it gave a loader's rows."""
         data: Any = self._data.as_map_style
         rows = batch_order(data.size, self._seed, epoch)[offset:]
         count = len(rows) // self._batch_size if data.drop_last else None
-        data.set_epoch(epoch)
+        data.set_epoch(epoch, self._seed, is_repeated=True)
         return itertools.islice(data.load(rows.split(self._batch_size), derive_seed(self._seed, "load", epoch)), count)
 
     def _find_place(self, epoch: int, samples: int, saved: dict[str, Any]) -> None:

@@ -195,12 +195,14 @@ class StreamData(Data):
             return None
         return self._batch(loader.collate_fn([loader.dataset[0]]), 1)
 
-    def epoch(self, epoch: int, seed: int, first: int = 0, position: dict[str, Any] | None = None) -> Iterator[Batch]:
+    def epoch(
+        self, epoch: int, seed: int, first: int = 0, position: dict[str, Any] | None = None, is_repeated: bool = False
+    ) -> Iterator[Batch]:
         """Yields an epoch's batches, each with a seed of its own, so that a resumed run draws the same numbers.
 
         With a `position`, it goes on from there, and `first` is the number of the batch that comes next.
         """
-        propagate_epoch(self.source, epoch)
+        propagate_epoch(self.source, epoch, seed, is_repeated or first > 0, self._generators)
         if position:
             self.restore(position)
         yield from self._read(epoch, seed, first)
