@@ -42,18 +42,23 @@ class Export(Hook):
         self._owner = owner
         self._weights = weights
         self._swap: tuple[Mapping[str, Tensor], Mapping[str, Tensor]] | None = None  # live, exported
+        self._first_attributes: dict[Tensor, set[str]] = {}  # the names that each parameter had before any step
+        self._set_aside: list[tuple[Tensor, str, Any]] = []
 
     def setup(self, registry: Registry) -> None:
         exports = [hook for hook in registry[keys.HOOKS].values() if isinstance(hook, Export) and hook.enabled]
         owners = [export._owner.name for export in exports if export._owner.enabled]
         if len(owners) > 1:
             raise UsageError(f"hooks {' and '.join(owners)} both choose the final weights; let only one")
+        network = registry[keys.NETWORK]
+        self._first_attributes = self._first_attributes or {each: set(vars(each)) for each in network.parameters()}
         if self._swap:
-            network = registry[keys.NETWORK]
             live, exported = self._swap
             self._swap = None
             if is_unchanged(exported, network.state_dict()):
                 network.load_state_dict(live)
+                for parameter, name, value in self._set_aside:
+                    setattr(parameter, name, value)
 
     def invoke(self, registry: Registry) -> None:
         if self._owner.enabled and (found := self._weights()):
@@ -63,6 +68,13 @@ class Export(Hook):
             registry[keys.EXPORTED] = description
             self._swap = (live, exported)
             network.load_state_dict(exported)
+            # A tensor that the run has hung on a parameter, such as its latent weights, belongs to the live ones.
+            self._set_aside = [
+                (parameter, name, vars(parameter).pop(name))
+                for parameter, first in self._first_attributes.items()
+                for name in sorted(vars(parameter).keys() - first)
+                if isinstance(vars(parameter)[name], Tensor)
+            ]
 
     def teardown(self, registry: Registry) -> None:
         if has_failed(registry) and not registry[keys.EXPORTED]:

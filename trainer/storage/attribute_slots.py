@@ -208,4 +208,7 @@ class SlotFinder:
         slots = item_slots(fields, [name for name in names if not is_derived_weight(module, name)])
         for table in (module._buffers, module._parameters, module._modules):
             slots |= item_slots(table, [name for name in table if not self._is_known(table[name])])
+        for name, parameter in module._parameters.items():
+            if type(parameter) is nn.Parameter:  # A binary network keeps its real weights in an attribute of these.
+                slots[f"{name}.__dict__"] = AttributeSlot(vars(parameter), None)
         return slots

@@ -43,7 +43,7 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     scratch = session.without_hooks()
     shared = [*step.network.modules(), *step.network.parameters(), *step.network.buffers(), *external_tensors(step)]
     shared += [*(each.optimizer for each in step.optimizers), *session.prepared.sets.values()]
-    trackers = user_attributes(step, session.registry, has_all_data=True)
+    trackers = user_attributes(step, session.registry, is_thorough=True)
     for each in trackers:  # A hook that holds the data set, or a tensor of a layer's, must still reach the real one.
         shared += [*each.holders(), *(slot.value for _, slot in each.leaves() if isinstance(slot.value, _RESTORED))]
     copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}

@@ -56,13 +56,17 @@ def load_external_tensors(step: Step, saved: list[Tensor]) -> None:
         tensor.detach().copy_(value)
 
 
-def user_attributes(step: Step, registry: Registry, has_all_data: bool = False) -> list[AttributeTracker]:
-    """Returns the attributes of the user's own layers, losses and data sets, the last one's arrays only if asked."""
+def user_attributes(step: Step, registry: Registry, is_thorough: bool = False) -> list[AttributeTracker]:
+    """Returns the attributes of the user's own layers, losses and data sets.
+
+    If it `is_thorough`, it also has those of libraries' layers, and the arrays of data sets.
+    """
     packer = _packer_for(step)
     trackers = list(_attributes_by_path(step, registry, packer, for_snapshot=True).values())
-    for data in registry.select("data.*.self").values() if has_all_data else ():
-        dataset, _ = data.user_objects()
-        trackers += [] if dataset is None else [AttributeTracker(dataset, "data", packer)]
+    if is_thorough:
+        datasets = [data.user_objects()[0] for data in registry.select("data.*.self").values()]
+        others = [*(each for each in step.network.modules() if not _holds_user_state(each, step)), *datasets]
+        trackers += [AttributeTracker(each, "", packer) for each in others if each is not None]
     streams = [data for data in registry.select("data.*.self").values() if isinstance(data, StreamData)]
     return trackers + [each for data in streams for each in data.attributes.for_snapshots]
 
@@ -71,6 +75,10 @@ def variables_of_functions(step: Step, functions: Iterable[Callable[..., Any]]) 
     """Returns the outer variables of those functions that are the user's."""
     packer = _packer_for(step)
     return [AttributeTracker(each, "hooks", packer) for each in functions if is_user_code(each)]
+
+
+def _holds_user_state(module: nn.Module, step: Step) -> bool:
+    return module is step.network or type(module) in _CONTAINERS or is_user_code(type(module))
 
 
 def _is_library_object(value: Any) -> bool:
@@ -98,7 +106,7 @@ def _attributes_by_path(
     found = {}
     for name, module in step.network.named_modules():
         path = f"layers.{name}".rstrip(".")
-        if not for_snapshot or module is step.network or type(module) in _CONTAINERS or is_user_code(type(module)):
+        if not for_snapshot or _holds_user_state(module, step):
             found[path] = AttributeTracker(module, path, packer)
     for update in step.updates:
         path = f"losses.{update.name}" if update.name else "loss"
