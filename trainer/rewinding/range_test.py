@@ -64,19 +64,24 @@ def find_lr(session: Session, lowest: float, highest: float, steps: int) -> Rate
     losses: list[float] = []
 
     def next_rate(registry: Registry) -> None:
-        if step := registry["run.step"]:
+        if registry["run.step"]:
             losses.append(float(np.mean(session.workers.gather(registry["train.loss"]))))
             if min(losses[-3:]) > losses[0] + (_BLOW_UP - 1) * abs(losses[0]):
                 registry["run.stop_reason"] = "the loss has blown up"
+        set_rate(registry)
+
+    def set_rate(registry: Registry) -> None:
         for optimizer, ratio in zip(optimizers, ratios, strict=True):
             optimizer.factor = None
             optimizer.rates.set_factor(1.0)
             for group in range(len(optimizer.optimizer.param_groups)):
                 optimizer.rates.set_scheduled(group, None)
-            optimizer.rates.set_base(ratio * rates[min(step, steps - 1)])
+            optimizer.rates.set_base(ratio * rates[min(registry["run.step"], steps - 1)])
 
     # Hooks inside the step, such as augmentations, are a part of what is trained.
     with scratch_run(session, lambda each: each.options.phase != "update", needs_all=True) as scratch:
+        if scratch.hooks.names():  # One of them may set a rate, as a warm-up does.
+            scratch.hooks.add(set_rate, "range_test_rate", every="1 step", phase="gradients", priority=99)
         scratch.hooks.add(next_rate, "range_test", every=("start", "1 step"), scope="together", reads="train.loss")
         with suppress(TroubleError), scratch.training(RunLength(steps, math.inf), steps, None):
             pass

@@ -112,7 +112,8 @@ class Replay:
 
     def _inexact(self, what: str) -> RunError:
         causes = self._known_causes() or [
-            "look for data, a hook or a loss that depends on the clock, on a file or on an unseeded generator"
+            "look for data, a hook or a loss that depends on the clock, on a file or on an unseeded generator, "
+            "and for what your program changed between two calls of fit"
         ]
         text = f"the replay of {self.record.folder} is not exact, so its numbers are not shown: {what}"
         return RunError(f"{text}. Likely cause: {'; '.join(causes)}", *self._source_hint())

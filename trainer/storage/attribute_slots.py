@@ -67,6 +67,15 @@ def _share_of_modest_size(value: Any, depth: int = 4) -> float:
     return len(items) * _share_of_modest_size(next(iter(items)), depth - 1)
 
 
+def variable_slot(function: Any, name: str) -> AttributeSlot | None:
+    """Returns an outer variable of a function, whatever it holds now."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if name in cells:
+        return AttributeSlot(None, functools.partial(setattr, cells[name], "cell_contents"))
+    is_read = name in variables_of(function.__code__).read
+    return AttributeSlot(None, functools.partial(function.__globals__.__setitem__, name)) if is_read else None
+
+
 def _plain_key(key: Any) -> Any:
     """Returns a NumPy integer or string, as labels often are, as the Python value that finds the same item."""
     return key.item() if isinstance(key, np.integer | np.str_) else key
@@ -159,7 +168,12 @@ class SlotFinder:
         keys = range(len(container)) if not isinstance(container, dict) else list(map(_plain_key, container))
         if any(type(key) not in (str, int) for key in keys):
             return None
-        return item_slots(container, keys) if any(self.is_object(container[key]) for key in keys) else None
+        return item_slots(container, keys) if any(self._holds_object(container[key]) for key in keys) else None
+
+    def _holds_object(self, item: Any) -> bool:
+        """Returns whether an item is an object, or a record with one in it, such as a loss's term and its weight."""
+        is_record = type(item) is dict and len(item) <= MAX_ITEMS
+        return any(map(self.is_object, item.values())) if is_record else self.is_object(item)
 
     def _dataset_fields(self, dataset: Any) -> dict[str, Any]:
         """Returns a data set's fields, except those that reading a sample fills: caches, and handles opened late."""

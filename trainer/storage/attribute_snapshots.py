@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,10 +40,16 @@ class AttributeSnapshot:
             for keys, slot in attributes.leaves()
             if only is None or keys in only
         }
+        # A setting that is None may be given an object, and is then an attribute like the others.
+        self._saved |= {keys: (value, []) for keys, value in attributes.skipped().items() if value is None}
 
     def restore(self, only: Container[AttributeKeys] | None = None) -> None:
         """Restores all attributes or `only` some, and removes new ones. A file or another handle stays as it is."""
-        for keys, slot in list(self._attributes.leaves()):
+        slots = dict(self._attributes.leaves())
+        for keys in [each for each in self._saved if each not in slots]:
+            if (emptied := self._attributes.find(keys)) and emptied.value is None:  # It is gone, or is None now.
+                slots[keys] = emptied
+        for keys, slot in slots.items():
             is_handle = is_resource(slot.value) and not callable(slot.value)
             if is_handle or (only is not None and keys not in only):
                 continue
@@ -69,12 +75,10 @@ class AttributeSnapshot:
 @contextmanager
 def preserve_attributes(owners: Iterable[AttributeTracker], is_thorough: bool = False) -> Iterator[None]:
     """Undoes whatever the block does to those attributes."""
-    snapshots = [AttributeSnapshot(each, is_thorough=is_thorough) for each in owners]
-    try:
+    with ExitStack() as stack:
+        for each in owners:
+            stack.callback(AttributeSnapshot(each, is_thorough=is_thorough).restore)
         yield
-    finally:
-        for snapshot in snapshots:
-            snapshot.restore()
 
 
 def _copy_contents(
@@ -93,7 +97,9 @@ def _copy_contents(
             contents.append((part, _items_of(part)))
         elif isinstance(part, GENERATOR_TYPES):
             contents.append((part, get_generator_state(part)))
-        elif has_state_dict(part) and (is_thorough or not isinstance(part, nn.Module)):
+        elif isinstance(part, nn.Module):
+            pending += [vars(part)] if is_thorough else []
+        elif has_state_dict(part):
             contents.append((part, copy.deepcopy(part.state_dict())))
         elif is_thorough and type(part) is nn.Parameter and _has_plain_memory(part):
             contents.append((part, part.detach().clone()))

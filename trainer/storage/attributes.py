@@ -24,7 +24,7 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
-from trainer.storage.attribute_slots import MAX_ITEMS, AttributeSlot, SlotFinder, item_slots
+from trainer.storage.attribute_slots import MAX_ITEMS, AttributeSlot, SlotFinder, item_slots, variable_slot
 from trainer.storage.encoding import is_dense
 from trainer.storage.environments import is_part_of_environment
 
@@ -123,9 +123,16 @@ class AttributeTracker:
             return item_slots(holder._buffers, [last])[last]
         if last in parts:
             return parts[last]
+        if isinstance(last, str) and inspect.isfunction(holder):  # It may be None until the program fills it.
+            return variable_slot(holder, last)
         if isinstance(last, str) and hasattr(holder, "__dict__") and not inspect.isroutine(holder):
             return AttributeSlot(None, functools.partial(setattr, holder, last))
         return None
+
+    def skipped(self) -> dict[AttributeKeys, Any]:
+        """Returns the values of the owner's own attributes that are saved elsewhere."""
+        parts = self._finder.slots_in(self._owner, is_owner=True) or {}
+        return {(key,): slot.value for key, slot in parts.items() if self._is_saved_elsewhere((key,), slot.value)}
 
     def holders(self) -> list[Any]:
         """Returns the owner, and the objects inside it that are tracked part by part."""

@@ -25,8 +25,7 @@ def constants_of(owners: Iterable[AttributeTracker], is_known: Callable[[Any], b
     constants: dict[str, Tensor] = {}
     for owner in owners:
         for keys, slot in owner.unchanged():
-            if not is_known(slot.value):
-                constants.update(_tensors_in(owner.path_of(keys), slot.value))
+            constants.update(_tensors_in(owner.path_of(keys), slot.value, is_known))
     return constants
 
 
@@ -49,15 +48,17 @@ def restore_constants(constants: Mapping[str, Tensor], saved: Mapping[str, Any])
     return paths
 
 
-def _tensors_in(path: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Tensor]]:
+def _tensors_in(path: str, value: Any, is_known: Callable[[Any], bool], depth: int = 3) -> Iterator[tuple[str, Tensor]]:
     """Yields the tensors in `value` with their paths. An array is yielded as a tensor that shares its memory."""
+    if is_known(value):
+        return
     if type(value) is np.ndarray and _can_share_memory(value):
         value = torch.from_numpy(value)
     if type(value) in (Tensor, nn.Parameter) and is_dense(value) and not value.is_meta and not value.is_inference():
         yield path, value.detach()
     elif depth and type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
         for key, item in children_of(value).items():
-            yield from _tensors_in(f"{path}.{key}", item, depth - 1)
+            yield from _tensors_in(f"{path}.{key}", item, is_known, depth - 1)
 
 
 def _can_share_memory(array: np.ndarray[Any, Any]) -> bool:

@@ -14,21 +14,23 @@ from torch import Tensor
 
 from trainer.core.errors import UsageError
 from trainer.core.randomness import fork_rng
+from trainer.core.user_code import is_user_code
 from trainer.data.batching.datasets import Data
 from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
 from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
+from trainer.scheduling.hook import Hook
 from trainer.scheduling.scheduled_hook import ScheduledHook
+from trainer.storage.attribute_packing import has_state_dict
 from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.attributes import AttributeTracker
 from trainer.storage.run_files import RunFiles
 from trainer.training.session import Session
 from trainer.training.settings import apply_settings, settings_of
-from trainer.training.user_state import external_tensors, user_attributes, variables_of_functions
+from trainer.training.user_state import attributes_of, external_tensors, user_attributes
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-_RESTORED = (Tensor, np.ndarray, list, dict, set)
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -43,27 +45,42 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     scratch = session.without_hooks()
     shared = [*step.network.modules(), *step.network.parameters(), *step.network.buffers(), *external_tensors(step)]
     shared += [*(each.optimizer for each in step.optimizers), *session.prepared.sets.values()]
+    wanted = list(filter(is_wanted, session.hooks))
+    # A copy of a hook shares its function, and so the variables of that.
+    functions = [each for scheduled in wanted for each in vars(scheduled.hook).values() if inspect.isfunction(each)]
     trackers = user_attributes(step, session.registry, is_thorough=True)
-    for each in trackers:  # A hook that holds the data set, or a tensor of a layer's, must still reach the real one.
-        shared += [*each.holders(), *(slot.value for _, slot in each.leaves() if isinstance(slot.value, _RESTORED))]
+    trackers += attributes_of(step, filter(is_user_code, functions))
+    for each in trackers:  # A hook must still reach the data set or a layer's tensor, and a loss the hook.
+        shared += [*each.holders(), *(slot.value for _, slot in each.leaves() if _can_be_restored(slot.value))]
     copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}
-    functions: list[Callable[..., Any]] = []  # A copy of a hook shares its function, and so the variables of that.
-    for scheduled in filter(is_wanted, session.hooks):
-        functions += filter(inspect.isfunction, vars(scheduled.hook).values())
-        try:
-            made = dict(copies)
-            hook = copy.deepcopy(scheduled.hook, made)
-            copies = made
-        except (TypeError, RuntimeError, copy.Error):
-            if not needs_all:
-                continue
-            hook = copy.copy(scheduled.hook)
-            vars(hook)["_overrides"] = dict(vars(hook).get("_overrides", {}))
-        vars(hook).pop("name", None)
-        scratch.hooks.add(hook, scheduled.name)
-    trackers += variables_of_functions(step, functions)
+    trackers += attributes_of(step, [each.hook for each in wanted if id(each.hook) in copies])
+    hooks = {each.name: _copy_of_hook(each.hook, copies, needs_all) for each in wanted}
     with _preserving_run(step, session.registry, session.prepared.sets, trackers):
+        for name, hook in hooks.items():
+            if hook is not None:
+                vars(hook).pop("name", None)
+                scratch.hooks.add(hook, name)
         yield scratch
+
+
+def _can_be_restored(value: Any) -> bool:
+    if isinstance(value, Hook):  # Ours keep their state where a snapshot does not look, so they are always copied.
+        return is_user_code(type(value))
+    return isinstance(value, Tensor | np.ndarray | list | dict | set) or has_state_dict(value)
+
+
+def _copy_of_hook(hook: Hook, copies: dict[int, Any], is_needed: bool) -> Hook | None:
+    """`copies` are those that have been made already, by the id of their originals. It adds to them."""
+    try:
+        made = dict(copies)
+        copied = copy.deepcopy(hook, made)
+        copies |= made
+    except (TypeError, RuntimeError, copy.Error):
+        if not is_needed:
+            return None
+        copied = copy.copy(hook)
+        vars(copied)["_overrides"] = dict(vars(copied).get("_overrides", {}))
+    return copied
 
 
 def check_repeatable(session: Session, what: str) -> None:

@@ -83,7 +83,7 @@ class Session(RunParts):
         """Goes through all that precedes step 1, and returns what would run."""
         with (
             Startup(self).started(RunLength(steps, epochs), resume=False, will_train=False) as (scheduler, stepper),
-            preserve_attributes(self.user_attributes()),
+            preserve_attributes(self.user_attributes(is_thorough=True), is_thorough=True),
         ):
             stepper.dry_run()
             return describe(self.step, self.prepared.sets, self.engine_choice, scheduler.order, self.registry, pattern)

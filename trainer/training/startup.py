@@ -276,7 +276,8 @@ class Startup:
 
     def _log_warnings(self, length: RunLength) -> None:
         run = self._run
-        warnings = list(network_warnings(run.step.network, is_saved=run.outputs.folder is not None))
+        optimized = {parameter for each in run.step.optimizers for parameter in each.parameters()}
+        warnings = list(network_warnings(run.step.network, optimized, is_saved=run.outputs.folder is not None))
         if not run.status.has_started and length.steps and length.epochs:
             steps = run.counters.total_steps or length.steps
             warnings += hook_warnings(run.hooks, steps, length.epochs, run.batcher.steps_after(0))

@@ -61,6 +61,8 @@ def _try_first_rows(
             except (RuntimeError, IndexError, ValueError) as error:
                 if isinstance(error, TrainerError):
                     raise
+                if "require grad" in str(error):  # The loss takes gradients itself, which this trial does not allow.
+                    continue
                 shape = getattr(batch.inputs, "shape", None)
                 given = f", of {batch.inputs.dtype} {tuple(shape)}" if shape else ""
                 notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))

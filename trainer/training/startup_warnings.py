@@ -1,7 +1,7 @@
 """Warnings about what is valid but seldom meant. Each is logged once, before step 1."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -22,9 +22,9 @@ def has_trainable_parameters(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def network_warnings(network: nn.Module, is_saved: bool) -> Iterator[str]:
+def network_warnings(network: nn.Module, optimized: Container[Tensor], is_saved: bool) -> Iterator[str]:
     """Yields warnings about layers in the wrong mode, and about what a model file cannot hold."""
-    if in_evaluation_mode := list(_trainable_in_evaluation_mode(network, "layers")):
+    if in_evaluation_mode := list(_trainable_in_evaluation_mode(network, "layers", optimized)):
         yield (
             f"{listed(in_evaluation_mode, 4)} learns in evaluation mode, so its dropout and batch statistics are off; "
             "call train() on it, unless that is meant"
@@ -54,15 +54,15 @@ def _learnt_attributes(network: nn.Module) -> Iterator[str]:
                 yield f"{path}.{name}"
 
 
-def _trainable_in_evaluation_mode(module: nn.Module, path: str) -> Iterator[str]:
+def _trainable_in_evaluation_mode(module: nn.Module, path: str, optimized: Container[Tensor]) -> Iterator[str]:
     """Yields the paths of the outermost modules that are in evaluation mode and have trainable parameters in it."""
     if not module.training:
         parts = [each for each in module.modules() if not each.training]
-        if any(parameter.requires_grad for part in parts for parameter in own_parameters(part)):
+        if any(each.requires_grad and each in optimized for part in parts for each in own_parameters(part)):
             yield path
             return
     for name, child in module.named_children():
-        yield from _trainable_in_evaluation_mode(child, f"{path}.{name}")
+        yield from _trainable_in_evaluation_mode(child, f"{path}.{name}", optimized)
 
 
 def _is_half_frozen_norm(module: nn.Module) -> bool:

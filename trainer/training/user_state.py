@@ -20,7 +20,7 @@ from trainer.networks.bytecode import checksum
 from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
-from trainer.storage.attribute_packing import NETWORK, Packer
+from trainer.storage.attribute_packing import NETWORK, Packer, has_state_dict
 from trainer.storage.attribute_slots import is_modest, is_scalar_or_generator
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.comparison import without_folders
@@ -71,10 +71,10 @@ def user_attributes(step: Step, registry: Registry, is_thorough: bool = False) -
     return trackers + [each for data in streams for each in data.attributes.for_snapshots]
 
 
-def variables_of_functions(step: Step, functions: Iterable[Callable[..., Any]]) -> list[AttributeTracker]:
-    """Returns the outer variables of those functions that are the user's."""
+def attributes_of(step: Step, owners: Iterable[Any]) -> list[AttributeTracker]:
+    """Returns the attributes of some hooks, or the outer variables of their functions."""
     packer = _packer_for(step)
-    return [AttributeTracker(each, "hooks", packer) for each in functions if is_user_code(each)]
+    return [AttributeTracker(each, "hooks", packer) for each in owners]
 
 
 def _holds_user_state(module: nn.Module, step: Step) -> bool:
@@ -117,11 +117,10 @@ def _attributes_by_path(
     follows = is_scalar_or_generator if for_snapshot else is_modest
     for each in step.optimizers:
         for position, optimizer in enumerate(with_inner_optimizers(each.optimizer)):
-            if not _is_library_object(optimizer):
-                path = f"optimizers.{each.name}" + f".inner_{position}" * bool(position)
-                follows_all = is_user_code(type(optimizer)) and not for_snapshot
-                is_elsewhere = functools.partial(_is_optimizers_own, each.optimizer)
-                found[path] = AttributeTracker(optimizer, path, packer, is_elsewhere, None if follows_all else follows)
+            path = f"optimizers.{each.name}" + f".inner_{position}" * bool(position)
+            is_elsewhere = functools.partial(_is_optimizers_own, each.optimizer)
+            is_followed = functools.partial(_is_optimizers_state, optimizer, follows, for_snapshot)
+            found[path] = AttributeTracker(optimizer, path, packer, is_elsewhere, is_followed)
     for key, data in registry.select("data.*.self").items():
         path = key.removesuffix(".self")
         dataset, collate = data.user_objects()
@@ -134,6 +133,15 @@ def _attributes_by_path(
                 name = f"{path}.part_{position}"
                 found[name] = AttributeTracker(part, name, packer, is_saved_elsewhere, follows)
     return found
+
+
+def _is_optimizers_state(optimizer: Optimizer, follows: Callable[[Any], bool], for_snapshot: bool, value: Any) -> bool:
+    """True for the values to track. Of torch's optimizers, that is only what a user adds, such as a scheduler."""
+    if has_state_dict(value):
+        return True
+    return not _is_library_object(optimizer) and (
+        follows(value) or (is_user_code(type(optimizer)) and not for_snapshot)
+    )
 
 
 def _is_optimizers_own(optimizer: Optimizer, keys: AttributeKeys, value: Any) -> bool:

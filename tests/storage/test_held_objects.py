@@ -1,0 +1,179 @@
+"""Objects that a loss, a hook and an optimizer hold, or share, go through resumes and trials as they should."""
+
+import pytest
+import torch
+from support import assert_same, blobs, mlp, small_run
+from torch import nn
+from torch.nn import functional
+
+from trainer import BatchLoss, Hook
+
+X, Y = blobs()
+
+
+class Anchor:
+    """Pulls the weights back to where they were when it was made."""
+
+    def __init__(self, network):
+        self.live = dict(network.named_parameters())
+        self.means = {name: each.detach().clone() for name, each in self.live.items()}
+
+    def __call__(self):
+        return sum((each - self.means[name]).square().sum() for name, each in self.live.items())
+
+
+def anchored(find_anchor):
+    def loss(network, batch):
+        anchor = find_anchor()
+        return functional.cross_entropy(network(batch[0]), batch[1]) + (anchor() if anchor else 0)
+
+    return BatchLoss(loss)
+
+
+def test_an_object_that_the_program_gives_a_variable_between_two_fits_is_resumed():
+    def fit(out, *lengths):
+        anchor = None
+        run = small_run(network := mlp(), loss=anchored(lambda: anchor), out=out)
+        for steps in lengths:
+            anchor = Anchor(network) if run.registry["run.step"] else None
+            run.fit(steps=steps, resume=not anchor)
+        return run
+
+    fit("run", 6, 9)
+    assert_same(fit("run", 20), fit("whole", 6, 20))
+
+
+def test_a_loss_that_lists_the_networks_own_parameters_resumes():
+    def make(out):
+        anchor = Anchor(network := mlp())
+        return small_run(network, loss=anchored(lambda: anchor), out=out)
+
+    (whole := make(None)).fit(steps=12)
+    for steps in (7, 12):
+        (resumed := make("run")).fit(steps=steps, resume=True)
+    assert_same(resumed, whole)
+
+
+class Consolidating(Hook):
+    every = "epoch start"
+
+    def __init__(self):
+        self.anchor = None
+
+    def invoke(self, registry):
+        if registry["run.epoch"] == 1:
+            self.anchor = Anchor(registry["network.self"])
+
+
+def test_a_hook_that_the_loss_reads_can_be_profiled_replayed_and_forked():
+    def make(out):
+        hook = Consolidating()
+        (run := small_run(loss=anchored(lambda: hook.anchor), out=out)).add_hook(hook)
+        return run
+
+    (whole := make("whole")).fit(steps=20)
+    (run := make("run")).profile(steps=8)
+    run.fit(steps=12)
+    assert len(run.replay(first=3, last=9)) == 7
+    run.fit(steps=20)
+    assert_same(run, whole)
+    (fork := make("fork")).fit(steps=20, resume="whole", at=8)
+    assert_same(fork, whole)
+
+
+class OwnSGD(torch.optim.SGD):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, OwnSGD])
+def test_a_scheduler_that_is_kept_on_the_optimizer_is_resumed_and_not_used_up_by_a_profile(kind):
+    def make(out):
+        run = small_run(optimizer=lambda parameters: kind(parameters, 0.1), out=out)
+        optimizer = run.registry["optimizer.self"]
+        optimizer.scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 3], 0.5)
+        optimizer._opt_called = True
+        run.add_hook(lambda _: optimizer.scheduler.step(), "decay", every="1 epoch")
+        return run
+
+    (whole := make("whole")).profile(steps=20)
+    whole.fit(epochs=4)
+    for steps in (7, 20):
+        (resumed := make("run")).fit(steps=steps, resume=True)
+    assert whole.registry["optimizer.lr"] == resumed.registry["optimizer.lr"] == 0.025
+    assert_same(resumed, whole)
+
+
+class Adversarial(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.critic = nn.Linear(3, 1)
+        self.optimizer = torch.optim.Adam(self.critic.parameters(), 0.05)
+
+    def forward(self, outputs):
+        self.optimizer.zero_grad(), self.critic(outputs.detach()).square().mean().backward(), self.optimizer.step()
+        return self.critic(outputs).mean()
+
+
+class Terms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.terms = [{"weight": 0.5, "function": Adversarial()}]
+
+    def forward(self, outputs, targets):
+        others = sum(term["weight"] * term["function"](outputs) for term in self.terms)
+        return functional.cross_entropy(outputs, targets) + others
+
+
+@pytest.mark.parametrize("trial", ["describe", "profile", "find_lr", "resume"])
+def test_a_loss_that_trains_its_own_critic_is_the_hand_written_loop_after_any_trial(trial):
+    def make():
+        network = mlp()
+        torch.manual_seed(1)
+        return network, Terms()
+
+    network, loss = make()
+    optimizer = torch.optim.Adam(network.parameters(), 0.01)
+    for inputs, targets in zip(X.split(10), Y.split(10), strict=True):
+        optimizer.zero_grad(), loss(network(inputs), targets).backward(), optimizer.step()
+
+    def build():
+        made, terms = make()
+        return small_run(made, loss=terms, data={"train": (X, Y)}, shuffle=False, out="run")
+
+    run = build()
+    build().fit(steps=2) if trial == "resume" else getattr(run, trial)()
+    run.fit(epochs=1, resume=True)
+    torch.testing.assert_close(run.registry["network.self"].state_dict(), network.state_dict())
+
+
+def test_a_range_test_tries_its_own_rates_under_a_hook_that_warms_up():
+    def curve(rate):
+        def warm_up(registry):
+            for group in registry["optimizer.self"].param_groups if rate else ():
+                group["lr"] = rate
+
+        (run := small_run()).add_hook(warm_up, every="1 step", phase="batch")
+        return run.find_lr(steps=40)
+
+    assert curve(0.01).losses == curve(None).losses
+
+
+def test_a_part_that_no_optimizer_has_may_be_in_evaluation_mode(log):
+    network = nn.Sequential(mlp().eval(), nn.Linear(3, 3))
+    small_run(network, lambda _: torch.optim.SGD(network[1].parameters(), 0.1)).fit(steps=2)
+    assert not any("learns in evaluation mode" in line for line in log)
+    small_run(network).fit(steps=2)
+    assert any("learns in evaluation mode" in line for line in log)
+
+
+def test_a_replay_gives_back_an_attribute_that_a_layer_has_made_in_the_run():
+    class Carrying(nn.Module):
+        def forward(self, x):
+            x, self.last = x + getattr(self, "last", 0), x.detach().mean()
+            return x
+
+    (whole := small_run(mlp(Carrying()))).fit(steps=12)
+    (run := small_run(mlp(Carrying()), out="run")).fit(steps=7)
+    run.replay(first=2, last=3)
+    run.fit(steps=12)
+    assert_same(run, whole)
