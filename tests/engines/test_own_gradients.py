@@ -30,7 +30,7 @@ def test_a_batch_hooks_gradients_stay_out_of_the_update(engine, accumulate):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_loss_that_steps_the_runs_optimizer_is_refused_before_it_has(engine):
+def test_a_loss_that_steps_the_runs_optimizer_is_refused(engine):
     optimizer = torch.optim.Adam((network := mlp()).parameters())
 
     def stepping(network, batch):
@@ -41,7 +41,6 @@ def test_a_loss_that_steps_the_runs_optimizer_is_refused_before_it_has(engine):
 
     with refused("calls the optimizer's step()", "return the loss"):
         Trainer(network, optimizer, BatchLoss(stepping), {"train": (X, Y)}, engine=engine).fit(steps=5)
-    assert_same(network, mlp())
 
 
 def test_validation_leaves_the_state_of_a_losss_own_optimizer_as_it_was():
@@ -82,3 +81,38 @@ def test_a_learnt_tensor_that_the_model_file_will_lack_is_named(log):
     (network := mlp()).alphas = torch.zeros(2, requires_grad=True)
     small_run(network, out="run").fit(steps=1)
     assert sum("layers.alphas needs gradients but is no parameter" in line for line in log) == 1
+
+
+def attacking(network, batch):
+    """Ends as adversarial losses do: in training mode, with the gradients of its attack cleared."""
+    outputs = network(batch[0])
+    network.train(), network.zero_grad()
+    network(batch[0] + 5)
+    return functional.cross_entropy(outputs, batch[1]), outputs
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_loss_that_clears_the_gradients_still_accumulates_to_one_large_batch(engine):
+    def fitted(**options):
+        run = small_run(None, lambda p: torch.optim.SGD(p, 0.1), BatchLoss(attacking), engine=engine, **options)
+        run.fit(steps=4)
+        return run.registry["network.self"].state_dict()
+
+    torch.testing.assert_close(fitted(batch_size=5, accumulate=2), fitted(batch_size=10))
+
+
+def with_norm():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
+
+
+def test_every_validation_batch_has_the_network_as_it_was_though_the_loss_calls_train():
+    run = small_run(network := with_norm(), loss=BatchLoss(attacking), data={"train": (X, Y), "validation": (X, Y)})
+    score = run.fit(epochs=2)["scores.validation.loss"]
+    assert score == pytest.approx(functional.cross_entropy(network.eval()(X), Y).item())
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+def test_a_frozen_norm_keeps_its_statistics_though_the_loss_calls_train(engine):
+    small_run(network := with_norm(), loss=BatchLoss(attacking), frozen="layers.1", engine=engine).fit(steps=8)
+    assert_same(network[1], with_norm()[1])

@@ -1,12 +1,13 @@
 """Objects that a loss, a hook and an optimizer hold, or share, go through resumes and trials as they should."""
 
+import numpy as np
 import pytest
 import torch
-from support import assert_same, blobs, mlp, small_run
+from support import assert_same, blobs, mlp, refused, small_run
 from torch import nn
 from torch.nn import functional
 
-from trainer import BatchLoss, Hook
+from trainer import BatchLoss, Hook, load_model
 
 X, Y = blobs()
 
@@ -177,3 +178,19 @@ def test_a_replay_gives_back_an_attribute_that_a_layer_has_made_in_the_run():
     run.replay(first=2, last=3)
     run.fit(steps=12)
     assert_same(run, whole)
+
+
+class Offset(nn.Linear):
+    def __init__(self, offsets):
+        super().__init__(6, 3)
+        self.offsets = np.array(offsets)
+
+    def forward(self, x):
+        return super().forward(x) + x.new_tensor(self.offsets)
+
+
+def test_a_model_does_not_load_into_a_network_whose_array_has_other_values():
+    small_run(Offset([0, 10, 30]), out="run").fit(steps=1)
+    load_model("run", Offset([0, 10, 30]))
+    with refused("layers.offsets has other values than in training"):
+        load_model("run", Offset([0, 20, 30]))

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from trainer import BatchLoss, Hook
+from trainer.storage.attribute_snapshots import AttributeSnapshot
 
 X, Y = blobs()
 ROWS = TensorDataset(X, Y)
@@ -273,3 +274,62 @@ def test_a_profile_leaves_a_dict_whose_copy_shares_its_items_as_it_was(changes):
     (run := small_run()).add_hook(note, every="1 step")
     run.profile(steps=3)
     assert dict(seen.items()) == {(1, 2): 3}
+
+
+class Shuffling:
+    """Its inputs count as large in these tests, and its targets as small."""
+
+    def __init__(self, in_place=False):
+        self.inputs, self.targets, self.in_place = X.repeat(1, 50).numpy(), Y.numpy().copy(), in_place
+
+    def __iter__(self):
+        order = np.random.permutation(len(X))
+        if self.in_place:
+            self.inputs[:], self.targets[:] = self.inputs[order], self.targets[order]
+        else:
+            self.inputs, self.targets = self.inputs[order], self.targets[order]
+        return zip(torch.tensor(self.inputs[:, :6]).split(10), torch.tensor(self.targets).split(10), strict=True)
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    monkeypatch.setattr("trainer.storage.attribute_slots._MODEST_BYTES", 4096)
+    monkeypatch.setattr("trainer.storage.attribute_slots._MODEST_ITEMS", 1000)
+    monkeypatch.setattr(AttributeSnapshot.__init__, "__defaults__", (4096, None, False))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_large_array_and_a_small_one_that_are_shuffled_together_resume_together(in_place, small_limits):
+    (whole := small_run(data={"train": Shuffling(in_place)})).fit(steps=18)
+    for steps in (5, 7, 10, 18):
+        (resumed := small_run(data={"train": Shuffling(in_place)}, out="run")).fit(steps=steps, resume=True)
+    assert_same(resumed, whole)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_trial_leaves_the_rows_of_such_arrays_together(in_place, small_limits):
+    (run := small_run(data={"train": (source := Shuffling(in_place))})).describe()
+    run.profile(steps=3)
+    rows = [int((torch.tensor(row[:6]) == X).all(1).nonzero()) for row in source.inputs]
+    assert Y[rows].tolist() == source.targets.tolist()
+    assert (rows == list(range(len(X)))) != in_place
+
+
+def test_a_list_that_has_changed_and_is_too_long_to_save_refuses_the_resume(small_limits):
+    class Turning:
+        def __init__(self):
+            self.order = list(range(2000))
+
+        def __iter__(self):
+            self.order.append(self.order.pop(0))
+            yield X[self.order[:10]], Y[self.order[:10]]
+
+    small_run(data={"train": Turning()}, out="run").fit(epochs=2)
+    with refused("lacks data.train.order"):
+        small_run(data={"train": Turning()}, out="run").fit(epochs=3, resume=True)
+
+
+def test_batches_that_a_collate_function_makes_of_one_sample_are_weighed_by_their_rows():
+    loader = DataLoader([(X[:45], Y[:45]), (X[45:], Y[45:])], collate_fn=lambda samples: samples[0])
+    score = small_run(network := mlp(), data={"train": loader, "validation": loader}).validate()
+    assert score["scores.validation.loss"] == pytest.approx(functional.cross_entropy(network(X), Y).item())

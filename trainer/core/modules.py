@@ -63,15 +63,27 @@ def set_statistics_frozen(layer: nn.Module, is_frozen: bool) -> None:
         layer.training = not is_frozen
         if is_frozen:
             _frozen_norms.add(layer)
+            if _keep_statistics not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(_keep_statistics)
         else:
             _frozen_norms.discard(layer)
+
+
+def _is_frozen_norm(layer: nn.Module) -> bool:
+    return layer in _frozen_norms and not any(parameter.requires_grad for parameter in layer.parameters())
+
+
+def _keep_statistics(layer: nn.Module, _: Any) -> None:
+    """Takes a frozen norm out of training mode again, if the user's code has called `train()` on the network."""
+    if layer.training and _is_frozen_norm(layer):
+        layer.training = False
 
 
 def enter_training_mode(module: nn.Module) -> None:
     """Calls `train()`, but leaves in evaluation mode the norms whose statistics are frozen."""
     module.train()
     for layer in module.modules():
-        if layer in _frozen_norms and not any(parameter.requires_grad for parameter in layer.parameters()):
+        if _is_frozen_norm(layer):
             layer.training = False
 
 

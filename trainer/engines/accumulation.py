@@ -1,6 +1,7 @@
 """Gradient accumulation: the micro-batches of all the replicas add up to the gradient of one large batch."""
 
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from trainer.core.devices import widest_float_dtype
 from trainer.core.errors import UsageError
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
+from trainer.engines.borrowed_gradients import swap_gradients
 from trainer.engines.handover import Handover
 from trainer.engines.hook_phases import HookPhases
 from trainer.engines.loss_scaling import LossScale
@@ -108,7 +110,10 @@ class GradientAccumulator:
             is_last = position == len(batches) - 1
             with nullcontext() if is_last else self._engine.current.no_sync():
                 self._engine.current.expect_factor(*weights.expected(position))
-                with self._handover.around(position) if self._handover else nullcontext():
+                with (
+                    self._handover.around(position) if self._handover else nullcontext(),
+                    _set_aside(update.parameters() if position else ()),
+                ):
                     result, detached_loss = self._phases.forward(update, batch, hooks if batch.rows else None)
                 if len(batches) == 1 and weights.first_is_one and result.weight is None:
                     # This is the usual step of several workers, which has nothing to weight or to sum.
@@ -133,6 +138,17 @@ class GradientAccumulator:
         if not any(batch.rows for batch in batches):
             return loss, {}
         return loss, {name: value / total_factor for name, value in parts.items()}
+
+
+@contextmanager
+def _set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Keeps the gradients of earlier batches from a loss that calls `zero_grad`, as one does after an attack."""
+    parameters = list(parameters)
+    earlier = swap_gradients(parameters, [None] * len(parameters))
+    yield
+    for parameter, gradient in zip(parameters, earlier, strict=True):
+        if gradient is not None:
+            parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
 
 def _is_on_host(factor: Any) -> bool:

@@ -95,11 +95,17 @@ class Evaluator:
         calls = None if sharding or is_short else self._native_calls(network)
 
         def evaluate(batch: Batch) -> list[EvaluatedBatch]:
-            return [self._evaluate_loss(update, network, batch, calls) for update in self._updates]
+            by_loss = [self._evaluate_loss(update, network, batch, calls) for update in self._updates]
+            if any(each.training for each in evaluating):  # The loss has called `train()`, as adversarial ones do.
+                unchanged.close()
+                unchanged.enter_context(inspecting(network, objectives))
+            return by_loss
 
-        unchanged = inspecting(network, [update.objective for update in self._updates])
+        objectives = [update.objective for update in self._updates]
         context = nullcontext() if in_background_thread() else self.context()  # There, training goes on meanwhile.
-        with fork_rng(self._seed), torch.no_grad(), context, unchanged, ExitStack() as stack:
+        with fork_rng(self._seed), torch.no_grad(), context, ExitStack() as unchanged, ExitStack() as stack:
+            unchanged.enter_context(inspecting(network, objectives))
+            evaluating = [each for each in network.modules() if not each.training]
             if calls:
                 calls.begin_pass()
                 stack.callback(calls.end_pass)

@@ -1,5 +1,6 @@
 """Runs the hooks of the `batch`, `loss` and `gradients` phases, and takes over what they change."""
 
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,13 +18,16 @@ from trainer.networks.loss_result import LossResult
 from trainer.networks.objective import SelfSteppingLoss
 from trainer.scheduling.step_hooks import StepHooks
 
+_WATCHED_PASSES = 8
+
 
 class HookPhases:
     def __init__(self, step: Step, engine: ActiveEngine, values: StepValues) -> None:
         self._step = step
         self._engine = engine
         self._values = values
-        self._has_run: set[str] = set()  # the names of the losses that have made a pass
+        self._passes: Counter[str] = Counter()  # of each loss
+        self._has_own_backward = False  # whether a loss has been seen to leave gradients, so that it might step too
 
     def _refusing_steps(self) -> AbstractContextManager[Any]:
         """Returns a context in which a step of one of the run's optimizers is an error."""
@@ -49,9 +53,11 @@ class HookPhases:
             swap_gradients(parameters, accumulated)
             batch.inputs = values["inputs"]
             batch.targets = values["targets"]
-        with nullcontext() if steps_itself or update.name in self._has_run else self._refusing_steps():
+        with self._refusing_steps() if self._has_own_backward else nullcontext():
             result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
-        self._has_run.add(update.name)
+        self._passes[update.name] += 1
+        if self._passes[update.name] <= _WATCHED_PASSES and not steps_itself:
+            self._has_own_backward |= any(each.grad is not None for each in update.parameters())
         self._values.fetch = self._engine.current.last_batch_value
         if result.outputs is not None:
             values["outputs"] = result.outputs

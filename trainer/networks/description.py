@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
@@ -76,7 +77,7 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 
 def _unsaved_tensors(module: nn.Module) -> dict[str, list[Any]]:
-    """Returns the shape and a sketch of each tensor that the forward pass reads, and that the `state_dict` lacks."""
+    """Returns the shape and a sketch of each tensor or array that `forward` reads, and that the `state_dict` lacks."""
     module_type: type = type(module)
     forward = summarize_forward(module_type)
     held: dict[str, Any] = vars(module) | {
@@ -85,7 +86,10 @@ def _unsaved_tensors(module: nn.Module) -> dict[str, list[Any]]:
     found = {}
     for name in sorted(held.keys() & forward.reads - forward.writes):
         is_derived = is_derived_weight(module, name)
-        is_plain = type(tensor := held[name]) is Tensor and is_dense(tensor) and not tensor.is_meta
+        tensor = held[name]
+        if type(tensor) is np.ndarray and tensor.dtype.kind in "biuf":
+            tensor = torch.from_numpy(tensor.astype(np.float64))
+        is_plain = type(tensor) is Tensor and is_dense(tensor) and not tensor.is_meta
         if is_plain and not (is_derived or tensor.is_complex() or _TRAINING_ONLY_NAMES.search(name.lower())):
             found[name] = [list(tensor.shape), *_sketch(tensor)]
     return found

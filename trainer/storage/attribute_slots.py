@@ -3,7 +3,9 @@
 import functools
 import inspect
 import io
+import itertools
 import math
+import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,16 +17,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
+from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import is_derived_weight
 from trainer.core.randomness import GENERATOR_TYPES
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict
 from trainer.storage.bytecode import caches_of, variables_of
+from trainer.storage.encoding import is_dense
 from trainer.storage.environments import has_hidden_state, is_part_of_environment
 
 MAX_ITEMS = 256  # A list or dict of objects is followed item by item only up to this length.
 _MODEST_BYTES = 2**26
 _MODEST_ITEMS = 2**21
+_SAMPLED_VALUES = 2**16
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _PLAIN_CONTAINERS = (list, tuple, deque, set, dict, defaultdict, OrderedDict, Counter)
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATOR_TYPES)
@@ -46,6 +51,30 @@ def item_slots(container: Any, keys: Any) -> dict[Any, AttributeSlot]:
 
 def is_scalar_or_generator(value: Any) -> bool:
     return type(value) in SCALARS or isinstance(value, GENERATOR_TYPES)
+
+
+def is_plain_data(value: Any) -> bool:
+    """Returns whether a value is a scalar, a generator, an array or one of Python's containers, of any size."""
+    return type(value) in _PLAIN_CONTAINERS or is_array(value) or is_modest(value)
+
+
+def is_array(value: Any) -> bool:
+    return type(value) is np.ndarray or (type(value) is Tensor and is_dense(value) and not value.is_meta)
+
+
+def sample_of(value: Any) -> Any:
+    """Returns something small that changes if a large array or container is shuffled, refilled or resized."""
+    if isinstance(value, Tensor):
+        return tuple(value.shape), fingerprint([value.detach().take(_places(value.numel()).to(value.device))])
+    if isinstance(value, np.ndarray):
+        return value.shape, zlib.crc32(value.flat[_places(value.size).numpy()].tobytes())
+    items = itertools.islice(value.values() if isinstance(value, dict) else value, 0, None, 1 + len(value) // 4096)
+    return len(value), hash(tuple(repr(item) if type(item) in SCALARS else id(item) for item in items))
+
+
+def _places(count: int) -> Tensor:
+    """The stride is odd, so that it meets more than one column of most tables."""
+    return torch.arange(0, count, count // _SAMPLED_VALUES | 1)
 
 
 def is_modest(value: Any) -> bool:

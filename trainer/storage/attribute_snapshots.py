@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
 from trainer.storage.attribute_packing import SCALARS, has_state_dict, is_resource
+from trainer.storage.attribute_slots import is_array, sample_of
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.encoding import is_dense
 
@@ -40,11 +41,15 @@ class AttributeSnapshot:
             for keys, slot in attributes.leaves()
             if only is None or keys in only
         }
+        uncopied = (value for value, contents in self._saved.values() if is_array(value) and not contents)
+        self._samples = [(each, sample_of(each)) for each in uncopied if each.ndim and each.nbytes > max_bytes]
         # A setting that is None may be given an object, and is then an attribute like the others.
         self._saved |= {keys: (value, []) for keys, value in attributes.skipped().items() if value is None}
 
     def restore(self, only: Container[AttributeKeys] | None = None) -> None:
         """Restores all attributes or `only` some, and removes new ones. A file or another handle stays as it is."""
+        # If an array that was too large to copy has been shuffled in place, those that share its rows must stay so too.
+        shuffled = {len(each) for each, sample in self._samples if sample_of(each) != sample}
         slots = dict(self._attributes.leaves())
         for keys in [each for each in self._saved if each not in slots]:
             if (emptied := self._attributes.find(keys)) and emptied.value is None:  # It is gone, or is None now.
@@ -57,6 +62,8 @@ class AttributeSnapshot:
                 self._attributes.remove(keys)
                 continue
             value, contents = self._saved[keys]
+            if shuffled and _rows_of(value) in shuffled:
+                continue
             if slot.value is not value and slot.assign:
                 slot.assign(value)
             for part, content in contents:
@@ -79,6 +86,10 @@ def preserve_attributes(owners: Iterable[AttributeTracker], is_thorough: bool = 
         for each in owners:
             stack.callback(AttributeSnapshot(each, is_thorough=is_thorough).restore)
         yield
+
+
+def _rows_of(value: Any) -> int | None:
+    return len(value) if type(value) is list or (is_array(value) and value.ndim) else None
 
 
 def _copy_contents(

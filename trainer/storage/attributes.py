@@ -24,13 +24,24 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
-from trainer.storage.attribute_slots import MAX_ITEMS, AttributeSlot, SlotFinder, item_slots, variable_slot
+from trainer.storage.attribute_slots import (
+    MAX_ITEMS,
+    AttributeSlot,
+    SlotFinder,
+    is_array,
+    is_modest,
+    is_plain_data,
+    item_slots,
+    sample_of,
+    variable_slot,
+)
 from trainer.storage.encoding import is_dense
 from trainer.storage.environments import is_part_of_environment
 
 AttributeKeys = tuple[str | int, ...]  # the names and indices that lead from the owner to an attribute
 _MAX_BYTES_READ = 2**22  # of a tensor, to tell whether it has changed
 _MAX_DEPTH = 40
+_SIGNATURE_DEPTH = 6
 _ABSENT = object()
 
 
@@ -38,7 +49,9 @@ class AttributeTracker:
     """Tracks the attributes of one `owner`, and of the user's objects that it holds.
 
     The attributes of a function are the variables that it uses. Those for which `is_saved_elsewhere(keys, value)` is
-    true are skipped. If `follows` is given, only the values for which it is true are tracked.
+    true are skipped. If `follows` is given, only the values for which it is true are tracked. If it is
+    `is_plain_data`, a sample tells whether a large value has changed, and of those only arrays can be saved.
+    A tracker that only serves snapshots needs no baseline, which would read all the data.
     """
 
     def __init__(
@@ -48,6 +61,7 @@ class AttributeTracker:
         packer: Packer,
         is_saved_elsewhere: Callable[[AttributeKeys, Any], bool] = lambda keys, value: False,
         follows: Callable[[Any], bool] | None = None,
+        has_baseline: bool = True,
     ) -> None:
         self._owner = owner
         self._name = name
@@ -60,7 +74,7 @@ class AttributeTracker:
         self._initial_values: dict[AttributeKeys, Any] = {}  # packed, for the values that are cheap to keep
         self._initial_tensors: weakref.WeakValueDictionary[AttributeKeys, Tensor] = weakref.WeakValueDictionary()
         for keys, slot in self.leaves(record_structure=True):
-            self._initial_signatures[keys] = self._signature(slot.value)
+            self._initial_signatures[keys] = self._signature(slot.value) if has_baseline else None
             if isinstance(slot.value, Tensor):
                 self._initial_tensors[keys] = slot.value
             if _is_cheap_to_keep(slot.value):
@@ -167,12 +181,17 @@ class AttributeTracker:
     def _has_changed(self, keys: AttributeKeys, value: Any) -> bool:
         return bool(self._initial_signatures.get(keys, _ABSENT) != self._signature(value))
 
-    def _signature(self, value: Any, depth: int = 6) -> Any:
+    def _is_large(self, value: Any) -> bool:
+        return self._follows is is_plain_data and is_plain_data(value) and not is_modest(value)
+
+    def _signature(self, value: Any, depth: int = _SIGNATURE_DEPTH) -> Any:
         """Returns something small that is equal for equal values."""
         if type(value) in SCALARS:
             return repr(value)  # As text, NaN equals itself, and 1 does not equal True.
         if id(value) in self._packer.names or not depth:
             return self._packer.names.get(id(value))
+        if depth == _SIGNATURE_DEPTH and self._is_large(value):
+            return id(value), sample_of(value)
         if isinstance(value, Tensor | np.ndarray):
             return _array_signature(value)
         if isinstance(value, GENERATOR_TYPES):
@@ -214,6 +233,8 @@ class AttributeTracker:
                     lost.append(self.path_of(keys))
                 continue
             try:
+                if self._is_large(slot.value) and not is_array(slot.value):
+                    raise UsageError("it is too large")
                 changed.append([list(keys), self._pack(keys, slot.value)])
             except UsageError:
                 if self._is_needed_to_resume(keys, slot.value):

@@ -21,7 +21,7 @@ from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.attribute_packing import NETWORK, Packer, has_state_dict
-from trainer.storage.attribute_slots import is_modest, is_scalar_or_generator
+from trainer.storage.attribute_slots import is_modest, is_plain_data, is_scalar_or_generator
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.comparison import without_folders
 from trainer.training.constant_tensors import constants_of, restore_constants, saved_constants, unrestorable_constants
@@ -66,7 +66,7 @@ def user_attributes(step: Step, registry: Registry, is_thorough: bool = False) -
     if is_thorough:
         datasets = [data.user_objects()[0] for data in registry.select("data.*.self").values()]
         others = [*(each for each in step.network.modules() if not _holds_user_state(each, step)), *datasets]
-        trackers += [AttributeTracker(each, "", packer) for each in others if each is not None]
+        trackers += [AttributeTracker(each, "", packer, has_baseline=False) for each in others if each is not None]
     streams = [data for data in registry.select("data.*.self").values() if isinstance(data, StreamData)]
     return trackers + [each for data in streams for each in data.attributes.for_snapshots]
 
@@ -74,7 +74,7 @@ def user_attributes(step: Step, registry: Registry, is_thorough: bool = False) -
 def attributes_of(step: Step, owners: Iterable[Any]) -> list[AttributeTracker]:
     """Returns the attributes of some hooks, or the outer variables of their functions."""
     packer = _packer_for(step)
-    return [AttributeTracker(each, "hooks", packer) for each in owners]
+    return [AttributeTracker(each, "hooks", packer, has_baseline=False) for each in owners]
 
 
 def _holds_user_state(module: nn.Module, step: Step) -> bool:
@@ -114,12 +114,12 @@ def _attributes_by_path(
         if not _is_library_object(owner):
             found[path] = AttributeTracker(owner, path, packer)
     # Copying the arrays of a data set or an optimizer would slow down each trial of the network, which changes none.
-    follows = is_scalar_or_generator if for_snapshot else is_modest
+    follows = is_scalar_or_generator if for_snapshot else is_plain_data
     for each in step.optimizers:
         for position, optimizer in enumerate(with_inner_optimizers(each.optimizer)):
             path = f"optimizers.{each.name}" + f".inner_{position}" * bool(position)
             is_elsewhere = functools.partial(_is_optimizers_own, each.optimizer)
-            is_followed = functools.partial(_is_optimizers_state, optimizer, follows, for_snapshot)
+            is_followed = functools.partial(_is_optimizers_state, optimizer, for_snapshot)
             found[path] = AttributeTracker(optimizer, path, packer, is_elsewhere, is_followed)
     for key, data in registry.select("data.*.self").items():
         path = key.removesuffix(".self")
@@ -135,13 +135,13 @@ def _attributes_by_path(
     return found
 
 
-def _is_optimizers_state(optimizer: Optimizer, follows: Callable[[Any], bool], for_snapshot: bool, value: Any) -> bool:
+def _is_optimizers_state(optimizer: Optimizer, for_snapshot: bool, value: Any) -> bool:
     """True for the values to track. Of torch's optimizers, that is only what a user adds, such as a scheduler."""
     if has_state_dict(value):
         return True
-    return not _is_library_object(optimizer) and (
-        follows(value) or (is_user_code(type(optimizer)) and not for_snapshot)
-    )
+    if _is_library_object(optimizer):
+        return False
+    return is_scalar_or_generator(value) if for_snapshot else is_user_code(type(optimizer)) or is_modest(value)
 
 
 def _is_optimizers_own(optimizer: Optimizer, keys: AttributeKeys, value: Any) -> bool:

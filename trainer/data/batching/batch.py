@@ -154,7 +154,7 @@ def _sizes_of(value: Any, axis: int = 0) -> set[int]:
 def _possible_row_counts(raw: Any, targets: Any, samples: int | None, whole: bool) -> set[int]:
     """Returns the numbers of rows that a batch could have.
 
-    `samples` is not always it, since a collate function may drop samples, or put time first.
+    `samples` is not always it, since a collate function may drop samples, make several rows of one, or put time first.
     """
     sizes = _sizes_of(raw)
     if samples is not None:
@@ -162,8 +162,7 @@ def _possible_row_counts(raw: Any, targets: Any, samples: int | None, whole: boo
             type(part) in (list, tuple) and len(part) == samples for part in (raw, *children_of(raw).values())
         )
         shows_samples = is_listed or samples in sizes | _sizes_of(raw, axis=1)
-        has_dropped_some = len(sizes) == 1 and not shows_samples and min(sizes) < samples
-        return sizes if has_dropped_some else {samples}
+        return sizes if len(sizes) == 1 and not shows_samples else {samples}
     if isinstance(declared := instance_attributes(raw).get("batch_size"), int):
         return {declared}
     list_lengths = {len(part) for part in children_of(raw).values() if type(part) is list and part}

@@ -18,7 +18,7 @@ from trainer.core.containers import children_of, find_nested
 from trainer.core.randomness import derive_seed, fork_rng
 from trainer.core.signals import STOP_SIGNALS
 from trainer.storage.attribute_packing import Packer
-from trainer.storage.attribute_slots import is_modest
+from trainer.storage.attribute_slots import is_array, is_modest
 from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.attributes import AttributeTracker
 
@@ -67,7 +67,13 @@ def preserve_datasets(parts: Iterable[Any], skipped: Sequence[Any] = ()) -> Abst
     """Returns a context that undoes changes to what a checkpoint holds of the map-style data sets among `parts`."""
     datasets = [each for each in parts if hasattr(each, "__getitem__") and not isinstance(each, IterableDataset)]
     packer = Packer({str(position): each for position, each in enumerate(skipped)})  # What it knows is left alone.
-    return preserve_attributes([AttributeTracker(each, "data", packer, follows=is_modest) for each in datasets])
+    return preserve_attributes(
+        [AttributeTracker(each, "data", packer, follows=_can_be_saved, has_baseline=False) for each in datasets]
+    )
+
+
+def _can_be_saved(value: Any) -> bool:
+    return is_array(value) or is_modest(value)
 
 
 def _init_shielded_worker(init_worker: Callable[[int], None] | None, number: int) -> None:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from trainer.core.user_code import is_user_code
 from trainer.storage.attribute_packing import Packer
-from trainer.storage.attribute_slots import is_modest
+from trainer.storage.attribute_slots import is_plain_data
 from trainer.storage.attributes import AttributeTracker
 
 
@@ -36,8 +36,20 @@ def _is_used_up(reader: Any) -> bool:
     return type(reader).__module__ == "builtins" and operator.length_hint(reader, 1) == 0
 
 
-def _tracker(part: Any, follows: Callable[[Any], bool]) -> AttributeTracker:
-    return AttributeTracker(part, "data.train", Packer({}), is_saved_elsewhere, follows)
+def _checkpoint_tracker(part: Any) -> AttributeTracker:
+    def is_left_out(keys: Any, value: Any) -> bool:
+        return is_saved_elsewhere(keys, value) or bool(_readers_in(value))
+
+    return AttributeTracker(part, "data.train", Packer({}), is_left_out, is_plain_data)
+
+
+def _snapshot_tracker(part: Any) -> AttributeTracker:
+    """Within a process, an attribute can also be given back the reader that it had."""
+
+    def follows(value: Any) -> bool:
+        return is_plain_data(value) or _is_reader(value)
+
+    return AttributeTracker(part, "data.train", Packer({}), is_saved_elsewhere, follows, has_baseline=False)
 
 
 class StreamAttributes:
@@ -46,11 +58,8 @@ class StreamAttributes:
     def __init__(self, parts: Iterable[Any]) -> None:
         unique = {id(part): part for part in parts if not is_saved_elsewhere((), part)}.values()
         self.parts = [part for part in unique if isinstance(part, Sampler) or is_user_code(type(part))]
-        self._trackers = [_tracker(part, is_modest) for part in self.parts]
-        # Within a process, an attribute can also be given back the reader that it had.
-        self.for_snapshots = [
-            _tracker(part, lambda each: is_modest(each) or bool(_readers_in(each))) for part in self.parts
-        ]
+        self._trackers = list(map(_checkpoint_tracker, self.parts))
+        self.for_snapshots = list(map(_snapshot_tracker, self.parts))
 
     def readers(self) -> list[Any]:
         """Returns the iterators and queues that the parts hold, whose places no checkpoint can."""
@@ -63,6 +72,10 @@ class StreamAttributes:
     def state(self) -> list[dict[str, Any]]:
         """Returns a copy, which later changes leave as it is."""
         return copy.deepcopy([each.state_dict() for each in self._trackers])
+
+    def unsaved(self, state: list[dict[str, Any]] | None) -> list[str]:
+        """Returns the paths of the attributes that had changed, and that a `state` lacks."""
+        return [path for each in state or () for path in each["lost"]]
 
     def restore(self, state: list[dict[str, Any]] | None) -> None:
         for tracker, saved in zip(self._trackers, copy.deepcopy(state or []), strict=False):

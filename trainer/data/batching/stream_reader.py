@@ -86,6 +86,8 @@ class StreamReader:
             with preserve_datasets(loader_parts(self._data.source)):
                 has_moved_on = not self._replay_epochs(epoch)
             self._data.attributes.restore(None if offset else saved["attributes"])
+        elif not offset and (lost := self._data.attributes.unsaved(saved.get("attributes"))):
+            self._report_mismatch(f"the checkpoint lacks {lost[0]}, which could not be saved")
         self._readers = self._data.attributes.readers() if epoch else None
         self._data.set_generator_states(saved.get("generators") or [])
         self._generators = self._data.generator_states()
