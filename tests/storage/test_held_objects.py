@@ -194,3 +194,16 @@ def test_a_model_does_not_load_into_a_network_whose_array_has_other_values():
     load_model("run", Offset([0, 10, 30]))
     with refused("layers.offsets has other values than in training"):
         load_model("run", Offset([0, 20, 30]))
+
+
+def test_predict_draws_the_random_numbers_that_the_network_itself_would():
+    class Sampling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.randn_like(x))
+
+    small_run(Sampling(6, 3), out="run").fit(steps=1)
+    model = load_model("run", Sampling(6, 3))
+    torch.manual_seed(0)
+    predictions = [torch.as_tensor(model.predict(X).values) for _ in range(2)]
+    torch.manual_seed(0)
+    torch.testing.assert_close(predictions, [model.network(X).softmax(1) for _ in range(2)])

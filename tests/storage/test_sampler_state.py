@@ -10,7 +10,7 @@ import torch
 from support import assert_same, blobs, mlp, refused, small_run
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
 from trainer import BatchLoss, Hook
 from trainer.storage.attribute_snapshots import AttributeSnapshot
@@ -333,3 +333,72 @@ def test_batches_that_a_collate_function_makes_of_one_sample_are_weighed_by_thei
     loader = DataLoader([(X[:45], Y[:45]), (X[45:], Y[45:])], collate_fn=lambda samples: samples[0])
     score = small_run(network := mlp(), data={"train": loader, "validation": loader}).validate()
     assert score["scores.validation.loss"] == pytest.approx(functional.cross_entropy(network(X), Y).item())
+
+
+class Curriculum(Dataset):
+    def __init__(self):
+        self.counter, self.is_easy = 0, True
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        self.counter += 1
+        if self.is_easy and self.counter == 25:
+            self.counter, self.is_easy = 0, False
+        return X[row] * (1 if self.is_easy else self.counter / 50), Y[row]
+
+
+def test_a_data_set_that_counts_its_samples_goes_on_counting_after_trials_and_resumes():
+    (whole := small_run(data={"train": Curriculum()})).fit(steps=12)
+    (tried := small_run(data={"train": Curriculum()})).describe()
+    tried.profile(steps=3), tried.fit(steps=12)
+    for steps in (2, 4, 12):
+        (resumed := small_run(data={"train": (rows := Curriculum())}, out="run")).fit(steps=steps, resume=True)
+    assert rows.counter == 120 - 25
+    assert_same(resumed, whole)
+    assert_same(tried, whole)
+
+
+def test_a_data_set_that_keeps_one_shard_in_memory_does_not_resume_the_number_of_that_shard():
+    class Sharded(Dataset):
+        def __init__(self):
+            self.number, self.shard = -1, None
+
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, row):
+            if self.number != row // 25:
+                self.number, self.shard = row // 25, X.split(25)[row // 25]
+            return self.shard[row % 25], Y[row]
+
+    (whole := small_run(data={"train": Sharded()}, shuffle=False)).fit(steps=8)
+    for steps in (4, 8):
+        (resumed := small_run(data={"train": Sharded()}, shuffle=False, out="run")).fit(steps=steps, resume=True)
+    assert_same(resumed, whole)
+
+
+def test_a_loader_with_a_sampler_is_not_resumed_on_other_labels_or_other_rows():
+    def fit(epochs, labels=Y, rows=range(30)):
+        loader = DataLoader(TensorDataset(X, labels), 10, sampler=SubsetRandomSampler(list(rows)))
+        return small_run(data={"train": loader}, out="run").fit(epochs=epochs, resume=True)
+
+    fit(1)
+    with refused("data.train has other values"):
+        fit(2, labels=2 - Y)
+    with refused("sampler.indices"):
+        fit(2, rows=range(10, 40))
+    assert fit(2)["run.epoch"] == 2
+
+
+def test_trials_do_not_change_a_list_of_batches_that_the_loss_scales_in_place():
+    def scaling(network, batch):
+        return functional.cross_entropy(network(batch[0].div_(4)), batch[1]).view(1, 1)
+
+    data = {name: list(zip(X.clone().split(10), Y.split(10), strict=True)) for name in ("train", "validation")}
+    run = small_run(network := mlp(), loss=BatchLoss(scaling), data=data)
+    run.describe(), run.profile(steps=3), run.find_lr(steps=10)
+    assert torch.cat([inputs for inputs, _ in data["train"]]).equal(X)
+    score = run.fit(epochs=1)["scores.validation.loss"]
+    assert score == pytest.approx(functional.cross_entropy(network(X / 4), Y).item())

@@ -17,7 +17,6 @@ from trainer.core.containers import find_nested, is_collection, map_tensors, mov
 from trainer.core.errors import RunError, UsageError
 from trainer.core.names import listed
 from trainer.core.paths import local_path
-from trainer.core.randomness import fork_rng
 from trainer.data.array_files import read_array
 from trainer.data.batching.batch import split_batch
 from trainer.data.batching.datasets import Data
@@ -226,7 +225,7 @@ class Model:
             return values
         results: list[Tensor] = []
         calls = InferenceCalls(_BATCHES_BEFORE_NATIVE)
-        with torch.no_grad(), eval_mode(self.network), fork_rng():
+        with torch.no_grad(), eval_mode(self.network):
             for inputs, source, start in self._batches(data):
                 results.append(self._predict_batch(inputs, source, start, calls))
         if not results:

@@ -43,11 +43,11 @@ def as_number(value: Any) -> Any:
 
 
 def _checked_scalar(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.ndim:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         remedy = "take its mean" if isinstance(loss, Tensor) else 'to log more, return {"loss": loss, "name": value}'
         raise UsageError(f"the loss must be a tensor of one number, not {found}; {remedy}")
-    return loss
+    return loss.reshape(()) if loss.ndim else loss
 
 
 def parse_loss_result(given: Any, outputs: Any = None, full_output: Any = None) -> LossResult:

@@ -207,13 +207,17 @@ class SlotFinder:
     def _dataset_fields(self, dataset: Any) -> dict[str, Any]:
         """Returns a data set's fields, except those that reading a sample fills: caches, and handles opened late."""
         kind: type = type(dataset)
-        assigned, filled = caches_of(kind)
-        fields = {}
-        for name, value in fields_of(dataset).items():
-            may_be_cache = name in filled and not is_scalar_or_generator(value) and not self.is_object(value)
-            if name not in assigned and not may_be_cache:
-                fields[name] = value
-        return fields
+        assigned, counted, filled = caches_of(kind)
+        fields = fields_of(dataset)
+        caches = {
+            name
+            for name in filled & fields.keys()
+            if not (is_scalar_or_generator(fields[name]) or self.is_object(fields[name]))
+        }
+        numbers = {name for name in assigned if type(fields.get(name)) in (bool, int, float)}
+        # Beside a cache, a number may only say what the cache holds. A counter is state in any case.
+        state = numbers & counted if caches or assigned - numbers else numbers
+        return {name: value for name, value in fields.items() if name not in caches | (assigned - state)}
 
     def _function_slots(self, function: Any) -> dict[str, AttributeSlot]:
         """Returns a function's attributes, the outer variables that it assigns, and mutable ones and defaults."""

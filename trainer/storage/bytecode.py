@@ -19,6 +19,12 @@ class Variables(NamedTuple):
     read: frozenset[str]  # A list that is only appended to is a record and not state, so that is no read.
 
 
+class ReadingEffects(NamedTuple):
+    assigned: frozenset[str]
+    counted: frozenset[str]  # those of them that are counted up or down
+    filled: frozenset[str]  # those that may get items, if they are containers
+
+
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     """Yields the instructions of a function, and then those of the functions defined in it."""
     yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
@@ -42,8 +48,9 @@ def variables_of(code: CodeType) -> Variables:
 
 
 @functools.lru_cache(maxsize=256)
-def caches_of(dataset: type) -> tuple[frozenset[str], frozenset[str]]:
-    """Returns the attributes that reading a sample assigns, and those that it may fill if they are containers."""
+def caches_of(dataset: type) -> ReadingEffects:
+    """Returns what reading a sample does to a data set's attributes."""
+    counted: set[str] = set()
     assigned: set[str] = set()
     filled: set[str] = set()
     methods = list(_READING_METHODS)
@@ -53,7 +60,10 @@ def caches_of(dataset: type) -> tuple[frozenset[str], frozenset[str]]:
         instructions = list(_instructions(code)) if code else []
         loaded = {each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
         assigned |= {each.argval for each in instructions if each.opname == "STORE_ATTR"}
+        operations = (each for each in instructions if each.opname != "SWAP")
+        pairs = itertools.pairwise(operations)
+        counted |= {two.argval for one, two in pairs if one.argrepr in ("+=", "-=") and two.opname == "STORE_ATTR"}
         if loaded & _ADDING_METHODS or any(each.opname == "STORE_SUBSCR" for each in instructions):
             filled |= loaded
         methods += sorted(loaded.difference(methods))
-    return frozenset(assigned), frozenset(filled)
+    return ReadingEffects(frozenset(assigned), frozenset(counted), frozenset(filled))

@@ -114,6 +114,9 @@ def _preserving_run(
         stack.enter_context(preserve_attributes(trackers, is_thorough=True))
         for scheduled in step.optimizers:
             stack.enter_context(_preserving_optimizer(scheduled, tensors))
+        for stream, _, _ in streams:
+            stack.callback(setattr, stream, "is_on_trial", stream.is_on_trial)
+            stream.is_on_trial = True
         for each in tensors:
             each.grad = None
         try:

@@ -6,20 +6,21 @@ It looks at a few samples, and at the arrays and lists in the data set's attribu
 import copy
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from numbers import Integral
 from time import monotonic
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from trainer.core.containers import find_nested
 from trainer.core.randomness import GENERATOR_TYPES, fork_rng
 from trainer.core.user_code import is_user_code
 from trainer.data.batching.datasets import Data, checksum
-from trainer.data.batching.loaders import propagate_epoch
+from trainer.data.batching.loaders import loader_parts, propagate_epoch
 
 _MIN_ROWS = 2
 _MAX_ROWS = 32
@@ -122,11 +123,17 @@ def _attribute_fingerprint(values: Any) -> Fingerprint:
     return f"{total:08x}"
 
 
+def _are_numbers(rows: Any) -> bool:
+    return getattr(rows, "is_cpu", True) and (type(rows) is not list or all(isinstance(row, Integral) for row in rows))
+
+
 class DatasetFingerprint:
     """What a `Dataset` held before the run's first step. Checkpoints store it, and a resume compares it."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, samplers: Iterable[Any] = ()) -> None:
+        """`samplers` may choose some of its rows, by their `indices`."""
         self._dataset = dataset
+        self._samplers = [each for each in samplers if isinstance(each, Sampler)]
         self._copy = _copy_for_reading(dataset)
         self._per_row_attributes = self._attribute_fingerprints()
         self._has_rechecked = False
@@ -143,11 +150,11 @@ class DatasetFingerprint:
 
     def _attribute_fingerprints(self) -> dict[str, Fingerprint]:
         size = len(self._dataset)
-        return (
-            {path: _attribute_fingerprint(column) for path, column in _per_row_attributes(self._dataset, "", size)}
-            if size
-            else {}
-        )
+        columns = dict(_per_row_attributes(self._dataset, "", size) if size else ())
+        for sampler in self._samplers:
+            if type(rows := getattr(sampler, "indices", None)) in (list, np.ndarray, Tensor) and _are_numbers(rows):
+                columns["sampler.indices"] = np.sort(np.asarray(rows), axis=None)
+        return {path: _attribute_fingerprint(column) for path, column in columns.items()}
 
     def _read(self, row: int) -> list[Fingerprint] | None:
         """Returns a fingerprint of each part of a sample.
@@ -216,9 +223,9 @@ def dataset_fingerprints(sets: Mapping[str, Data]) -> dict[str, DatasetFingerpri
     checks: dict[str, DatasetFingerprint] = {}
     seen: set[int] = set()
     for path, data in sets.items():
-        source = getattr(data, "_source", None)
+        source = getattr(data, "source", None)
         dataset = source.dataset if isinstance(source, DataLoader) else getattr(data, "dataset", None)
         if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and id(dataset) not in seen:
             seen.add(id(dataset))
-            checks[path.removesuffix(".self")] = DatasetFingerprint(dataset)
+            checks[path.removesuffix(".self")] = DatasetFingerprint(dataset, loader_parts(source))
     return checks

@@ -21,7 +21,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from trainer.core.containers import find_nested
+from trainer.core.containers import find_nested, map_tensors
 from trainer.core.errors import UsageError
 from trainer.core.randomness import (
     GENERATOR_TYPES,
@@ -96,6 +96,7 @@ class StreamData(Data):
     """An iterable of batches, whose order and sizes are its own."""
 
     _map_style: MapStyleData | None = None
+    is_on_trial = False  # whether the steps that read it will be taken back
     is_only_scored = False  # whether its attributes, such as a sampler's cursor, go on from one pass to the next
     is_sharded = False  # whether each worker gets other batches from it already
 
@@ -205,9 +206,10 @@ class StreamData(Data):
         propagate_epoch(self.source, epoch, seed, is_repeated or first > 0, self._generators)
         if position:
             self.restore(position)
-        yield from self._read(epoch, seed, first)
+        yield from self._read(epoch, seed, first, self.is_on_trial)
 
-    def _read(self, epoch: int, seed: int, first: int) -> Iterator[Batch]:
+    def _read(self, epoch: int, seed: int, first: int, is_trial: bool) -> Iterator[Batch]:
+        """A trial gets copies of a list's tensors, since a network or a loss may change its batch in place."""
         counts = itertools.islice(self._sample_counts(), first, None)
         with shield_workers(self._loaders):  # A generator starts its loader only when it is asked for a batch.
             with fork_rng(derive_seed(seed, epoch)):
@@ -218,6 +220,8 @@ class StreamData(Data):
                 return
             if raw is None:
                 raise UsageError(f"batch {index + 1} of the data is None; leave it out, or yield a batch")
+            if is_trial and isinstance(self.source, list | tuple):
+                raw = map_tensors(torch.clone, raw)
             batch = self._batch(raw, next(counts, None))
             batch.raw = raw
             if index < 2:
@@ -245,7 +249,7 @@ class StreamData(Data):
         preserved = [] if self.is_only_scored or in_background_thread() else self.attributes.for_snapshots
         try:
             with preserve_attributes(preserved):
-                for index, batch in enumerate(self._read(0, 0, 0)):
+                for index, batch in enumerate(self._read(0, 0, 0, is_trial=True)):
                     if self.is_sharded or index % workers.count == workers.rank:
                         yield batch
         finally:
