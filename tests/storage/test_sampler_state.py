@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -402,3 +403,37 @@ def test_trials_do_not_change_a_list_of_batches_that_the_loss_scales_in_place():
     assert torch.cat([inputs for inputs, _ in data["train"]]).equal(X)
     score = run.fit(epochs=1)["scores.validation.loss"]
     assert score == pytest.approx(functional.cross_entropy(network(X / 4), Y).item())
+
+
+class Lines(Dataset):
+    """Gives the next line of a file, whichever row it is asked for."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, _):
+        if not (line := self.file.readline()):
+            self.file.seek(0)
+            line = self.file.readline()
+        return X[int(line)], Y[int(line)]
+
+
+def test_a_data_set_that_reads_on_in_a_file_keeps_its_place_through_trials_and_resumes():
+    Path("rows.txt").write_text("".join(f"{row}\n" for row in range(len(X))))
+    (whole := small_run(data={"train": (X, Y)}, shuffle=False, engine="torch")).fit(steps=8)
+    with open("rows.txt") as file:
+        (tried := small_run(data={"train": Lines(file)}, engine="torch", out="tried")).describe()
+        tried.profile(steps=3), tried.fit(steps=8)
+    for steps in (3, 8):
+        with open("rows.txt") as file:
+            (resumed := small_run(data={"train": Lines(file)}, engine="torch", out="run")).fit(steps=steps, resume=True)
+    assert_same(tried, whole)
+    assert_same(resumed, whole)
+
+
+def test_a_sparse_tensor_among_arrays_is_refused_with_a_remedy():
+    with refused("a sparse tensor cannot be cut into batches", "a list of one batch"):
+        small_run(data={"train": (X.to_sparse(), Y)})

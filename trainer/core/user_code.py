@@ -15,7 +15,7 @@ def is_user_code(definition: Any) -> bool:
 
 
 def is_user_module(name: str, file: str) -> bool:
-    is_standard_library = file.startswith(os.path.dirname(os.__file__))
+    is_standard_library = file.startswith(os.path.dirname(os.__file__)) or name in sys.builtin_module_names
     if is_standard_library or file == _OUR_MAIN or name.partition(".")[0] in ("torch", "trainer", "builtins"):
         return False
     return {"site-packages", "dist-packages"}.isdisjoint(PurePath(file).parts)

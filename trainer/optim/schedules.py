@@ -45,7 +45,7 @@ class Schedule:
     def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
         """Returns the whole schedule, with its warm-up, for a run of `total` steps with `per_epoch` in an epoch."""
         if total is None and self.needs_total:
-            raise UsageError("this schedule needs the run's length; give steps, not epochs")
+            raise UsageError("this schedule needs the run's length; give steps, or epochs of data that has a length")
         warmup = _in_steps(self._warmup, per_epoch)
         factor = self.factor
         rest = max(1, (total or 0) - warmup)

@@ -35,8 +35,18 @@ _HANDLE_METHODS = ("close", "acquire", "__exit__", "write", "writerow", "draw")
 _MAX_DEPTH = 12
 
 
+def read_position(value: Any) -> int | None:
+    """Returns the place in a file that is open only for reading, or None for anything else."""
+    if isinstance(value, io.IOBase) and not value.closed and value.seekable() and not value.writable():
+        with contextlib.suppress(OSError):  # A text file does not know it while it is iterated over.
+            return value.tell()
+    return None
+
+
 def is_resource(value: Any) -> bool:
-    """Returns whether a value is code or a handle, such as a file, a progress bar or a part of ours, and not state."""
+    """Returns whether a value is code or a handle, such as a log file or a part of ours, and not state."""
+    if read_position(value) is not None:
+        return False
     if inspect.isroutine(value) or isinstance(value, type | ModuleType | io.IOBase | logging.Logger):
         return True
     if inspect.isgenerator(value) or is_user_code(type(value)) or is_part_of_environment(value):
@@ -112,6 +122,8 @@ class Packer:
         if isinstance(value, GENERATOR_TYPES):
             made_by = value.bit_generator if isinstance(value, np.random.Generator) else value
             return ["generator", type(made_by).__name__, get_generator_state(value), str(getattr(value, "device", ""))]
+        if (position := read_position(value)) is not None:
+            return ["position", position]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return ["namedtuple", _name_of(type(value)), list(map(inner, value))]
         if type(value) in _SEQUENCES.values():
@@ -142,6 +154,7 @@ class Packer:
             "value": self._unpack_value,
             "tensor": self._unpack_tensor,
             "generator": self._unpack_generator,
+            "position": self._unpack_position,
             "namedtuple": self._unpack_namedtuple,
             "sequence": self._unpack_sequence,
             "mapping": self._unpack_mapping,
@@ -153,6 +166,11 @@ class Packer:
 
     def _unpack_namedtuple(self, current: Any, name: list[str], items: list[Any]) -> Any:
         return tuple.__new__(self._find_class(name, tuple), map(self.unpack, items))
+
+    def _unpack_position(self, current: Any, position: int) -> Any:
+        if read_position(current) is not None:  # Otherwise the user's code opens the file when it needs it.
+            current.seek(position)
+        return current
 
     def _unpack_value(self, current: Any, value: Any) -> Any:
         is_array = isinstance(current, np.ndarray) and isinstance(value, np.ndarray) and current.flags.writeable

@@ -21,7 +21,7 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import is_derived_weight
 from trainer.core.randomness import GENERATOR_TYPES
 from trainer.core.user_code import is_user_code
-from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict
+from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, read_position
 from trainer.storage.bytecode import caches_of, variables_of
 from trainer.storage.encoding import is_dense
 from trainer.storage.environments import has_hidden_state, is_part_of_environment
@@ -50,7 +50,8 @@ def item_slots(container: Any, keys: Any) -> dict[Any, AttributeSlot]:
 
 
 def is_scalar_or_generator(value: Any) -> bool:
-    return type(value) in SCALARS or isinstance(value, GENERATOR_TYPES)
+    """A file that is being read counts as a generator: its state is as small, and moves as it is used."""
+    return type(value) in SCALARS or isinstance(value, GENERATOR_TYPES) or read_position(value) is not None
 
 
 def is_plain_data(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Restores the attributes of a user's object to an earlier state, within one process."""
 
 import copy
+import io
 import itertools
 import operator
 from collections import deque
@@ -12,7 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
-from trainer.storage.attribute_packing import SCALARS, has_state_dict, is_resource
+from trainer.storage.attribute_packing import SCALARS, has_state_dict, is_resource, read_position
 from trainer.storage.attribute_slots import is_array, sample_of
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.encoding import is_dense
@@ -47,7 +48,7 @@ class AttributeSnapshot:
         self._saved |= {keys: (value, []) for keys, value in attributes.skipped().items() if value is None}
 
     def restore(self, only: Container[AttributeKeys] | None = None) -> None:
-        """Restores all attributes or `only` some, and removes new ones. A file or another handle stays as it is."""
+        """Restores all attributes or `only` some, and removes new ones. A log file or another handle stays as it is."""
         # If an array that was too large to copy has been shuffled in place, those that share its rows must stay so too.
         shuffled = {len(each) for each, sample in self._samples if sample_of(each) != sample}
         slots = dict(self._attributes.leaves())
@@ -108,6 +109,8 @@ def _copy_contents(
             contents.append((part, _items_of(part)))
         elif isinstance(part, GENERATOR_TYPES):
             contents.append((part, get_generator_state(part)))
+        elif (position := read_position(part)) is not None:
+            contents.append((part, position))
         elif isinstance(part, nn.Module):
             pending += [vars(part)] if is_thorough else []
         elif has_state_dict(part):
@@ -154,6 +157,9 @@ def _restore_content(value: Any, content: Any) -> None:
         # Neither a write through `data` nor this one is counted in the tensor's version.
         if value.shape == content.shape and not (value.is_cpu and content.is_cpu and value.equal(content)):
             value.data.copy_(content)
+    elif isinstance(value, io.IOBase):
+        if read_position(value) not in (None, content):
+            value.seek(content)
     elif isinstance(value, np.ndarray):
         value[...] = content
     elif isinstance(value, list | dict | set | deque):

@@ -23,7 +23,15 @@ from trainer.core.errors import UsageError, error_context
 from trainer.core.fingerprints import fingerprint
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state
 from trainer.core.user_code import is_user_code
-from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_data_frame, is_resource
+from trainer.storage.attribute_packing import (
+    SCALARS,
+    Packer,
+    fields_of,
+    has_state_dict,
+    is_data_frame,
+    is_resource,
+    read_position,
+)
 from trainer.storage.attribute_slots import (
     MAX_ITEMS,
     AttributeSlot,
@@ -202,6 +210,8 @@ class AttributeTracker:
             return type(value), len(value), hash(tuple(signatures))
         if inspect.isroutine(value) or isinstance(value, type):
             return "function", getattr(value, "__qualname__", None)
+        if (position := read_position(value)) is not None:
+            return "file", position
         if is_resource(value):
             return None
         if has_state_dict(value):

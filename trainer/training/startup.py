@@ -278,7 +278,7 @@ class Startup:
         run = self._run
         optimized = {parameter for each in run.step.optimizers for parameter in each.parameters()}
         warnings = list(network_warnings(run.step.network, optimized, is_saved=run.outputs.folder is not None))
-        if not run.status.has_started and length.steps and length.epochs:
+        if not run.status.has_started and length.steps and length.epochs and run.recovery.is_allowed:  # and no trial
             steps = run.counters.total_steps or length.steps
             warnings += hook_warnings(run.hooks, steps, length.epochs, run.batcher.steps_after(0))
         for text in warnings:

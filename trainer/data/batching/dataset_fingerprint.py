@@ -7,6 +7,7 @@ import copy
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import AbstractContextManager
 from numbers import Integral
 from time import monotonic
 from typing import Any
@@ -21,6 +22,9 @@ from trainer.core.randomness import GENERATOR_TYPES, fork_rng
 from trainer.core.user_code import is_user_code
 from trainer.data.batching.datasets import Data, checksum
 from trainer.data.batching.loaders import loader_parts, propagate_epoch
+from trainer.storage.attribute_packing import Packer, read_position
+from trainer.storage.attribute_snapshots import preserve_attributes
+from trainer.storage.attributes import AttributeTracker
 
 _MIN_ROWS = 2
 _MAX_ROWS = 32
@@ -140,13 +144,24 @@ class DatasetFingerprint:
         self._rows: dict[int, list[Fingerprint]] = {}
         self._unrepeatable: set[int] = set()  # the positions in a sample that differ however the generators are seeded
         began = monotonic()
-        for row in _probe_rows(len(dataset)):
-            if len(self._rows) >= _MIN_ROWS and monotonic() > began + _MAX_SECONDS:
-                break
-            if (parts := self._read(row)) is None:
-                break
-            self._rows[row] = parts
-            self._read_again(row)
+        with self._preserving_files():
+            for row in _probe_rows(len(dataset)):
+                if len(self._rows) >= _MIN_ROWS and monotonic() > began + _MAX_SECONDS:
+                    break
+                if (parts := self._read(row)) is None:
+                    break
+                self._rows[row] = parts
+                self._read_again(row)
+
+    def _preserving_files(self) -> AbstractContextManager[None]:
+        """Returns a context that keeps the place in the data set's open files, which the copy shares."""
+
+        def is_file(value: Any) -> bool:
+            return read_position(value) is not None
+
+        return preserve_attributes(
+            [AttributeTracker(self._dataset, "", Packer({}), follows=is_file, has_baseline=False)]
+        )
 
     def _attribute_fingerprints(self) -> dict[str, Fingerprint]:
         size = len(self._dataset)
@@ -200,7 +215,8 @@ class DatasetFingerprint:
             for _ in range(_RETRIES):  # An augmentation with a generator of its own may only now show itself.
                 if not self._differs(row, saved):
                     break
-                self._read_again(row)
+                with self._preserving_files():
+                    self._read_again(row)
             if self._differs(row, saved):
                 return f"gives another sample for row {row} (counted from 0)"
         return None

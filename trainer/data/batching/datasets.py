@@ -244,6 +244,11 @@ class ArrayData(_StoredData):
     def to(self, device: torch.device) -> None:
         super().to(device)
         both = (self.inputs, self.targets)
+        if any(tensor.layout is not torch.strided for tensor in find_nested(both, Tensor)):
+            raise UsageError(
+                "a sparse tensor cannot be cut into batches; to train on all of it in each step, "
+                "give a list of one batch, such as [(features, adjacency, targets)]"
+            )
         is_large = sum(tensor.nbytes for tensor in set(find_nested(both, Tensor))) > data_budget_bytes(device)
         if not (is_large and self.storage_device.type == "cpu"):
             self.inputs, self.targets = map_tensors(functools.cache(lambda tensor: tensor.to(device)), both)

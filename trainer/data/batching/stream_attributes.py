@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from trainer.core.user_code import is_user_code
-from trainer.storage.attribute_packing import Packer
+from trainer.storage.attribute_packing import Packer, read_position
 from trainer.storage.attribute_slots import is_plain_data
 from trainer.storage.attributes import AttributeTracker
 
@@ -27,6 +27,8 @@ def _readers_in(value: Any) -> list[Any]:
 
 
 def _is_reader(value: Any) -> bool:
+    if read_position(value) is not None:  # A checkpoint holds its place.
+        return False
     return isinstance(value, Iterator) or callable(getattr(type(value), "get_nowait", None))
 
 
