@@ -207,3 +207,17 @@ def test_predict_draws_the_random_numbers_that_the_network_itself_would():
     predictions = [torch.as_tensor(model.predict(X).values) for _ in range(2)]
     torch.manual_seed(0)
     torch.testing.assert_close(predictions, [model.network(X).softmax(1) for _ in range(2)])
+
+
+def test_an_object_whose_state_has_not_changed_is_not_given_it_again():
+    class Table:
+        def state_dict(self):
+            return {"scale": 2}
+
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
+    table = Table()
+    run = small_run(loss=anchored(lambda: table.state_dict() and None))
+    run.describe(), run.profile(steps=2)
+    assert run.fit(steps=3)["run.step"] == 3

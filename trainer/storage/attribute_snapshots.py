@@ -5,7 +5,7 @@ import io
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -38,7 +38,7 @@ class AttributeSnapshot:
         """
         self._attributes = attributes
         self._saved = {
-            keys: (slot.value, _copy_contents(slot.value, max_bytes, is_thorough, attributes.is_known))
+            keys: (slot.value, _copy_contents(slot.value, max_bytes, is_thorough, attributes))
             for keys, slot in attributes.leaves()
             if only is None or keys in only
         }
@@ -68,7 +68,7 @@ class AttributeSnapshot:
             if slot.value is not value and slot.assign:
                 slot.assign(value)
             for part, content in contents:
-                _restore_content(part, content)
+                _restore_content(part, content, self._attributes)
 
     def was_reset(self, keys: AttributeKeys) -> bool:
         """Returns whether the attribute has been given a new value, or has lost items, since the snapshot."""
@@ -93,16 +93,14 @@ def _rows_of(value: Any) -> int | None:
     return len(value) if type(value) is list or (is_array(value) and value.ndim) else None
 
 
-def _copy_contents(
-    value: Any, max_bytes: int, is_thorough: bool, is_known: Callable[[Any], bool]
-) -> list[tuple[Any, Any]]:
+def _copy_contents(value: Any, max_bytes: int, is_thorough: bool, tracker: AttributeTracker) -> list[tuple[Any, Any]]:
     """Returns a value and its parts, as far as they can be changed in place, each with a copy of its content."""
     contents: list[tuple[Any, Any]] = []
     pending = [value]
     seen = set()
     while pending:
         part = pending.pop()
-        if type(part) in SCALARS or id(part) in seen or is_known(part):
+        if type(part) in SCALARS or id(part) in seen or tracker.is_known(part):
             continue
         seen.add(id(part))
         if isinstance(part, list | dict | set | deque):
@@ -114,7 +112,7 @@ def _copy_contents(
         elif isinstance(part, nn.Module):
             pending += [vars(part)] if is_thorough else []
         elif has_state_dict(part):
-            contents.append((part, copy.deepcopy(part.state_dict())))
+            contents.append((part, (copy.deepcopy(part.state_dict()), tracker.signature(part))))
         elif is_thorough and type(part) is nn.Parameter and _has_plain_memory(part):
             contents.append((part, part.detach().clone()))
         elif _has_plain_memory(part) and not isinstance(part, nn.Parameter) and part.nbytes <= max_bytes:
@@ -150,7 +148,7 @@ def _has_plain_memory(value: Any) -> bool:
     return type(value) is np.ndarray and value.flags.writeable
 
 
-def _restore_content(value: Any, content: Any) -> None:
+def _restore_content(value: Any, content: Any, tracker: AttributeTracker) -> None:
     if isinstance(value, GENERATOR_TYPES):
         set_generator_state(value, content)
     elif isinstance(value, Tensor):
@@ -165,4 +163,6 @@ def _restore_content(value: Any, content: Any) -> None:
     elif isinstance(value, list | dict | set | deque):
         _restore_items(value, content)
     else:
-        value.load_state_dict(content)
+        state, signature = content
+        if tracker.signature(value) != signature:  # Loading may do more than set the state.
+            value.load_state_dict(state)

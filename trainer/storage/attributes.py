@@ -82,7 +82,7 @@ class AttributeTracker:
         self._initial_values: dict[AttributeKeys, Any] = {}  # packed, for the values that are cheap to keep
         self._initial_tensors: weakref.WeakValueDictionary[AttributeKeys, Tensor] = weakref.WeakValueDictionary()
         for keys, slot in self.leaves(record_structure=True):
-            self._initial_signatures[keys] = self._signature(slot.value) if has_baseline else None
+            self._initial_signatures[keys] = self.signature(slot.value) if has_baseline else None
             if isinstance(slot.value, Tensor):
                 self._initial_tensors[keys] = slot.value
             if _is_cheap_to_keep(slot.value):
@@ -124,7 +124,7 @@ class AttributeTracker:
     def _structure(self, value: Any, parts: Mapping[Any, AttributeSlot]) -> Any:
         """Returns what must stay the same for a value's parts to be comparable: its type, keys or function name."""
         if inspect.isroutine(value):
-            return self._signature(value)
+            return self.signature(value)
         return type(value), list(parts) if isinstance(value, dict) or type(value) in (list, tuple) else None
 
     def find(self, keys: AttributeKeys) -> AttributeSlot | None:
@@ -171,7 +171,7 @@ class AttributeTracker:
 
     def signatures(self) -> dict[AttributeKeys, Any]:
         """Returns a signature for each attribute: a small value that differs once the attribute has changed."""
-        return {keys: self._signature(slot.value) for keys, slot in self.leaves()}
+        return {keys: self.signature(slot.value) for keys, slot in self.leaves()}
 
     def changed(self) -> set[AttributeKeys]:
         """Returns the attributes that are not as they were when the run started."""
@@ -179,7 +179,7 @@ class AttributeTracker:
 
     def changed_signatures(self, skip: Container[AttributeKeys]) -> dict[AttributeKeys, Any]:
         """Returns the signatures of the attributes that are not as they were when the run started."""
-        found = ((keys, self._signature(slot.value)) for keys, slot in self.leaves() if keys not in skip)
+        found = ((keys, self.signature(slot.value)) for keys, slot in self.leaves() if keys not in skip)
         return {keys: now for keys, now in found if self._initial_signatures.get(keys, _ABSENT) != now}
 
     def unchanged(self) -> Iterator[tuple[AttributeKeys, AttributeSlot]]:
@@ -187,12 +187,12 @@ class AttributeTracker:
         return ((keys, slot) for keys, slot in self.leaves() if not self._has_changed(keys, slot.value))
 
     def _has_changed(self, keys: AttributeKeys, value: Any) -> bool:
-        return bool(self._initial_signatures.get(keys, _ABSENT) != self._signature(value))
+        return bool(self._initial_signatures.get(keys, _ABSENT) != self.signature(value))
 
     def _is_large(self, value: Any) -> bool:
         return self._follows is is_plain_data and is_plain_data(value) and not is_modest(value)
 
-    def _signature(self, value: Any, depth: int = _SIGNATURE_DEPTH) -> Any:
+    def signature(self, value: Any, depth: int = _SIGNATURE_DEPTH) -> Any:
         """Returns something small that is equal for equal values."""
         if type(value) in SCALARS:
             return repr(value)  # As text, NaN equals itself, and 1 does not equal True.
@@ -203,10 +203,10 @@ class AttributeTracker:
         if isinstance(value, Tensor | np.ndarray):
             return _array_signature(value)
         if isinstance(value, GENERATOR_TYPES):
-            return self._signature(get_generator_state(value), depth)
+            return self.signature(get_generator_state(value), depth)
         if isinstance(value, dict | list | tuple | deque | Set):
             items = itertools.chain(value, value.values()) if isinstance(value, dict) else value
-            signatures = (item if type(item) in SCALARS else self._signature(item, depth - 1) for item in items)
+            signatures = (item if type(item) in SCALARS else self.signature(item, depth - 1) for item in items)
             return type(value), len(value), hash(tuple(signatures))
         if inspect.isroutine(value) or isinstance(value, type):
             return "function", getattr(value, "__qualname__", None)
@@ -215,11 +215,11 @@ class AttributeTracker:
         if is_resource(value):
             return None
         if has_state_dict(value):
-            return type(value), self._signature(value.state_dict(), depth - 1)
+            return type(value), self.signature(value.state_dict(), depth - 1)
         if isinstance(value, Iterator):
             return _iterator_signature(value)
         if self._finder.is_object(value):
-            return type(value), self._signature(fields_of(value), depth - 1)
+            return type(value), self.signature(fields_of(value), depth - 1)
         if is_part_of_environment(value):  # Its state is hidden, so it is taken to change all the time.
             return object()
         if isinstance(value, np.generic | bytes | complex | os.PathLike):
@@ -306,7 +306,7 @@ class AttributeTracker:
         initial = self._structures.get(keys, self._initial_signatures.get(keys))
         was_function = isinstance(initial, tuple) and initial[0] == "function"
         is_function = inspect.isroutine(value) or isinstance(value, type)
-        return was_function and is_function and initial != self._signature(value)
+        return was_function and is_function and initial != self.signature(value)
 
 
 def _is_cheap_to_keep(value: Any) -> bool:
