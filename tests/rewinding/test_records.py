@@ -130,7 +130,12 @@ def test_past_checkpoints_stay_few_and_near(room):
 def test_a_run_keeps_its_past_apart_from_the_checkpoints_that_it_resumes_from():
     run = small_run(out="run")
     run.registry["hooks.past.every"] = "1 step"
-    run.add_hook(lambda r: setattr(r["hooks"]["past"], "_no_save_until", 0), every="1 step", priority=-1)
+
+    def make_each_step_take_a_second(registry):
+        registry["hooks"]["past"]._no_save_until = 0
+        run._session.counters.train_seconds = float(registry["run.step"])
+
+    run.add_hook(make_each_step_take_a_second, every="1 step", priority=-1)
     run.fit(steps=60)
     assert 5 < len(list(Path("run/past").iterdir())) < 30
     assert [path.name for path in Path("run/checkpoints").glob("*.*")] == ["autosave-000000060.safetensors"]
