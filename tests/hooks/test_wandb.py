@@ -20,10 +20,12 @@ pytestmark = [
 
 def records(kind):
     """Returns those of all offline runs, in order. A file has a header, and then blocks of 32 KiB with framed parts."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    wandb.teardown()  # The client's own process may still be writing after `finish` has returned.
     found = []
-    for path in sorted(Path("wandb").glob("offline-*/*.wandb"), key=lambda each: each.stat().st_mtime_ns):
+    for path in sorted(Path("wandb").glob("offline-*/*.wandb")):
         data, place, message = path.read_bytes(), 7, b""
         while place + 7 <= len(data):
             if (left := -place % 32768) and left < 7:
