@@ -37,10 +37,12 @@ def test_a_loss_that_steps_the_runs_optimizer_is_refused(engine):
         optimizer.zero_grad()
         (loss := functional.cross_entropy(network(batch[0]), batch[1])).backward()
         optimizer.step()
+        optimizer.zero_grad()
         return loss.detach()
 
     with refused("calls the optimizer's step()", "return the loss"):
         Trainer(network, optimizer, BatchLoss(stepping), {"train": (X, Y)}, engine=engine).fit(steps=5)
+    assert_same(network, mlp())
 
 
 def test_validation_leaves_the_state_of_a_losss_own_optimizer_as_it_was():

@@ -1,7 +1,6 @@
 """Runs the hooks of the `batch`, `loss` and `gradients` phases, and takes over what they change."""
 
-from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -18,28 +17,19 @@ from trainer.networks.loss_result import LossResult
 from trainer.networks.objective import SelfSteppingLoss
 from trainer.scheduling.step_hooks import StepHooks
 
-_WATCHED_PASSES = 8
-
 
 class HookPhases:
     def __init__(self, step: Step, engine: ActiveEngine, values: StepValues) -> None:
         self._step = step
         self._engine = engine
         self._values = values
-        self._passes: Counter[str] = Counter()  # of each loss
-        self._has_own_backward = False  # whether a loss has been seen to leave gradients, so that it might step too
 
-    def _refusing_steps(self) -> AbstractContextManager[Any]:
-        """Returns a context in which a step of one of the run's optimizers is an error."""
-
-        def refuse(optimizer: Optimizer, *_: Any) -> None:
-            if any(optimizer is each.optimizer for each in self._step.optimizers):
-                raise UsageError(
-                    "the network or the loss calls the optimizer's step(), so each update would be made twice, and "
-                    "validation would train; return the loss, and leave backward() and step() to the Trainer"
-                )
-
-        return register_optimizer_step_pre_hook(refuse)
+    def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if any(optimizer is each.optimizer for each in self._step.optimizers):
+            raise UsageError(
+                "the network or the loss calls the optimizer's step(), so each update would be made twice, and "
+                "validation would train; return the loss, and leave backward() and step() to the Trainer"
+            )
 
     def forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> tuple[LossResult, Tensor]:
         """Runs the `batch` phase, the forward pass and the `loss` phase. Returns the result and its detached loss."""
@@ -53,11 +43,8 @@ class HookPhases:
             swap_gradients(parameters, accumulated)
             batch.inputs = values["inputs"]
             batch.targets = values["targets"]
-        with self._refusing_steps() if self._has_own_backward else nullcontext():
+        with nullcontext() if steps_itself else register_optimizer_step_pre_hook(self._refuse_step):
             result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
-        self._passes[update.name] += 1
-        if self._passes[update.name] <= _WATCHED_PASSES and not steps_itself:
-            self._has_own_backward |= any(each.grad is not None for each in update.parameters())
         self._values.fetch = self._engine.current.last_batch_value
         if result.outputs is not None:
             values["outputs"] = result.outputs
