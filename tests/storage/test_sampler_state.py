@@ -170,6 +170,38 @@ def test_a_validation_sampler_goes_on_from_pass_to_pass_across_a_resume(sampler)
     assert whole == pytest.approx(functional.cross_entropy(run.registry["network.self"](X[third]), Y[third]).item())
 
 
+class ReadingOn:
+    def __init__(self):
+        self.batches = itertools.cycle(DataLoader(ROWS, 10))
+
+    def __iter__(self):
+        return itertools.islice(self.batches, 2)
+
+
+class Prefetching:
+    def __iter__(self):
+        self.batches = iter(DataLoader(ROWS, 10))
+        self.others = [iter(DataLoader(ROWS, 10))]
+        yield from self.batches
+
+
+def validated_on(validation, out):
+    return small_run(data={"train": (X, Y), "validation": validation()}, out=out)
+
+
+@pytest.mark.parametrize("validation", [ReadingOn, lambda: DataLoader(ROWS, batch_sampler=WithIterators())])
+def test_validation_data_that_reads_on_in_an_iterator_refuses_the_resume(validation):
+    validated_on(validation, "run").fit(epochs=2)
+    with refused("the checkpoint lacks data.validation.part_"):
+        validated_on(validation, "run").fit(epochs=3, resume=True)
+
+
+def test_an_iterator_that_each_validation_pass_makes_anew_is_no_state():
+    whole = validated_on(Prefetching, "whole").fit(epochs=3)["scores.validation.loss"]
+    validated_on(Prefetching, "run").fit(epochs=2)
+    assert validated_on(Prefetching, "run").fit(epochs=3, resume=True)["scores.validation.loss"] == whole
+
+
 @pytest.mark.parametrize("trial", ["profile", "replay"])
 def test_what_a_function_hook_changes_in_a_trial_is_taken_back(trial):
     def trained(tries):

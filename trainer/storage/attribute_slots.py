@@ -49,14 +49,21 @@ def item_slots(container: Any, keys: Any) -> dict[Any, AttributeSlot]:
     return {key: AttributeSlot(container[key], functools.partial(container.__setitem__, key)) for key in keys}
 
 
-def is_scalar_or_generator(value: Any) -> bool:
-    """A file that is being read counts as a generator: its state is as small, and moves as it is used."""
+def is_small_state(value: Any) -> bool:
+    """Returns whether a value is a scalar, a random generator, or a file that is being read, whose state is a place."""
     return type(value) in SCALARS or isinstance(value, GENERATOR_TYPES) or read_position(value) is not None
 
 
 def is_plain_data(value: Any) -> bool:
     """Returns whether a value is a scalar, a generator, an array or one of Python's containers, of any size."""
     return type(value) in _PLAIN_CONTAINERS or is_array(value) or is_modest(value)
+
+
+def is_large_data(value: Any) -> bool:
+    """Returns whether a value is plain data that is too large to read in each epoch. Iterators are no data."""
+    if not is_plain_data(value) or is_modest(value):
+        return False
+    return is_array(value) or not isinstance(next(iter(value.values() if isinstance(value, dict) else value)), Iterator)
 
 
 def is_array(value: Any) -> bool:
@@ -85,7 +92,7 @@ def is_modest(value: Any) -> bool:
 
 def _share_of_modest_size(value: Any, depth: int = 4) -> float:
     """A container is judged by its first item, unless it is short."""
-    if is_scalar_or_generator(value) or isinstance(value, np.generic):
+    if is_small_state(value) or isinstance(value, np.generic):
         return 1 / _MODEST_ITEMS
     if type(value) in (Tensor, np.ndarray) and getattr(value, "layout", torch.strided) is torch.strided:
         return max(float(value.nbytes) / _MODEST_BYTES, 1 / MAX_ITEMS**2)
@@ -152,7 +159,7 @@ class SlotFinder:
 
     def slots_in(self, value: Any, is_owner: bool = False) -> dict[Any, AttributeSlot] | None:
         """Returns the parts of a value that is tracked part by part, or None for one that is saved whole."""
-        if type(value) in SCALARS or (self._is_known(value) and not is_owner):
+        if type(value) in SCALARS or (self.is_known(value) and not is_owner):
             return None
         if type(value) in (list, tuple) or type(value) is dict or (isinstance(value, dict) and not is_owner):
             return self._container_slots(value)
@@ -178,7 +185,7 @@ class SlotFinder:
     def is_object(self, value: Any) -> bool:
         """Returns whether a value is a module, a function, an environment, or of the user's or the owner's package."""
         kind = type(value)
-        if kind in SCALARS or isinstance(value, Tensor | tuple | dict | list | type) or self._is_known(value):
+        if kind in SCALARS or isinstance(value, Tensor | tuple | dict | list | type) or self.is_known(value):
             return False
         if isinstance(value, nn.Module | SimpleNamespace | functools.partial) or inspect.isroutine(value):
             return True
@@ -188,7 +195,7 @@ class SlotFinder:
         is_of_owners_package = package == self._package and package not in ("torch", "trainer", "builtins")
         return (is_user_code(kind) or is_of_owners_package) and bool(fields_of(value))
 
-    def _is_known(self, value: Any) -> bool:
+    def is_known(self, value: Any) -> bool:
         """Returns whether the run saves this very object by itself, as it does the network's layers."""
         return id(value) in self._packer.names
 
@@ -213,7 +220,7 @@ class SlotFinder:
         caches = {
             name
             for name in filled & fields.keys()
-            if not (is_scalar_or_generator(fields[name]) or self.is_object(fields[name]))
+            if not (is_small_state(fields[name]) or self.is_object(fields[name]))
         }
         numbers = {name for name in assigned if type(fields.get(name)) in (bool, int, float)}
         # Beside a cache, a number may only say what the cache holds. A counter is state in any case.
@@ -255,7 +262,7 @@ class SlotFinder:
             names = [name for name in names if name[0] != "_"]
         slots = item_slots(fields, [name for name in names if not is_derived_weight(module, name)])
         for table in (module._buffers, module._parameters, module._modules):
-            slots |= item_slots(table, [name for name in table if not self._is_known(table[name])])
+            slots |= item_slots(table, [name for name in table if not self.is_known(table[name])])
         for name, parameter in module._parameters.items():
             if type(parameter) is nn.Parameter:  # A binary network keeps its real weights in an attribute of these.
                 slots[f"{name}.__dict__"] = AttributeSlot(vars(parameter), None)

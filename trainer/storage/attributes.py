@@ -37,8 +37,7 @@ from trainer.storage.attribute_slots import (
     AttributeSlot,
     SlotFinder,
     is_array,
-    is_modest,
-    is_plain_data,
+    is_large_data,
     item_slots,
     sample_of,
     variable_slot,
@@ -57,8 +56,8 @@ class AttributeTracker:
     """Tracks the attributes of one `owner`, and of the user's objects that it holds.
 
     The attributes of a function are the variables that it uses. Those for which `is_saved_elsewhere(keys, value)` is
-    true are skipped. If `follows` is given, only the values for which it is true are tracked. If it is
-    `is_plain_data`, a sample tells whether a large value has changed, and of those only arrays can be saved.
+    true are skipped. If `follows` is given, only the values for which it is true are tracked. With
+    `samples_large_data`, a sample tells whether a large value has changed, and of those only arrays can be saved.
     A tracker that only serves snapshots needs no baseline, which would read all the data.
     """
 
@@ -70,12 +69,14 @@ class AttributeTracker:
         is_saved_elsewhere: Callable[[AttributeKeys, Any], bool] = lambda keys, value: False,
         follows: Callable[[Any], bool] | None = None,
         has_baseline: bool = True,
+        samples_large_data: bool = False,
     ) -> None:
         self._owner = owner
         self._name = name
         self._packer = packer
         self._is_saved_elsewhere = is_saved_elsewhere
         self._follows = follows
+        self._samples_large_data = samples_large_data
         self._finder = SlotFinder(owner, packer)
         self._structures: dict[AttributeKeys, tuple[Any, Any]] = {}  # of the values that are tracked part by part
         self._initial_signatures: dict[AttributeKeys, Any] = {}
@@ -94,7 +95,7 @@ class AttributeTracker:
 
     def is_known(self, value: Any) -> bool:
         """Returns whether a value is one of the run's own objects, such as its network or an optimizer."""
-        return id(value) in self._packer.names
+        return self._finder.is_known(value)
 
     # Walking from the owner to its attributes.
 
@@ -190,7 +191,7 @@ class AttributeTracker:
         return bool(self._initial_signatures.get(keys, _ABSENT) != self.signature(value))
 
     def _is_large(self, value: Any) -> bool:
-        return self._follows is is_plain_data and is_plain_data(value) and not is_modest(value)
+        return self._samples_large_data and is_large_data(value)
 
     def signature(self, value: Any, depth: int = _SIGNATURE_DEPTH) -> Any:
         """Returns something small that is equal for equal values."""

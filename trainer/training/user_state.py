@@ -13,7 +13,6 @@ from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.user_code import is_user_code
-from trainer.data.batching.stream_attributes import is_saved_elsewhere
 from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
@@ -21,7 +20,7 @@ from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook_list import HookList
 from trainer.storage.attribute_packing import NETWORK, Packer, has_state_dict
-from trainer.storage.attribute_slots import is_modest, is_plain_data, is_scalar_or_generator
+from trainer.storage.attribute_slots import is_modest, is_plain_data, is_small_state
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.comparison import without_folders
 from trainer.training.constant_tensors import constants_of, restore_constants, saved_constants, unrestorable_constants
@@ -114,7 +113,8 @@ def _attributes_by_path(
         if not _is_library_object(owner):
             found[path] = AttributeTracker(owner, path, packer)
     # Copying the arrays of a data set or an optimizer would slow down each trial of the network, which changes none.
-    follows = is_scalar_or_generator if for_snapshot else is_plain_data
+    follows = is_small_state if for_snapshot else is_plain_data
+    data_tracker = functools.partial(AttributeTracker, packer=packer, follows=follows, samples_large_data=True)
     for each in step.optimizers:
         for position, optimizer in enumerate(with_inner_optimizers(each.optimizer)):
             path = f"optimizers.{each.name}" + f".inner_{position}" * bool(position)
@@ -125,13 +125,11 @@ def _attributes_by_path(
         path = key.removesuffix(".self")
         dataset, collate = data.user_objects()
         if dataset is not None:
-            found[path] = AttributeTracker(dataset, path, packer, follows=follows)
+            found[path] = data_tracker(dataset, path)
         if collate not in (None, default_collate):
-            found[f"{path}.collate_fn"] = AttributeTracker(collate, f"{path}.collate_fn", packer, follows=follows)
+            found[f"{path}.collate_fn"] = data_tracker(collate, f"{path}.collate_fn")
         if isinstance(data, StreamData) and data.is_only_scored and not for_snapshot:
-            for position, part in enumerate(data.attributes.parts):
-                name = f"{path}.part_{position}"
-                found[name] = AttributeTracker(part, name, packer, is_saved_elsewhere, follows)
+            found |= data.attributes.trackers_between_passes(path, packer)
     return found
 
 
@@ -141,7 +139,7 @@ def _is_optimizers_state(optimizer: Optimizer, for_snapshot: bool, value: Any) -
         return True
     if _is_library_object(optimizer):
         return False
-    return is_scalar_or_generator(value) if for_snapshot else is_user_code(type(optimizer)) or is_modest(value)
+    return is_small_state(value) if for_snapshot else is_user_code(type(optimizer)) or is_modest(value)
 
 
 def _is_optimizers_own(optimizer: Optimizer, keys: AttributeKeys, value: Any) -> bool:

@@ -16,7 +16,7 @@ from trainer.storage.attribute_slots import is_plain_data
 from trainer.storage.attributes import AttributeTracker
 
 
-def is_saved_elsewhere(_: Any, value: Any) -> bool:
+def _is_saved_elsewhere(_: Any, value: Any) -> bool:
     return isinstance(value, nn.Module | Dataset) and not isinstance(value, IterableDataset)
 
 
@@ -40,9 +40,9 @@ def _is_used_up(reader: Any) -> bool:
 
 def _checkpoint_tracker(part: Any) -> AttributeTracker:
     def is_left_out(keys: Any, value: Any) -> bool:
-        return is_saved_elsewhere(keys, value) or bool(_readers_in(value))
+        return _is_saved_elsewhere(keys, value) or bool(_readers_in(value))
 
-    return AttributeTracker(part, "data.train", Packer({}), is_left_out, is_plain_data)
+    return AttributeTracker(part, "data.train", Packer({}), is_left_out, is_plain_data, samples_large_data=True)
 
 
 def _snapshot_tracker(part: Any) -> AttributeTracker:
@@ -51,17 +51,39 @@ def _snapshot_tracker(part: Any) -> AttributeTracker:
     def follows(value: Any) -> bool:
         return is_plain_data(value) or _is_reader(value)
 
-    return AttributeTracker(part, "data.train", Packer({}), is_saved_elsewhere, follows, has_baseline=False)
+    return AttributeTracker(part, "data.train", Packer({}), _is_saved_elsewhere, follows, has_baseline=False)
 
 
 class StreamAttributes:
     """The attributes of a stream's `parts` that have changed since the run was built."""
 
     def __init__(self, parts: Iterable[Any]) -> None:
-        unique = {id(part): part for part in parts if not is_saved_elsewhere((), part)}.values()
-        self.parts = [part for part in unique if isinstance(part, Sampler) or is_user_code(type(part))]
-        self._trackers = list(map(_checkpoint_tracker, self.parts))
-        self.for_snapshots = list(map(_snapshot_tracker, self.parts))
+        unique = {id(part): part for part in parts if not _is_saved_elsewhere((), part)}.values()
+        self._parts = [part for part in unique if isinstance(part, Sampler) or is_user_code(type(part))]
+        self._trackers = list(map(_checkpoint_tracker, self._parts))
+        self.for_snapshots = list(map(_snapshot_tracker, self._parts))
+        self._reads_on = False  # whether a reader has outlasted a pass outside training
+
+    def trackers_between_passes(self, path: str, packer: Packer) -> dict[str, AttributeTracker]:
+        """Returns a tracker for each part of data that is only scored, which no resume replays.
+
+        An iterator that each pass makes anew is no state. One that lasts is, and a checkpoint says that it lacks it.
+        """
+
+        def follows(value: Any) -> bool:
+            return self._reads_on if _readers_in(value) else is_plain_data(value)
+
+        parts = {f"{path}.part_{position}": part for position, part in enumerate(self._parts)}
+        return {
+            name: AttributeTracker(part, name, packer, _is_saved_elsewhere, follows, samples_large_data=True)
+            for name, part in parts.items()
+        }
+
+    def note_pass(self, readers_before: list[Any]) -> None:
+        self._reads_on |= self.holds_any_of([each for each in readers_before if not _is_used_up(each)])
+
+    def holds_any_of(self, readers: list[Any]) -> bool:
+        return not set(map(id, readers)).isdisjoint(map(id, self.readers()))
 
     def readers(self) -> list[Any]:
         """Returns the iterators and queues that the parts hold, whose places no checkpoint can."""

@@ -213,12 +213,11 @@ class StreamReader:
         """Closes the epoch, so that a checkpoint from here on holds what the next one will begin with."""
         self._batches = None
         self._last_raw = None
-        held = self._data.attributes.readers()
         if self._readers is None:  # The first epoch may have made a lasting reader, or one for itself alone.
             self._very_first = self._very_first or self._checksums
-            self._may_read_on = bool(held)
+            self._may_read_on = bool(self._data.attributes.readers())
         else:
-            self._reads_on |= any(each is other for each in held for other in self._readers)
+            self._reads_on |= self._data.attributes.holds_any_of(self._readers)
             self._may_read_on = self._reads_on
         self._generators = self._data.generator_states()
         self._is_over = False

@@ -247,6 +247,7 @@ class StreamData(Data):
         states = self.generator_states()
         batch = None
         preserved = [] if self.is_only_scored or in_background_thread() else self.attributes.for_snapshots
+        readers = self.attributes.readers() if self.is_only_scored else []
         try:
             with preserve_attributes(preserved):
                 for index, batch in enumerate(self._read(0, 0, 0, is_trial=True)):
@@ -254,6 +255,8 @@ class StreamData(Data):
                         yield batch
         finally:
             self.set_generator_states(states)
+            if readers:
+                self.attributes.note_pass(readers)
         if batch is None:
             raise no_batch_error()
 
