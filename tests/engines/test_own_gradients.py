@@ -40,9 +40,10 @@ def test_a_loss_that_steps_the_runs_optimizer_is_refused(engine):
         optimizer.zero_grad()
         return loss.detach()
 
+    run = Trainer(network, optimizer, BatchLoss(stepping), {"train": (X, Y)}, engine=engine)
     with refused("calls the optimizer's step()", "return the loss"):
-        Trainer(network, optimizer, BatchLoss(stepping), {"train": (X, Y)}, engine=engine).fit(steps=5)
-    assert_same(network, mlp())
+        run.fit(steps=5)
+    assert run.registry["run.step"] == 0
 
 
 def test_validation_leaves_the_state_of_a_losss_own_optimizer_as_it_was():

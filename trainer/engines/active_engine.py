@@ -1,11 +1,14 @@
 """The engine that is in use during a `fit`, and the fallback to the next one when it cannot go on."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.modules import preserve_buffers
 from trainer.core.randomness import fork_rng
@@ -15,6 +18,7 @@ from trainer.engines.choice import EngineChoice
 from trainer.engines.step import Step, Update
 from trainer.native.tensors import UnsupportedError
 from trainer.networks.loss_result import LossResult
+from trainer.networks.objective import SelfSteppingLoss
 from trainer.optim.unfreezing import UnfrozenParameters
 from trainer.scheduling.state import Counters
 from trainer.scheduling.step_hooks import StepHooks
@@ -91,10 +95,20 @@ class ActiveEngine:
         self, update: Update, batch: Batch, activations: Sequence[str], logs: bool
     ) -> tuple[LossResult, dict[str, Tensor]]:
         while True:
+            # The native engine leaves a loss that takes gradients to the next, and would not fuse steps with this hook.
+            is_watched = self._choice.name != "native" and not isinstance(update.objective.loss, SelfSteppingLoss)
             try:
-                return self.current.forward(update, batch, self._counters.step, activations)
+                with register_optimizer_step_pre_hook(self._refuse_step) if is_watched else nullcontext():
+                    return self.current.forward(update, batch, self._counters.step, activations)
             except UnsupportedError as why:
                 self._fall_back(why, logs)
+
+    def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if any(optimizer is each.optimizer for each in self._step.optimizers):
+            raise UsageError(
+                "the network or the loss calls the optimizer's step(), so each update would be made twice, and "
+                "validation would train; return the loss, and leave backward() and step() to the Trainer"
+            )
 
     def after_step(self) -> None:
         try:

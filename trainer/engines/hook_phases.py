@@ -1,13 +1,7 @@
 """Runs the hooks of the `batch`, `loss` and `gradients` phases, and takes over what they change."""
 
-from contextlib import nullcontext
-from typing import Any
-
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from trainer.core.errors import UsageError
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.borrowed_gradients import swap_gradients
@@ -24,13 +18,6 @@ class HookPhases:
         self._engine = engine
         self._values = values
 
-    def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if any(optimizer is each.optimizer for each in self._step.optimizers):
-            raise UsageError(
-                "the network or the loss calls the optimizer's step(), so each update would be made twice, and "
-                "validation would train; return the loss, and leave backward() and step() to the Trainer"
-            )
-
     def forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> tuple[LossResult, Tensor]:
         """Runs the `batch` phase, the forward pass and the `loss` phase. Returns the result and its detached loss."""
         values = self._values.batch = {"inputs": batch.inputs, "targets": batch.targets}
@@ -43,8 +30,7 @@ class HookPhases:
             swap_gradients(parameters, accumulated)
             batch.inputs = values["inputs"]
             batch.targets = values["targets"]
-        with nullcontext() if steps_itself else register_optimizer_step_pre_hook(self._refuse_step):
-            result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
+        result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
         self._values.fetch = self._engine.current.last_batch_value
         if result.outputs is not None:
             values["outputs"] = result.outputs
