@@ -51,7 +51,13 @@ class Maximise(Hook):
         self._picture = picture
         self._uses_run_optimizer = optimizer == "run"
         self._fixed: dict[str, Any] = {"bounds": bounds, "input_shape": input_shape}
-        self.reads = (network, "preprocess.self", "loss.{link,class_axis}", "data.train.{labels,shape,range}")
+        self.reads = (
+            network,
+            "preprocess.self",
+            "loss.{link,class_axis}",
+            "data.train.{labels,shape,range}",
+            "run._output",
+        )
 
     def setup(self, registry: Registry) -> None:
         self.writes = tuple(f"shared.{self.name}.{key}" for key in ("success", "cost", "input", "reason"))

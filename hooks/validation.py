@@ -20,6 +20,11 @@ def _interval_texts(every: Any) -> tuple[str, ...]:
     return tuple(interval.text for interval in intervals(every))
 
 
+def _loss_state(registry: Registry) -> dict[str, Any]:
+    """Returns what a score depends on besides the weights. A background hook is not given the attributes."""
+    return registry.plain(_LOSS_SETTINGS) | {"attributes": registry.get("run._state_in_passes", lambda: None)()}
+
+
 def validation_hook_name(run: str) -> str:
     """Returns the name of a validation run's hook, which must not clash with the hook that makes its network."""
     return f"score_{run}"
@@ -28,7 +33,7 @@ def validation_hook_name(run: str) -> str:
 class Validation(Hook):
     """Publishes `scores.<run>.loss` and each scorer's result, for the `network` at that key.
 
-    At the end it scores once more if the weights have changed since, so the summary is the model's.
+    At the end it scores once more if the weights or the loss have changed since, so the summary is the model's.
     """
 
     state_id = "Validation"
@@ -48,9 +53,9 @@ class Validation(Hook):
             str, tuple[str, ...]
         ] = {}  # for each scorer; empty if it follows the hook's own schedule
         self._scored_fingerprints: dict[str, int] = {}  # for each scorer, a fingerprint of the weights it saw
-        # The loss's settings at the last scoring. It is None while some scores come from a checkpoint, whose loss and
+        # The loss's state at the last scoring. It is None while some scores come from a checkpoint, whose loss and
         # scorers may have differed.
-        self._scored_loss_settings: dict[str, Any] | None = {}
+        self._scored_loss_state: dict[str, Any] | None = {}
         self._switched: list[Any] = []  # the optimizers whose `eval` moves the network to the weights to score
         self._diagnostics: keys.ModelDiagnostics | None = None
         self._schedule: tuple[Any, tuple[str, ...]] | None = None  # `every` as given, and with the scorers' intervals
@@ -155,7 +160,7 @@ class Validation(Hook):
         """Returns the names of the scores that do not describe the present weights and loss."""
         fingerprint = registry[keys.FINGERPRINT](registry[self._network])
         names = ["loss", *self._scorers]
-        if registry[keys.PHASE] == "finish" and self._scored_loss_settings != registry.plain(_LOSS_SETTINGS):
+        if registry[keys.PHASE] == "finish" and self._scored_loss_state != _loss_state(registry):
             return names
         return [name for name in names if self._scored_fingerprints.get(name) != fingerprint]
 
@@ -183,19 +188,21 @@ class Validation(Hook):
         for key, value in merged.compute().items():
             registry[f"scores.{self._run}.{key}"] = value
         self._scored_fingerprints |= dict.fromkeys(("loss", *merged), registry[keys.FINGERPRINT](network))
-        if self._scored_loss_settings is not None or len(list(merged)) == len(list(self._scorers)):
-            self._scored_loss_settings = registry.plain(_LOSS_SETTINGS)
+        if self._scored_loss_state is not None or len(list(merged)) == len(list(self._scorers)):
+            self._scored_loss_state = _loss_state(registry)
 
     def state_dict(self) -> dict[str, Any]:
         return {"scored": self._scored_fingerprints}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scored_fingerprints = state["scored"]
-        self._scored_loss_settings = None
+        self._scored_loss_state = None
 
 
 def scored_network(registry: Registry, key: str) -> Any:
-    """Returns the network that the validation run behind `key` scores, or else the run's own."""
+    """Returns the network that the validation run behind `key` scores. A part stands for the run's whole network."""
     top, run, *_ = [*key.split("."), ""]
     validation = registry.get(f"hooks.{validation_hook_name(run)}") if top == "scores" else None
-    return registry[getattr(validation, "network", "network.self")]
+    scored = registry[getattr(validation, "network", "network.self")]
+    whole = registry[keys.NETWORK]
+    return whole if any(scored is each for each in whole.modules()) else scored

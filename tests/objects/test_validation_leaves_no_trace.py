@@ -173,3 +173,34 @@ def test_which_attributes_are_trainings_is_known_after_a_resume():
         return run
 
     assert_resumes(make, breaks=(5, 10), epochs=4)
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+def test_a_validation_before_step_1_leaves_nothing_to_the_training(engine):
+    data = {"train": (X, Y), "validation": (X + 3, Y)}
+    network, loss = mlp(), Pooled()
+    run = Trainer(
+        network, torch.optim.SGD(network.parameters(), 0.1), loss, data, batch_size=10, shuffle=False, engine=engine
+    )
+    run.validate()
+    assert (loss.calls, loss.pool, sum(loss.validated)) == (0, [], 50)
+    run.fit(epochs=3)
+    torch.testing.assert_close(network.state_dict(), by_hand(mlp(), Pooled()))
+
+
+def test_a_module_whose_layers_buffers_are_put_back_gets_back_what_describes_them():
+    class Masking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.turns, self.order = mlp(), 0, {"first": 0}
+            self.layers[0].register_buffer("mask", torch.arange(6.0))
+
+        def forward(self, inputs):
+            if not self.training:
+                self.turns += 1
+                self.order["first"] = self.turns
+                self.layers[0].mask.copy_(torch.arange(6.0).roll(self.turns))
+            return self.layers(inputs * self.layers[0].mask)
+
+    small_run(network := Masking(), data={"train": (X, Y), "validation": (X, Y)}).fit(epochs=2)
+    assert (network.turns, network.order, network.layers[0].mask[0]) == (0, {"first": 0}, 0)

@@ -232,3 +232,67 @@ def test_frozen_weights_that_a_hook_changes_are_written_anew_and_the_old_ones_pr
     run.fit(epochs=5)
     assert_same(load_model(next(Path("run/checkpoints").glob("*.safetensors"))).network, run)
     assert len(os.listdir("run/checkpoints/frozen")) <= 2
+
+
+@pytest.mark.parametrize("key", ["model_out", "logits"])
+def test_a_network_that_returns_its_input_first_does_not_predict_that(key):
+    class Echoing(torch.nn.Linear):
+        def forward(self, x):
+            return {"model_in": x.clone(), key: super().forward(x)}
+
+    x, network = torch.randn(20, 2), Echoing(2, 2)
+    run = small_run(network, loss=lambda outputs, y: (outputs[key] - y).square().mean(), data={"train": (x, -x)})
+    run.fit(steps=2)
+    if key == "logits":
+        torch.testing.assert_close(Model.of(run.registry).predict(x).values, network(x)[key].detach())
+    else:
+        with refused("first output is its input", "return the prediction first"):
+            Model.of(run.registry).predict(x)
+
+
+class FeaturesFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(6, 2), nn.Linear(2, 3)
+
+    def forward(self, x):
+        return (features := self.body(x)), self.head(features)
+
+
+def of_second(outputs, targets):
+    return {"loss": nn.functional.cross_entropy(outputs[1], targets), "outputs": outputs[1].detach()}
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize("loss", [of_second, BatchLoss(lambda network, batch: of_second(network(batch[0]), batch[1]))])
+def test_the_model_predicts_the_output_that_the_loss_gave_to_scorers(loss, engine):
+    x, _ = blobs()
+    for resume in (False, True):  # The second makes no step.
+        run = small_run(network := FeaturesFirst(), loss=loss, link="softmax", engine=engine, out="run")
+        run.fit(epochs=2, resume=resume)
+        right = network(x)[1].softmax(1).detach()
+        for model in (Model.of(run.registry), load_model("run", FeaturesFirst())):
+            torch.testing.assert_close(model.predict(x).values, right)
+        assert resume or run.registry["run.engine"] == {"auto": "native"}.get(engine, engine)
+    export_model(model, "model.pt2", "torch", example=x[:4])
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(x), right)
+
+
+def test_a_setting_that_training_changed_is_loaded_unless_the_program_has_set_it():
+    class Tempered(nn.Sequential):
+        def __init__(self):
+            super().__init__(*mlp())
+            self.temperature = 1
+
+        def forward(self, x):
+            return super().forward(x) / self.temperature
+
+    run = small_run(trained := Tempered(), out="run")
+    run.add_hook(lambda registry: setattr(trained, "temperature", 1 + registry["run.epoch"]), "anneal")
+    run.add_hook(hooks.Checkpoint(), "each")
+    run.fit(epochs=2)
+    first, second = sorted(Path("run/checkpoints").glob("each-*"))
+    for network in (Tempered(), trained):
+        assert [load_model(each, network).network.temperature for each in (first, second)] == [2, 3]
+        network.temperature = 0.5
+        assert load_model(first, network).network.temperature == 0.5

@@ -18,7 +18,6 @@ from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.models.model import Model
 from trainer.networks.activations import layer_named, output_hooks
 from trainer.networks.forward_calls import call_network
-from trainer.networks.objective import apply_link
 
 # A ReLU unit has no gradient where it is off, so up to this many starting points are tried for a unit.
 _UNIT_STARTS = 32
@@ -52,7 +51,7 @@ class _Targets:
             self._target_outputs = torch.stack([self._output_for(each) for each in targets])
 
     def _predictions(self, inputs: Tensor) -> Tensor:
-        return apply_link(call_network(self._model.network, inputs), self._model.link, self._model.class_axis)  # type: ignore[no-any-return]
+        return self._model._linked(call_network(self._model.network, inputs))  # type: ignore[no-any-return]
 
     def _classes(self) -> list[Any]:
         return self._model.labels or list(range(max(2, self._sample_output.numel())))

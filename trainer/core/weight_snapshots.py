@@ -27,16 +27,26 @@ def preserve_weights(*modules: nn.Module) -> Iterator[None]:
     """Undoes what the block does to the modules' parameters and persistent buffers, as a momentum teacher's would.
 
     A module whose tensors have changed gets its plain attributes back too, since those may describe the tensors.
+    So do the modules around it, except a Lightning module, whose attributes also hold its validation's results.
     """
     owners = dict.fromkeys(each for module in modules for each in module.modules())
     entries = [entry for owner in owners for entry in _entries_of(owner)]
-    attributes = {owner: dict(vars(owner)) for owner in {entry.owner for entry in entries}}
+    attributes = {owner: _attributes_of(owner) for owner in owners}
     copies = _copies(entries)
     try:
         yield
     finally:
-        for owner in {entry.owner for entry in entries if _restore(entry, copies.get(id(entry.tensor)))}:
-            vars(owner).update(attributes[owner])
+        changed = {entry.owner for entry in entries if _restore(entry, copies.get(id(entry.tensor)))}
+        for owner in owners if changed else ():
+            if owner in changed or not (hasattr(type(owner), "validation_step") or changed.isdisjoint(owner.modules())):
+                for table, items in attributes[owner]:
+                    table.update(items)
+
+
+def _attributes_of(owner: nn.Module) -> list[tuple[dict[Any, Any], dict[Any, Any]]]:
+    """Returns a module's own dict, and each public one in it, with a copy."""
+    public = (value for name, value in vars(owner).items() if type(value) is dict and name[0] != "_")
+    return [(table, dict(table)) for table in (vars(owner), *public)]
 
 
 def _entries_of(owner: nn.Module) -> Iterator[_Entry]:

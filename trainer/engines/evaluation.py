@@ -31,6 +31,7 @@ from trainer.networks.objective import apply_link, inspecting
 
 ignore_module(__name__)
 
+_Context = Callable[[], AbstractContextManager[None]]
 _FEWEST_BATCHES = 4  # A shorter set is not worth a recording.
 _LARGEST_BATCH = 4096
 _LARGEST_BATCH_BYTES = 32 << 20
@@ -56,14 +57,16 @@ class EvaluatedBatch:
 
 
 class Evaluator:
-    def __init__(self, step: Step, pipeline: Pipeline, batch_size: int, seed: int, engine: str) -> None:
+    def __init__(
+        self, step: Step, pipeline: Pipeline, batch_size: int, seed: int, engine: str, context: _Context
+    ) -> None:
         self._updates = step.updates
         self._precision = step.precision
         self._strategy = step.strategy
         self._pipeline = pipeline
         self._batch_size = batch_size
         self._seed = seed
-        self.context: Callable[[], AbstractContextManager[None]] = nullcontext  # Each pass is made in a new one.
+        self._context = context  # Each pass is made in a new one.
         self._has_warned = False
         self._may_be_native = (
             engine != "torch" and step.precision.device.type == "cpu" and step.precision.name != "float16"
@@ -72,13 +75,13 @@ class Evaluator:
         self._calls: dict[nn.Module, InferenceCalls] = {}  # for that network and the last other one, such as an average
 
     @contextmanager
-    def inside(self, context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    def inside(self, context: _Context) -> Iterator[None]:
         """Makes each pass inside a new `context()`, for as long as this context lasts."""
-        earlier, self.context = self.context, context
+        earlier, self._context = self._context, context
         try:
             yield
         finally:
-            self.context = earlier
+            self._context = earlier
 
     def __call__(
         self, network: nn.Module, data: Data, workers: Workers | None = None, batch_size: int | None = None
@@ -102,7 +105,7 @@ class Evaluator:
             return by_loss
 
         objectives = [update.objective for update in self._updates]
-        context = nullcontext() if in_background_thread() else self.context()  # There, training goes on meanwhile.
+        context = nullcontext() if in_background_thread() else self._context()  # There, training goes on meanwhile.
         with fork_rng(self._seed), torch.no_grad(), context, ExitStack() as unchanged, ExitStack() as stack:
             unchanged.enter_context(inspecting(network, objectives))
             evaluating = [each for each in network.modules() if not each.training]

@@ -24,7 +24,6 @@ from trainer.models.ensemble import Ensemble
 from trainer.models.files import load_weights
 from trainer.models.model import Model
 from trainer.networks.forward_calls import call_network
-from trainer.networks.objective import apply_link
 from trainer.storage.experiments import best_trial_of, folds_of
 from trainer.storage.fold_means import mean_importance
 from trainer.storage.headers import MODEL, header_of
@@ -168,7 +167,7 @@ class _EnsembleMean(nn.Module):
         values = []
         for member, batches in zip(ensemble.members, self._batches, strict=True):
             outputs = call_network(member.network, next(batches).inputs) if batches else member.network(*args, **kwargs)
-            values.append(member._restore_targets(apply_link(outputs, member.link, member.class_axis)))
+            values.append(member._restore_targets(member._linked(outputs)))
         mean = ensemble._mean(values)
         # Scorers apply the link themselves, so the mean is turned back into raw outputs.
         if ensemble.link in ("none", "rate"):

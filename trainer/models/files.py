@@ -65,6 +65,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "threshold": registry.get("run.threshold"),
         "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layer_paths},
         "buffers": [name for name, _ in network.named_buffers()],
+        **({"output": output} if (output := registry.get("run._output")) is not None else {}),
         **describe_lightning(network),
         **({"quantiles": vars(quantiles)} if (quantiles := Quantiles.of(registry)) else {}),
     }
@@ -189,6 +190,7 @@ def _load(
             input_range=decode(header["input_range"], {}),
             threshold=None if header.get("threshold") is None else float(header["threshold"]),
             quantiles=Quantiles.from_state(header["quantiles"]) if "quantiles" in header else None,
+            output=int(header["output"]) if "output" in header else None,
         )
 
 

@@ -13,7 +13,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from trainer.core.containers import find_nested, is_collection, map_tensors, move_to_device
+from trainer.core.containers import find_nested, is_collection, main_output, map_tensors, move_to_device
 from trainer.core.errors import RunError, UsageError
 from trainer.core.names import listed
 from trainer.core.paths import local_path
@@ -35,6 +35,7 @@ from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 from trainer.networks.graph import specs_of
 from trainer.networks.objective import apply_link
+from trainer.networks.predicted_output import output_at
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 
@@ -67,6 +68,7 @@ class Model:
     input_range: tuple[Tensor, Tensor] | None = None
     threshold: float | None = None  # Above this probability, the second of two labels is predicted.
     quantiles: Quantiles | None = None  # what the outputs are, if it was trained with the `quantile` loss
+    output: int | None = None  # the place of the prediction among several outputs, if it is not the usual one
     _table_calls: TableCalls = field(default_factory=TableCalls, init=False, repr=False, compare=False)
 
     @classmethod
@@ -82,7 +84,12 @@ class Model:
             input_range=registry.get("data.train.range"),
             threshold=registry.get("run.threshold"),
             quantiles=Quantiles.of(registry),
+            output=registry.get("run._output"),
         )
+
+    def _linked(self, outputs: Any) -> Any:
+        """Returns the predictions for what the network has returned, before the targets' units are restored."""
+        return apply_link(output_at(outputs, self.output), self.link, self.class_axis)
 
     def read(self, path: Path | str, carry: Sequence[str] = (), **format: Any) -> Source:
         """Reads a table, an IDX file, a .npy file, a picture or a folder of pictures.
@@ -192,7 +199,7 @@ class Model:
         for part, _ in self._weighted_members():
             with eval_mode(part.network):
                 outputs = part.network(part.preprocess.inputs(features))
-            values.append(part._restore_targets(apply_link(outputs, part.link, part.class_axis)))
+            values.append(part._restore_targets(part._linked(outputs)))
         return self._mean(values)
 
     def _predict_long_table(self, data: Source | Data) -> Tensor | None:
@@ -362,7 +369,8 @@ class Model:
             shapes = listed(tuple(tensor.shape[1:]) for tensor in find_nested(inputs, Tensor))
             trained = f", which was trained on {self.input_shape}" if self.input_shape else ""
             raise UsageError(f"samples of shape {shapes} do not fit the network{trained}: {error}") from error
-        values: Tensor = apply_link(outputs, self.link, self.class_axis).cpu()
+        _refuse_echo(output_at(outputs, self.output), inputs)
+        values: Tensor = self._linked(outputs).cpu()
         if count_non_finite(values):
             is_bad_row = (~values.isfinite()).reshape(len(values), -1).any(1)
             row = start + int(is_bad_row.nonzero()[0])
@@ -370,6 +378,20 @@ class Model:
             cause = f"layers.{broken} is not either" if broken else "its values may be far outside training's"
             raise RunError(f"{source.place(row)}: the prediction is not finite; {cause}")
         return values if empty is None else values.index_fill(0, empty.nonzero().flatten(), torch.nan)
+
+
+def _refuse_echo(outputs: Any, inputs: Any) -> None:
+    """A network may return its inputs beside its result, so that its loss can take derivatives by them."""
+    if isinstance(outputs, Tensor) or (main := main_output(outputs)) is None:
+        return
+    if any(
+        (each.dtype, each.device) == (main.dtype, main.device) and each.equal(main) and each.any()
+        for each in find_nested(inputs, Tensor)
+    ):
+        raise UsageError(
+            "the network's first output is its input, so that is what it would predict; "
+            'return the prediction first, or have the loss return it as "outputs"'
+        )
 
 
 def _take_rows(inputs: Any, rows: slice, spec: InputSpec) -> Any:

@@ -13,7 +13,6 @@ from trainer.data.schema import Column
 from trainer.data.tables.date_features import date_features
 from trainer.models.model import Model
 from trainer.networks.forward_calls import call_network
-from trainer.networks.objective import apply_link
 
 _SECONDS_BETWEEN_MADE_UP_DATES = 3_456_789
 
@@ -172,7 +171,7 @@ class ProgramModule(nn.Module):
             inputs = self._network_inputs(values, features, member)
             inputs = map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, inputs)
             outputs = call_network(network, inputs)
-            predictions.append(member._restore_targets(apply_link(outputs, member.link, member.class_axis)))
+            predictions.append(member._restore_targets(member._linked(outputs)))
         mean = self._model._mean(predictions)
         if not has_one_probability(self._model):
             return mean

@@ -9,6 +9,7 @@ import re
 import sys
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from trainer.core.log import logger
 from trainer.core.modules import is_derived_weight
 from trainer.core.redaction import redact
 from trainer.core.user_code import is_user_code
@@ -37,6 +39,7 @@ _DROPOUT_RATE_NAMES = ("p", "rate", "prob", "probability", "keep_prob")
 _MAX_ITEMS = 16
 _SKETCHED_VALUES = 2**14
 _initial_settings = weakref.WeakKeyDictionary[nn.Module, dict[str, Any]]()
+_last_settings = weakref.WeakKeyDictionary[nn.Module, dict[str, Any] | None]()  # None while the module is trained
 
 
 class Difference(NamedTuple):
@@ -165,6 +168,16 @@ def remember_initial_settings(network: nn.Module) -> None:
             _initial_settings[module] = _settings(module)
 
 
+@contextmanager
+def settings_in_training(network: nn.Module) -> Iterator[None]:
+    """Lets a later load tell the settings that training has left from those that the program has made since."""
+    _last_settings.update(dict.fromkeys(network.modules()))
+    try:
+        yield
+    finally:
+        _last_settings.update({module: _settings(module) for module in network.modules()})
+
+
 def describe_network(network: nn.Module) -> Description:
     """Returns each layer's `kind`, and any `settings`, `tensors`, `wiring`, `code`, `inherits` and `library`.
 
@@ -261,12 +274,22 @@ def _ancestors(paths: Collection[str]) -> set[str]:
 
 
 def restore_trained_settings(network: nn.Module, description: Description) -> None:
-    """Gives the settings that changed in training the values that the weights were saved with."""
+    """Gives the settings that changed in training the values that the weights were saved with.
+
+    One that the program has set for itself, such as a way of decoding, stays.
+    """
     for path, module in layers_by_path(network).items():
-        for name in description.get(path, {}).get("initial", ()):
+        for name, initial in description.get(path, {}).get("initial", {}).items():
             saved = description[path]["settings"][name]
-            if name not in _settings(module) or names_function(saved):
+            now = _settings(module)
+            if name not in now or names_function(saved):
                 continue  # A file holds only the name of a function, so that cannot be restored.
+            last = _last_settings.setdefault(module, {})
+            if last is not None:
+                if now[name] not in (initial, last.get(name, initial), saved):
+                    logger.info(f"{path}.{name} stays {now[name]!r}; the weights were saved with {saved!r}")
+                    continue
+                last[name] = saved
             # JSON holds a dict's values, or a tuple, as a list.
             current = vars(module).get(name)
             if isinstance(current, dict):

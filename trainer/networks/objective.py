@@ -33,6 +33,7 @@ from trainer.networks.losses import (
     sample_weighted_loss,
     split_weights,
 )
+from trainer.networks.predicted_output import PredictedOutput
 from trainer.networks.target_checks import (
     check_target_range,
     has_bounded_targets,
@@ -60,6 +61,7 @@ for _name in (
     "label_counts",
     "language_models",
     "loss_result",
+    "predicted_output",
     "target_checks",
 ):
     ignore_module(f"trainer.networks.{_name}")
@@ -124,6 +126,7 @@ class Objective:
         self._call_with_outputs = LogitsFallback()
         self._checks_broadcasting = True  # This ends when the user's loss has been seen not to broadcast its targets.
         self._language_models = LanguageModelSupport()
+        self.predicted_output = PredictedOutput()
         self._takes_gradients = False  # This turns True when the loss is seen to call autograd itself.
 
     @property
@@ -136,6 +139,11 @@ class Objective:
 
         With `counts_labels`, the result says how many labels a loss of the user's own has averaged over.
         """
+        if not self._is_standard and self.predicted_output.is_wanted(network):
+            return self.predicted_output.watch(network, lambda: self._run(network, inputs, targets, counts_labels))
+        return self._run(network, inputs, targets, counts_labels)
+
+    def _run(self, network: nn.Module, inputs: Any, targets: Any, counts_labels: bool) -> LossResult:
         language_models = self._language_models
         if isinstance(self.loss, BatchLoss):
             model = language_models.find_model(network)

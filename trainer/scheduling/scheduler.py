@@ -32,6 +32,14 @@ class ClosingObserver(Protocol):
     def note_hook(self, hook: ScheduledHook) -> None: ...
 
 
+class NetworkMode(Protocol):
+    """Is told when a hook of the user's leaves the whole network in evaluation mode."""
+
+    network: Any
+
+    def after_eval_by(self, hook: str, prepares_steps: bool) -> None: ...
+
+
 class Scheduler:
     """Keeps each hook's next step during one `fit`, so that the loop can ask how far it may run undisturbed."""
 
@@ -45,6 +53,7 @@ class Scheduler:
         step_keys: Registry,
         capture: Callable[[], Any],
         clock: ClockEvents,
+        mode: NetworkMode,
     ) -> None:
         """Takes, as `step_keys`, the keys that exist only inside a step. `capture` gives the run's state for a save."""
         self._hooks = {hook.name: hook for hook in hooks}
@@ -55,6 +64,7 @@ class Scheduler:
         self._step_keys = step_keys
         self._capture = capture
         self._clock = clock
+        self._mode = mode
         self.witness: Witness | None = None
         self.order: list[ScheduledHook] = []
         self.next_step: float = NEVER
@@ -402,6 +412,7 @@ class Scheduler:
         if self._closing:
             self._closing.note_hook(hook)
         if hook.job is None:
+            was_training = self._mode.network.training
             try:
                 if self.witness or hook.options.is_timed:
                     self._call_observed(hook, step)
@@ -410,6 +421,8 @@ class Scheduler:
             except Exception as error:
                 name_hook_in_error(error, hook.name, f"at step {step}")
                 raise
+            if was_training and not self._mode.network.training:
+                self._report_eval(hook)
         else:
             self._deliver(hook)
             hook.job.start(self._registry, hook.options)
@@ -421,6 +434,13 @@ class Scheduler:
             self._saver = hook
         if self._written:
             self._propagate_writes(hook)
+
+    def _report_eval(self, hook: ScheduledHook) -> None:
+        phase = self._status.phase
+        if hook.is_user_code and phase not in ("stop", "finish"):
+            self._mode.after_eval_by(
+                hook.name, phase in INSIDE_STEP or self._event in ("start", "resume", "epoch start")
+            )
 
     def _deliver(self, hook: ScheduledHook) -> None:
         """Waits for a background hook's job, and writes its results to the registry."""

@@ -291,6 +291,7 @@ class Checkpointer:
         for key, part in self._stateful.items():
             part.load_state_dict(own[key])
         restore_shared_values(self._registry, own["values"], self._step.network, own["on_device"])
+        self._step.updates[0].objective.predicted_output.saved = header.get("output")
         if (threshold := header.get("threshold")) is not None:
             self._registry["run.threshold"] = threshold
         if self.user_state and own["user"]:

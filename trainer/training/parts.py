@@ -40,7 +40,9 @@ from trainer.training.hook_table import HookTable
 from trainer.training.journaling import Journaling
 from trainer.training.options import RunOptions
 from trainer.training.registry_entries import Outputs, data_entries, step_entries
+from trainer.training.training_mode import TrainingMode
 from trainer.training.user_state import user_attributes
+from trainer.training.validation_passes import ValidationPasses
 
 
 class RunParts:
@@ -66,6 +68,8 @@ class RunParts:
         self.losses.expect(update.name for update in step.updates if update.name)
         self.values = StepValues(self.status)
         self.engine_choice = EngineChoice(options.engine)
+        self.passes = ValidationPasses(step, self.batcher, self.counters, is_alone=workers.count == 1)
+        self.mode = TrainingMode(step.network)
         self.non_finite = FiniteWeights(step.network)
         self.unfrozen = UnfrozenParameters(step.network, step.optimizers)
         self.scale = LossScale(step.precision.name == "float16")
@@ -109,7 +113,9 @@ class RunParts:
             "seed": options.seed,
             "batch_size": batch_size,
             "workers": self.workers,
-            "evaluate": Evaluator(step, prepared.pipeline, batch_size, options.seed, options.engine),
+            "evaluate": Evaluator(
+                step, prepared.pipeline, batch_size, options.seed, options.engine, self.passes.preserved
+            ),
             "find_non_finite": self.non_finite,
             "diagnostics": Diagnostics(step, prepared.pipeline),
             "hook_table": self.hook_table,
@@ -117,10 +123,12 @@ class RunParts:
             "_recovery": self.recovery,
             "_losses": self.losses,
             "_fingerprint": step.strategy.fingerprint,
+            "_state_in_passes": self.passes.state,
         }
         run = {
             **self.counters.entries(),
             "engine": Entry.attribute(self.engine_choice, "name"),
+            "_output": Entry.attribute(step.updates[0].objective.predicted_output, "position"),
             **self.status.entries(),
             **self.scale.entries(),
             **self.outputs.entries(),

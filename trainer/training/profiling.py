@@ -65,7 +65,7 @@ def profile(
             made = trial.registry["run.step"] - _WARM_UP_STEPS
             if made < 1:
                 raise UsageError(
-                    f"a hook has stopped the run within {_WARM_UP_STEPS} steps; disable it for the profile"
+                    f"a hook has stopped the run within {_WARM_UP_STEPS} warm-up steps; disable it for the profile"
                 )
             seconds = (perf_counter() - marks["began"]) / made
             operations = [each._replace(seconds=each.seconds / made) for each in replayed_operations(timer)]

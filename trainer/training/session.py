@@ -46,6 +46,7 @@ class Session(RunParts):
                 first_step = self.counters.step
                 with self._keeping_records():
                     train(stepper, scheduler, self.batcher, self.counters, length.steps, length.epochs)
+                    self.mode.note_last_step()
                     self._finish(scheduler, has_stepped=self.counters.step > first_step)
             finally:
                 self.rng_state = self.closing.take_rng_state() or get_state()

@@ -10,7 +10,6 @@ import torch
 from trainer import keys
 from trainer.core.errors import TroubleError, UsageError
 from trainer.core.log import logger
-from trainer.core.modules import enter_training_mode
 from trainer.core.names import counted
 from trainer.core.notebook import current_cell
 from trainer.core.randomness import derive_seed, fork_rng, set_state
@@ -24,6 +23,7 @@ from trainer.engines.step_recorder import StepRecorder
 from trainer.engines.step_values import step_keys
 from trainer.engines.stepper import Stepper
 from trainer.engines.updater import Updater
+from trainer.networks.description import settings_in_training
 from trainer.optim.phases import check_phases
 from trainer.optim.state import create_state
 from trainer.registry.nodes import Entry
@@ -42,7 +42,7 @@ from trainer.training.planned_events import PlannedEvents
 from trainer.training.recorded_point import RecordedPoint, newest_point
 from trainer.training.resume_checks import check_data_accepted
 from trainer.training.startup_checks import check_hook_intervals, check_step, check_unaugmented, declare_loss_parts
-from trainer.training.startup_warnings import has_trainable_parameters, hook_warnings, network_warnings
+from trainer.training.startup_warnings import hook_warnings, network_warnings
 from trainer.training.user_state import external_tensors
 
 
@@ -150,7 +150,7 @@ class Startup:
             )
         in_step = step_keys(run.step.network)
         clock = ClockEvents(journal, run.registry)
-        scheduler = Scheduler(hooks, run.registry, counters, status, coordinator, in_step, run.capture, clock)
+        scheduler = Scheduler(hooks, run.registry, counters, status, coordinator, in_step, run.capture, clock, run.mode)
         planned.make_due = scheduler.make_due
         return scheduler
 
@@ -164,6 +164,7 @@ class Startup:
         rank = run.workers.rank
         stack.enter_context(fork_rng(derive_seed(seed, rank) if rank else seed))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(settings_in_training(run.step.network))
         stack.callback(run.batcher.close)
         guard = FiniteGuard(run.step, run.batcher, run.counters, run.losses)
         stack.enter_context(run.losses.on_read_back(guard.resolve_pending))
@@ -173,19 +174,7 @@ class Startup:
         """Puts the network in training mode, tries it on a few rows, and gives all workers the same first weights."""
         run = self._run
         network = run.step.network
-        # Inside a network that is in training mode, a layer that the user has put in evaluation mode stays so.
-        if not network.training:
-            enter_training_mode(network)
-        elif not run.status.has_started:
-            kept = [each for each in network.modules() if not each.training]
-            enter_training_mode(network)  # Its own `train` may do more than set the flags.
-            for layer in kept:
-                layer.training = False
-        if not run.status.has_started:
-            # A pretrained part is in evaluation mode only because `from_pretrained` leaves it so.
-            for part in network.modules():
-                if hasattr(type(part), "from_pretrained") and not part.training and has_trainable_parameters(part):
-                    enter_training_mode(part)
+        run.mode.enter(is_first_fit=not run.status.has_started)
         with preserve_attributes(run.user_attributes()):
             check_step(run.step, run.prepared.sets, run.batcher, run.hooks, length.steps)
         run.unfrozen.track_frozen()
@@ -240,7 +229,7 @@ class Startup:
         run = self._run
         if run.rng_state:
             set_state(run.rng_state)
-        run.registry[keys.EVALUATE].context = run.checkpointer.record_initial_state().training_attributes.preserved
+        run.passes.attributes = run.checkpointer.record_initial_state().training_attributes
         if run.outputs.folder:
             run.first_attributes.record_new()
 

@@ -86,6 +86,8 @@ def hook_warnings(
     else:
         epochs = min(epochs, steps)
 
+    if may_be_endless and steps == math.inf:
+        return
     length = f"{steps:,.0f} steps" if steps < math.inf else f"{epochs:,.0f} epochs"
     if steps_per_epoch:
         length += f", at {steps_per_epoch:,} to an epoch"

@@ -1,10 +1,10 @@
 """Keeps validation from changing the attributes that training changes, such as a pool of fakes or a carried state."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from trainer.storage.attribute_snapshots import AttributeSnapshot
+from trainer.storage.attribute_snapshots import AttributeSnapshot, preserve_attributes
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 
 
@@ -29,18 +29,31 @@ class TrainingAttributes:
     def _note_left(self) -> None:
         self._left = {path: owner.changed_signatures(skip=self._known[path]) for path, owner in self._owners.items()}
 
+    def signatures(self) -> dict[str, Any]:
+        """Returns a signature of each attribute that has changed, except those that only validation changes."""
+        return {path: owner.changed_signatures(skip=self._left[path]) for path, owner in self._owners.items()}
+
     @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Undoes what the block does to training's attributes."""
+    def preserved(self, first_pass: Callable[[], AbstractContextManager[None]] | None) -> Iterator[None]:
+        """Undoes what the block does to training's attributes. Before step 1, a `first_pass` shows which those are."""
         self._catch_up()
-        snapshots = [
-            (AttributeSnapshot(self._owners[path], only=keys), keys) for path, keys in self._known.items() if keys
-        ]
+        is_early = first_pass is not None
+        snapshots = {
+            path: AttributeSnapshot(self._owners[path], only=None if is_early else keys)
+            for path, keys in self._known.items()
+            if keys or is_early
+        }
         try:
             yield
         finally:
-            for snapshot, keys in snapshots:
-                snapshot.restore(keys)
+            if first_pass and any(self.signatures().values()):
+                with preserve_attributes(self._owners.values()):
+                    for snapshot in snapshots.values():
+                        snapshot.restore()
+                    with first_pass():
+                        self._catch_up()
+            for path, snapshot in snapshots.items():
+                snapshot.restore(self._known[path])
             self._note_left()
 
     def state_dict(self) -> dict[str, list[list[Any]]]:

@@ -13,6 +13,7 @@ from trainer.core.errors import UsageError
 from trainer.core.log import logger
 from trainer.core.names import listed
 from trainer.core.user_code import is_user_code
+from trainer.data.batching.datasets import Data
 from trainer.data.batching.streams import StreamData
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
@@ -61,7 +62,7 @@ def user_attributes(step: Step, registry: Registry, is_thorough: bool = False) -
     If it `is_thorough`, it also has those of libraries' layers, and the arrays of data sets.
     """
     packer = _packer_for(step)
-    trackers = list(_attributes_by_path(step, registry, packer, for_snapshot=True).values())
+    trackers = list(_attributes_by_path(step, registry.select("data.*.self"), packer, for_snapshot=True).values())
     if is_thorough:
         datasets = [data.user_objects()[0] for data in registry.select("data.*.self").values()]
         others = [*(each for each in step.network.modules() if not _holds_user_state(each, step)), *datasets]
@@ -74,6 +75,21 @@ def attributes_of(step: Step, owners: Iterable[Any]) -> list[AttributeTracker]:
     """Returns the attributes of some hooks, or the outer variables of their functions."""
     packer = _packer_for(step)
     return [AttributeTracker(each, "hooks", packer, has_baseline=False) for each in owners]
+
+
+def attributes_in_passes(step: Step) -> dict[str, AttributeTracker]:
+    """Returns those of the user's own layers and losses as they are now, for a run that has not been started."""
+    return _in_passes(_attributes_by_path(step, {}, _packer_for(step), for_snapshot=True))
+
+
+def attributes_in_step(step: Step, train: Data) -> list[AttributeTracker]:
+    """Returns those that drawing a batch and making a pass may change."""
+    return list(_attributes_by_path(step, {"data.train.self": train}, _packer_for(step), for_snapshot=True).values())
+
+
+def _in_passes(owners: Mapping[str, AttributeTracker]) -> dict[str, AttributeTracker]:
+    """Returns the layers and the losses, whose code runs in a pass."""
+    return {path: each for path, each in owners.items() if path.startswith(("layers", "loss"))}
 
 
 def _holds_user_state(module: nn.Module, step: Step) -> bool:
@@ -96,7 +112,7 @@ def _packer_for(step: Step) -> Packer:
 
 
 def _attributes_by_path(
-    step: Step, registry: Registry, packer: Packer, for_snapshot: bool = False
+    step: Step, sets: Mapping[str, Data], packer: Packer, for_snapshot: bool = False
 ) -> dict[str, AttributeTracker]:
     """Returns the attributes of each layer, loss, optimizer, `Dataset` and `collate_fn`, by its path.
 
@@ -121,7 +137,7 @@ def _attributes_by_path(
             is_elsewhere = functools.partial(_is_optimizers_own, each.optimizer)
             is_followed = functools.partial(_is_optimizers_state, optimizer, for_snapshot)
             found[path] = AttributeTracker(optimizer, path, packer, is_elsewhere, is_followed)
-    for key, data in registry.select("data.*.self").items():
+    for key, data in sets.items():
         path = key.removesuffix(".self")
         dataset, collate = data.user_objects()
         if dataset is not None:
@@ -160,9 +176,8 @@ class UserState:
         self._hooks = hooks
         self._registry = registry
         self._packer = _packer_for(step)
-        self._owners = _attributes_by_path(step, registry, self._packer)
-        # These are the layers and the losses, whose code runs in a pass.
-        self.in_passes = {path: each for path, each in self._owners.items() if path.startswith(("layers", "loss"))}
+        self._owners = _attributes_by_path(step, registry.select("data.*.self"), self._packer)
+        self.in_passes = _in_passes(self._owners)
         self.training_attributes = TrainingAttributes(self.in_passes)
 
     def track_hooks(self) -> None:
