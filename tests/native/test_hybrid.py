@@ -442,3 +442,56 @@ def test_long_predictions_and_validation_are_torchs(monkeypatch):
     expected = lambda dtype: in_type(dtype, network)(*in_type(dtype, inputs)).softmax(1)  # noqa: E731
     assert_near(Model.of(run.registry).predict(inputs).values, expected)
     assert len(passes) > before > 0
+
+
+class MasksAfterwards(nn.Module):
+    """As in Tacotron 2, it zeroes some values through `.data` after a module has read or returned them."""
+
+    def __init__(self, which):
+        super().__init__()
+        torch.manual_seed(0)
+        self.which, self.calls = which, 0
+        self.first, self.rest = nn.Linear(6, 6), nn.Sequential(*mlp(nn.Linear(9, 9), nn.Tanh()), nn.Tanh())
+
+    def forward(self, x):
+        self.calls += 1
+        hidden = x.clone() if self.which == "data" else self.first(x)
+        outputs = self.rest(hidden)
+        if self.calls > 6:
+            (outputs if self.which == "output" else hidden).data[::2] = 0
+        return outputs
+
+
+@pytest.mark.parametrize("which", ["input", "data", "output"])
+@pytest.mark.parametrize("how", ["hybrid", "accelerate"])
+def test_a_change_through_data_reaches_the_backward_pass_as_in_torch(which, how, monkeypatch):
+    monkeypatch.setattr("trainer.engines.hybrid_engine._LEAST_NODES", 0)
+    ours, theirs = MasksAfterwards(which), MasksAfterwards(which)
+    if how == "accelerate":
+        ours.rest = accelerate(ours.rest)
+    for network, engine in ((ours, "auto" if how == "hybrid" else "torch"), (theirs, "torch")):
+        run = Trainer(
+            network,
+            torch.optim.SGD(network.parameters(), 0.5),
+            "cross_entropy",
+            {"train": (X, Y)},
+            engine=engine,
+            batch_size=8,
+        )
+        run.fit(steps=5)
+        assert run.registry["run.engine"] == {"auto": "hybrid"}.get(engine, engine)
+        run.fit(steps=12)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_loss_may_read_a_tensor_that_was_computed_with_gradients_before_the_run():
+    def trained(engine):
+        points = X.double().requires_grad_().float()
+
+        def loss(network, _):
+            return torch.autograd.grad(network(points).sum(), points, create_graph=True)[0].square().mean()
+
+        small_run(network := mlp(nn.Tanh()), loss=BatchLoss(loss), engine=engine).fit(steps=70)
+        return network.state_dict()
+
+    torch.testing.assert_close(trained("auto"), trained("torch"), atol=1e-4, rtol=0)

@@ -84,7 +84,8 @@ class Plan:
         _, input_count, result_count = graph.second_part or (0, len(graph.inputs), len(self.results))
         starts = {view.buffer: self.first_end for view in graph.inputs[input_count:]}
         starts |= {view.buffer: -1 for view in graph.inputs[:input_count]}
-        ends = {view.buffer: self.first_end + 1 for view in self.results[:result_count]}
+        compared = graph.inputs[:input_count] if graph.second_part else ()  # with the caller's, before the second part
+        ends = {view.buffer: self.first_end + 1 for view in (*self.results[:result_count], *compared)}
         ends |= {view.buffer: len(self.tasks) for view in (*self.results[result_count:], *changed_inputs)}
         return starts, ends
 

@@ -307,6 +307,11 @@ class Recorder(TorchDispatchMode):
         elif not self.memory.is_known(tensor):
             self._add(Node(aten.clone.default, (self._convert(tensor.clone()),), {}, (self.memory.add(tensor),)))
 
+    def refuse_outer_graphs(self) -> None:
+        """A backward pass would go on from such a tensor into a graph that the recording does not have."""
+        if any(each.grad_fn for each in self.memory.tensors.values() if each._base is None):
+            self.refuse("it uses a tensor that was computed outside it, and has a gradient")
+
     def read(self, tensor: Tensor) -> None:
         """Records that Python has seen a tensor's values, by a way that the dispatcher does not show."""
         with unrecorded():

@@ -60,9 +60,10 @@ class ModulePass:
         call: ModuleCall,
         inputs: Sequence[Tensor],
         idle_arenas: list[Arena],
-        on_second_derivative: Callable[[], None],
+        on_waste: Callable[[str], None],
     ) -> None:
-        self._on_second_derivative = on_second_derivative
+        """`on_waste` is given the reason if torch has to make both passes again, as it would in later steps too."""
+        self._on_waste = on_waste
         self._replay = replay
         self._call = call
         self._inputs = inputs
@@ -72,6 +73,7 @@ class ModulePass:
         self._sources = [inputs[each] if isinstance(each, int) else each for each in replay.gradients.sources]
         self._generator_states = [(each, each.get_state()) for each in replay.bindings.generators]
         self._versions: list[int] = []
+        self._shared: list[tuple[Tensor, int]] = []  # the caller's inputs and outputs, with their versions
         self._originals: list[tuple[Tensor, Tensor]] = []  # what the pass has changed for good, and its earlier values
 
     def __del__(self) -> None:
@@ -96,6 +98,7 @@ class ModulePass:
             self._originals = program.originals()
             self._versions = versions([*replay.saved, *self._inputs])
             outputs = _Node.apply(self, program, *self._sources)  # type: ignore[no-untyped-call]
+            self._shared = [(each, each._version) for each in (*self._inputs, *map(Tensor.detach, outputs))]
         else:
             outputs = self.outputs(program)
             self._release()
@@ -116,8 +119,10 @@ class ModulePass:
         unreached = {id(source) for source, flag in zip(self._sources, is_reached, strict=True) if not flag}
         self._require_unchanged(replay.saved, unreached)
         is_batched = any(each is not None and torch._C._functorch.is_legacy_batchedtensor(each) for each in present)
-        if not self._arena or torch.is_grad_enabled() or is_batched or not is_eager():
-            return self._by_torch(given, unreached)
+        if rewritten := self._rewritten():
+            self._on_waste("its input or output is changed through .data before the backward pass")
+        if rewritten or not self._arena or torch.is_grad_enabled() or is_batched or not is_eager():
+            return self._by_torch(given, unreached, rewritten)
         program = replay.program(self._arena)
         for view, gradient in zip(replay.graph.inputs[replay.input_count :], present, strict=True):
             program.tensor(view).copy_(0 if gradient is None else gradient)  # type: ignore[arg-type]
@@ -125,7 +130,25 @@ class ModulePass:
         results = zip(program.plan.results[replay.output_count :], is_reached, strict=True)
         gradients = [program.tensor(view).clone() if flag else None for view, flag in results]
         self._release()
-        return gradients if has_run else self._by_torch(given, unreached)
+        return gradients if has_run else self._by_torch(given, unreached, {})
+
+    def _rewritten(self) -> dict[int, Tensor]:
+        """Returns the earlier values of the inputs and outputs that have changed unseen by autograd, by their places.
+
+        Torch's backward pass would read their new values.
+        """
+        if not self._arena:
+            return {}
+        replay = self._replay
+        program = replay.program(self._arena)
+        views = (*replay.graph.inputs[: replay.input_count], *program.plan.results[: replay.output_count])
+        found = {}
+        for place, (view, (live, version)) in enumerate(zip(views, self._shared, strict=True)):
+            ours = program.tensor(view)
+            is_comparable = live._version == version and (live.shape, live.dtype) == (ours.shape, ours.dtype)
+            if is_comparable and not (live.equal(ours) or live.allclose(ours, 0, 0, equal_nan=True)):
+                found[place] = ours.clone()
+        return found
 
     def _require_unchanged(self, tensors: Sequence[Tensor], unreached: set[int]) -> None:
         """Raises as torch does if one of the tensors, which are the first of those with noted versions, has changed."""
@@ -134,7 +157,9 @@ class ModulePass:
                 what = f"a tensor of shape {tuple(tensor.shape)}"
                 raise RuntimeError(f"{what} is needed for the gradient, and has been modified by an inplace operation")
 
-    def _by_torch(self, given: Sequence[Tensor | None], unreached: set[int]) -> Sequence[Tensor | None]:
+    def _by_torch(
+        self, given: Sequence[Tensor | None], unreached: set[int], rewritten: dict[int, Tensor]
+    ) -> Sequence[Tensor | None]:
         """Makes both passes again in torch, with the same masks. That can be repeated, and differentiated."""
         self._require_unchanged([*self._replay.saved, *self._inputs], unreached)
         with self._call.unpatched():
@@ -144,11 +169,18 @@ class ModulePass:
                 f'{change} has changed between a forward pass and a second backward pass; use engine = "torch"'
             )
         if is_differentiated := torch.is_grad_enabled():
-            self._on_second_derivative()
+            self._on_waste("its gradient is differentiated again")
         with torch.enable_grad():
             # A weight that an input was computed from must get only this module's share of the gradient.
             gates = {id(each): _Gate.apply(each) for each in self._inputs if each.requires_grad}  # type: ignore[no-untyped-call]
-            outputs = self._outputs_by_torch(map_nested(self._call.arguments, lambda each: gates.get(id(each), each)))
+            earlier = {id(each): rewritten[place] for place, each in enumerate(self._inputs) if place in rewritten}
+            for key in earlier.keys() & gates.keys():
+                gates[key].data.copy_(earlier[key])
+            inputs = earlier | gates
+            outputs = self._outputs_by_torch(map_nested(self._call.arguments, lambda each: inputs.get(id(each), each)))
+            made_again = [*(inputs.get(id(each)) for each in self._inputs), *outputs]
+            for place in rewritten:
+                made_again[place].data.copy_(self._shared[place][0].data)  # type: ignore[union-attr]
             pairs = [
                 (outputs[place], given[place]) for place in self._replay.gradients.outputs if given[place] is not None
             ]

@@ -97,12 +97,11 @@ class ModuleCalls:
         return result and (result, True)
 
     def _pass(self, replay: ModuleReplay, call: ModuleCall, signature: Signature) -> ModulePass:
-        return ModulePass(replay, call, signature.inputs, self._idle_arenas, self._on_second_derivative)
+        return ModulePass(replay, call, signature.inputs, self._idle_arenas, self._on_waste)
 
-    def _on_second_derivative(self) -> None:
-        """Torch then makes both passes again, so the native one was wasted."""
+    def _on_waste(self, reason: str) -> None:
         if self._is_repeatable:
-            self.limit.give_up("its gradient is differentiated again")
+            self.limit.give_up(reason)
 
     def _roots(self, call: ModuleCall) -> dict[str, Any]:
         return {"the network": self._module, "the layers": call.layers}
@@ -134,8 +133,7 @@ class ModuleCalls:
     ) -> Recording:
         recording = record(call.call, call.arguments, roots, recorder, signature.inputs, _record_backward)
         recorder.roll_back()
-        if any(each.grad_fn for each in recorder.memory.tensors.values() if each._base is None):
-            recorder.refuse("it uses a tensor that was computed outside it, and has a gradient")
+        recorder.refuse_outer_graphs()
         if recording.obstacle or recording.impurity:
             raise UnsupportedError(recording.obstacle or recording.impurity)
         return recording

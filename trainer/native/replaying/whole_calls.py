@@ -119,6 +119,8 @@ class WholeCalls:
         self, recording: Recording, function: Function, signature: Signature, noise: Noise, step: int
     ) -> Outcome:
         """Counts a new recording, and makes its call natively if that can be done."""
+        if self._is_training:
+            recording.recorder.refuse_outer_graphs()
         pinned = self._check_side_effects(recording, function, signature)
         if recording.obstacle or (recording.impurity and not self._is_training):
             self.limit.give_up(recording.obstacle or recording.impurity)
