@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.preprocessing import StandardScaler
 from support import assert_same, blobs, mlp, refused, small_run
 from torch import nn
 from torch.nn import functional
@@ -221,3 +222,32 @@ def test_an_object_whose_state_has_not_changed_is_not_given_it_again():
     run = small_run(loss=anchored(lambda: table.state_dict() and None))
     run.describe(), run.profile(steps=2)
     assert run.fit(steps=3)["run.step"] == 3
+
+
+class Normaliser:
+    def __init__(self, values):
+        self.mean = values.mean(0)
+
+    def state_dict(self):
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state):
+        self.mean = state["mean"]
+
+
+@pytest.mark.parametrize(("fitted", "name"), [(Normaliser, "mean"), (lambda rows: StandardScaler().fit(rows), "mean_")])
+def test_a_loss_is_not_resumed_with_a_normaliser_that_was_fitted_on_other_rows(fitted, name):
+    def fit(epochs, rows):
+        normaliser = fitted(rows)
+
+        def loss(network, batch):
+            return functional.cross_entropy(
+                network(batch[0] - torch.as_tensor(getattr(normaliser, name)).float()), batch[1]
+            )
+
+        return small_run(loss=BatchLoss(loss), out="run").fit(epochs=epochs, resume=True)
+
+    fit(1, X[:30])
+    with refused(f"loss.normaliser.{name} has other values"):
+        fit(2, X[20:])
+    assert fit(2, X[:30])["run.epoch"] == 2

@@ -63,6 +63,11 @@ def has_state_dict(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def is_scaler(value: Any) -> bool:
+    """True for one of scikit-learn's fitted transformers, or an object like it."""
+    return callable(getattr(type(value), "inverse_transform", None))
+
+
 def fields_of(value: Any) -> dict[str, Any]:
     """Returns an object's attributes, those in slots too."""
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]

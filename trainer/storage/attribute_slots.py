@@ -21,7 +21,7 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import is_derived_weight
 from trainer.core.randomness import GENERATOR_TYPES
 from trainer.core.user_code import is_user_code
-from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, read_position
+from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_scaler, read_position
 from trainer.storage.bytecode import caches_of, variables_of
 from trainer.storage.encoding import is_dense
 from trainer.storage.environments import has_hidden_state, is_part_of_environment
@@ -233,7 +233,9 @@ class SlotFinder:
         assigned, read = variables_of(code)
 
         def is_mutable(value: Any) -> bool:
-            has_parts = has_state_dict(value) or self.is_object(value) or is_part_of_environment(value)
+            has_parts = (
+                has_state_dict(value) or is_scaler(value) or self.is_object(value) or is_part_of_environment(value)
+            )
             return (has_parts or isinstance(value, _MUTABLE)) and not isinstance(value, io.IOBase)
 
         def is_state(name: str, value: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.core.containers import children_of
+from trainer.storage.attribute_packing import fields_of, has_state_dict, is_resource, is_scaler
 from trainer.storage.attributes import AttributeTracker
 from trainer.storage.encoding import is_dense
 
@@ -59,6 +60,14 @@ def _tensors_in(path: str, value: Any, is_known: Callable[[Any], bool], depth: i
     elif depth and type(value) in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
         for key, item in children_of(value).items():
             yield from _tensors_in(f"{path}.{key}", item, is_known, depth - 1)
+    elif depth and _is_fitted_helper(value):
+        yield from _tensors_in(path, fields_of(value), is_known, depth)
+
+
+def _is_fitted_helper(value: Any) -> bool:
+    """True for an object such as a normaliser or a scaler, which is tracked whole."""
+    is_helper = has_state_dict(value) or is_scaler(value)
+    return is_helper and not isinstance(value, nn.Module | torch.optim.Optimizer) and not is_resource(value)
 
 
 def _can_share_memory(array: np.ndarray[Any, Any]) -> bool:
