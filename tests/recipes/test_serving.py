@@ -296,3 +296,26 @@ def test_a_setting_that_training_changed_is_loaded_unless_the_program_has_set_it
         assert [load_model(each, network).network.temperature for each in (first, second)] == [2, 3]
         network.temperature = 0.5
         assert load_model(first, network).network.temperature == 0.5
+
+
+@pytest.mark.parametrize("has_targets", [False, True])
+def test_predict_takes_batches_whose_inputs_are_a_tuple(has_targets):
+    class Pair(nn.Linear):
+        def forward(self, first, second):
+            return super().forward(first - second)
+
+    x, y = blobs()
+    batches = [((x[rows], x[rows].flip(1)), y[rows]) for rows in torch.arange(50).split(10)]
+    (run := small_run(network := Pair(6, 3), data={"train": batches})).fit(epochs=1)
+    values = Model.of(run.registry).predict(batches if has_targets else [inputs for inputs, _ in batches]).values
+    torch.testing.assert_close(values, network(x, x.flip(1)).softmax(1).detach())
+
+
+def test_a_first_output_that_is_a_loss_is_no_prediction():
+    class WithLoss(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).square().mean(), x
+
+    (run := small_run(WithLoss(6, 3), loss=lambda outputs, _: outputs[0])).fit(steps=1)
+    with refused("one number for a whole batch"):
+        Model.of(run.registry).predict(blobs()[0])

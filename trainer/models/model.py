@@ -45,6 +45,7 @@ _MAX_BATCH_SIZE = 4096
 _DEFAULT_BATCH_SIZE = 32
 _MIN_TABLE_BATCH_SIZE = 256  # Each batch has a fixed cost for every column.
 _ROWS_PER_CHUNK = 2**16
+_CHOOSE_OUTPUT = 'return the prediction first, or have the loss return it as "outputs"'
 
 
 @dataclass
@@ -369,8 +370,15 @@ class Model:
             shapes = listed(tuple(tensor.shape[1:]) for tensor in find_nested(inputs, Tensor))
             trained = f", which was trained on {self.input_shape}" if self.input_shape else ""
             raise UsageError(f"samples of shape {shapes} do not fit the network{trained}: {error}") from error
+        except (TypeError, ValueError) as error:
+            error.add_note("predict calls the network itself, and no BatchLoss; give it batches of forward's arguments")
+            raise
         _refuse_echo(output_at(outputs, self.output), inputs)
         values: Tensor = self._linked(outputs).cpu()
+        if not values.ndim:
+            raise UsageError(
+                f"the network's first output is one number for a whole batch, such as a loss; {_CHOOSE_OUTPUT}"
+            )
         if count_non_finite(values):
             is_bad_row = (~values.isfinite()).reshape(len(values), -1).any(1)
             row = start + int(is_bad_row.nonzero()[0])
@@ -388,10 +396,7 @@ def _refuse_echo(outputs: Any, inputs: Any) -> None:
         (each.dtype, each.device) == (main.dtype, main.device) and each.equal(main) and each.any()
         for each in find_nested(inputs, Tensor)
     ):
-        raise UsageError(
-            "the network's first output is its input, so that is what it would predict; "
-            'return the prediction first, or have the loss return it as "outputs"'
-        )
+        raise UsageError(f"the network's first output is its input, so that is what it would predict; {_CHOOSE_OUTPUT}")
 
 
 def _take_rows(inputs: Any, rows: slice, spec: InputSpec) -> Any:

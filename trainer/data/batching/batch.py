@@ -44,7 +44,7 @@ def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[
     """Returns the inputs and targets of a batch in any of its forms. For a `BatchLoss`, the inputs are all of it."""
     is_sequence = isinstance(raw, tuple | list)
     targets = None
-    if type(raw) in (tuple, list) and not needs_targets and 0 < len(raw) <= spec.required:
+    if type(raw) in (tuple, list) and not needs_targets and _are_only_inputs(raw, spec):
         inputs = _one_or_tuple(raw)
     elif is_sequence and len(raw) > 1 and not isinstance(raw, PackedSequence):
         named = [i for i, name in enumerate(getattr(raw, "_fields", ())) if name in _TARGET_FIELDS]
@@ -66,6 +66,12 @@ def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[
             f"with one of the keys {', '.join(TARGET_KEYS)}, or use a BatchLoss"
         )
     return raw if spec.whole else inputs, targets
+
+
+def _are_only_inputs(raw: Sequence[Any], spec: InputSpec) -> bool:
+    """True unless there are more items than `forward` needs, or the first of two holds all that it needs."""
+    is_pair = len(raw) == 2 and type(raw[0]) in (tuple, list, dict) and len(raw[0]) >= spec.required
+    return 0 < len(raw) <= spec.required and not (is_pair and len(raw[0]) <= max(spec.required, len(spec.arguments)))
 
 
 def _one_or_tuple(items: Sequence[Any]) -> Any:
