@@ -319,3 +319,13 @@ def test_a_first_output_that_is_a_loss_is_no_prediction():
     (run := small_run(WithLoss(6, 3), loss=lambda outputs, _: outputs[0])).fit(steps=1)
     with refused("one number for a whole batch"):
         Model.of(run.registry).predict(blobs()[0])
+
+
+def test_predict_gives_forward_an_argument_that_is_named_as_targets_are():
+    class Decoder(nn.Linear):
+        def forward(self, data, target):
+            return super().forward(data) + target[:, None]
+
+    x, y = blobs()
+    run = small_run(network := Decoder(6, 3), loss=BatchLoss(lambda network, batch: network(*batch).mean()))
+    torch.testing.assert_close(Model.of(run.registry).predict({"data": x, "target": y}).values, network(x, y).detach())

@@ -54,7 +54,8 @@ def split_batch(raw: Any, spec: InputSpec, needs_targets: bool = True) -> tuple[
     elif _is_graph(raw):
         inputs, targets = _split_graph(raw, spec, needs_targets)
     elif not is_sequence and (items := children_of(raw)):
-        target_key = next((key for key in TARGET_KEYS if key in items), None)
+        needed = () if needs_targets or spec.whole else spec.arguments[1 : spec.required]
+        target_key = next((key for key in TARGET_KEYS if key in items and key not in needed), None)
         targets = items.pop(target_key, None)
         is_single = len(items) == 1 and spec.keywords.isdisjoint(items)
         inputs = next(iter(items.values())) if is_single else items
