@@ -47,6 +47,9 @@ class TorchSchedule(Hook):
             raise UsageError("the scheduler was made for another optimizer")
         self.writes = (own[0].removesuffix("self") + "groups.*.scheduled",)
         self._paths = list(registry.select(self.writes[0]))
+        # From here on, the scheduler sees a rate that is written straight to `param_groups`, as in a hand loop.
+        for path, rates in zip(self._paths, self._rates(registry), strict=False):
+            registry[path] = rates
         # The native engine never calls the optimizer's `step`, and torch would warn of that.
         vars(self._scheduler.optimizer)["_opt_called"] = True
         # A replay has a copy of the scheduler as the run has left it, until a checkpoint is loaded.

@@ -240,3 +240,54 @@ def test_a_plateau_of_a_score_whose_name_says_nothing_needs_its_mode():
     run.add_scorer(scorers.Accuracy(), name="hits")
     with refused("scores.validation.hits", 'mode="max"'):
         run.add_hook(hooks.Stop(), when="plateau(scores.validation.hits, 3)")
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda o: schedulers.ReduceLROnPlateau(o, factor=0.5, patience=0, threshold=0.9, min_lr=0.01),
+        lambda o: schedulers.CosineAnnealingLR(o, 30, eta_min=0.01),
+        lambda o: schedulers.LambdaLR(o, lambda step: 0.9**step),
+    ],
+    ids=["plateau", "cosine", "lambda"],
+)
+def test_a_scheduler_goes_on_from_a_warm_up_that_is_written_to_param_groups(make, engine):
+    def warm_up(optimizer, step):
+        if step < 8:
+            optimizer.param_groups[0]["lr"] = 0.1 * step / 8
+
+    def build(out):
+        optimizer = torch.optim.SGD((network := mlp()).parameters(), 0.1)
+        data = {"train": blobs(), "validation": blobs()}
+        run = Trainer(
+            network, optimizer, "cross_entropy", data, schedule=make(optimizer), batch_size=10, engine=engine, out=out
+        )
+        run.add_hook(lambda registry: warm_up(optimizer, registry["run.step"]), "warm_up", every="1 step", priority=0)
+        return run
+
+    rates = watch(run := build(None), "optimizer.current_lr", every="1 step", phase="gradients")
+    run.fit(steps=30)
+    scheduler, expected = make(optimizer := torch.optim.SGD(mlp().parameters(), 0.1)), []
+    is_plateau = isinstance(scheduler, schedulers.ReduceLROnPlateau)
+    for step in range(1, 31):
+        expected.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        if not is_plateau:
+            scheduler.step()
+        warm_up(optimizer, step)
+        if is_plateau and not step % 5:
+            scheduler.step(1.0)
+    assert rates == pytest.approx(expected, rel=1e-12)
+    assert_resumes(build, breaks=(5, 15), steps=30)
+
+
+def test_a_function_needs_the_runs_length_only_if_it_uses_it():
+    class Batches:
+        def __iter__(self):
+            return zip(*(each.split(10) for each in blobs()), strict=True)
+
+    (run := small_run(data={"train": Batches()}, schedule=lambda step, _: 0.5**step)).fit(epochs=1)
+    assert run.registry["optimizer.current_lr"] == pytest.approx(run.registry["optimizer.lr"] / 32)
+    with refused("needs the run's length"):
+        small_run(data={"train": Batches()}, schedule=lambda step, total: step < 9 or step / total).fit(epochs=1)

@@ -7,12 +7,16 @@ schedulers have state and must be stepped, so they run as a hook, `TorchSchedule
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from trainer.core.arguments import NonNegative, Proportion, checked
 from trainer.core.errors import UsageError
 from trainer.scheduling.intervals import Interval, interval
 
 Factor = Callable[[int], float]  # takes the number of finished steps
+_NEEDS_LENGTH = "this schedule needs the run's length; give steps, or epochs of data that has a length"
+_LATE_STEP = 10**9  # A function may use the total only after its warm-up.
 
 
 def _parse_length(text: str) -> Interval:
@@ -45,7 +49,7 @@ class Schedule:
     def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
         """Returns the whole schedule, with its warm-up, for a run of `total` steps with `per_epoch` in an epoch."""
         if total is None and self.needs_total:
-            raise UsageError("this schedule needs the run's length; give steps, or epochs of data that has a length")
+            raise UsageError(_NEEDS_LENGTH)
         warmup = _in_steps(self._warmup, per_epoch)
         factor = self.factor
         rest = max(1, (total or 0) - warmup)
@@ -112,13 +116,19 @@ class OneCycle(Schedule):
 
 
 class FunctionSchedule(Schedule):
-    """A schedule that the user gives as a function of `(step, total)`."""
-
-    needs_total = True
+    """A schedule that the user gives as a function of `(step, total)`. The total is None if it is not known."""
 
     def __init__(self, function: Callable[[int, int], float]) -> None:
         super().__init__()
         self._function = function
 
-    def factor(self, step: int, total: int) -> float:
-        return float(self._function(step, total))
+    def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
+        function: Any = self._function
+        for step in (0, _LATE_STEP) if total is None else ():
+            try:
+                with suppress(LookupError, ArithmeticError):  # It need not have a value for so late a step.
+                    function(step, None)
+            except TypeError as error:
+                raise UsageError(_NEEDS_LENGTH) from error
+        given = None if total is None else max(1, total)
+        return lambda step: float(function(step, given))

@@ -29,7 +29,8 @@ class GroupRate:
 class LearningRates:
     """Keeps each group's rate at the base rate, times the group's scale, times the schedule's factor.
 
-    A write straight to `param_groups`, as from a user's own code, is taken as a new base rate.
+    A write straight to `param_groups`, as from a user's own code, is taken as a new base rate, unless the run
+    steps a torch scheduler.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -133,6 +134,7 @@ class LearningRates:
 
     def set_scheduled(self, index: int, scheduled: tuple[float, float] | None) -> None:
         self.group(index).scheduled = scheduled
+        self.takes_writes_as_scheduled |= scheduled is not None
         self._write_all()
 
     @contextmanager
