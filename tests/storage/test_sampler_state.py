@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same, blobs, mlp, refused, small_run
+from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from trainer import BatchLoss
 
 X, Y = blobs()
 ROWS = TensorDataset(X, Y)
@@ -203,3 +206,10 @@ def test_a_loader_with_a_sampler_is_not_resumed_on_other_labels_or_other_rows():
 def test_a_sparse_tensor_among_arrays_is_refused_with_a_remedy():
     with refused("a sparse tensor cannot be cut into batches", "a list of one batch"):
         small_run(data={"train": (X.to_sparse(), Y)})
+
+
+def test_a_batch_with_a_part_of_another_length_has_the_rows_of_the_batch_before_it():
+    batches = [(torch.ones(6, 1), torch.full((6,), float(n)), np.arange(n) if n else []) for n in range(4)]
+    loss = BatchLoss(lambda network, batch: 0 * network(batch[0]).sum() + batch[1].mean())
+    summary = small_run(nn.Linear(1, 1), loss=loss, data={"train": batches, "validation": batches}).fit(epochs=1)
+    assert [summary[key] for key in ("run.samples", "train.epoch_loss", "scores.validation.loss")] == [24, 1.5, 1.5]

@@ -57,7 +57,9 @@ def _source_of_arrays(arrays: Any) -> Source:
     lengths = {array.shape[:1] for array in tree_leaves(arrays)}
     if len(lengths) != 1 or () in lengths:
         shapes = " and ".join(str(tuple(array.shape)) for array in tree_leaves(arrays))
-        raise UsageError(f"its arrays have shapes {shapes}, but need the same number of rows")
+        raise UsageError(
+            f"its arrays have shapes {shapes}, but need the same number of rows; put a whole batch in a list"
+        )
     return Source(arrays, None)
 
 

@@ -101,9 +101,17 @@ def _split_graph(graph: Any, spec: InputSpec, needs_targets: bool) -> tuple[Any,
 
 
 def as_batch(
-    raw: Any, spec: InputSpec, device: torch.device, samples: int | None = None, needs_targets: bool = True
+    raw: Any,
+    spec: InputSpec,
+    device: torch.device,
+    samples: int | None = None,
+    needs_targets: bool = True,
+    usual: int | None = None,
 ) -> Batch:
-    """Converts what a data set yielded to a `Batch`. `samples` is how many were collated into it, if that is known."""
+    """Converts what a data set yielded to a `Batch`. `samples` is how many were collated into it, if that is known.
+
+    If it could have several numbers of rows, and one of them is the `usual` one, it has that.
+    """
 
     def convert(value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -119,6 +127,8 @@ def as_batch(
         raw = move_to_device(raw, device)
     inputs, targets = split_batch(raw, spec, needs_targets)
     counts = _possible_row_counts(raw, targets, samples, spec.whole)
+    if usual is not None and usual in counts:
+        counts = {usual}
     if len(counts) != 1:
         sizes = " or ".join(map(str, sorted(counts)))
         return Batch(inputs, targets, 1, f"they could be {sizes}" if counts else "it holds no tensor")

@@ -127,14 +127,15 @@ class Data:
         noun = "rows" if len(rows) > 1 else "row"
         return f"{noun} {listed(self.source_rows(rows), 64)} (counted from 0)"
 
-    def _batch(self, raw: Any, samples: int | None = None) -> Batch:
+    def _batch(self, raw: Any, samples: int | None = None, usual: int | None = None) -> Batch:
         """Converts what the user's code yielded to a `Batch`, and warns once if its rows cannot be counted."""
-        batch = as_batch(raw, self.spec, self.device, samples, self.needs_targets)
+        batch = as_batch(raw, self.spec, self.device, samples, self.needs_targets, usual)
         if batch.doubt and not self._has_warned_of_rows:
             self._has_warned_of_rows = True
             logger.warning(
                 f"the rows of a {type(raw).__name__} batch cannot be counted: {batch.doubt}. Each such batch counts "
-                "as one row in run.samples and, unless the loss counts labels or returns a weight, in means"
+                "as one row in run.samples and train.epoch_loss, and in other means unless the loss counts labels or "
+                "returns a weight"
             )
         return batch
 

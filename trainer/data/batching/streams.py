@@ -215,6 +215,7 @@ class StreamData(Data):
             with fork_rng(derive_seed(seed, epoch)):
                 batches = iter(self.source)
             raw, is_random = _next_batch(batches, derive_seed(seed, epoch, first), checks_randomness=not first)
+        usual = None  # the rows of the last batch that could be counted
         for index in itertools.count(first):
             if raw is _END:
                 return
@@ -222,7 +223,9 @@ class StreamData(Data):
                 raise UsageError(f"batch {index + 1} of the data is None; leave it out, or yield a batch")
             if is_trial and isinstance(self.source, list | tuple):
                 raw = map_tensors(torch.clone, raw)
-            batch = self._batch(raw, next(counts, None))
+            batch = self._batch(raw, next(counts, None), usual)
+            if not (batch.doubt or self.has_state):  # A source with a state is resumed without its earlier batches.
+                usual = batch.rows
             batch.raw = raw
             if index < 2:
                 batch.checksums = checksums_of(raw)
