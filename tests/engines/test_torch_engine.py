@@ -291,6 +291,7 @@ def test_bfloat16_computes_coarsely_and_keeps_float32_weights():
 
 
 def test_a_compiled_network_has_the_same_names_and_weights(monkeypatch):
+    torch.compiler.reset()  # An earlier test may have had torch give up on some of our functions.
     compile_, calls = torch.compile, []
     monkeypatch.setattr(torch, "compile", lambda module: calls.append(1) or compile_(module, backend="aot_eager"))
     plain, compiled = small_run(engine="torch"), small_run(compile_(mlp()), out="run")

@@ -204,3 +204,21 @@ def test_a_module_whose_layers_buffers_are_put_back_gets_back_what_describes_the
 
     small_run(network := Masking(), data={"train": (X, Y), "validation": (X, Y)}).fit(epochs=2)
     assert (network.turns, network.order, network.layers[0].mask[0]) == (0, {"first": 0}, 0)
+
+
+def test_a_carried_state_that_a_hook_clears_for_validation_is_still_clear_after_it():
+    class Carrying:
+        last = None
+
+        def __call__(self, outputs, targets):
+            carried, self.last = 0 if self.last is None else self.last, outputs.detach().mean(0)
+            return functional.cross_entropy(outputs + carried, targets)
+
+    def trained(data):
+        (loss := Carrying()).last = None
+        run = small_run(loss=loss, data=data)
+        run.add_hook(lambda _: setattr(loss, "last", None), "clear", priority=-1)
+        run.fit(epochs=3)
+        return run
+
+    assert_same(trained({"train": (X, Y), "validation": (X + 3, Y)}), trained({"train": (X, Y)}))

@@ -42,6 +42,7 @@ class Stepper:
         self._min_microbatches = min_microbatches(step, batcher.accumulate, workers)
         # Workers that train apart cannot all fail at one step. If this says so, one notes a NaN loss and goes on.
         self.goes_on_after_trouble: Callable[[], bool] = lambda: False
+        self.after_first_step: Callable[[], None] = lambda: None  # of the run, before the hooks that follow it
 
     def train(self, steps: int, hooks: StepHooks | None, hooks_have_run: bool) -> None:
         """Makes between one and `steps` steps, and returns after about `CALL_SECONDS` or one step."""
@@ -80,6 +81,8 @@ class Stepper:
             loss = math.nan
         self._recorder.record(loss, samples, own_samples)
         self._engine.after_step()
+        if counters.step == 1:
+            self.after_first_step()
         if self._recorder.losses.has_too_many_pending:
             self.synchronise()
 

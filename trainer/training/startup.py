@@ -290,6 +290,8 @@ class Startup:
         handover = Handover(state.in_passes.values()) if state and may_hand_over else None
         updater = Updater(run.step, engine, recorder, run.scale, guard, run.workers, handover)
         stepper = Stepper(run.step, run.batcher, engine, updater, recorder, run.workers)
+        if state:  # A hook may set an attribute back before validation can see that the steps change it.
+            stepper.after_first_step = state.training_attributes.catch_up
         if run.workers.count > run.step.strategy.replicas.count:
             recovery = run.recovery
             stepper.goes_on_after_trouble = lambda: recovery.may_go_back or not recovery.is_allowed

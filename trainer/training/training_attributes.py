@@ -20,7 +20,8 @@ class TrainingAttributes:
         # For the others that have changed, this has their signatures as the last validation left them.
         self._left: dict[str, dict[AttributeKeys, Any]] = {path: {} for path in owners}
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Takes the attributes that have changed since the last validation for training's."""
         for path, owner in self._owners.items():
             left = self._left[path]
             changed = owner.changed_signatures(skip=self._known[path])
@@ -36,7 +37,7 @@ class TrainingAttributes:
     @contextmanager
     def preserved(self, first_pass: Callable[[], AbstractContextManager[None]] | None) -> Iterator[None]:
         """Undoes what the block does to training's attributes. Before step 1, a `first_pass` shows which those are."""
-        self._catch_up()
+        self.catch_up()
         is_early = first_pass is not None
         snapshots = {
             path: AttributeSnapshot(self._owners[path], only=None if is_early else keys)
@@ -51,7 +52,7 @@ class TrainingAttributes:
                     for snapshot in snapshots.values():
                         snapshot.restore()
                     with first_pass():
-                        self._catch_up()
+                        self.catch_up()
             for path, snapshot in snapshots.items():
                 snapshot.restore(self._known[path])
             self._note_left()
@@ -59,7 +60,7 @@ class TrainingAttributes:
     def state_dict(self) -> dict[str, list[list[Any]]]:
         """Returns training's attributes. Those that have changed since the last validation count, and are not kept."""
         known = {path: set(keys) for path, keys in self._known.items()}
-        self._catch_up()
+        self.catch_up()
         state = {path: sorted(map(list, keys), key=repr) for path, keys in self._known.items() if keys}
         self._known = known  # Otherwise the time of a checkpoint could decide what a validation restores.
         return state
