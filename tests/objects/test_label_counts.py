@@ -4,11 +4,11 @@ import functools
 
 import pytest
 import torch
-from support import small_run, weights
+from support import blobs, mlp, small_run, weights
 from torch import nn
 from torch.nn import functional
 
-from trainer import BatchLoss, Trainer
+from trainer import BatchLoss, Trainer, scorers
 
 generator = torch.Generator().manual_seed(0)
 TOKENS = torch.randint(1, 7, (24, 10), generator=generator)
@@ -131,3 +131,25 @@ def test_a_tensor_that_one_loss_leaves_for_the_next_is_that_of_the_same_batch(fo
         return network.state_dict()
 
     torch.testing.assert_close(trained(batch_size=2, accumulate=3), trained(batch_size=6))
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_scorers_leave_out_the_label_that_a_cross_entropy_inside_the_loss_ignores(engine, reduction):
+    x, y = blobs()
+
+    def loss(outputs, targets):
+        other = functional.cross_entropy(outputs[:2], targets[:2] * 0, ignore_index=2)
+        return functional.cross_entropy(outputs, targets, ignore_index=1, reduction=reduction).mean() + other
+
+    run = small_run(
+        network := mlp(), loss=loss, link="softmax", data={"train": (x, y), "validation": (x, y)}, engine=engine
+    )
+    run.add_scorer(scorers.Accuracy())
+    run.add_scorer(scorers.Perplexity())
+    summary = run.fit(epochs=3)
+    logits, labels = network(x)[y != 1], y[y != 1]
+    assert summary["scores.validation.accuracy"] == pytest.approx((logits.argmax(1) == labels).float().mean().item())
+    assert summary["scores.validation.perplexity"] == pytest.approx(
+        functional.cross_entropy(logits, labels).exp().item()
+    )

@@ -25,6 +25,7 @@ from trainer.native.replaying.inference import InferenceCalls
 from trainer.native.tracing.trace import ignore_module
 from trainer.networks.forward_calls import call_network
 from trainer.networks.graph import values_per_sample
+from trainer.networks.label_counts import ignored_label
 from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import is_standard_loss, split_weights
 from trainer.networks.objective import apply_link, inspecting
@@ -197,7 +198,7 @@ class Evaluator:
             weight=weight,
             class_axis=objective.class_axis,
             link=objective.link,
-            ignore_index=objective.ignore_index,
+            ignore_index=ignored_label(result, targets, objective.ignore_index),
             whole=outputs if result.full_output is None else result.full_output,
             predictions=predictions,
             parts=parts,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -41,14 +42,20 @@ class _LabelCounter(ObserverMode):
 
     def __init__(self) -> None:
         self.counts: list[Tensor] = []
+        self.ignored: list[tuple[int, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if func in (functional.cross_entropy, functional.nll_loss) and not result.ndim:
-            divisor = _divisor_of_mean(*args, **kwargs)
-            if divisor is not None:
+        if func in (functional.cross_entropy, functional.nll_loss):
+            if not result.ndim and (divisor := _divisor_of_mean(*args, **kwargs)) is not None:
                 self.counts.append(divisor)
+            if not torch.compiler.is_compiling():  # Validation, which alone needs this, is not compiled.
+                given = (
+                    dict(zip(("input", "target", "weight", "size_average", "ignore_index"), args, strict=False))
+                    | kwargs
+                )
+                self.ignored.append((given["target"].numel(), given.get("ignore_index", -100)))
         return result
 
 
@@ -58,4 +65,12 @@ def with_label_count(loss: Callable[[], LossResult]) -> LossResult:
         result = loss()
     counts = counter.counts
     result.label_count = sum(counts) / len(counts) if len(counts) > 1 else next(iter(counts), None)
+    result.ignored_labels = tuple(counter.ignored)
     return result
+
+
+def ignored_label(result: LossResult, targets: Any, default: int) -> int:
+    """Returns the `ignore_index` of the cross-entropies that took as many labels as `targets` has, if they agree."""
+    count = targets.numel() if isinstance(targets, Tensor) else None
+    found = {label for size, label in result.ignored_labels if size == count}
+    return found.pop() if len(found) == 1 and default == -100 else default

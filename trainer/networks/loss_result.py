@@ -1,6 +1,6 @@
 """Parses what a loss returns for one batch: a scalar, or a mapping with further values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -28,6 +28,9 @@ class LossResult:
     weight: Any = None  # This is how many things `loss` is the mean of, if the loss function says.
     parts: dict[str, Any] = field(default_factory=dict)  # These are further numbers to log, by name.
     label_count: Any = None  # This is how many labels a user's own loss was seen to average over.
+    ignored_labels: Sequence[
+        tuple[int, int]
+    ] = ()  # These are each such cross-entropy's label count and `ignore_index`.
 
 
 def _is_number(value: Any) -> bool:
