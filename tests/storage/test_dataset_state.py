@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import assert_same, blobs, mlp, refused, small_run
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from trainer import Hook
 from trainer.storage.attribute_snapshots import AttributeSnapshot
@@ -211,3 +211,41 @@ def test_a_data_set_that_reads_on_in_a_file_keeps_its_place_through_trials_and_r
             (resumed := small_run(data={"train": Lines(file)}, engine="torch", out="run")).fit(steps=steps, resume=True)
     assert_same(tried, whole)
     assert_same(resumed, whole)
+
+
+class Cache(dict):
+    pass
+
+
+class Clips(Dataset):
+    """It adds noise to a row either before or after it caches that."""
+
+    def __init__(self, cache, keeps_noise):
+        self.cache, self.keeps_noise = cache, keeps_noise
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        noise = torch.randn(6)
+        if torch.rand(()) < 0.3 or row not in self.cache:
+            self.cache[row] = X[row] + self.keeps_noise * noise
+        return self.cache[row] + (not self.keeps_noise) * noise, Y[row]
+
+
+@pytest.mark.parametrize("cache", [dict, Cache])
+@pytest.mark.parametrize("keeps_noise", [False, True])
+def test_a_cache_is_state_only_if_it_changes_the_samples(cache, keeps_noise):
+    def make(out=None):
+        return small_run(data={"train": Subset(clips := Clips(cache(), keeps_noise), range(40))}, out=out), clips
+
+    (whole := make()[0]).fit(steps=12)
+    (tried := make()[0]).describe()
+    tried.profile(steps=3), tried.find_lr(steps=10), tried.fit(steps=12)
+    make("run")[0].fit(steps=6)
+    resumed, clips = make("run")
+    resumed.fit(steps=7, resume=True)
+    assert (len(clips.cache) == 40) == keeps_noise
+    resumed.fit(steps=12)
+    assert_same(resumed, whole)
+    assert_same(tried, whole)

@@ -38,6 +38,9 @@ def as_source(item: Any, batch_size: int, known: Schema | None, first_format: in
         item = dict(item)  # such as a tokenizer's output
     if is_array(item) or (isinstance(item, tuple | dict) and all(map(is_array, tree_leaves(item)))):
         return _source_of_arrays(item)
+    if type(item) is dict and item and all(isinstance(key, str) for key in item):
+        other = next(key for key, value in item.items() if not all(map(is_array, tree_leaves(value))))
+        raise UsageError(f"its item {other!r} is no array, so it cannot be cut into rows; put a whole batch in a list")
     if isinstance(item, DataLoader):
         return from_loader(item)
     if isinstance(item, IterableDataset):

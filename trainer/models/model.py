@@ -370,7 +370,7 @@ class Model:
             shapes = listed(tuple(tensor.shape[1:]) for tensor in find_nested(inputs, Tensor))
             trained = f", which was trained on {self.input_shape}" if self.input_shape else ""
             raise UsageError(f"samples of shape {shapes} do not fit the network{trained}: {error}") from error
-        except (TypeError, ValueError) as error:
+        except (AttributeError, TypeError, ValueError) as error:
             error.add_note("predict calls the network itself, and no BatchLoss; give it batches of forward's arguments")
             raise
         _refuse_echo(output_at(outputs, self.output), inputs)

@@ -5,6 +5,7 @@ import inspect
 import io
 import itertools
 import math
+import weakref
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -33,6 +34,8 @@ _SAMPLED_VALUES = 2**16
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _PLAIN_CONTAINERS = (list, tuple, deque, set, dict, defaultdict, OrderedDict, Counter)
 _MUTABLE = (Tensor, np.ndarray, list, dict, set, deque, Iterator, *GENERATOR_TYPES)
+# By their ids, these are the data sets whose samples depend on what their caches hold, which are therefore state.
+DATASETS_WITH_MEMORY = weakref.WeakValueDictionary[int, Any]()
 
 
 class AttributeSlot(NamedTuple):
@@ -56,7 +59,11 @@ def is_small_state(value: Any) -> bool:
 
 def is_plain_data(value: Any) -> bool:
     """Returns whether a value is a scalar, a generator, an array or one of Python's containers, of any size."""
-    return type(value) in _PLAIN_CONTAINERS or is_array(value) or is_modest(value)
+    return _is_plain_container(value) or is_array(value) or is_modest(value)
+
+
+def _is_plain_container(value: Any) -> bool:
+    return type(value) in _PLAIN_CONTAINERS or (isinstance(value, dict) and is_user_code(type(value)))
 
 
 def is_large_data(value: Any) -> bool:
@@ -96,7 +103,7 @@ def _share_of_modest_size(value: Any, depth: int = 4) -> float:
         return 1 / _MODEST_ITEMS
     if type(value) in (Tensor, np.ndarray) and getattr(value, "layout", torch.strided) is torch.strided:
         return max(float(value.nbytes) / _MODEST_BYTES, 1 / MAX_ITEMS**2)
-    if type(value) not in _PLAIN_CONTAINERS or not depth:
+    if not (depth and _is_plain_container(value)):
         return math.inf
     items = value.values() if isinstance(value, dict) else value
     if len(items) <= MAX_ITEMS:
@@ -222,6 +229,8 @@ class SlotFinder:
             for name in filled & fields.keys()
             if not (is_small_state(fields[name]) or self.is_object(fields[name]))
         }
+        if id(dataset) in DATASETS_WITH_MEMORY:
+            caches = {name for name in caches if not isinstance(fields[name], dict)}
         numbers = {name for name in assigned if type(fields.get(name)) in (bool, int, float)}
         # Beside a cache, a number may only say what the cache holds. A counter is state in any case.
         state = numbers & counted if caches or assigned - numbers else numbers

@@ -11,6 +11,7 @@ from trainer.analysis.diagnostics import Diagnostics
 from trainer.core.errors import error_context
 from trainer.core.notebook import Cell
 from trainer.core.randomness import lock_global_generators
+from trainer.data.batching.dataset_caches import note_caches_that_matter
 from trainer.data.batching.streams import StreamData
 from trainer.data.prepare import PreparedData
 from trainer.distributed.workers import Workers
@@ -60,6 +61,8 @@ class RunParts:
         for name, data in prepared.sets.items():
             if isinstance(data, StreamData):
                 data.is_only_scored = name != "train"
+            if (dataset := data.user_objects()[0]) is not None:
+                note_caches_that_matter(dataset)
 
         self.batcher = batcher_for(prepared.sets["train"], options, workers)
         self.counters = Counters()

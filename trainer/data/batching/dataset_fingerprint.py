@@ -3,11 +3,9 @@
 It looks at a few samples, and at the arrays and lists in the data set's attributes that have an entry for each.
 """
 
-import copy
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager
 from numbers import Integral
 from time import monotonic
 from typing import Any
@@ -17,85 +15,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from trainer.core.containers import find_nested
-from trainer.core.randomness import GENERATOR_TYPES, fork_rng
-from trainer.core.user_code import is_user_code
 from trainer.data.batching.datasets import Data, checksum
-from trainer.data.batching.loaders import loader_parts, propagate_epoch
-from trainer.storage.attribute_packing import Packer, read_position
-from trainer.storage.attribute_snapshots import preserve_attributes
-from trainer.storage.attributes import AttributeTracker
+from trainer.data.batching.loaders import loader_parts
+from trainer.data.batching.sample_probes import (
+    Fingerprint,
+    are_same,
+    copy_for_reading,
+    portable_repr,
+    preserving_files,
+    probe_rows,
+    read_sample,
+)
 
 _MIN_ROWS = 2
-_MAX_ROWS = 32
 _MAX_SECONDS = 1.0
 _RETRIES = 8
 _MAX_BYTES = 2**30  # of one attribute's array
-_MAX_BYTES_COPIED = 2**20
-_VALUES = (Tensor, np.ndarray, np.number, int, float, str, bytes)
-Fingerprint = str | list[float]  # what stands for one tensor, number or text of a sample
-
-
-def _copy_for_reading(thing: Any, depth: int = 5) -> Any:
-    """Returns a copy that shares large arrays, so that reading it moves none of the user's counters or generators."""
-    if isinstance(thing, GENERATOR_TYPES):
-        return copy.deepcopy(thing)
-    if type(thing) in (Tensor, np.ndarray) and getattr(thing, "layout", torch.strided) is torch.strided:
-        if thing.nbytes > _MAX_BYTES_COPIED:
-            return thing
-        return thing.clone() if type(thing) is Tensor else thing.copy()
-    if type(thing) is list and len(thing) <= 64:
-        return [_copy_for_reading(item, depth - 1) for item in thing]
-    if isinstance(thing, list | dict | set):
-        return copy.copy(thing)
-    is_part = isinstance(thing, Dataset) or is_user_code(type(thing)) or callable(thing)
-    kind: Any = type(thing)
-    is_copied = is_part and kind.__new__ is object.__new__ and not hasattr(thing, "__del__")
-    if depth <= 0 or not is_copied or not hasattr(thing, "__dict__") or any(map(_has_slots, type(thing).__mro__)):
-        return thing
-    duplicate = object.__new__(type(thing))
-    vars(duplicate).update({name: _copy_for_reading(value, depth - 1) for name, value in vars(thing).items()})
-    return duplicate
-
-
-def _has_slots(kind: type) -> bool:
-    return bool(vars(kind).get("__slots__"))
-
-
-def _portable_repr(value: Any) -> str:
-    """Returns a value's `repr`, with a path cut to its file's name, since it may have moved with its project."""
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    is_path = isinstance(value, os.PathLike) or (isinstance(text, str) and os.sep in text and "\n" not in text)
-    return repr(os.path.basename(text) if is_path else text)
-
-
-def _fingerprint(value: Any) -> Fingerprint:
-    """Returns a checksum or, for floats, a norm and two projections, which other rounding barely moves."""
-    if isinstance(value, str | bytes):
-        return f"{zlib.crc32(_portable_repr(value).encode()):08x}"
-    if not isinstance(value, Tensor):
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            return str(array.shape)
-        value = torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int64))
-    values = value.detach().cpu().to_dense().reshape(-1)
-    if not values.is_floating_point():
-        return f"{tuple(value.shape)} {checksum([values]) if len(values) else ''}"
-    values = values.double().nan_to_num(7, 8, 9)
-    places = torch.arange(1, len(values) + 1, dtype=torch.float64)
-    return [float(values.norm()), float(values @ (places * 1.618).sin()), float(values @ (places * 0.577).cos())]
-
-
-def _are_same(one: Fingerprint, two: Fingerprint) -> bool:
-    if isinstance(one, str) or isinstance(two, str):
-        return one == two
-    return all(abs(a - b) <= 1e-4 * max(one[0], two[0]) for a, b in zip(one, two, strict=True))
-
-
-def _probe_rows(size: int) -> list[int]:
-    """Returns the first and the last row, and then others that are spread over the whole however many are taken."""
-    others = (int(number * 0.6180339887 % 1 * size) for number in range(1, 4 * _MAX_ROWS))
-    return list(dict.fromkeys([0, size - 1, *others]))[:_MAX_ROWS] if size else []
 
 
 def _per_row_attributes(thing: Any, path: str, size: int, depth: int = 4) -> Iterator[tuple[str, Any]]:
@@ -123,7 +58,7 @@ def _attribute_fingerprint(values: Any) -> Fingerprint:
     for row in values:
         for cell in row if type(row) is tuple else [row]:
             if isinstance(cell, int | str | os.PathLike):
-                total = zlib.crc32(_portable_repr(cell).encode(), total)
+                total = zlib.crc32(portable_repr(cell).encode(), total)
     return f"{total:08x}"
 
 
@@ -138,30 +73,20 @@ class DatasetFingerprint:
         """`samplers` may choose some of its rows, by their `indices`."""
         self._dataset = dataset
         self._samplers = [each for each in samplers if isinstance(each, Sampler)]
-        self._copy = _copy_for_reading(dataset)
+        self._copy = copy_for_reading(dataset)
         self._per_row_attributes = self._attribute_fingerprints()
         self._has_rechecked = False
         self._rows: dict[int, list[Fingerprint]] = {}
         self._unrepeatable: set[int] = set()  # the positions in a sample that differ however the generators are seeded
         began = monotonic()
-        with self._preserving_files():
-            for row in _probe_rows(len(dataset)):
+        with preserving_files(self._dataset):
+            for row in probe_rows(len(dataset)):
                 if len(self._rows) >= _MIN_ROWS and monotonic() > began + _MAX_SECONDS:
                     break
-                if (parts := self._read(row)) is None:
+                if (parts := read_sample(self._copy, row, row)) is None:
                     break
                 self._rows[row] = parts
                 self._read_again(row)
-
-    def _preserving_files(self) -> AbstractContextManager[None]:
-        """Returns a context that keeps the place in the data set's open files, which the copy shares."""
-
-        def is_file(value: Any) -> bool:
-            return read_position(value) is not None
-
-        return preserve_attributes(
-            [AttributeTracker(self._dataset, "", Packer({}), follows=is_file, has_baseline=False)]
-        )
 
     def _attribute_fingerprints(self) -> dict[str, Fingerprint]:
         size = len(self._dataset)
@@ -171,26 +96,12 @@ class DatasetFingerprint:
                 columns["sampler.indices"] = np.sort(np.asarray(rows), axis=None)
         return {path: _attribute_fingerprint(column) for path, column in columns.items()}
 
-    def _read(self, row: int) -> list[Fingerprint] | None:
-        """Returns a fingerprint of each part of a sample.
-
-        It returns None for a data set that can be read only in a loader's worker, or only a batch at a time.
-        """
-        with fork_rng(row):
-            try:
-                propagate_epoch(self._copy, 0, 0)
-                sample = self._copy[row]
-            except Exception:  # Training reports the error, if it meets it too.
-                return None
-        sample = np.asarray(sample) if hasattr(sample, "__array_interface__") else sample
-        return [_fingerprint(value) for value in find_nested(sample, _VALUES)]
-
     def _read_again(self, row: int) -> None:
         """Reads a row once more, and notes the parts that come out differently."""
         first = self._rows[row]
-        again = self._read(row) or []
+        again = read_sample(self._copy, row, row) or []
         for position, part in enumerate(first):
-            if len(again) != len(first) or not _are_same(part, again[position]):
+            if len(again) != len(first) or not are_same(part, again[position]):
                 self._unrepeatable.add(position)
 
     def state_dict(self, has_trained: bool) -> dict[str, Any]:
@@ -215,7 +126,7 @@ class DatasetFingerprint:
             for _ in range(_RETRIES):  # An augmentation with a generator of its own may only now show itself.
                 if not self._differs(row, saved):
                     break
-                with self._preserving_files():
+                with preserving_files(self._dataset):
                     self._read_again(row)
             if self._differs(row, saved):
                 return f"gives another sample for row {row} (counted from 0)"
@@ -228,7 +139,7 @@ class DatasetFingerprint:
         if len(before) != len(now):
             return not unrepeatable
         repeatable = [position for position in range(len(now)) if position not in unrepeatable]
-        return not all(_are_same(before[position], now[position]) for position in repeatable)
+        return not all(are_same(before[position], now[position]) for position in repeatable)
 
 
 def dataset_fingerprints(sets: Mapping[str, Data]) -> dict[str, DatasetFingerprint]:
