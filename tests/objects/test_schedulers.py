@@ -291,3 +291,23 @@ def test_a_function_needs_the_runs_length_only_if_it_uses_it():
     assert run.registry["optimizer.current_lr"] == pytest.approx(run.registry["optimizer.lr"] / 32)
     with refused("needs the run's length"):
         small_run(data={"train": Batches()}, schedule=lambda step, total: step < 9 or step / total).fit(epochs=1)
+
+
+@pytest.mark.parametrize("first", [0, 0.3])
+@pytest.mark.parametrize("pause", [None, 4])
+def test_schedulers_that_a_hook_steps_keep_their_rates_in_a_further_fit_and_a_resume(first, pause):
+    def schedule(step):
+        return 0 if step == pause else min(1, first + step / 7)
+
+    def build(out):
+        optimizer = torch.optim.SGD((network := mlp()).parameters(), 0.1)
+        scheduler = schedulers.LambdaLR(optimizer, schedule)
+        run = Trainer(network, optimizer, "cross_entropy", {"train": blobs()}, batch_size=10, engine="torch", out=out)
+        run.add_hook(lambda _: scheduler.step(), "step", every="1 step")
+        return run
+
+    rates = watch(run := build(None), "optimizer.current_lr", every="1 step", phase="gradients")
+    for steps in range(1, 13):
+        run.fit(steps=steps)
+    assert rates == [0.1 * schedule(step) for step in range(12)]
+    assert_resumes(build, breaks=(2, 4, 5, 9), steps=12)

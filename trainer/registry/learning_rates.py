@@ -1,5 +1,6 @@
 """The learning rates of a torch optimizer, as a base rate and the factors on it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -83,8 +84,10 @@ class LearningRates:
             rate.scaled = float(group["initial_lr"])
             rate.scheduled = (written, rate.scaled)
         else:
-            factor = rate.current / rate.scaled if rate.current else 1
-            rate.scaled = written / factor
+            if rate.scheduled and not all(rate.scheduled):  # No base rate explains a write while that gives 0.
+                rate.scheduled = None
+            share = rate.scheduled[0] / rate.scheduled[1] if rate.scheduled else 1
+            rate.scaled = written / (share * self._factor or 1)
         rate.current = written
         first = self._groups[0]
         if first.scale:
@@ -95,7 +98,7 @@ class LearningRates:
 
     def _write(self, group: dict[str, Any], rate: GroupRate) -> None:
         lr = rate.before_factor() * self._factor
-        if lr != rate.current:
+        if not math.isclose(lr, rate.current, rel_tol=1e-15):  # A rate that other code has written stays exact.
             group["lr"] = rate.current = lr
 
     def _write_all(self) -> None:
