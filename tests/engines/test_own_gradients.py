@@ -119,3 +119,16 @@ def test_every_validation_batch_has_the_network_as_it_was_though_the_loss_calls_
 def test_a_frozen_norm_keeps_its_statistics_though_the_loss_calls_train(engine):
     small_run(network := with_norm(), loss=BatchLoss(attacking), frozen="layers.1", engine=engine).fit(steps=8)
     assert_same(network[1], with_norm()[1])
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize("clears", [False, True])
+def test_gradients_that_the_loss_leaves_are_pointed_out(engine, clears, log):
+    def loss(network, batch):
+        network(batch[0]).sum().backward()
+        if clears:
+            network.zero_grad(set_to_none=False)
+        return functional.cross_entropy(network(batch[0]), batch[1])
+
+    small_run(loss=BatchLoss(loss), engine=engine).fit(steps=3)
+    assert sum("calls backward() itself" in line for line in log) == (not clears)

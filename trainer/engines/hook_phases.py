@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from trainer.core.log import logger
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
 from trainer.engines.borrowed_gradients import swap_gradients
@@ -17,6 +18,7 @@ class HookPhases:
         self._step = step
         self._engine = engine
         self._values = values
+        self._looks_left = 3  # for gradients that the loss leaves, which a recorded pass does not show
 
     def forward(self, update: Update, batch: Batch, hooks: StepHooks | None) -> tuple[LossResult, Tensor]:
         """Runs the `batch` phase, the forward pass and the `loss` phase. Returns the result and its detached loss."""
@@ -30,7 +32,17 @@ class HookPhases:
             swap_gradients(parameters, accumulated)
             batch.inputs = values["inputs"]
             batch.targets = values["targets"]
+        cleared = (
+            [p for p in update.parameters() if p.grad is None] if self._looks_left > 0 and not steps_itself else ()
+        )
+        self._looks_left -= 1
         result, activations = self._engine.forward(update, batch, hooks.activations if hooks else ())
+        if cleared and any(each.grad is not None and each.grad.any() for each in cleared):
+            self._looks_left = 0
+            logger.warning(
+                "the loss calls backward() itself, and those gradients are added to the update; "
+                "if they only serve it, as an attack's do, call network.zero_grad() before it returns"
+            )
         self._values.fetch = self._engine.current.last_batch_value
         if result.outputs is not None:
             values["outputs"] = result.outputs
