@@ -329,3 +329,16 @@ def test_predict_gives_forward_an_argument_that_is_named_as_targets_are():
     x, y = blobs()
     run = small_run(network := Decoder(6, 3), loss=BatchLoss(lambda network, batch: network(*batch).mean()))
     torch.testing.assert_close(Model.of(run.registry).predict({"data": x, "target": y}).values, network(x, y).detach())
+
+
+def test_predict_takes_a_batch_with_a_sparse_tensor():
+    class Spreading(nn.Linear):
+        def forward(self, x, links):
+            return links @ super().forward(x), x
+
+    x, y = blobs()
+    batches = [(x, torch.eye(len(x)).to_sparse(), y)]
+    run = small_run(network := Spreading(6, 3), data={"train": batches})
+    torch.testing.assert_close(
+        Model.of(run.registry).predict(batches).values, network(*batches[0][:2])[0].softmax(1).detach()
+    )

@@ -38,6 +38,7 @@ from trainer.networks.objective import apply_link
 from trainer.networks.predicted_output import output_at
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
+from trainer.storage.encoding import is_dense
 
 _BATCHES_BEFORE_NATIVE = 7  # A recording takes as long as torch needs for a few batches.
 _ELEMENTS_PER_BATCH = 2**20
@@ -390,11 +391,11 @@ class Model:
 
 def _refuse_echo(outputs: Any, inputs: Any) -> None:
     """A network may return its inputs beside its result, so that its loss can take derivatives by them."""
-    if isinstance(outputs, Tensor) or (main := main_output(outputs)) is None:
+    if isinstance(outputs, Tensor) or (main := main_output(outputs)) is None or not is_dense(main):
         return
     if any(
         (each.dtype, each.device) == (main.dtype, main.device) and each.equal(main) and each.any()
-        for each in find_nested(inputs, Tensor)
+        for each in filter(is_dense, find_nested(inputs, Tensor))
     ):
         raise UsageError(f"the network's first output is its input, so that is what it would predict; {_CHOOSE_OUTPUT}")
 
