@@ -72,3 +72,26 @@ def test_trials_do_not_change_a_list_of_batches_that_the_loss_scales_in_place():
     assert torch.cat([inputs for inputs, _ in data["train"]]).equal(X)
     score = run.fit(epochs=1)["scores.validation.loss"]
     assert score == pytest.approx(functional.cross_entropy(network(X / 4), Y).item())
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_replay_and_a_fork_score_the_second_network_that_the_program_has_shared(has_trained):
+    def make(out):
+        network, twin = mlp(), mlp()
+        run = small_run(network, data={"train": (X, Y), "validation": (X, Y)}, out=out)
+        run.registry["shared.twin"] = twin
+        run.add_hook(lambda _: twin.load_state_dict(network.state_dict()), "copy", priority=-1)
+        run.add_validation("validation", network="shared.twin")
+        return run, twin
+
+    key = "scores.validation.loss"
+    run, twin = make("run")
+    run.fit(epochs=4)
+    logged = run.history()[key].drop_nulls().to_list()
+    run, twin = (run, twin) if has_trained else make(None)
+    before = copy.deepcopy(twin.state_dict())
+    assert [row[key] for row in run.replay("run", 5, 15, log=key)[::5]] == logged[:3]
+    run.profile(steps=3)
+    torch.testing.assert_close(twin.state_dict(), before, rtol=0, atol=0)
+    (fork := make("fork")[0]).fit(epochs=4, resume="run", at=12)
+    assert fork.history()[key].drop_nulls().to_list() == logged

@@ -41,6 +41,7 @@ from trainer.training.hook_table import HookTable
 from trainer.training.journaling import Journaling
 from trainer.training.options import RunOptions
 from trainer.training.registry_entries import Outputs, data_entries, step_entries
+from trainer.training.shared_values import SharedValue
 from trainer.training.training_mode import TrainingMode
 from trainer.training.user_state import user_attributes
 from trainer.training.validation_passes import ValidationPasses
@@ -102,6 +103,7 @@ class RunParts:
         self.stops_to_rebuild = False  # whether a fork stops where its parent was built anew
         self.goes_back = False  # True if the last `fit` has ended in trouble that a rollback is to mend
 
+        self.given_values: list[SharedValue] | None = None  # what the program had shared before any hook was set up
         self.earlier_events = 0  # how many of the journal's had happened before this `fit`
         self.earlier_steps: StepRecords | None = None  # those before the checkpoint that has just been loaded
         self.rng_state: dict[str, Any] | None = None  # where the last `fit` left the global generators

@@ -5,12 +5,12 @@ import dataclasses
 import inspect
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.core.errors import UsageError
 from trainer.core.randomness import fork_rng
@@ -28,9 +28,11 @@ from trainer.storage.attributes import AttributeTracker
 from trainer.storage.run_files import RunFiles
 from trainer.training.session import Session
 from trainer.training.settings import apply_settings, settings_of
+from trainer.training.shared_values import restore_shared_values, shared_values
 from trainer.training.user_state import attributes_of, external_tensors, user_attributes
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_COPY_ERRORS = (TypeError, RuntimeError, copy.Error)
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -45,16 +47,24 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     scratch = session.without_hooks()
     shared = [*step.network.modules(), *step.network.parameters(), *step.network.buffers(), *external_tensors(step)]
     shared += [*(each.optimizer for each in step.optimizers), *session.prepared.sets.values()]
+    given = session.given_values if session.given_values is not None else shared_values(session.registry)
+    given = [(keys, value) for keys, value in given if keys[0] == "shared"]
+    modules = [value for _, value in given if isinstance(value, nn.Module)]  # A hook may hold them too.
+    shared += modules
     wanted = list(filter(is_wanted, session.hooks))
     # A copy of a hook shares its function, and so the variables of that.
     functions = [each for scheduled in wanted for each in vars(scheduled.hook).values() if inspect.isfunction(each)]
     trackers = user_attributes(step, session.registry, is_thorough=True)
     trackers += attributes_of(step, filter(is_user_code, functions))
+    trackers += attributes_of(step, modules)
     for each in trackers:  # A hook must still reach the data set or a layer's tensor, and a loss the hook.
         shared += [*each.holders(), *(slot.value for _, slot in each.leaves() if _can_be_restored(slot.value))]
     copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}
     trackers += attributes_of(step, [each.hook for each in wanted if id(each.hook) in copies])
     hooks = {each.name: _copy_of_hook(each.hook, copies, needs_all) for each in wanted}
+    with suppress(*_COPY_ERRORS):
+        given = copy.deepcopy(given, dict(copies))
+    restore_shared_values(scratch.registry, given, step.network, ())
     with _preserving_run(step, session.registry, session.prepared.sets, trackers):
         for name, hook in hooks.items():
             if hook is not None:
@@ -75,7 +85,7 @@ def _copy_of_hook(hook: Hook, copies: dict[int, Any], is_needed: bool) -> Hook |
         made = dict(copies)
         copied = copy.deepcopy(hook, made)
         copies |= made
-    except (TypeError, RuntimeError, copy.Error):
+    except _COPY_ERRORS:
         if not is_needed:
             return None
         copied = copy.copy(hook)

@@ -41,6 +41,7 @@ from trainer.training.parts import RunParts
 from trainer.training.planned_events import PlannedEvents
 from trainer.training.recorded_point import RecordedPoint, newest_point
 from trainer.training.resume_checks import check_data_accepted
+from trainer.training.shared_values import shared_values
 from trainer.training.startup_checks import check_hook_intervals, check_step, check_unaugmented, declare_loss_parts
 from trainer.training.startup_warnings import hook_warnings, network_warnings
 from trainer.training.user_state import external_tensors
@@ -201,6 +202,8 @@ class Startup:
     def _set_up_hooks(self, stack: ExitStack, scheduler: Scheduler) -> None:
         """Calls each hook's `setup`. Their `teardown` follows when `stack` closes."""
         run = self._run
+        if run.given_values is None:
+            run.given_values = shared_values(run.registry)
         with ExitStack() as during_setup:
             if run.status.has_started:
                 drifted = run.configuration.drifted_settings()
