@@ -342,3 +342,21 @@ def test_predict_takes_a_batch_with_a_sparse_tensor():
     torch.testing.assert_close(
         Model.of(run.registry).predict(batches).values, network(*batches[0][:2])[0].softmax(1).detach()
     )
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize("name", ["first", "second", "both"])
+def test_outputs_that_the_loss_computes_are_traced_to_the_networks(name, engine):
+    def loss(outputs, targets):
+        first, second = outputs[0].repeat(1, 2)[:, :3], outputs[1] * 1
+        scored = {"first": first, "second": second, "both": first + second}[name]
+        return {"loss": nn.functional.cross_entropy(first + second, targets), "outputs": scored}
+
+    x, _ = blobs()
+    small_run(network := FeaturesFirst(), loss=loss, engine=engine, out="run").fit(epochs=2)
+    model = load_model("run", FeaturesFirst())
+    if name == "both":
+        with refused("from several of the network's outputs"):
+            model.predict(x)
+    else:
+        torch.testing.assert_close(model.predict(x).values, network(x)[name == "second"].detach())
