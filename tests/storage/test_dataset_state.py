@@ -118,12 +118,20 @@ def test_a_large_array_and_a_small_one_that_are_shuffled_together_resume_togethe
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_trial_leaves_the_rows_of_such_arrays_together(in_place, small_limits):
-    (run := small_run(data={"train": (source := Shuffling(in_place))})).describe()
-    run.profile(steps=3)
+@pytest.mark.parametrize("has_room", [False, True])
+def test_a_trial_takes_back_a_shuffle_or_else_leaves_the_rows_together(
+    in_place, has_room, small_limits, monkeypatch, log
+):
+    if not has_room:
+        monkeypatch.setattr("trainer.storage.attribute_snapshots._spare_bytes", lambda: 4096)
+    run = small_run(data={"train": (source := Shuffling(in_place))})
+    before = source.inputs.copy()
+    run.describe(), run.profile(steps=3)
     rows = [int((torch.tensor(row[:6]) == X).all(1).nonzero()) for row in source.inputs]
     assert Y[rows].tolist() == source.targets.tolist()
-    assert (rows == list(range(len(X)))) != in_place
+    is_changed = in_place and not has_room
+    assert np.array_equal(source.inputs, before) != is_changed
+    assert any("too large to put back" in line for line in log) == is_changed
 
 
 def test_a_list_that_has_changed_and_is_too_long_to_save_refuses_the_resume(small_limits):

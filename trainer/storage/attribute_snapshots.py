@@ -10,8 +10,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
+import psutil
 from torch import Tensor, nn
 
+from trainer.core.log import logger
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
 from trainer.storage.attribute_packing import SCALARS, has_state_dict, is_resource, read_position
 from trainer.storage.attribute_slots import is_array, sample_of
@@ -70,6 +72,14 @@ class AttributeSnapshot:
             for part, content in contents:
                 _restore_content(part, content, self._attributes)
 
+    def report_lasting_changes(self) -> None:
+        for array, sample in self._samples:
+            if sample_of(array) != sample:
+                logger.warning(
+                    f"an array of shape {tuple(array.shape)} was changed in place, and is too large to put back; "
+                    "make the data anew for a run that is to be repeatable"
+                )
+
     def was_reset(self, keys: AttributeKeys) -> bool:
         """Returns whether the attribute has been given a new value, or has lost items, since the snapshot."""
         slot = self._attributes.find(keys)
@@ -85,8 +95,18 @@ def preserve_attributes(owners: Iterable[AttributeTracker], is_thorough: bool = 
     """Undoes whatever the block does to those attributes."""
     with ExitStack() as stack:
         for each in owners:
-            stack.callback(AttributeSnapshot(each, is_thorough=is_thorough).restore)
+            snapshot = (
+                AttributeSnapshot(each, _spare_bytes(), is_thorough=True) if is_thorough else AttributeSnapshot(each)
+            )
+            stack.callback(snapshot.restore)
+            if is_thorough:
+                stack.callback(snapshot.report_lasting_changes)
         yield
+
+
+def _spare_bytes() -> int:
+    """Returns how large an array a trial may copy, so that it can take back a shuffle in place."""
+    return max(_MAX_COPIED_BYTES, int(psutil.virtual_memory().available) // 8)
 
 
 def _rows_of(value: Any) -> int | None:
