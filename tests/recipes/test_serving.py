@@ -269,7 +269,7 @@ def test_the_model_predicts_the_output_that_the_loss_gave_to_scorers(loss, engin
     x, _ = blobs()
     for resume in (False, True):  # The second makes no step.
         run = small_run(network := FeaturesFirst(), loss=loss, link="softmax", engine=engine, out="run")
-        run.fit(epochs=2, resume=resume)
+        assert not any("._" in key for key in run.fit(epochs=2, resume=resume))
         right = network(x)[1].softmax(1).detach()
         for model in (Model.of(run.registry), load_model("run", FeaturesFirst())):
             torch.testing.assert_close(model.predict(x).values, right)

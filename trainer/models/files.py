@@ -26,6 +26,7 @@ from trainer.models.quantiles import Quantiles
 from trainer.networks.description import describe_network, restore_trained_settings
 from trainer.networks.graph import Graph, specs_of
 from trainer.networks.objective import Link
+from trainer.networks.predicted_output import output_of
 from trainer.networks.weight_compatibility import MAX_LAYERS, build_meta_graph, mismatch_error, network_mismatches
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
@@ -65,7 +66,7 @@ def describe_model(registry: Registry) -> dict[str, Any]:
         "threshold": registry.get("run.threshold"),
         "tags": {path: sorted(registry.tags(path) - {"frozen"}) for path in layer_paths},
         "buffers": [name for name, _ in network.named_buffers()],
-        **({"output": output} if (output := registry.get("run._output")) is not None else {}),
+        **({"output": output} if (output := output_of(registry)) is not None else {}),
         **describe_lightning(network),
         **({"quantiles": vars(quantiles)} if (quantiles := Quantiles.of(registry)) else {}),
     }

@@ -35,7 +35,7 @@ from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 from trainer.networks.graph import specs_of
 from trainer.networks.objective import apply_link
-from trainer.networks.predicted_output import output_at
+from trainer.networks.predicted_output import output_at, output_of
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 from trainer.storage.encoding import is_dense
@@ -86,7 +86,7 @@ class Model:
             input_range=registry.get("data.train.range"),
             threshold=registry.get("run.threshold"),
             quantiles=Quantiles.of(registry),
-            output=registry.get("run._output"),
+            output=output_of(registry),
         )
 
     def _linked(self, outputs: Any) -> Any:

@@ -79,6 +79,12 @@ def _is_same(output: Tensor, scored: Tensor) -> bool:
     return output.numel() == scored.numel() and output.data_ptr() == scored.data_ptr()
 
 
+def output_of(registry: Any) -> int | None:
+    """Returns the position of a run's prediction among its network's outputs."""
+    found: PredictedOutput | None = registry.get("run._output")
+    return None if found is None else found.position
+
+
 def output_at(outputs: Any, position: int | None) -> Any:
     """Returns the tensor at a `position` that `PredictedOutput` has found, or else all the outputs."""
     if position is None or isinstance(outputs, Tensor):

@@ -128,12 +128,12 @@ class RunParts:
             "_recovery": self.recovery,
             "_losses": self.losses,
             "_fingerprint": step.strategy.fingerprint,
+            "_output": step.updates[0].objective.predicted_output,
             "_state_in_passes": self.passes.state,
         }
         run = {
             **self.counters.entries(),
             "engine": Entry.attribute(self.engine_choice, "name"),
-            "_output": Entry.attribute(step.updates[0].objective.predicted_output, "position"),
             **self.status.entries(),
             **self.scale.entries(),
             **self.outputs.entries(),
