@@ -251,3 +251,25 @@ def test_a_loss_is_not_resumed_with_a_normaliser_that_was_fitted_on_other_rows(f
     with refused(f"loss.normaliser.{name} has other values"):
         fit(2, X[20:])
     assert fit(2, X[:30])["run.epoch"] == 2
+
+
+def test_an_average_that_a_function_only_updates_goes_through_trials_and_resumes():
+    class Average(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.module = mlp().requires_grad_(False)
+
+        def update(self, network):
+            for mean, weight in zip(self.module.parameters(), network.parameters(), strict=True):
+                mean.lerp_(weight.detach(), 0.1)
+
+    def make(out=None):
+        average = Average()
+        (run := small_run(out=out)).add_hook(lambda r: average.update(r["network.self"]), "average", every="1 step")
+        return run, average
+
+    (whole, right), (tried, after_trial), (resumed, after_resume) = make(), make(), make("run")
+    make("run")[0].fit(steps=7), tried.profile(steps=3)
+    whole.fit(steps=12), tried.fit(steps=12), resumed.fit(steps=12, resume=True)
+    assert_same(after_trial, right)
+    assert_same(after_resume, right)

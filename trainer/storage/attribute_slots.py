@@ -239,7 +239,7 @@ class SlotFinder:
     def _function_slots(self, function: Any) -> dict[str, AttributeSlot]:
         """Returns a function's attributes, the outer variables that it assigns, and mutable ones and defaults."""
         code = function.__code__
-        assigned, read = variables_of(code)
+        assigned, read, added_to = variables_of(code)
 
         def is_mutable(value: Any) -> bool:
             has_parts = (
@@ -248,7 +248,8 @@ class SlotFinder:
             return (has_parts or isinstance(value, _MUTABLE)) and not isinstance(value, io.IOBase)
 
         def is_state(name: str, value: Any) -> bool:
-            return name in assigned or (name in read and is_mutable(value))
+            is_record = name in added_to and isinstance(value, list | dict | set | deque)
+            return name in assigned or (name in read and is_mutable(value) and not is_record)
 
         slots = item_slots(vars(function), list(vars(function)))
         arguments = code.co_varnames[: code.co_argcount]

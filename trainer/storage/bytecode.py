@@ -16,7 +16,8 @@ class Variables(NamedTuple):
     """The names of the variables of enclosing functions and of the module that a function uses."""
 
     assigned: frozenset[str]
-    read: frozenset[str]  # A list that is only appended to is a record and not state, so that is no read.
+    read: frozenset[str]
+    added_to: frozenset[str]  # those that it only calls a method such as `append` or `update` of
 
 
 class ReadingEffects(NamedTuple):
@@ -36,15 +37,15 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 @functools.lru_cache(maxsize=1024)
 def variables_of(code: CodeType) -> Variables:
     assigned = set()
-    read = set()
+    read: set[str] = set()
+    added_to: set[str] = set()
     for instruction, following in itertools.pairwise(_instructions(code)):
         if instruction.opname in ("STORE_DEREF", "STORE_GLOBAL"):
             assigned.add(instruction.argval)
         elif instruction.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
             is_added_to = isinstance(following.argval, str) and following.argval in _ADDING_METHODS
-            if not is_added_to:
-                read.add(instruction.argval)
-    return Variables(frozenset(assigned), frozenset(read))
+            (added_to if is_added_to else read).add(instruction.argval)
+    return Variables(frozenset(assigned), frozenset(read | added_to), frozenset(added_to - read))
 
 
 @functools.lru_cache(maxsize=256)
