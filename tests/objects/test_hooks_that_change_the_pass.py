@@ -82,3 +82,23 @@ def test_the_best_weights_can_be_chosen_by_the_score_of_a_part_of_the_network():
     for path in ("run", *Path("run/checkpoints").glob("best-*")):
         load_weights(loaded := Both(), path)
         assert functional.cross_entropy(loaded.teacher(X), Y).item() == pytest.approx(best)
+
+
+class Wired(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = first = nn.Linear(6, 5)
+        self.features = lambda inputs: first(inputs).tanh()
+        self.last = nn.Linear(5, 3)
+
+    def forward(self, inputs):
+        return self.last(self.features(inputs))
+
+
+def test_an_average_uses_its_own_layer_where_a_lambda_calls_that():
+    (run := small_run(Wired(), data=DATA)).add_hook(hooks.EMA(0.9), "ema")
+    run.add_validation("ema", data="validation", network="shared.ema.network")
+    score = run.fit(epochs=3)["scores.ema.loss"]
+    (fresh := Wired()).load_state_dict(run.registry["shared.ema.network"].state_dict())
+    assert score == pytest.approx(functional.cross_entropy(fresh(X), Y).item())

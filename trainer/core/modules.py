@@ -1,9 +1,11 @@
 """Copies modules, and controls the state that batch norms and spectral norms keep beside their parameters."""
 
 import copy
+import operator
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -30,7 +32,35 @@ def copy_of(thing: _T) -> _T:
             for tensor in find_nested(list(vars(module).values()), Tensor, depth=3):
                 if not tensor.is_leaf:
                     memo[id(tensor)] = tensor.detach().clone()
-    return copy.deepcopy(thing, memo)
+    duplicate = copy.deepcopy(thing, memo)
+    if isinstance(thing, nn.Module) and isinstance(duplicate, nn.Module):
+        parts = {
+            id(each): memo.get(id(each), each) for each in (*thing.modules(), *thing.parameters(), *thing.buffers())
+        }
+        for module in duplicate.modules():
+            tables: list[dict[Any, Any]] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+            for table in tables:
+                table.update({key: _rebound(each, parts) for key, each in table.items() if type(each) is FunctionType})
+    return duplicate
+
+
+def _rebound(function: FunctionType, parts: dict[int, Any]) -> FunctionType:
+    """Returns a function that uses the copy's layers and weights where it refers to the original's."""
+    cells = []
+    for cell in function.__closure__ or ():
+        cells.append(cell)
+        with suppress(ValueError):  # The variable has no value yet.
+            if id(cell.cell_contents) in parts:
+                cells[-1] = CellType(parts[id(cell.cell_contents)])
+    module = function.__globals__
+    replaced = {name: parts[id(module[name])] for name in function.__code__.co_names if id(module.get(name)) in parts}
+    if not replaced and all(map(operator.is_, cells, function.__closure__ or ())):
+        return function
+    variables = module | replaced if replaced else module
+    rebound = FunctionType(function.__code__, variables, function.__name__, function.__defaults__, tuple(cells))
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    vars(rebound).update(vars(function))
+    return rebound
 
 
 @contextmanager
