@@ -24,7 +24,7 @@ class _RegressionScorer(Scorer):
             raise UsageError(
                 f"predictions of shape {tuple(predictions.shape)} do not go with targets of {tuple(targets.shape)}"
             )
-        width = predictions.shape[-1] if predictions.ndim > 1 else 1
+        width = predictions.shape[-1] if predictions.ndim in (2, 3) else 1  # A picture's columns are no outputs.
         actual = targets.reshape(-1, width).double()
         errors = predictions.reshape(-1, width).double() - actual
         weights = row_weights(self, len(actual), actual)[:, None]

@@ -161,3 +161,11 @@ def test_one_output_never_broadcasts_in_a_users_scorer():
     run.add_scorer(Gap()), run.add_scorer(scorers.MAE())
     summary = run.fit(epochs=1)
     assert summary["scores.validation.gap"] == pytest.approx(summary["scores.validation.mae"])
+
+
+def test_pictures_are_scored_over_all_their_values():
+    targets = torch.rand(6, 2, 4, 5, generator=torch.Generator().manual_seed(0)) + torch.arange(5)
+    predictions = targets * 0.9
+    for kind, peer in ((scorers.RMSE, metrics.root_mean_squared_error), (scorers.R2, metrics.r2_score)):
+        (scorer := kind()).update(predictions, targets)
+        assert scorer.compute() == pytest.approx(peer(targets.flatten(), predictions.flatten()), rel=1e-5)
