@@ -345,18 +345,20 @@ def test_predict_takes_a_batch_with_a_sparse_tensor():
 
 
 @pytest.mark.parametrize("engine", ["torch", "auto"])
-@pytest.mark.parametrize("name", ["first", "second", "both"])
+@pytest.mark.parametrize("name", ["first", "second", "both", "energy"])
 def test_outputs_that_the_loss_computes_are_traced_to_the_networks(name, engine):
     def loss(outputs, targets):
         first, second = outputs[0].repeat(1, 2)[:, :3], outputs[1] * 1
-        scored = {"first": first, "second": second, "both": first + second}[name]
+        scored = {"first": first, "second": second, "both": first + second, "energy": second.logsumexp(1)}[
+            name
+        ].detach()
         return {"loss": nn.functional.cross_entropy(first + second, targets), "outputs": scored}
 
     x, _ = blobs()
     small_run(network := FeaturesFirst(), loss=loss, engine=engine, out="run").fit(epochs=2)
     model = load_model("run", FeaturesFirst())
-    if name == "both":
-        with refused("from several of the network's outputs"):
+    if name in ("both", "energy"):
+        with refused("from other outputs than the network's first"):
             model.predict(x)
     else:
         torch.testing.assert_close(model.predict(x).values, network(x)[name == "second"].detach())

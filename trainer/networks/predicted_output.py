@@ -1,6 +1,7 @@
 """Finds out which of a network's several outputs the loss gives to scorers, so that `predict` gives the same one."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,18 +9,18 @@ from torch import Tensor, nn
 
 from trainer.core.containers import find_nested, main_output
 from trainer.core.errors import UsageError
+from trainer.core.function_modes import ObserverMode
 from trainer.native.recording.recorder import unrecorded
 from trainer.networks.loss_result import LossResult
 
-_SEVERAL = -1  # This stands for a prediction that the loss computes from several outputs.
+_COMPUTED = -1  # This stands for a prediction that the loss computes, and that none of the outputs stands for.
 
 
 class PredictedOutput:
     """It looks at one pass in each mode, since a network may return other things while it trains."""
 
     def __init__(self) -> None:
-        self._seen: set[bool] = set()  # the modes, by whether the network was training
-        self._by_mode: dict[bool, int | None] = {}  # for those in which the pass has shown it
+        self._by_mode: dict[bool, int | None] = {}  # by whether the network was training
         self.saved: int | None = None  # what a checkpoint says
 
     @property
@@ -28,48 +29,58 @@ class PredictedOutput:
         return self._by_mode.get(False, self._by_mode.get(True, self.saved))
 
     def is_wanted(self, network: nn.Module) -> bool:
-        return not torch.compiler.is_compiling() and network.training not in self._seen
+        return not torch.compiler.is_compiling() and network.training not in self._by_mode
 
     def watch(self, network: nn.Module, compute: Callable[[], LossResult]) -> LossResult:
         """Returns `compute()`, which runs the network and the loss."""
         if isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
             return compute()
-        calls: list[Any] = []
         is_training = network.training
-        with network.register_forward_hook(lambda _, __, outputs: calls.append(outputs)):
+        flow = _Flow()
+        # No module is replayed under a mode, so a training pass shows only an output that is scored as it is.
+        with network.register_forward_hook(flow.note_call), nullcontext() if is_training else flow:
             result = compute()
-        self._seen.add(is_training)
         with unrecorded():
-            if not isinstance(result.outputs, Tensor) or all(isinstance(each, Tensor) for each in calls):
-                self._by_mode[is_training] = None
-                return result
-            for outputs in calls:
-                if sources := _sources_of(result.outputs, tensors := list(find_nested(outputs, Tensor))):
-                    place = sources.pop() if len(sources) == 1 else _SEVERAL
-                    is_usual = place != _SEVERAL and tensors[place] is main_output(outputs)
-                    self._by_mode[is_training] = None if is_usual else place
-                    break
+            self._by_mode[is_training] = (
+                flow.position_of(result.outputs) if isinstance(result.outputs, Tensor) else None
+            )
         return result
 
 
-def _sources_of(scored: Tensor, outputs: list[Tensor]) -> set[int]:
-    """Returns the place of the output that is scored, or else of those that it was computed from with gradients."""
-    for place, each in enumerate(outputs):
-        if _is_same(each, scored):
-            return {place}
-    places = {
-        (each.grad_fn, each.output_nr): place for place, each in reversed(list(enumerate(outputs))) if each.grad_fn
-    }
-    found = set()
-    seen = set()
-    waiting: list[Any] = [(scored.grad_fn, scored.output_nr)]
-    while waiting:
-        if (edge := waiting.pop()) in places:
-            found.add(places[edge])
-        elif edge[0] is not None and edge[0] not in seen:
-            seen.add(edge[0])
-            waiting += edge[0].next_functions
-    return found
+class _Flow(ObserverMode):
+    """A function mode that follows the outputs of a network which has several into what is computed from them."""
+
+    def __init__(self) -> None:
+        self._outputs: list[tuple[Tensor, int | None]] = []  # each with its position, which is None for the usual one
+        self._sources: dict[int, tuple[Tensor, set[int | None]]] = {}  # by the id of a tensor, which it keeps alive
+
+    def note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
+        if not isinstance(outputs, Tensor):
+            main = main_output(outputs)
+            found = [(each, None if each is main else place) for place, each in enumerate(find_nested(outputs, Tensor))]
+            self._outputs += found
+            self._sources |= {id(each): (each, {position}) for each, position in found}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._sources:
+            given = (self._sources.get(id(each)) for each in find_nested([args, kwargs], Tensor))
+            if sources := set[int | None]().union(*(each[1] for each in given if each)):
+                self._sources |= {id(each): (each, sources) for each in find_nested([result], Tensor)}
+        return result
+
+    def position_of(self, scored: Tensor) -> int | None:
+        """Another output than the usual one stands for what is computed from it only if that is as large."""
+        for output, position in self._outputs:
+            if _is_same(output, scored):
+                return position
+        _, sources = self._sources.get(id(scored), (None, {None}))
+        if sources == {None}:
+            return None
+        alike = (
+            position for each, position in self._outputs if sources == {position} and each.numel() == scored.numel()
+        )
+        return next(alike, _COMPUTED)
 
 
 def _is_same(output: Tensor, scored: Tensor) -> bool:
@@ -89,10 +100,10 @@ def output_at(outputs: Any, position: int | None) -> Any:
     """Returns the tensor at a `position` that `PredictedOutput` has found, or else all the outputs."""
     if position is None or isinstance(outputs, Tensor):
         return outputs
-    if position == _SEVERAL:
+    if position == _COMPUTED:
         raise UsageError(
-            "the loss computed what was scored from several of the network's outputs, so none of them is the "
-            "prediction; have the network return that first, or call the model's network yourself"
+            "the loss computed what was scored from other outputs than the network's first, so that is not the "
+            "prediction; have the network return the prediction first, or call the model's network yourself"
         )
     tensors = list(find_nested(outputs, Tensor))
     return tensors[position] if 0 <= position < len(tensors) else outputs
