@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import assert_same, blobs, mlp, refused, small_run
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from trainer import Hook
 from trainer.storage.attribute_snapshots import AttributeSnapshot
@@ -257,3 +257,12 @@ def test_a_cache_is_state_only_if_it_changes_the_samples(cache, keeps_noise):
     resumed.fit(steps=12)
     assert_same(resumed, whole)
     assert_same(tried, whole)
+
+
+def test_a_data_sets_list_that_is_too_long_to_save_is_named_at_the_first_checkpoint(small_limits, log):
+    class Negatives(TensorDataset):
+        def set_epoch(self, epoch):
+            self.triples = [[epoch, row, row] for row in range(400)]
+
+    small_run(data={"train": Negatives(X, Y)}, out="run").fit(epochs=2)
+    assert sum("checkpoints leave out data.train.triples" in line for line in log) == 1

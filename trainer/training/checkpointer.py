@@ -1,6 +1,6 @@
 """Captures a run's whole state, and restores it while keeping what the user has edited since."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -160,6 +160,7 @@ class Checkpointer:
         saveable_hooks = {name: each for name, each in hook_states.items() if can_save(f"hooks.{name}", each)}
         state["hooks"] = self._disabled_hook_states | saveable_hooks
         state["user"] = self.user_state.state_dict() if self.user_state else None
+        self._report_lost(state["user"]["attributes"].values() if state["user"] else ())
         state["rows"] = {path: check.state_dict(has_trained) for path, check in (self._row_checks or {}).items()}
         values = shared_values(self._registry)
         state["values"] = [(parts, value) for parts, value in values if can_save(".".join(parts), value)]
@@ -177,6 +178,15 @@ class Checkpointer:
             state["optimizers"] = optimizer_states
             state["weights"] = None if is_first else self._step.network.state_dict()
         return state
+
+    def _report_lost(self, attributes: Iterable[Mapping[str, Any]]) -> None:
+        """Warns now, once for each, of the attributes for which a resume would be refused."""
+        for path in sorted({path for each in attributes for path in each["lost"]} - self._reported_unsaved):
+            self._reported_unsaved.add(path)
+            logger.warning(
+                f"checkpoints leave out {path}, which has changed and is too large a list or no plain data, so the "
+                "run cannot be resumed exactly; keep it in an array or a tensor if you can"
+            )
 
     def _gather(self, own: dict[str, Any]) -> list[dict[str, Any]]:
         """Returns `own`, followed by the state of each worker after the first."""
