@@ -1,5 +1,9 @@
 """Objects that a loss, a hook and an optimizer hold, or share, go through resumes and trials as they should."""
 
+import argparse
+import types
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -273,3 +277,23 @@ def test_an_average_that_a_function_only_updates_goes_through_trials_and_resumes
     whole.fit(steps=12), tried.fit(steps=12), resumed.fit(steps=12, resume=True)
     assert_same(after_trial, right)
     assert_same(after_resume, right)
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, types.SimpleNamespace])
+def test_settings_that_a_hook_changes_in_a_namespace_go_through_trials_and_resumes(kind):
+    def make(out=None):
+        args = kind(lr=0.01, folder=Path(out or "none"), device=torch.device("cpu"))
+
+        def decay(registry):
+            args.lr *= 0.5
+            registry["optimizer.lr"] = args.lr
+
+        (run := small_run(out=out)).add_hook(decay, every="epoch start")
+        return run
+
+    (whole := make()).fit(epochs=4)
+    (tried := make()).profile(steps=3), tried.fit(epochs=4)
+    make("run").fit(epochs=2), (resumed := make("run")).fit(epochs=4, resume=True)
+    assert whole.registry["optimizer.lr"] == 0.01 / 16
+    assert_same(tried, whole)
+    assert_same(resumed, whole)

@@ -3,6 +3,7 @@
 Unlike `encoding`, it knows the run's own objects by name, and fills in the objects that are there when it unpacks.
 """
 
+import argparse
 import contextlib
 import inspect
 import io
@@ -28,6 +29,7 @@ from trainer.storage.tensors import weight_differences
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 NETWORK = "network.self"
+NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set, deque, Counter)}
@@ -76,8 +78,10 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 def _is_record(kind: type) -> bool:
     """Returns whether a class's objects are nothing but their attributes, and can be made without running code."""
+    if kind in NAMESPACES:
+        return True
     if issubclass(kind, nn.Module) or hasattr(kind, "__del__") or kind.__new__ is not object.__new__:
-        return kind is SimpleNamespace
+        return False
     return is_user_code(kind) or issubclass(kind, Distribution | Transform)
 
 

@@ -10,7 +10,7 @@ import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CellType, SimpleNamespace
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,15 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import is_derived_weight
 from trainer.core.randomness import GENERATOR_TYPES
 from trainer.core.user_code import is_user_code
-from trainer.storage.attribute_packing import SCALARS, Packer, fields_of, has_state_dict, is_scaler, read_position
+from trainer.storage.attribute_packing import (
+    NAMESPACES,
+    SCALARS,
+    Packer,
+    fields_of,
+    has_state_dict,
+    is_scaler,
+    read_position,
+)
 from trainer.storage.bytecode import caches_of, variables_of
 from trainer.storage.encoding import is_dense
 from trainer.storage.environments import has_hidden_state, is_part_of_environment
@@ -194,7 +202,7 @@ class SlotFinder:
         kind = type(value)
         if kind in SCALARS or isinstance(value, Tensor | tuple | dict | list | type) or self.is_known(value):
             return False
-        if isinstance(value, nn.Module | SimpleNamespace | functools.partial) or inspect.isroutine(value):
+        if isinstance(value, (nn.Module, functools.partial, *NAMESPACES)) or inspect.isroutine(value):
             return True
         if is_part_of_environment(value):
             return not has_hidden_state(value)
