@@ -17,6 +17,7 @@ from trainer.estimators import Classifier, Regressor
 
 
 @parametrize_with_checks([Classifier(folds=1), Regressor(folds=1)])  # one network each, for speed
+@pytest.mark.long
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
