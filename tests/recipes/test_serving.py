@@ -362,3 +362,26 @@ def test_outputs_that_the_loss_computes_are_traced_to_the_networks(name, engine)
             model.predict(x)
     else:
         torch.testing.assert_close(model.predict(x).values, network(x)[name == "second"].detach())
+
+
+@pytest.mark.parametrize("sizes", [[25, 25], [2, 2, 46], [50]])
+def test_outputs_that_have_time_first_are_joined_along_their_rows(sizes):
+    class TimeFirst(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.view(-1, 2, 3)).transpose(0, 1)
+
+    x, _ = blobs()
+    run = small_run(network := TimeFirst(3, 4), loss=lambda outputs, _: outputs.mean())
+    torch.testing.assert_close(
+        Model.of(run.registry).predict([[each] for each in x.split(sizes)]).values, network(x).detach()
+    )
+
+
+def test_the_first_of_a_decoders_steps_is_no_prediction():
+    class Decoder(nn.Linear):
+        def forward(self, x):
+            return [nn.Linear.forward(self, x * step) for step in (1, 2)], x.sum(1)
+
+    run = small_run(Decoder(6, 3), loss=lambda outputs, _: sum(outputs[0]).mean())
+    with refused("first output is a list", "stack them"):
+        Model.of(run.registry).predict(blobs()[0])

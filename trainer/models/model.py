@@ -233,18 +233,23 @@ class Model:
         if (values := self._predict_long_table(data)) is not None:
             return values
         results: list[Tensor] = []
+        row_counts = []
         calls = InferenceCalls(_BATCHES_BEFORE_NATIVE)
         with torch.no_grad(), eval_mode(self.network):
-            for inputs, source, start in self._batches(data):
+            for inputs, source, start, rows in self._batches(data):
+                row_counts.append(rows)
                 results.append(self._predict_batch(inputs, source, start, calls))
         if not results:
             raise UsageError("there are no samples to predict")
-        shapes = {tuple(result.shape[1:]) for result in results}
+        pairs = list(zip(results, row_counts, strict=True))
+        has_rows_second = all(result.ndim > 2 and result.shape[1] == rows for result, rows in pairs)
+        axis = int(has_rows_second and any(len(result) != rows for result, rows in pairs))  # Time may come first.
+        shapes = {tuple(result.movedim(axis, 0).shape[1:]) for result in results}
         if len(shapes) > 1:
             raise UsageError(
                 f"batches give outputs of the shapes {listed(shapes, 3)}; pad them alike, or predict each on its own"
             )
-        return self._restore_targets(torch.cat(results))
+        return self._restore_targets(torch.cat(results, axis))
 
     def _are_class_probabilities(self, values: Tensor) -> bool:
         """Returns whether `values` are for choosing one class, and not for regression or for several labels at once."""
@@ -305,15 +310,15 @@ class Model:
             return Source(np.asarray(given), None)
         return as_source(given, _DEFAULT_BATCH_SIZE, None)
 
-    def _batches(self, data: Source | Data) -> Iterator[tuple[Any, Source, int]]:
-        """Yields each batch's inputs, the source that names its rows in messages, and the index of its first row."""
+    def _batches(self, data: Source | Data) -> Iterator[tuple[Any, Source, int, int]]:
+        """Yields each batch's inputs, the source that names its rows in messages, its first row and its row count."""
         spec = InputSpec.of(self.network, False, _DEFAULT_BATCH_SIZE)
         if isinstance(data, Data):
             data.spec = spec
             data.needs_targets = False
             start = 0
             for batch in data.batches(_DEFAULT_BATCH_SIZE):
-                yield batch.inputs, Source(None, None), start
+                yield batch.inputs, Source(None, None), start, batch.rows
                 start += batch.rows
             return
         raw = split_batch(data.inputs, spec, needs_targets=False)[0] if is_collection(data.inputs) else data.inputs
@@ -327,7 +332,8 @@ class Model:
         row_count = len(leaves[0]) if leaves and leaves[0].shape else 0
         spec = self.preprocess.spec_for("inputs", spec)
         for start in range(0, row_count, batch_size):
-            yield _take_rows(raw, slice(start, start + batch_size), spec), replace(data, inputs=raw), start
+            rows = min(batch_size, row_count - start)
+            yield _take_rows(raw, slice(start, start + rows), spec), replace(data, inputs=raw), start, rows
 
     def _scale_pixels(self, raw: Any) -> Any:
         """Scales integer pixels to the range 0 to 1 if the model was trained on picture files, as those were."""
@@ -374,7 +380,7 @@ class Model:
         except (AttributeError, TypeError, ValueError) as error:
             error.add_note("predict calls the network itself, and no BatchLoss; give it batches of forward's arguments")
             raise
-        _refuse_echo(output_at(outputs, self.output), inputs)
+        _check_first_output(output_at(outputs, self.output), inputs)
         values: Tensor = self._linked(outputs).cpu()
         if not values.ndim:
             raise UsageError(
@@ -389,8 +395,12 @@ class Model:
         return values if empty is None else values.index_fill(0, empty.nonzero().flatten(), torch.nan)
 
 
-def _refuse_echo(outputs: Any, inputs: Any) -> None:
-    """A network may return its inputs beside its result, so that its loss can take derivatives by them."""
+def _check_first_output(outputs: Any, inputs: Any) -> None:
+    """Refuses a decoder's list of steps, and the inputs, which a network may return for its loss's derivatives."""
+    if type(outputs) is tuple and outputs and type(outputs[0]) is list and len(outputs[0]) > 1:
+        raise UsageError(
+            "the network's first output is a list, of which it would predict one item; stack them in forward"
+        )
     if isinstance(outputs, Tensor) or (main := main_output(outputs)) is None or not is_dense(main):
         return
     if any(
