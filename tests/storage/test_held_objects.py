@@ -297,3 +297,15 @@ def test_settings_that_a_hook_changes_in_a_namespace_go_through_trials_and_resum
     assert whole.registry["optimizer.lr"] == 0.01 / 16
     assert_same(tried, whole)
     assert_same(resumed, whole)
+
+
+def test_a_tensor_that_the_loss_resizes_for_each_batch_stays_resizable():
+    labels = torch.zeros(1, dtype=torch.long)
+
+    def loss(outputs, targets):
+        return functional.cross_entropy(outputs, labels.resize_(len(targets)).copy_(targets))
+
+    (run := small_run(loss=loss, engine="torch", out="run")).fit(epochs=2)
+    (plain := small_run(engine="torch")).fit(epochs=2)
+    assert_same(run, plain)
+    assert labels.untyped_storage().resizable()

@@ -95,3 +95,12 @@ def test_a_replay_and_a_fork_score_the_second_network_that_the_program_has_share
     torch.testing.assert_close(twin.state_dict(), before, rtol=0, atol=0)
     (fork := make("fork")[0]).fit(epochs=4, resume="run", at=12)
     assert fork.history()[key].drop_nulls().to_list() == logged
+
+
+def test_a_profile_gives_a_weight_its_layout_back():
+    def transpose_memory(_):
+        network[0].weight.data = network[0].weight.data.t().contiguous().t()
+
+    (run := small_run(network := mlp())).add_hook(transpose_memory, every="2 steps")
+    run.profile(steps=3)
+    assert network[0].weight.is_contiguous()

@@ -84,7 +84,8 @@ def _blocks(part: TensorPart) -> Iterator[tuple[Any, int, int]]:
     integers: Any = _as_integers(part.values).flatten()
     first = part.offset * part.values.element_size() // integers.element_size()
     if integers.is_cpu and type(integers) is Tensor:
-        integers = integers.numpy()  # NumPy's calls cost much less than torch's, which shows in short epochs.
+        # NumPy's calls cost much less than torch's. After `numpy()`, the user could no longer resize the tensor.
+        integers = np.from_dlpack(integers)
     done = 0
     while done < len(integers):
         block_number, start = divmod(first + done, _BLOCK)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,14 +56,18 @@ class StoredTensor:
         values = torch.empty(self.shape if count is None else (count,), dtype=self.dtype)
         with self.file.open("rb") as file:
             file.seek(self.offset + start * self.dtype.itemsize)
-            if file.readinto(memory_of(values)) != values.nbytes:
+            if file.readinto(_as_bytes(values).numpy().data) != values.nbytes:
                 raise UsageError(f"{self.file} was cut short while it was being read")
         return values
 
 
 def memory_of(tensor: Tensor) -> Any:
-    """Returns a view of the bytes of a contiguous CPU tensor."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    """Returns a view of the bytes of a contiguous CPU tensor, to read. `numpy()` would keep it from being resized."""
+    return np.from_dlpack(_as_bytes(tensor)).data
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class StoredModel:

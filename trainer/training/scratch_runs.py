@@ -114,7 +114,7 @@ def _preserving_run(
     network = step.network
     settings = settings_of(registry)
     tensors: list[Tensor] = [*network.parameters(), *network.buffers(), *external_tensors(step)]
-    values = [(each.detach().clone(), each.grad) for each in tensors]
+    values = [(each.data, each.detach().clone(), each.grad) for each in tensors]
     modes = [(module, module.training) for module in network.modules()]
     streams = [
         (each, each.generator_states(), each.position()) for each in sets.values() if isinstance(each, StreamData)
@@ -136,7 +136,8 @@ def _preserving_run(
             apply_settings(
                 registry, {path: each for path, each in settings.items() if path.startswith(("layers", "loss"))}
             )
-            for tensor, (value, gradient) in zip(tensors, values, strict=True):
+            for tensor, (memory, value, gradient) in zip(tensors, values, strict=True):
+                tensor.data = memory  # A hook may have given it other memory, in another layout.
                 tensor.detach().copy_(value)
                 tensor.grad = gradient
             for module, mode in modes:
