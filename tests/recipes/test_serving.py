@@ -385,3 +385,23 @@ def test_the_first_of_a_decoders_steps_is_no_prediction():
     run = small_run(Decoder(6, 3), loss=lambda outputs, _: sum(outputs[0]).mean())
     with refused("first output is a list", "stack them"):
         Model.of(run.registry).predict(blobs()[0])
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize("is_batch_loss", [False, True])
+def test_a_segmentations_classes_are_found_behind_a_loss_of_ones_own(engine, is_batch_loss):
+    def of_batch(network, batch):
+        return nn.functional.cross_entropy(outputs := network(batch[0]), batch[1]), outputs
+
+    x, y = torch.randn(8, 2, 4, 5), torch.randint(3, (8, 4, 5))
+    loss = (
+        BatchLoss(of_batch) if is_batch_loss else lambda outputs, targets: nn.functional.cross_entropy(outputs, targets)
+    )
+    for resume in (False, True):  # The second makes no step.
+        run = small_run(
+            network := nn.Conv2d(2, 3, 1), loss=loss, link="softmax", data={"train": (x, y)}, engine=engine, out="run"
+        )
+        run.fit(epochs=2, resume=resume)
+        predicted = load_model("run", nn.Conv2d(2, 3, 1)).predict(x)
+        torch.testing.assert_close(predicted.values, network(x).softmax(1).detach())
+        assert predicted.labels == network(x).argmax(1).tolist()

@@ -140,8 +140,22 @@ class Objective:
         With `counts_labels`, the result says how many labels a loss of the user's own has averaged over.
         """
         if not self._is_standard and self.predicted_output.is_wanted(network):
-            return self.predicted_output.watch(network, lambda: self._run(network, inputs, targets, counts_labels))
+            result = self.predicted_output.watch(network, lambda: self._run(network, inputs, targets, counts_labels))
+            self._note_class_axis(
+                result, inputs[-1] if targets is None and type(inputs) in (tuple, list) and inputs else targets
+            )
+            return result
         return self._run(network, inputs, targets, counts_labels)
+
+    def _note_class_axis(self, result: LossResult, targets: Any) -> None:
+        """Takes axis 1 for the classes of a user's own loss if only that fits the labels, as in segmentation."""
+        labels = targets if result.targets is None else result.targets
+        outputs = main_output(result.outputs)
+        if hasattr(self.loss, "class_axis") or outputs is None or not isinstance(labels, Tensor):
+            return
+        fits_second = outputs.ndim > 2 and labels.shape == outputs.shape[:1] + outputs.shape[2:]
+        if fits_second and labels.shape != outputs.shape[:-1] and not labels.is_floating_point():
+            self.class_axis = 1
 
     def _run(self, network: nn.Module, inputs: Any, targets: Any, counts_labels: bool) -> LossResult:
         language_models = self._language_models

@@ -87,7 +87,7 @@ def _loss_entries(objective: Objective) -> dict[str, Any]:
     return {
         **{name: entry for name, entry in settings.items() if name not in _FIXED_LOSS_ATTRIBUTES},
         "link": Entry.constant(objective.link),
-        "class_axis": Entry.constant(objective.class_axis),
+        "class_axis": Entry(lambda: objective.class_axis),
         "self": Entry.constant(objective.loss),
     }
 
