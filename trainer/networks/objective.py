@@ -147,11 +147,21 @@ class Objective:
             return result
         return self._run(network, inputs, targets, counts_labels)
 
+    def recall(self, output: int | None, axis: int | None) -> None:
+        """Takes over what passes had shown before a checkpoint, since the resumed run may make none."""
+        self.predicted_output.saved = output
+        if axis == 1 and not self._has_fixed_class_axis:
+            self.class_axis = 1
+
+    @property
+    def _has_fixed_class_axis(self) -> bool:
+        return self._is_standard or hasattr(self.loss, "class_axis")
+
     def _note_class_axis(self, result: LossResult, targets: Any) -> None:
         """Takes axis 1 for the classes of a user's own loss if only that fits the labels, as in segmentation."""
         labels = targets if result.targets is None else result.targets
         outputs = main_output(result.outputs)
-        if hasattr(self.loss, "class_axis") or outputs is None or not isinstance(labels, Tensor):
+        if self._has_fixed_class_axis or outputs is None or not isinstance(labels, Tensor):
             return
         fits_second = outputs.ndim > 2 and labels.shape == outputs.shape[:1] + outputs.shape[2:]
         if fits_second and labels.shape != outputs.shape[:-1] and not labels.is_floating_point():

@@ -16,7 +16,6 @@ from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
 from trainer.models.files import describe_model, frozen_names
 from trainer.networks.description import remember_initial_settings
-from trainer.networks.losses import is_standard_loss
 from trainer.optim.state import load_state, state_to_save
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import hook_named_in_errors
@@ -302,12 +301,7 @@ class Checkpointer:
         for key, part in self._stateful.items():
             part.load_state_dict(own[key])
         restore_shared_values(self._registry, own["values"], self._step.network, own["on_device"])
-        objective = self._step.updates[0].objective
-        objective.predicted_output.saved = header.get("output")
-        if header.get("class_axis") == 1 and not (
-            is_standard_loss(objective.loss) or hasattr(objective.loss, "class_axis")
-        ):
-            objective.class_axis = 1  # Only a pass shows it, and this run may make none.
+        self._step.updates[0].objective.recall(header.get("output"), header.get("class_axis"))
         if (threshold := header.get("threshold")) is not None:
             self._registry["run.threshold"] = threshold
         if self.user_state and own["user"]:
