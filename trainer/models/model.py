@@ -13,7 +13,7 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from trainer.core.containers import find_nested, is_collection, main_output, map_tensors, move_to_device
+from trainer.core.containers import find_nested, is_collection, map_tensors, move_to_device
 from trainer.core.errors import RunError, UsageError
 from trainer.core.names import listed
 from trainer.core.paths import local_path
@@ -35,10 +35,9 @@ from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 from trainer.networks.graph import specs_of
 from trainer.networks.objective import apply_link
-from trainer.networks.predicted_output import output_at, output_of
+from trainer.networks.predicted_output import check_prediction, join_batches, output_at, output_of
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
-from trainer.storage.encoding import is_dense
 
 _BATCHES_BEFORE_NATIVE = 7  # A recording takes as long as torch needs for a few batches.
 _ELEMENTS_PER_BATCH = 2**20
@@ -46,7 +45,6 @@ _MAX_BATCH_SIZE = 4096
 _DEFAULT_BATCH_SIZE = 32
 _MIN_TABLE_BATCH_SIZE = 256  # Each batch has a fixed cost for every column.
 _ROWS_PER_CHUNK = 2**16
-_CHOOSE_OUTPUT = 'return the prediction first, or have the loss return it as "outputs"'
 
 
 @dataclass
@@ -241,15 +239,7 @@ class Model:
                 results.append(self._predict_batch(inputs, source, start, calls))
         if not results:
             raise UsageError("there are no samples to predict")
-        pairs = list(zip(results, row_counts, strict=True))
-        has_rows_second = all(result.ndim > 2 and result.shape[1] == rows for result, rows in pairs)
-        axis = int(has_rows_second and any(len(result) != rows for result, rows in pairs))  # Time may come first.
-        shapes = {tuple(result.movedim(axis, 0).shape[1:]) for result in results}
-        if len(shapes) > 1:
-            raise UsageError(
-                f"batches give outputs of the shapes {listed(shapes, 3)}; pad them alike, or predict each on its own"
-            )
-        return self._restore_targets(torch.cat(results, axis))
+        return self._restore_targets(join_batches(results, row_counts))
 
     def _are_class_probabilities(self, values: Tensor) -> bool:
         """Returns whether `values` are for choosing one class, and not for regression or for several labels at once."""
@@ -380,12 +370,8 @@ class Model:
         except (AttributeError, TypeError, ValueError) as error:
             error.add_note("predict calls the network itself, and no BatchLoss; give it batches of forward's arguments")
             raise
-        _check_first_output(output_at(outputs, self.output), inputs)
+        check_prediction(output_at(outputs, self.output), inputs)
         values: Tensor = self._linked(outputs).cpu()
-        if not values.ndim:
-            raise UsageError(
-                f"the network's first output is one number for a whole batch, such as a loss; {_CHOOSE_OUTPUT}"
-            )
         if count_non_finite(values):
             is_bad_row = (~values.isfinite()).reshape(len(values), -1).any(1)
             row = start + int(is_bad_row.nonzero()[0])
@@ -393,21 +379,6 @@ class Model:
             cause = f"layers.{broken} is not either" if broken else "its values may be far outside training's"
             raise RunError(f"{source.place(row)}: the prediction is not finite; {cause}")
         return values if empty is None else values.index_fill(0, empty.nonzero().flatten(), torch.nan)
-
-
-def _check_first_output(outputs: Any, inputs: Any) -> None:
-    """Refuses a decoder's list of steps, and the inputs, which a network may return for its loss's derivatives."""
-    if type(outputs) is tuple and outputs and type(outputs[0]) is list and len(outputs[0]) > 1:
-        raise UsageError(
-            "the network's first output is a list, of which it would predict one item; stack them in forward"
-        )
-    if isinstance(outputs, Tensor) or (main := main_output(outputs)) is None or not is_dense(main):
-        return
-    if any(
-        (each.dtype, each.device) == (main.dtype, main.device) and each.equal(main) and each.any()
-        for each in filter(is_dense, find_nested(inputs, Tensor))
-    ):
-        raise UsageError(f"the network's first output is its input, so that is what it would predict; {_CHOOSE_OUTPUT}")
 
 
 def _take_rows(inputs: Any, rows: slice, spec: InputSpec) -> Any:

@@ -1,6 +1,6 @@
-"""Finds out which of a network's several outputs the loss gives to scorers, so that `predict` gives the same one."""
+"""Which of a network's several outputs is its prediction: the one that the loss gives to scorers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from trainer.core.containers import find_nested, main_output
 from trainer.core.errors import UsageError
 from trainer.core.function_modes import ObserverMode
+from trainer.core.names import listed
 from trainer.native.recording.recorder import unrecorded
 from trainer.networks.loss_result import LossResult
 
 _COMPUTED = -1  # This stands for a prediction that the loss computes, and that none of the outputs stands for.
+_CHOOSE_OUTPUT = 'return the prediction first, or have the loss return it as "outputs"'
 
 
 class PredictedOutput:
@@ -107,3 +109,38 @@ def output_at(outputs: Any, position: int | None) -> Any:
         )
     tensors = list(find_nested(outputs, Tensor))
     return tensors[position] if 0 <= position < len(tensors) else outputs
+
+
+def check_prediction(outputs: Any, inputs: Any) -> None:
+    """Refuses a decoder's list of steps, a loss, and the inputs, which a network may return for its derivatives."""
+    if type(outputs) is tuple and outputs and type(outputs[0]) is list and len(outputs[0]) > 1:
+        raise UsageError(
+            "the network's first output is a list, of which it would predict one item; stack them in forward"
+        )
+    if (main := main_output(outputs)) is None:
+        return
+    if not main.ndim:
+        raise UsageError(
+            f"the network's first output is one number for a whole batch, such as a loss; {_CHOOSE_OUTPUT}"
+        )
+    if main is not outputs and any(_is_copy(main, each) for each in find_nested(inputs, Tensor)):
+        raise UsageError(f"the network's first output is its input, so that is what it would predict; {_CHOOSE_OUTPUT}")
+
+
+def _is_copy(output: Tensor, given: Tensor) -> bool:
+    if not all(each.layout is torch.strided and not each.is_nested for each in (output, given)):
+        return False
+    return (given.dtype, given.device) == (output.dtype, output.device) and given.equal(output) and bool(given.any())
+
+
+def join_batches(results: list[Tensor], row_counts: Sequence[int]) -> Tensor:
+    """Joins the batches' predictions along their rows, which are the second axis where time comes first."""
+    pairs = list(zip(results, row_counts, strict=True))
+    has_rows_second = all(result.ndim > 2 and result.shape[1] == rows for result, rows in pairs)
+    axis = int(has_rows_second and any(len(result) != rows for result, rows in pairs))
+    shapes = {tuple(result.movedim(axis, 0).shape[1:]) for result in results}
+    if len(shapes) > 1:
+        raise UsageError(
+            f"batches give outputs of the shapes {listed(shapes, 3)}; pad them alike, or predict each on its own"
+        )
+    return torch.cat(results, axis)
