@@ -46,8 +46,17 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 // Subtracting zero, unlike adding it, is exact for -0, so the compiler emits a bare broadcast.
 template <class T> TRAINER_INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }
 
+// With AVX-512, part of a vector takes one masked instruction, where other processors need a call of memcpy.
+#if defined(TRAINER_X86) && TRAINER_BYTES == 64
+#define TRAINER_HAS_MASKS
+template <class T> TRAINER_INLINE __mmask16 first_lanes(Index count) { return (1u << count * sizeof(T) / 4) - 1; }
+#endif
+
 template <class T>
 TRAINER_INLINE Vec<T> load(const T* from, Index count = kLanes<T>) {
+#ifdef TRAINER_HAS_MASKS
+  if (sizeof(T) >= 4 && !__builtin_constant_p(count)) return (Vec<T>)_mm512_maskz_loadu_ps(first_lanes<T>(count), from);
+#endif
   Vec<T> v{};
   std::memcpy(&v, from, count * sizeof(T));
   return v;
@@ -55,6 +64,9 @@ TRAINER_INLINE Vec<T> load(const T* from, Index count = kLanes<T>) {
 
 template <class T>
 TRAINER_INLINE void store(T* to, Vec<T> v, Index count = kLanes<T>) {
+#ifdef TRAINER_HAS_MASKS
+  if (sizeof(T) >= 4 && !__builtin_constant_p(count)) return _mm512_mask_storeu_ps(to, first_lanes<T>(count), (__m512)v);
+#endif
   std::memcpy(to, &v, count * sizeof(T));
 }
 
@@ -73,9 +85,13 @@ TRAINER_INLINE Mask<T> lane_numbers() {
 
 template <class M>
 TRAINER_INLINE bool any(M mask) {
+#ifdef TRAINER_HAS_MASKS
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#else
   Lane<M> found = 0;
   for (Index i = 0; i < kLanes<Lane<M>>; ++i) found |= mask[i];
   return found;
+#endif
 }
 
 // Fused where the processor can. Spelt out, because a compiler left to choose may fuse one tile

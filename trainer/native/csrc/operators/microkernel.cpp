@@ -15,6 +15,10 @@ TRAINER_INLINE void advance(T*& pointer, Index stride) {
   asm("" : "+r"(pointer));
 }
 
+// A strip of one vector needs eight sums under way to keep the processor busy. With AVX-512 that is any layer of up to 16 outputs.
+constexpr int kMostRows = TRAINER_BYTES == 64 ? 8 : kTileRows;
+constexpr int strip_rows(Index vectors) { return vectors == 1 ? kMostRows : kTileRows; }
+
 // Makes R rows by N vectors, from row `top` of a panel. The last vector has the lanes of `last` if it is partial.
 template <int R, int N, bool IsPartial>
 TRAINER_INLINE void multiply_tile(const Tile& tile, Index top, Index panel, const FirstLanes& last) {
@@ -61,27 +65,29 @@ void multiply_strips(const Tile& tile, Index top, Index bottom, Index first, Ind
     Index panel = first;
     do multiply_tile<R, N, IsPartial>(tile, top, panel, last);
     while (N == kTileVectors && !IsPartial && ++panel < end);
-  } while (R == kTileRows && (top += R) < bottom);
+  } while (R == strip_rows(N) && (top += R) < bottom);
 }
+
+template <int I, int N = I / kMostRows / 2 + 1>
+constexpr auto kShape = &multiply_strips<std::min(I % kMostRows + 1, strip_rows(N)), N, I / kMostRows % 2>;
 
 template <int... I>
-constexpr auto list_shapes(std::integer_sequence<int, I...>) {
-  return std::array{&multiply_strips<I % kTileRows + 1, I / kTileRows / 2 + 1, I / kTileRows % 2>...};
-}
+constexpr auto list_shapes(std::integer_sequence<int, I...>) { return std::array{kShape<I>...}; }
 
 // [vectors - 1][whether the last is partial][rows - 1]
-constexpr auto kShapes = list_shapes(std::make_integer_sequence<int, kTileVectors * 2 * kTileRows>{});
+constexpr auto kShapes = list_shapes(std::make_integer_sequence<int, kTileVectors * 2 * kMostRows>{});
 
-// Makes the panels from `first` to `end`, each of which has `columns` columns.
+// Makes the panels from `first` to `end`, each of which has `columns` columns, in strips of R rows.
+template <int R>
 TRAINER_INLINE void multiply_panels(const Tile& tile, Index rows, Index first, Index end, Index columns) {
   const Index whole = std::size_t(columns - 1) / kWidth, lanes = columns - whole * kWidth;
-  const auto* shapes = &kShapes[(2 * whole + (lanes < kWidth)) * kTileRows];
-  Index rest = std::size_t(rows) % kTileRows;
+  const auto* shapes = &kShapes[(2 * whole + (lanes < kWidth)) * kMostRows];
+  Index rest = std::size_t(rows) % R;
   // The last two strips share their rows, because a strip of one or two would wait on its own sums.
-  if (rest && rest <= 2 && rows > kTileRows) rest += kTileRows;
+  if (rest && rest <= 2 && rows > R) rest += R;
   Index top = rows - rest;
-  if (top) shapes[kTileRows - 1](tile, 0, top, first, end, lanes);
-  if (rest > kTileRows) {
+  if (top) shapes[R - 1](tile, 0, top, first, end, lanes);
+  if (rest > R) {
     shapes[3](tile, top, top + 4, first, end, lanes);
     top += 4;
   }
@@ -92,8 +98,9 @@ TRAINER_INLINE void multiply_panels(const Tile& tile, Index rows, Index first, I
 
 void multiply(const Tile& tile, Index rows, Index columns) {
   const Index panels = std::size_t(columns) / kTileColumns, rest = std::size_t(columns) % kTileColumns;
-  if (panels) multiply_panels(tile, rows, 0, panels, kTileColumns);
-  if (rest) multiply_panels(tile, rows, panels, panels + 1, rest);
+  if (panels) multiply_panels<kTileRows>(tile, rows, 0, panels, kTileColumns);
+  if (rest > kWidth) multiply_panels<kTileRows>(tile, rows, panels, panels + 1, rest);
+  else if (rest) multiply_panels<kMostRows>(tile, rows, panels, panels + 1, rest);
 }
 
 }  // namespace trainer::TRAINER_ISA

@@ -46,8 +46,8 @@ void multiply(const Tile& tile, Index rows, Index columns);
 // The first `count` lanes of a vector, from 1 to all of them. The others are zero when loaded, and their memory is not touched.
 class FirstLanes {
  public:
-#if defined(TRAINER_X86) && TRAINER_BYTES == 64
-  explicit FirstLanes(Index count) : mask_((1u << count) - 1) {}
+#ifdef TRAINER_HAS_MASKS
+  explicit FirstLanes(Index count) : mask_(first_lanes<float>(count)) {}
   TRAINER_INLINE Vec<float> load(const float* from) const { return _mm512_maskz_loadu_ps(mask_, from); }
   TRAINER_INLINE void store(float* to, Vec<float> v) const { _mm512_mask_storeu_ps(to, mask_, v); }
 

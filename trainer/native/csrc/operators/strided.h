@@ -42,6 +42,9 @@ TRAINER_INLINE void each_run(const View& view, Index begin, Index total, F visit
 template <class T>
 TRAINER_INLINE void copy_run(const T* from, T* to, Index count) {
   if (count < kLanes<T>) {
+#ifdef TRAINER_HAS_MASKS
+    if constexpr (sizeof(T) >= 4) return store(to, load(from, count), count);
+#endif
 #pragma GCC unroll 16
     for (Index i = 0; i < kLanes<T> - 1; ++i)
       if (i < count) to[i] = from[i];
