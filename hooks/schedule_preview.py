@@ -32,7 +32,8 @@ def per_step_symptom(
     future = _future_rates(scheduler, rates, min(total - done, max(_MAX_STEPS, 4 * epochs)))
     if not future:
         return None
-    peak = max(*future, sum(initial for _, initial in rates))
+    # The initial rate stands for a peak that is past. It may be none, since LambdaLR often multiplies a rate of 1.
+    peak = max(*future, sum(initial for _, initial in rates) if done else 0.0)
     middle = max(0, (len(future) - done) // 2)
     if max(future[middle:]) < _NEGLIGIBLE_SHARE * peak:
         return f"would bring the rate down to {future[middle] / peak:.2g} of its peak by step {done + middle + 1:,}"

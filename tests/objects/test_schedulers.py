@@ -173,6 +173,16 @@ def test_a_scheduler_that_is_meant_for_steps_is_not(make):
     assert rates == expected
 
 
+def test_a_function_that_gives_the_rate_itself_is_no_question():
+    def triangle(optimizer):
+        optimizer.param_groups[0]["lr"] = 1.0
+        return schedulers.LambdaLR(optimizer, lambda step: 0.01 * (1 - abs(step - 75) / 75))
+
+    rates = watch(run := given(triangle), "optimizer.current_lr", every="75 steps")
+    run.fit(epochs=30)
+    assert rates == [0.01, 0]
+
+
 def test_without_a_length_the_question_comes_after_the_first_epoch():
     class Batches:
         def __iter__(self):
