@@ -400,8 +400,6 @@ class Trainer:
         options = self._options
         steps = validated("steps", steps, Count)
         length = RunLength(options.steps or math.inf, options.epochs or math.inf)
-        if not (options.steps or options.epochs):
-            length = RunLength(max(1000, 2 * steps), math.inf)
 
         def has_outside_effects(hook: Hook) -> bool:
             return isinstance(hook, Tracker | Progress | Signals | Control)

@@ -107,3 +107,10 @@ def test_what_a_hook_does_to_the_networks_structure_is_taken_back(change):
     for run in (plain, profiled):
         run.fit(steps=8)
     assert_same(profiled, plain)
+
+
+def test_a_run_without_a_length_is_profiled_within_its_one_cycle():
+    network = mlp()
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=50)
+    assert small_run(network, lambda _: optimizer, schedule=schedule).profile().steps == 20

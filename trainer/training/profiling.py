@@ -1,5 +1,6 @@
 """Says where a step's time goes. The steps are made by a second run on the same objects, and are then taken back."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -46,6 +47,8 @@ def profile(
         raise UsageError("a profile is of one worker; run it without workers")
     train_set = session.prepared.sets["train"]
     check_repeatable(session, "a profile")
+    if length.steps == length.epochs == math.inf:  # A schedule may need a total.
+        length = RunLength(_WARM_UP_STEPS + steps, math.inf)
     step = session.step
     timer = Timer()
     marks: dict[str, float] = {}
