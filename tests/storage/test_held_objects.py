@@ -1,6 +1,7 @@
 """Objects that a loss, a hook and an optimizer hold, or share, go through resumes and trials as they should."""
 
 import argparse
+import copy
 import types
 from pathlib import Path
 
@@ -309,3 +310,25 @@ def test_a_tensor_that_the_loss_resizes_for_each_batch_stays_resizable():
     (plain := small_run(engine="torch")).fit(epochs=2)
     assert_same(run, plain)
     assert labels.untyped_storage().resizable()
+
+
+def test_a_trained_run_replays_its_first_steps_although_its_teacher_has_moved():
+    def make(out):
+        teacher = copy.deepcopy(network := mlp()).requires_grad_(False)
+
+        def loss(network, batch):
+            logits = network(batch[0])
+            return functional.cross_entropy(logits, batch[1]) + functional.mse_loss(logits, teacher(batch[0]))
+
+        def follow(registry):
+            for slow, fast in zip(teacher.parameters(), network.parameters(), strict=True):
+                slow.lerp_(fast.detach(), 0.1)
+
+        (run := small_run(network, loss=BatchLoss(loss), out=out)).add_hook(follow, every="1 step")
+        return run
+
+    (whole := make("whole")).fit(steps=20)
+    (run := make("run")).fit(steps=12)
+    assert run.replay(first=1, last=5) == make(None).replay("whole", first=1, last=5)
+    run.fit(steps=20)
+    assert_same(run, whole)
