@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from trainer.data.batching.sample_probes import are_same, copy_for_reading, preserving_files, probe_rows, read_sample
+from trainer.data.batching.sample_probes import are_same, copy_for_reading, preserving_shared, probe_rows, read_sample
 from trainer.storage.attribute_packing import Packer
 from trainer.storage.attribute_slots import DATASETS_WITH_MEMORY
 from trainer.storage.attributes import AttributeTracker
@@ -33,7 +33,7 @@ def _depends_on(dataset: Any, names: list[str]) -> bool:
     def read(seed: int, caches: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         duplicate = copy_for_reading(dataset)
         vars(duplicate).update(caches)
-        with preserving_files(dataset):
+        with preserving_shared(dataset):
             samples = [read_sample(duplicate, row, seed + row) for row in probe_rows(len(dataset))[:_ROWS]]
         return [part for sample in samples for part in sample or ()], {name: vars(duplicate)[name] for name in names}
 

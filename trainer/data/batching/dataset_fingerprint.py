@@ -22,7 +22,7 @@ from trainer.data.batching.sample_probes import (
     are_same,
     copy_for_reading,
     portable_repr,
-    preserving_files,
+    preserving_shared,
     probe_rows,
     read_sample,
 )
@@ -79,7 +79,7 @@ class DatasetFingerprint:
         self._rows: dict[int, list[Fingerprint]] = {}
         self._unrepeatable: set[int] = set()  # the positions in a sample that differ however the generators are seeded
         began = monotonic()
-        with preserving_files(self._dataset):
+        with preserving_shared(self._dataset):
             for row in probe_rows(len(dataset)):
                 if len(self._rows) >= _MIN_ROWS and monotonic() > began + _MAX_SECONDS:
                     break
@@ -126,7 +126,7 @@ class DatasetFingerprint:
             for _ in range(_RETRIES):  # An augmentation with a generator of its own may only now show itself.
                 if not self._differs(row, saved):
                     break
-                with preserving_files(self._dataset):
+                with preserving_shared(self._dataset):
                     self._read_again(row)
             if self._differs(row, saved):
                 return f"gives another sample for row {row} (counted from 0)"

@@ -15,8 +15,9 @@ from trainer.core.containers import find_nested
 from trainer.core.randomness import GENERATOR_TYPES, fork_rng
 from trainer.core.user_code import is_user_code
 from trainer.data.batching.datasets import checksum
-from trainer.data.batching.loaders import propagate_epoch
+from trainer.data.batching.loaders import loader_parts, propagate_epoch
 from trainer.storage.attribute_packing import Packer, read_position
+from trainer.storage.attribute_slots import is_plain_data
 from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.attributes import AttributeTracker
 
@@ -88,13 +89,15 @@ def probe_rows(size: int) -> list[int]:
     return list(dict.fromkeys([0, size - 1, *others]))[:_MAX_ROWS] if size else []
 
 
-def preserving_files(dataset: Any) -> AbstractContextManager[None]:
-    """Returns a context that keeps the place in the data set's open files, which a copy shares."""
+def preserving_shared(dataset: Any) -> AbstractContextManager[None]:
+    """Returns a context that keeps what a copy shares: open files, and arrays that `set_epoch` may shuffle."""
+    has_epochs = any(hasattr(part, "set_epoch") for part in loader_parts(dataset))
 
-    def is_file(value: Any) -> bool:
-        return read_position(value) is not None
+    def is_shared(value: Any) -> bool:
+        return read_position(value) is not None or (has_epochs and is_plain_data(value))
 
-    return preserve_attributes([AttributeTracker(dataset, "", Packer({}), follows=is_file, has_baseline=False)])
+    tracker = AttributeTracker(dataset, "", Packer({}), follows=is_shared, has_baseline=False)
+    return preserve_attributes([tracker], is_thorough=has_epochs)
 
 
 def read_sample(dataset: Any, row: int, seed: int) -> list[Fingerprint] | None:
