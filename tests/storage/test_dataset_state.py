@@ -266,3 +266,42 @@ def test_a_data_sets_list_that_is_too_long_to_save_is_named_at_the_first_checkpo
 
     small_run(data={"train": Negatives(X, Y)}, out="run").fit(epochs=2)
     assert sum("checkpoints leave out data.train.triples" in line for line in log) == 1
+
+
+class ShuffledInPlace(Dataset):
+    def __init__(self):
+        self.labels = np.arange(300)
+        self.inputs = self.labels[:, None] * np.ones(1000, np.float32)  # It is too large for a probe's copy.
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, row):
+        return self.inputs[row, :6] / 300, self.labels[row] % 3
+
+    def set_epoch(self, epoch):
+        order = np.random.permutation(300)
+        self.inputs[:], self.labels[:] = self.inputs[order], self.labels[order]
+
+
+def test_reading_samples_for_a_checkpoint_leaves_the_rows_that_set_epoch_shuffles_together():
+    (plain := small_run(data={"train": ShuffledInPlace()})).fit(steps=40)
+    for steps in (7, 40):
+        (run := small_run(data={"train": (rows := ShuffledInPlace())}, out="run")).fit(steps=steps, resume=True)
+        assert np.array_equal(rows.inputs[:, 0], rows.labels)
+    assert_same(run, plain)
+
+
+def test_records_that_were_edited_in_a_list_too_long_to_save_refuse_the_resume(small_limits):
+    class Relabelling:
+        def __init__(self):
+            self.records = [{"row": row % 50, "label": 0} for row in range(2000)]
+
+        def __iter__(self):
+            for record in self.records:
+                record["label"] = (record["label"] + 1) % 3
+            yield X[:10], torch.tensor([each["label"] for each in self.records[:10]])
+
+    small_run(data={"train": Relabelling()}, out="run").fit(epochs=2)
+    with refused("lacks data.train.records"):
+        small_run(data={"train": Relabelling()}, out="run").fit(epochs=3, resume=True)

@@ -85,14 +85,23 @@ def is_array(value: Any) -> bool:
     return type(value) is np.ndarray or (type(value) is Tensor and is_dense(value) and not value.is_meta)
 
 
-def sample_of(value: Any) -> Any:
+def sample_of(value: Any, most_items: int = 4096) -> Any:
     """Returns something small that changes if a large array or container is shuffled, refilled or resized."""
     if isinstance(value, Tensor):
         return tuple(value.shape), fingerprint([value.detach().take(_places(value.numel()).to(value.device))])
     if isinstance(value, np.ndarray):
         return value.shape, zlib.crc32(value.flat[_places(value.size).numpy()].tobytes())
-    items = itertools.islice(value.values() if isinstance(value, dict) else value, 0, None, 1 + len(value) // 4096)
-    return len(value), hash(tuple(repr(item) if type(item) in SCALARS else id(item) for item in items))
+    items = value.values() if isinstance(value, dict) else value
+    return len(value), hash(tuple(map(_mark_of, itertools.islice(items, 0, None, 1 + len(value) // most_items))))
+
+
+def _mark_of(item: Any, is_record: bool = True) -> Any:
+    """Returns what stands for an item in a sample. A record's fields count, since they can be edited in place."""
+    if type(item) in SCALARS:
+        return repr(item)
+    if is_record and type(item) in (dict, list) and len(item) <= 64:
+        return id(item), *(_mark_of(each, False) for each in (item.values() if type(item) is dict else item))
+    return id(item)
 
 
 def _places(count: int) -> Tensor:

@@ -22,6 +22,7 @@ from trainer.storage.encoding import is_dense
 
 _MAX_COPIED_BYTES = 2**26
 _MAX_ENTERED_ITEMS = 2**16
+_MAX_ENTERED_IN_VALIDATION = 2**10  # A longer list is a history, whose items stay as they are.
 
 
 class AttributeSnapshot:
@@ -39,8 +40,9 @@ class AttributeSnapshot:
         Only if it `is_thorough` does it have that of parameters and modules, such as a teacher's.
         """
         self._attributes = attributes
+        max_items = _MAX_ENTERED_ITEMS if only is None else _MAX_ENTERED_IN_VALIDATION
         self._saved = {
-            keys: (slot.value, _copy_contents(slot.value, max_bytes, is_thorough, attributes))
+            keys: (slot.value, _copy_contents(slot.value, max_bytes, max_items, is_thorough, attributes))
             for keys, slot in attributes.leaves()
             if only is None or keys in only
         }
@@ -113,7 +115,9 @@ def _rows_of(value: Any) -> int | None:
     return len(value) if type(value) is list or (is_array(value) and value.ndim) else None
 
 
-def _copy_contents(value: Any, max_bytes: int, is_thorough: bool, tracker: AttributeTracker) -> list[tuple[Any, Any]]:
+def _copy_contents(
+    value: Any, max_bytes: int, max_items: int, is_thorough: bool, tracker: AttributeTracker
+) -> list[tuple[Any, Any]]:
     """Returns a value and its parts, as far as they can be changed in place, each with a copy of its content."""
     contents: list[tuple[Any, Any]] = []
     pending = [value]
@@ -138,7 +142,7 @@ def _copy_contents(value: Any, max_bytes: int, is_thorough: bool, tracker: Attri
         elif _has_plain_memory(part) and not isinstance(part, nn.Parameter) and part.nbytes <= max_bytes:
             max_bytes -= part.nbytes
             contents.append((part, part.detach().clone() if isinstance(part, Tensor) else part.copy()))
-        if isinstance(part, list | tuple | dict | deque) and len(part) <= _MAX_ENTERED_ITEMS:
+        if isinstance(part, list | tuple | dict | deque) and len(part) <= max_items:
             pending += part.values() if isinstance(part, dict) else part
     return contents
 

@@ -178,9 +178,19 @@ class AttributeTracker:
         """Returns the attributes that are not as they were when the run started."""
         return set(self.changed_signatures(skip=()))
 
-    def changed_signatures(self, skip: Container[AttributeKeys]) -> dict[AttributeKeys, Any]:
-        """Returns the signatures of the attributes that are not as they were when the run started."""
-        found = ((keys, self.signature(slot.value)) for keys, slot in self.leaves() if keys not in skip)
+    def changed_signatures(
+        self, skip: Container[AttributeKeys], sampled: Container[AttributeKeys] = ()
+    ) -> dict[AttributeKeys, Any]:
+        """Returns the signatures of the attributes that are not as they were when the run started.
+
+        Those that are `sampled` are known to have changed, and a long list among them is not read whole.
+        """
+
+        def signature(keys: AttributeKeys, value: Any) -> Any:
+            is_sampled = keys in sampled and isinstance(value, list | deque) and len(value) > MAX_ITEMS
+            return sample_of(value, MAX_ITEMS) if is_sampled else self.signature(value)
+
+        found = ((keys, signature(keys, slot.value)) for keys, slot in self.leaves() if keys not in skip)
         return {keys: now for keys, now in found if self._initial_signatures.get(keys, _ABSENT) != now}
 
     def unchanged(self) -> Iterator[tuple[AttributeKeys, AttributeSlot]]:

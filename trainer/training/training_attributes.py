@@ -32,7 +32,10 @@ class TrainingAttributes:
 
     def signatures(self) -> dict[str, Any]:
         """Returns a signature of each attribute that has changed, except those that only validation changes."""
-        return {path: owner.changed_signatures(skip=self._left[path]) for path, owner in self._owners.items()}
+        return {
+            path: owner.changed_signatures(skip=self._left[path], sampled=self._known[path])
+            for path, owner in self._owners.items()
+        }
 
     @contextmanager
     def preserved(self, first_pass: Callable[[], AbstractContextManager[None]] | None) -> Iterator[None]:
