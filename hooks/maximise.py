@@ -56,7 +56,7 @@ class Maximise(Hook):
             "preprocess.self",
             "loss.{link,class_axis}",
             "data.train.{labels,shape,range}",
-            "run._output",
+            "run._outputs",
         )
 
     def setup(self, registry: Registry) -> None:

@@ -278,6 +278,18 @@ def test_the_model_predicts_the_output_that_the_loss_gave_to_scorers(loss, engin
     torch.testing.assert_close(torch.export.load("model.pt2").module()(x), right)
 
 
+def test_with_several_losses_it_predicts_the_output_of_the_first_that_gives_any():
+    network, (x, y) = FeaturesFirst(), blobs()
+    optimizers = {name: torch.optim.SGD(each.parameters(), 0.1) for name, each in network.named_children()}
+    losses = {
+        "body": BatchLoss(lambda network, batch: network(batch[0])[0].square().mean()),
+        "head": BatchLoss(lambda network, batch: of_second(network(batch[0]), batch[1])),
+    }
+    for resume in (False, True):  # The second makes no step.
+        Trainer(network, optimizers, losses, {"train": (x, y)}, out="run").fit(epochs=2, resume=resume)
+        torch.testing.assert_close(load_model("run", FeaturesFirst()).predict(x).values, network(x)[1].detach())
+
+
 def test_a_setting_that_training_changed_is_loaded_unless_the_program_has_set_it():
     class Tempered(nn.Sequential):
         def __init__(self):

@@ -24,6 +24,7 @@ class PredictedOutput:
     def __init__(self) -> None:
         self._by_mode: dict[bool, int | None] = {}  # by whether the network was training
         self.saved: int | None = None  # what a checkpoint says
+        self.has_outputs = False  # whether the loss gives scorers anything
 
     @property
     def position(self) -> int | None:
@@ -43,6 +44,7 @@ class PredictedOutput:
         with network.register_forward_hook(flow.note_call), nullcontext() if is_training else flow:
             result = compute()
         with unrecorded():
+            self.has_outputs |= result.outputs is not None
             self._by_mode[is_training] = (
                 flow.position_of(result.outputs) if isinstance(result.outputs, Tensor) else None
             )
@@ -93,9 +95,9 @@ def _is_same(output: Tensor, scored: Tensor) -> bool:
 
 
 def output_of(registry: Any) -> int | None:
-    """Returns the position of a run's prediction among its network's outputs."""
-    found: PredictedOutput | None = registry.get("run._output")
-    return None if found is None else found.position
+    """Returns the position of a run's prediction among its network's outputs, by the first loss that has any."""
+    by_loss: Sequence[PredictedOutput] = registry.get("run._outputs", ())
+    return next((each.position for each in (*(each for each in by_loss if each.has_outputs), *by_loss)), None)
 
 
 def output_at(outputs: Any, position: int | None) -> Any:

@@ -128,7 +128,7 @@ class RunParts:
             "_recovery": self.recovery,
             "_losses": self.losses,
             "_fingerprint": step.strategy.fingerprint,
-            "_output": step.updates[0].objective.predicted_output,
+            "_outputs": tuple(each.objective.predicted_output for each in step.updates),
             "_state_in_passes": self.passes.state,
         }
         run = {
