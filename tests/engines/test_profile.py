@@ -114,3 +114,10 @@ def test_a_run_without_a_length_is_profiled_within_its_one_cycle():
     optimizer = torch.optim.SGD(network.parameters(), 0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=50)
     assert small_run(network, lambda _: optimizer, schedule=schedule).profile().steps == 20
+
+
+def test_the_passes_that_the_native_engine_leaves_to_torch_are_timed():
+    batches = [blobs(rows) for rows in range(10, 50)]
+    profile = small_run(data={"train": batches}).profile(steps=10)
+    assert profile.engine == "native"
+    assert {each["by"] for each in profile.operations} == {"torch"} and profile.layers["layers.0"] > 0

@@ -22,6 +22,7 @@ from trainer.native.recording.recorder import unrecorded
 from trainer.native.replaying.replay import Signature
 from trainer.native.replaying.whole_calls import Function, Outcome
 from trainer.native.tensors import UnsupportedError, is_eager
+from trainer.native.timing import count_torch_pass
 from trainer.native.tracing.trace import ignore_module
 from trainer.networks.activations import capture_outputs, layers_matching
 from trainer.networks.loss_result import LossResult, as_number
@@ -108,6 +109,7 @@ class NativeEngine(KernelEngine):
         noise = self.next_noise(step, batch.rows)
         self._outcome = None
         if not self.calls.limit.admits(signature.name, step):
+            count_torch_pass()
             return super().forward(update, batch, step, activations)
 
         # With several losses, nothing sees the gradients of another's parameters.
@@ -118,7 +120,10 @@ class NativeEngine(KernelEngine):
         key = (self._parameter_ids, tuple(map(id, self._wanted)) if has_other_losses else (), *layers)
         function = Function(passes, roots, key, self._parameters, self._has_fresh_batches)
         outcome = self._outcome = self.calls(function, arguments, signature, noise, step)
-        self.is_confirmed |= outcome.replay is not None
+        if outcome.replay is None:
+            count_torch_pass()
+        else:
+            self.is_confirmed = True
         if self._fused and self._fused.is_possible and not activations:
             self.may_fuse = self._fused.offer(outcome, signature, self.native_optimizer(self._step.optimizers[0]))
 

@@ -19,6 +19,7 @@ class Timer:
         self.sections: defaultdict[str, float] = defaultdict(float)
         # For each program, the seconds of each task, and then those of gathering batches and of updating weights.
         self.programs: dict[Any, NDArray[np.float64]] = {}
+        self.torch_passes = 0  # those that the native engine has left to torch, or has only recorded
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -31,6 +32,7 @@ class Timer:
     def reset(self) -> None:
         self.sections.clear()
         self.programs.clear()
+        self.torch_passes = 0
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
@@ -48,6 +50,11 @@ def is_timing() -> bool:
 def timed(section: str) -> AbstractContextManager[None]:
     timer = _running.get()
     return timer.section(section) if timer else _UNTIMED
+
+
+def count_torch_pass() -> None:
+    if timer := _running.get():
+        timer.torch_passes += 1
 
 
 def seconds_of(program: Any, tasks: int) -> NDArray[np.float64] | None:

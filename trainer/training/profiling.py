@@ -68,15 +68,18 @@ def profile(
             made = trial.registry["run.step"] - _WARM_UP_STEPS
             if made < 1:
                 raise UsageError(
-                    f"a hook has stopped the run within {_WARM_UP_STEPS} warm-up steps; disable it for the profile"
+                    f"a hook has stopped the run within {_WARM_UP_STEPS} warm-up steps "
+                    f"({trial.registry['run.stop_reason']}); disable it for the profile"
                 )
             seconds = (perf_counter() - marks["began"]) / made
             operations = [each._replace(seconds=each.seconds / made) for each in replayed_operations(timer)]
-            if trial.registry["run.engine"] != "native":
-                native_layers = {each.place.layer for each in operations} - {None}
+            is_native = trial.registry["run.engine"] == "native"
+            rounds = timer.torch_passes / len(step.updates) / made if is_native else trial.options.accumulate
+            if rounds:  # It is how many batches of a step torch makes the passes of.
+                native_layers = set() if is_native else {each.place.layer for each in operations} - {None}
                 batch = next(train_set.batches(trial.registry["run.batch_size"]))
                 found = torch_operations(step, batch, native_layers)
-                operations += [each._replace(seconds=each.seconds * trial.options.accumulate) for each in found]
+                operations += [each._replace(seconds=each.seconds * rounds) for each in found]
 
     data = (timer.sections["data"] + sum(each[-2] for each in timer.programs.values())) / made
     optimizer = (timer.sections["optimizer"] + sum(each[-1] for each in timer.programs.values())) / made
