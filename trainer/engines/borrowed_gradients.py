@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -70,3 +71,13 @@ def swap_gradients(parameters: Sequence[Tensor], gradients: Sequence[Tensor | No
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
     return earlier
+
+
+@contextmanager
+def gradients_set_aside(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """The block begins without gradients, and those that it takes are dropped."""
+    earlier = swap_gradients(parameters, [None] * len(parameters))
+    try:
+        yield
+    finally:
+        swap_gradients(parameters, earlier)

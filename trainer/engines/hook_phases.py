@@ -5,7 +5,7 @@ from torch import Tensor
 from trainer.core.log import logger
 from trainer.data.batching.batch import Batch
 from trainer.engines.active_engine import ActiveEngine
-from trainer.engines.borrowed_gradients import swap_gradients
+from trainer.engines.borrowed_gradients import gradients_set_aside
 from trainer.engines.step import Step, Update
 from trainer.engines.step_values import StepValues
 from trainer.networks.loss_result import LossResult
@@ -26,10 +26,8 @@ class HookPhases:
         steps_itself = isinstance(update.objective.loss, SelfSteppingLoss)
         if hooks and "batch" in hooks.phases:
             # Whatever gradients these hooks take or clear for their own ends stay out of the update.
-            parameters = [] if steps_itself else list(update.parameters())
-            accumulated = swap_gradients(parameters, [None] * len(parameters))
-            hooks.fire("batch")
-            swap_gradients(parameters, accumulated)
+            with gradients_set_aside([] if steps_itself else list(update.parameters())):
+                hooks.fire("batch")
             batch.inputs = values["inputs"]
             batch.targets = values["targets"]
         cleared = (

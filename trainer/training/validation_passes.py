@@ -10,7 +10,7 @@ from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import enter_training_mode
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.batchers import Batcher
-from trainer.engines.borrowed_gradients import swap_gradients
+from trainer.engines.borrowed_gradients import gradients_set_aside
 from trainer.engines.step import Step
 from trainer.scheduling.state import Counters
 from trainer.storage.attribute_snapshots import preserve_attributes
@@ -41,13 +41,11 @@ class ValidationPasses:
         step = self._step
         data = self._batcher.data
         parameters = list(step.network.parameters())
-        gradients = swap_gradients(parameters, [None] * len(parameters))
         with preserve_attributes(attributes_in_step(step, data)), fork_rng(), step.inspecting():
             enter_training_mode(step.network)
             # It may take a batch hook to make the batch fit. Any other error comes again in step 1.
-            with suppress(Exception), torch.enable_grad(), step.precision.autocast():
+            with gradients_set_aside(parameters), suppress(Exception), torch.enable_grad(), step.precision.autocast():
                 batch = next(data.batches(self._batcher.batch_size))
                 for update in step.updates:
                     update.objective(step.network, batch.inputs, batch.targets)
-            swap_gradients(parameters, gradients)
             yield
