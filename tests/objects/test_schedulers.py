@@ -1,6 +1,7 @@
 """Every scheduler that torch has gives a hand-written loop's rates."""
 
 import inspect
+import math
 
 import pytest
 import torch
@@ -290,6 +291,12 @@ def test_a_scheduler_goes_on_from_a_warm_up_that_is_written_to_param_groups(make
             scheduler.step(1.0)
     assert rates == pytest.approx(expected, rel=1e-12)
     assert_resumes(build, breaks=(5, 15), steps=30)
+
+
+def test_a_function_need_not_have_a_value_beyond_the_run():
+    data = {"train": iter([blobs(10)] * 6)}
+    (run := small_run(data=data, schedule=lambda step, _: math.sqrt(1 - step / 8))).fit(epochs=1)
+    assert run.registry["optimizer.current_lr"] == pytest.approx(run.registry["optimizer.lr"] / 2)
 
 
 def test_a_function_needs_the_runs_length_only_if_it_uses_it():

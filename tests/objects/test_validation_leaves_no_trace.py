@@ -222,3 +222,25 @@ def test_a_carried_state_that_a_hook_clears_for_validation_is_still_clear_after_
         return run
 
     assert_same(trained({"train": (X, Y), "validation": (X + 3, Y)}), trained({"train": (X, Y)}))
+
+
+def test_a_list_of_validation_batches_keeps_the_inputs_that_need_gradients():
+    def slope(network, batch):
+        return torch.autograd.grad(network(batch[0]).sum(), batch[0], create_graph=True)[0].square().mean()
+
+    batches = [(blobs()[0].clone().requires_grad_(), blobs()[1])]
+    run = small_run(network := mlp(), loss=BatchLoss(slope), data={"train": batches, "validation": list(batches)})
+    assert run.fit(epochs=2)["scores.validation.loss"] == pytest.approx(slope(network, batches[0]).item())
+
+
+def test_a_long_history_that_training_keeps_has_no_entries_of_validation():
+    class Remembering:
+        def __init__(self):
+            self.history = [{"rows": 10}] * 2000
+
+        def __call__(self, outputs, targets):
+            self.history.append({"rows": len(targets)})
+            return functional.cross_entropy(outputs, targets)
+
+    small_run(loss=(loss := Remembering())).fit(epochs=3)
+    assert loss.history == [{"rows": 10}] * 2015

@@ -126,7 +126,7 @@ class FunctionSchedule(Schedule):
         function: Any = self._function
         for step in (0, _LATE_STEP) if total is None else ():
             try:
-                with suppress(LookupError, ArithmeticError):  # It need not have a value for so late a step.
+                with suppress(LookupError, ArithmeticError, ValueError):  # It may have no value for so late a step.
                     function(step, None)
             except TypeError as error:
                 raise UsageError(_NEEDS_LENGTH) from error

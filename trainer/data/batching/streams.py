@@ -222,7 +222,7 @@ class StreamData(Data):
             if raw is None:
                 raise UsageError(f"batch {index + 1} of the data is None; leave it out, or yield a batch")
             if is_trial and isinstance(self.source, list | tuple):
-                raw = map_tensors(torch.clone, raw)
+                raw = map_tensors(lambda each: each.detach().clone().requires_grad_(each.requires_grad), raw)
             batch = self._batch(raw, next(counts, None), usual)
             if not (batch.doubt or self.has_state):  # A source with a state is resumed without its earlier batches.
                 usual = batch.rows
