@@ -332,3 +332,49 @@ def test_a_trained_run_replays_its_first_steps_although_its_teacher_has_moved():
     assert run.replay(first=1, last=5) == make(None).replay("whole", first=1, last=5)
     run.fit(steps=20)
     assert_same(run, whole)
+
+
+def settings():
+    """Makes one of the user's modules anew, as a fresh process would."""
+    module = types.ModuleType("settings")
+    vars(module).update(__file__="settings.py", generator=np.random.default_rng(0), calls=0, scale=1.0, shift=None)
+    return module
+
+
+def by_function(module):
+    def loss(outputs, targets):
+        module.calls += 1
+        noise = module.generator.normal() + module.calls / 10
+        shifted = outputs if module.shift is None else outputs + module.shift
+        return functional.cross_entropy(shifted * module.scale * noise, targets)
+
+    def anneal(_):
+        module.scale *= 0.9
+        module.shift = torch.arange(3.0) * module.scale
+
+    return loss, anneal
+
+
+def by_class(module):
+    class Counting:
+        def __call__(self, outputs, targets):
+            SETTINGS.calls += 1
+            return functional.cross_entropy(outputs * SETTINGS.calls, targets)
+
+    global SETTINGS
+    SETTINGS = module
+    return Counting(), lambda _: None
+
+
+@pytest.mark.parametrize("parts", [by_function, by_class])
+def test_state_in_another_module_of_the_users_goes_through_trials_and_resumes(parts):
+    def make(out=None):
+        loss, anneal = parts(settings())
+        (run := small_run(loss=loss, out=out, data={"train": (X, Y)})).add_hook(anneal, "anneal")
+        return run
+
+    (whole := make()).fit(steps=14)
+    (first := make("run")).describe(), first.profile(steps=2)
+    first.fit(steps=7)
+    (resumed := make("run")).fit(steps=14, resume=True)
+    assert_same(resumed, whole)

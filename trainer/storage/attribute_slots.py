@@ -10,7 +10,7 @@ import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CellType
+from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from torch.utils.data import Dataset, TensorDataset
 from trainer.core.fingerprints import fingerprint
 from trainer.core.modules import is_derived_weight
 from trainer.core.randomness import GENERATOR_TYPES
-from trainer.core.user_code import is_user_code
+from trainer.core.user_code import is_user_code, is_user_module
 from trainer.storage.attribute_packing import (
     NAMESPACES,
     SCALARS,
@@ -133,8 +133,28 @@ def variable_slot(function: Any, name: str) -> AttributeSlot | None:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     if name in cells:
         return AttributeSlot(None, functools.partial(setattr, cells[name], "cell_contents"))
-    is_read = name in variables_of(function.__code__).read
-    return AttributeSlot(None, functools.partial(function.__globals__.__setitem__, name)) if is_read else None
+    return _global_slot(_scope_of(function, name), name) if name in variables_of(function.__code__).read else None
+
+
+def _scope_of(function: Any, name: str) -> dict[str, Any]:
+    """Returns a dict that has the first part of a dotted name: the function's globals, or else a copy of one cell."""
+    first = name.partition(".")[0]
+    code = function.__code__
+    if first in code.co_freevars:
+        with suppress(ValueError):  # The variable has no value yet.
+            return {first: function.__closure__[code.co_freevars.index(first)].cell_contents}
+    return {} if first in (*code.co_freevars, *code.co_cellvars) else function.__globals__  # type: ignore[no-any-return]
+
+
+def _global_slot(scope: dict[str, Any], name: str) -> AttributeSlot | None:
+    """Returns a global variable. A dotted name must lead to it through modules of the user's."""
+    *modules, last = name.split(".")
+    for each in modules:
+        module = scope.get(each)
+        if not (isinstance(module, ModuleType) and is_user_module(module.__name__, vars(module).get("__file__") or "")):
+            return None
+        scope = vars(module)
+    return AttributeSlot(scope.get(last), functools.partial(scope.__setitem__, last))
 
 
 def _plain_key(key: Any) -> Any:
@@ -157,8 +177,8 @@ def _class_slots(kind: type) -> dict[str, AttributeSlot]:
             if not name.startswith("__") and is_state(value):
                 slots[f"__class__.{name}"] = AttributeSlot(value, functools.partial(setattr, owner, name))
         for name, module in assigned_globals.items():
-            if is_state(module.get(name)):
-                slots[f"__globals__.{name}"] = item_slots(module, [name])[name]
+            if (slot := _global_slot(module, name)) and is_state(slot.value):
+                slots[f"__globals__.{name}"] = slot
     return slots
 
 
@@ -278,6 +298,9 @@ class SlotFinder:
         module = function.__globals__
         global_names = ((assigned | read) & module.keys()).difference(cells, code.co_cellvars)
         slots |= item_slots(module, [name for name in sorted(global_names) if is_state(name, module[name])])
+        for name in sorted(each for each in assigned | read if "." in each):
+            if (slot := _global_slot(_scope_of(function, name), name)) and is_state(name, slot.value):
+                slots[name] = slot
         for name, cell in cells.items():
             with suppress(ValueError):  # The variable has no value yet.
                 if is_state(name, cell.cell_contents):

@@ -13,7 +13,10 @@ _READING_METHODS = ("__getitem__", "__getitems__", "__len__")
 
 
 class Variables(NamedTuple):
-    """The names of the variables of enclosing functions and of the module that a function uses."""
+    """The names of the variables of enclosing functions and of the module that a function uses.
+
+    Their attributes are listed too, as in `config.rate`, since the variable may be another module.
+    """
 
     assigned: frozenset[str]
     read: frozenset[str]
@@ -39,12 +42,25 @@ def variables_of(code: CodeType) -> Variables:
     assigned = set()
     read: set[str] = set()
     added_to: set[str] = set()
+    name = ""  # of the variable or attribute that the last instruction has loaded
+    is_updated = False  # whether the next attribute is the target of a statement such as `config.count += 1`
     for instruction, following in itertools.pairwise(_instructions(code)):
-        if instruction.opname in ("STORE_DEREF", "STORE_GLOBAL"):
-            assigned.add(instruction.argval)
-        elif instruction.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
+        operation = instruction.opname
+        if operation in ("STORE_DEREF", "STORE_GLOBAL", "LOAD_DEREF", "LOAD_GLOBAL"):
+            name = instruction.argval
+        elif name and operation in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            name = f"{name}.{instruction.argval}"
+        else:
+            is_updated = operation == "COPY"
+            name = name if is_updated else ""
+            continue
+        if operation.startswith("STORE") or (is_updated and "." in name):
+            assigned.add(name)
+            name = ""
+        else:
             is_added_to = isinstance(following.argval, str) and following.argval in _ADDING_METHODS
-            (added_to if is_added_to else read).add(instruction.argval)
+            (added_to if is_added_to else read).add(name)
+        is_updated = False
     return Variables(frozenset(assigned), frozenset(read | added_to), frozenset(added_to - read))
 
 
