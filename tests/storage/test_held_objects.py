@@ -5,6 +5,7 @@ import copy
 import types
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.nn import functional
 from trainer import BatchLoss, Hook, load_model
 
 X, Y = blobs()
+GENERATOR = GAME = SETTINGS = None  # Some tests keep their state in globals.
 
 
 class Anchor:
@@ -377,4 +379,45 @@ def test_state_in_another_module_of_the_users_goes_through_trials_and_resumes(pa
     (first := make("run")).describe(), first.profile(steps=2)
     first.fit(steps=7)
     (resumed := make("run")).fit(steps=14, resume=True)
+    assert_same(resumed, whole)
+
+
+class NoisyRows(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        return X[row] * float(GENERATOR.normal()), Y[row]
+
+
+class NoisyLayer(nn.Module):
+    def forward(self, x):
+        return x * float(GENERATOR.normal()) if self.training else x
+
+
+class Playing(Hook):
+    every, phase = "1 step", "batch"
+
+    def invoke(self, registry):
+        state, _, is_over, _, _ = GAME.step(0)
+        if is_over:
+            GAME.reset()
+        registry["batch.inputs"] = registry["batch.inputs"] * float(state[3])
+
+
+@pytest.mark.parametrize("user", ["data set", "layer", "hook"])
+def test_a_global_generator_or_environment_that_a_method_uses_goes_through_trials_and_resumes(user):
+    def make(out=None):
+        global GENERATOR, GAME
+        GENERATOR, GAME = np.random.default_rng(0), gymnasium.make("CartPole-v1")
+        GAME.reset(seed=0)
+        data = {"train": NoisyRows() if user == "data set" else (X, Y), "validation": (X, Y)}
+        run = small_run(mlp(NoisyLayer()) if user == "layer" else mlp(), data=data, out=out)
+        run.add_hook(Playing(), enabled=user == "hook")
+        return run
+
+    (whole := make()).fit(steps=24)
+    (first := make("run")).describe(), first.profile(steps=2)
+    first.fit(steps=7)
+    (resumed := make("run")).fit(steps=24, resume=True)
     assert_same(resumed, whole)

@@ -163,35 +163,53 @@ def _plain_key(key: Any) -> Any:
 
 
 def _class_slots(kind: type) -> dict[str, AttributeSlot]:
-    """Returns the numbers and generators that a class's objects share: its own, and globals that its methods assign.
+    """Returns what a class's objects share: its own numbers and generators, and some globals that its methods use.
 
     Flags and handles in such places usually say what this process has set up, so they are left alone.
     """
 
-    def is_state(value: Any) -> bool:
-        return type(value) in (int, float) or isinstance(value, GENERATOR_TYPES)
+    def is_state(value: Any, is_assigned: bool = True) -> bool:
+        is_number = is_assigned and type(value) in (int, float)
+        return is_number or isinstance(value, GENERATOR_TYPES) or is_part_of_environment(value)
 
     slots = {}
-    for owner, assigned_globals in _user_classes(kind):
+    for owner, used_globals in _user_classes(kind):
         for name, value in vars(owner).items():
             if not name.startswith("__") and is_state(value):
                 slots[f"__class__.{name}"] = AttributeSlot(value, functools.partial(setattr, owner, name))
-        for name, module in assigned_globals.items():
-            if (slot := _global_slot(module, name)) and is_state(slot.value):
+        for name, (module, is_assigned) in used_globals.items():
+            if (slot := _global_slot(module, name)) and is_state(slot.value, is_assigned):
                 slots[f"__globals__.{name}"] = slot
     return slots
 
 
+class _UsedGlobal(NamedTuple):
+    module: dict[str, Any]
+    is_assigned: bool
+
+
 @functools.lru_cache(maxsize=256)
-def _user_classes(kind: type) -> list[tuple[type, dict[str, dict[str, Any]]]]:
-    """Returns the user's classes among a class's bases, the nearest last, with the globals that each one assigns."""
+def _user_classes(kind: type) -> list[tuple[type, dict[str, _UsedGlobal]]]:
+    """Returns the user's classes among a class's bases, the nearest last, with the globals that may be their state."""
     found = []
     for owner in filter(is_user_code, reversed(kind.__mro__)):
         methods = (inspect.unwrap(each) for each in vars(owner).values() if inspect.isroutine(each))
         functions = [each for each in methods if inspect.isfunction(each)]
-        names = {name: each.__globals__ for each in functions for name in sorted(variables_of(each.__code__).assigned)}
+        names = {
+            name: _UsedGlobal(each.__globals__, False)
+            for each in functions
+            for name in sorted(variables_of(each.__code__).read)
+            if each.__name__ != "__init__" and _may_be_variable(each.__globals__, name)
+        }
+        for each in functions:
+            names |= dict.fromkeys(sorted(variables_of(each.__code__).assigned), _UsedGlobal(each.__globals__, True))
         found.append((owner, names))
     return found
+
+
+def _may_be_variable(module: dict[str, Any], name: str) -> bool:
+    slot = _global_slot(module, name) if name.partition(".")[0] in module else None
+    return slot is not None and not (callable(slot.value) or isinstance(slot.value, ModuleType))
 
 
 class SlotFinder:

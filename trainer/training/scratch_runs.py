@@ -60,7 +60,9 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     for each in trackers:  # A hook must still reach the data set or a layer's tensor, and a loss the hook.
         shared += [*each.holders(), *(slot.value for _, slot in each.leaves() if _can_be_restored(slot.value))]
     copies: dict[int, Any] = {id(each): each for each in shared} | {id(session.registry): scratch.registry}
-    trackers += attributes_of(step, [each.hook for each in wanted if id(each.hook) in copies])
+    # A copy of a hook shares its class's attributes and globals too.
+    own_hooks = [each.hook for each in wanted if id(each.hook) in copies or is_user_code(type(each.hook))]
+    trackers += attributes_of(step, own_hooks)
     hooks = {each.name: _copy_of_hook(each.hook, copies, needs_all) for each in wanted}
     with suppress(*_COPY_ERRORS):
         given = copy.deepcopy(given, dict(copies))

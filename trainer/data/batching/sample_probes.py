@@ -16,8 +16,8 @@ from trainer.core.randomness import GENERATOR_TYPES, fork_rng
 from trainer.core.user_code import is_user_code
 from trainer.data.batching.datasets import checksum
 from trainer.data.batching.loaders import loader_parts, propagate_epoch
-from trainer.storage.attribute_packing import Packer, read_position
-from trainer.storage.attribute_slots import is_plain_data
+from trainer.storage.attribute_packing import Packer
+from trainer.storage.attribute_slots import is_plain_data, is_small_state
 from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.attributes import AttributeTracker
 
@@ -90,11 +90,11 @@ def probe_rows(size: int) -> list[int]:
 
 
 def preserving_shared(dataset: Any) -> AbstractContextManager[None]:
-    """Returns a context that keeps what a copy shares: open files, and arrays that `set_epoch` may shuffle."""
+    """Returns a context that keeps what a copy shares: files, globals, and arrays that `set_epoch` may shuffle."""
     has_epochs = any(hasattr(part, "set_epoch") for part in loader_parts(dataset))
 
     def is_shared(value: Any) -> bool:
-        return read_position(value) is not None or (has_epochs and is_plain_data(value))
+        return is_small_state(value) or (has_epochs and is_plain_data(value))
 
     tracker = AttributeTracker(dataset, "", Packer({}), follows=is_shared, has_baseline=False)
     return preserve_attributes([tracker], is_thorough=has_epochs)
