@@ -102,3 +102,13 @@ def test_an_average_uses_its_own_layer_where_a_lambda_calls_that():
     score = run.fit(epochs=3)["scores.ema.loss"]
     (fresh := Wired()).load_state_dict(run.registry["shared.ema.network"].state_dict())
     assert score == pytest.approx(functional.cross_entropy(fresh(X), Y).item())
+
+
+def test_weights_that_a_hook_loads_at_the_end_are_in_the_summary_and_leave_the_curve_as_it_was():
+    (plain := small_run(out="plain")).fit(epochs=2)
+    first = copy.deepcopy((network := mlp()).state_dict())
+    run = small_run(network, out="run")
+    untrained = run.validate()["scores.validation.loss"]
+    run.add_hook(lambda _: network.load_state_dict(first), "reload", every="stop", writes="layers.**")
+    assert run.fit(epochs=2)["scores.validation.loss"] == untrained
+    assert run.history()["scores.validation.loss"][-1] == plain.history()["scores.validation.loss"][-1] < untrained
