@@ -278,6 +278,23 @@ def test_the_model_predicts_the_output_that_the_loss_gave_to_scorers(loss, engin
     torch.testing.assert_close(torch.export.load("model.pt2").module()(x), right)
 
 
+@pytest.mark.parametrize("link", ["softmax", None])
+def test_features_for_a_head_that_the_loss_applies_are_not_taken_for_logits(link):
+    def with_head(network, batch):
+        logits = network(batch[0]) @ network.head
+        return nn.functional.cross_entropy(logits, batch[1]), logits
+
+    network = nn.Linear(6, 8)
+    network.head = nn.Parameter(torch.randn(8, 3))
+    (run := small_run(network, loss=BatchLoss(with_head), link=link)).fit(epochs=1)
+    x, _ = blobs()
+    if link:
+        with refused("further layers"):
+            Model.of(run.registry).predict(x)
+    else:
+        torch.testing.assert_close(Model.of(run.registry).predict(x).values, network(x).detach())
+
+
 def test_with_several_losses_it_predicts_the_output_of_the_first_that_gives_any():
     network, (x, y) = FeaturesFirst(), blobs()
     optimizers = {name: torch.optim.SGD(each.parameters(), 0.1) for name, each in network.named_children()}

@@ -140,7 +140,10 @@ class Objective:
         With `counts_labels`, the result says how many labels a loss of the user's own has averaged over.
         """
         if not self._is_standard and self.predicted_output.is_wanted(network):
-            result = self.predicted_output.watch(network, lambda: self._run(network, inputs, targets, counts_labels))
+            has_classes = self.link in ("softmax", "exp", "sigmoid")
+            result = self.predicted_output.watch(
+                network, lambda: self._run(network, inputs, targets, counts_labels), has_classes
+            )
             self._note_class_axis(
                 result, inputs[-1] if targets is None and type(inputs) in (tuple, list) and inputs else targets
             )

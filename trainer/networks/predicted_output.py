@@ -34,8 +34,8 @@ class PredictedOutput:
     def is_wanted(self, network: nn.Module) -> bool:
         return not torch.compiler.is_compiling() and network.training not in self._by_mode
 
-    def watch(self, network: nn.Module, compute: Callable[[], LossResult]) -> LossResult:
-        """Returns `compute()`, which runs the network and the loss."""
+    def watch(self, network: nn.Module, compute: Callable[[], LossResult], has_classes: bool) -> LossResult:
+        """Returns `compute()`, which runs the network and the loss. A link says that the prediction `has_classes`."""
         if isinstance(network, torch.jit.ScriptModule):  # It takes no hooks.
             return compute()
         is_training = network.training
@@ -45,9 +45,10 @@ class PredictedOutput:
             result = compute()
         with unrecorded():
             self.has_outputs |= result.outputs is not None
-            self._by_mode[is_training] = (
-                flow.position_of(result.outputs) if isinstance(result.outputs, Tensor) else None
-            )
+            self._by_mode[is_training] = None
+            if isinstance(scored := result.outputs, Tensor):
+                is_of_head = has_classes and flow.lacks_classes_of(scored)
+                self._by_mode[is_training] = _COMPUTED if is_of_head else flow.position_of(scored)
         return result
 
 
@@ -57,9 +58,12 @@ class _Flow(ObserverMode):
     def __init__(self) -> None:
         self._outputs: list[tuple[Tensor, int | None]] = []  # each with its position, which is None for the usual one
         self._sources: dict[int, tuple[Tensor, set[int | None]]] = {}  # by the id of a tensor, which it keeps alive
+        self._lone_outputs: list[Tensor] = []  # of the calls that have returned a single tensor
 
     def note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
-        if not isinstance(outputs, Tensor):
+        if isinstance(outputs, Tensor):
+            self._lone_outputs.append(outputs)
+        else:
             main = main_output(outputs)
             found = [(each, None if each is main else place) for place, each in enumerate(find_nested(outputs, Tensor))]
             self._outputs += found
@@ -72,6 +76,16 @@ class _Flow(ObserverMode):
             if sources := set[int | None]().union(*(each[1] for each in given if each)):
                 self._sources |= {id(each): (each, sources) for each in find_nested([result], Tensor)}
         return result
+
+    def lacks_classes_of(self, scored: Tensor) -> bool:
+        """True if the network returns one tensor, and that is only the features for a head which the loss applies."""
+        if self._outputs or not self._lone_outputs or scored.ndim < 2:
+            return False
+        classes = {scored.shape[1], scored.shape[-1]}  # They are on one of those axes.
+        return 1 not in classes and all(
+            not each.is_nested and classes.isdisjoint(each.shape[1:]) and each.numel() != scored.numel()
+            for each in self._lone_outputs
+        )
 
     def position_of(self, scored: Tensor) -> int | None:
         """Another output than the usual one stands for what is computed from it only if that is as large."""
@@ -102,13 +116,14 @@ def output_of(registry: Any) -> int | None:
 
 def output_at(outputs: Any, position: int | None) -> Any:
     """Returns the tensor at a `position` that `PredictedOutput` has found, or else all the outputs."""
-    if position is None or isinstance(outputs, Tensor):
-        return outputs
     if position == _COMPUTED:
         raise UsageError(
-            "the loss computed what was scored from other outputs than the network's first, so that is not the "
-            "prediction; have the network return the prediction first, or call the model's network yourself"
+            "the loss computed what was scored from other outputs than the network's first, or with further layers, so "
+            "that is not the prediction; have the network return the prediction first, or call the model's network "
+            "yourself"
         )
+    if position is None or isinstance(outputs, Tensor):
+        return outputs
     tensors = list(find_nested(outputs, Tensor))
     return tensors[position] if 0 <= position < len(tensors) else outputs
 

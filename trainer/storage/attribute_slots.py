@@ -143,7 +143,7 @@ def _scope_of(function: Any, name: str) -> dict[str, Any]:
     if first in code.co_freevars:
         with suppress(ValueError):  # The variable has no value yet.
             return {first: function.__closure__[code.co_freevars.index(first)].cell_contents}
-    return {} if first in (*code.co_freevars, *code.co_cellvars) else function.__globals__  # type: ignore[no-any-return]
+    return {} if first in (*code.co_freevars, *code.co_cellvars) else function.__globals__
 
 
 def _global_slot(scope: dict[str, Any], name: str) -> AttributeSlot | None:
