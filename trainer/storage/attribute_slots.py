@@ -270,9 +270,10 @@ class SlotFinder:
         return item_slots(container, keys) if any(self._holds_object(container[key]) for key in keys) else None
 
     def _holds_object(self, item: Any) -> bool:
-        """Returns whether an item is an object, or a record with one in it, such as a loss's term and its weight."""
-        is_record = type(item) is dict and len(item) <= MAX_ITEMS
-        return any(map(self.is_object, item.values())) if is_record else self.is_object(item)
+        """Returns whether an item is an object, or holds one itself, as a record of a loss's term or a stack does."""
+        if type(item) in (dict, list, tuple) and len(item) <= MAX_ITEMS:
+            return any(map(self.is_object, item.values() if type(item) is dict else item))
+        return self.is_object(item)
 
     def _dataset_fields(self, dataset: Any) -> dict[str, Any]:
         """Returns a data set's fields, except those that reading a sample fills: caches, and handles opened late."""
