@@ -70,7 +70,12 @@ def with_label_count(loss: Callable[[], LossResult]) -> LossResult:
 
 
 def ignored_label(result: LossResult, targets: Any, default: int) -> int:
-    """Returns the `ignore_index` of the cross-entropies that took as many labels as `targets` has, if they agree."""
+    """Returns the `ignore_index` of the cross-entropies that took as many labels as `targets` has, if they agree.
+
+    One of only two classes is scored all the same, since any network that never predicts it would be perfect.
+    """
     count = targets.numel() if isinstance(targets, Tensor) else None
     found = {label for size, label in result.ignored_labels if size == count}
+    if isinstance(result.outputs, Tensor) and result.outputs.numel() == 2 * (count or 0):
+        found -= {0, 1}
     return found.pop() if len(found) == 1 and default == -100 else default
