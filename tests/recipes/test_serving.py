@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
-from trainer import BatchLoss, Model, RunError, Trainer, export_model, hooks, load_model
+from trainer import BatchLoss, Model, RunError, Trainer, export_model, hooks, load_model, scorers
 from trainer.preprocessors import Standardise
 
 X, Y = blobs()
@@ -293,6 +293,51 @@ def test_features_for_a_head_that_the_loss_applies_are_not_taken_for_logits(link
             Model.of(run.registry).predict(x)
     else:
         torch.testing.assert_close(Model.of(run.registry).predict(x).values, network(x).detach())
+
+
+class Casting(nn.Module):
+    """As in N-BEATS, both outputs come from one layer, in a plain list of lists."""
+
+    def __init__(self, first):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stacks = [[nn.Linear(6, 6)], [nn.Linear(6, 6)]]
+        self.weights = nn.ParameterList(each for (block,) in self.stacks for each in block.parameters())
+        self.first = first
+
+    def forward(self, x):
+        hidden = self.stacks[0][0](x)
+        forecast = self.stacks[1][0](hidden)
+        return (hidden - self.stacks[1][0](hidden).cos() if self.first == "backcast" else forecast.tanh()), forecast
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize(("first", "place"), [("backcast", 1), ("squashed", 0)])
+def test_the_prediction_is_the_first_output_that_the_loss_trains(first, place, engine):
+    x, _ = blobs()
+    data = dict.fromkeys(("train", "validation"), (x, x.flip(1)))
+    for epochs in (2, 3, 3):
+        network = Casting(first)
+        run = small_run(network, loss=lambda both, y: (both[1] - y).abs().mean(), data=data, engine=engine, out="run")
+        run.add_scorer(scorers.MAE())
+        summary = run.fit(epochs=epochs, resume=True)
+        right = network(x)[place].detach()
+        assert summary["scores.validation.mae"] == pytest.approx((right - x.flip(1)).abs().mean().item())
+        torch.testing.assert_close(load_model("run", network).predict(x).values, right)
+    assert engine == "torch" or run.registry["run.engine"] == "native"
+
+
+def test_one_of_two_classes_is_scored_although_the_loss_ignores_it():
+    x, y = blobs()
+
+    def loss(outputs, targets):
+        return nn.functional.cross_entropy(outputs, targets, ignore_index=0)
+
+    data = dict.fromkeys(("train", "validation"), (x, y % 2))
+    run = small_run(network := nn.Linear(6, 2), loss=loss, data=data, link="softmax", batch_size=50)
+    run.add_scorer(scorers.Accuracy())
+    accuracy = run.fit(epochs=3)["scores.validation.accuracy"]
+    assert accuracy == pytest.approx((network(x).argmax(1) == y % 2).float().mean().item())
 
 
 def test_with_several_losses_it_predicts_the_output_of_the_first_that_gives_any():

@@ -183,7 +183,7 @@ class Evaluator:
         parts = {update.name: (total, weight)} if update.name else {}
         parts |= {name: (_sum_from_mean(mean, weight), weight) for name, mean in result.parts.items()}
 
-        outputs = result.outputs
+        outputs = objective.predicted_output.chosen_from(result.outputs)
         targets = self._pipeline.restore_targets(batch.targets if result.targets is None else result.targets)
         if _lacks_last_axis(targets, outputs):  # A scorer's `predictions - targets` would broadcast.
             targets = targets.unsqueeze(-1)
@@ -199,7 +199,7 @@ class Evaluator:
             class_axis=objective.class_axis,
             link=objective.link,
             ignore_index=ignored_label(result, targets, objective.ignore_index),
-            whole=outputs if result.full_output is None else result.full_output,
+            whole=result.outputs if result.full_output is None else result.full_output,
             predictions=predictions,
             parts=parts,
             sample_weights=split_weights(objective.loss, batch.targets)[1],

@@ -13,6 +13,7 @@ from trainer.core.function_modes import ObserverMode
 from trainer.core.names import listed
 from trainer.native.recording.recorder import unrecorded
 from trainer.networks.loss_result import LossResult
+from trainer.networks.trained_output import trained_output
 
 _COMPUTED = -1  # This stands for a prediction that the loss computes, and that none of the outputs stands for.
 _CHOOSE_OUTPUT = 'return the prediction first, or have the loss return it as "outputs"'
@@ -22,7 +23,8 @@ class PredictedOutput:
     """It looks at one pass in each mode, since a network may return other things while it trains."""
 
     def __init__(self) -> None:
-        self._by_mode: dict[bool, int | None] = {}  # by whether the network was training
+        self._watched: set[bool] = set()  # the modes, as whether the network was training
+        self._by_mode: dict[bool, int | None] = {}  # for those whose pass has shown it
         self.saved: int | None = None  # what a checkpoint says
         self.has_outputs = False  # whether the loss gives scorers anything
 
@@ -31,8 +33,13 @@ class PredictedOutput:
         """Returns its place among the tensors that the network returns, or None if it is the usual one."""
         return self._by_mode.get(False, self._by_mode.get(True, self.saved))
 
+    def chosen_from(self, outputs: Any) -> Any:
+        """Returns what scorers get of a loss's `outputs`, which are the network's unless the loss has named one."""
+        position = self.position
+        return outputs if position == _COMPUTED else output_at(outputs, position)
+
     def is_wanted(self, network: nn.Module) -> bool:
-        return not torch.compiler.is_compiling() and network.training not in self._by_mode
+        return not torch.compiler.is_compiling() and network.training not in self._watched
 
     def watch(self, network: nn.Module, compute: Callable[[], LossResult], has_classes: bool) -> LossResult:
         """Returns `compute()`, which runs the network and the loss. A link says that the prediction `has_classes`."""
@@ -45,10 +52,12 @@ class PredictedOutput:
             result = compute()
         with unrecorded():
             self.has_outputs |= result.outputs is not None
-            self._by_mode[is_training] = None
+            self._watched.add(is_training)
             if isinstance(scored := result.outputs, Tensor):
                 is_of_head = has_classes and flow.lacks_classes_of(scored)
                 self._by_mode[is_training] = _COMPUTED if is_of_head else flow.position_of(scored)
+            elif is_training and flow.last_call is not None and (scored is None or scored is flow.last_call):
+                self._by_mode[True] = trained_output(flow.last_call, result.loss)
         return result
 
 
@@ -59,11 +68,13 @@ class _Flow(ObserverMode):
         self._outputs: list[tuple[Tensor, int | None]] = []  # each with its position, which is None for the usual one
         self._sources: dict[int, tuple[Tensor, set[int | None]]] = {}  # by the id of a tensor, which it keeps alive
         self._lone_outputs: list[Tensor] = []  # of the calls that have returned a single tensor
+        self.last_call: Any = None  # what the last one has returned that had several outputs
 
     def note_call(self, _: nn.Module, __: Any, outputs: Any) -> None:
         if isinstance(outputs, Tensor):
             self._lone_outputs.append(outputs)
         else:
+            self.last_call = outputs
             main = main_output(outputs)
             found = [(each, None if each is main else place) for place, each in enumerate(find_nested(outputs, Tensor))]
             self._outputs += found
@@ -111,7 +122,8 @@ def _is_same(output: Tensor, scored: Tensor) -> bool:
 def output_of(registry: Any) -> int | None:
     """Returns the position of a run's prediction among its network's outputs, by the first loss that has any."""
     by_loss: Sequence[PredictedOutput] = registry.get("run._outputs", ())
-    return next((each.position for each in (*(each for each in by_loss if each.has_outputs), *by_loss)), None)
+    scored = (each.position for each in by_loss if each.has_outputs or len(by_loss) == 1)
+    return next(scored, by_loss[0].saved if by_loss else None)
 
 
 def output_at(outputs: Any, position: int | None) -> Any:
