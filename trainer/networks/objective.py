@@ -139,16 +139,19 @@ class Objective:
 
         With `counts_labels`, the result says how many labels a loss of the user's own has averaged over.
         """
-        if not self._is_standard and self.predicted_output.is_wanted(network):
-            has_classes = self.link in ("softmax", "exp", "sigmoid")
-            result = self.predicted_output.watch(
-                network, lambda: self._run(network, inputs, targets, counts_labels), has_classes
-            )
-            self._note_class_axis(
-                result, inputs[-1] if targets is None and type(inputs) in (tuple, list) and inputs else targets
-            )
+        if self._is_standard or not self.predicted_output.is_wanted(network):
+            result = self._run(network, inputs, targets, counts_labels)
+            if self._is_standard and self.class_axis == -1 and getattr(result.outputs, "ndim", 0) > 3:
+                self._note_class_axis(result, targets)
             return result
-        return self._run(network, inputs, targets, counts_labels)
+        has_classes = self.link in ("softmax", "exp", "sigmoid")
+        result = self.predicted_output.watch(
+            network, lambda: self._run(network, inputs, targets, counts_labels), has_classes
+        )
+        self._note_class_axis(
+            result, inputs[-1] if targets is None and type(inputs) in (tuple, list) and inputs else targets
+        )
+        return result
 
     def recall(self, output: int | None, axis: int | None) -> None:
         """Takes over what passes had shown before a checkpoint, since the resumed run may make none."""
@@ -158,10 +161,10 @@ class Objective:
 
     @property
     def _has_fixed_class_axis(self) -> bool:
-        return self._is_standard or hasattr(self.loss, "class_axis")
+        return self.takes_labels or hasattr(self.loss, "class_axis")
 
     def _note_class_axis(self, result: LossResult, targets: Any) -> None:
-        """Takes axis 1 for the classes of a user's own loss if only that fits the labels, as in segmentation."""
+        """Takes axis 1 for the classes of a segmentation: if only that fits the labels, or if they are masks."""
         labels = targets if result.targets is None else result.targets
         outputs = main_output(result.outputs)
         if self._has_fixed_class_axis or outputs is None or not isinstance(labels, Tensor):
@@ -169,6 +172,10 @@ class Objective:
         fits_second = outputs.ndim > 2 and labels.shape == outputs.shape[:1] + outputs.shape[2:]
         if fits_second and labels.shape != outputs.shape[:-1] and not labels.is_floating_point():
             self.class_axis = 1
+        if outputs.ndim > 3 and labels.numel() == outputs.numel() and self.link in ("softmax", "exp", "sigmoid"):
+            _, channels, *_, height, width = outputs.shape
+            if channels < width or height == width:
+                self.class_axis = 1
 
     def _run(self, network: nn.Module, inputs: Any, targets: Any, counts_labels: bool) -> LossResult:
         language_models = self._language_models
