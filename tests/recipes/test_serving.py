@@ -479,3 +479,56 @@ def test_a_segmentations_classes_are_found_behind_a_loss_of_ones_own(engine, is_
         predicted = load_model("run", nn.Conv2d(2, 3, 1)).predict(x)
         torch.testing.assert_close(predicted.values, network(x).softmax(1).detach())
         assert predicted.labels == network(x).argmax(1).tolist()
+
+
+@pytest.mark.parametrize("engine", ["torch", "auto"])
+@pytest.mark.parametrize(
+    ("loss", "link"),
+    [
+        (nn.BCEWithLogitsLoss(), None),
+        ("binary_cross_entropy", None),
+        (lambda logits, masks: 1 - (logits.sigmoid() * masks).sum() / (logits.sigmoid() + masks).sum(), "sigmoid"),
+    ],
+)
+def test_a_binary_segmentation_is_scored_by_its_pixels(loss, link, engine):
+    pictures = torch.randn(20, 3, 6, 8, generator=torch.Generator().manual_seed(0))
+    masks = (pictures[:, :1] > 0.3).float()
+    data = dict.fromkeys(("train", "validation"), (pictures, masks))
+    run = small_run(network := nn.Conv2d(3, 1, 1), loss=loss, link=link, data=data, engine=engine)
+    run.add_scorer(scorers.Accuracy()), run.add_scorer(scorers.F1())
+    summary = run.fit(epochs=4)
+    found, true = network(pictures) > 0, masks.bool()
+    assert summary["scores.validation.accuracy"] == pytest.approx((found == true).float().mean().item())
+    assert summary["scores.validation.f1"] == pytest.approx(
+        (2 * (found & true).sum() / (found.sum() + true.sum())).item()
+    )
+    assert engine == "torch" or run.registry["run.engine"] == "native"
+
+
+def test_the_softmax_of_a_segmentation_with_one_hot_masks_is_over_its_channels():
+    pictures = torch.randn(10, 3, 6, 8)
+    masks = nn.functional.one_hot(pictures.argmax(1)).movedim(-1, 1).float()
+
+    def overlap(logits, masks):
+        return 1 - (logits.softmax(1) * masks).mean()
+
+    (
+        run := small_run(network := nn.Conv2d(3, 3, 1), loss=overlap, link="softmax", data={"train": (pictures, masks)})
+    ).fit(epochs=1)
+    torch.testing.assert_close(Model.of(run.registry).predict(pictures).values, network(pictures).softmax(1).detach())
+
+
+def test_an_array_whose_first_axis_is_time_is_not_cut_into_pieces():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.read = nn.Embedding(20, 4), nn.LSTM(4, 3, bidirectional=True)
+
+        def forward(self, tokens):
+            return self.read(self.embed(tokens))[0]
+
+    tokens = torch.randint(20, (70, 2))
+    loss = BatchLoss(lambda network, batch: network(batch[0]).square().mean())
+    network = Tagger()
+    (run := Trainer(network, torch.optim.Adam(network.parameters()), loss, {"train": [(tokens, tokens)]})).fit(epochs=1)
+    torch.testing.assert_close(Model.of(run.registry).predict(tokens).values, network(tokens).detach())

@@ -28,6 +28,7 @@ from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.source import Source
 from trainer.data.user_data import as_source, read_frame
 from trainer.models.quantiles import Quantiles
+from trainer.models.row_mixing import mixes_rows
 from trainer.models.table_calls import TableCalls
 from trainer.native.finite import count_non_finite
 from trainer.native.replaying.inference import InferenceCalls
@@ -321,9 +322,17 @@ class Model:
         batch_size = self._batch_size(sample_elements, are_tokens=spec.integers)
         row_count = len(leaves[0]) if leaves and leaves[0].shape else 0
         spec = self.preprocess.spec_for("inputs", spec)
+        source = replace(data, inputs=raw)
+
+        def predict(rows: slice) -> Tensor:
+            return self._predict_batch(_take_rows(raw, rows, spec), source, rows.start, InferenceCalls(2))
+
+        is_own_network = not self.preprocess.schema and specs_of(self.network) is None
+        if row_count > max(batch_size, 4) and is_own_network and mixes_rows(self.network, predict):
+            batch_size = row_count
         for start in range(0, row_count, batch_size):
             rows = min(batch_size, row_count - start)
-            yield _take_rows(raw, slice(start, start + rows), spec), replace(data, inputs=raw), start, rows
+            yield _take_rows(raw, slice(start, start + rows), spec), source, start, rows
 
     def _scale_pixels(self, raw: Any) -> Any:
         """Scales integer pixels to the range 0 to 1 if the model was trained on picture files, as those were."""
