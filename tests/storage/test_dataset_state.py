@@ -305,3 +305,20 @@ def test_records_that_were_edited_in_a_list_too_long_to_save_refuse_the_resume(s
     small_run(data={"train": Relabelling()}, out="run").fit(epochs=2)
     with refused("lacks data.train.records"):
         small_run(data={"train": Relabelling()}, out="run").fit(epochs=3, resume=True)
+
+
+def test_what_each_epoch_draws_and_no_checkpoint_can_hold_is_made_again_by_a_resume_within_it():
+    class Scaled:
+        def __init__(self):
+            self.choices = None
+
+        def __iter__(self):
+            self.choices = np.random.choice([{"scale": 1.0}, {"scale": 2.0}], 5)
+            return (
+                (x * self.choices[n]["scale"], y) for n, (x, y) in enumerate(zip(X.split(10), Y.split(10), strict=True))
+            )
+
+    (whole := small_run(data={"train": Scaled()})).fit(steps=14)
+    for steps in (2, 7, 14):
+        (resumed := small_run(data={"train": Scaled()}, out="run")).fit(steps=steps, resume=True)
+    assert_same(resumed, whole)

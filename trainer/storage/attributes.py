@@ -267,7 +267,9 @@ class AttributeTracker:
         initial = {
             keys: self._initial_values[keys]
             for keys, slot in self.leaves()
-            if keys in self._initial_values and self._has_changed(keys, slot.value)
+            if keys in self._initial_values
+            and self._has_changed(keys, slot.value)
+            and self.path_of(keys) not in state.get("lost", ())  # A stream's replay may have made it again.
         }
         saved = {tuple(keys): packed for keys, packed in state["changed"]}
         for keys, packed in (initial | saved).items():
