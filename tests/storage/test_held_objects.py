@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import types
 from pathlib import Path
 
@@ -421,3 +422,32 @@ def test_a_global_generator_or_environment_that_a_method_uses_goes_through_trial
     first.fit(steps=7)
     (resumed := make("run")).fit(steps=24, resume=True)
     assert_same(resumed, whole)
+
+
+def test_a_count_in_a_hooks_function_goes_through_trials_and_resumes():
+    def make(out=None):
+        calls = itertools.count(2, 3)
+
+        def halve(registry):
+            if not next(calls) % 5:
+                registry["optimizer.lr"] /= 2
+
+        (run := small_run(out=out)).add_hook(halve, every="1 step")
+        return run
+
+    (whole := make()).fit(steps=14)
+    (first := make("run")).profile(steps=2)
+    first.fit(steps=8)
+    first.replay(first=2, last=3)
+    first.fit(steps=9)
+    (resumed := make("run")).fit(steps=14, resume=True)
+    assert_same(resumed, whole)
+
+
+def test_a_trial_is_refused_if_it_would_move_on_an_iterator_that_the_loss_holds():
+    scales = itertools.cycle([1.0, 2.0, 3.0])
+    run = small_run(loss=lambda outputs, targets: functional.cross_entropy(outputs * next(scales), targets))
+    for trial in (run.profile, run.find_lr):
+        with refused("iterator loss.scales"):
+            trial()
+    assert next(scales) == 1

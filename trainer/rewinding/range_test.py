@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from trainer.core.errors import TroubleError, UsageError
 from trainer.registry.tree import Registry
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.training.length import RunLength
 from trainer.training.scratch_runs import check_repeatable, scratch_run
 from trainer.training.session import Session
@@ -56,7 +57,7 @@ def find_lr(session: Session, lowest: float, highest: float, steps: int) -> Rate
     """The rates are the first optimizer's. Other optimizers and groups keep their ratios to it."""
     if not lowest < highest:
         raise UsageError(f"the lowest rate, {lowest:g}, must be below the highest, {highest:g}")
-    check_repeatable(session, "a range test")
+    check_repeatable(session, "a range test", _is_inside_step)
     rates = np.geomspace(lowest, highest, steps).tolist()
     optimizers = session.step.optimizers
     bases = [each.rates.base() for each in optimizers]
@@ -78,8 +79,7 @@ def find_lr(session: Session, lowest: float, highest: float, steps: int) -> Rate
                 optimizer.rates.set_scheduled(group, None)
             optimizer.rates.set_base(ratio * rates[min(registry["run.step"], steps - 1)])
 
-    # Hooks inside the step, such as augmentations, are a part of what is trained.
-    with scratch_run(session, lambda each: each.options.phase != "update", needs_all=True) as scratch:
+    with scratch_run(session, _is_inside_step, needs_all=True) as scratch:
         if scratch.hooks.names():  # One of them may set a rate, as a warm-up does.
             scratch.hooks.add(set_rate, "range_test_rate", every="1 step", phase="gradients", priority=99)
         scratch.hooks.add(next_rate, "range_test", every=("start", "1 step"), scope="together", reads="train.loss")
@@ -88,6 +88,11 @@ def find_lr(session: Session, lowest: float, highest: float, steps: int) -> Rate
         if not losses:
             raise UsageError("the first step's loss or gradient is not finite at any rate; check the data and the loss")
     return _curve_of(rates[: len(losses)], np.array(losses), max(1, round(_SMOOTHED_SHARE * steps)))
+
+
+def _is_inside_step(hook: ScheduledHook) -> bool:
+    """Such a hook, an augmentation for example, is a part of what is trained."""
+    return hook.options.phase != "update"
 
 
 def _curve_of(rates: list[float], losses: NDArray[np.float64], reach: int) -> RateCurve:

@@ -174,7 +174,7 @@ def replay_from(session: Session, record: RecordedRun, step: int, keeps_files: b
 
     with session.first_attributes.restored(), scratch_run(session, is_wanted, needs_all=True) as scratch:
         if session.registry["run.step"]:
-            check_repeatable(session, "going back")
+            check_repeatable(session, "going back", is_wanted)
         is_used_up = not train_set.is_repeatable
         if not any(isinstance(each.hook, Metrics) for each in scratch.hooks):
             scratch.hooks.add(Metrics(), "metrics")

@@ -7,8 +7,10 @@ import argparse
 import contextlib
 import inspect
 import io
+import itertools
 import logging
 import random
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
@@ -63,6 +65,12 @@ def is_data_frame(value: Any) -> bool:
 
 def has_state_dict(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def count_arguments(value: Any) -> list[int] | None:
+    """Returns what makes an `itertools.count` of whole numbers that goes on as this one would. Only its text tells."""
+    found = re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value)) if type(value) is itertools.count else None
+    return found and [int(found[1]), int(found[2] or 1)]
 
 
 def is_scaler(value: Any) -> bool:
@@ -133,6 +141,8 @@ class Packer:
             return ["generator", type(made_by).__name__, get_generator_state(value), str(getattr(value, "device", ""))]
         if (position := read_position(value)) is not None:
             return ["position", position]
+        if (arguments := count_arguments(value)) is not None:
+            return ["count", arguments]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return ["namedtuple", _name_of(type(value)), list(map(inner, value))]
         if type(value) in _SEQUENCES.values():
@@ -164,6 +174,7 @@ class Packer:
             "tensor": self._unpack_tensor,
             "generator": self._unpack_generator,
             "position": self._unpack_position,
+            "count": lambda _, arguments: itertools.count(*arguments),
             "namedtuple": self._unpack_namedtuple,
             "sequence": self._unpack_sequence,
             "mapping": self._unpack_mapping,

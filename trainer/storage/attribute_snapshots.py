@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from trainer.core.log import logger
 from trainer.core.randomness import GENERATOR_TYPES, get_generator_state, set_generator_state
-from trainer.storage.attribute_packing import SCALARS, has_state_dict, is_resource, read_position
+from trainer.storage.attribute_packing import SCALARS, count_arguments, has_state_dict, is_resource, read_position
 from trainer.storage.attribute_slots import is_array, sample_of
 from trainer.storage.attributes import AttributeKeys, AttributeTracker
 from trainer.storage.encoding import is_dense
@@ -46,6 +46,7 @@ class AttributeSnapshot:
             for keys, slot in attributes.leaves()
             if only is None or keys in only
         }
+        self._counts = {keys: found for keys, (value, _) in self._saved.items() if (found := count_arguments(value))}
         uncopied = (value for value, contents in self._saved.values() if is_array(value) and not contents)
         self._samples = [(each, sample_of(each)) for each in uncopied if each.ndim and each.nbytes > max_bytes]
         # A setting that is None may be given an object, and is then an attribute like the others.
@@ -69,6 +70,8 @@ class AttributeSnapshot:
             value, contents = self._saved[keys]
             if shuffled and _rows_of(value) in shuffled:
                 continue
+            if keys in self._counts and count_arguments(value) != self._counts[keys]:  # It cannot be turned back.
+                value = itertools.count(*self._counts[keys])
             if slot.value is not value and slot.assign:
                 slot.assign(value)
             for part, content in contents:

@@ -14,6 +14,7 @@ from trainer.engines.step_times import OperationTime, replayed_operations, torch
 from trainer.native.timing import Timer
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import Hook
+from trainer.scheduling.scheduled_hook import ScheduledHook
 from trainer.training.length import RunLength
 from trainer.training.scratch_runs import check_repeatable, scratch_folder, scratch_run
 from trainer.training.session import Session
@@ -46,7 +47,11 @@ def profile(
     if session.workers.count > 1:
         raise UsageError("a profile is of one worker; run it without workers")
     train_set = session.prepared.sets["train"]
-    check_repeatable(session, "a profile")
+
+    def is_wanted(each: ScheduledHook) -> bool:
+        return not is_left_out(each.hook)
+
+    check_repeatable(session, "a profile", is_wanted)
     if length.steps == length.epochs == math.inf:  # A schedule may need a total.
         length = RunLength(_WARM_UP_STEPS + steps, math.inf)
     step = session.step
@@ -59,7 +64,7 @@ def profile(
             each.seconds = 0
         marks["began"] = perf_counter()
 
-    with scratch_run(session, lambda each: not is_left_out(each.hook), needs_all=False) as trial, ExitStack() as stack:
+    with scratch_run(session, is_wanted, needs_all=False) as trial, ExitStack() as stack:
         untimed = [name for name in session.hooks.names() if name not in trial.hooks.names()]
         trial.recovery.is_allowed = False
         trial.hooks.add(end_warm_up, _WARM_UP_HOOK, every=f"{_WARM_UP_STEPS} steps", times=1, reads=("run.step",))

@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import inspect
+import io
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,14 @@ from trainer.optim.state import with_inner_optimizers
 from trainer.registry.tree import Registry
 from trainer.scheduling.hook import Hook
 from trainer.scheduling.scheduled_hook import ScheduledHook
-from trainer.storage.attribute_packing import has_state_dict
+from trainer.storage.attribute_packing import count_arguments, has_state_dict
 from trainer.storage.attribute_snapshots import preserve_attributes
 from trainer.storage.attributes import AttributeTracker
 from trainer.storage.run_files import RunFiles
 from trainer.training.session import Session
 from trainer.training.settings import apply_settings, settings_of
 from trainer.training.shared_values import restore_shared_values, shared_values
-from trainer.training.user_state import attributes_of, external_tensors, user_attributes
+from trainer.training.user_state import attributes_in_passes, attributes_of, external_tensors, user_attributes
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 _COPY_ERRORS = (TypeError, RuntimeError, copy.Error)
@@ -52,10 +53,9 @@ def scratch_run(session: Session, is_wanted: Callable[[ScheduledHook], bool], ne
     modules = [value for _, value in given if isinstance(value, nn.Module)]  # A hook may hold them too.
     shared += modules
     wanted = list(filter(is_wanted, session.hooks))
-    # A copy of a hook shares its function, and so the variables of that.
-    functions = [each for scheduled in wanted for each in vars(scheduled.hook).values() if inspect.isfunction(each)]
     trackers = user_attributes(step, session.registry, is_thorough=True)
-    trackers += attributes_of(step, filter(is_user_code, functions))
+    # A copy of a hook shares its function, and so the variables of that.
+    trackers += attributes_of(step, _functions_of(wanted))
     trackers += attributes_of(step, modules)
     for each in trackers:  # A hook must still reach the data set or a layer's tensor, and a loss the hook.
         shared += [*each.holders(), *(slot.value for _, slot in each.leaves() if _can_be_restored(slot.value))]
@@ -95,11 +95,27 @@ def _copy_of_hook(hook: Hook, copies: dict[int, Any], is_needed: bool) -> Hook |
     return copied
 
 
-def check_repeatable(session: Session, what: str) -> None:
+def check_repeatable(session: Session, what: str, is_wanted: Callable[[ScheduledHook], bool]) -> None:
+    """Raises if steps would move an iterator of the user's on. A copy of a hook shares only its function's."""
     if not session.prepared.sets["train"].is_repeatable:
         raise UsageError(
             f"{what} would use up an iterator that the training data is or holds; give a list or a DataLoader"
         )
+    step = session.step
+    functions = _functions_of(filter(is_wanted, session.hooks))
+    for tracker in (*attributes_in_passes(step).values(), *attributes_of(step, functions)):
+        for keys, slot in tracker.leaves():
+            is_restored = isinstance(slot.value, io.IOBase) or count_arguments(slot.value)
+            if isinstance(slot.value, Iterator) and not is_restored:
+                raise UsageError(
+                    f"{what} would move the iterator {tracker.path_of(keys)} on; "
+                    "keep its items in a list, and a number for the place in that"
+                )
+
+
+def _functions_of(hooks: Iterable[ScheduledHook]) -> list[Any]:
+    held = (each for scheduled in hooks for each in vars(scheduled.hook).values())
+    return [each for each in held if inspect.isfunction(each) and is_user_code(each)]
 
 
 @contextmanager
