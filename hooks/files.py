@@ -116,8 +116,6 @@ class Metrics(Hook):
         if len(registry["optimizers"]) > 1:
             self._epoch_keys.append("optimizers.*.current_lr")
 
-        scored_at: dict[str, int] = {}
-
         def log_write(path: str) -> None:
             if not path.startswith(("scores.", "shared.", "run.logged")):
                 return
@@ -125,10 +123,9 @@ class Metrics(Hook):
             value = registry.get(path)
             if phase in ("setup", "finish") or value is None:
                 return
-            if path.startswith("scores.") and not registry[keys.LATE].get(path):
-                if phase == "stop" and scored_at.get(path) == registry[keys.STEP]:
-                    return  # A hook has changed the weights at the end. The curve keeps what the step had scored.
-                scored_at[path] = registry[keys.STEP] if phase == "update" else -1
+            is_last_score = phase == "stop" and path.startswith("scores.") and not registry[keys.LATE].get(path)
+            if is_last_score and any(path in row for row in log.rows(registry[keys.STEP])):
+                return  # A hook has changed the weights at the end. The curve keeps what the step had scored.
             if path == "run.logged":
                 values = value
             elif isinstance(value, dict):
