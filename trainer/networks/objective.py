@@ -144,9 +144,8 @@ class Objective:
             if self._is_standard and self.class_axis == -1 and getattr(result.outputs, "ndim", 0) > 3:
                 self._note_class_axis(result, targets)
             return result
-        has_classes = self.link in ("softmax", "exp", "sigmoid")
         result = self.predicted_output.watch(
-            network, lambda: self._run(network, inputs, targets, counts_labels), has_classes
+            network, lambda: self._run(network, inputs, targets, counts_labels), self._has_classes
         )
         self._note_class_axis(
             result, inputs[-1] if targets is None and type(inputs) in (tuple, list) and inputs else targets
@@ -158,6 +157,10 @@ class Objective:
         self.predicted_output.saved = output
         if axis == 1 and not self._has_fixed_class_axis:
             self.class_axis = 1
+
+    @property
+    def _has_classes(self) -> bool:
+        return self.link in ("softmax", "exp", "sigmoid")
 
     @property
     def _has_fixed_class_axis(self) -> bool:
@@ -172,7 +175,7 @@ class Objective:
         fits_second = outputs.ndim > 2 and labels.shape == outputs.shape[:1] + outputs.shape[2:]
         if fits_second and labels.shape != outputs.shape[:-1] and not labels.is_floating_point():
             self.class_axis = 1
-        if outputs.ndim > 3 and labels.numel() == outputs.numel() and self.link in ("softmax", "exp", "sigmoid"):
+        if outputs.ndim > 3 and labels.numel() == outputs.numel() and self._has_classes:
             _, channels, *_, height, width = outputs.shape
             if channels < width or height == width:
                 self.class_axis = 1

@@ -14,6 +14,7 @@ from trainer.core.names import listed
 from trainer.native.recording.recorder import unrecorded
 from trainer.networks.loss_result import LossResult
 from trainer.networks.trained_output import trained_output
+from trainer.storage.encoding import is_dense
 
 _COMPUTED = -1  # This stands for a prediction that the loss computes, and that none of the outputs stands for.
 _CHOOSE_OUTPUT = 'return the prediction first, or have the loss return it as "outputs"'
@@ -157,7 +158,7 @@ def check_prediction(outputs: Any, inputs: Any) -> None:
 
 
 def _is_copy(output: Tensor, given: Tensor) -> bool:
-    if not all(each.layout is torch.strided and not each.is_nested for each in (output, given)):
+    if not (is_dense(output) and is_dense(given)):
         return False
     return (given.dtype, given.device) == (output.dtype, output.device) and given.equal(output) and bool(given.any())
 
