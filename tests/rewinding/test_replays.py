@@ -139,6 +139,23 @@ def test_the_range_test_suggests_a_rate_that_trains_and_writes_nothing():
     assert final[1] < min(final[0.01], final[1000]) / 3
 
 
+def test_the_range_test_trains_on_data_that_a_hook_collects():
+    def make(data):
+        torch.manual_seed(0)
+        return small_run(data={"train": torch.utils.data.TensorDataset(*data)}, batch_size=50)
+
+    def collect(registry):
+        for room, values in zip(registry["data.train.self"].dataset.tensors, blobs(2000), strict=True):
+            room.copy_(values)
+
+    empty = [torch.zeros_like(each) for each in blobs(2000)]
+    (run := make(empty)).add_hook(collect, every="epoch start")
+    run.add_hook(lambda registry: 1 / 0, "curriculum", every="epoch start", reads="scores.validation.loss")
+    curve = run.find_lr()
+    assert curve == make(blobs(2000)).find_lr() and curve.suggestion
+    assert not any(each.any() for each in empty)
+
+
 def test_the_range_test_suggests_nothing_for_noise():
     data = {"train": (torch.randn(10_000, 6), torch.randint(3, (10_000,)))}
     network = nn.Linear(6, 3)

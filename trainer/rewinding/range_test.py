@@ -57,7 +57,7 @@ def find_lr(session: Session, lowest: float, highest: float, steps: int) -> Rate
     """The rates are the first optimizer's. Other optimizers and groups keep their ratios to it."""
     if not lowest < highest:
         raise UsageError(f"the lowest rate, {lowest:g}, must be below the highest, {highest:g}")
-    check_repeatable(session, "a range test", _is_inside_step)
+    check_repeatable(session, "a range test", _is_part_of_training)
     rates = np.geomspace(lowest, highest, steps).tolist()
     optimizers = session.step.optimizers
     bases = [each.rates.base() for each in optimizers]
@@ -79,7 +79,7 @@ def find_lr(session: Session, lowest: float, highest: float, steps: int) -> Rate
                 optimizer.rates.set_scheduled(group, None)
             optimizer.rates.set_base(ratio * rates[min(registry["run.step"], steps - 1)])
 
-    with scratch_run(session, _is_inside_step, needs_all=True) as scratch:
+    with scratch_run(session, _is_part_of_training, needs_all=True) as scratch:
         if scratch.hooks.names():  # One of them may set a rate, as a warm-up does.
             scratch.hooks.add(set_rate, "range_test_rate", every="1 step", phase="gradients", priority=99)
         scratch.hooks.add(next_rate, "range_test", every=("start", "1 step"), scope="together", reads="train.loss")
@@ -90,9 +90,12 @@ def find_lr(session: Session, lowest: float, highest: float, steps: int) -> Rate
     return _curve_of(rates[: len(losses)], np.array(losses), max(1, round(_SMOOTHED_SHARE * steps)))
 
 
-def _is_inside_step(hook: ScheduledHook) -> bool:
-    """Such a hook, an augmentation for example, is a part of what is trained."""
-    return hook.options.phase != "update"
+def _is_part_of_training(hook: ScheduledHook) -> bool:
+    """Returns whether it runs inside a step, as an augmentation does, or prepares an epoch, as by collecting data."""
+    options = hook.options
+    prepares_epoch = [each.unit for each in options.every] == ["epoch start"]
+    needs_scores = any(key.startswith("scores.") for key in options.reads)
+    return options.phase != "update" or (prepares_epoch and not needs_scores)
 
 
 def _curve_of(rates: list[float], losses: NDArray[np.float64], reach: int) -> RateCurve:
