@@ -4,10 +4,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from torch import Tensor
+
+from trainer.core.containers import find_nested
 from trainer.core.errors import UsageError, error_context
 from trainer.core.names import check_name, snake_case
 from trainer.networks.forward_calls import LogitsFallback
-from trainer.scorers.scorer import RunThreshold, Scorer
+from trainer.scorers.regression import RegressionScorer
+from trainer.scorers.scorer import RunThreshold, Scorer, SummingScorer
 from trainer.scorers.torchmetrics_adapter import as_scorer
 
 
@@ -17,6 +21,19 @@ def named_scores(name: str, result: Any) -> Iterator[tuple[str, Any]]:
     for part, value in parts.items():
         key = name if part == "" else f"{name}_{snake_case(str(part))}"
         yield key, value
+
+
+def _is_one_channel(batch: Any) -> bool:
+    """Returns whether the outputs are pictures that lack their channel axis, such as masks or depth maps.
+
+    They look like sequences with a column for each label. Only the inputs, which are pictures of that size, tell.
+    """
+    outputs = batch.outputs
+    if batch.link in ("softmax", "exp") or not (isinstance(outputs, Tensor) and isinstance(batch.targets, Tensor)):
+        return False
+    if outputs.ndim < 3 or outputs.shape != batch.targets.shape:
+        return False
+    return any(each.shape[:1] + each.shape[2:] == outputs.shape for each in find_nested(batch.inputs, Tensor))
 
 
 class ScorerCollection:
@@ -78,6 +95,8 @@ class ScorerCollection:
             with error_context(f"scorer {name}"):
                 if scorer.raw:
                     self._update_with_raw_outputs(name, batch)
+                elif isinstance(scorer, SummingScorer | RegressionScorer) and axis == -1 and _is_one_channel(batch):
+                    scorer.update(predictions[axis].unsqueeze(-1), batch.targets.unsqueeze(-1))
                 else:
                     scorer.update(predictions[axis], batch.targets)
 

@@ -10,7 +10,7 @@ from trainer.core.errors import UsageError
 from trainer.scorers.scorer import Scorer, row_weights
 
 
-class _RegressionScorer(Scorer):
+class RegressionScorer(Scorer):
     """Accumulates, for each output, the weighted sums from which the scores of a regression follow."""
 
     # The rows are: count, absolute error, squared error, the targets' mean, and their squares about that mean.
@@ -65,21 +65,21 @@ class _RegressionScorer(Scorer):
         raise NotImplementedError
 
 
-class MAE(_RegressionScorer):
+class MAE(RegressionScorer):
     """Scores the mean absolute error."""
 
     def _scores(self, count: Tensor, absolute: Tensor, squared: Tensor, total_squares: Tensor) -> Tensor:
         return absolute / count
 
 
-class RMSE(_RegressionScorer):
+class RMSE(RegressionScorer):
     """Scores the root of the mean squared error."""
 
     def _scores(self, count: Tensor, absolute: Tensor, squared: Tensor, total_squares: Tensor) -> Tensor:
         return (squared / count).sqrt()
 
 
-class R2(_RegressionScorer):
+class R2(RegressionScorer):
     """Scores the coefficient of determination. For constant targets it is 1 if they are met exactly, and else 0."""
 
     def _scores(self, count: Tensor, absolute: Tensor, squared: Tensor, total_squares: Tensor) -> Tensor:

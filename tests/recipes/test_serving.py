@@ -505,6 +505,32 @@ def test_a_binary_segmentation_is_scored_by_its_pixels(loss, link, engine):
     assert engine == "torch" or run.registry["run.engine"] == "native"
 
 
+@pytest.mark.parametrize("is_batch_loss", [False, True])
+def test_masks_and_depth_maps_without_a_channel_axis_are_scored_by_their_pixels(is_batch_loss):
+    def trained(loss, targets, *added, **options):
+        def batch_loss(network, batch):
+            return loss(outputs := network(batch[0]), batch[1]), outputs
+
+        network = nn.Sequential(nn.Conv2d(3, 1, 1), nn.Flatten(1, 2))
+        data = dict.fromkeys(("train", "validation"), (pictures, targets))
+        run = small_run(network, loss=BatchLoss(batch_loss) if is_batch_loss else loss, data=data, **options)
+        for scorer in added:
+            run.add_scorer(scorer)
+        return run.fit(epochs=4), network(pictures).detach()
+
+    pictures = torch.randn(20, 3, 6, 8, generator=torch.Generator().manual_seed(0))
+    true = pictures[:, 0] > 0.3
+    summary, logits = trained(nn.BCEWithLogitsLoss(), true.float(), scorers.Accuracy(), scorers.F1(), link="sigmoid")
+    found = logits > 0
+    assert summary["scores.validation.accuracy"] == pytest.approx((found == true).float().mean().item())
+    dice = 2 * (found & true).sum() / (found.sum() + true.sum())
+    assert summary["scores.validation.f1"] == pytest.approx(dice.item())
+
+    depths = pictures[:, 0] * torch.arange(8)
+    summary, outputs = trained(nn.MSELoss(), depths, scorers.RMSE())
+    assert summary["scores.validation.rmse"] == pytest.approx((outputs - depths).square().mean().sqrt().item())
+
+
 def test_the_softmax_of_a_segmentation_with_one_hot_masks_is_over_its_channels():
     pictures = torch.randn(10, 3, 6, 8)
     masks = nn.functional.one_hot(pictures.argmax(1)).movedim(-1, 1).float()
