@@ -104,3 +104,9 @@ def test_a_profile_gives_a_weight_its_layout_back():
     (run := small_run(network := mlp())).add_hook(transpose_memory, every="2 steps")
     run.profile(steps=3)
     assert network[0].weight.is_contiguous()
+
+
+def test_describe_shows_the_shapes_of_a_network_that_squeezes():
+    network = torch.nn.Sequential(torch.nn.Linear(6, 1), torch.nn.Linear(1, 3))
+    network[1].register_forward_pre_hook(lambda _, inputs: inputs[0].squeeze()[:, None])
+    assert small_run(network).describe().layers[-2][2:4] == ("1", "3")

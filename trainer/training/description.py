@@ -95,7 +95,7 @@ def _layer_shapes(step: Step, data: Data) -> dict[str, Any]:
     handles = [each.register_forward_hook(functools.partial(record, name)) for name, each in network.named_modules()]
     # The pass may fail if it takes a batch hook, or training mode, to make the batch fit the network.
     with suppress(Exception), torch.no_grad(), step.inspecting(), step.precision.autocast():
-        batch = next(data.batches(1))
+        batch = next(data.batches(2))  # One row would have no variance, and `squeeze` would drop its axis.
         for update in step.updates:
             update.objective.evaluate(network, batch.inputs, batch.targets)
     for handle in handles:
