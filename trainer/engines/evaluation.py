@@ -29,6 +29,7 @@ from trainer.networks.label_counts import ignored_label
 from trainer.networks.loss_result import LossResult
 from trainer.networks.losses import is_standard_loss, split_weights
 from trainer.networks.objective import apply_link, inspecting
+from trainer.networks.row_mixing import row_mixing
 
 ignore_module(__name__)
 
@@ -227,17 +228,14 @@ class Evaluator:
 
 
 def _treats_samples_alone(network: nn.Module, data: ArrayData, rows: Tensor) -> bool:
-    """Returns whether some rows get the same outputs alone as among others. The network must have no side effects."""
-    few = rows[len(rows) // 2 :][: max(2, len(rows) // 4)]
-    state = torch.get_rng_state()
-    together, alone = (main_output(call_network(network, data.take(each).inputs)) for each in (rows, few))
-    has_drawn = not in_background_thread() and not torch.get_rng_state().equal(state)  # There, only training draws.
-    if has_drawn:
-        torch.set_rng_state(state)
-    if has_drawn or together is None or alone is None or together.shape != (len(rows), *alone.shape[1:]):
-        return False
-    error = (together[len(rows) // 2 :][: len(few)] - alone).abs().max()
-    return bool(error <= 1e-5 * together.abs().max())
+    """Returns whether some rows get the same outputs alone as among others."""
+
+    def outputs_of(chosen: slice) -> Tensor | None:
+        return main_output(call_network(network, data.take(rows[chosen]).inputs))
+
+    middle = len(rows) // 2
+    mixing = row_mixing(network, outputs_of, len(rows), slice(middle, middle + max(2, len(rows) // 4)))
+    return mixing is not None and mixing <= 1e-5
 
 
 def _sum_from_mean(mean: Any, weight: Any) -> Any:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,6 @@ from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.source import Source
 from trainer.data.user_data import as_source, read_frame
 from trainer.models.quantiles import Quantiles
-from trainer.models.row_mixing import mixes_rows
 from trainer.models.table_calls import TableCalls
 from trainer.native.finite import count_non_finite
 from trainer.native.replaying.inference import InferenceCalls
@@ -37,6 +37,7 @@ from trainer.networks.forward_calls import call_network
 from trainer.networks.graph import specs_of
 from trainer.networks.objective import apply_link
 from trainer.networks.predicted_output import check_prediction, join_batches, output_at, output_of
+from trainer.networks.row_mixing import row_mixing
 from trainer.registry.tree import Registry
 from trainer.registry.views import unwrap_module
 
@@ -324,12 +325,16 @@ class Model:
         spec = self.preprocess.spec_for("inputs", spec)
         source = replace(data, inputs=raw)
 
-        def predict(rows: slice) -> Tensor:
-            return self._predict_batch(_take_rows(raw, rows, spec), source, rows.start, InferenceCalls(2))
+        def predict(rows: slice) -> Tensor | None:
+            with suppress(UsageError):  # It needs more rows, or the pieces will report the error.
+                return self._predict_batch(_take_rows(raw, rows, spec), source, rows.start, InferenceCalls(2))
+            return None
 
         is_own_network = not self.preprocess.schema and specs_of(self.network) is None
-        if row_count > max(batch_size, 4) and is_own_network and mixes_rows(self.network, predict):
-            batch_size = row_count
+        if row_count > max(batch_size, 4) and is_own_network:
+            is_half = any(each.element_size() < 4 for each in self.network.parameters())
+            if (row_mixing(self.network, predict, 4, slice(1, 3)) or 0) > (0.1 if is_half else 1e-3):
+                batch_size = row_count
         for start in range(0, row_count, batch_size):
             rows = min(batch_size, row_count - start)
             yield _take_rows(raw, slice(start, start + rows), spec), source, start, rows
