@@ -331,6 +331,24 @@ def test_init_refuses_a_row_of_totals():
     assert "line 30 is a row of totals" in command("init", "--from", "t.csv", "--target", "y", ".", code=2).output
 
 
+@pytest.mark.parametrize("last", ["Total,30,60", ",Grand total,60", "SUM:,,60\n,,"])
+def test_a_row_of_totals_is_neither_trained_on_nor_predicted(last):
+    clean = "shop,x,y\n" + "".join(f"s{n},{n % 5},{2 * (n % 5)}\n" for n in range(15))
+    options = {"data": ', ignore = ["shop"], missing = ["Grand total"]', "steps": '{ type = "impute" }', "epochs": 1}
+    linear(clean, **options)
+    with refused("t.csv, line 17 is a row of totals"):
+        linear(clean + last, **options)
+    if not last.endswith(",,"):
+        assert "line 17 is a row of totals" in command("predict", "run0", "t.csv", "--out", "p.csv", code=2).output
+        assert not Path("p.csv").exists()
+
+
+def test_a_category_that_is_named_total_is_no_row_of_totals():
+    model = linear("kind,y\n" + "Total,4\nPartial,1\n" * 4 + "Total,4\n")
+    predicted = model.predict([{"kind": "Partial"}, {"kind": "Partial"}, {"kind": "Total"}]).values
+    assert predicted[:, 0].tolist() == pytest.approx([1, 1, 4], abs=0.3)
+
+
 def test_an_identifier_in_json_is_copied_as_it_was():
     linear("x,y\n" + "1,1\n2,5\n" * 5)
     Path("new.json").write_text('[{"x": 1.5, "id": 7}, {"x": 2, "id": 8}]')

@@ -19,6 +19,7 @@ class Rules:
     refuses_doubtful_cells: bool = True  # If not, a word that may stand for a gap becomes a category or a label.
     refuses_new_units: bool = True  # If not, `5 kg` is 5 in a later table although training had bare numbers.
     skips_units_row: bool = True  # If not, a row of units is data.
+    refuses_totals: bool = True  # If not, a last row of totals is data.
     reads_hidden_cells: bool = True  # If not, a workbook's errors, uncomputed formulas and merged cells are gaps.
     keeps_copies_together: bool = True  # If not, a split takes no notice of copies of a row.
     keeps_bit_depth: bool = True  # If not, images are cut to 8 bits.

@@ -20,13 +20,13 @@ from trainer.data.survey.findings import Finding, Survey, Task
 from trainer.data.survey.leaks import find_leaks
 from trainer.data.survey.split_choice import SplitChoice, SplitKind, guess_split
 from trainer.data.survey.target_survey import SurveyedTarget, describe_targets, survey_targets
-from trainer.data.survey.totals import ends_with_sum, ends_with_total_label
 from trainer.data.tables.cells import has_uncomputed_formula, holds_scalars, normalize_column, with_name
 from trainer.data.tables.columns import FEW_ROWS, ColumnReader
 from trainer.data.tables.files.table_file import TableFile, has_semicolons
 from trainer.data.tables.numbers import strip_units
 from trainer.data.tables.options import as_list
 from trainer.data.tables.reader import TableReader
+from trainer.data.tables.totals import ends_with_sum, ends_with_total_label
 
 
 class Surveyor:

@@ -25,6 +25,7 @@ from trainer.data.tables.selection import ColumnSelection, refuse_new_columns, s
 from trainer.data.tables.source_builder import SourceBuilder
 from trainer.data.tables.targets import TargetKind
 from trainer.data.tables.time_zones import checked_zone
+from trainer.data.tables.totals import ends_with_totals
 from trainer.storage.headers import FORMAT
 
 
@@ -114,6 +115,8 @@ class TableReader:
         if isinstance(builder.file, RecordFile) and not reader.rules.skips_units_row:
             builder.file.has_units = False
         raw = builder.file.read(_text_columns(builder.selection, known), _exact_columns(builder.selection, known))
+        if reader.rules.refuses_totals and ends_with_totals(raw, known):
+            raise UsageError(f"{builder.file.place(len(raw[0]) - 1)} is a row of totals; remove it")
         source = builder.build(raw, 0, targets, known)
         if extends and known and source.schema:
             refuse_new_columns(builder.selection, self.options, known, group)
@@ -137,6 +140,8 @@ class TableReader:
             start += len(source.inputs)
         if not start:
             raise UsageError(f"{self.path} has no rows")
+        if reader.rules.refuses_totals and ends_with_totals(raw, known):
+            raise UsageError(f"{file.place(start - 1)} is a row of totals; remove it")
         reader.warn_of_unseen_categories(self.path.name)
 
     def _column_reader(self, known: Schema | None, first_format: int) -> ColumnReader:
