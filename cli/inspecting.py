@@ -2,15 +2,19 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 from trainer.cli.console import PATH, RUN, log_to_terminal, print_line, print_table, print_values, set_option
+from trainer.cli.loading import check_suffix
 from trainer.core.text import printable_lines
+from trainer.storage.output_files import check_output, first_bytes
 
 _LONGEST_TABLE = 12
+_GRADIENT_REPORT = re.compile(rb'\| tensor \| count \| failed \| kinks |\{\s+"passed": \w+,\s+"culprits"')  # its start
 
 
 @click.command(short_help="Show a config's layers, engine, hook order and registry keys.")
@@ -99,8 +103,10 @@ def check(
     out: Path | None,
 ) -> None:
     """Compare the derivatives of CONFIG's network and loss with finite differences."""
-    if out and out.suffix not in (".md", ".json"):
-        raise click.BadParameter(f"{out} should end in .md or .json", param_hint="--out")
+    is_json = bool(out and out.suffix.lower() == ".json")
+    if out:
+        check_suffix(out, ".md", ".json")
+        out = check_output(out, "a gradient report", lambda path: bool(_GRADIENT_REPORT.match(first_bytes(path))))
     from trainer.analysis.gradcheck.run_check import check_run_gradients
     from trainer.config.spec import one_fold, read_spec
     from trainer.facade import Trainer
@@ -112,5 +118,5 @@ def check(
     result = check_run_gradients(run.registry, rows, **options)
     click.echo(printable_lines(repr(result)))
     if out:
-        write_text(out, result.to_json() if out.suffix == ".json" else result.to_markdown())
+        write_text(out, result.to_json() if is_json else result.to_markdown())
     raise click.exceptions.Exit(0 if result.passed else 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import command, small_run
+from support import command, config, small_run
 
 from trainer import load_model, maximise, save_found
 
@@ -20,6 +20,8 @@ MAXIMISE = ("maximise", "run", "--target", "1", "--desired-cost", "9", "--out")
         (("merge", "run", "run", "--out"), "out.safetensors"),
         (("export", "run", "--format", "torch", "--out"), "out.pt2"),
         pytest.param(("export", "run", "--format", "onnx", "--out"), "out.onnx", marks=pytest.mark.long),
+        (("check", "c.toml", "--out"), "out.md"),
+        (("check", "c.toml", "--out"), "out.json"),
         (MAXIMISE, "out.csv"),
         (MAXIMISE, "out.npy"),
         (MAXIMISE, "out.png"),
@@ -27,6 +29,7 @@ MAXIMISE = ("maximise", "run", "--target", "1", "--desired-cost", "9", "--out")
 )
 def test_only_an_earlier_output_is_overwritten(words, name):
     small_run(out="run").fit(steps=1)
+    words = [config() if word == "c.toml" else word for word in words]
     np.save("array.npy", np.zeros((1, 6), np.float32))
     np.savez("archive.npz", np.zeros(1))
     for theirs in ("run/model.safetensors", "run/summary.json", "array.npy", "archive.npz"):
