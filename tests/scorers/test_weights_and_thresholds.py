@@ -131,6 +131,11 @@ def test_a_threshold_for_three_classes_is_refused_before_step_1():
     assert run.registry["run.step"] == 0
 
 
+def test_importance_names_the_step_that_hides_a_tables_columns():
+    with refused("use a reshape layer"):
+        permutation_importance(Trainer.from_config(config(example="digits")).registry)
+
+
 def test_importance_is_what_theory_says_for_a_linear_model():
     x, network = torch.randn(4000, 3), nn.Linear(3, 1, bias=False)
     network.weight.data = torch.tensor([[1.0, 3.0, 0.0]])

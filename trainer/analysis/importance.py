@@ -35,12 +35,15 @@ def permutation_importance(
     """
     data = registry[f"data.{on}.self"]
     pipeline = registry["preprocess.self"]
+    if pipeline.schema and not pipeline.made_of:
+        raise UsageError(
+            "the preprocessing rearranges the table's columns, so they cannot be shuffled one by one; "
+            "use a reshape layer in place of such a step"
+        )
     if not (isinstance(data, ArrayData) and isinstance(data.inputs, Tensor) and data.inputs.ndim == 2):
         raise UsageError(
             f"importance needs a table, or an array with a column for each feature, and data.{on} is neither"
         )
-    if pipeline.schema and not pipeline.made_of:
-        raise UsageError("the preprocessing rearranges the table's columns, so they cannot be shuffled one by one")
     features: dict[str, list[int]] = {}  # the positions of the features that each column became
     for position, name in enumerate(pipeline.made_of or map(str, range(data.inputs.shape[1]))):
         features.setdefault(name, []).append(position)
