@@ -9,12 +9,15 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_any, tree_map_only
 
 from trainer import Hook, Registry, UsageError, checked, keys, upload
 
+_Move = Callable[[Tensor], Tensor]
+
 
 class _Augmentation(Hook):
-    """A hook that replaces the inputs of each batch with `_augment(inputs)`."""
+    """A hook that changes each training batch, whose inputs must be one tensor."""
 
     every = "1 step"
     phase = "batch"
@@ -34,52 +37,69 @@ class _Augmentation(Hook):
             raise UsageError(f"it takes pictures, not samples of shape {tuple(inputs.shape[1:])}; reshape them first")
         return inputs
 
+
+class _PixelMove(_Augmentation):
+    """Moves the pixels of each picture, and those of its targets if they are pictures of that size, such as masks."""
+
+    _min_ndim = 3
+
     def invoke(self, registry: Registry) -> None:
         inputs = registry["batch.inputs"]
+        targets = registry["batch.targets"]
         # A `BatchLoss` gets the whole batch as its inputs, with the targets inside.
-        if type(inputs) in (tuple, list) and len(inputs) == 2 and inputs[1] is registry["batch.targets"]:
-            augmented = self._augment(self._require_tensor(inputs[0]))
-            registry["batch.inputs"] = type(inputs)((augmented, inputs[1]))
-        else:
-            registry["batch.inputs"] = self._augment(self._require_tensor(inputs))
+        is_whole_batch = type(inputs) in (tuple, list) and len(inputs) == 2 and inputs[1] is targets
+        pictures = self._require_tensor(inputs[0] if is_whole_batch else inputs)
+        move = self._draw_move(len(pictures), pictures.device)
 
-    def _augment(self, inputs: Tensor) -> Tensor:
+        def is_picture(target: Any) -> bool:
+            return isinstance(target, Tensor) and target.ndim > 2 and target.shape[-2:] == pictures.shape[-2:]
+
+        if tree_any(is_picture, targets):
+            registry["batch.targets"] = targets = tree_map_only(is_picture, move, targets)
+        registry["batch.inputs"] = type(inputs)((move(pictures), targets)) if is_whole_batch else move(pictures)
+
+    def _draw_move(self, rows: int, device: torch.device) -> _Move:
         raise NotImplementedError
 
 
-class Flip(_Augmentation):
+class Flip(_PixelMove):
     """Mirrors each picture with the chance `p`, from left to right or else `vertical`ly."""
 
     state_id = "Flip"
-    _min_ndim = 3
 
     @checked
     def __init__(self, p: Annotated[float, Field(ge=0, le=1)] = 0.5, vertical: bool = False) -> None:
         self.p = p
         self.vertical = vertical
 
-    def _augment(self, inputs: Tensor) -> Tensor:
-        chosen = upload(torch.rand(len(inputs), generator=self.generator) < self.p, inputs.device)
-        flipped = inputs.flip(-2 if self.vertical else -1)
-        return torch.where(chosen.view(-1, *[1] * (inputs.ndim - 1)), flipped, inputs)
+    def _draw_move(self, rows: int, device: torch.device) -> _Move:
+        chosen = upload(torch.rand(rows, generator=self.generator) < self.p, device)
+
+        def flip(pictures: Tensor) -> Tensor:
+            flipped = pictures.flip(-2 if self.vertical else -1)
+            return torch.where(chosen.view(-1, *[1] * (pictures.ndim - 1)), flipped, pictures)
+
+        return flip
 
 
-class Crop(_Augmentation):
+class Crop(_PixelMove):
     """Pads each picture with `padding` zeros on all sides, and cuts one of its own size from a random place."""
 
     state_id = "Crop"
-    _min_ndim = 3
 
     @checked
     def __init__(self, padding: Annotated[NonNegativeInt, Field(le=1000)] = 4) -> None:
         self.padding = padding
 
-    def _augment(self, inputs: Tensor) -> Tensor:
-        rows = len(inputs)
-        height, width = inputs.shape[-2:]
-        top, left = upload(torch.randint(2 * self.padding + 1, (2, rows), generator=self.generator), inputs.device)
-        windows = functional.pad(inputs, [self.padding] * 4).unfold(-2, height, 1).unfold(-2, width, 1)
-        return windows[torch.arange(rows, device=inputs.device), ..., top, left, :, :].contiguous()
+    def _draw_move(self, rows: int, device: torch.device) -> _Move:
+        top, left = upload(torch.randint(2 * self.padding + 1, (2, rows), generator=self.generator), device)
+
+        def crop(pictures: Tensor) -> Tensor:
+            height, width = pictures.shape[-2:]
+            windows = functional.pad(pictures, [self.padding] * 4).unfold(-2, height, 1).unfold(-2, width, 1)
+            return windows[torch.arange(rows, device=device), ..., top, left, :, :].contiguous()
+
+        return crop
 
 
 class Mixup(_Augmentation):
