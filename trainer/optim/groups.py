@@ -7,6 +7,7 @@ from torch import nn
 
 from trainer.core.arguments import NonNegative, validated
 from trainer.core.errors import UsageError, error_context
+from trainer.registry.optimizers import OWN_SETTINGS
 from trainer.registry.patterns import as_patterns
 from trainer.registry.tensors import log_coverage, tensors_matching
 from trainer.registry.tree import Registry
@@ -32,6 +33,8 @@ def parameter_groups(network: nn.Module, groups: Mapping[str, Mapping[str, Any]]
         members = {tensor for each in found for tensor in each.values() if tensor in owners}
         owners |= dict.fromkeys(members, name)  # type: ignore[arg-type]
         settings[name] = {key: value for key, value in group.items() if key != "match"}
+        if own_keys := tuple(key for key in settings[name] if key != "lr_scale"):
+            settings[name][OWN_SETTINGS] = own_keys
         log_coverage(f"group {name}", len(members), registry, "INFO")
     made = [
         {"params": [p for p, owner in owners.items() if owner == name], "name": name, **own}

@@ -18,7 +18,9 @@ _KINDS: dict[str, Any] = {
     "rho": Proportion,
     "betas": tuple[_BelowOne, _BelowOne],
 }
-_NOT_SETTINGS = ("params", "param_names", "name", "lr", "lr_scale", "initial_lr")
+# In a group, this lists the settings that have a value of their own, which the optimizer's may equal for a time.
+OWN_SETTINGS = "own_settings"
+_NOT_SETTINGS = ("params", "param_names", "name", "lr", "lr_scale", "initial_lr", OWN_SETTINGS)
 _READ_ONLY = ("foreach", "fused", "capturable", "differentiable", "amsgrad", "centered")
 
 
@@ -41,10 +43,14 @@ def optimizer_entries(optimizer: Optimizer, rates: LearningRates, clipping: Clip
 
     def write(key: str, value: Any) -> None:
         """Changes a setting in all groups but those that were given a value of their own."""
-        old = read(key)
-        for group in optimizer.param_groups:
-            if group.get(key) == old:
+        first, *others = optimizer.param_groups
+        for group in others:
+            own = tuple(group.get(OWN_SETTINGS, ()))
+            if key not in own and group.get(key) == first[key]:
                 group[key] = value
+            elif key not in own:
+                group[OWN_SETTINGS] = (*own, key)
+        first[key] = value
 
     clips = {f"clip_{name}": Entry.attribute(clipping, name, Positive | None) for name in ("norm", "value")}
     for entry in clips.values():
