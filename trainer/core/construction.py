@@ -87,7 +87,7 @@ def _is_function_reference(value: Any, annotation: Any) -> bool:
     """Returns whether `value` is text that names a function, where the annotation asks for one."""
     if not isinstance(value, str) or not _mentions(annotation, collections.abc.Callable):
         return False
-    return ":" in value or not _mentions(annotation, str)
+    return ":" in value or not (_mentions(annotation, str) or _mentions(annotation, typing.Literal))
 
 
 def checked_arguments(
