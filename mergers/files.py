@@ -25,7 +25,7 @@ from trainer.registry.patterns import parse
 from trainer.storage.atomic import atomic_write, atomic_write_folder
 from trainer.storage.checksums import CHECKSUM_PLACEHOLDER, write_checksum
 from trainer.storage.folders import is_run
-from trainer.storage.headers import KEY, metadata_of
+from trainer.storage.headers import KEY, MIXED_SPLITS, metadata_of
 from trainer.storage.output_files import PRODUCER, check_output
 from trainer.storage.remote import fetched_path
 from trainer.storage.streaming import StoredModel, StoredTensor, memory_of, start_writing_back, write_header
@@ -154,7 +154,7 @@ def _write_outputs(
     total = sum(stored.bytes for stored in first.contents.values())
     for source, target, names in outputs:
         with target.open("wb") as file:
-            write_header(file, [(name, first.contents[name]) for name in names], _output_metadata(source, first))
+            write_header(file, [(name, first.contents[name]) for name in names], _output_metadata(source, models))
             for name in names:
                 for chunk in _output_chunks(plan.get(name), name, models, base):
                     before = written
@@ -199,11 +199,14 @@ def _merge_chunk(
     return merged
 
 
-def _output_metadata(source: Path, first: StoredModel) -> dict[str, str]:
+def _output_metadata(source: Path, models: list[StoredModel]) -> dict[str, str]:
+    first = models[0]
     if first.header is None:
         return metadata_of(source) | _MERGED_MARK
     # A checkpoint's "values" are its training state, and only the model is written.
     header = {key: value for key, value in first.header.items() if key != "values"}
+    if splits := {split for each in models if (split := (each.header or {}).get("split"))}:
+        header["split"] = splits.pop() if len(splits) == 1 else MIXED_SPLITS
     extra = {key: text for key, text in metadata_of(source).items() if key == "extra"}
     return {"format": "pt", KEY: json.dumps(header), **extra, **_MERGED_MARK, **CHECKSUM_PLACEHOLDER}
 

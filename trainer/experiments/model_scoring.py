@@ -26,7 +26,7 @@ from trainer.models.model import Model
 from trainer.networks.forward_calls import call_network
 from trainer.storage.experiments import best_trial_of, folds_of
 from trainer.storage.fold_means import mean_importance
-from trainer.storage.headers import MODEL, header_of
+from trainer.storage.headers import MIXED_SPLITS, MODEL, header_of
 from trainer.storage.model_lookup import model_file
 from trainer.storage.run_config import read_config_tables, run_config_of
 
@@ -56,6 +56,11 @@ def _check_split(run: Trainer, model: Path, is_folded: bool) -> None:
         return
     file = model_file(model)
     saved_digest = (header_of(file) or {}).get("split")
+    if saved_digest == MIXED_SPLITS:
+        raise UsageError(
+            f"{model} was merged from models that were trained on different splits, and may have seen the rows that "
+            "are scored; train them with one seed under [data.validation], or give that the path of new rows"
+        )
     if saved_digest is None:  # Without a digest, the model is refused only if it was trained on this whole table.
         saved_sets = read_config_tables(run_config_of(file)).get("data", {})
         table = saved_sets.get("train", {}).get("path")

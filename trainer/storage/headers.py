@@ -18,6 +18,7 @@ EXTRA = "extra/"  # the prefix of the tensors inside a module's extra state, or 
 PAST = "past"  # the folder of the checkpoints that a run keeps to go back to
 FROZEN = "frozen"  # the folder of weights that checkpoints share, and the key of their metadata that says which
 MODEL = "model.safetensors"
+MIXED_SPLITS = "mixed"  # the `split` of a merge of models that were trained on different ones
 # A safetensors header holds 100 MB. So a long text of our metadata is a tensor of bytes, with this before its key.
 TEXT = "text/"
 
