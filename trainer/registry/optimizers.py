@@ -1,6 +1,7 @@
 """A live registry view of a torch optimizer: `optimizer.*`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -36,21 +37,27 @@ class Clipping:
 
 
 def optimizer_entries(optimizer: Optimizer, rates: LearningRates, clipping: Clipping) -> dict[str, Any]:
-    """Returns the branch `optimizer`, whose settings are those of the first group."""
+    """Returns the branch `optimizer`, whose settings are those of the groups that have no value of their own."""
+
+    def usual_group(key: str) -> dict[str, Any]:
+        groups = [each for each in optimizer.param_groups if key in each and key not in each.get(OWN_SETTINGS, ())]
+        defaults = getattr(optimizer, "defaults", {})  # An optimizer that wraps another may have none.
+        at_default = (each for each in groups if is_plain(each[key]) and each[key] == defaults.get(key))
+        return next(itertools.chain(at_default, groups, optimizer.param_groups))
 
     def read(key: str) -> Any:
-        return optimizer.param_groups[0][key]
+        return usual_group(key)[key]
 
     def write(key: str, value: Any) -> None:
         """Changes a setting in all groups but those that were given a value of their own."""
-        first, *others = optimizer.param_groups
-        for group in others:
+        usual = usual_group(key)
+        old = usual[key]
+        for group in optimizer.param_groups:
             own = tuple(group.get(OWN_SETTINGS, ()))
-            if key not in own and group.get(key) == first[key]:
+            if group is usual or (key not in own and group.get(key) == old):
                 group[key] = value
             elif key not in own:
                 group[OWN_SETTINGS] = (*own, key)
-        first[key] = value
 
     clips = {f"clip_{name}": Entry.attribute(clipping, name, Positive | None) for name in ("norm", "value")}
     for entry in clips.values():
