@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_any, tree_map_only
 
 from trainer import Hook, Registry, UsageError, checked, keys, upload
 
-_Move = Callable[[Tensor], Tensor]
+_Move = Callable[[Tensor, int], Tensor]  # It gets pictures, and the value for pixels that come from outside them.
 
 
 class _Augmentation(Hook):
@@ -39,9 +39,10 @@ class _Augmentation(Hook):
 
 
 class _PixelMove(_Augmentation):
-    """Moves the pixels of each picture, and those of its targets if they are pictures of that size, such as masks."""
+    """Moves the pixels of each picture, and those of its targets if they are pictures too, such as masks."""
 
     _min_ndim = 3
+    _takes_any_scale = False  # whether a target may be larger or smaller than its picture
 
     def invoke(self, registry: Registry) -> None:
         inputs = registry["batch.inputs"]
@@ -51,12 +52,29 @@ class _PixelMove(_Augmentation):
         pictures = self._require_tensor(inputs[0] if is_whole_batch else inputs)
         move = self._draw_move(len(pictures), pictures.device)
 
-        def is_picture(target: Any) -> bool:
-            return isinstance(target, Tensor) and target.ndim > 2 and target.shape[-2:] == pictures.shape[-2:]
+        def has_places(target: Any) -> bool:
+            if not isinstance(target, Tensor):
+                return False
+            return sum(size > 1 for size in target.shape[1:]) > 1 or target.numel() == pictures.numel() > len(pictures)
 
-        if tree_any(is_picture, targets):
-            registry["batch.targets"] = targets = tree_map_only(is_picture, move, targets)
-        registry["batch.inputs"] = type(inputs)((move(pictures), targets)) if is_whole_batch else move(pictures)
+        def move_target(target: Tensor) -> Tensor:
+            self._check_target(target, pictures)
+            ignored = getattr(registry["loss.self"], "ignore_index", -100)
+            return move(target, 0 if target.is_floating_point() or ignored == -100 else ignored)
+
+        if tree_any(has_places, targets):
+            registry["batch.targets"] = targets = tree_map_only(has_places, move_target, targets)
+        moved = move(pictures, 0)
+        registry["batch.inputs"] = type(inputs)((moved, targets)) if is_whole_batch else moved
+
+    def _check_target(self, target: Tensor, pictures: Tensor) -> None:
+        height, width = pictures.shape[-2:]
+        is_to_scale = self._takes_any_scale and target.shape[-2] * width == target.shape[-1] * height
+        if target.ndim < 3 or not (is_to_scale or target.shape[-2:] == (height, width)):
+            raise UsageError(
+                f"it cannot move targets of shape {tuple(target.shape[1:])} with pictures of {height} by {width}; "
+                "give them the pictures' height and width as their last axes, or augment with a function of your own"
+            )
 
     def _draw_move(self, rows: int, device: torch.device) -> _Move:
         raise NotImplementedError
@@ -66,6 +84,7 @@ class Flip(_PixelMove):
     """Mirrors each picture with the chance `p`, from left to right or else `vertical`ly."""
 
     state_id = "Flip"
+    _takes_any_scale = True
 
     @checked
     def __init__(self, p: Annotated[float, Field(ge=0, le=1)] = 0.5, vertical: bool = False) -> None:
@@ -75,7 +94,7 @@ class Flip(_PixelMove):
     def _draw_move(self, rows: int, device: torch.device) -> _Move:
         chosen = upload(torch.rand(rows, generator=self.generator) < self.p, device)
 
-        def flip(pictures: Tensor) -> Tensor:
+        def flip(pictures: Tensor, fill: int) -> Tensor:
             flipped = pictures.flip(-2 if self.vertical else -1)
             return torch.where(chosen.view(-1, *[1] * (pictures.ndim - 1)), flipped, pictures)
 
@@ -94,9 +113,10 @@ class Crop(_PixelMove):
     def _draw_move(self, rows: int, device: torch.device) -> _Move:
         top, left = upload(torch.randint(2 * self.padding + 1, (2, rows), generator=self.generator), device)
 
-        def crop(pictures: Tensor) -> Tensor:
+        def crop(pictures: Tensor, fill: int) -> Tensor:
             height, width = pictures.shape[-2:]
-            windows = functional.pad(pictures, [self.padding] * 4).unfold(-2, height, 1).unfold(-2, width, 1)
+            padded = functional.pad(pictures, [self.padding] * 4, value=fill)
+            windows = padded.unfold(-2, height, 1).unfold(-2, width, 1)
             return windows[torch.arange(rows, device=device), ..., top, left, :, :].contiguous()
 
         return crop
