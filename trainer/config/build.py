@@ -23,6 +23,7 @@ from trainer.core.names import listed, normalize_name
 from trainer.core.randomness import fork_rng
 from trainer.data.batching.datasets import ArrayData
 from trainer.data.input_spec import InputSpec
+from trainer.data.old_formats import rules_for
 from trainer.data.prepare import PreparedData, prepare
 from trainer.data.preprocessing.pipeline import Pipeline
 from trainer.data.schema import Schema
@@ -165,6 +166,8 @@ def _build_network_and_data(
         first_format,
         start.pipeline.schema if start else None,
     )
+    if rules_for(first_format).scales_channels:
+        builder.take_channels_for_features()
     steps = fitted or builder.preprocessors()
 
     def is_cacheable(prepared: PreparedData) -> bool:

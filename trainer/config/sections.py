@@ -97,6 +97,17 @@ class SectionBuilder:
             spec |= {key: resolved[key] for key in spec}
         return graph
 
+    def take_channels_for_features(self) -> None:
+        """Has the built-in scalers of a folder of pictures work on each colour, and not on each column of pixels."""
+        for spec in self.tables.get("preprocess", []) if "images" in self.tables["data"]["train"] else ():
+            if spec.get("type") in ("reshape", "permute"):
+                return
+            is_scaler = spec.get("type") == "standardise" or (
+                spec.get("type") == "normalise" and spec.get("per_feature")
+            )
+            if is_scaler and spec.keys().isdisjoint(("axis", "features", "on")):
+                spec["axis"] = 1
+
     def preprocessors(self) -> list[Preprocessor]:
         preprocessors = []
         for position, spec in enumerate(self.tables.get("preprocess", [])):

@@ -23,6 +23,7 @@ class Rules:
     reads_hidden_cells: bool = True  # If not, a workbook's errors, uncomputed formulas and merged cells are gaps.
     keeps_copies_together: bool = True  # If not, a split takes no notice of copies of a row.
     keeps_bit_depth: bool = True  # If not, images are cut to 8 bits.
+    scales_channels: bool = True  # If not, a scaler's features in a folder of pictures are the columns of pixels.
     drafts_jpegs: bool = True  # If not, a JPEG is decoded at its full size.
     refuses_unsupported_images: bool = True  # If not, they are left out with a warning.
     finds_unnamed_images: bool = True  # If not, only a file's suffix says whether it is a picture.
