@@ -158,7 +158,13 @@ def set_balanced_weights(loss: Any, targets: Any, labels: Sequence[Any] | None) 
     row_weights = row_weights.double()[:, None]
     rows = targets.reshape(len(targets), -1)
     if isinstance(loss, BinaryCrossEntropy):
-        positives = (row_weights * rows).sum(0)
+        is_one_mask = targets.ndim > 2 and (targets.shape[-1] == 1 or (targets.ndim > 3 and targets.shape[1] == 1))
+        if not is_one_mask and len(_squeezed(targets.shape[1:])) > 1:
+            raise UsageError(
+                f'weight = "balanced" cannot tell which axis of targets of shape {tuple(targets.shape[1:])} has the '
+                "labels; give pos_weight"
+            )
+        positives = (row_weights * (rows.double().mean(1, keepdim=True) if is_one_mask else rows)).sum(0)
         negatives = row_weights.sum() - positives
         loss.pos_weight = torch.where(positives > 0, negatives / positives, 1).float()
         return
@@ -236,6 +242,11 @@ def conform_targets(loss: Any, outputs: Any, targets: Any) -> Any:
             raise UsageError(
                 f"{type(loss).__name__} takes the classes on axis 1, and in outputs of shape {tuple(outputs.shape)} "
                 'they seem to be last; give the loss as "cross_entropy", which takes them there'
+            )
+        if targets.shape == outputs.shape[:1] + outputs.shape[2:]:
+            raise UsageError(
+                f"cross_entropy takes the classes on the last axis, and in outputs of shape {tuple(outputs.shape)} "
+                'they seem to be on axis 1; give the loss as "torch.nn:CrossEntropyLoss", which takes them there'
             )
     elif not isinstance(loss, _POINTWISE):
         return targets
