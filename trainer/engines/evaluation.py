@@ -27,7 +27,7 @@ from trainer.networks.forward_calls import call_network
 from trainer.networks.graph import values_per_sample
 from trainer.networks.label_counts import ignored_label
 from trainer.networks.loss_result import LossResult
-from trainer.networks.losses import is_standard_loss, split_weights
+from trainer.networks.losses import Quantile, is_standard_loss, split_weights
 from trainer.networks.objective import apply_link, inspecting
 from trainer.networks.row_mixing import row_mixing
 
@@ -190,6 +190,8 @@ class Evaluator:
             targets = targets.unsqueeze(-1)
 
         def predictions(axis: int) -> Any:
+            if isinstance(objective.loss, Quantile):
+                return self._pipeline.restore_quantiles(outputs)
             return self._pipeline.restore_targets(apply_link(outputs, objective.link, axis))
 
         return EvaluatedBatch(

@@ -73,6 +73,10 @@ class Model:
     output: int | None = None  # the place of the prediction among several outputs, if it is not the usual one
     _table_calls: TableCalls = field(default_factory=TableCalls, init=False, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        if self.labels is None and self.link in ("softmax", "exp"):
+            self.labels = self.preprocess.one_hot_labels()
+
     @classmethod
     def of(cls, registry: Registry, network: str = "network.self") -> "Model":
         """Returns the model of a live run. `network` is the registry key of the network to use."""
@@ -257,8 +261,9 @@ class Model:
         """Undoes the preprocessing of the targets, unless `values` are the probabilities of classes."""
         if self._are_class_probabilities(values):
             return values
-        values = self.preprocess.restore_targets(values)
-        return self.quantiles.apply(values) if self.quantiles else values
+        if self.quantiles:
+            return self.quantiles.apply(self.preprocess.restore_quantiles(values))
+        return self.preprocess.restore_targets(values)  # type: ignore[no-any-return]
 
     def _to_predictions(self, values: Tensor) -> Predictions:
         """Returns `values` as `Predictions`, with the predicted labels if the model is a classifier."""

@@ -248,6 +248,19 @@ class Pipeline:
             values = step.inverse(self._upcast("targets", values))
         return values
 
+    def restore_quantiles(self, values: Tensor) -> Tensor:
+        """Does the same for predictions whose last axis has quantiles, which sequences of targets may lack."""
+        if values.ndim > 2 and any(step.width > 1 for step in self._steps_on("targets")):
+            return torch.stack([self.restore_targets(each) for each in values.unbind(-1)], -1)
+        return self.restore_targets(values)  # type: ignore[no-any-return]
+
+    def one_hot_labels(self) -> list[Any] | None:
+        """Returns the values that the columns stand for, if the last step has made one target one-hot."""
+        last = next((step.preprocessor for step in reversed(self._steps_on("targets"))), None)
+        if not isinstance(last, OneHot) or len(last.known) != 1:
+            return None
+        return [int(each) if isinstance(each, float) and each.is_integer() else each for each in last.known[0]]
+
     def _steps_on(self, side: str) -> list[FittedStep]:
         return [step for step in self._steps if step.preprocessor.on == side]
 
