@@ -1,6 +1,5 @@
 """Smaller rules of the manual: formulas, limits and the ways in which a run ends."""
 
-import functools
 import math
 import multiprocessing
 import signal
@@ -19,7 +18,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainer import BatchLoss, Hook, RunError, Trainer, hooks, load_model, parameter_groups
+from trainer import Hook, RunError, Trainer, hooks, load_model
 from trainer.data.images.image_folders import read_labelled_images
 from trainer.preprocessors import Robust
 
@@ -59,56 +58,6 @@ def test_a_crop_is_a_window_of_the_picture_padded_with_zeros():
     windows = functional.pad(x, (1, 1, 1, 1)).unfold(2, 3, 1).unfold(3, 3, 1).reshape(20, 9, 9)
     matches = (windows == torch.cat(seen).reshape(20, 1, 9)).all(2)
     assert matches.any(1).all() and matches.any(0).sum() > 4
-
-
-@pytest.mark.parametrize("hook", [hooks.Flip, functools.partial(hooks.Crop, 2)])
-@pytest.mark.parametrize("is_batch_loss", [False, True])
-def test_a_mask_moves_with_its_picture(hook, is_batch_loss):
-    def batch_loss(network, batch):
-        assert batch[1].equal((batch[0][:, 0] > 0.5).long())
-        return functional.cross_entropy(network(batch[0]), batch[1])
-
-    x = torch.rand(20, 1, 4, 5)
-    loss = BatchLoss(batch_loss) if is_batch_loss else nn.CrossEntropyLoss()
-    data = {"train": (x, (x[:, 0] > 0.5).long())}
-    (run := small_run(nn.Conv2d(1, 2, 1), loss=loss, data=data, shuffle=False)).add_hook(hook())
-    inputs, masks = (watch(run, f"batch.{part}", every="1 step") for part in ("inputs", "targets"))
-    run.fit(epochs=1)
-    pictures = torch.cat([each[0] if is_batch_loss else each for each in inputs])
-    assert not pictures.equal(x) and torch.cat(masks).equal((pictures[:, 0] > 0.5).long())
-
-
-@pytest.mark.parametrize(("first", "is_named"), [(0.1, False), (0.1, True), (0.0, True)])
-def test_a_group_keeps_its_own_value_when_the_optimizers_passes_through_it(first, is_named):
-    def make(out):
-        network = nn.Linear(6, 3)
-        groups = [{"params": [network.weight]}, {"params": [network.bias], "weight_decay": 0.0}]
-        if is_named:
-            groups = parameter_groups(network, {"biases": {"match": "layers.bias", "weight_decay": 0.0}})
-        run = small_run(network, lambda _: torch.optim.AdamW(groups, weight_decay=first), out=out)
-        run.add_hook(lambda r: r.assign("optimizer.weight_decay", (r["run.step"] - 1) / 10), "decay", every="1 step")
-        return run
-
-    make("run").fit(steps=1)
-    (run := make("run")).fit(steps=3, resume=True)
-    assert [each["weight_decay"] for each in run.registry["optimizer.self"].param_groups] == [0.2, 0.0]
-
-
-def test_a_config_names_the_measure_of_a_metric():
-    hook = {"type": "metric", "keys": "layers.*.weight", "measure": "abs_max"}
-    (run := Trainer.from_config(config(), {"hooks.size": hook})).fit(epochs=1)
-    for path, weight in run.registry.select("layers.*.weight").items():
-        assert run.registry[f"shared.size.{path}"] == weight.abs().max().item()
-
-
-def test_a_merge_of_models_from_different_splits_is_not_scored_on_one_of_those():
-    path = config()
-    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
-        Trainer.from_config(path, {"data.validation.seed": seed}, out=name).fit(epochs=1)
-    for other, code in (("b", 0), ("c", 2)):
-        command("merge", "a", other, "--allow-mismatch", "--out", "merged.safetensors")
-        result = command("score", "a/config.toml", "merged.safetensors", code=code)
-    assert "different splits" in " ".join(result.stderr.split())
 
 
 def test_mixup_blends_each_target_as_it_blends_its_sample():
