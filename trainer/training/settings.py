@@ -50,8 +50,6 @@ def apply_settings(registry: Registry, settings: Mapping[str, Any]) -> None:
         elif isinstance(node := nodes_of(registry, path).get(path), Entry):
             if node.write and is_plain(node.get()):  # A function that was given as `when` is not overwritten.
                 node.write(value)
-            if top.startswith("optimizer") and ".groups." not in path:  # That has changed some of its groups too.
-                current = settings_of(registry)
         elif top == "hooks" and owner in hooks and is_plain(getattr(hooks[owner], name, None)):
             setattr(hooks[owner], name, value)  # The hook made this attribute while it ran.
 
