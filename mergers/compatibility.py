@@ -124,6 +124,9 @@ def _data_differences(other: Header, first: Header, merged: Collection[str], par
         differences += name_mismatches(output_names(other), output_names(first))
         if other["link"] != first["link"]:
             differences.append(f"the link was {other['link']} and is now {first['link']}")
+        levels = [list(each.get("quantiles", {}).get("levels", ())) for each in (other, first)]
+        if levels[0] != levels[1]:
+            differences.append(f"the quantiles were {levels[0]} and are now {levels[1]}")
         differences += _preprocessing_differences(other, first, "targets")
     if merges_first_layer:
         columns = name_mismatches(input_names(other), input_names(first))
