@@ -11,10 +11,12 @@ from trainer.mergers import Merger, align, as_merger, check_against_run, recompu
 
 
 def recompute_on_train(registry: Registry, network: nn.Module) -> None:
-    """Recomputes the network's batch norm statistics on the training set."""
+    """Recomputes the network's batch norm statistics on the training set, except those that training leaves alone."""
+    live = registry[keys.NETWORK]
+    frozen = {name for name, layer in live.named_modules() if live.training and not layer.training}
     with fork_rng():
         batches = registry[keys.data("train")].batches(registry[keys.BATCH_SIZE])
-        recompute_statistics(network, (batch.inputs for batch in batches))
+        recompute_statistics(network, (batch.inputs for batch in batches), frozen)
 
 
 class Merge(Hook):

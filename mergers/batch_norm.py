@@ -1,7 +1,7 @@
 """Recomputes batch norm's running statistics, which no merge of weights gets right."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from trainer.networks.activations import eval_mode
 from trainer.networks.forward_calls import call_network
 
 
-def recompute_statistics(network: nn.Module, inputs: Iterable[Any]) -> None:
+def recompute_statistics(network: nn.Module, inputs: Iterable[Any], keep: Collection[str] = ()) -> None:
     """Replaces each batch norm's running statistics with their means over the batches in `inputs`.
 
-    Each batch is weighted by its number of samples, and dropout is off.
+    Each batch is weighted by its number of samples, and dropout is off. The layers that `keep` names stay as they are.
     """
-    norms = [layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+    layers = (layer for name, layer in network.named_modules() if name not in keep)
+    norms = [layer for layer in layers if isinstance(layer, _BatchNorm) and layer.track_running_stats]
     if not norms:
         return
     momenta = [norm.momentum for norm in norms]

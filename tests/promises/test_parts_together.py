@@ -12,9 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from trainer import BatchLoss, Model, Trainer, hooks, load_model, parameter_groups
-from trainer.networks.losses import BinaryCrossEntropy
+from trainer.networks.losses import BinaryCrossEntropy, Quantile
 from trainer.preprocessors import OneHot, Standardise
-from trainer.training.settings import apply_settings, settings_of
 
 
 @pytest.mark.parametrize("hook", [hooks.Flip, functools.partial(hooks.Crop, 2)])
@@ -130,12 +129,23 @@ def test_a_group_keeps_its_own_value_when_the_optimizers_passes_through_it(first
     assert [each["weight_decay"] for each in run.registry["optimizer.self"].param_groups[::order]] == [0.2, 0.0]
 
 
-def test_settings_saved_with_the_first_groups_value_as_the_optimizers_give_each_group_its_own():
-    network = nn.Linear(6, 3)
-    groups = [{"params": [network.bias], "weight_decay": 0.0}, {"params": [network.weight]}]
-    registry = small_run(network, lambda _: torch.optim.AdamW(groups, weight_decay=0.2)).registry
-    apply_settings(registry, settings_of(registry) | {"optimizer.weight_decay": 0.0})  # as format 2 has them
-    assert [each["weight_decay"] for each in groups] == [0.0, 0.2]
+def test_swa_recomputes_only_the_statistics_that_are_not_frozen():
+    network = nn.Sequential(nn.BatchNorm1d(6), nn.BatchNorm1d(6), nn.Linear(6, 3))
+    x, y = blobs(40)
+    run = small_run(network, data={"train": (x + 5, y)}, frozen=["layers.0"], batch_size=40)
+    run.add_hook(hooks.SWA(recompute_statistics=True), "swa")
+    run.fit(epochs=2)
+    average = run.registry["shared.swa.network"]
+    assert not average[0].running_mean.any()
+    torch.testing.assert_close(average[1].running_mean, x.mean(0) + 5, rtol=1e-4, atol=1e-4)
+
+
+def test_models_of_other_quantiles_are_not_merged():
+    x = torch.randn(40, 2)
+    for name, levels in (("a", [0.25, 0.75]), ("b", [0.25, 0.75]), ("c", [0.1, 0.9])):
+        small_run(nn.Linear(2, 2), loss=Quantile(levels), data={"train": (x, x[:, 0])}, out=name).fit(steps=1)
+    command("merge", "a", "b", "--dry-run")
+    assert "the quantiles were" in " ".join(command("merge", "a", "c", "--dry-run", code=2).stderr.split())
 
 
 def test_a_config_names_the_measure_of_a_metric():
