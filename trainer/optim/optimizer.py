@@ -46,8 +46,8 @@ class ScheduledOptimizer:
     def parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer)
 
-    def set_length(self, total_steps: int | None, steps_per_epoch: int | None) -> None:
-        self.factor = self.schedule.for_length(total_steps, steps_per_epoch) if self.schedule else None
+    def set_length(self, total_steps: int | None, steps_per_epoch: int | None, shift: int) -> None:
+        self.factor = self.schedule.for_length(total_steps, steps_per_epoch, shift) if self.schedule else None
 
     def set_step(self, step: int) -> None:
         """Sets the learning rates for the update that follows `step` finished steps."""

@@ -46,14 +46,19 @@ class Schedule:
         """Returns the factor after `step` of `total` steps are finished. Neither number counts the warm-up."""
         return 1.0
 
-    def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
-        """Returns the whole schedule, with its warm-up, for a run of `total` steps with `per_epoch` in an epoch."""
+    def for_length(self, total: int | None, per_epoch: int | None, shift: int) -> Factor:
+        """Returns the whole schedule, with its warm-up, for a run of `total` steps with `per_epoch` in an epoch.
+
+        What is counted in epochs is `shift` steps ahead, if earlier epochs had another number of steps.
+        """
         if total is None and self.needs_total:
             raise UsageError(_NEEDS_LENGTH)
         warmup = _in_steps(self._warmup, per_epoch)
         factor = self.factor
-        rest = max(1, (total or 0) - warmup)
-        return lambda step: (step + 1) / warmup if step < warmup else factor(step - warmup, rest)
+        start = -shift if self._warmup.unit == "epochs" else 0
+        end = start + warmup
+        rest = max(1, (total or 0) - end)
+        return lambda step: (step - start + 1) / warmup if start <= step < end else factor(step - end, rest)
 
 
 class Warmup(Schedule):
@@ -72,10 +77,11 @@ class StepDecay(Schedule):
         self._every = _parse_length(every)
         self._gamma = gamma
 
-    def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
+    def for_length(self, total: int | None, per_epoch: int | None, shift: int) -> Factor:
         period = max(1, _in_steps(self._every, per_epoch))
-        warmup_factor = super().for_length(total, per_epoch)
-        return lambda step: warmup_factor(step) * self._gamma ** (step // period)
+        warmup_factor = super().for_length(total, per_epoch, shift)
+        start = -shift if self._every.unit == "epochs" else 0
+        return lambda step: warmup_factor(step) * self._gamma ** (max(0, step - start) // period)
 
 
 def _cosine_anneal(start: float, end: float, progress: float) -> float:
@@ -122,7 +128,7 @@ class FunctionSchedule(Schedule):
         super().__init__()
         self._function = function
 
-    def for_length(self, total: int | None, per_epoch: int | None) -> Factor:
+    def for_length(self, total: int | None, per_epoch: int | None, shift: int) -> Factor:
         function: Any = self._function
         for step in (0, _LATE_STEP) if total is None else ():
             try:

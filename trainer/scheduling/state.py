@@ -28,6 +28,9 @@ class Counters:
     steps_per_epoch: int | None = None  # None for a stream that has no length
     has_learnt: bool = False  # whether any update has been applied
     drops: int = 0  # how many of the coming steps' batches a rollback has asked to leave out
+    # If a resume has changed the steps in an epoch, `step + step_shift` is the step that the run would be at, had all
+    # its epochs been of the new length.
+    step_shift: int = 0
 
     @property
     def epochs(self) -> float:
@@ -75,6 +78,8 @@ class Counters:
             "train_seconds": self.train_seconds,
             "has_learnt": self.has_learnt,
             "drops": self.drops,
+            "steps_per_epoch": self.steps_per_epoch,
+            "step_shift": self.step_shift,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -89,6 +94,8 @@ class Counters:
         self.train_seconds = state["train_seconds"]
         self.has_learnt = state.get("has_learnt", self.step > 0)  # formats 1 and 2 do not say
         self.drops = state.get("drops", 0)
+        self.steps_per_epoch = state.get("steps_per_epoch", self.steps_per_epoch)
+        self.step_shift = state.get("step_shift", 0)
 
 
 @dataclass

@@ -33,15 +33,16 @@ class RunLength:
             total_steps = min(total_steps, self._step_at_last_epoch_end(counters, batcher, steps_per_epoch))
         counters.total_steps = int(total_steps) if total_steps < math.inf else None
         counters.total_epochs = int(self.epochs) if self.epochs < math.inf else None
+        if counters.step and steps_per_epoch and counters.steps_per_epoch not in (None, steps_per_epoch):
+            finished = (counters.epoch + 1) * steps_per_epoch - _steps_left_in_epoch(counters, batcher, steps_per_epoch)
+            counters.step_shift = finished - counters.step
         counters.steps_per_epoch = steps_per_epoch
         for optimizer in optimizers:
-            optimizer.set_length(counters.total_steps, steps_per_epoch)
+            optimizer.set_length(counters.total_steps, steps_per_epoch, counters.step_shift)
             optimizer.set_step(counters.step)
 
     def _step_at_last_epoch_end(self, counters: Counters, batcher: Batcher, steps_per_epoch: int) -> float:
-        left_in_epoch = batcher.steps_after(counters.epoch_samples) if counters.mid_epoch else steps_per_epoch
-        if left_in_epoch is None:
-            left_in_epoch = steps_per_epoch - counters.epoch_steps
+        left_in_epoch = _steps_left_in_epoch(counters, batcher, steps_per_epoch)
         later_epochs = self.epochs - counters.epoch - 1
         return counters.step + max(0, left_in_epoch + later_epochs * steps_per_epoch - counters.drops)
 
@@ -61,3 +62,8 @@ class RunLength:
         else:
             return None
         return f"the run has that length already; epochs and steps are totals, so for as much again, fit({doubled})"
+
+
+def _steps_left_in_epoch(counters: Counters, batcher: Batcher, steps_per_epoch: int) -> int:
+    left = batcher.steps_after(counters.epoch_samples) if counters.mid_epoch else steps_per_epoch
+    return steps_per_epoch - counters.epoch_steps if left is None else left
