@@ -118,6 +118,7 @@ class Checkpointer:
             "facts": configuration.facts(),
             "classes": user_class_names(network),
             "code": self.code,
+            "losses": configuration.loss_tables(),
             "overrides": configuration.overrides_to_save(),
             "settings": settings,
             "configured": {
@@ -225,6 +226,8 @@ class Checkpointer:
             planned = planned_configuration(self._registry[keys.JOURNAL].planned, checkpoint.header["step"])
             expected = state | {"configured": state["configured"] | planned}
             edits = configuration.edits_since(expected)
+            if change := configuration.loss_change(state, edits):
+                check_accepted(saved_hooks.stale_losses(change.describe()), configuration)
             resets = configuration.settings_to_reset(expected, saved_settings, self._workers)
             overridden = configuration.newly_overridden(state)
             configuration.load_saved_overrides(state["overrides"])

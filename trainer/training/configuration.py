@@ -8,9 +8,10 @@ from trainer.core.names import counted, state_id
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
+from trainer.registry.formatting import flatten_config
 from trainer.registry.patterns import parse
 from trainer.registry.tree import Registry
-from trainer.storage.comparison import Change, are_same, compare
+from trainer.storage.comparison import Change, are_same, compare, without_folders
 from trainer.training.param_groups import group_members
 from trainer.training.settings import by_path, overridden_settings, settings_of
 
@@ -66,6 +67,18 @@ class Configuration:
             "the parameter groups": f"{counted(len(self._groups), 'group')} ({checksum(self._groups)})",
             **self.config_facts,
         }
+
+    def loss_tables(self) -> dict[str, str]:
+        """Returns what the config says of the losses beside their settings, such as their types and class weights."""
+        config = self._registry["run.config"]
+        found = flatten_config({name: config[name] for name in ("loss", "losses") if name in config}, "")
+        return {path: str(value) for path, value in found.items() if path not in self.settings}
+
+    def loss_change(self, state: Mapping[str, Any], edits: Sequence[Change]) -> Change | None:
+        """Returns one way in which the losses are configured otherwise than in the run that saved `state`."""
+        tables = self.loss_tables()
+        changes = compare(state.get("losses", tables), tables, normalize=without_folders)
+        return next(iter([*changes, *(each for each in edits if each.key.startswith("loss"))]), None)
 
     def overrides_to_save(self) -> dict[str, str]:
         """Returns a checksum of each override that the run has had, in this command or in an earlier one."""

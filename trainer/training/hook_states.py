@@ -1,6 +1,7 @@
 """Restores each hook's state: from a checkpoint, and after the `setup` of a further `fit`."""
 
 import copy
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +41,16 @@ class SavedHooks:
             elif hook.is_set_up and not hook.can_load(state):
                 text = f"hook {name} was a {state['type']} and is now a {state_id(hook.hook)}, which would start afresh"
                 yield Mismatch(f"hooks.{name}", text)
+
+    def stale_losses(self, change: str) -> Iterator[Mismatch]:
+        """Yields a mismatch for each hook that would hold a changed loss against the values of the earlier one."""
+        for name, state in self._saved.items():
+            if (hook := self._hooks.get(name)) is None or not hook.is_set_up:
+                continue
+            remembered = [*(hook.options.declared_reads if state["hook"] and not hook.options.is_passive else ())]
+            remembered += hook.options.condition_keys if state.get("condition") else ()
+            if key := next((each for each in remembered if re.fullmatch(r"scores\.\w+\.loss", each)), None):
+                yield Mismatch(f"hooks.{name}", f"{change}, so hook {name} must forget the earlier values of {key}")
 
     def load(self, is_accepted: Callable[[str], bool]) -> dict[str, dict[str, Any]]:
         """Loads each hook's state, and returns those of the disabled hooks for later checkpoints to keep."""
