@@ -148,7 +148,7 @@ class Mixup(_Augmentation):
         inputs = self._require_tensor(registry["batch.inputs"])
         targets = registry["batch.targets"]
         if not (inputs.is_floating_point() and isinstance(targets, Tensor)):
-            raise UsageError("it blends one tensor of floats and one of targets")
+            raise UsageError("it blends one tensor of floats and one of targets, without sample weights; leave it out")
         if self._classes and (not targets.is_floating_point() or targets[0].numel() == 1):
             targets = self._one_hot(targets, registry["loss.class_axis"])
         targets = targets.to(inputs.dtype)
