@@ -1,7 +1,11 @@
 """A resume that changes a setting keeps schedules and best values meaning what they say."""
 
+from pathlib import Path
+
 import pytest
+import torch
 from support import blobs, config, refused, small_run, watch
+from torch import nn
 
 from trainer import Trainer, hooks
 
@@ -59,6 +63,54 @@ def test_a_changed_loss_is_not_held_against_the_earlier_ones_best(change, hook):
     summary = fit(3, **change, **{"run.accept_changes": "hooks.best"})
     assert summary.get("shared.best.best", summary["scores.validation.loss"]) == summary["scores.validation.loss"]
     assert fit(4)["run.epoch"] == 4
+
+
+def with_early_stop(loss):
+    run = small_run(loss=loss, data={"train": blobs(), "validation": blobs(seed=1)}, out="run")
+    run.add_hook(hooks.EarlyStop(patience=99), "best")
+    return run
+
+
+def test_a_torch_losss_class_weights_count_as_a_change():
+    def weighted(last):
+        return with_early_stop(nn.CrossEntropyLoss(torch.tensor([1.0, 1.0, last])))
+
+    weighted(2.0).fit(1)
+    weighted(2.0).fit(2, resume=True)
+    with refused("hook best must forget"):
+        weighted(9.0).fit(3, resume=True)
+
+
+def test_a_loss_that_a_hook_has_annealed_is_no_changed_loss():
+    loss = nn.CrossEntropyLoss()
+    for epochs in (1, 2):
+        run = with_early_stop(loss)
+        run.add_hook(lambda r: r.assign("loss.label_smoothing", r["run.epoch"] / 10), "anneal")
+        run.fit(epochs, resume=True)
+    assert loss.label_smoothing == 0.2
+
+
+def test_a_loss_in_a_project_that_has_moved_is_no_changed_loss():
+    Path("here").mkdir()
+    Path("here/mine.py").write_text("import torch\n\ndef loss(x, y):\n    return (x - y).square().mean()\n")
+    Path("here/t.csv").write_text("x,y\n" + "".join(f"{n},{n % 7}\n" for n in range(40)))
+    Path("here/c.toml").write_text(
+        'data.train = { path = "t.csv", target = "y" }\ndata.validation.split = 0.2\nloss.type = "mine.py:loss"\n'
+        'layers = [{ type = "dense", size = 1 }]\noptimizer.type = "adam"\nhooks.best.type = "early_stop"'
+    )
+    Trainer.from_config("here/c.toml", out="here/run").fit(1)
+    Path("here").rename("there")
+    assert Trainer.from_config("there/c.toml", out="there/run").fit(2, resume=True)["run.epoch"] == 2
+
+
+def test_the_loss_may_change_in_a_fork_from_before_the_first_score():
+    with_early_stop(nn.CrossEntropyLoss()).fit(2)
+    fork = small_run(
+        loss=nn.CrossEntropyLoss(label_smoothing=0.2), data={"train": blobs(), "validation": blobs(seed=1)}, out="fork"
+    )
+    fork.add_hook(hooks.EarlyStop(patience=99), "best")
+    summary = fork.fit(1, resume="run", at=1)
+    assert summary["shared.best.best"] == summary["scores.validation.loss"]
 
 
 def test_restore_best_that_is_turned_on_later_gives_the_model_that_it_reports(log):

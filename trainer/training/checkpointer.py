@@ -118,7 +118,7 @@ class Checkpointer:
             "facts": configuration.facts(),
             "classes": user_class_names(network),
             "code": self.code,
-            "losses": configuration.loss_tables(),
+            "losses": configuration.losses,
             "overrides": configuration.overrides_to_save(),
             "settings": settings,
             "configured": {
@@ -227,7 +227,7 @@ class Checkpointer:
             expected = state | {"configured": state["configured"] | planned}
             edits = configuration.edits_since(expected)
             if change := configuration.loss_change(state, edits):
-                check_accepted(saved_hooks.stale_losses(change.describe()), configuration)
+                check_accepted(saved_hooks.stale_losses(change.describe(), checkpoint.header["values"]), configuration)
             resets = configuration.settings_to_reset(expected, saved_settings, self._workers)
             overridden = configuration.newly_overridden(state)
             configuration.load_saved_overrides(state["overrides"])

@@ -8,6 +8,7 @@ from trainer.core.names import counted, state_id
 from trainer.distributed.workers import Workers
 from trainer.engines.step import Step
 from trainer.networks.bytecode import checksum
+from trainer.networks.losses import is_standard_loss
 from trainer.registry.formatting import flatten_config
 from trainer.registry.patterns import parse
 from trainer.registry.tree import Registry
@@ -32,6 +33,7 @@ class Configuration:
         self._registry = registry
         self._accepted = accepted
         self.settings: dict[str, Any] = {}  # each as it was when first seen
+        self.losses: dict[str, str] = {}  # likewise
         self.overrides: Mapping[str, Any] = {}  # the config's, by dotted key
         self.command_keys: Sequence[str] = ()  # the keys of those overrides that the current command gave
         self.config_facts: dict[str, str] = {}  # further facts that only a config file has, by their description
@@ -42,6 +44,7 @@ class Configuration:
     def record_settings(self) -> None:
         """Records the value of each setting that has not been seen before."""
         self.settings = settings_of(self._registry) | self.settings
+        self.losses = self.losses or self._describe_losses()
 
     def drifted_settings(self) -> dict[str, Any]:
         """Returns the current value of each setting that is new, or differs from its configured value."""
@@ -68,17 +71,25 @@ class Configuration:
             **self.config_facts,
         }
 
-    def loss_tables(self) -> dict[str, str]:
-        """Returns what the config says of the losses beside their settings, such as their types and class weights."""
+    def _describe_losses(self) -> dict[str, str]:
+        """Returns, as JSON texts, what the losses are beside their settings: their types and class weights."""
         config = self._registry["run.config"]
         found = flatten_config({name: config[name] for name in ("loss", "losses") if name in config}, "")
-        return {path: str(value) for path, value in found.items() if path not in self.settings}
+        found = {path: value for path, value in found.items() if not (path in self.settings or path.endswith(".link"))}
+        for update in self._step.updates:
+            loss = update.objective.loss
+            for name, tensor in loss.named_buffers() if is_standard_loss(loss) else ():
+                found[f"the checksum of {update.name or 'loss'}.{name}"] = checksum(tensor.tolist())
+        return {path: json.dumps(value, default=str) for path, value in found.items()}
 
     def loss_change(self, state: Mapping[str, Any], edits: Sequence[Change]) -> Change | None:
-        """Returns one way in which the losses are configured otherwise than in the run that saved `state`."""
-        tables = self.loss_tables()
-        changes = compare(state.get("losses", tables), tables, normalize=without_folders)
-        return next(iter([*changes, *(each for each in edits if each.key.startswith("loss"))]), None)
+        """Returns one way in which the losses are configured otherwise than the run that saved `state` had them."""
+        changes = compare(state.get("losses", self.losses), self.losses, normalize=without_folders)
+        for each in edits:
+            # A loss object that is used again has the value which the run has given it.
+            if each.key.startswith("loss") and not are_same(state["settings"].get(each.key), each.after):
+                changes.append(each)
+        return next(iter(changes), None)
 
     def overrides_to_save(self) -> dict[str, str]:
         """Returns a checksum of each override that the run has had, in this command or in an earlier one."""

@@ -42,14 +42,15 @@ class SavedHooks:
                 text = f"hook {name} was a {state['type']} and is now a {state_id(hook.hook)}, which would start afresh"
                 yield Mismatch(f"hooks.{name}", text)
 
-    def stale_losses(self, change: str) -> Iterator[Mismatch]:
+    def stale_losses(self, change: str, saved_keys: Collection[str]) -> Iterator[Mismatch]:
         """Yields a mismatch for each hook that would hold a changed loss against the values of the earlier one."""
+        scored = {each for each in saved_keys if re.fullmatch(r"scores\.\w+\.loss", each)}
         for name, state in self._saved.items():
             if (hook := self._hooks.get(name)) is None or not hook.is_set_up:
                 continue
             remembered = [*(hook.options.declared_reads if state["hook"] and not hook.options.is_passive else ())]
             remembered += hook.options.condition_keys if state.get("condition") else ()
-            if key := next((each for each in remembered if re.fullmatch(r"scores\.\w+\.loss", each)), None):
+            if key := next((each for each in remembered if each in scored), None):
                 yield Mismatch(f"hooks.{name}", f"{change}, so hook {name} must forget the earlier values of {key}")
 
     def load(self, is_accepted: Callable[[str], bool]) -> dict[str, dict[str, Any]]:
