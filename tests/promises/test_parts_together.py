@@ -96,6 +96,13 @@ def test_the_quantiles_of_a_sequence_are_in_each_steps_own_units(steps):
     torch.testing.assert_close(torch.cat([each.predictions(-1) for each in batches]), wanted)
 
 
+def test_scorers_get_quantiles_after_the_link():
+    x = torch.randn(8, 2)
+    run = small_run(network := nn.Linear(2, 3), loss="quantile", link="rate", data={"train": (x, torch.rand(8))})
+    batches = run.registry["run.evaluate"](network, run.registry["data.train.self"])
+    torch.testing.assert_close(torch.cat([each.predictions(-1) for each in batches]), network(x).detach().exp())
+
+
 def test_balanced_weights_count_a_masks_pixels():
     x = torch.rand(20, 1, 4, 5)
     loss = BinaryCrossEntropy(weight="balanced")

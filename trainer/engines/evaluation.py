@@ -190,9 +190,10 @@ class Evaluator:
             targets = targets.unsqueeze(-1)
 
         def predictions(axis: int) -> Any:
+            linked = apply_link(outputs, objective.link, axis)
             if isinstance(objective.loss, Quantile):
-                return self._pipeline.restore_quantiles(outputs)
-            return self._pipeline.restore_targets(apply_link(outputs, objective.link, axis))
+                return self._pipeline.restore_quantiles(linked)
+            return self._pipeline.restore_targets(linked)
 
         return EvaluatedBatch(
             outputs=outputs,
