@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from trainer import BestValue, Hook, Registry, RunError, UsageError, checked, keys, logger, usual_mode
+from trainer import BestValue, Hook, Registry, RunError, UsageError, checked, keys, usual_mode
 from trainer.hooks.export import Export, cpu_copy
 from trainer.hooks.validation import scored_network
 
@@ -169,9 +169,11 @@ class EarlyStop(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["of"] != (self._key, self._record.mode):
             return  # The hook follows something else than it did, so it starts afresh.
-        if self._restores and state["best"] is not None and not state["weights"]:
-            logger.warning(f"hook {self.name} has not kept the best weights so far, so it starts afresh")
-            return
+        if self._restores and state["best"] is not None and state["weights"] is None:
+            raise UsageError(
+                f"restore_best was off, so the best weights, of step {state['step']:,}, were not kept; turn it off "
+                f'again, or set accept_changes = "hooks.{self.name}" to look for the best from here on'
+            )
         self._record = BestValue(self._record.mode, state["best"], state["waited"])
         self._best_step = state["step"]
         self._best_weights = state["weights"] if self._restores else None

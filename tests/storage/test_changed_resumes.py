@@ -113,14 +113,17 @@ def test_the_loss_may_change_in_a_fork_from_before_the_first_score():
     assert summary["shared.best.best"] == summary["scores.validation.loss"]
 
 
-def test_restore_best_that_is_turned_on_later_gives_the_model_that_it_reports(log):
-    def fit(epochs, restores):
+def test_restore_best_that_is_turned_on_later_gives_the_model_that_it_reports():
+    def fit(epochs, restores, **options):
         x, y = blobs()
-        run = small_run(data={"train": (x, y), "validation": (x, (y + 1) % 3)}, out="run")
+        run = small_run(data={"train": (x, y), "validation": (x, (y + 1) % 3)}, out="run", **options)
         run.add_hook(hooks.EarlyStop(patience=99, restore_best=restores), "best")
         return run.fit(epochs, resume=True)
 
     fit(6, False)
-    summary = fit(10, True)
+    before = {path: path.read_bytes() for path in Path("run").rglob("*.safetensors")}
+    with refused("were not kept", 'accept_changes = "hooks.best"'):
+        fit(10, True)
+    assert before == {path: path.read_bytes() for path in Path("run").rglob("*.safetensors")}
+    summary = fit(10, True, accept_changes="hooks.best")
     assert summary["shared.best.best"] == summary["scores.validation.loss"] and summary["run.exported"]
-    assert any("starts afresh" in each for each in log)
